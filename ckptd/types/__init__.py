@@ -1,0 +1,1 @@
+"""The words that every stage shares: reports, findings, manifests and errors."""

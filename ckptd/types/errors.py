@@ -1,0 +1,33 @@
+"""Errors whose text is fit to show to a user as it is."""
+
+from ckptd.types.text import printable
+
+
+class CkptdError(Exception):
+    """ckptd could not do the job. A bad checkpoint is a `Report`, not an error."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class NoMatch(CkptdError, LookupError):
+    """Nothing that may be served matches the name or ref."""
+
+
+class AmbiguousRef(CkptdError):
+    """The ref covers checkpoints that cannot stand in for each other."""
+
+
+class Unavailable(CkptdError, ConnectionError):
+    """The daemon cannot be reached."""
+
+
+class Timeout(CkptdError, TimeoutError):
+    """The verdict did not come in time."""
+
+
+def reason(error: BaseException) -> str:
+    """The cause of an error, without the errno and path that `str(OSError)` adds."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error) or type(error).__name__

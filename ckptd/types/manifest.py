@@ -1,0 +1,39 @@
+"""What a mirror consists of: files, the chunks that verify them, and the tensors inside."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+CHUNK_BYTES = 1 << 20
+
+
+class MirrorFile(NamedTuple):
+    path: str
+    size_bytes: int
+
+
+class Chunk(NamedTuple):
+    file: int  # an index into the manifest's files
+    offset: int
+    size_bytes: int
+    digest: bytes  # BLAKE3, 32 bytes
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    part: str  # empty for a tensor's values; else the name of a helper array, such as "indices"
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    device: str  # as saved; empty where the format does not record it
+    file: int
+    offset: int | None  # of the first element; None if the values are not stored as a byte range
+    big_endian: bool
+
+
+@dataclass
+class Manifest:
+    """A whole manifest, or one page of it. Pages are joined by appending their lists."""
+
+    files: list[MirrorFile] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    tensors: list[TensorEntry] = field(default_factory=list)

@@ -1,0 +1,28 @@
+"""How ckptd tells that a file changed without reading it."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+
+class Stamp(NamedTuple):
+    """The device number is left out, since it can change when a volume is mounted again."""
+
+    inode: int
+    size_bytes: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> Stamp:
+        return cls(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    @property
+    def just_written(self) -> bool:
+        """A write sets both times alike; chmod, utime and rename set them apart."""
+        return self.mtime_ns == self.ctime_ns
+
+    def same_save(self, other: Stamp) -> bool:
+        """True if only the name, owner or mode can differ between the two."""
+        return self[:3] == other[:3]
