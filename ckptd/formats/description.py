@@ -1,0 +1,136 @@
+"""What every format makes of a file: tensors, storages as byte ranges, and a CPU plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ckptd.types.findings import finding
+from ckptd.types.report import Finding
+
+
+class Refusal(Exception):
+    """The file cannot be described: it is damaged, unsafe or past a limit."""
+
+    def __init__(self, cause: Finding) -> None:
+        super().__init__(cause.message)
+        self.finding = cause
+        self.format: str | None = None
+
+
+class OtherFormat(Exception):
+    """The file is something that ckptd does not check, which is no fault."""
+
+    def __init__(self, format: str | None, what: str) -> None:
+        super().__init__(what)
+        self.format = format
+        self.finding = finding("other_format", f"This is {what}.")
+
+
+def damage(
+    code: str,
+    message: str,
+    *,
+    offset: int | None = None,
+    tensor: str | None = None,
+    hint: str | None = None,
+) -> Refusal:
+    return Refusal(finding(code, message, offset=offset, tensor=tensor, hint=hint))
+
+
+def truncated(
+    size_bytes: int, due_bytes: int, where: str, *, exact: bool, tensor: str | None = None
+) -> Refusal:
+    due = (
+        f"{due_bytes:,}, so it lacks {due_bytes - size_bytes:,}"
+        if exact
+        else f"at least {due_bytes:,}"
+    )
+    message = f"The file ends {where}: it has {size_bytes:,} bytes of {due}."
+    return damage("truncated", message, offset=size_bytes, tensor=tensor)
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """A run of bytes that tensors look into, or any other record that has a checksum."""
+
+    key: str
+    size_bytes: int
+    offset: int | None = None  # in the source; None if it is absent, or held in `inline`
+    crc: int | None = None
+    deflated_bytes: int | None = None  # its length in the source, if it is compressed there
+    inline: bytes | None = None
+    tensors: list[Tensor] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return self.tensors[0].label if self.tensors else f"record '{self.key}'"
+
+    @property
+    def tensor_name(self) -> str | None:
+        return self.tensors[0].name if self.tensors else None
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    storage: Storage | None  # None on the meta device
+    offset_bytes: int = 0  # into the storage
+    device: str | None = None
+    part: str = ""  # names a helper array of a sparse, nested or quantized tensor
+    in_optimizer: bool = False
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span_elements(self) -> int:
+        """The distance from the first element to just past the last one."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def label(self) -> str:
+        return f"tensor '{self.name}'" if self.name else "the saved tensor"
+
+
+class Copy(NamedTuple):
+    """A range of the source that goes into the mirror, inflated on the way if need be."""
+
+    offset: int
+    size_bytes: int
+    deflated: bool = False
+
+
+Plan = list[bytes | Copy]
+
+
+@dataclass
+class Description:
+    tensors: list[Tensor]
+    storages: list[Storage]  # those with an offset never overlap
+    plan: Callable[[], Plan]  # the CPU mirror; worked out only when one is wanted
+    findings: list[Finding] = field(default_factory=list)
+    step: int | None = None
+    checksummed: bool = False
+    big_endian: bool = False
+    format: str = ""  # filled in by the registry
+
+    @property
+    def devices(self) -> list[str]:
+        return sorted({t.device for t in self.tensors if t.device and t.storage})
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))

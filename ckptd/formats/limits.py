@@ -1,0 +1,17 @@
+"""Bounds on what is parsed. Each lies well above real use; docs/formats.md lists them."""
+
+from ckptd.formats.description import Refusal
+from ckptd.types.findings import finding
+
+PICKLE_BYTES = 512 << 20
+ZIP_DIRECTORY_BYTES = 512 << 20
+TENSORS = 4_000_000
+NESTING = 2_000
+NAME_CHARS = 65_536
+DIMENSIONS = 1_024
+
+
+def enforce(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        message = f"{what} is at least {amount:,}, and ckptd reads at most {limit:,}."
+        raise Refusal(finding("limit_exceeded", message))

@@ -1,0 +1,97 @@
+"""Inert stand-ins for what a pickle would build.
+
+Numbers, bytes, lists and tuples stand for themselves, and a set is a list. Nothing is ever
+hashed or compared, so a hostile pickle cannot make that slow or recursive.
+"""
+
+from __future__ import annotations
+
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Text(str):
+    """One use of a short string, with the span of the opcode that put it on the stack."""
+
+    __slots__ = ("end", "literal", "start")
+    start: int
+    end: int
+    literal: Text | None  # the use that spelt it out, if this one came from the memo
+
+
+@dataclass(slots=True, eq=False)
+class Global:
+    module: str  # a `Text` if it came from the stack, as with STACK_GLOBAL
+    name: str
+    start: int
+    path: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.path = modern_path(self.module, self.name)
+
+
+def modern_path(module: str, name: str) -> str:
+    """Up to protocol 2, even Python 3 writes the names of Python 2, such as `commands.Popen`."""
+    module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
+    return f"{module}.{name}"
+
+
+@dataclass(slots=True, eq=False)
+class Mapping:
+    flat: list[Any] = field(default_factory=list)  # key, value, key, value
+
+    def pairs(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self.flat[::2], self.flat[1::2], strict=True)
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """The result of `callee(*args)`, with everything that the pickle then did to it."""
+
+    callee: Any
+    args: tuple[Any, ...]
+    start: int
+    allocates_only: bool = False  # NEWOBJ calls `__new__`, never `__init__`
+    state: Any = None
+    items: list[Any] | None = None
+    entries: Mapping | None = None
+
+    @property
+    def path(self) -> str:
+        return self.callee.path if type(self.callee) is Global else ""
+
+
+@dataclass(slots=True, eq=False)
+class Persistent:
+    """A reference to something outside the pickle: a storage or, in old files, a class."""
+
+    id: Any
+    start: int
+
+
+@dataclass(eq=False)
+class Pickle:
+    """One parsed pickle. Offsets count from the start of `data`, which may hold several."""
+
+    data: bytes
+    start: int
+    end: int = 0
+    root: Any = None
+    globals: list[Global] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    persistent: list[Persistent] = field(default_factory=list)
+    builds: list[tuple[Any, Any, int]] = field(default_factory=list)  # target, state, offset
+    recalled: list[Text] = field(default_factory=list)
+    blobs: list[bytes] = field(default_factory=list)
+    frames: list[tuple[int, int]] = field(default_factory=list)  # opcode offset, length
+
+
+def as_bytes(node: Any) -> bytes | None:
+    """The value of a bytes object, however its protocol or Python version spelt it."""
+    if type(node) is Call and node.path in ("_codecs.encode", "builtins.bytearray") and node.args:
+        node = node.args[0]
+    if isinstance(node, str):
+        return node.encode("latin-1", "replace")
+    return node if isinstance(node, bytes) else None

@@ -1,0 +1,75 @@
+"""The read-at-offset interface through which every format sees its bytes."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from typing import Protocol
+
+from ckptd.types.stamp import Stamp
+
+
+class SourceChanged(Exception):
+    """The file changed while it was being read, so nothing learnt from it counts."""
+
+
+class Reader(Protocol):
+    size_bytes: int
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        """Return the bytes in this range; fewer only where the source ends."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer from a range that lies within the source."""
+
+
+class FileReader:
+    """Reads with `pread` alone: a mapping raises SIGBUS when the trainer truncates the file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would block
+        try:
+            status = os.fstat(self._fd)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError(errno.EINVAL, "Not a regular file")
+            os.set_blocking(self._fd, True)
+        except OSError:
+            os.close(self._fd)
+            raise
+        self.stamp = Stamp.of(status)
+        self.size_bytes = status.st_size
+
+    def __enter__(self) -> FileReader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        wanted = min(size_bytes, self.size_bytes - offset)
+        if wanted <= 0:
+            return b""
+        data = os.pread(self._fd, wanted, offset)
+        if len(data) < wanted:
+            rest = bytearray(wanted - len(data))
+            self.read_into(offset + len(data), memoryview(rest))
+            data += rest
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            count = os.preadv(self._fd, [buffer], offset)
+            if not count:
+                raise SourceChanged
+            buffer, offset = buffer[count:], offset + count
+
+    def ensure_unchanged(self) -> None:
+        """Raise `SourceChanged` if the file was written since it was opened.
+
+        Losing its name moves a file's ctime too, but leaves what was read as good as before.
+        """
+        status = os.fstat(self._fd)
+        now = Stamp.of(status)
+        if now != self.stamp and not (status.st_nlink == 0 and now.same_save(self.stamp)):
+            raise SourceChanged

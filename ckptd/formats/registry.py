@@ -1,0 +1,81 @@
+"""Recognising a file by its content and handing it to its format."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptd.formats import foreign, safetensors, torch_legacy, torch_zip, zip_read
+from ckptd.formats.description import Description, Refusal, damage, truncated
+from ckptd.formats.reader import Reader
+from ckptd.types.findings import finding
+from ckptd.types.manifest import CHUNK_BYTES
+
+HEAD_BYTES = 1024
+
+
+class Format(NamedTuple):
+    name: str
+    matches: Callable[[bytes], bool]  # given the first HEAD_BYTES
+    describe: Callable[[Reader, str], Description]  # given the file's name too
+    announces: Callable[[bytes], bool] | None = None  # stricter, where `matches` is too wide
+
+
+FORMATS = [
+    Format("torch-zip", torch_zip.matches, torch_zip.describe, torch_zip.announces),
+    Format("torch-legacy", torch_legacy.matches, torch_legacy.describe),
+    Format("safetensors", safetensors.matches, safetensors.describe),
+]
+
+_MAGICS = (zip_read.LOCAL_MAGIC, *torch_legacy.MAGICS)
+_TORCH_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
+
+
+def looks_like_checkpoint(head: bytes) -> bool:
+    return any((format.announces or format.matches)(head) for format in FORMATS)
+
+
+def describe(reader: Reader, file_name: str) -> Description:
+    """Read a file's structure, or raise `Refusal` or `OtherFormat`."""
+    head = reader.read(0, HEAD_BYTES)
+    format = next((format for format in FORMATS if format.matches(head)), None)
+    try:
+        if format is None:
+            raise _explain_unknown(reader, head, file_name)
+        description = format.describe(reader, file_name)
+    except Refusal as error:
+        refusal = _blame_line_endings(reader, error)
+        refusal.format = format.name if format else None
+        raise refusal from None
+    description.format = format.name
+
+    if not description.checksummed:
+        description.findings.append(finding("no_checksum", "This file stores no checksums."))
+    wrong_suffixes = _TORCH_SUFFIXES if format.name == "safetensors" else (".safetensors",)
+    if file_name.lower().endswith(wrong_suffixes):
+        message = f"The name suggests another format, but the content is {format.name}."
+        description.findings.append(finding("extension_mismatch", message))
+    return description
+
+
+def _explain_unknown(reader: Reader, head: bytes, file_name: str) -> Exception:
+    for magic in _MAGICS:
+        if head and magic.startswith(head):
+            return truncated(len(head), len(magic), "in its first bytes", exact=False)
+    if torch_legacy.matches(head.replace(b"\r\n", b"\n")):
+        return damage("malformed", "The file's magic number is not torch's.", offset=0)
+    return foreign.explain(reader, head, file_name)
+
+
+def _blame_line_endings(reader: Reader, refusal: Refusal) -> Refusal:
+    """In binary data, a CR before every LF does not come about by chance."""
+    if refusal.finding.code not in ("malformed", "truncated", "missing_data"):
+        return refusal
+    data = reader.read(0, CHUNK_BYTES)
+    if not 2 <= data.count(b"\n") == data.count(b"\r\n"):
+        return refusal
+    return damage(
+        "malformed",
+        "Every LF byte in the file has had a CR put before it.",
+        offset=data.index(b"\r\n"),
+        hint="Its line endings were converted, by Git or a text-mode transfer. "
+        "Copy it again in binary mode.",
+    )

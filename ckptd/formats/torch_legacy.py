@@ -1,0 +1,74 @@
+"""The stream that `torch.save` wrote before 1.6: five pickles, then each storage's bytes."""
+
+import pickle
+import struct
+
+from ckptd.formats.description import Copy, Description, Plan, Storage, damage, truncated
+from ckptd.formats.pickles import retag
+from ckptd.formats.pickles.nodes import Pickle
+from ckptd.formats.pickles.saved import PickleStream, SavedObject, interpret
+from ckptd.formats.reader import Reader
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_PROTOCOL = 1001
+MAGICS = tuple({pickle.dumps(_MAGIC, protocol) for protocol in range(6)})
+
+
+def matches(head: bytes) -> bool:
+    return head.startswith(MAGICS)
+
+
+def describe(reader: Reader, file_name: str) -> Description:
+    stream = PickleStream(reader)
+    stream.next()
+    protocol = stream.next()
+    if type(protocol.root) is not int or protocol.root != _PROTOCOL:
+        message = f"The second pickle is not torch's protocol number, {_PROTOCOL}."
+        raise damage("malformed", message, offset=protocol.start)
+    stream.next()  # system information, which is often wrong and which no loader reads
+    content = stream.next()
+    saved = interpret(content, legacy=True)
+    keys = stream.next()
+    storages = _place(reader, saved, _in_file_order(keys, saved), keys.end)
+
+    def plan() -> Plan:
+        before, after = keys.data[: content.start], keys.data[content.end : keys.end]
+        return [before, retag.to_cpu(content), after, Copy(keys.end, reader.size_bytes - keys.end)]
+
+    return Description(saved.tensors, storages, plan, saved.notes, saved.step)
+
+
+def _in_file_order(keys: Pickle, saved: SavedObject) -> list[Storage]:
+    listed = keys.root if type(keys.root) is list else [None]
+    names = [
+        str(k) if isinstance(k, str) or (type(k) is int and k < 1 << 64) else "" for k in listed
+    ]
+    if len(set(names)) < len(names) or not set(names) <= saved.storages.keys():
+        message = "The list of storages does not match those that the saved object uses."
+        raise damage("malformed", message, offset=keys.start)
+    for key in saved.storages.keys() - names:
+        storage = saved.storages[key]
+        message = f"The file holds no data for {storage.label}."
+        raise damage("missing_data", message, offset=keys.start, tensor=storage.tensor_name)
+    return [saved.storages[name] for name in names]
+
+
+def _place(reader: Reader, saved: SavedObject, storages: list[Storage], at: int) -> list[Storage]:
+    """Each storage is its number of elements, as 8 bytes, followed by the elements."""
+    due = at + sum(8 + storage.size_bytes for storage in storages)
+    for storage in storages:
+        storage.offset = at + 8
+        expected = storage.size_bytes // saved.element_bytes[storage.key]
+        header = reader.read(at, 8)
+        if len(header) == 8 and (count := struct.unpack("<q", header)[0]) != expected:
+            message = (
+                f"The data of {storage.label} is labelled as {count:,} elements at byte {at:,}, "
+                f"but the pickle says {expected:,}."
+            )
+            code = "malformed" if count else "missing_data"
+            raise damage(code, message, offset=at, tensor=storage.tensor_name)
+        at = storage.offset + storage.size_bytes
+        if at > reader.size_bytes:
+            where = f"in {storage.label}"
+            raise truncated(reader.size_bytes, due, where, exact=True, tensor=storage.tensor_name)
+    return storages

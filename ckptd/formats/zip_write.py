@@ -1,0 +1,62 @@
+"""Laying out a zip byte for byte as torch's own writer does.
+
+`torch.load` can predict where each storage lies instead of looking it up, so the padding, the
+data descriptors and the zip64 rules here have to be torch's.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckptd.formats import zip_read as z
+from ckptd.formats.description import Copy, Plan
+
+_UTF8_NAME, _HAS_DESCRIPTOR = 0x0800, 0x0008
+
+
+class Member(NamedTuple):
+    name: str
+    crc: int
+    content: bytes | Copy
+
+
+def lay_out(members: Iterable[Member], alignment: int) -> Plan:
+    plan: Plan = []
+    directory, at = [], 0
+    for name, crc, content in members:
+        raw_name = z.encode_name(name)
+        size = content.size_bytes if isinstance(content, Copy) else len(content)
+        big, far = size >= z.OVERFLOW, at >= z.OVERFLOW
+        flags = _UTF8_NAME | (_HAS_DESCRIPTOR if size else 0)
+
+        extra = _zip64_extra([size, 0] * big + [at] * far)
+        padding = -(at + z.LOCAL.size + len(raw_name) + len(extra) + 4) % alignment
+        extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
+        header = z.LOCAL.pack(z.LOCAL_MAGIC, 0, flags, 0, 0, 0, 0, 0, 0, len(raw_name), len(extra))
+        header += raw_name + extra
+        layout = "<4sIQQ" if big or far else "<4sIII"
+        descriptor = struct.pack(layout, z.DESCRIPTOR_MAGIC, crc, size, size) if size else b""
+        plan += [header, content, descriptor]
+
+        extra = _zip64_extra([size, size] * big + [at] * far)
+        narrow = min(size, z.OVERFLOW)
+        fields = (crc, narrow, narrow, len(raw_name), len(extra), 0, 0, 0, 0, min(at, z.OVERFLOW))
+        entry = z.CENTRAL.pack(z.CENTRAL_MAGIC, 0, 0, flags, 0, 0, 0, *fields)
+        directory.append(entry + raw_name + extra)
+        at += len(header) + size + len(descriptor)
+    return [*plan, _ending(directory, at)]
+
+
+def _zip64_extra(values: list[int]) -> bytes:
+    return struct.pack(f"<HH{len(values)}Q", 1, 8 * len(values), *values) if values else b""
+
+
+def _ending(entries: list[bytes], at: int) -> bytes:
+    directory, count = b"".join(entries), len(entries)
+    size, few = len(directory), min(count, 0xFFFF)
+    return (
+        directory
+        + z.END64.pack(z.END64_MAGIC, z.END64.size - 12, 0x031E, 45, 0, 0, count, count, size, at)
+        + z.LOCATOR.pack(z.LOCATOR_MAGIC, 0, at + size, 1)
+        + z.END.pack(z.END_MAGIC, 0, 0, few, few, min(size, z.OVERFLOW), min(at, z.OVERFLOW), 0)
+    )
