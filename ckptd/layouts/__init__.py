@@ -1,0 +1,1 @@
+"""Which files are checkpoints, which belong to one series, and in what order they were saved."""

@@ -1,0 +1,57 @@
+"""Which files in a directory tree are worth judging."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ckptd.formats import foreign, registry
+from ckptd.formats.reader import FileReader, SourceChanged
+
+_TEMPORARY = re.compile(
+    r"\A(\.|tmp-checkpoint-|tmp[a-z0-9_]{8}\Z)"
+    r"|[._-](tmp|temp)\Z|\.(tmp|temp)(?![a-z])|\.tmp\w{6,8}\Z"
+    r"|(\.(part|partial|incomplete|crdownload|filepart)|~|\._COPYING_)\Z",
+    re.IGNORECASE,
+)
+# Each is several torch zips end to end, and would look like one damaged zip.
+_FRAGMENTS = (".distcp",)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The rules, with the user's globs. Each method takes a name: `runs/gpt/step-100.pt`."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def forced(self, name: str) -> bool:
+        return _matches(name, self.include)
+
+    def barred(self, name: str) -> bool:
+        if _matches(name, self.exclude):
+            return True
+        temporary = any(_TEMPORARY.search(part) for part in name.split("/")[1:])
+        return (temporary or name.endswith(_FRAGMENTS)) and not self.forced(name)
+
+    def named_like_one(self, name: str) -> bool:
+        return foreign.is_checkpoint_name(name) or self.forced(name)
+
+    def accepts(self, name: str, path: str) -> bool:
+        return not self.barred(name) and (self.named_like_one(name) or starts_like_one(path))
+
+    def worth_entering(self, directory: str) -> bool:
+        """An --include glob may match a file below a directory that has a temporary name."""
+        return not (_matches(directory, self.exclude) if self.include else self.barred(directory))
+
+
+def starts_like_one(path: str) -> bool:
+    try:
+        with FileReader(path) as reader:
+            return registry.looks_like_checkpoint(reader.read(0, registry.HEAD_BYTES))
+    except (OSError, SourceChanged):
+        return False
+
+
+def _matches(name: str, globs: tuple[str, ...]) -> bool:
+    """A glob may match any run of the name's parts, such as the file or a directory above it."""
+    return any(fnmatchcase(f"/{name}/", f"*/{glob.strip('/')}/*") for glob in globs)
