@@ -1,0 +1,104 @@
+"""Writing a CPU plan to a file while the pass reads the source."""
+
+from __future__ import annotations
+
+import bisect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from blake3 import blake3
+
+from ckptd.formats.description import Copy, Description, Storage
+from ckptd.types.durable import write_at
+from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
+from ckptd.verify import chunks
+
+
+class MirrorWriter:
+    """A failed write is raised only by `finish`, so that the pass ends and the verdict comes."""
+
+    def __init__(self, path: Path, description: Description) -> None:
+        self._error: OSError | None = None
+        self._path = path
+        self._description = description
+        self._digests: dict[chunks.Range, bytes] = {}  # of mirror ranges that the pass has hashed
+        self._literals: list[tuple[int, bytes]] = []
+        self._copies: list[tuple[Copy, int]] = []  # each with its offset in the mirror
+        self._size_bytes = 0
+        for piece in description.plan():
+            if isinstance(piece, Copy):
+                if piece.size_bytes:
+                    self._copies.append((piece, self._size_bytes))
+                self._size_bytes += piece.size_bytes
+            else:
+                self._literals.append((self._size_bytes, piece))
+                self._size_bytes += len(piece)
+        self._copies.sort()
+        self._starts = [copy.offset for copy, _ in self._copies]
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def __enter__(self) -> MirrorWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+    def take(self, offset: int, data: memoryview, digest: bytes | None) -> None:
+        """Write whatever the plan wants from this chunk of the source. Any thread may call it."""
+        end = offset + len(data)
+        first = max(0, bisect.bisect(self._starts, offset) - 1)
+        for copy, target in self._copies[first : bisect.bisect_left(self._starts, end)]:
+            low, high = max(offset, copy.offset), min(end, copy.offset + copy.size_bytes)
+            if low < high and not copy.deflated:
+                self._write(target + low - copy.offset, data[low - offset : high - offset])
+                if digest and high - low == len(data):
+                    self._digests[target + low - copy.offset, len(data)] = digest
+
+    def take_inflated(self, storage: Storage, start: int, data: memoryview) -> None:
+        if (target := self._target(storage)) is not None:
+            self._write(target + start, data)
+
+    def finish(self) -> None:
+        """Write the plan's literal bytes and sync the file, or raise the first failure."""
+        for offset, literal in self._literals:
+            self._write(offset, literal)
+        if self._error:
+            raise self._error
+        os.fsync(self._fd)
+
+    def manifest(self) -> Manifest:
+        """Only the chunks that differ from the source's, such as headers, are read back."""
+        placed = ((self._target(s), s.size_bytes) for s in self._description.storages)
+        ranges = sorted((offset, size) for offset, size in placed if offset is not None)
+        listed = []
+        for offset, size in chunks.cut(ranges, self._size_bytes):
+            digest = self._digests.get((offset, size))
+            listed.append(Chunk(0, offset, size, digest or self._read_digest(offset, size)))
+        return Manifest([MirrorFile(self._path.name, self._size_bytes)], listed, [*self._tensors()])
+
+    def _read_digest(self, offset: int, size_bytes: int) -> bytes:
+        return blake3(os.pread(self._fd, size_bytes, offset)).digest()
+
+    def _tensors(self) -> Iterator[TensorEntry]:
+        big_endian = self._description.big_endian
+        for t in self._description.tensors:
+            start = self._target(t.storage) if t.storage else None
+            offset = None if start is None or not t.elements else start + t.offset_bytes
+            device = t.device or ""
+            yield TensorEntry(
+                t.name, t.part, t.dtype, t.shape, t.strides, device, 0, offset, big_endian
+            )
+
+    def _target(self, storage: Storage) -> int | None:
+        if storage.offset is None or not storage.size_bytes:
+            return None
+        copy, target = self._copies[bisect.bisect(self._starts, storage.offset) - 1]
+        return target + storage.offset - copy.offset
+
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
+        if self._error is None:
+            try:
+                write_at(self._fd, offset, data)
+            except OSError as error:
+                self._error = error

@@ -1,0 +1,107 @@
+"""Finding NaN and Inf in raw bytes, through integer views.
+
+Two integer maxima tell whether a block holds any. Only then are they located and matched against
+the tensors, since a storage may hold garbage where no tensor looks.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptd.formats import dtypes
+from ckptd.formats.description import Storage, Tensor
+from ckptd.formats.dtypes import FloatBits
+
+
+class Piece(NamedTuple):
+    """Some of a storage's bytes, in memory. It starts on an element."""
+
+    storage: Storage
+    start: int  # within the storage
+    data: memoryview
+
+
+@dataclass
+class Tally:
+    nans: int
+    infinities: int
+    first_byte: int  # within the storage
+
+    def add(self, later: Tally) -> None:
+        self.nans += later.nans
+        self.infinities += later.infinities
+
+
+def tally(pieces: list[Piece], big_endian: bool) -> Iterator[tuple[Tensor, Tally]]:
+    by_type: dict[FloatBits, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        for dtype in {tensor.dtype for tensor in piece.storage.tensors}:
+            if bits := dtypes.lookup(dtype).floats:
+                alike = by_type[bits]
+                if not alike or alike[-1] is not piece:
+                    alike.append(piece)
+    for bits, alike in by_type.items():
+        trimmed = [p.data[: len(p.data) - len(p.data) % bits.width_bytes] for p in alike]
+        # Testing many small storages as one block saves a numpy call for each.
+        joined = trimmed[0] if len(trimmed) == 1 else b"".join(trimmed)
+        if _has_any(_words(joined, bits, big_endian), bits):
+            for piece, data in zip(alike, trimmed, strict=True):
+                yield from _locate(piece, _words(data, bits, big_endian), bits)
+
+
+def _words(data: bytes | memoryview, bits: FloatBits, big_endian: bool) -> NDArray[Any]:
+    return np.frombuffer(data, f"{'>' if big_endian else '<'}u{bits.width_bytes}")
+
+
+def _has_any(words: NDArray[Any], bits: FloatBits) -> bool:
+    if not words.size:
+        return False
+    if bits.infinity is None:
+        return any((words == pattern).any() for pattern in bits.nans)
+    signed = words.view(words.dtype.str.replace("u", "i"))
+    sign = 1 << (8 * bits.width_bytes - 1)
+    return int(signed.max()) >= bits.infinity or int(words.max()) >= sign | bits.infinity
+
+
+def _locate(piece: Piece, words: NDArray[Any], bits: FloatBits) -> Iterator[tuple[Tensor, Tally]]:
+    if bits.infinity is None:
+        where = np.flatnonzero(np.isin(words, bits.nans))
+        is_nan = np.ones(len(where), bool)
+    else:
+        word = words.dtype.type
+        magnitude = words & word((1 << (8 * bits.width_bytes - 1)) - 1)
+        where = np.flatnonzero(magnitude >= word(bits.infinity))
+        is_nan = magnitude[where] > word(bits.infinity)
+    if not len(where):
+        return
+    offsets = piece.start + where * bits.width_bytes
+    for tensor in piece.storage.tensors:
+        dtype = dtypes.lookup(tensor.dtype)
+        if dtype.floats != bits:
+            continue
+        end = tensor.offset_bytes + tensor.span_elements * dtype.size_bytes
+        low, high = np.searchsorted(offsets, [min(tensor.offset_bytes, end), end])
+        if low == high:
+            continue
+        inside = _covers(tensor, (offsets[low:high] - tensor.offset_bytes) // dtype.size_bytes)
+        if total := int(inside.sum()):
+            nans = int((is_nan[low:high] & inside).sum())
+            yield tensor, Tally(nans, total - nans, int(offsets[low + inside.argmax()]))
+
+
+def _covers(tensor: Tensor, positions: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which of these element positions, all within the tensor's span, the tensor reads."""
+    axes = sorted((s, n) for s, n in zip(tensor.strides, tensor.shape, strict=True) if s and n > 1)
+    reach = 1
+    while axes and axes[0][0] <= reach:  # these axes leave no gaps between them
+        stride, size = axes.pop(0)
+        reach += stride * (size - 1)
+    for stride, size in reversed(axes):
+        positions = positions - np.minimum(positions // stride, size - 1) * stride
+    return np.asarray(positions < reach)

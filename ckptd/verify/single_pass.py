@@ -1,0 +1,193 @@
+"""Reading each byte once, on several threads, for every check and for the mirror.
+
+A thread reads a chunk into its own buffer and, while that is in cache, does the CRC, the value
+scans, the digest and the write. Those all release the GIL. The calling thread folds the results
+together in file order, and only a few batches are in flight, so memory does not follow file size.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from blake3 import blake3
+from zlib_ng import zlib_ng
+
+from ckptd.formats import zip_read
+from ckptd.formats.description import Description, Storage, Tensor
+from ckptd.formats.reader import Reader
+from ckptd.types.manifest import CHUNK_BYTES
+from ckptd.verify import chunks, holes, non_finite
+from ckptd.verify.mirror import MirrorWriter
+from ckptd.verify.non_finite import Piece, Tally
+
+_BATCH_BYTES = 8 << 20
+_MOST_THREADS = 8
+
+_Chunk = tuple[int, int, list[Storage]]  # offset, size in bytes, and the storages in it
+
+
+@dataclass
+class Observations:
+    crcs: dict[Storage, int] = field(default_factory=dict)
+    undecodable: list[Storage] = field(default_factory=list)
+    non_finite: dict[Tensor, Tally] = field(default_factory=dict)
+    not_blank: set[Storage] = field(default_factory=set)  # those with a byte other than zero
+    holes: list[holes.Hole] = field(default_factory=list)
+    digest: bytes | None = None  # of the whole source
+
+
+@dataclass
+class _Batch:
+    crcs: list[tuple[Storage, int, int]] = field(default_factory=list)  # with the size covered
+    undecodable: list[Storage] = field(default_factory=list)
+    non_finite: list[tuple[Tensor, Tally]] = field(default_factory=list)
+    zero_runs: list[holes.Run] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+
+
+def observe(
+    reader: Reader,
+    description: Description,
+    *,
+    digest: bool = False,
+    mirror: MirrorWriter | None = None,
+) -> Observations:
+    return _Pass(reader, description, digest, mirror).run()
+
+
+class _Pass:
+    def __init__(
+        self, reader: Reader, description: Description, digest: bool, mirror: MirrorWriter | None
+    ) -> None:
+        self.reader = reader
+        self.description = description
+        self.digest = digest
+        self.mirror = mirror
+        self.seen = Observations()
+        self.local = threading.local()
+        present = (s for s in description.storages if s.offset is not None and s.size_bytes)
+        in_order = sorted(present, key=lambda storage: storage.offset or 0)
+        self.plain = [storage for storage in in_order if storage.deflated_bytes is None]
+        self.deflated = [storage for storage in in_order if storage.deflated_bytes is not None]
+
+    def run(self) -> Observations:
+        seen, whole = self.seen, blake3()
+        finder = holes.HoleFinder(self.plain, self.reader.size_bytes)
+        threads = _usable_cores() if self.reader.size_bytes > _BATCH_BYTES else 1
+        for batch in _in_order(self.tasks(), threads):
+            for storage, crc, size in batch.crcs:
+                before = seen.crcs.get(storage)
+                seen.crcs[storage] = (
+                    crc if before is None else zlib_ng.crc32_combine(before, crc, size)
+                )
+            for tensor, tally in batch.non_finite:
+                if seen.non_finite.setdefault(tensor, tally) is not tally:
+                    seen.non_finite[tensor].add(tally)
+            seen.undecodable += batch.undecodable
+            finder.add(batch.zero_runs)
+            whole.update(b"".join(batch.digests))
+        seen.holes = finder.finish()
+        seen.digest = whole.digest() if self.digest else None
+        return seen
+
+    def tasks(self) -> Iterator[Callable[[], _Batch]]:
+        batch: list[_Chunk] = []
+        batch_bytes = 0
+        for chunk in self.chunks():
+            if chunk[2] or self.digest or self.mirror:
+                batch.append(chunk)
+                batch_bytes += chunk[1]
+            if batch_bytes >= _BATCH_BYTES:
+                yield partial(self.read_chunks, batch)
+                batch, batch_bytes = [], 0
+        yield partial(self.read_chunks, batch)
+        yield from (partial(self.read_deflated, storage) for storage in self.deflated)
+        yield self.read_inline
+
+    def chunks(self) -> Iterator[_Chunk]:
+        ranges = [(storage.offset or 0, storage.size_bytes) for storage in self.plain]
+        first = 0
+        for offset, size in chunks.cut(ranges, self.reader.size_bytes):
+            while first < len(ranges) and sum(ranges[first]) <= offset:
+                first += 1
+            last = first
+            while last < len(ranges) and ranges[last][0] < offset + size:
+                last += 1
+            yield offset, size, self.plain[first:last]
+
+    def read_chunks(self, todo: list[_Chunk]) -> _Batch:
+        if not hasattr(self.local, "buffer"):
+            self.local.buffer = memoryview(bytearray(CHUNK_BYTES))
+        batch = _Batch()
+        for offset, size, storages in todo:
+            data: memoryview = self.local.buffer[:size]
+            self.reader.read_into(offset, data)
+            pieces = []
+            for storage in storages:
+                at = (storage.offset or 0) - offset
+                pieces.append(
+                    Piece(storage, max(0, -at), data[max(0, at) : at + storage.size_bytes])
+                )
+            self.scan(pieces, batch)
+            if not self.description.checksummed:
+                batch.zero_runs += holes.zero_runs(data, offset)
+            digest = blake3(data).digest() if self.digest else None
+            if digest:
+                batch.digests.append(digest)
+            if self.mirror:
+                self.mirror.take(offset, data, digest)
+        return batch
+
+    def read_deflated(self, storage: Storage) -> _Batch:
+        batch = _Batch()
+        place = (storage.offset or 0, storage.deflated_bytes or 0, storage.size_bytes)
+        try:
+            for index, block in enumerate(zip_read.inflate(self.reader, *place)):
+                piece = Piece(storage, index * CHUNK_BYTES, memoryview(block))
+                self.scan([piece], batch)
+                if self.mirror:
+                    self.mirror.take_inflated(*piece)
+        except zip_read.BadDeflate:
+            batch.undecodable.append(storage)
+        return batch
+
+    def read_inline(self) -> _Batch:
+        batch = _Batch()
+        for tensor in self.description.tensors:
+            if tensor.storage and tensor.storage.inline:
+                self.scan([Piece(tensor.storage, 0, memoryview(tensor.storage.inline))], batch)
+        return batch
+
+    def scan(self, pieces: list[Piece], batch: _Batch) -> None:
+        not_blank = self.seen.not_blank
+        for storage, _, data in pieces:
+            if storage.crc is not None:
+                batch.crcs.append((storage, zlib_ng.crc32(data), len(data)))
+            if storage not in not_blank and (any(data[:8]) or np.frombuffer(data, np.uint8).max()):
+                not_blank.add(storage)
+        batch.non_finite += non_finite.tally(pieces, self.description.big_endian)
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
+def _in_order(tasks: Iterable[Callable[[], _Batch]], threads: int) -> Iterator[_Batch]:
+    if threads == 1:
+        yield from (task() for task in tasks)
+        return
+    with ThreadPoolExecutor(threads, "ckptd-pass") as pool:
+        running: deque[Future[_Batch]] = deque()
+        for task in tasks:
+            running.append(pool.submit(task))
+            if len(running) > 3 * threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)

@@ -1,0 +1,183 @@
+"""Runs in the load worker: the real loaders, given only allow-listed globals.
+
+Whatever else a pickle names gets an inert stand-in, numpy included, since its object arrays can
+be made to follow raw pointers. A failure is the file's only if no stand-in can have caused it.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import contextlib
+import os
+import pickle
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import safetensors
+import torch
+
+from ckptd.formats.pickles.nodes import modern_path
+from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT
+
+warnings.simplefilter("ignore")
+
+_REBUILDERS = (
+    "tensor",
+    "tensor_v2",
+    "tensor_v3",
+    "parameter",
+    "parameter_with_state",
+    "qtensor",
+    "sparse_tensor",
+    "nested_tensor",
+    "meta_tensor_no_storage",
+    "device_tensor_from_cpu_tensor",
+)
+_VALUES: dict[str, Any] = {
+    "collections.OrderedDict": collections.OrderedDict,
+    "torch.storage.UntypedStorage": torch.UntypedStorage,
+    **{f"builtins.{n}": getattr(builtins, n) for n in ("set", "frozenset", "complex", "slice")},
+    **{
+        f"torch.{name}": value
+        for name, value in vars(torch).items()
+        if isinstance(value, torch.dtype | torch.qscheme)
+    },
+    **{f"torch.{c.__name__}": c for c in torch._tensor_classes if c.__module__ == "torch"},
+}
+_OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc", "unable to mmap")
+
+
+class _Refused(Exception):
+    """torch turned down arguments that were all real."""
+
+
+class _StandIn:
+    dump_patches = False  # torch would otherwise write a .patch file for a legacy module
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> _StandIn:
+        return object.__new__(cls)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> _StandIn:
+        return _StandIn()
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+def _holds_stand_in(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return depth < 3 and any(_holds_stand_in(item, depth + 1) for item in value)
+    return isinstance(value, _StandIn) or (isinstance(value, type) and issubclass(value, _StandIn))
+
+
+def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            if _holds_stand_in(args):
+                return _StandIn()
+            raise _Refused(_describe(error)) from error
+
+    return call
+
+
+def _on_device(position: int) -> Callable[..., Any]:
+    """Stands in for a rebuild function that needs numpy or a user's class; tries its device."""
+
+    def rebuild(*args: Any) -> _StandIn:
+        torch.empty(0, device=args[position])
+        return _StandIn()
+
+    return rebuild
+
+
+def _from_type(function: Any, cls: Any, args: Any, state: Any) -> Any:
+    return function(*args)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{path: _on_device(position) for path, position in DEVICE_ARGUMENT.items()},
+    **{f"torch._utils._rebuild_{n}": getattr(torch._utils, f"_rebuild_{n}") for n in _REBUILDERS},
+    "torch.serialization._get_layout": torch.serialization._get_layout,
+    "torch.device": torch.device,
+    "torch.Size": torch.Size,
+    "torch._tensor._rebuild_from_type": _from_type,
+    "torch._tensor._rebuild_from_type_v2": _from_type,
+}
+
+
+def _restricted_pickle(stand_ins: dict[str, type]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            path = modern_path(module, name)
+            if path in _VALUES:
+                return _VALUES[path]
+            if path in _FUNCTIONS:
+                return _guarded(_FUNCTIONS[path])
+            if path not in stand_ins:
+                stand_ins[path] = type("StandIn", (_StandIn,), {"__module__": "<stand-in>"})
+            return stand_ins[path]
+
+    module: Any = types.ModuleType("restricted_pickle")
+    module.Unpickler = Unpickler
+    module.load = lambda file, **options: Unpickler(file, **options).load()
+    return module
+
+
+def _load_torch(path: str, stand_ins: dict[str, type], *, zipped: bool) -> None:
+    # Mapping the mirror, or skipping the data where it cannot be mapped, keeps memory flat.
+    with contextlib.nullcontext() if zipped else torch.serialization.skip_data():
+        restricted = _restricted_pickle(stand_ins)
+        torch.load(
+            path, pickle_module=restricted, weights_only=False, mmap=zipped, encoding="latin1"
+        )
+
+
+def _load_safetensors(path: str, stand_ins: dict[str, type]) -> None:
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            file.metadata()
+    except Exception as error:
+        if "unknown variant" in str(error):  # a dtype that is newer than this safetensors
+            raise NotImplementedError(_describe(error)) from error
+        raise
+
+
+_LOADERS: dict[str, Callable[[str, dict[str, type]], None]] = {
+    "torch-zip": lambda path, stand_ins: _load_torch(path, stand_ins, zipped=True),
+    "torch-legacy": lambda path, stand_ins: _load_torch(path, stand_ins, zipped=False),
+    "safetensors": _load_safetensors,
+}
+
+
+def load(format: str, path: str) -> tuple[str, str] | None:
+    """None if the mirror loads; else `load_failed` or `load_skipped`, with the reason."""
+    stand_ins: dict[str, type] = {}
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        # torch picks a loader by the path's extension, and cannot map a path that is not UTF-8.
+        _LOADERS[format](f"/dev/fd/{fd}", stand_ins)
+    except Exception as error:
+        text = str(error) if isinstance(error, _Refused) else _describe(error)
+        ours = isinstance(error, MemoryError | RecursionError | OSError | NotImplementedError)
+        if ours or any(sign in text for sign in _OUT_OF_MEMORY):
+            return "load_skipped", text
+        if stand_ins and not isinstance(error, _Refused):
+            return "load_skipped", f"a stand-in for one of the file's classes fell short ({text})"
+        return "load_failed", text
+    finally:
+        os.close(fd)
+        torch._utils._sparse_tensors_to_validate.clear()
+    return None
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

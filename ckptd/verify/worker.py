@@ -1,0 +1,175 @@
+"""A child process that runs one module's functions, under limits, at low priority.
+
+It is started from a fresh interpreter, since gRPC does not survive a fork, and it exits when its
+standard input closes, so that not even `kill -9` of the parent leaves it behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from ckptd.types.errors import reason
+from ckptd.types.text import human_size
+
+# Yields nine tenths of a contended core. At 19, verdicts beside a busy trainer would starve.
+_NICENESS = 10
+_START_SECONDS = 600
+_POLL_SECONDS = 0.05
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "0",  # it would forbid the restricted unpickler
+}
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[3]); "
+    "from ckptd.verify.worker import main; main(sys.argv[1], int(sys.argv[2]))"
+)
+
+
+class WorkerFailed(Exception):
+    """The call gave no result. The text completes the sentence "The worker ..."."""
+
+
+class WorkerDied(WorkerFailed):
+    pass
+
+
+class Worker:
+    """One caller at a time may use it. After a failure, the next call starts a new process."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._closed = False
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        self._discard()
+
+    def close(self) -> None:
+        """End the process for good. Any thread may call this; a call under way then fails."""
+        self._closed = True
+        if running := self._running:
+            running[0].kill()
+
+    def warm_up(self) -> None:
+        if self._running and self._running[0].poll() is None:
+            return
+        self._discard()
+        if self._closed:
+            raise WorkerFailed("was shut down")
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT, self._module, str(theirs.fileno()), path],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | _ENVIRONMENT,
+                    process_group=0,  # Ctrl-C is for the parent to handle
+                )
+            except OSError as error:
+                raise WorkerFailed(f"could not start ({reason(error)})") from None
+            self._running = process, Connection(ours.detach())
+        try:
+            self._exchange(None, _START_SECONDS, None)
+        except WorkerFailed:
+            self._discard()
+            raise
+
+    def call(self, function: str, *args: Any, seconds: float, memory_bytes: int) -> Any:
+        self.warm_up()
+        return self._exchange((function, args), seconds, memory_bytes)
+
+    def _exchange(self, request: Any, seconds: float, memory_bytes: int | None) -> Any:
+        assert self._running
+        process, connection = self._running
+        deadline = time.monotonic() + seconds
+        try:
+            if request:
+                connection.send(request)
+            while not connection.poll(_POLL_SECONDS):
+                if self._closed or time.monotonic() > deadline:
+                    raise WorkerFailed(f"gave no answer within {seconds:.0f} seconds")
+                if memory_bytes and _private_bytes(process.pid) > memory_bytes:
+                    raise WorkerFailed(f"needed more than {human_size(memory_bytes)} of memory")
+            succeeded, value = connection.recv()
+        except (EOFError, OSError, psutil.Error):
+            self._discard()
+            raise WorkerDied(f"died with status {process.returncode}") from None
+        except BaseException:
+            self._discard()
+            raise
+        if not succeeded:
+            raise WorkerFailed(f"raised {value}")
+        return value
+
+    def _discard(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            process, connection = running
+            process.kill()
+            connection.close()
+            if process.stdin:
+                process.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck on a dead file system
+                process.wait(5)
+
+
+def _private_bytes(pid: int) -> int:
+    """Resident memory, less the mapped files that the kernel can drop at any time."""
+    memory = psutil.Process(pid).memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def _yield_to_training() -> None:
+    os.nice(_NICENESS)
+    with contextlib.suppress(AttributeError, OSError, psutil.Error):
+        psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # when memory runs out, the kernel should take this before the trainer
+
+
+def main(module_name: str, fd: int) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection = Connection(fd)
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        connection.send((False, f"{type(error).__name__}: {error}"))
+        return
+    _yield_to_training()
+    connection.send((True, None))
+    while True:
+        function, args = connection.recv()
+        try:
+            answer = True, getattr(module, function)(*args)
+        except Exception as error:
+            answer = False, f"{type(error).__name__}: {error}"
+        connection.send(answer)
