@@ -1,0 +1,1 @@
+"""The gRPC stubs, which `make proto` generates, and their conversion to ckptd's types."""

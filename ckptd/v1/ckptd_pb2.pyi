@@ -1,0 +1,217 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STATUS_UNSPECIFIED: _ClassVar[Status]
+    STATUS_WRITING: _ClassVar[Status]
+    STATUS_VALID: _ClassVar[Status]
+    STATUS_PARTIAL: _ClassVar[Status]
+    STATUS_SUSPECT: _ClassVar[Status]
+    STATUS_INVALID: _ClassVar[Status]
+    STATUS_UNREADABLE: _ClassVar[Status]
+    STATUS_UNSUPPORTED: _ClassVar[Status]
+
+class Severity(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SEVERITY_UNSPECIFIED: _ClassVar[Severity]
+    SEVERITY_NOTE: _ClassVar[Severity]
+    SEVERITY_SUSPECT: _ClassVar[Severity]
+    SEVERITY_INVALID: _ClassVar[Severity]
+    SEVERITY_UNREADABLE: _ClassVar[Severity]
+STATUS_UNSPECIFIED: Status
+STATUS_WRITING: Status
+STATUS_VALID: Status
+STATUS_PARTIAL: Status
+STATUS_SUSPECT: Status
+STATUS_INVALID: Status
+STATUS_UNREADABLE: Status
+STATUS_UNSUPPORTED: Status
+SEVERITY_UNSPECIFIED: Severity
+SEVERITY_NOTE: Severity
+SEVERITY_SUSPECT: Severity
+SEVERITY_INVALID: Severity
+SEVERITY_UNREADABLE: Severity
+
+class Finding(_message.Message):
+    __slots__ = ("code", "severity", "message", "hint", "file", "offset", "tensor")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    SEVERITY_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    severity: Severity
+    message: str
+    hint: str
+    file: str
+    offset: int
+    tensor: str
+    def __init__(self, code: _Optional[str] = ..., severity: _Optional[_Union[Severity, str]] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ..., file: _Optional[str] = ..., offset: _Optional[int] = ..., tensor: _Optional[str] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("name", "version", "status", "format", "bytes", "tensors", "devices", "step", "checks", "findings", "saved_at", "mirrored", "source_exists")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    SAVED_AT_FIELD_NUMBER: _ClassVar[int]
+    MIRRORED_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_EXISTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: str
+    status: Status
+    format: str
+    bytes: int
+    tensors: int
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    step: int
+    checks: _containers.RepeatedScalarFieldContainer[str]
+    findings: _containers.RepeatedCompositeFieldContainer[Finding]
+    saved_at: float
+    mirrored: bool
+    source_exists: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ...) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ("ref",)
+    REF_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    def __init__(self, ref: _Optional[str] = ...) -> None: ...
+
+class ListResponse(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class WaitRequest(_message.Message):
+    __slots__ = ("name", "path")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    path: str
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
+class WaitResponse(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class ResolveRequest(_message.Message):
+    __slots__ = ("ref", "omit_tensors")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    OMIT_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    omit_tensors: bool
+    def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ...) -> None: ...
+
+class ResolveResponse(_message.Message):
+    __slots__ = ("report", "local_path", "files", "chunks", "tensors")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_PATH_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    local_path: str
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class File(_message.Message):
+    __slots__ = ("path", "size_bytes")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    size_bytes: int
+    def __init__(self, path: _Optional[str] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("file", "offset", "size_bytes", "blake3")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLAKE3_FIELD_NUMBER: _ClassVar[int]
+    file: int
+    offset: int
+    size_bytes: int
+    blake3: bytes
+    def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., blake3: _Optional[bytes] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("name", "part", "dtype", "shape", "strides", "device", "file", "offset", "big_endian")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    BIG_ENDIAN_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    part: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    device: str
+    file: int
+    offset: int
+    big_endian: bool
+    def __init__(self, name: _Optional[str] = ..., part: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., big_endian: bool = ...) -> None: ...
+
+class Range(_message.Message):
+    __slots__ = ("file", "offset", "size_bytes")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    file: int
+    offset: int
+    size_bytes: int
+    def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("version", "ranges")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    ranges: _containers.RepeatedCompositeFieldContainer[Range]
+    def __init__(self, version: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ...) -> None: ...
+
+class ReadResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ("ref", "cursor")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    cursor: str
+    def __init__(self, ref: _Optional[str] = ..., cursor: _Optional[str] = ...) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("report", "cursor")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    cursor: str
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., cursor: _Optional[str] = ...) -> None: ...

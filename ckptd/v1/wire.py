@@ -1,0 +1,115 @@
+"""Reports and manifests as protobuf messages, and back."""
+
+import re
+
+from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
+from ckptd.types.report import Finding, Report, Severity, Status
+from ckptd.v1 import ckptd_pb2 as pb
+
+_ESCAPE = r"x5c|x[89a-f][0-9a-f]|ud[89a-f][0-9a-f]{2}"
+_NEEDS_ESCAPE = re.compile(rf"[\ud800-\udfff]|\\(?={_ESCAPE})")
+_ESCAPED = re.compile(rf"\\({_ESCAPE})")
+
+_STATUSES = {pb.Status.Value(f"STATUS_{status.name}"): status for status in Status}
+_SEVERITIES = {pb.Severity.Value(f"SEVERITY_{level.name}"): level for level in Severity}
+
+
+def escape(text: str) -> str:
+    """A protobuf string must be UTF-8, which a file name need not be. See the proto's preamble."""
+
+    def spell(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return (
+            f"\\x{code & 0xFF:02x}" if code == 0x5C or 0xDC80 <= code <= 0xDCFF else f"\\u{code:x}"
+        )
+
+    return _NEEDS_ESCAPE.sub(spell, text)
+
+
+def unescape(text: str) -> str:
+    def read(match: re.Match[str]) -> str:
+        code = int(match[1][1:], 16)
+        return chr(0xDC00 + code if 0x80 <= code <= 0xFF else code)
+
+    return _ESCAPED.sub(read, text)
+
+
+def encode_report(report: Report) -> pb.Report:
+    findings = [
+        pb.Finding(
+            code=item.code,
+            severity=f"SEVERITY_{item.severity.name}",
+            message=item.message,
+            hint=item.hint,
+            file=item.file and escape(item.file),
+            offset=item.offset,
+            tensor=item.tensor and escape(item.tensor),
+        )
+        for item in report.findings
+    ]
+    return pb.Report(
+        name=escape(report.name or ""),
+        version=report.version,
+        status=f"STATUS_{report.status.name}",
+        format=report.format,
+        bytes=report.bytes,
+        tensors=report.tensors,
+        devices=report.devices,
+        step=report.step,
+        checks=report.checks,
+        findings=findings,
+        saved_at=report.saved_at,
+        mirrored=report.mirrored,
+        source_exists=report.source_exists,
+    )
+
+
+def decode_report(message: pb.Report) -> Report:
+    findings = [
+        Finding(
+            code=item.code,
+            severity=_SEVERITIES.get(item.severity, Severity.NOTE),
+            message=item.message,
+            hint=item.hint,
+            file=unescape(item.file) if item.HasField("file") else None,
+            offset=item.offset if item.HasField("offset") else None,
+            tensor=unescape(item.tensor) if item.HasField("tensor") else None,
+        )
+        for item in message.findings
+    ]
+    return Report(
+        name=unescape(message.name),
+        version=message.version or None,
+        status=_STATUSES.get(message.status, Status.UNSUPPORTED),
+        format=message.format or None,
+        bytes=message.bytes,
+        tensors=message.tensors,
+        devices=list(message.devices),
+        step=message.step if message.HasField("step") else None,
+        checks=list(message.checks),
+        findings=findings,
+        saved_at=message.saved_at if message.HasField("saved_at") else None,
+        mirrored=message.mirrored,
+        source_exists=message.source_exists,
+    )
+
+
+def encode_page(page: Manifest) -> pb.ResolveResponse:
+    return pb.ResolveResponse(
+        files=[pb.File(path=escape(f.path), size_bytes=f.size_bytes) for f in page.files],
+        chunks=[
+            pb.Chunk(file=c.file, offset=c.offset, size_bytes=c.size_bytes, blake3=c.digest)
+            for c in page.chunks
+        ],
+        tensors=[_encode_tensor(tensor) for tensor in page.tensors],
+    )
+
+
+def _encode_tensor(tensor: TensorEntry) -> pb.Tensor:
+    return pb.Tensor(**tensor._replace(name=escape(tensor.name))._asdict())
+
+
+def append_page(manifest: Manifest, page: pb.ResolveResponse) -> None:
+    """Add a page's files and chunks. The client does not ask for the tensors."""
+    manifest.files += [MirrorFile(unescape(f.path), f.size_bytes) for f in page.files]
+    manifest.chunks += [Chunk(c.file, c.offset, c.size_bytes, c.blake3) for c in page.chunks]
