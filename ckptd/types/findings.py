@@ -83,6 +83,8 @@ CODES: dict[str, tuple[Severity, str]] = {
     "other_format": (_NOTE, "ckptd neither checks nor serves this kind of file."),
 }
 
+FAILURE_CODES = [code for code, (severity, _) in CODES.items() if severity is not _NOTE]
+SUSPECT_CODES = [code for code, (severity, _) in CODES.items() if severity is _SUSPECT]
 MOST_PER_CODE = 20
 
 
@@ -137,3 +139,7 @@ class Allowance:
         if applies and fnmatchcase(item.tensor or "", self.tensor):
             return replace(item, severity=_NOTE, hint="An allow rule accepts this.")
         return item
+
+
+def allowances_for(run: str, allowances: Iterable[Allowance]) -> list[Allowance]:
+    return [allowance for allowance in allowances if fnmatchcase(run, allowance.run)]

@@ -18,7 +18,7 @@ from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.survey import Checkpoint
 from ckptd.types.durable import move_into_place
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.findings import Allowance
+from ckptd.types.findings import Allowance, allowances_for
 from ckptd.types.report import SERVABLE, Report, Status
 from ckptd.verify.examine import Outcome, Request, examine, unreadable
 
@@ -51,7 +51,11 @@ class Checker(contextlib.ExitStack):
             self._loader = self.enter_context(load_test.new_worker())
 
     def file(self, path: str, earlier: Sequence[Path] = ()) -> Report:
-        request = Request(path=Path(path), earlier=earlier, allowances=self._allowances)
+        """A run has no name here, so an allow rule may match any tail of the file's directory."""
+        parts = Path(os.path.abspath(path)).parent.parts
+        runs = ("/".join(parts[start:]) for start in range(len(parts)))
+        allowances = [rule for run in runs for rule in allowances_for(run, self._allowances)]
+        request = Request(path=Path(path), earlier=earlier, allowances=allowances)
         if self._loader is None:
             return replace(_examine_when_still(request).report, path=path)
         from ckptd.verify import load_test

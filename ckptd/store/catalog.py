@@ -1,0 +1,87 @@
+"""The store's records in memory, indexed for the questions that are asked of them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from operator import attrgetter
+
+from ckptd.layouts import names
+from ckptd.store.record import Record, Source
+from ckptd.types.report import ALARMS, Report, Status
+
+
+def newest_first(records: Iterable[Record]) -> list[Record]:
+    return sorted(records, key=attrgetter("rank"), reverse=True)
+
+
+class Index:
+    """Records by some key. A key with none is forgotten."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, set[Record]] = {}
+
+    def __getitem__(self, key: str) -> list[Record]:
+        return newest_first(self._groups.get(key, ()))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._groups))
+
+    def add(self, key: str, record: Record) -> None:
+        self._groups.setdefault(key, set()).add(record)
+
+    def remove(self, key: str, record: Record) -> None:
+        self._groups[key].remove(record)
+        if not self._groups[key]:
+            del self._groups[key]
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.by_name, self.by_series, self.by_run, self.by_version = (Index() for _ in range(4))
+        self.mirror_bytes: dict[str, int] = {}  # by version, for each mirror in the store
+
+    def add(self, record: Record) -> None:
+        for index, key in self._places(record):
+            index.add(key, record)
+
+    def remove(self, record: Record) -> None:
+        for index, key in self._places(record):
+            index.remove(key, record)
+
+    def _places(self, record: Record) -> list[tuple[Index, str]]:
+        return [
+            (self.by_name, record.name),
+            (self.by_series, record.series),
+            (self.by_run, names.run_of(record.name)),
+            (self.by_version, record.version),
+        ]
+
+    def __contains__(self, record: Record) -> bool:
+        return record in self.by_name[record.name]
+
+    def latest(self, name: str) -> Record | None:
+        return next(iter(self.by_name[name]), None)
+
+    def is_mirrored(self, record: Record) -> bool:
+        return record.version in self.mirror_bytes
+
+    def report(self, record: Record) -> Report:
+        exists = record.source is Source.PRESENT
+        return replace(record.report, mirrored=self.is_mirrored(record), source_exists=exists)
+
+    def is_alarmed(self, run: str) -> bool:
+        """Whether the newest save of any series is bad, and has not been deleted."""
+        settled: set[str] = set()
+        for record in self.by_run[run]:
+            if record.report.status is Status.VALID:
+                settled.add(record.series)
+            elif (
+                record.report.status in ALARMS
+                and record.source is not Source.DELETED
+                and record.series not in settled
+            ):
+                return True
+        return False
+
+    def last_valid_at(self, run: str) -> float | None:
+        valid = (r for r in self.by_run[run] if r.report.status is Status.VALID)
+        return max((record.report.saved_at or 0 for record in valid), default=None)

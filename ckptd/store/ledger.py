@@ -1,0 +1,145 @@
+"""Keeping the catalog and the disk in step, from the event loop.
+
+A verdict is on disk before it is announced. If the disk refuses, it is announced all the same,
+without a mirror, and the write is tried again: alarms must go on when the store is full.
+"""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from ckptd.store import retention
+from ckptd.store.disk import Disk
+from ckptd.store.record import Record, Source
+from ckptd.types.errors import reason
+
+LEASE_SECONDS = 600
+_LEASE_SYNC_SECONDS = 10
+_RETRY_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    def __init__(self, disk: Disk, keep_last: int) -> None:
+        self.disk = disk
+        self.catalog = disk.load()
+        self.published = asyncio.Event()  # set, and replaced, at each new verdict
+        self._keep_last = keep_last
+        self._writing = asyncio.Lock()
+        self._unsaved: set[Record] = set()
+        self._untidy = set(self.catalog.by_series)
+        self._wake = asyncio.Event()
+        # By version: when it was last read, and when the disk was last told so.
+        self._reads = {v: (at := disk.last_read(v), at) for v in self.catalog.mirror_bytes}
+
+    async def publish(self, record: Record, staged: Path | None) -> str | None:
+        """Store and announce a verdict. Returns the reason if its mirror could not be kept."""
+        catalog, version, failure = self.catalog, record.version, None
+        async with self._writing:
+            size_bytes = None
+            try:
+                if staged and not catalog.is_mirrored(record):
+                    size_bytes = await asyncio.to_thread(self.disk.install, staged, version)
+                await asyncio.to_thread(self.disk.write, record)
+                if version:  # it takes the place of a verdict on a part of the file
+                    await asyncio.to_thread(self.disk.erase, record.name, "")
+            except OSError as error:
+                log.error("Cannot store the verdict on %s: %s.", record.name, reason(error))
+                failure = reason(error) if staged else None
+                self._unsaved.add(record)
+                if size_bytes is not None:
+                    await self._remove_mirror(version)
+            else:
+                if size_bytes is not None:
+                    catalog.mirror_bytes[version] = size_bytes
+            for earlier in catalog.by_name[record.name]:
+                if earlier.version in (version, ""):
+                    catalog.remove(earlier)
+                elif earlier.source is Source.PRESENT:
+                    self.mark(earlier, Source.REPLACED)
+            catalog.add(record)
+        self._tidy_soon(record)
+        self.published.set()
+        self.published = asyncio.Event()
+        return failure
+
+    def mark(self, record: Record, source: Source) -> None:
+        if record.source is not source:
+            record.source = source
+            self._unsaved.add(record)
+            self._tidy_soon(record)
+
+    def disown(self, version: str) -> None:
+        """Stop serving a mirror that has gone or is damaged, so that it is made again."""
+        self.catalog.mirror_bytes.pop(version, None)
+
+    def lease(self, version: str) -> None:
+        """Keep this version's mirror for the next ten minutes, across a restart too."""
+        now, synced = time.time(), self._reads.get(version, (0, 0.0))[1]
+        if now - synced > _LEASE_SYNC_SECONDS:
+            synced = now
+            asyncio.get_running_loop().run_in_executor(None, self.disk.mark_read, version)
+        self._reads[version] = now, synced
+
+    def _is_leased(self, version: str) -> bool:
+        read, synced = self._reads.get(version, (0.0, 0.0))
+        return time.time() < max(read, synced + _LEASE_SYNC_SECONDS) + LEASE_SECONDS
+
+    def _tidy_soon(self, record: Record) -> None:
+        self._untidy.add(record.series)
+        self._wake.set()
+
+    async def run(self) -> None:
+        """Apply retention and save what has changed, for as long as the daemon runs."""
+        while True:
+            self._wake.clear()
+            await self.tidy()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), _RETRY_SECONDS)
+
+    async def tidy(self) -> None:
+        untidy, self._untidy = self._untidy, set()
+        for series in untidy:
+            async with self._writing:
+                await self._retain(series)
+        for record in list(self._unsaved):
+            async with self._writing:
+                self._unsaved.discard(record)
+                try:
+                    if record in self.catalog:
+                        await asyncio.to_thread(self.disk.write, record)
+                except OSError:
+                    self._unsaved.add(record)
+                    return
+
+    async def _retain(self, series: str) -> None:
+        catalog = self.catalog
+        wanted = retention.wanted_mirrors(catalog, series, self._keep_last)
+        mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
+        for version in mirrored - wanted:
+            sharers = {record.series for record in catalog.by_version[version]} - {series}
+            if self._is_leased(version):
+                self._untidy.add(series)
+            elif not any(
+                version in retention.wanted_mirrors(catalog, s, self._keep_last) for s in sharers
+            ):
+                self._untidy |= sharers
+                await self._remove_mirror(version)
+        spent = retention.spent_records(catalog, series)
+        for record in spent:
+            catalog.remove(record)
+        for record in spent:
+            with contextlib.suppress(OSError):  # it is found spent again at the next start
+                await asyncio.to_thread(self.disk.erase, record.name, record.version)
+
+    async def _remove_mirror(self, version: str) -> None:
+        self.disown(version)
+        self._reads.pop(version, None)
+        trash = await asyncio.to_thread(self.disk.withdraw, version)
+        removal = asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trash, True)
+        if trash == self.disk.mirror(version):
+            await removal

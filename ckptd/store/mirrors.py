@@ -1,0 +1,99 @@
+"""A mirror's own directory: `files/`, and `manifest.jsonl` with one page on each line.
+
+The first page lists the files, and tensors come last. A page fits in one gRPC message.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckptd.formats.reader import SourceChanged
+from ckptd.types.durable import sync_directory
+from ckptd.types.errors import reason
+from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
+from ckptd.verify.examine import Outcome, Request, examine
+
+FILES = "files"
+_MANIFEST = "manifest.jsonl"
+_PAGE_BYTES = 512 << 10
+
+
+def examine_into(request: Request, directory: Path | None) -> tuple[Outcome | None, bool]:
+    """Judge a checkpoint, and say whether the directory now holds its whole, synced mirror.
+
+    There is no outcome if the source changed. This runs in a worker, so that the daemon never
+    holds a whole manifest.
+    """
+    mirror_path = directory and directory / FILES / request.path.name
+    try:
+        outcome = examine(replace(request, mirror_path=mirror_path))
+    except SourceChanged:
+        return None, False
+    if not (directory and mirror_path and outcome.manifest):
+        return outcome, False
+    try:
+        mirror_path.chmod(mirror_path.stat().st_mode & 0o444)
+        sync_directory(directory / FILES)
+        _write_manifest(directory, outcome.manifest)
+    except OSError as error:
+        return replace(outcome, manifest=None, mirror_error=reason(error)), False
+    return replace(outcome, manifest=None), True
+
+
+def _write_manifest(directory: Path, manifest: Manifest) -> None:
+    with open(directory / _MANIFEST, "x") as file:
+        file.write(json.dumps({"files": manifest.files}) + "\n")
+        file.writelines(_pages("chunks", ([*c[:3], c.digest.hex()] for c in manifest.chunks)))
+        file.writelines(_pages("tensors", manifest.tensors))
+        file.flush()
+        os.fsync(file.fileno())
+    sync_directory(directory)
+
+
+def _pages(key: str, rows: Iterable[Any]) -> Iterator[str]:
+    page: list[str] = []
+    size = 0
+    for row in map(json.dumps, rows):
+        page.append(row)
+        size += len(row)
+        if size >= _PAGE_BYTES:
+            yield f'{{"{key}": [{", ".join(page)}]}}\n'
+            page, size = [], 0
+    if page:
+        yield f'{{"{key}": [{", ".join(page)}]}}\n'
+
+
+def read_manifest(directory: Path) -> Iterator[Manifest]:
+    """Raises OSError, or ValueError if the manifest is damaged."""
+    with open(directory / _MANIFEST, "rb") as file:
+        for page in map(json.loads, file):
+            try:
+                yield Manifest(
+                    [MirrorFile(*row) for row in page.get("files", ())],
+                    [
+                        Chunk(f, at, size, bytes.fromhex(d))
+                        for f, at, size, d in page.get("chunks", ())
+                    ],
+                    [TensorEntry(*row) for row in page.get("tensors", ())],
+                )
+            except (AttributeError, TypeError) as error:
+                raise ValueError(f"bad page: {error}") from None
+
+
+def list_files(directory: Path) -> list[MirrorFile]:
+    for page in read_manifest(directory):
+        return page.files
+    raise ValueError("the manifest is empty")
+
+
+def whole_size(directory: Path) -> int | None:
+    """The mirror's size in bytes, or None if a file is missing or has the wrong size."""
+    try:
+        files = list_files(directory)
+        whole = all((directory / FILES / f.path).stat().st_size == f.size_bytes for f in files)
+    except (OSError, ValueError):
+        return None
+    return sum(file.size_bytes for file in files) if whole else None
