@@ -1,0 +1,175 @@
+"""Answering clients: the daemon's side of list, wait and resolve."""
+
+import asyncio
+import os
+import time
+from collections.abc import Sequence
+
+from ckptd.daemon.judge import Judge
+from ckptd.daemon.lookout import Lookout
+from ckptd.daemon.settings import Settings
+from ckptd.daemon.tracker import Pending, Tracker
+from ckptd.layouts import names
+from ckptd.layouts.survey import Checkpoint
+from ckptd.store import refs
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Record, Source
+from ckptd.types.errors import CkptdError, NoMatch
+from ckptd.types.report import Report, Status
+from ckptd.types.text import listing
+from ckptd.watch.timing import Writer
+
+_MISSING_POLL_SECONDS = 0.2
+
+
+class Requests:
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        tracker: Tracker,
+        judge: Judge,
+        lookouts: Sequence[Lookout],
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._catalog = ledger.catalog
+        self._tracker = tracker
+        self._judge = judge
+        self._lookouts = {lookout.root.name: lookout for lookout in lookouts}
+
+    def _lookout(self, name: str) -> Lookout | None:
+        return self._lookouts.get(name.partition("/")[0])
+
+    def _writing(self) -> dict[str, Pending]:
+        return {p.checkpoint.name: p for p in self._tracker.awake() if not p.is_recheck}
+
+    async def list(self, ref: str) -> list[Report]:
+        ref = await self.unalias(ref)
+        writing = self._writing()
+        rows = [
+            (record.rank, self._catalog.report(record))
+            for record in refs.matching(self._catalog, ref)[0]
+            if record.version or record.name not in writing
+        ]
+        for name in refs.select(ref, writing):
+            stamp, rank = writing[name].checkpoint.stamp, writing[name].rank
+            assert rank
+            if before := self._catalog.latest(name):
+                rank = max(rank, before.rank._replace(moment_ns=before.rank.moment_ns + 1))
+            report = Report(
+                status=Status.WRITING,
+                name=name,
+                bytes=stamp.size_bytes,
+                step=names.step_of(name),
+                saved_at=stamp.mtime_ns / 1e9,
+            )
+            rows.append((rank, report))
+        return [report for _, report in sorted(rows, key=lambda row: row[0], reverse=True)]
+
+    async def unalias(self, ref: str) -> str:
+        """A ref that is a symlink in a watched directory stands for the name of its target."""
+        lookout = self._lookout(ref)
+        if lookout is None or "\0" in ref:
+            return ref
+        for name in dict.fromkeys((ref, ref.rpartition("@")[0] or ref)):
+            path = lookout.root.path_of(name)
+            if await asyncio.to_thread(os.path.lexists, path):
+                return (await asyncio.to_thread(self._locate, path) or name) + ref[len(name) :]
+        return await asyncio.to_thread(self._locate, lookout.root.path_of(ref)) or ref
+
+    def _locate(self, path: str) -> str | None:
+        located = (lookout.root.locate(path) for lookout in self._lookouts.values())
+        return next(filter(None, located), None)
+
+    async def wait(self, name: str, path: str, seconds: float | None) -> Report:
+        name, lookout = await asyncio.to_thread(self._identify, name, path)
+        give_up_at = time.monotonic() + (
+            self._settings.settle_seconds if seconds is None else seconds
+        )
+        await lookout.look(name, insist=True)
+        if record := await self._verdict(name, lookout):
+            return self._catalog.report(record)
+        if await asyncio.to_thread(os.path.isdir, lookout.root.path_of(name)):
+            raise NoMatch(f"{name} is a directory, not a checkpoint. Name the file that was saved.")
+        # Another host's file can take a while to show. It is then judged by the usual rules.
+        while time.monotonic() + _MISSING_POLL_SECONDS < give_up_at:
+            await asyncio.sleep(_MISSING_POLL_SECONDS)
+            await lookout.look(name, insist=True)
+            if record := await self._verdict(name, lookout, done=False):
+                return self._catalog.report(record)
+        raise NoMatch(
+            f"{name} does not exist: ckptd sees no checkpoint at {lookout.root.path_of(name)}."
+        )
+
+    def _identify(self, name: str, path: str) -> tuple[str, Lookout]:
+        named = lookout.root.path_of(name) if (lookout := self._lookout(name)) else ""
+        paths = [p for p in (path, named) if os.path.isabs(p) and "\0" not in p]
+        for option in sorted(
+            paths, key=lambda p: (not os.path.exists(p), p != named and not os.path.exists(p))
+        ):
+            if (located := self._locate(option)) and (lookout := self._lookout(located)):
+                if self._settings.candidates.barred(located):
+                    raise NoMatch(
+                        f"{located} has a temporary name or is excluded, so it is not judged."
+                    )
+                return located, lookout
+        watched = listing([f"{n} ({lookout.root.path})" for n, lookout in self._lookouts.items()])
+        raise NoMatch(
+            f"{name or path} is not in a watched directory. This daemon watches {watched}."
+        )
+
+    async def _verdict(self, name: str, lookout: Lookout, *, done: bool = True) -> Record | None:
+        """The verdict on what is at a name now, or on what replaces it in the meantime."""
+        if done and (pending := self._tracker.get(name)):
+            pending.writer, pending.not_before, pending.attempts = Writer.DONE, 0, 0
+            self._judge.consider({pending.series}, names.run_of(name), lookout)
+        if (pending := self._tracker.get(name)) is None:
+            return self._catalog.latest(name)
+        while pending:
+            while pending.result is None and (pending.busy or pending.fate is Source.PRESENT):
+                await self._judge.progressed.wait()
+            if pending.result:
+                return pending.result
+            pending = self._tracker.get(name)
+        if (record := self._catalog.latest(name)) and record.source is Source.PRESENT:
+            return record
+        raise NoMatch(f"{name} was deleted before it could be judged.")
+
+    async def resolve(self, ref: str) -> Record:
+        """The record to serve, with its mirror in place and leased."""
+        ref = await self.unalias(ref)
+        pending, lookout = self._tracker.get(ref), self._lookout(ref)
+        if pending and lookout and pending.is_history and pending not in self._tracker.awake():
+            await self._verdict(ref, lookout)
+        try:
+            best = refs.choices(self._catalog, ref)[0]
+        except NoMatch as error:
+            if writing := refs.select(ref, self._writing()):
+                raise NoMatch(
+                    f"{ref} has no valid version yet: "
+                    f"{listing(writing, 1)} is still being written or checked."
+                ) from error
+            raise
+        self._ledger.lease(best.version)
+        if not self._catalog.is_mirrored(best):
+            await self._mirror_now(best)
+        for record in refs.choices(self._catalog, ref):
+            if self._catalog.is_mirrored(record):
+                self._ledger.lease(record.version)
+                return record
+        raise CkptdError(
+            f"{best.name} is {best.report.status}, but has no mirror, and none can be made now. "
+            "The daemon's log says why."
+        )
+
+    async def _mirror_now(self, record: Record) -> None:
+        lookout = self._lookout(record.name)
+        if lookout is None:
+            return
+        await lookout.look(record.name)
+        if record.source is Source.PRESENT:
+            if self._tracker.get(record.name) is None:
+                path = lookout.root.path_of(record.name)
+                self._tracker.reopen(Checkpoint(record.name, path, record.stamp), time.monotonic())
+            await self._verdict(record.name, lookout)

@@ -1,0 +1,208 @@
+"""The Prometheus metrics. docs/metrics.md describes each one.
+
+Gauges are read from the catalog at each scrape, so they cannot drift from it and they outlast a
+restart. Every counter of a run exists, at 0, from the time that the run is first seen: `increase()`
+cannot see the first step of a counter that appears with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+from collections import Counter as Tally
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ckptd._version import __version__
+from ckptd.layouts import names
+from ckptd.store.ledger import Ledger
+from ckptd.types.findings import FAILURE_CODES
+from ckptd.types.report import ALARMS, Report, Severity, Status
+from ckptd.types.text import printable, shorten
+
+MOST_RUNS = 200
+OTHER_RUNS = "(other)"
+_IDLE_RUN_SECONDS = 3600  # after this long without a save, a run gives its label to a new one
+_VERDICTS = (Status.VALID, *sorted(ALARMS), Status.UNSUPPORTED)
+_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+# Each counter of a run: its help text, its other label, and that label's values.
+_RUN_COUNTERS: dict[str, tuple[str, list[str], list[tuple[str, ...]]]] = {
+    "checkpoints": ("Verdicts given.", ["status"], [(status,) for status in _VERDICTS]),
+    "failures": ("Bad saves, by finding code.", ["reason"], [(code,) for code in FAILURE_CODES]),
+    "skipped": ("Saves replaced or deleted before they were judged.", [], [()]),
+    "mirror_failures": ("Saves that could not be mirrored.", [], [()]),
+}
+
+_M = TypeVar("_M")
+
+
+class Metrics:
+    """Use it from the event loop only."""
+
+    def __init__(
+        self, ledger: Ledger, roots: Sequence[str], backlog: Callable[[], tuple[int, int]]
+    ) -> None:
+        self._ledger = ledger
+        self._roots = roots
+        self._backlog = backlog
+        self._active_at: dict[str, float] = {}  # by label
+        self._counts: dict[str, Tally[tuple[str, ...]]] = defaultdict(Tally)  # by label
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+
+        def make(
+            kind: Callable[..., _M], name: str, text: str, *labels: str, **options: object
+        ) -> _M:
+            return kind(f"ckptd_{name}", text, labels, registry=registry, **options)
+
+        make(Gauge, "build_info", "Always 1.", "version").labels(__version__).set(1)
+        self._duration = make(
+            Histogram,
+            "check_duration_seconds",
+            "From the start of a check to its verdict.",
+            buckets=_BUCKETS,
+        )
+        self._mirrored = make(Counter, "mirrored_bytes", "Bytes of mirrors published.")
+        self._served = make(Counter, "served_bytes", "Bytes of mirrors sent over the network.")
+        self._calls = make(
+            Counter, "grpc_requests", "gRPC calls that have ended.", "method", "code"
+        )
+        self._scanned_at = make(
+            Gauge, "last_scan_timestamp_seconds", "When the last scan ended.", "root"
+        )
+        self._scan_seconds = make(
+            Gauge, "scan_duration_seconds", "How long the last scan took.", "root"
+        )
+        self._unlisted = make(
+            Gauge, "scan_errors", "Directories that the last scan could not list.", "root"
+        )
+        self._events = make(Gauge, "watcher_events_up", "1 while file events arrive.", "root")
+
+        newest = {run: ledger.catalog.by_run[run][0].report.saved_at or 0 for run in self._runs()}
+        for run in sorted(newest, key=newest.__getitem__, reverse=True)[:MOST_RUNS]:
+            self._active_at[_label(run)] = newest[run]
+
+    def _runs(self) -> list[str]:
+        return [run for run in self._ledger.catalog.by_run if run.partition("/")[0] in self._roots]
+
+    def discovered(self, run: str) -> str:
+        """Note activity in a run, and return the label that it counts under."""
+        label, active = _label(run), self._active_at
+        if label not in active and len(active) >= MOST_RUNS:
+            idlest = min(active, key=active.__getitem__)
+            if active[idlest] > time.time() - _IDLE_RUN_SECONDS:
+                self._counts[OTHER_RUNS] += Tally()
+                return OTHER_RUNS
+            del active[idlest]
+            self._counts.pop(idlest, None)
+        active[label] = time.time()
+        return label
+
+    def _count(self, name: str, *key: str) -> None:
+        self._counts[self.discovered(names.run_of(name))][key] += 1
+
+    def judged(self, report: Report, seconds: float) -> None:
+        self._duration.observe(seconds)
+        self._count(report.name or "", "checkpoints", report.status)
+        for code in {item.code for item in report.findings if item.severity is not Severity.NOTE}:
+            self._count(report.name or "", "failures", code)
+
+    def skipped(self, name: str) -> None:
+        self._count(name, "skipped")
+
+    def mirror_failed(self, name: str) -> None:
+        self._count(name, "mirror_failures")
+
+    def mirrored(self, size_bytes: int) -> None:
+        self._mirrored.inc(size_bytes)
+
+    def served(self, size_bytes: int) -> None:
+        self._served.inc(size_bytes)
+
+    def answered(self, method: str, code: str) -> None:
+        self._calls.labels(method, code).inc()
+
+    def scanned(self, root: str, seconds: float, errors: int, has_events: bool) -> None:
+        label = _label(root)
+        self._scanned_at.labels(label).set_to_current_time()
+        self._scan_seconds.labels(label).set(seconds)
+        self._unlisted.labels(label).set(errors)
+        self._events.labels(label).set(has_events)
+
+    def snapshot(self) -> CollectorRegistry:
+        """Everything as it is now, fit to be encoded on another thread."""
+        families = [*self._run_counters(), *self._run_gauges(), *self._totals()]
+        registry = CollectorRegistry(auto_describe=False)
+        registry.register(_Fixed([*families, *self._registry.collect()]))
+        return registry
+
+    def _run_counters(self) -> Iterator[Metric]:
+        for name, (text, labels, choices) in _RUN_COUNTERS.items():
+            family = CounterMetricFamily(f"ckptd_{name}", text, labels=["run", *labels])
+            for run in sorted({*self._active_at, *self._counts}):
+                for values in choices:
+                    family.add_metric([run, *map(str, values)], self._counts[run][name, *values])
+            yield family
+
+    def _run_gauges(self) -> Iterator[Metric]:
+        catalog = self._ledger.catalog
+        sound: dict[str, bool] = {}
+        last_valid: dict[str, float] = {}
+        for run in self._runs():
+            label = _label(run) if _label(run) in self._active_at else OTHER_RUNS
+            sound[label] = sound.get(label, True) and not catalog.is_alarmed(run)
+            if (at := catalog.last_valid_at(run)) is not None:
+                last_valid[label] = max(at, last_valid.get(label, at))
+        yield _gauge(
+            "latest_checkpoint_valid", "0 while the newest save of any series is bad.", sound
+        )
+        yield _gauge(
+            "last_valid_timestamp_seconds", "When the newest valid save was made.", last_valid
+        )
+
+    def _totals(self) -> Iterator[Metric]:
+        due, writing = self._backlog()
+        sizes = self._ledger.catalog.mirror_bytes.values()
+        yield GaugeMetricFamily("ckptd_backlog", "Saves that are due and have no verdict yet.", due)
+        yield GaugeMetricFamily("ckptd_writing", "Saves that are still being written.", writing)
+        yield GaugeMetricFamily("ckptd_store_mirrors", "Mirrors in the store.", len(sizes))
+        yield GaugeMetricFamily("ckptd_store_bytes", "Bytes of mirrors in the store.", sum(sizes))
+        with contextlib.suppress(OSError):
+            free = shutil.disk_usage(self._ledger.disk.path).free
+            yield GaugeMetricFamily(
+                "ckptd_store_free_bytes", "Free space where the store is.", free
+            )
+
+
+def _label(run: str) -> str:
+    """One undecodable byte in a label would fail the whole scrape."""
+    return shorten(printable(run), 1000)
+
+
+def _gauge(name: str, text: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"ckptd_{name}", text, labels=["run"])
+    for run, value in sorted(values.items()):
+        family.add_metric([run], value)
+    return family
+
+
+class _Fixed:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families

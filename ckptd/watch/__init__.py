@@ -1,0 +1,1 @@
+"""Noticing that something changed. Events are hints to look now; the scan is the truth."""

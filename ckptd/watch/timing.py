@@ -1,0 +1,49 @@
+"""When a save gets its verdict.
+
+Nobody tells ckptd that a save has failed. A file that ends early may be dead, or its writer may
+be slow, and only time separates the two. How much time depends on two things: what is known of
+the writer, and what the file looks like. The table gives, for each pair, how long the file must
+have stayed unchanged. Any change starts the wait again, and reopens a verdict already given.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+
+class Writer(Enum):
+    DONE = "said that it is done"
+    CLOSED = "closed the file, or renamed it into place"
+    APPEARED = "created the file, and was not seen writing to it"  # as in a brand-new directory
+    UNKNOWN = "raised no event"
+    OPEN = "wrote to the file, and was not seen closing it"
+
+
+class Look(IntEnum):
+    PROVEN = 0  # whole, and its checksums agree
+    WHOLE = 1  # nothing is missing, but it could be a file that was sized first and filled later
+    DOUBTFUL = 2  # damaged or blank in places, as such a file would be
+    INCOMPLETE = 3
+
+
+# A file's times advance in ticks, so a write in the tick of the last look would not show in them.
+_AT_ONCE_SECONDS = 0.02
+_MOMENT_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Patience:
+    settle_seconds: float
+    stall_seconds: float
+
+    def quiet_seconds(self, writer: Writer, look: Look) -> float:
+        now, settle = _AT_ONCE_SECONDS, max(self.settle_seconds, _AT_ONCE_SECONDS)
+        moment, stall = min(_MOMENT_SECONDS, settle), max(self.stall_seconds, _AT_ONCE_SECONDS)
+        table = {
+            # proven, whole, doubtful, incomplete
+            Writer.DONE: (now, now, now, now),
+            Writer.CLOSED: (now, now, now, settle),
+            Writer.APPEARED: (moment, settle, settle, stall),
+            Writer.UNKNOWN: (settle, settle, settle, stall),
+            Writer.OPEN: (settle, settle, stall, stall),
+        }
+        return table[writer][look]
