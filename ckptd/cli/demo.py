@@ -1,0 +1,11 @@
+"""`ckptd demo`."""
+
+import click
+
+
+@click.command()
+def demo() -> None:
+    """Train a small model beside a daemon, damage a save, and fetch the last good one."""
+    from ckptd.cli import demo_run
+
+    demo_run.run()

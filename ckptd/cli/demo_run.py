@@ -1,0 +1,114 @@
+"""The demo itself: a real daemon and a real training loop, in a temporary directory."""
+
+import contextlib
+import http.client
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import torch
+
+from ckptd.cli import output
+from ckptd.client.client import Client
+from ckptd.types.errors import CkptdError
+from ckptd.types.report import Status
+
+_STEPS = (100, 200, 300)
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory(prefix="ckptd-demo-") as scratch:
+        top = Path(scratch)
+        (top / "runs/demo").mkdir(parents=True)
+        _heading("1. Start a daemon:  ckptd serve runs")
+        with _daemon(top) as (grpc, metrics), Client(grpc) as client:
+            _heading(f"2. Train and save. Step {_STEPS[-1]} is cut short, as by a full disk.")
+            torch.manual_seed(0)
+            model, inputs = _new_model(), torch.randn(256, 16)
+            optimizer = torch.optim.Adam(model.parameters())
+            for step in range(1, _STEPS[-1] + 1):
+                optimizer.zero_grad()
+                (model(inputs) - inputs.sin()).square().mean().backward()
+                optimizer.step()
+                if step in _STEPS:
+                    path = top / f"runs/demo/step-{step}.pt"
+                    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+                    torch.save({**state, "step": step}, path)
+                    if step == _STEPS[-1]:
+                        os.truncate(path, path.stat().st_size * 6 // 10)
+                    else:
+                        expected = model(inputs)
+                    output.show(report := client.wait(path))
+
+            _heading("3. The alarm, as Prometheus sees it at /metrics")
+            for line in _scrape(metrics):
+                if line.startswith("ckptd_latest") or (
+                    line.startswith("ckptd_fail") and not line.endswith(" 0.0")
+                ):
+                    click.echo(line)
+
+            _heading("4. Fetch the newest good save:  ckptd fetch runs/demo model.pt")
+            fetched = torch.load(client.fetch("runs/demo", top / "model.pt", progress=False))
+            model.load_state_dict(fetched["model"])
+            if report.status is not Status.INVALID or not torch.equal(model(inputs), expected):
+                raise CkptdError("The demo did not go as it should. This is a bug in ckptd.")
+            click.echo(f"torch.load gives step {fetched['step']}, with the same outputs as before.")
+    _heading("Now watch your own run:  ckptd serve DIR")
+
+
+def _new_model() -> torch.nn.Sequential:
+    return torch.nn.Sequential(torch.nn.Linear(16, 128), torch.nn.GELU(), torch.nn.Linear(128, 16))
+
+
+def _heading(text: str) -> None:
+    click.secho(f"\n{text}", bold=True)
+
+
+@contextlib.contextmanager
+def _daemon(top: Path) -> Iterator[tuple[str, str]]:
+    """Yields its gRPC and HTTP addresses. It takes free ports, and none of the user's settings."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "ckptd",
+        "serve",
+        str(top / "runs"),
+        "--store",
+        str(top / "store"),
+    ]
+    command += [
+        "--grpc",
+        "127.0.0.1:0",
+        "--http",
+        "127.0.0.1:0",
+        "--min-free",
+        "0",
+        "--log-format",
+        "json",
+    ]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("CKPTD_")}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            line = ""
+            for line in process.stderr or ():
+                if '"event": "listening"' in line:
+                    event = json.loads(line)
+                    click.echo(f"gRPC on {event['grpc']}, metrics on {event['http']}")
+                    yield event["grpc"], event["http"]
+                    return
+            raise CkptdError(f"The daemon did not start: {line.strip()}")
+        finally:
+            process.terminate()
+
+
+def _scrape(address: str) -> list[str]:
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=30)) as connection:
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read().decode().splitlines()

@@ -1,0 +1,54 @@
+"""Reports for people and for programs, and the exit status that they add up to."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+
+import click
+
+from ckptd.types.report import Report, Severity, Status
+from ckptd.types.text import human_size, plural, printable
+
+FINE, BAD, COULD_NOT = 0, 1, 2
+
+_EXIT = {Status.INVALID: BAD, Status.SUSPECT: BAD, Status.UNREADABLE: COULD_NOT}
+_COLOURS = {"valid": "green", "suspect": "yellow", "invalid": "red", "unreadable": "magenta"}
+
+
+def exit_status(reports: Iterable[Report]) -> int:
+    return max((_EXIT.get(report.status, FINE) for report in reports), default=FINE)
+
+
+def note(message: str) -> None:
+    click.echo(f"ckptd: {printable(message)}", err=True)
+
+
+def coloured(status: Status, width: int = 0) -> str:
+    return click.style(status.ljust(width), fg=_COLOURS.get(status))
+
+
+def show(report: Report, *, err: bool = False) -> None:
+    facts = [report.format, human_size(report.bytes)]
+    if report.tensors:
+        facts += [plural(report.tensors, "tensor"), *report.devices]
+    if report.step is not None:
+        facts.append(f"step {report.step}")
+    subject = printable(report.name or report.path or "")
+    lines = [f"{subject}: {coloured(report.status)} ({', '.join(filter(None, facts))})"]
+    for item, following in zip(report.findings, [*report.findings[1:], None], strict=False):
+        is_note = item.severity is Severity.NOTE
+        lines.append(f"  {item.code}{' (note)' if is_note else ''}: {item.message}")
+        if following is None or following.hint != item.hint:
+            lines.append(click.style(f"    {item.hint}", dim=is_note))
+    click.echo("\n".join(lines), err=err)
+
+
+def show_json(reports: Iterable[Report]) -> None:
+    click.echo(json.dumps([report.to_dict() for report in reports], indent=2))
+
+
+def show_path(path: str | os.PathLike[str]) -> None:
+    """Exact bytes for a script, and nothing that could steer a terminal."""
+    text = os.fspath(path)
+    click.echo(printable(text) if sys.stdout.isatty() else os.fsencode(text))
