@@ -1,7 +1,14 @@
+import contextlib
+import os
+
 import pytest
+from daemons import Daemon
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("judge")
+
+for _variable in [name for name in os.environ if name.startswith("CKPTD_")]:
+    del os.environ[_variable]
 
 settings.register_profile(
     "seeded",
@@ -20,3 +27,30 @@ def checker():
 
     with Checker(load=True) as checker:
         yield lambda path: checker.file(str(path))
+
+
+@pytest.fixture
+def runs(tmp_path):
+    (tmp_path / "runs").mkdir()
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts daemons on `runs` that share one store, and stops them after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(Daemon(tmp_path, *flags, **options))
+
+
+@pytest.fixture(scope="session")
+def _shared(tmp_path_factory):
+    top = tmp_path_factory.mktemp("shared")
+    (top / "runs").mkdir()
+    with Daemon(top) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def run(_shared):
+    """A new run under a daemon that is already warm, for a test that needs no flags of its own."""
+    return _shared.new_run()

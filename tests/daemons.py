@@ -1,0 +1,152 @@
+"""Real daemon processes on loopback, and ways to wait for what they do."""
+
+import http.client
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+from prometheus_client.parser import text_string_to_metric_families
+
+import ckptd
+
+CKPTD = [sys.executable, "-m", "ckptd"]
+SETTLE = 0.5
+_numbers = itertools.count()
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def cli(*arguments, env=None, **options):
+    environment = os.environ | (env or {})
+    command = [*CKPTD, *map(str, arguments)]
+    options = {"capture_output": True, "text": True, "errors": "surrogateescape"} | options
+    return subprocess.run(command, env=environment, timeout=120, **options)
+
+
+class Daemon:
+    """Watches `top/runs` with its store in `top/store`. Later flags overrule the usual ones."""
+
+    def __init__(self, top, *flags, watch=None, grpc="127.0.0.1:0", prefix=(), **popen):
+        self.runs, self.store = top / "runs", top / "store"
+        self._log = top / f"daemon-{next(_numbers)}.log"
+        command = [*prefix, *CKPTD, "serve", *(watch or [self.runs]), "--store", self.store]
+        command += ["--grpc", grpc, "--http", "127.0.0.1:0", "--log-format", "json"]
+        command += ["--settle", SETTLE, "--scan-interval", 0.5, "--min-free", 0, *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stderr=log, **popen)
+        try:
+            until(lambda: self.events("ready") or self.process.poll() is not None)
+            assert self.process.poll() is None, self._log.read_text()
+        except BaseException:
+            self.kill()
+            raise
+        (listening,) = self.events("listening")
+        self.grpc, self.http = listening["grpc"], listening["http"]
+        self.client = ckptd.Client(self.grpc, local=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        if self.process.poll() is None:
+            self.stop()
+        print(self._log.read_text()[-6000:])
+        assert "A bug in ckptd" not in self._log.read_text()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            assert self.process.wait(60) == 0
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def log(self):
+        lines = self._log.read_text().splitlines(keepends=True)
+        return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
+
+    def events(self, kind):
+        return [line for line in self.log() if line.get("event") == kind]
+
+    def get(self, route):
+        with closing(http.client.HTTPConnection(self.http, timeout=30)) as connection:
+            connection.request("GET", route)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum over the samples with these labels, or None if there are none."""
+        named = (sample for sample in self.samples() if sample.name == f"ckptd_{name}")
+        values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        return sum(values) if values else None
+
+    def run(self, name):
+        return Run(self, name)
+
+    def new_run(self):
+        return self.run(f"run{next(_numbers)}").create()
+
+
+class Run:
+    """One directory under a daemon. `run / "a.pt"` is a path in it."""
+
+    def __init__(self, daemon, directory):
+        self.daemon, self.client = daemon, daemon.client
+        self.path, self.name = daemon.runs / directory, f"runs/{directory}"
+
+    def create(self):
+        """Make the directory, and return once the daemon is sure to get its events."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / "probe.pth").open("w") as probe:
+            until(lambda: self.status("probe.pth"))
+            probe.write("import os\n")  # a Python site file: no alarm
+        self.becomes("probe.pth", "unsupported")
+        (self.path / "probe.pth").unlink()
+        until(lambda: not self.status("probe.pth"))
+        return self
+
+    def __truediv__(self, leaf):
+        return self.path / leaf
+
+    def ls(self):
+        return self.client.ls(self.name)
+
+    def newest(self, leaf):
+        return next(iter(self.client.ls(f"{self.name}/{leaf}")), None)
+
+    def status(self, leaf):
+        return getattr(self.newest(leaf), "status", None)
+
+    def becomes(self, leaf, status):
+        """Wait for a status without hurrying the daemon, as `Client.wait` would."""
+        return until(lambda: (report := self.newest(leaf)) and report.status == status and report)
+
+    def mirrored(self):
+        return [
+            report.name.removeprefix(f"{self.name}/") for report in self.ls() if report.mirrored
+        ]
+
+    def metric(self, name, **labels):
+        return self.daemon.metric(name, run=self.name, **labels)
+
+    def failures(self):
+        counted = (s for s in self.daemon.samples() if s.name == "ckptd_failures_total" and s.value)
+        return {s.labels["reason"]: s.value for s in counted if s.labels["run"] == self.name}
