@@ -1,0 +1,51 @@
+PYTHON ?= python3
+WATCH ?= checkpoints
+VENV := .venv
+BIN := $(VENV)/bin
+# Stubs refuse a protobuf older than their generator's, so that is old, and has its own environment.
+PROTO_VENV := .venv-proto
+PROTO_OUT ?= .
+
+.PHONY: install run demo test test-large lint proto proto-check bench
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	touch $@
+
+run: install
+	$(BIN)/ckptd serve "$(WATCH)"
+
+demo: install
+	$(BIN)/ckptd demo
+
+test: install
+	$(BIN)/pytest
+
+test-large: install
+	$(BIN)/pytest -m large -s
+
+bench: install
+	$(BIN)/python benchmarks/run.py
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(PROTO_VENV)/installed:
+	$(PYTHON) -m venv $(PROTO_VENV)
+	$(PROTO_VENV)/bin/pip install --quiet grpcio-tools==1.66.2
+	touch $@
+
+proto: $(PROTO_VENV)/installed
+	$(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iprotos ckptd/v1/ckptd.proto \
+		--python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT)
+
+proto-check:
+	out=$$(mktemp -d) && trap 'rm -r $$out' EXIT && $(MAKE) proto PROTO_OUT=$$out && \
+		for stub in $$out/ckptd/v1/*; do diff -u ckptd/v1/$${stub##*/} $$stub || exit 1; done
