@@ -163,7 +163,7 @@ def test_a_watched_directory_that_comes_late_goes_and_comes_again(serve, tmp_pat
     for step in (1, 2, 3):
         save(weights(step), run / f"step-{step}.pt")
         run.becomes(f"step-{step}.pt", "valid")
-        assert daemon.metric("watcher_events_up") == 1
+        until(lambda: daemon.metric("watcher_events_up") == 1)
         if step == 2:
             daemon.runs.rename(tmp_path / "elsewhere")
         else:
