@@ -15,6 +15,7 @@ from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
 _RECONNECT_SECONDS = 0.5
+_SHORTEST_WAIT_SECONDS = 0.25  # enough to ask for a verdict that is already there
 
 
 class Client:
@@ -48,9 +49,10 @@ class Client:
         """Say that a save is done, and get its verdict. Takes the save's name or its path."""
         name = os.fsdecode(name)
         request = pb.WaitRequest(name=wire.escape(name), path=wire.escape(os.path.abspath(name)))
+        seconds = None if timeout is None else min(max(timeout, _SHORTEST_WAIT_SECONDS), 1e7)
         try:
             with self._connection.calling() as daemon:
-                return wire.decode_report(daemon.Wait(request, timeout=timeout).report)
+                return wire.decode_report(daemon.Wait(request, timeout=seconds).report)
         except Timeout:
             raise Timeout(f"There is no verdict on {name} after {timeout:g} seconds.") from None
 

@@ -31,7 +31,7 @@ class Connection:
         if (
             not host
             or "/" in host
-            or not (port.isascii() and port.isdecimal())
+            or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 1 << 16)
             or not server.isprintable()
         ):
             raise CkptdError(f"A server is HOST:PORT, such as 127.0.0.1:7420, not '{server}'.")

@@ -18,10 +18,12 @@ from blake3 import blake3
 from ckptd.client import chunks
 from ckptd.client.chunks import Version
 from ckptd.client.connection import Connection
-from ckptd.types.durable import move_into_place, write_at
+from ckptd.types.durable import move_into_place, swap_into_place, sync_tree, write_at
 from ckptd.types.errors import CkptdError, Unavailable, reason
 from ckptd.types.manifest import Chunk, Manifest
 from ckptd.types.text import printable
+
+_SIGNATURE = "user.ckptd.files"
 
 
 def fetch(connection: Connection, ref: str, dest: str, *, local: bool, progress: bool) -> Path:
@@ -30,7 +32,13 @@ def fetch(connection: Connection, ref: str, dest: str, *, local: bool, progress:
         target = _target(dest, version.manifest)
         with _part_directory(target) as part, _progress_bar(version, progress) as advance:
             _fill(part, version, connection, local, advance)
-            move_into_place(part / version.manifest.files[0].path, target)
+            if version.manifest.is_directory:
+                _require_replaceable(target, version.manifest)
+                _sign(part)
+                sync_tree(part)
+                swap_into_place(part, target)
+            else:
+                move_into_place(part / version.manifest.files[0].path, target)
     except Unavailable:
         raise
     except OSError as error:
@@ -40,6 +48,12 @@ def fetch(connection: Connection, ref: str, dest: str, *, local: bool, progress:
 
 def _target(dest: str, manifest: Manifest) -> Path:
     target, file_name = Path(dest), manifest.files[0].path
+    if not dest:
+        raise CkptdError("The destination is empty. Give the path to write to.")
+    if manifest.is_directory:
+        target = target.resolve() if target.is_symlink() or target.name in ("", "..") else target
+        _require_replaceable(target, manifest)
+        return target
     if target.is_dir() or dest.endswith("/"):
         ours = {file_name, _part_name(target / file_name)}
         if target.is_dir() and set(os.listdir(target)) - ours:
@@ -51,6 +65,42 @@ def _target(dest: str, manifest: Manifest) -> Path:
     if target.exists() and not target.is_file():
         raise CkptdError(f"{target} is not a regular file, so it cannot be replaced.")
     return target
+
+
+def _require_replaceable(target: Path, manifest: Manifest) -> None:
+    """A directory is replaced only if it holds just these files, or is as a fetch left it."""
+    if not target.is_dir():
+        if os.path.lexists(target):
+            raise CkptdError(f"{target} is a file, but this checkpoint is a directory.")
+        return
+    if os.path.ismount(target) or target.samefile("."):
+        raise CkptdError(
+            f"{target} cannot be replaced. Give a path inside it, such as {target}/model."
+        )
+    if others := _files_in(target) - {file.path for file in manifest.files}:
+        with contextlib.suppress(OSError, AttributeError):
+            if os.getxattr(target, _SIGNATURE) == _signature(target):
+                return
+        raise CkptdError(
+            f"{target} holds other things, such as {min(others)}. Give a new or empty directory."
+        )
+
+
+def _files_in(top: Path) -> set[str]:
+    return {
+        str(path.relative_to(top))
+        for path in top.rglob("*")
+        if path.is_symlink() or not path.is_dir()
+    }
+
+
+def _signature(top: Path) -> bytes:
+    return blake3(b"\0".join(sorted(map(os.fsencode, _files_in(top))))).digest(16)
+
+
+def _sign(top: Path) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # not every file system has attributes
+        os.setxattr(top, _SIGNATURE, _signature(top))
 
 
 def _part_name(target: Path) -> str:
@@ -110,6 +160,8 @@ def _fill(
 
     for chunk, _ in chunks.from_directory(str(part), manifest, manifest.chunks):
         have(chunk)
+    for stale in _files_in(part) - {entry.path for entry in manifest.files}:
+        (part / stale).unlink()
     for entry in manifest.files:
         (part / entry.path).parent.mkdir(parents=True, exist_ok=True)
         (part / entry.path).touch()

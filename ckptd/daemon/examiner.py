@@ -83,12 +83,15 @@ class Examiner:
 
     @contextlib.asynccontextmanager
     async def examine(
-        self, worker: Worker, request: Request, size_bytes: int
+        self, worker: Worker, request: Request
     ) -> AsyncIterator[tuple[Outcome | None, Path | None]]:
         """Yield the outcome, or None if the source changed, and any staged mirror."""
         loop = asyncio.get_running_loop()
+        size_bytes = request.checkpoint.stamp.size_bytes
         self._reserved_bytes += size_bytes
-        staging, no_room = await asyncio.to_thread(self._make_room, request.path, size_bytes)
+        staging, no_room = await asyncio.to_thread(
+            self._make_room, request.checkpoint.path, size_bytes
+        )
         try:
             try:
                 call = partial(_call, worker, request, staging, size_bytes)
@@ -104,19 +107,18 @@ class Examiner:
 
     async def load_test(self, outcome: Outcome, staged: Path | None) -> Outcome:
         report = outcome.report
-        if report.status not in SERVABLE:
+        if report.status not in SERVABLE or not outcome.to_load:
             return outcome
         if staged is None:
             why = f"no mirror could be written ({outcome.mirror_error})"
             return replace(outcome, report=load_test.skipped(report, why))
-        path = staged / mirrors.FILES / os.path.basename(report.path or "")
         async with self._loading:
-            run = partial(load_test.run, self._loader, report, path)
+            run = partial(load_test.run, self._loader, outcome, staged / mirrors.FILES)
             return replace(
                 outcome, report=await asyncio.get_running_loop().run_in_executor(self._threads, run)
             )
 
-    def _make_room(self, source: Path, size_bytes: int) -> tuple[Path | None, str | None]:
+    def _make_room(self, source: str, size_bytes: int) -> tuple[Path | None, str | None]:
         """A staging directory, or the reason for having none."""
         try:
             usage = shutil.disk_usage(self._disk.path)
@@ -124,7 +126,7 @@ class Examiner:
             if floor is None:
                 floor = min(usage.total // 20, _USUAL_MIN_FREE_BYTES)
             with contextlib.suppress(OSError):
-                if source.stat().st_dev == self._disk.path.stat().st_dev:
+                if os.stat(source).st_dev == self._disk.path.stat().st_dev:
                     floor += size_bytes  # the trainer's next save comes first
             if usage.free - self._reserved_bytes < floor:
                 return (
@@ -147,6 +149,6 @@ def _call(
         )
     except WorkerFailed as failure:
         return unreadable(
-            request.path, size_bytes, "io_error", f"The checking worker {failure}."
+            request.checkpoint.path, size_bytes, f"The checking worker {failure}."
         ), False
     return result

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import time
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from ckptd.daemon import logs
@@ -20,17 +21,18 @@ from ckptd.daemon.tracker import Pending, Tracker
 from ckptd.layouts import names
 from ckptd.layouts.order import Rank
 from ckptd.server.metrics import Metrics
-from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record, Source
 from ckptd.types.findings import allowances_for
-from ckptd.types.report import SERVABLE, Status
+from ckptd.types.report import SERVABLE, Severity, Status
 from ckptd.verify.examine import Outcome, Request
+from ckptd.verify.history import Earlier
 from ckptd.verify.worker import Worker
 from ckptd.watch.timing import Look, Writer
 
 _AFTER_A_CHANGE_SECONDS = 0.25
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
+_UNJUDGED_COMPARED = 3
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +55,12 @@ class Judge:
         self._tasks = tasks
         self._wakers: dict[str, asyncio.Event] = {}
 
-    def consider(self, changed: set[str], run: str, lookout: Lookout) -> None:
-        """Work out again what is due in these series of a run."""
+    def consider(self, changed: set[str], lookout: Lookout) -> None:
+        """Work out again what is due in these series."""
         for series in changed:
-            self._metrics.discovered(run)
             if series not in self._wakers:
                 self._wakers[series] = asyncio.Event()
-                self._tasks.create_task(self._tend(series, run, lookout))
+                self._tasks.create_task(self._tend(series, lookout))
             self._wakers[series].set()
         if changed:
             self._announce_progress()
@@ -68,11 +69,12 @@ class Judge:
         self.progressed.set()
         self.progressed = asyncio.Event()
 
-    async def _tend(self, series: str, run: str, lookout: Lookout) -> None:
+    async def _tend(self, series: str, lookout: Lookout) -> None:
         tracker, wake = self._tracker, self._wakers[series]
         await lookout.surveyed.wait()
-        while queue := tracker.without_dormant(tracker.queue(series, run)):
+        while queue := tracker.queue(series):
             wake.clear()
+            self._metrics.discovered(names.run_of(queue[0].checkpoint.name))
             due = [pending for pending in queue if tracker.due_at(pending) <= time.monotonic()]
             if not due:
                 with contextlib.suppress(TimeoutError):
@@ -84,121 +86,122 @@ class Judge:
             async with self.examiner.turn(
                 (_lateness(pending), -pending.checkpoint.stamp.mtime_ns)
             ) as worker:
-                if wake.is_set() and (
-                    pending.fate is not Source.PRESENT or tracker.due_at(pending) > time.monotonic()
-                ):
+                if pending.fate is not Source.PRESENT or tracker.due_at(pending) > time.monotonic():
                     continue
                 pending.busy = True
                 try:
-                    changed = await self._judge(pending, worker)
+                    changed = await self._judge(pending, worker, lookout)
                 except Exception:  # one odd save must not end the watch over all the others
                     log.exception("A bug in ckptd kept %s from a verdict.", pending.checkpoint.name)
                     changed, pending.not_before = False, time.monotonic() + _LONGEST_RETRY_SECONDS
                 tracker.release(pending)
-            self._retry_if_unreadable(pending)
+            if (
+                pending.result
+                and pending.result.report.status is Status.UNREADABLE
+                and pending.fate is Source.PRESENT
+            ):
+                pause = min(
+                    _FIRST_RETRY_SECONDS * 2 ** min(pending.attempts, 20), _LONGEST_RETRY_SECONDS
+                )
+                tracker.retry(pending, time.monotonic() + pause)
             self._announce_progress()
             if changed:
                 pending.not_before = time.monotonic() + _AFTER_A_CHANGE_SECONDS
                 await lookout.look(pending.checkpoint.name)
         del self._wakers[series]
 
-    async def _judge(self, pending: Pending, worker: Worker) -> bool:
+    async def _judge(self, pending: Pending, worker: Worker, lookout: Lookout) -> bool:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
         checkpoint, started = pending.checkpoint, time.monotonic()
         request = Request(
-            path=Path(checkpoint.path),
-            stamp=checkpoint.stamp,
+            checkpoint=checkpoint,
             versioned=True,
-            earlier=self._earlier(pending),
+            earlier=self._earlier(pending, lookout),
             allowances=allowances_for(names.run_of(checkpoint.name), self._settings.allowances),
         )
-        async with self.examiner.examine(worker, request, checkpoint.stamp.size_bytes) as (
-            outcome,
-            staged,
-        ):
+        async with self.examiner.examine(worker, request) as (outcome, staged):
             if outcome is None:
                 return True
-            pending.look = _look(outcome)
-            superseded = pending.fate is not Source.PRESENT
-            if self._tracker.due_at(pending) > time.monotonic() or (
-                superseded and pending.look >= Look.DOUBTFUL and not pending.was_a_save
-            ):
-                return False
-            outcome = await self.examiner.load_test(outcome, staged)
-            await self._publish(pending, outcome, staged, started)
+            if checkpoint.is_directory:  # each file held still, but more may have come meanwhile
+                await lookout.look(checkpoint.name)
+            pending.look = _look(
+                outcome, pending, is_overwrite=bool(self._ledger.catalog.by_name[checkpoint.name])
+            )
+            if self._tracker.due_at(pending) <= time.monotonic() and not _was_only_a_stage(pending):
+                outcome = await self.examiner.load_test(outcome, staged)
+                await self._publish(pending, outcome, staged, started)
         return False
 
-    def _earlier(self, pending: Pending) -> list[Path]:
-        """The save just before this one if it has no verdict yet, and the last valid one."""
+    def _earlier(self, pending: Pending, lookout: Lookout) -> list[Earlier]:
+        """The last valid save, and the few after it that have no verdict yet."""
         assert pending.rank
-        queue = self._tracker.queue(pending.series, names.run_of(pending.checkpoint.name))
-        paths = [
-            Path(other.checkpoint.path)
-            for other in queue
-            if other.rank and other.rank < pending.rank
-        ][:1]
-        catalog = self._ledger.catalog
-        for record in catalog.by_series[pending.series]:
-            older = record.rank < pending.rank or record.name == pending.checkpoint.name
-            if older and record.report.status is Status.VALID:
-                leaf = record.name.rpartition("/")[2]
-                if catalog.is_mirrored(record):
-                    return [*paths, self._ledger.disk.mirror(record.version) / mirrors.FILES / leaf]
-                if record.source is Source.PRESENT:
-                    return [*paths, Path(pending.checkpoint.path).with_name(leaf)]
-        return paths
+        name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
+        last_valid, since = [], None
+        for record in self._ledger.catalog.by_series[pending.series]:
+            is_older = record.rank < pending.rank or record.name == name
+            if (
+                is_older
+                and record.report.status is Status.VALID
+                and not record.stamp.same_save(stamp)
+            ):
+                is_mirrored = self._ledger.catalog.is_mirrored(record)
+                if is_mirrored or record.source is Source.PRESENT:
+                    path = (
+                        str(self._ledger.disk.mirror_of(record))
+                        if is_mirrored
+                        else lookout.root.path_of(record.name)
+                    )
+                    last_valid, since = (
+                        [Earlier(path, is_mirrored, record.is_gone, record.name == name)],
+                        record.rank,
+                    )
+                    break
+        unjudged = (
+            Earlier(other.checkpoint.path)
+            for other in self._tracker.ranked(pending.series)
+            if other.rank
+            and other.rank < pending.rank
+            and (since is None or other.rank > since)
+            and not other.is_recheck
+        )
+        return [*islice(unjudged, _UNJUDGED_COMPARED), *last_valid]
 
     async def _publish(
         self, pending: Pending, outcome: Outcome, staged: Path | None, started: float
     ) -> None:
-        name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
+        name, stamp, catalog = (
+            pending.checkpoint.name,
+            pending.checkpoint.stamp,
+            self._ledger.catalog,
+        )
         report = replace(outcome.report, path=None, name=name, saved_at=stamp.mtime_ns / 1e9)
-        catalog = self._ledger.catalog
         before = catalog.latest(name)
-        repeated = (
-            before is not None
-            and before.source is not Source.DELETED
-            and (
-                before.stamp.same_save(stamp)
-                or (bool(before.version) and before.version == report.version)
-            )
+        has_same_bytes = (
+            before and not before.is_gone and before.version and before.version == report.version
         )
-        if before and repeated:
+        is_repeat = bool(before and (has_same_bytes or before.stamp.same_save(stamp)))
+        if before and is_repeat:
             report = replace(report, saved_at=before.report.saved_at)
+        former = before if is_repeat else pending.former
+        rank = _rank(pending, before, is_repeat)
         record = Record(
-            report, _rank(pending, before, repeated), stamp, outcome.tensor_names_digest
-        )
-        siblings = catalog.by_run[names.run_of(name)]
-        is_news = not any(
-            other.report.status is report.status
-            and (other.stamp.same_save(stamp) or (repeated and other is before))
-            for other in siblings
+            report, rank, stamp, outcome.tensor_names_digest, pending.checkpoint.is_directory
         )
 
         servable = report.status in SERVABLE
         failure = await self._ledger.publish(record, staged if servable else None)
-        if pending.fate is not Source.PRESENT:
-            self._ledger.mark(record, pending.fate)
+        self._ledger.mark(record, pending.fate)
         pending.result = record
         if servable and not catalog.is_mirrored(record):
             self._metrics.mirror_failed(name)
             log.error("%s has no mirror: %s.", name, failure or outcome.mirror_error)
         elif servable:
             self._metrics.mirrored(catalog.mirror_bytes[record.version])
-        if is_news:
+        if former is None or former.report.status is not report.status:
             seconds = time.monotonic() - started
             logs.verdict(catalog.report(record), seconds)
             if not pending.is_history:
                 self._metrics.judged(report, seconds)
-
-    def _retry_if_unreadable(self, pending: Pending) -> None:
-        record = pending.result
-        if record and record.report.status is Status.UNREADABLE and pending.fate is Source.PRESENT:
-            again = self._tracker.reopen(pending.checkpoint, pending.quiet_since)
-            again.writer, again.attempts = pending.writer, pending.attempts + 1
-            again.is_history = pending.is_history
-            pause = _FIRST_RETRY_SECONDS * 2 ** min(pending.attempts, 20)
-            again.not_before = time.monotonic() + min(pause, _LONGEST_RETRY_SECONDS)
 
 
 def _lateness(pending: Pending) -> int:
@@ -208,22 +211,43 @@ def _lateness(pending: Pending) -> int:
     return 2 if pending.is_history or pending.is_recheck else 1
 
 
-def _look(outcome: Outcome) -> Look:
+def _look(outcome: Outcome, pending: Pending, *, is_overwrite: bool) -> Look:
     report = outcome.report
-    if any(item.code in ("empty", "truncated") for item in report.findings):
+    grave = [item for item in report.findings if item.severity is not Severity.NOTE]
+    codes = {item.code for item in grave}
+    if codes & {"empty", "truncated", "missing_file"} or pending.checkpoint.is_filling:
         return Look.INCOMPLETE
-    if report.status is Status.INVALID or report.status is Status.UNSUPPORTED or outcome.blank_tail:
-        return Look.DOUBTFUL
-    if any(item.code == "zeroed" for item in report.findings):
+    if pending.checkpoint.is_directory:
+        lacks_files = any(
+            item.code == "structure_changed" and item.tensor is None for item in grave
+        )
+        if lacks_files or (is_overwrite and "mixed_save" in codes):
+            return Look.INCOMPLETE
+    if (
+        report.status in (Status.INVALID, Status.UNSUPPORTED)
+        or outcome.blank_tail
+        or "zeroed" in codes
+    ):
         return Look.DOUBTFUL
     return Look.PROVEN if "crc" in report.checks else Look.WHOLE
 
 
-def _rank(pending: Pending, before: Record | None, repeated: bool) -> Rank:
+def _was_only_a_stage(pending: Pending) -> bool:
+    """Whether it has since become something else, of which it was no more than the beginning."""
+    if pending.fate is Source.PRESENT or pending.was_a_save:
+        return False
+    return (
+        pending.look >= Look.DOUBTFUL
+        or pending.fate is Source.ABSORBED
+        or pending.checkpoint.is_directory
+    )
+
+
+def _rank(pending: Pending, before: Record | None, is_repeat: bool) -> Rank:
     """A save is newer than the one that it replaced, whatever its mtime says."""
     assert pending.rank
     if before is None:
         return pending.rank
-    if repeated:
+    if is_repeat:
         return before.rank._replace(mtime_ns=before.rank.mtime_ns + 1)
     return max(pending.rank, pending.rank._replace(moment_ns=before.rank.moment_ns + 1))

@@ -38,6 +38,7 @@ def configure(as_json: bool) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # it would log a stray client's bytes
     logging.getLogger("ckptd").setLevel(logging.INFO)
 
 

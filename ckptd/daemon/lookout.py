@@ -6,17 +6,20 @@ overwrite a newer one.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import accumulate, pairwise
 
 from ckptd.daemon.settings import Root, Settings
-from ckptd.daemon.tracker import Activity, Tracker
-from ckptd.layouts import names, survey
-from ckptd.layouts.survey import Listing
+from ckptd.daemon.tracker import Activity, Clocks, Tracker
+from ckptd.layouts import names
+from ckptd.layouts.survey import Listing, Surveyor
 from ckptd.server.metrics import Metrics
+from ckptd.store.disk import read_watched
 from ckptd.store.ledger import Ledger
 from ckptd.types.errors import CkptdError, reason
 from ckptd.watch.events import EventSource, Hint, identity
@@ -37,7 +40,7 @@ class Lookout:
         ledger: Ledger,
         tracker: Tracker,
         metrics: Metrics,
-        on_change: Callable[[set[str], str], None],
+        on_change: Callable[[set[str]], None],
     ) -> None:
         self.root = root
         self.surveyed = asyncio.Event()  # the whole tree has been listed once
@@ -51,7 +54,9 @@ class Lookout:
         self._scanner = Scanner(
             root.path, lambda path: settings.candidates.worth_entering(root.name_of(path))
         )
+        self._surveyor = Surveyor(settings.candidates, root.path)
         self._history_ends_ns = 0
+        self._inherits = False
         self._identity: tuple[str, int] | None = None  # of the root, at the last scan
         self._complaints: set[str] = set()
         self._wake, self._rescan = asyncio.Event(), asyncio.Event()
@@ -66,27 +71,39 @@ class Lookout:
     async def run(self) -> None:
         try:
             first = await self._scan()
-            watched = f"{self.root.name}={self.root.path}"
-            history_ends = self._ledger.disk.history_ends
-            self._history_ends_ns = await asyncio.to_thread(
-                history_ends, watched, first.newest_ctime_ns
-            )
-            runs = self._ledger.catalog.by_run
-            self._nominate(run for run in runs if run.partition("/")[0] == self.root.name)
+            await asyncio.to_thread(self._introduce, first.newest_ctime_ns)
+            homes = self._ledger.catalog.by_home
+            self._nominate(home for home in homes if home.partition("/")[0] == self.root.name)
             await self._list_due()
+            self._inherits = False
             self.surveyed.set()
             await asyncio.gather(self._keep_scanning(), self._keep_listing())
         finally:
             self._events.stop()
 
+    def _introduce(self, newest_ctime_ns: int) -> None:
+        disk, (name, path) = self._ledger.disk, (self.root.name, self.root.path)
+        if (before := read_watched(disk.path).get(name)) and before.directory != path:
+            self._inherits = True
+            log.warning(
+                "The store has saves named %s/... from %s. They are still served, until saves in "
+                "%s "
+                "take their place. If these are two projects, give each a --store or a NAME=.",
+                *(name, before.directory, path),
+            )
+        self._history_ends_ns = disk.history_ends(name, path, newest_ctime_ns)
+
     async def look(self, name: str, *, insist: bool = False) -> None:
         """Bring the tracker up to date on a name. With `insist`, any bytes make it a candidate."""
-        answer: asyncio.Future[OSError | None] = self._loop.create_future()
-        self._askers[directory := names.run_of(name)].append((answer, name if insist else ""))
-        self._not_before.pop(directory, None)
-        self._nominate([directory])
-        if (error := await answer) and insist:
-            raise CkptdError(f"Cannot list {self.root.path_of(directory)}: {reason(error)}.")
+        answers = []
+        for home in {names.home_of(name, True), names.run_of(name) or name}:
+            answers.append(answer := self._loop.create_future())
+            self._askers[home].append((answer, name if insist and home != name else ""))
+            self._not_before.pop(home, None)
+            self._nominate([home])
+        for error in await asyncio.gather(*answers):
+            if error and insist:
+                raise CkptdError(f"Cannot list {error.filename}: {reason(error)}.")
 
     def _take_hint(self, path: str, hint: Hint) -> None:
         name = self.root.name_of(path)
@@ -94,7 +111,9 @@ class Lookout:
             self._from_any_thread(self._rescan.set)
         elif hint is Hint.DIRECTORY:
             self._nominate([name])
-        elif not self._settings.candidates.barred(name):
+        elif self._settings.candidates.barred(name):  # such as .metadata, or a shard's temp file
+            self._nominate([names.run_of(name)], _WHILE_WRITING_SECONDS)
+        else:
             with self._lock:
                 self._activity[names.run_of(name)][name].add(hint)
             self._nominate([names.run_of(name)], _WHILE_WRITING_SECONDS * (hint is Hint.MODIFIED))
@@ -162,44 +181,79 @@ class Lookout:
         if not batch:
             return
         askers = {directory: self._askers.pop(directory, []) for directory in batch}
-        known = {d: self._tracker.known_in(d) | {name for _, name in askers[d]} for d in batch}
-        listings = await asyncio.to_thread(lambda: {d: self._list(d, known[d]) for d in batch})
+        known = {d: self._tracker.known_in(d) for home in batch for d in _lineage(home)}
+        for directory in batch:
+            known[directory] |= {name for _, name in askers[directory] if not name.endswith("/.")}
+        listings = await asyncio.to_thread(self._list_all, batch, known)
 
-        now, wall_now = time.monotonic(), time.time()
+        clocks = Clocks(time.monotonic(), time.time(), self._history_ends_ns, self._inherits)
         for directory, (listing, seconds) in listings.items():
-            self._not_before[directory] = now + _REST_FACTOR * seconds
+            self._not_before[directory] = clocks.now + _REST_FACTOR * seconds
             if isinstance(listing, OSError):
                 self._cannot_list(directory, listing)
                 self._nominate([directory], self._settings.scan_seconds)
+            elif listing is None:
+                self._on_change(self._tracker.absorb(directory))
             else:
-                for series, files in listing.data_sets.items():
-                    self._once(logging.WARNING, names.data_set_note(series, files), series)
-                touched = self._tracker.update(
-                    directory,
-                    listing,
-                    activity[directory],
-                    history_ends_ns=self._history_ends_ns,
-                    now=now,
-                    wall_now=wall_now,
+                self._remark_on(listing)
+                self._on_change(
+                    self._tracker.update(directory, listing, activity.get(directory, {}), clocks)
                 )
-                self._on_change(touched, directory)
+        self._nominate(self._tracker.stale_homes())
+        for directory in batch:
+            listing = listings[directory][0]
             for answer, _ in askers[directory]:
                 if not answer.done():
                     answer.set_result(listing if isinstance(listing, OSError) else None)
 
-    def _list(self, directory: str, known: set[str]) -> tuple[Listing | OSError, float]:
-        started, path = time.thread_time(), self.root.path_of(directory)
-        candidates = self._settings.candidates
-        listing: Listing | OSError = Listing()
-        try:
-            behind_a_link = self.root.locate(path) != directory
-            if not behind_a_link and (
-                directory == self.root.name or candidates.worth_entering(directory)
-            ):
-                listing = survey.list_directory(path, directory, candidates, known)
-        except OSError as error:
-            listing = error
-        return listing, time.thread_time() - started
+    def _list_all(
+        self, batch: list[str], known: dict[str, set[str]]
+    ) -> dict[str, tuple[Listing | OSError | None, float]]:
+        """Each directory's listing and its cost. One that is a part of a checkpoint has none."""
+        surveyor, path_of = self._surveyor, self.root.path_of
+        owned = functools.cache(lambda above: surveyor.owns(path_of(above), above, known[above]))
+        found: dict[str, tuple[Listing | OSError | None, float]] = {}
+        for directory in (todo := list(batch)):
+            if directory in found:
+                continue
+            started = time.thread_time()
+            listing: Listing | OSError | None = Listing()
+            try:
+                is_watched = directory == self.root.name or surveyor.candidates.worth_entering(
+                    directory
+                )
+                if (
+                    is_watched and self.root.locate(path_of(directory)) == directory
+                ):  # not behind a link
+                    steps = pairwise(_lineage(directory))
+                    owner = next(
+                        (
+                            above
+                            for above, below in steps
+                            if below.rpartition("/")[2] in owned(above)
+                        ),
+                        None,
+                    )
+                    listing = (
+                        None
+                        if owner
+                        else surveyor.listing(path_of(directory), directory, known[directory])
+                    )
+                    todo += [owner] if owner else []
+            except OSError as error:
+                listing = error
+            found[directory] = listing, time.thread_time() - started
+        return found
+
+    def _remark_on(self, listing: Listing) -> None:
+        for series, files in listing.data_sets.items():
+            self._once(logging.WARNING, names.data_set_note(series, files), series)
+        for link in listing.linked_out:
+            self._once(
+                logging.WARNING,
+                f"{link} leads out of the watched directory, and is not followed. To check the "
+                "saves in it, watch it too.",
+            )
 
     def _cannot_list(self, directory: str, error: OSError) -> None:
         path = self.root.path_of(directory)
@@ -209,3 +263,8 @@ class Lookout:
         if (key or message) not in self._complaints:
             self._complaints.add(key or message)
             log.log(level, "%s", message)
+
+
+def _lineage(directory: str) -> list[str]:
+    """The root, and each directory from there down to this one."""
+    return list(accumulate(directory.split("/"), "{}/{}".format))

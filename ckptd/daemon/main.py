@@ -62,8 +62,8 @@ async def _run(
         return due, len(awake) - due
 
     def new_lookout(root: Root) -> Lookout:
-        def on_change(series: set[str], run: str) -> None:
-            judge.consider(series, run, lookout)
+        def on_change(series: set[str]) -> None:
+            judge.consider(series, lookout)
 
         lookout = Lookout(root, settings, ledger, tracker, metrics, on_change)
         return lookout

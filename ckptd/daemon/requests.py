@@ -10,7 +10,6 @@ from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.tracker import Pending, Tracker
 from ckptd.layouts import names
-from ckptd.layouts.survey import Checkpoint
 from ckptd.store import refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record, Source
@@ -70,8 +69,11 @@ class Requests:
     async def unalias(self, ref: str) -> str:
         """A ref that is a symlink in a watched directory stands for the name of its target."""
         lookout = self._lookout(ref)
-        if lookout is None or "\0" in ref:
+        if "\0" in ref or ref.endswith("/."):
             return ref
+        if lookout is None:
+            located = await asyncio.to_thread(self._locate, ref) if os.path.isabs(ref) else None
+            return located or ref
         for name in dict.fromkeys((ref, ref.rpartition("@")[0] or ref)):
             path = lookout.root.path_of(name)
             if await asyncio.to_thread(os.path.lexists, path):
@@ -87,20 +89,31 @@ class Requests:
         give_up_at = time.monotonic() + (
             self._settings.settle_seconds if seconds is None else seconds
         )
-        await lookout.look(name, insist=True)
-        if record := await self._verdict(name, lookout):
-            return self._catalog.report(record)
-        if await asyncio.to_thread(os.path.isdir, lookout.root.path_of(name)):
-            raise NoMatch(f"{name} is a directory, not a checkpoint. Name the file that was saved.")
-        # Another host's file can take a while to show. It is then judged by the usual rules.
-        while time.monotonic() + _MISSING_POLL_SECONDS < give_up_at:
-            await asyncio.sleep(_MISSING_POLL_SECONDS)
+        path, done = lookout.root.path_of(name), True
+        while True:
             await lookout.look(name, insist=True)
-            if record := await self._verdict(name, lookout, done=False):
+            if record := await self._verdict(self._known_as(name, path), lookout, done=done):
                 return self._catalog.report(record)
-        raise NoMatch(
-            f"{name} does not exist: ckptd sees no checkpoint at {lookout.root.path_of(name)}."
-        )
+            if done and await asyncio.to_thread(_holds_something, path):
+                raise NoMatch(
+                    f"{name} is a directory, but not one checkpoint. Name the save itself."
+                )
+            if time.monotonic() + _MISSING_POLL_SECONDS >= give_up_at:
+                raise NoMatch(f"{name} does not exist: ckptd sees no checkpoint at {path}.")
+            # Another host's file can take a while to show. It is then judged by the usual rules.
+            done = False
+            await asyncio.sleep(_MISSING_POLL_SECONDS)
+
+    def _known_as(self, name: str, path: str) -> str:
+        """A directory may be known as `NAME/.`, and a file as a part of the directory above it."""
+        run = names.run_of(name)
+        for home in (name, run, names.run_of(run)):
+            for option in (name, home, f"{home}/."):
+                if option in self._tracker.known_in(home) and (
+                    option == name or home == name or os.path.isfile(path)
+                ):
+                    return option
+        return name
 
     def _identify(self, name: str, path: str) -> tuple[str, Lookout]:
         named = lookout.root.path_of(name) if (lookout := self._lookout(name)) else ""
@@ -114,6 +127,10 @@ class Requests:
                         f"{located} has a temporary name or is excluded, so it is not judged."
                     )
                 return located, lookout
+        if linked := next(
+            (p for p in paths if os.path.exists(p) and os.path.realpath(p) != p), None
+        ):
+            name = f"{name}, which leads to {os.path.realpath(linked)},"
         watched = listing([f"{n} ({lookout.root.path})" for n, lookout in self._lookouts.items()])
         raise NoMatch(
             f"{name or path} is not in a watched directory. This daemon watches {watched}."
@@ -123,7 +140,7 @@ class Requests:
         """The verdict on what is at a name now, or on what replaces it in the meantime."""
         if done and (pending := self._tracker.get(name)):
             pending.writer, pending.not_before, pending.attempts = Writer.DONE, 0, 0
-            self._judge.consider({pending.series}, names.run_of(name), lookout)
+            self._judge.consider({pending.series}, lookout)
         if (pending := self._tracker.get(name)) is None:
             return self._catalog.latest(name)
         while pending:
@@ -148,7 +165,7 @@ class Requests:
             if writing := refs.select(ref, self._writing()):
                 raise NoMatch(
                     f"{ref} has no valid version yet: "
-                    f"{listing(writing, 1)} is still being written or checked."
+                    f"{writing[-1]} is still being written or checked."
                 ) from error
             raise
         self._ledger.lease(best.version)
@@ -167,9 +184,14 @@ class Requests:
         lookout = self._lookout(record.name)
         if lookout is None:
             return
+        self._tracker.invalidate(record)
         await lookout.look(record.name)
         if record.source is Source.PRESENT:
-            if self._tracker.get(record.name) is None:
-                path = lookout.root.path_of(record.name)
-                self._tracker.reopen(Checkpoint(record.name, path, record.stamp), time.monotonic())
             await self._verdict(record.name, lookout)
+
+
+def _holds_something(path: str) -> bool:
+    try:
+        return bool(os.listdir(path))
+    except OSError:
+        return False

@@ -1,17 +1,24 @@
-"""The saves that await a verdict. Pure bookkeeping: listings and the clock are passed in."""
+"""The saves that await a verdict. Pure bookkeeping: listings and the clock are passed in.
+
+A checkpoint's *home* is the directory whose listing shows it: a file's parent, or a directory
+checkpoint itself.
+"""
 
 from __future__ import annotations
 
 import math
+import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ckptd.layouts import names
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank, rank_saves
-from ckptd.layouts.survey import Checkpoint, Listing
+from ckptd.layouts.survey import Listing
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Record, Source
-from ckptd.types.report import Status
+from ckptd.types.report import Severity, Status
 from ckptd.types.stamp import Stamp
 from ckptd.watch.events import Hint
 from ckptd.watch.timing import Look, Patience, Writer
@@ -37,7 +44,7 @@ class Activity:
             self.closes += hint is Hint.CLOSED
 
     def writer_now(self, stamp: Stamp) -> Writer | None:
-        """chmod and utime raise the same event as a write, and often follow the close."""
+        """Setting the mtime raises the same event as a write, and often follows the close."""
         return Writer.OPEN if self.modified_since and stamp.just_written else self.writer
 
 
@@ -50,18 +57,30 @@ class Pending:
     quiet_since: float
     is_history: bool = False  # it was there before this store first watched its directory
     is_recheck: bool = False  # it has a verdict, and probably the same bytes
+    former: Record | None = None  # a verdict on these same files, perhaps under another name
     look: Look = Look.PROVEN  # the best case, until it has been examined
     not_before: float = -math.inf
     attempts: int = 0
     rank: Rank | None = None
+    least_moment_ns: int = 0
     busy: bool = False
     fate: Source = Source.PRESENT
     was_a_save: bool = False  # with a fate: it was not just an earlier stage of its successor
     result: Record | None = None
     series: str = field(init=False)
+    home: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.series = names.series_of(self.checkpoint.name)
+        self.home = names.home_of(self.checkpoint.name, self.checkpoint.is_directory)
+
+
+@dataclass(frozen=True)
+class Clocks:
+    now: float  # monotonic
+    wall: float
+    history_ends_ns: int
+    inherits: bool = False  # the store knows this root's name from another directory
 
 
 class Tracker:
@@ -76,58 +95,95 @@ class Tracker:
         self._patience = patience
         self._mark = mark
         self._on_skipped = on_skipped
-        self._by_run: dict[str, dict[str, Pending]] = {}
+        self._stale_homes: set[str] = set()
+        self._by_name: dict[str, Pending] = {}
+        self._by_home: dict[str, dict[str, Pending]] = defaultdict(dict)
+        self._by_series: dict[str, dict[str, Pending]] = defaultdict(dict)
 
     def get(self, name: str) -> Pending | None:
-        return self._by_run.get(names.run_of(name), {}).get(name)
+        return self._by_name.get(name)
 
-    def all(self) -> list[Pending]:
-        return [pending for run in self._by_run.values() for pending in run.values()]
-
-    def known_in(self, directory: str) -> set[str]:
-        records = self._catalog.by_run[directory]
-        return {r.name for r in records if r.source is not Source.DELETED} | {
-            *self._by_run.get(directory, ())
+    def known_in(self, home: str) -> set[str]:
+        records = self._catalog.by_home[home]
+        return {record.name for record in records if not record.is_gone} | {
+            *self._by_home.get(home, ())
         }
 
     def update(
-        self,
-        directory: str,
-        listing: Listing,
-        activity: Mapping[str, Activity],
-        *,
-        history_ends_ns: int,
-        now: float,
-        wall_now: float,
+        self, home: str, listing: Listing, activity: Mapping[str, Activity], clocks: Clocks
     ) -> set[str]:
         """Take in a directory as it now is. Returns the series whose schedule may have changed."""
         present = {checkpoint.name: checkpoint for checkpoint in listing.checkpoints}
         inodes = {checkpoint.stamp.inode for checkpoint in listing.checkpoints}
+        formers = {
+            name: self._catalog.judged_as(checkpoint.stamp) for name, checkpoint in present.items()
+        }
         touched = set()
-        for name in self.known_in(directory) - present.keys():
+        for checkpoint in filter(lambda checkpoint: checkpoint.is_directory, listing.checkpoints):
+            touched |= self._absorb_parts(home, checkpoint)
+        for name in self.known_in(home) - present.keys():
             touched.add(series := names.series_of(name))
-            for record in self._catalog.by_name[name]:
-                self._mark(record, Source.DELETED)
-            if old := self.get(name):
-                renamed = old.checkpoint.stamp.inode in inodes
-                self._end(old, Source.DELETED, not renamed and series not in listing.data_sets)
+            old = self.get(name)
+            is_lost = bool(
+                old and old.checkpoint.stamp.inode not in inodes and series not in listing.data_sets
+            )
+            self._drop(home, name, Source.DELETED, is_lost)
+            self._reconsider_shape(series)
         for name, checkpoint in present.items():
-            stamp = checkpoint.stamp
-            if pending := self._observe(checkpoint, activity.get(name) or Activity(), now):
+            if pending := self._observe(checkpoint, activity.get(name) or Activity(), clocks):
+                pending.former = formers[name]
                 touched.add(pending.series)
-                pending.is_history = stamp.ctime_ns <= history_ends_ns
-                if pending.writer is Writer.UNKNOWN:
-                    credit = wall_now - stamp.ctime_ns / 1e9 - _CLOCK_SKEW_SECONDS
-                    pending.quiet_since = min(pending.quiet_since, now - credit)
         return touched
 
-    def _observe(self, checkpoint: Checkpoint, events: Activity, now: float) -> Pending | None:
+    def absorb(self, home: str, only: set[str] | None = None) -> set[str]:
+        """These checkpoints have turned out to be parts of a larger one."""
+        absorbed = self.known_in(home) if only is None else self.known_in(home) & only
+        for name in absorbed:
+            self._drop(home, name, Source.ABSORBED, was_a_save=False)
+        return set(map(names.series_of, absorbed))
+
+    def _absorb_parts(self, home: str, checkpoint: Checkpoint) -> set[str]:
+        touched = self.absorb(home, {f"{home}/{file.path}" for file in checkpoint.members})
+        for below in {posixpath.dirname(file.path) for file in checkpoint.members} - {""}:
+            touched |= self.absorb(f"{home}/{below}")
+        return touched
+
+    def _drop(self, home: str, name: str, fate: Source, was_a_save: bool) -> None:
+        records = [record for record in self._catalog.by_name[name] if record.home == home]
+        if (old := self.get(name)) and old.home == home:
+            # A directory that is being deleted changes too, but nothing in it becomes newer.
+            is_new = all(
+                old.checkpoint.stamp.mtime_ns > record.stamp.mtime_ns for record in records
+            )
+            self._end(old, fate, was_a_save and is_new)
+        for record in records:
+            self._mark(record, fate)
+
+    def _reconsider_shape(self, series: str) -> None:
+        """Deleting the last valid save accepts the new shape of the save after it."""
+        records = self._catalog.by_series[series]
+        last_valid = next((r for r in records if r.report.status is Status.VALID), None)
+        for record in records[:1] if last_valid and last_valid.is_gone else ():
+            doubts = {f.code for f in record.report.findings if f.severity is Severity.SUSPECT}
+            if "structure_changed" in doubts and record.source is Source.PRESENT:
+                self.invalidate(record)
+
+    def invalidate(self, record: Record) -> None:
+        """Have a save judged again, at the next listing of its home."""
+        record.is_stale = True
+        self._stale_homes.add(record.home)
+
+    def stale_homes(self) -> set[str]:
+        homes, self._stale_homes = self._stale_homes, set()
+        return homes
+
+    def _observe(self, checkpoint: Checkpoint, events: Activity, clocks: Clocks) -> Pending | None:
         name, stamp = checkpoint.name, checkpoint.stamp
-        old, writer = self.get(name), events.writer_now(stamp)
+        old, writer = self.get(name), None if checkpoint.is_directory else events.writer_now(stamp)
         if old and old.checkpoint.stamp == stamp:
             if writer is None or old.writer in (writer, Writer.DONE):
                 return None
-            old.writer, old.quiet_since = writer, now  # the event came after the change was seen
+            old.writer, old.quiet_since = writer, clocks.now  # the event came after the change
             return old
 
         record = self._catalog.latest(name)
@@ -135,29 +191,57 @@ class Tracker:
         if record:
             if same or record.source is Source.PRESENT:
                 self._mark(record, Source.PRESENT if same else Source.REPLACED)
-            if record.stamp == stamp and record.report.status is not Status.UNREADABLE and not old:
+            if record.stamp == stamp and not (
+                old or record.is_stale or record.report.status is Status.UNREADABLE
+            ):
                 return None
         before = old.checkpoint.stamp if old else record.stamp if record else None
         if before and before.size_bytes == stamp.size_bytes:
             for _ in range(events.closes - 1):  # whole saves that came and went between two looks
                 self._on_skipped(name)
         if old:
-            if old.checkpoint.stamp.same_save(stamp):
+            if old.checkpoint.stamp.same_save(stamp) and not checkpoint.is_directory:
                 writer = writer or old.writer
             self._end(old, Source.REPLACED, _is_replaced(old, stamp))
-        return self._add(Pending(checkpoint, writer or Writer.UNKNOWN, now, is_recheck=same))
+        return self._add(self._new(checkpoint, writer or Writer.UNKNOWN, same, clocks))
+
+    def _new(
+        self, checkpoint: Checkpoint, writer: Writer, is_recheck: bool, clocks: Clocks
+    ) -> Pending:
+        stamp = checkpoint.stamp
+        pending = Pending(
+            checkpoint, writer, clocks.now, stamp.ctime_ns <= clocks.history_ends_ns, is_recheck
+        )
+        if checkpoint.is_filling:
+            pending.look = Look.INCOMPLETE
+        if writer is Writer.UNKNOWN:
+            pending.quiet_since -= max(0, clocks.wall - stamp.ctime_ns / 1e9 - _CLOCK_SKEW_SECONDS)
+        # Neither a clock that ran ahead nor another directory's saves may hide what is saved now.
+        for record in self._catalog.by_series[pending.series]:
+            is_ahead = record.rank.moment_ns / 1e9 > clocks.wall and not (
+                pending.is_history or is_recheck
+            )
+            if (is_ahead and record.stamp.ctime_ns <= stamp.mtime_ns) or (
+                clocks.inherits and record.is_gone
+            ):
+                pending.least_moment_ns = max(pending.least_moment_ns, record.rank.moment_ns + 1)
+        return pending
 
     def _add(self, pending: Pending) -> Pending:
         name = pending.checkpoint.name
-        self._by_run.setdefault(names.run_of(name), {})[name] = pending
+        self._by_name[name] = self._by_home[pending.home][name] = self._by_series[pending.series][
+            name
+        ] = pending
         return pending
 
     def _remove(self, pending: Pending) -> None:
         name = pending.checkpoint.name
         if self.get(name) is pending:
-            del self._by_run[run := names.run_of(name)][name]
-            if not self._by_run[run]:
-                del self._by_run[run]
+            del self._by_name[name]
+            for index, key in ((self._by_home, pending.home), (self._by_series, pending.series)):
+                del index[key][name]
+                if not index[key]:
+                    del index[key]
 
     def _end(self, pending: Pending, fate: Source, was_a_save: bool) -> None:
         pending.fate = fate
@@ -174,44 +258,50 @@ class Tracker:
         elif pending.was_a_save:
             self._on_skipped(pending.checkpoint.name)
 
-    def reopen(self, checkpoint: Checkpoint, now: float) -> Pending:
-        """Have a save that has a verdict looked at again."""
-        return self._add(Pending(checkpoint, Writer.DONE, now, is_recheck=True))
+    def retry(self, pending: Pending, not_before: float) -> None:
+        again = Pending(
+            pending.checkpoint,
+            pending.writer,
+            pending.quiet_since,
+            pending.is_history,
+            is_recheck=True,
+        )
+        again.attempts, again.not_before = pending.attempts + 1, not_before
+        self._add(again)
 
     def due_at(self, pending: Pending) -> float:
         quiet = self._patience.quiet_seconds(pending.writer, pending.look)
         return max(pending.quiet_since + quiet, pending.not_before)
 
-    def queue(self, series: str, run: str) -> list[Pending]:
-        """The saves of a series that are to be judged, newest first."""
-        saves = {n: p for n, p in self._by_run.get(run, {}).items() if p.series == series}
-        ranks = rank_saves((n, p.checkpoint.stamp, p.rank) for n, p in saves.items())
+    def ranked(self, series: str) -> list[Pending]:
+        """The pending saves of a series, newest first."""
+        saves = self._by_series.get(series, {})
+        ranks = rank_saves((name, p.checkpoint.stamp, p.rank) for name, p in saves.items())
         for name, rank in ranks.items():
-            saves[name].rank = rank
+            ranks[name] = saves[name].rank = rank._replace(
+                moment_ns=max(rank.moment_ns, saves[name].least_moment_ns)
+            )
         return [saves[rank.name] for rank in sorted(ranks.values(), reverse=True)]
 
-    def without_dormant(self, queue: list[Pending]) -> list[Pending]:
-        """History is left alone once a newer save of its series is valid."""
-        records = self._catalog.by_series[queue[0].series] if queue else []
+    def queue(self, series: str) -> list[Pending]:
+        """Those that are to be judged. History is left alone once a newer save is valid."""
+        records = self._catalog.by_series[series]
         best = next((r.rank for r in records if r.report.status is Status.VALID), None)
 
         def is_dormant(p: Pending) -> bool:
             asked_for = p.writer is Writer.DONE or p.is_recheck
             return p.is_history and not asked_for and bool(best and p.rank and p.rank < best)
 
-        return [pending for pending in queue if not is_dormant(pending)]
+        return [pending for pending in self.ranked(series) if not is_dormant(pending)]
 
     def awake(self) -> list[Pending]:
-        every_series = {
-            (p.series, run) for run, saves in self._by_run.items() for p in saves.values()
-        }
-        return [p for key in every_series for p in self.without_dormant(self.queue(*key))]
+        return [pending for series in self._by_series for pending in self.queue(series)]
 
 
 def _is_replaced(old: Pending, stamp: Stamp) -> bool:
     """Whether a new stamp is another save, rather than more of the same one."""
     before = old.checkpoint.stamp
-    if not before.size_bytes or before.same_save(stamp):
+    if not before.size_bytes or before.same_save(stamp) or old.checkpoint.is_directory:
         return False
     if before.inode != stamp.inode or stamp.size_bytes < before.size_bytes:
         return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding
@@ -18,6 +18,9 @@ class Refusal(Exception):
         super().__init__(cause.message)
         self.finding = cause
         self.format: str | None = None
+        # Describes what is left. Its storages may be absent, or reach past the end of the file.
+        self.remains: Callable[[], Description] | None = None
+        self.opcodes: Callable[[], list[str]] = list  # those around a fault in a pickle
 
 
 class OtherFormat(Exception):
@@ -60,7 +63,9 @@ class Storage:
     size_bytes: int
     offset: int | None = None  # in the source; None if it is absent, or held in `inline`
     crc: int | None = None
-    deflated_bytes: int | None = None  # its length in the source, if it is compressed there
+    packed_bytes: int | None = None  # its length in the source, if it is deflated or text there
+    text_dtype: str | None = None  # set if it is written as decimal numbers
+    file: Any = None  # the member of the checkpoint that holds it
     inline: bytes | None = None
     tensors: list[Tensor] = field(default_factory=list)
 
@@ -84,10 +89,19 @@ class Tensor:
     device: str | None = None
     part: str = ""  # names a helper array of a sparse, nested or quantized tensor
     in_optimizer: bool = False
+    is_scratch: bool = False  # a work buffer, which may never have been initialised
+    requires_grad: bool = False
+    lazy: tuple[str, ...] = ()  # "conj" and "neg", which torch applies when the tensor is used
+    whole_shape: tuple[int, ...] = ()  # set, with `origin`, if this is a slice that one rank saved
+    origin: tuple[int, ...] = ()
 
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_placeholder(self) -> bool:
+        return self.storage is None or (self.shape == (0,) and not (self.part or self.is_scratch))
 
     @property
     def span_elements(self) -> int:
@@ -101,12 +115,26 @@ class Tensor:
         return f"tensor '{self.name}'" if self.name else "the saved tensor"
 
 
+@dataclass(eq=False)
+class Sliced:
+    """A tensor whose slices were saved apart, each with its starting index in every dimension."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    slices: list[tuple[tuple[int, ...], Tensor]]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
 class Copy(NamedTuple):
-    """A range of the source that goes into the mirror, inflated on the way if need be."""
+    """A range of the source that goes into the mirror, inflated or swapped if need be."""
 
     offset: int
     size_bytes: int
     deflated: bool = False
+    swap_bytes: int = 1  # the width of the words whose bytes are reversed
 
 
 Plan = list[bytes | Copy]
@@ -119,13 +147,18 @@ class Description:
     plan: Callable[[], Plan]  # the CPU mirror; worked out only when one is wanted
     findings: list[Finding] = field(default_factory=list)
     step: int | None = None
+    root: Any = None  # the saved object, as the nodes of a pickle with `Tensor`s among them
+    metadata: dict[str, str] = field(default_factory=dict)
     checksummed: bool = False
     big_endian: bool = False
-    format: str = ""  # filled in by the registry
+    order_is_known: bool = True
+    format: str = ""  # filled in by the registry; empty for a file that is not a checkpoint
+    loader: str = ""  # for the load test, if that is not the format's
 
-    @property
-    def devices(self) -> list[str]:
-        return sorted({t.device for t in self.tensors if t.device and t.storage})
+
+def opaque(size_bytes: int) -> Description:
+    """A file that is only copied."""
+    return Description([], [], lambda: [Copy(0, size_bytes)])
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -19,6 +19,11 @@ class DType(NamedTuple):
     def size_bytes(self) -> int:
         return max(1, self.bits // 8)
 
+    @property
+    def word_bytes(self) -> int:
+        """The unit that byte order applies to, which is half of a complex element."""
+        return self.floats.width_bytes if self.floats else self.size_bytes
+
 
 _HALF = FloatBits(2, 0x7C00)
 _SINGLE = FloatBits(4, 0x7F80_0000)

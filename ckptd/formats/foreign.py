@@ -22,11 +22,6 @@ _OTHER_FORMATS = [
     (rb"....TFL3", "tflite", "a TensorFlow Lite model"),
     (rb"....(ET\d\d|PTMF)", "torch-mobile", "a PyTorch mobile model"),
     (rb"[\x81-\x8f][\xa3-\xbf][a-zA-Z_]{3}", "msgpack", "a MessagePack file, as Flax writes"),
-    (rb"(\./\./@PaxHeader|sys_info\0).{230,250}ustar", "torch-tar", "a torch 0.1 tar file"),
-    (rb"\x04\0\0\0\x01\0\0\0.\0\0\0[\w .]{3}", "torch7", "a Lua Torch7 file"),
-    (rb"\x03\0\0\0\x01\0\0\0...\0([\x01-\x08]\0\0\0|\Z)", "torch7", "a Lua Torch7 file"),
-    (rb"[\x07\x08]\0\0\0\x01\0\0\0...\0\x1bL", "torch7", "a Lua Torch7 file"),
-    (rb"[34]\n1\n\d+\n", "torch7", "a Lua Torch7 file"),
 ]
 _TENSORFLOW_FOOTER = bytes.fromhex("57fb808b247547db")
 _WRAPPERS = [
@@ -69,11 +64,11 @@ def explain(reader: Reader, head: bytes, file_name: str) -> Refusal | OtherForma
 
     for pattern, kind in _WRAPPERS:
         if re.match(pattern, head, re.DOTALL):
-            message = f"This is a {kind} archive, which no checkpoint loader opens."
+            message = f"This is a {kind} archive, not a file that a checkpoint loader opens."
             return damage("not_a_checkpoint", message, offset=0, hint=_UNPACK)
     text = head.decode("utf-8-sig", "ignore" if size > len(head) else "surrogateescape")
     if text.strip() and re.sub(r"\s", "", text).isprintable() and b"\0" not in head and size > 1:
-        return _explain_text(text, file_name)
+        return explain_text(text, file_name)
     if size < _SHORTEST_CHECKPOINT_BYTES:
         return truncated(size, _SHORTEST_CHECKPOINT_BYTES, "in its first bytes", exact=False)
     message = f"The file starts with bytes that no checkpoint has: {head[:12].hex(' ')}."
@@ -113,7 +108,7 @@ def _explain_pickle(reader: Reader, named: bool) -> Refusal | OtherFormat:
     return OtherFormat("pickle", "a plain pickle, not a file that torch.save wrote")
 
 
-def _explain_text(text: str, file_name: str) -> Refusal | OtherFormat:
+def explain_text(text: str, file_name: str) -> Refusal | OtherFormat:
     lines = [line.strip() for line in text.strip().splitlines()]
     if re.match(r"version https://(git-lfs|hawser)", lines[0]):
         message = "This is a Git LFS pointer, not the file that it points to."

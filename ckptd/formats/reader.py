@@ -24,6 +24,21 @@ class Reader(Protocol):
         """Fill the buffer from a range that lies within the source."""
 
 
+class Window:
+    """A range of another reader, seen as a source of its own."""
+
+    def __init__(self, reader: Reader, offset: int, size_bytes: int) -> None:
+        self._reader = reader
+        self._offset = offset
+        self.size_bytes = size_bytes
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        return self._reader.read(self._offset + offset, min(size_bytes, self.size_bytes - offset))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._reader.read_into(self._offset + offset, buffer)
+
+
 class FileReader:
     """Reads with `pread` alone: a mapping raises SIGBUS when the trainer truncates the file."""
 
@@ -44,6 +59,9 @@ class FileReader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         os.close(self._fd)
 
     def read(self, offset: int, size_bytes: int) -> bytes:

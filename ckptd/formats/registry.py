@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ckptd.formats import foreign, safetensors, torch_legacy, torch_zip, zip_read
+from ckptd.formats import foreign, safetensors, torch7, torch_legacy, torch_tar, torch_zip, zip_read
 from ckptd.formats.description import Description, Refusal, damage, truncated
 from ckptd.formats.reader import Reader
+from ckptd.types.errors import CkptdError
 from ckptd.types.findings import finding
 from ckptd.types.manifest import CHUNK_BYTES
 
-HEAD_BYTES = 1024
+HEAD_BYTES = 2048
 
 
 class Format(NamedTuple):
@@ -23,9 +24,11 @@ FORMATS = [
     Format("torch-zip", torch_zip.matches, torch_zip.describe, torch_zip.announces),
     Format("torch-legacy", torch_legacy.matches, torch_legacy.describe),
     Format("safetensors", safetensors.matches, safetensors.describe),
+    Format("torch-tar", torch_tar.matches, torch_tar.describe),
+    Format("torch7", torch7.matches, torch7.describe, torch7.announces),
 ]
 
-_MAGICS = (zip_read.LOCAL_MAGIC, *torch_legacy.MAGICS)
+_MAGICS = (zip_read.LOCAL_MAGIC, *torch_legacy.MAGICS, *torch_tar.MAGICS, *torch7.MAGICS)
 _TORCH_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
 
 
@@ -33,32 +36,45 @@ def looks_like_checkpoint(head: bytes) -> bool:
     return any((format.announces or format.matches)(head) for format in FORMATS)
 
 
-def describe(reader: Reader, file_name: str) -> Description:
-    """Read a file's structure, or raise `Refusal` or `OtherFormat`."""
+def describe(reader: Reader, file_name: str, *, swap: bool = False) -> Description:
+    """Read a file's structure, or raise `Refusal` or `OtherFormat`.
+
+    With `swap`, the file is taken to be big-endian, and its plan makes it little-endian.
+    """
     head = reader.read(0, HEAD_BYTES)
     format = next((format for format in FORMATS if format.matches(head)), None)
     try:
         if format is None:
             raise _explain_unknown(reader, head, file_name)
-        description = format.describe(reader, file_name)
+        if swap and format.name != "torch-zip":
+            raise CkptdError(f"{file_name} is {format.name}, which needs no --byteorder.")
+        description = (
+            torch_zip.describe(reader, file_name, swap=True)
+            if swap
+            else format.describe(reader, file_name)
+        )
     except Refusal as error:
         refusal = _blame_line_endings(reader, error)
-        refusal.format = format.name if format else None
+        refusal.format = refusal.format or (format.name if format else None)
         raise refusal from None
-    description.format = format.name
+    description.format = description.format or format.name
 
     if not description.checksummed:
         description.findings.append(finding("no_checksum", "This file stores no checksums."))
     wrong_suffixes = _TORCH_SUFFIXES if format.name == "safetensors" else (".safetensors",)
     if file_name.lower().endswith(wrong_suffixes):
-        message = f"The name suggests another format, but the content is {format.name}."
+        message = f"The name suggests another format, but the content is {description.format}."
         description.findings.append(finding("extension_mismatch", message))
     return description
 
 
 def _explain_unknown(reader: Reader, head: bytes, file_name: str) -> Exception:
     for magic in _MAGICS:
-        if head and magic.startswith(head):
+        if (
+            head
+            and magic.startswith(head)
+            and (foreign.is_checkpoint_name(file_name) or magic not in torch7.MAGICS)
+        ):
             return truncated(len(head), len(magic), "in its first bytes", exact=False)
     if torch_legacy.matches(head.replace(b"\r\n", b"\n")):
         return damage("malformed", "The file's magic number is not torch's.", offset=0)

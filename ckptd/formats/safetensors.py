@@ -15,14 +15,14 @@ from ckptd.formats.description import (
     damage,
     truncated,
 )
-from ckptd.formats.pickles.saved import STEP_KEYS
-from ckptd.formats.pickles.tree import escape_key
+from ckptd.formats.pickles.nodes import Mapping
+from ckptd.formats.pickles.tree import STEP_KEYS, escape_key
 from ckptd.formats.reader import Reader
 from ckptd.types.text import shorten
 
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 _OPENING = re.compile(rb'\s*\{\s*("|\}|$)')
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "F4": "float4_e2m1fn",
     "F6_E2M3": "float6_e2m3fn",
@@ -63,14 +63,22 @@ def describe(reader: Reader, file_name: str) -> Description:
 
     storages = [_entry(key, entry, start) for key, entry in header.items()]
     tensors = [storage.tensors[0] for storage in storages]
-    _require_tiling(storages, start, reader.size_bytes)
     counts = {k: int(v) for k, v in metadata.items() if re.fullmatch(r"[0-9]{1,18}", v)}
-    return Description(
+    description = Description(
         tensors,
         storages,
         lambda: [prefix + raw, Copy(start, reader.size_bytes - start)],
         step=next((counts[key] for key in STEP_KEYS if key in counts), None),
+        root=Mapping([item for pair in zip(header, tensors, strict=True) for item in pair]),
+        metadata=metadata,
     )
+    try:
+        _require_tiling(storages, start, reader.size_bytes)
+    except Refusal as refusal:
+        if refusal.finding.tensor is None or refusal.finding.code == "truncated":  # a sound header
+            refusal.remains = lambda: description
+        raise
+    return description
 
 
 def _decode(raw: bytes) -> dict[str, Any]:
@@ -104,12 +112,12 @@ def _entry(key: str, entry: Any, start: int) -> Storage:
     shape, offsets = tuple(fields["shape"]), fields["data_offsets"]
     if len(offsets) != 2 or offsets[0] > offsets[1]:
         raise bad("has data_offsets that are not a range")
-    if code not in _DTYPES:
+    if code not in DTYPES:
         raise bad(f"has the unknown dtype '{shorten(code)}'")
     limits.enforce("A tensor's number of dimensions", len(shape), limits.DIMENSIONS)
 
     storage = Storage(name, offsets[1] - offsets[0], start + offsets[0])
-    tensor = Tensor(name, _DTYPES[code], shape, contiguous_strides(shape), storage)
+    tensor = Tensor(name, DTYPES[code], shape, contiguous_strides(shape), storage)
     if tensor.elements * dtypes.lookup(tensor.dtype).bits != 8 * storage.size_bytes:
         raise bad(f"has {storage.size_bytes:,} bytes, which does not fit its shape and dtype")
     storage.tensors.append(tensor)

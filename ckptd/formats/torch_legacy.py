@@ -3,10 +3,12 @@
 import pickle
 import struct
 
-from ckptd.formats.description import Copy, Description, Plan, Storage, damage, truncated
+from ckptd.formats import dtypes
+from ckptd.formats.description import Copy, Description, Plan, Refusal, damage, truncated
 from ckptd.formats.pickles import retag
 from ckptd.formats.pickles.nodes import Pickle
 from ckptd.formats.pickles.saved import PickleStream, SavedObject, interpret
+from ckptd.formats.pickles.tensors import View
 from ckptd.formats.reader import Reader
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -29,16 +31,21 @@ def describe(reader: Reader, file_name: str) -> Description:
     content = stream.next()
     saved = interpret(content, legacy=True)
     keys = stream.next()
-    storages = _place(reader, saved, _in_file_order(keys, saved), keys.end)
+    views = _in_file_order(keys, saved)
 
     def plan() -> Plan:
         before, after = keys.data[: content.start], keys.data[content.end : keys.end]
         return [before, retag.to_cpu(content), after, Copy(keys.end, reader.size_bytes - keys.end)]
 
-    return Description(saved.tensors, storages, plan, saved.notes, saved.step)
+    storages = [view.storage for view in views]
+    description = Description(saved.tensors, storages, plan, saved.notes, saved.step, saved.root)
+    if refusal := _place(reader, views, keys.end):
+        refusal.remains = lambda: description
+        raise refusal
+    return description
 
 
-def _in_file_order(keys: Pickle, saved: SavedObject) -> list[Storage]:
+def _in_file_order(keys: Pickle, saved: SavedObject) -> list[View]:
     listed = keys.root if type(keys.root) is list else [None]
     names = [
         str(k) if isinstance(k, str) or (type(k) is int and k < 1 << 64) else "" for k in listed
@@ -47,28 +54,31 @@ def _in_file_order(keys: Pickle, saved: SavedObject) -> list[Storage]:
         message = "The list of storages does not match those that the saved object uses."
         raise damage("malformed", message, offset=keys.start)
     for key in saved.storages.keys() - names:
-        storage = saved.storages[key]
+        storage = saved.storages[key].storage
         message = f"The file holds no data for {storage.label}."
         raise damage("missing_data", message, offset=keys.start, tensor=storage.tensor_name)
     return [saved.storages[name] for name in names]
 
 
-def _place(reader: Reader, saved: SavedObject, storages: list[Storage], at: int) -> list[Storage]:
+def _place(reader: Reader, views: list[View], at: int) -> Refusal | None:
     """Each storage is its number of elements, as 8 bytes, followed by the elements."""
-    due = at + sum(8 + storage.size_bytes for storage in storages)
-    for storage in storages:
-        storage.offset = at + 8
-        expected = storage.size_bytes // saved.element_bytes[storage.key]
-        header = reader.read(at, 8)
+    due = at + sum(8 + view.size_bytes for view in views)
+    first_fault = None
+    for storage, dtype, *_ in views:
+        expected = storage.size_bytes // dtypes.lookup(dtype).size_bytes
+        header, fault = reader.read(at, 8), None
         if len(header) == 8 and (count := struct.unpack("<q", header)[0]) != expected:
             message = (
                 f"The data of {storage.label} is labelled as {count:,} elements at byte {at:,}, "
                 f"but the pickle says {expected:,}."
             )
             code = "malformed" if count else "missing_data"
-            raise damage(code, message, offset=at, tensor=storage.tensor_name)
-        at = storage.offset + storage.size_bytes
-        if at > reader.size_bytes:
+            fault = damage(code, message, offset=at, tensor=storage.tensor_name)
+        else:
+            storage.offset = at + 8
+        at += 8 + storage.size_bytes
+        if at > reader.size_bytes and not (fault or first_fault):
             where = f"in {storage.label}"
-            raise truncated(reader.size_bytes, due, where, exact=True, tensor=storage.tensor_name)
-    return storages
+            fault = truncated(reader.size_bytes, due, where, exact=True, tensor=storage.tensor_name)
+        first_fault = first_fault or fault
+    return first_fault

@@ -30,8 +30,8 @@ _STORED, _DEFLATED = 0, 8
 _ENCRYPTED_OR_PATCH = 0x0061
 
 
-class BadDeflate(Exception):
-    """A compressed record does not inflate to its stated size."""
+class Undecodable(Exception):
+    """Packed bytes do not decode to their stated size."""
 
 
 @dataclass(slots=True)
@@ -44,6 +44,7 @@ class Record:
     flags: int
     header_offset: int
     offset: int = 0  # of the data; set by `locate`
+    is_cut: bool = False  # the file ends in it, so its size and CRC are unknown
 
     @property
     def deflated_bytes(self) -> int | None:
@@ -126,22 +127,29 @@ def _widen(values: list[int], extra: bytes, entry_offset: int) -> list[int]:
     raise _malformed("directory has an entry that lacks its 64-bit sizes", entry_offset)
 
 
-def locate(reader: Reader, records: list[Record], directory_offset: int) -> None:
-    """Find where each record's data starts, and require that no two overlap."""
+def locate(
+    reader: Reader, records: list[Record], directory_offset: int
+) -> Iterator[tuple[Record, Refusal]]:
+    """Find where each record's data starts. Yields those that are damaged or overlap another."""
     at = 0
     for record in sorted(records, key=lambda record: record.header_offset):
         name, where = encode_name(record.name), record.header_offset
         header = reader.read(where, LOCAL.size + len(name))
         if not header.startswith(LOCAL_MAGIC) or header[LOCAL.size :] != name or not name:
-            raise _malformed(f"header of record '{record.name}' is damaged", where)
+            yield record, _malformed(f"header of record '{record.name}' is damaged", where)
+            continue
         *_, name_bytes, extra_bytes = LOCAL.unpack_from(header)
         record.offset = where + LOCAL.size + name_bytes + extra_bytes
-        if where < at or record.offset + record.packed_bytes > directory_offset:
-            raise _malformed(f"record '{record.name}' overlaps its neighbour", where)
-        at = record.offset + record.packed_bytes
         plain = record.method == _STORED and record.packed_bytes == record.size_bytes
-        if record.flags & _ENCRYPTED_OR_PATCH or not (plain or record.method == _DEFLATED):
-            raise _malformed(f"record '{record.name}' is packed in a way torch cannot read", where)
+        if where < at or record.offset + record.packed_bytes > directory_offset:
+            yield record, _malformed(f"record '{record.name}' overlaps its neighbour", where)
+        elif record.flags & _ENCRYPTED_OR_PATCH or not (plain or record.method == _DEFLATED):
+            yield (
+                record,
+                _malformed(f"record '{record.name}' is packed in a way torch cannot read", where),
+            )
+        else:
+            at = record.offset + record.packed_bytes
 
 
 def read_record(reader: Reader, record: Record) -> bytes:
@@ -149,7 +157,7 @@ def read_record(reader: Reader, record: Record) -> bytes:
         return reader.read(record.offset, record.size_bytes)
     try:
         return b"".join(inflate(reader, record.offset, record.packed_bytes, record.size_bytes))
-    except BadDeflate:
+    except Undecodable:
         raise _malformed(f"record '{record.name}' does not inflate", record.offset) from None
 
 
@@ -167,8 +175,8 @@ def inflate(reader: Reader, offset: int, packed_bytes: int, size_bytes: int) -> 
             try:
                 more = stream.decompress(pending, wanted - len(block))
             except zlib_ng.error:  # type: ignore[misc]  # its stub is wrong
-                raise BadDeflate from None
+                raise Undecodable from None
             if not more and (starved or stream.eof):
-                raise BadDeflate
+                raise Undecodable
             block, pending = block + more, stream.unconsumed_tail
         yield block

@@ -20,31 +20,49 @@ class Member(NamedTuple):
     content: bytes | Copy
 
 
-def lay_out(members: Iterable[Member], alignment: int) -> Plan:
-    plan: Plan = []
-    directory, at = [], 0
-    for name, crc, content in members:
-        raw_name = z.encode_name(name)
-        size = content.size_bytes if isinstance(content, Copy) else len(content)
-        big, far = size >= z.OVERFLOW, at >= z.OVERFLOW
-        flags = _UTF8_NAME | (_HAS_DESCRIPTOR if size else 0)
+class Layout:
+    """The bytes around the records' data. A record's CRC is needed only after its data."""
 
-        extra = _zip64_extra([size, 0] * big + [at] * far)
-        padding = -(at + z.LOCAL.size + len(raw_name) + len(extra) + 4) % alignment
+    def __init__(self, alignment: int = 64) -> None:
+        self._alignment = alignment
+        self._directory: list[bytes] = []
+        self._at = 0
+
+    def header(self, name: str, size: int) -> bytes:
+        raw_name, at = z.encode_name(name), self._at
+        extra = _zip64_extra([size, 0] * (size >= z.OVERFLOW) + [at] * (at >= z.OVERFLOW))
+        padding = -(at + z.LOCAL.size + len(raw_name) + len(extra) + 4) % self._alignment
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
-        header = z.LOCAL.pack(z.LOCAL_MAGIC, 0, flags, 0, 0, 0, 0, 0, 0, len(raw_name), len(extra))
-        header += raw_name + extra
+        fields = (0, _flags(size), 0, 0, 0, 0, 0, 0, len(raw_name), len(extra))
+        return z.LOCAL.pack(z.LOCAL_MAGIC, *fields) + raw_name + extra
+
+    def trailer(self, name: str, size: int, crc: int) -> bytes:
+        raw_name, at = z.encode_name(name), self._at
+        big, far = size >= z.OVERFLOW, at >= z.OVERFLOW
         layout = "<4sIQQ" if big or far else "<4sIII"
         descriptor = struct.pack(layout, z.DESCRIPTOR_MAGIC, crc, size, size) if size else b""
-        plan += [header, content, descriptor]
-
         extra = _zip64_extra([size, size] * big + [at] * far)
         narrow = min(size, z.OVERFLOW)
         fields = (crc, narrow, narrow, len(raw_name), len(extra), 0, 0, 0, 0, min(at, z.OVERFLOW))
-        entry = z.CENTRAL.pack(z.CENTRAL_MAGIC, 0, 0, flags, 0, 0, 0, *fields)
-        directory.append(entry + raw_name + extra)
-        at += len(header) + size + len(descriptor)
-    return [*plan, _ending(directory, at)]
+        entry = z.CENTRAL.pack(z.CENTRAL_MAGIC, 0, 0, _flags(size), 0, 0, 0, *fields)
+        self._directory.append(entry + raw_name + extra)
+        self._at += len(self.header(name, size)) + size + len(descriptor)
+        return descriptor
+
+    def ending(self) -> bytes:
+        return _ending(self._directory, self._at)
+
+
+def lay_out(members: Iterable[Member], alignment: int) -> Plan:
+    layout, plan = Layout(alignment), Plan()
+    for name, crc, content in members:
+        size = content.size_bytes if isinstance(content, Copy) else len(content)
+        plan += [layout.header(name, size), content, layout.trailer(name, size, crc)]
+    return [*plan, layout.ending()]
+
+
+def _flags(size: int) -> int:
+    return _UTF8_NAME | (_HAS_DESCRIPTOR if size else 0)
 
 
 def _zip64_extra(values: list[int]) -> bytes:

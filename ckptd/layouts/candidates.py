@@ -9,7 +9,7 @@ from ckptd.formats.reader import FileReader, SourceChanged
 
 _TEMPORARY = re.compile(
     r"\A(\.|tmp-checkpoint-|tmp[a-z0-9_]{8}\Z)"
-    r"|[._-](tmp|temp)\Z|\.(tmp|temp)(?![a-z])|\.tmp\w{6,8}\Z"
+    r"|[._-](tmp|temp)\Z|\.tmp(?![a-z])|\.temp\.|\.tmp\w{6,8}\Z"
     r"|(\.(part|partial|incomplete|crdownload|filepart)|~|\._COPYING_)\Z",
     re.IGNORECASE,
 )
@@ -27,10 +27,13 @@ class Candidates:
     def forced(self, name: str) -> bool:
         return _matches(name, self.include)
 
+    def excluded(self, name: str) -> bool:
+        return _matches(name, self.exclude)
+
     def barred(self, name: str) -> bool:
-        if _matches(name, self.exclude):
+        if self.excluded(name):
             return True
-        temporary = any(_TEMPORARY.search(part) for part in name.split("/")[1:])
+        temporary = any(_TEMPORARY.search(part) for part in name.split("/")[1:] if part != ".")
         return (temporary or name.endswith(_FRAGMENTS)) and not self.forced(name)
 
     def named_like_one(self, name: str) -> bool:
@@ -41,7 +44,7 @@ class Candidates:
 
     def worth_entering(self, directory: str) -> bool:
         """An --include glob may match a file below a directory that has a temporary name."""
-        return not (_matches(directory, self.exclude) if self.include else self.barred(directory))
+        return not (self.excluded(directory) if self.include else self.barred(directory))
 
 
 def starts_like_one(path: str) -> bool:

@@ -6,18 +6,30 @@ DATA_SET_FILES = 1000  # a longer series is a data set
 
 _NUMBER = re.compile(
     r"(?P<fixed>(rank|shard|seed|fold)[-_=.]?\d+|\d+-of-\d+|\.t7\Z)"
-    r"|((?<==)-)?\d+(\.\d+(?!-of-))?((?<=\d)e[-+]\d+)?",
+    r"|((?<==)-)?\d+(\.\d+(?!-of-))?((?<=\d)e[-+]\d+)?|(?<=[-=_])(nan|inf)(?![a-z])",
     re.IGNORECASE | re.ASCII,
 )
 _STEP = re.compile(r"(?:steps?|iter(?:ation)?s?|updates?)[-_=.]?(\d{1,18})(k\b)?", re.I | re.A)
 _BARE_STEP = re.compile(
-    r"(?:.*(?:checkpoint|ckpt|model|snapshot)[-_=.]?)?(\d{1,18})\.\D", re.I | re.A
+    r"(?:.*(?:checkpoint|ckpt|model|snapshot)[-_=.]?)?(\d{1,18})(\.\D|\Z)", re.I | re.A
+)
+_STEP_DIRECTORY = re.compile(
+    r"(.*[-_.])?(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?([-_.].*)?|\d+", re.I | re.A
 )
 _EPOCH = re.compile(r"(?:epochs?|(?<![a-z])ep?)[-_=.]?(\d{1,18})", re.I | re.A)
 
 
+def is_step_directory(leaf: str) -> bool:
+    return _STEP_DIRECTORY.fullmatch(leaf) is not None
+
+
 def run_of(name: str) -> str:
     return name.rpartition("/")[0]
+
+
+def home_of(name: str, is_directory: bool) -> str:
+    """The directory whose listing shows a checkpoint."""
+    return name.removesuffix("/.") if is_directory else run_of(name)
 
 
 def series_of(name: str) -> str:

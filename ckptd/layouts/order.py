@@ -28,13 +28,16 @@ class Rank(NamedTuple):
         return cls(moment_ns, progress(name), stamp.mtime_ns, name)
 
 
+def is_clearly_later(stamp: Stamp, other: Stamp) -> bool:
+    """Later by more than it takes to copy it."""
+    return stamp.mtime_ns - other.mtime_ns > _COPY_GAP_NS + stamp.size_bytes * _COPY_NS_PER_BYTE
+
+
 def rank_saves(saves: Iterable[tuple[str, Stamp, Rank | None]]) -> dict[str, Rank]:
     """Rank the saves of one series that await a verdict. One that has a rank keeps it."""
     groups: list[list[tuple[str, Stamp, Rank | None]]] = []
     for save in sorted(saves, key=lambda save: save[1].mtime_ns):
-        stamp = save[1]
-        allowed_ns = _COPY_GAP_NS + stamp.size_bytes * _COPY_NS_PER_BYTE
-        if not groups or stamp.mtime_ns - groups[-1][-1][1].mtime_ns > allowed_ns:
+        if not groups or is_clearly_later(save[1], groups[-1][-1][1]):
             groups.append([])
         groups[-1].append(save)
 

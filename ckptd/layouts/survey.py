@@ -1,76 +1,190 @@
-"""Listing a directory as the checkpoints that it holds."""
+"""Listing a directory as the checkpoints that it holds, itself among them if it has a layout."""
 
+from __future__ import annotations
+
+import contextlib
 import os
+import stat
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
 
-from ckptd.layouts import names
+from ckptd.layouts import kinds, membership, names
 from ckptd.layouts.candidates import Candidates
+from ckptd.layouts.checkpoint import Checkpoint, File
+from ckptd.layouts.folder import Folder
 from ckptd.types.stamp import Stamp
 
+Entries = list[os.DirEntry[str]]
 
-class Checkpoint(NamedTuple):
-    name: str
-    path: str
-    stamp: Stamp
+_PEEKS = 64  # subdirectories that are looked into, to learn whether there are other checkpoints
 
 
 @dataclass
 class Listing:
     checkpoints: list[Checkpoint] = field(default_factory=list)
-    subdirectories: list[str] = field(default_factory=list)  # their own names
+    subdirectories: list[str] = field(default_factory=list)  # those that are no checkpoint's part
     data_sets: dict[str, int] = field(default_factory=dict)  # the number of files, by series
+    linked_out: list[str] = field(default_factory=list)  # links to directories that are not watched
 
 
-def list_directory(
-    path: str, name: str, candidates: Candidates, known: Collection[str] = ()
-) -> Listing:
-    """One that is gone is empty; one that cannot be read raises OSError. Links are skipped.
+@dataclass(frozen=True)
+class Surveyor:
+    """`top` is the watched directory. Without one, a link may lead to any weights."""
 
-    A `known` name stays a candidate whatever its first bytes have become.
-    """
-    listing = Listing()
-    series: dict[str, list[tuple[str, os.DirEntry[str]]]] = defaultdict(list)
-    for entry in _entries(path):
-        child = f"{name}/{entry.name}"
-        if entry.is_dir(follow_symlinks=False):
-            if candidates.worth_entering(child):
-                listing.subdirectories.append(entry.name)
-        elif entry.is_file(follow_symlinks=False) and not candidates.barred(child):
-            series[names.series_of(child)].append((child, entry))
-    for glob, files in series.items():
+    candidates: Candidates = field(default_factory=Candidates)
+    top: str | None = None
+
+    def listing(self, path: str, name: str, known: Collection[str] = ()) -> Listing:
+        """One that is gone is empty; one that cannot be read raises OSError.
+
+        A `known` name stays a checkpoint whatever its first bytes, or its other files, have become.
+        """
+        entries, listing = _entries(path), Listing()
+        own = self._own_entries(path, name, entries, known)
+        series: dict[str, list[os.DirEntry[str]]] = defaultdict(list)
+        for entry in entries:
+            child = f"{name}/{entry.name}"
+            if own is not None and entry.name in own:
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                if self.candidates.worth_entering(child):
+                    listing.subdirectories.append(entry.name)
+            elif self.candidates.barred(child):
+                continue
+            elif entry.is_file(follow_symlinks=False):
+                series[names.series_of(child)].append(entry)
+            elif self.top and os.path.isdir(entry.path) and not _is_within(entry.path, self.top):
+                listing.linked_out.append(entry.path)
+        for glob, files in series.items():
+            self._add_files(listing, name, glob, files, known)
+        if own is not None:
+            is_alone = not (listing.checkpoints or _hold_checkpoints(path, listing.subdirectories))
+            is_root = self.top is not None and "/" not in name
+            suffix = "" if is_alone and not is_root else "/."
+            mine = [entry for entry in entries if entry.name in own]
+            listing.checkpoints.append(self._gather(name + suffix, path + suffix, mine))
+        return listing
+
+    def owns(self, path: str, name: str, known: Collection[str]) -> set[str]:
+        """The entries of a directory that are parts of it, if it is a checkpoint."""
+        return self._own_entries(path, name, _entries(path), known) or set()
+
+    def at(self, path: str, *, whole: bool = False) -> Checkpoint | None:
+        """The checkpoint that a user means by a path. With `whole`, everything below it belongs."""
+        status = os.stat(path)
+        name = os.path.basename(os.path.abspath(path))
+        if not stat.S_ISDIR(status.st_mode):
+            return Checkpoint(name, path, Stamp.of(status))
+        entries = _entries(path)
+        own = (
+            {entry.name for entry in entries}
+            if whole
+            else self._own_entries(path, name, entries, ())
+        )
+        return (
+            None if own is None else self._gather(name, path, [e for e in entries if e.name in own])
+        )
+
+    def walk(self, top: str) -> Iterator[tuple[str, Listing | OSError]]:
+        """Yield the path and the listing of each directory in a tree."""
+        pending = [(top.rstrip("/") or "/", os.path.basename(os.path.abspath(top)))]
+        while pending:
+            path, name = pending.pop()
+            try:
+                listing = self.listing(path, name)
+            except OSError as error:
+                yield path, error
+            else:
+                yield path, listing
+                pending += [(os.path.join(path, s), f"{name}/{s}") for s in listing.subdirectories]
+
+    def _own_entries(
+        self, path: str, name: str, entries: Entries, known: Collection[str]
+    ) -> set[str] | None:
+        entries = [
+            entry for entry in entries if not self.candidates.excluded(f"{name}/{entry.name}")
+        ]
+        return membership.own_entries(
+            _folder(path, entries), was_one=name in known or f"{name}/." in known
+        )
+
+    def _add_files(
+        self, listing: Listing, run: str, glob: str, files: Entries, known: Collection[str]
+    ) -> None:
         if len(files) > names.DATA_SET_FILES:
-            forced = [file for file in files if candidates.forced(file[0])]
-            if not forced and candidates.accepts(files[0][0], files[0][1].path):
+            forced = [file for file in files if self.candidates.forced(f"{run}/{file.name}")]
+            if not forced and self.candidates.accepts(f"{run}/{files[0].name}", files[0].path):
                 listing.data_sets[glob] = len(files)
             files = forced
-        for child, entry in files:
-            if child in known or candidates.accepts(child, entry.path):
-                try:
+        for entry in files:
+            name = f"{run}/{entry.name}"
+            if name in known or self.candidates.accepts(name, entry.path):
+                with contextlib.suppress(FileNotFoundError):
                     stamp = Stamp.of(entry.stat(follow_symlinks=False))
-                except FileNotFoundError:
+                    listing.checkpoints.append(Checkpoint(name, entry.path, stamp))
+
+    def _gather(self, name: str, path: str, entries: Entries) -> Checkpoint:
+        files: list[File] = []
+        temporary: list[Stamp] = []
+        pending = [("", entries)]
+        while pending:
+            prefix, entries = pending.pop()
+            for entry in entries:
+                relative = prefix + entry.name
+                if self.candidates.excluded(f"{name}/{relative}") or membership.is_clutter(
+                    entry.name
+                ):
                     continue
-                listing.checkpoints.append(Checkpoint(child, entry.path, stamp))
-    return listing
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append((f"{relative}/", _entries(entry.path)))
+                elif not entry.is_symlink() or self._may_follow(entry, path):
+                    with contextlib.suppress(FileNotFoundError):
+                        if not stat.S_ISREG((status := entry.stat()).st_mode):
+                            continue
+                        if membership.is_unfinished(entry.name):
+                            temporary.append(Stamp.of(status))
+                        else:
+                            files.append(File(relative, entry.path, Stamp.of(status)))
+        return Checkpoint.of_directory(name, path, files, temporary)
+
+    def _may_follow(self, link: os.DirEntry[str], directory: str) -> bool:
+        if not os.path.isfile(link.path):
+            return False
+        if self.top:
+            return _is_within(link.path, self.top)
+        in_hub_cache = Path(os.path.realpath(link.path)).parent.name == "blobs"
+        return (
+            in_hub_cache
+            or _is_within(link.path, directory)
+            or membership.looks_like_weights(link.name)
+        )
 
 
-def walk(top: str, candidates: Candidates) -> Iterator[tuple[str, Listing | OSError]]:
-    """Yield the path and the listing of each directory in a tree."""
-    pending = [(top, os.path.basename(os.path.abspath(top)))]
-    while pending:
-        path, name = pending.pop()
-        try:
-            listing = list_directory(path, name, candidates)
-        except OSError as error:
-            yield path, error
-        else:
-            yield path, listing
-            pending += [(os.path.join(path, s), f"{name}/{s}") for s in listing.subdirectories]
+def _folder(path: str, entries: Entries) -> Folder:
+    below = frozenset(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
+    return Folder(path, frozenset(entry.name for entry in entries) - below, below)
 
 
-def _entries(path: str) -> list[os.DirEntry[str]]:
+def _hold_checkpoints(path: str, subdirectories: list[str]) -> bool:
+    if any(map(names.is_step_directory, subdirectories)):
+        return True
+    for name in sorted(subdirectories)[:_PEEKS]:
+        with contextlib.suppress(OSError):
+            folder = _folder(below := os.path.join(path, name), _entries(below))
+            if any(map(membership.looks_like_weights, folder.files)) or any(
+                k.claims(folder) for k in kinds.KINDS
+            ):
+                return True
+    return False
+
+
+def _is_within(path: str, top: str) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top))
+
+
+def _entries(path: str) -> Entries:
     try:
         with os.scandir(path) as entries:
             return list(entries)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from ckptd.layouts import names
 from ckptd.store.record import Record, Source
 from ckptd.types.report import ALARMS, Report, Status
+from ckptd.types.stamp import Stamp
 
 
 def newest_first(records: Iterable[Record]) -> list[Record]:
@@ -37,6 +38,7 @@ class Index:
 class Catalog:
     def __init__(self) -> None:
         self.by_name, self.by_series, self.by_run, self.by_version = (Index() for _ in range(4))
+        self.by_home, self._by_stamp = Index(), Index()
         self.mirror_bytes: dict[str, int] = {}  # by version, for each mirror in the store
 
     def add(self, record: Record) -> None:
@@ -53,6 +55,8 @@ class Catalog:
             (self.by_series, record.series),
             (self.by_run, names.run_of(record.name)),
             (self.by_version, record.version),
+            (self.by_home, record.home),
+            (self._by_stamp, record.stamp.identity),
         ]
 
     def __contains__(self, record: Record) -> bool:
@@ -60,6 +64,10 @@ class Catalog:
 
     def latest(self, name: str) -> Record | None:
         return next(iter(self.by_name[name]), None)
+
+    def judged_as(self, stamp: Stamp) -> Record | None:
+        """A verdict on these very files, under whatever name they had."""
+        return next(iter(self._by_stamp[stamp.identity]), None)
 
     def is_mirrored(self, record: Record) -> bool:
         return record.version in self.mirror_bytes
@@ -76,7 +84,7 @@ class Catalog:
                 settled.add(record.series)
             elif (
                 record.report.status in ALARMS
-                and record.source is not Source.DELETED
+                and not record.is_gone
                 and record.series not in settled
             ):
                 return True

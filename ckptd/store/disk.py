@@ -17,6 +17,7 @@ import os
 import shutil
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -46,6 +47,8 @@ class Disk:
             raise
 
     def _open(self) -> None:
+        if self.path.is_file():
+            raise CkptdError(f"The store {self.path} is a file. Give a directory with --store.")
         self.path.mkdir(parents=True, exist_ok=True)
         marker = self.path / "format"
         is_new = not marker.exists()
@@ -64,11 +67,7 @@ class Disk:
         if is_new:
             _write(self.path / "format.new", marker, b"%d\n" % FORMAT)
             sync_directory(self.path.parent)
-        if (found := marker.read_bytes()[:20].strip()) != b"%d" % FORMAT:
-            raise CkptdError(
-                f"The store {self.path} has format '{found.decode(errors='replace')}', and this "
-                f"ckptd reads format {FORMAT}. Upgrade ckptd, or choose another --store."
-            )
+        require_format(self.path)
         shutil.rmtree(self.path / "staging", ignore_errors=True)
         for folder in _FOLDERS:
             (self.path / folder).mkdir(exist_ok=True)
@@ -80,21 +79,9 @@ class Disk:
             self._lock = -1
 
     def load(self) -> Catalog:
-        catalog, all_read = Catalog(), True
-        for path in (self.path / "verdicts").glob("*.json"):
-            try:
-                catalog.add(Record.decode(path.read_bytes()))
-            except (OSError, ValueError) as error:
-                log.warning("Ignoring the damaged verdict %s: %s.", path, reason(error))
-                all_read = False
-        for directory in (self.path / "mirrors").iterdir():
-            if not catalog.by_version[directory.name]:
-                if all_read:  # else it may be the last good one, and is left for a person
-                    shutil.rmtree(directory, ignore_errors=True)
-            elif (size_bytes := mirrors.whole_size(directory)) is not None:
-                catalog.mirror_bytes[directory.name] = size_bytes
-            else:
-                log.warning("The mirror %s is damaged or unreadable, and is not served.", directory)
+        catalog, unnamed = read_catalog(self.path)
+        for directory in unnamed:
+            shutil.rmtree(directory, ignore_errors=True)
         return catalog
 
     def write(self, record: Record) -> None:
@@ -117,6 +104,9 @@ class Disk:
 
     def mirror(self, version: str) -> Path:
         return self.path / "mirrors" / version
+
+    def mirror_of(self, record: Record) -> Path:
+        return mirror_path(self.path, record)
 
     def install(self, staged: Path, version: str) -> int:
         """Move a staged mirror into place, and return its size in bytes."""
@@ -145,16 +135,71 @@ class Disk:
         except OSError:
             return 0
 
-    def history_ends(self, watched: str, default_ns: int) -> int:
+    def history_ends(self, name: str, directory: str, default_ns: int) -> int:
         """The newest ctime that a watched directory held when this store first saw it."""
-        path = self.path / "watched" / f"{blake3(os.fsencode(watched)).hexdigest(16)}.json"
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            return int(json.loads(path.read_bytes())["history_ends_ns"])
+        known = read_watched(self.path).get(name)
+        if known and known.directory == directory:
+            return known.history_ends_ns
+        path = self.path / "watched" / f"{blake3(os.fsencode(name)).hexdigest(16)}.json"
         with contextlib.suppress(OSError):  # at worst, the next start counts fewer saves
             path.parent.mkdir(exist_ok=True)
-            content = {"watched": watched, "history_ends_ns": default_ns}
-            _write(self._scratch(), path, json.dumps(content).encode())
+            _write(
+                self._scratch(),
+                path,
+                json.dumps(Watched(name, directory, default_ns)._asdict()).encode(),
+            )
         return default_ns
+
+
+class Watched(NamedTuple):
+    name: str
+    directory: str
+    history_ends_ns: int
+
+
+def read_watched(store: Path) -> dict[str, Watched]:
+    """The directory that each name last stood for."""
+    found = {}
+    for path in store.glob("watched/*.json"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            watched = Watched(**json.loads(path.read_bytes()))
+            found[watched.name] = watched
+    return found
+
+
+def read_catalog(store: Path) -> tuple[Catalog, list[Path]]:
+    """The catalog, and the mirrors that no verdict names. It needs no lock, and changes nothing."""
+    catalog, all_read, unnamed = Catalog(), True, []
+    for path in store.glob("verdicts/*.json"):
+        try:
+            catalog.add(Record.decode(path.read_bytes()))
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError) as error:
+            log.warning("Ignoring the damaged verdict %s: %s.", path, reason(error))
+            all_read = False  # so one of the mirrors may be the last good one, and is left alone
+    for directory in store.glob("mirrors/*"):
+        if not catalog.by_version[directory.name]:
+            unnamed.append(directory)
+        elif (size_bytes := mirrors.whole_size(directory)) is not None:
+            catalog.mirror_bytes[directory.name] = size_bytes
+        else:
+            log.warning("The mirror %s is damaged or unreadable, and is not served.", directory)
+    return catalog, unnamed if all_read else []
+
+
+def mirror_path(store: Path, record: Record) -> Path:
+    """The file or directory that a loader would be given."""
+    files = store / "mirrors" / record.version / mirrors.FILES
+    return files if record.is_directory else files / record.name.rpartition("/")[2]
+
+
+def require_format(store: Path) -> None:
+    if (found := (store / "format").read_bytes()[:20].strip()) != b"%d" % FORMAT:
+        raise CkptdError(
+            f"The store {store} has format '{found.decode(errors='replace')}', and this "
+            f"ckptd reads format {FORMAT}. Upgrade ckptd, or choose another --store."
+        )
 
 
 def _write(scratch: Path, target: Path, data: bytes) -> None:

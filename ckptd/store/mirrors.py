@@ -1,6 +1,6 @@
 """A mirror's own directory: `files/`, and `manifest.jsonl` with one page on each line.
 
-The first page lists the files, and tensors come last. A page fits in one gRPC message.
+The first page lists the files, and tensors come last. Any other page fits in 1 MiB.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.formats.reader import SourceChanged
-from ckptd.types.durable import sync_directory
+from ckptd.types.durable import sync_directory, sync_tree
 from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.verify.examine import Outcome, Request, examine
@@ -27,16 +27,23 @@ def examine_into(request: Request, directory: Path | None) -> tuple[Outcome | No
     There is no outcome if the source changed. This runs in a worker, so that the daemon never
     holds a whole manifest.
     """
-    mirror_path = directory and directory / FILES / request.path.name
     try:
-        outcome = examine(replace(request, mirror_path=mirror_path))
+        outcome = examine(replace(request, mirror_into=directory and directory / FILES))
     except SourceChanged:
         return None, False
-    if not (directory and mirror_path and outcome.manifest):
+    if not (directory and outcome.manifest):
         return outcome, False
     try:
-        mirror_path.chmod(mirror_path.stat().st_mode & 0o444)
-        sync_directory(directory / FILES)
+        mtimes = {file.path: file.stamp.mtime_ns for file in request.checkpoint.members}
+        paths = {
+            directory / FILES / file.path: mtimes[file.path] for file in outcome.manifest.files
+        }
+        for path, mtime_ns in paths.items():
+            os.utime(
+                path, ns=(mtime_ns, mtime_ns)
+            )  # a later save of this name is compared with them
+            path.chmod(path.stat().st_mode & 0o444)
+        sync_tree(directory / FILES)
         _write_manifest(directory, outcome.manifest)
     except OSError as error:
         return replace(outcome, manifest=None, mirror_error=reason(error)), False
@@ -45,7 +52,9 @@ def examine_into(request: Request, directory: Path | None) -> tuple[Outcome | No
 
 def _write_manifest(directory: Path, manifest: Manifest) -> None:
     with open(directory / _MANIFEST, "x") as file:
-        file.write(json.dumps({"files": manifest.files}) + "\n")
+        file.write(
+            json.dumps({"files": manifest.files, "is_directory": manifest.is_directory}) + "\n"
+        )
         file.writelines(_pages("chunks", ([*c[:3], c.digest.hex()] for c in manifest.chunks)))
         file.writelines(_pages("tensors", manifest.tensors))
         file.flush()
@@ -78,6 +87,7 @@ def read_manifest(directory: Path) -> Iterator[Manifest]:
                         for f, at, size, d in page.get("chunks", ())
                     ],
                     [TensorEntry(*row) for row in page.get("tensors", ())],
+                    page.get("is_directory", False),
                 )
             except (AttributeError, TypeError) as error:
                 raise ValueError(f"bad page: {error}") from None

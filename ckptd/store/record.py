@@ -18,6 +18,7 @@ class Source(StrEnum):
     PRESENT = "present"
     REPLACED = "replaced"
     DELETED = "deleted"
+    ABSORBED = "absorbed"  # it turned out to be a part of a directory checkpoint
 
 
 @dataclass(eq=False)
@@ -26,7 +27,9 @@ class Record:
     rank: Rank
     stamp: Stamp
     tensor_names_digest: str
+    is_directory: bool
     source: Source = Source.PRESENT
+    is_stale: bool = False  # it is to be judged again, though its source has not changed
     series: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -35,6 +38,14 @@ class Record:
     @property
     def name(self) -> str:
         return self.rank.name
+
+    @property
+    def home(self) -> str:
+        return names.home_of(self.name, self.is_directory)
+
+    @property
+    def is_gone(self) -> bool:
+        return self.source in (Source.DELETED, Source.ABSORBED)
 
     @property
     def version(self) -> str:
@@ -49,6 +60,7 @@ class Record:
             "rank": self.rank._asdict(),
             "stamp": self.stamp._asdict(),
             "tensor_names_digest": self.tensor_names_digest,
+            "is_directory": self.is_directory,
             "source": self.source,
         }
         return json.dumps(content).encode()
@@ -64,6 +76,7 @@ class Record:
                 rank._replace(progress=tuple(rank.progress)),
                 Stamp(**content["stamp"]),
                 content["tensor_names_digest"],
+                content["is_directory"],
                 Source(content["source"]),
             )
         except (AttributeError, KeyError, TypeError) as error:

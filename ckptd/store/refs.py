@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from ckptd.layouts import names
 from ckptd.store.catalog import Catalog, newest_first
-from ckptd.store.record import Record
+from ckptd.store.record import Record, Source
 from ckptd.types.errors import AmbiguousRef, NoMatch
 from ckptd.types.report import SERVABLE, Status
 from ckptd.types.text import listing, plural
@@ -16,9 +16,11 @@ _PINNED = re.compile(r"(.*)@([0-9a-fA-F]{1,40})", re.DOTALL)
 
 def select(ref: str, known: Iterable[str]) -> list[str]:
     """The names that a ref without `@HEX` covers. The empty ref covers all."""
-    ref, known = ref.rstrip("/"), list(known)
+    ref, known = ref.removeprefix("./").rstrip("/"), list(known)
     if ref in known:
         return [ref]
+    if ref.removesuffix("/.") in known:  # it holds no other checkpoint
+        return [ref.removesuffix("/.")]
     if below := [name for name in known if not ref or name.startswith(f"{ref}/")]:
         return below
     globs = ref.split("/")
@@ -46,9 +48,15 @@ def matching(catalog: Catalog, ref: str) -> tuple[list[Record], bool]:
 
 def choices(catalog: Catalog, ref: str) -> list[Record]:
     """The records that may be served for a ref, best first. There is at least one."""
+    if not ref:
+        raise NoMatch("The ref is empty. Give a name, a directory above names, or a glob.")
     records, pinned = matching(catalog, ref)
     allowed = SERVABLE if pinned else {Status.VALID}
-    good = [record for record in records if record.report.status in allowed]
+    good = [
+        record
+        for record in records
+        if record.report.status in allowed and record.source is not Source.ABSORBED
+    ]
     if not good:
         raise NoMatch(_why_none(catalog, ref, records))
     if pinned:

@@ -22,6 +22,31 @@ def move_into_place(source: Path, target: Path) -> None:
     sync_directory(target.parent)
 
 
+def sync_tree(top: Path) -> None:
+    for directory, _, _ in os.walk(top):
+        sync_directory(Path(directory))
+
+
+def swap_into_place(source: Path, target: Path) -> None:
+    """Put a synced directory where another may be. What was there ends up at `source`."""
+    if not target.is_dir() or not os.listdir(target):
+        os.replace(source, target)
+    elif not _exchange(source, target):  # NFS cannot, so there the target is gone for an instant
+        aside = source.with_name(source.name + ".old")
+        os.rename(target, aside)
+        os.rename(source, target)
+        os.rename(aside, source)
+    sync_directory(target.parent)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    return bool(renameat2 and renameat2(here, bytes(one), here, bytes(other), exchange) == 0)
+
+
 def write_at(fd: int, offset: int, data: bytes | memoryview) -> None:
     """`os.pwrite`, carried on after a short write so that a full disk raises."""
     view = memoryview(data)

@@ -4,7 +4,7 @@ from ckptd.types.text import printable
 
 
 class CkptdError(Exception):
-    """ckptd could not do the job. A bad checkpoint is a `Report`, not an error."""
+    """ckptd could not do the job."""
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
@@ -12,6 +12,10 @@ class CkptdError(Exception):
 
 class NoMatch(CkptdError, LookupError):
     """Nothing that may be served matches the name or ref."""
+
+
+class BadCheckpoint(CkptdError):
+    """The checkpoint is too damaged for what was asked of it."""
 
 
 class AmbiguousRef(CkptdError):

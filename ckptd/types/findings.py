@@ -44,6 +44,31 @@ CODES: dict[str, tuple[Severity, str]] = {
         "The file holds something that its own loader cannot rebuild. "
         "Change what is saved and save again.",
     ),
+    "missing_file": (
+        _INVALID,
+        "The save did not finish, or a rank or a copy left this out. "
+        "Save or copy it again, or resume from the previous save.",
+    ),
+    "mixed_save": (
+        _SUSPECT,
+        "Something was saved over an earlier save, and not all of that was replaced. "
+        "Save into an empty directory.",
+    ),
+    "byte_order": (
+        _SUSPECT,
+        "It was written on a big-endian machine, such as IBM Z. "
+        "Repair it with `ckptd convert --byteorder big SRC DST`.",
+    ),
+    "unchanged": (
+        _SUSPECT,
+        "The saver may be writing a stale copy of the state, as broken async saves do. "
+        "Resume from an earlier save only after checking it.",
+    ),
+    "structure_changed": (
+        _SUSPECT,
+        "Sharded weights may have been saved without being gathered. If the change is meant, "
+        "delete the earlier save or use --allow.",
+    ),
     "non_finite": (
         _SUSPECT,
         "Training has probably diverged. Resume from the last valid save, "
@@ -64,7 +89,8 @@ CODES: dict[str, tuple[Severity, str]] = {
         "This says nothing about the contents. "
         "Keep bulk data in tensors rather than Python objects, or split the checkpoint.",
     ),
-    "no_weights": (_NOTE, "If this should hold a model, gather its real weights before saving."),
+    "no_weights": (_SUSPECT, "If this should hold a model, gather its real weights before saving."),
+    "ignored_file": (_NOTE, "It is neither checked nor mirrored, and can be deleted."),
     "needs_classes": (
         _NOTE,
         "Loading needs that code installed, and weights_only=False. A state_dict needs neither.",

@@ -28,6 +28,8 @@ class TensorEntry(NamedTuple):
     file: int
     offset: int | None  # of the first element; None if the values are not stored as a byte range
     big_endian: bool
+    whole_shape: tuple[int, ...]  # set, with `origin`, for a slice that one rank saved
+    origin: tuple[int, ...]
 
 
 @dataclass
@@ -37,3 +39,4 @@ class Manifest:
     files: list[MirrorFile] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     tensors: list[TensorEntry] = field(default_factory=list)
+    is_directory: bool = False  # on the first page

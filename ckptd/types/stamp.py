@@ -23,6 +23,10 @@ class Stamp(NamedTuple):
         """A write sets both times alike; chmod, utime and rename set them apart."""
         return self.mtime_ns == self.ctime_ns
 
+    @property
+    def identity(self) -> str:
+        return f"{self.inode} {self.size_bytes} {self.mtime_ns}"
+
     def same_save(self, other: Stamp) -> bool:
         """True if only the name, owner or mode can differ between the two."""
         return self[:3] == other[:3]

@@ -121,18 +121,20 @@ class ResolveRequest(_message.Message):
     def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
-    __slots__ = ("report", "local_path", "files", "chunks", "tensors")
+    __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PATH_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    IS_DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     report: Report
     local_path: str
     files: _containers.RepeatedCompositeFieldContainer[File]
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    is_directory: bool
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., is_directory: bool = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("path", "size_bytes")
@@ -155,7 +157,7 @@ class Chunk(_message.Message):
     def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., blake3: _Optional[bytes] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "part", "dtype", "shape", "strides", "device", "file", "offset", "big_endian")
+    __slots__ = ("name", "part", "dtype", "shape", "strides", "device", "file", "offset", "big_endian", "whole_shape", "origin")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +167,8 @@ class Tensor(_message.Message):
     FILE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     BIG_ENDIAN_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     name: str
     part: str
     dtype: str
@@ -174,7 +178,9 @@ class Tensor(_message.Message):
     file: int
     offset: int
     big_endian: bool
-    def __init__(self, name: _Optional[str] = ..., part: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., big_endian: bool = ...) -> None: ...
+    whole_shape: _containers.RepeatedScalarFieldContainer[int]
+    origin: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., part: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., big_endian: bool = ..., whole_shape: _Optional[_Iterable[int]] = ..., origin: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Range(_message.Message):
     __slots__ = ("file", "offset", "size_bytes")

@@ -102,6 +102,7 @@ def encode_page(page: Manifest) -> pb.ResolveResponse:
             for c in page.chunks
         ],
         tensors=[_encode_tensor(tensor) for tensor in page.tensors],
+        is_directory=page.is_directory,
     )
 
 
@@ -111,5 +112,6 @@ def _encode_tensor(tensor: TensorEntry) -> pb.Tensor:
 
 def append_page(manifest: Manifest, page: pb.ResolveResponse) -> None:
     """Add a page's files and chunks. The client does not ask for the tensors."""
+    manifest.is_directory |= page.is_directory
     manifest.files += [MirrorFile(unescape(f.path), f.size_bytes) for f in page.files]
     manifest.chunks += [Chunk(c.file, c.offset, c.size_bytes, c.blake3) for c in page.chunks]

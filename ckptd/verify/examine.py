@@ -1,37 +1,38 @@
-"""The verdict on one file, and its mirror, from a single reading of it."""
+"""The verdict on one checkpoint, and its mirror, from a single reading of it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from blake3 import blake3
 
-from ckptd.formats import registry
-from ckptd.formats.description import Description, OtherFormat, Refusal
-from ckptd.formats.reader import FileReader, SourceChanged
+from ckptd.formats.description import Description, OtherFormat
 from ckptd.layouts import names
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.opening import open_save
+from ckptd.layouts.save import Member, Save
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, condense, finding
 from ckptd.types.manifest import Manifest
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, Status, status_of
-from ckptd.types.stamp import Stamp
-from ckptd.verify import holes, rules, single_pass
+from ckptd.verify import byte_order, holes, rules, single_pass, structure
+from ckptd.verify.history import Earlier, History
 from ckptd.verify.mirror import MirrorWriter
+from ckptd.verify.single_pass import Observations
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    path: Path
-    stamp: Stamp | None = None  # refuse the file if it no longer has this one
+    checkpoint: Checkpoint
     versioned: bool = False
-    mirror_path: Path | None = None  # the caller removes it unless a manifest comes back
-    earlier: Sequence[Path] = ()  # saves of the same series, newest first
+    mirror_into: Path | None = None  # an empty directory, of use only if a manifest comes back
+    earlier: Sequence[Earlier] = ()
     allowances: Sequence[Allowance] = ()
+    swap: bool = False  # take the file to be big-endian
 
 
 @dataclass(frozen=True)
@@ -41,129 +42,184 @@ class Outcome:
     mirror_error: str | None = None
     tensor_names_digest: str = ""
     blank_tail: bool = False  # no checksums and a last page of zeros: perhaps still being filled
+    to_load: list[tuple[str, str]] = field(default_factory=list)  # a loader and a member for each
 
 
 def examine(request: Request) -> Outcome:
-    """Raise `SourceChanged` if the file did not hold still. Any other trouble is a report."""
-    size_bytes = request.stamp.size_bytes if request.stamp else 0
+    """Raise `SourceChanged` if the files did not hold still. Any other trouble is a report."""
+    checkpoint = request.checkpoint
     try:
-        with FileReader(request.path) as reader:
-            if request.stamp and not request.stamp.same_save(reader.stamp):
-                raise SourceChanged
-            size_bytes = reader.size_bytes
-            outcome = _examine_open(reader, request)
-            reader.ensure_unchanged()
-            return outcome
+        with open_save(checkpoint, swap=request.swap) as save:
+            return examine_open(save, request)
+    except OtherFormat as other:
+        return Outcome(
+            _bare_report(
+                checkpoint.path,
+                checkpoint.stamp.size_bytes,
+                other.finding,
+                ["structure"],
+                other.format,
+            )
+        )
     except OSError as error:
-        if request.stamp and isinstance(error, FileNotFoundError | NotADirectoryError):
-            raise SourceChanged from None
-        return unreadable(request.path, size_bytes, "io_error", f"Reading failed: {reason(error)}.")
+        where = (
+            f" {os.path.basename(error.filename)}"
+            if error.filename and checkpoint.is_directory
+            else ""
+        )
+        return unreadable(
+            checkpoint.path, checkpoint.stamp.size_bytes, f"Reading{where} failed: {reason(error)}."
+        )
     except MemoryError:
-        return unreadable(request.path, size_bytes, "limit_exceeded", "Memory ran out.")
+        return unreadable(
+            checkpoint.path, checkpoint.stamp.size_bytes, "Memory ran out.", "limit_exceeded"
+        )
 
 
-def unreadable(path: Path, size_bytes: int, code: str, message: str) -> Outcome:
-    return Outcome(_bare_report(path, size_bytes, finding(code, message), checks=[]))
+def unreadable(path: str, size_bytes: int, message: str, code: str = "io_error") -> Outcome:
+    return Outcome(_bare_report(path, size_bytes, finding(code, message), []))
 
 
 def _bare_report(
-    path: Path, size_bytes: int, cause: Finding, *, checks: list[str], format: str | None = None
+    path: str, size_bytes: int, cause: Finding, checks: list[str], format: str | None = None
 ) -> Report:
     return Report(
         status=Status.UNSUPPORTED if cause.severity is Severity.NOTE else Status(cause.severity),
-        path=str(path),
+        path=path,
         format=format,
         bytes=size_bytes,
-        step=names.step_of(path.name),
+        step=names.step_of(path),
         checks=checks,
-        findings=[replace(cause, file=path.name)],
+        findings=[replace(cause, file=os.path.basename(path))],
     )
 
 
-def _examine_open(reader: FileReader, request: Request) -> Outcome:
-    path, size_bytes = request.path, reader.size_bytes
-    try:
-        description = registry.describe(reader, path.name)
-    except (Refusal, OtherFormat) as stop:
-        checks = ["structure"]
-        return Outcome(
-            _bare_report(path, size_bytes, stop.finding, checks=checks, format=stop.format)
-        )
-
-    with contextlib.ExitStack() as stack:
-        mirror, manifest, mirror_error = None, None, None
-        if request.mirror_path and status_of(description.findings) in SERVABLE:
-            try:
-                mirror = stack.enter_context(MirrorWriter(request.mirror_path, description))
-            except OSError as error:
-                mirror_error = reason(error)
-        seen = single_pass.observe(reader, description, digest=request.versioned, mirror=mirror)
-        report = _report(request, size_bytes, description, seen)
-        if mirror and report.status in SERVABLE:
-            try:
-                mirror.finish()
-                manifest = mirror.manifest()
-            except OSError as error:
-                mirror_error = reason(error)
-
-    tail = (
-        b""
-        if description.checksummed
-        else reader.read(max(0, size_bytes - holes.PAGE_BYTES), size_bytes)
+def examine_open(save: Save, request: Request) -> Outcome:
+    findings, checks, version = save.all_findings(), ["structure"], None
+    mirror = _Mirror(save, request.mirror_into if status_of(findings) in SERVABLE else None)
+    seen: dict[Member, Observations] = {}
+    # What is incomplete may be still growing, and is not worth reading yet.
+    if len(save.described) == len(save.members) and not any(
+        f.code in ("missing_file", "limit_exceeded") for f in findings
+    ):
+        for member, description in save.described:
+            with mirror.writer(member, description) as writer:
+                reader = save.reader(member.file)
+                seen[member] = single_pass.observe(
+                    reader, description, digest=request.versioned, mirror=writer
+                )
+                own = list(rules.checksum_findings(description, seen[member]))
+                if own:
+                    mirror.abandon()
+                elif not description.order_is_known:
+                    own = byte_order.findings(reader, description)
+                findings += [replace(item, file=member.path) for item in own]
+        checks += ["crc"] * any(description.checksummed for _, description in save.described)
+        version = _version(seen) if request.versioned else None
+        # The values of a damaged file mean nothing, and nor do those of one that is read backwards.
+        if status_of(findings) in SERVABLE and not any(
+            item.code == "byte_order" for item in findings
+        ):
+            checks.append("values")
+            with History(save, request.earlier) as history:
+                findings += rules.value_findings(save, seen, history.finite_before)
+                findings += history.findings()
+    blank_tail = any(
+        _has_blank_tail(save, member, description) for member, description in save.described
     )
-    tensor_names = "\0".join(sorted({tensor.name for tensor in description.tensors}))
-    digest = blake3(tensor_names.encode("utf-8", "surrogatepass")).hexdigest(16)
-    return Outcome(report, manifest, mirror_error, digest, tail == bytes(holes.PAGE_BYTES))
+    save.ensure_unchanged()
+
+    report = replace(_report(save, findings, request.allowances), checks=checks, version=version)
+    tensor_names = "\0".join(
+        sorted({structure.steady_name(tensor.name) for tensor in save.tensors})
+    )
+    return Outcome(
+        report,
+        mirror.manifest if report.status in SERVABLE else None,
+        mirror.error,
+        blake3(tensor_names.encode("utf-8", "surrogatepass")).hexdigest(16),
+        blank_tail,
+        [
+            (d.loader or d.format, m.path)
+            for m, d in save.described
+            if d.loader or d.format not in ("", "torch7")
+        ],
+    )
 
 
-def _report(
-    request: Request, size_bytes: int, description: Description, seen: single_pass.Observations
-) -> Report:
-    file_name = request.path.name
-    findings = [*description.findings, *rules.checksum_findings(description, seen)]
-    checks = ["structure", "crc"] if description.checksummed else ["structure"]
-    if status_of(findings) is not Status.INVALID:  # the values of a damaged file mean nothing
-        checks.append("values")
-        findings += rules.value_findings(
-            description, seen, partial(_finite_before, request.earlier)
-        )
-    for allowance in request.allowances:
+class _Mirror:
+    """Writes the members in turn. After a failure, the rest are only checked."""
+
+    def __init__(self, save: Save, directory: Path | None) -> None:
+        self._directory = directory
+        self.manifest = Manifest(is_directory=save.checkpoint.is_directory) if directory else None
+        self.error: str | None = None
+
+    def abandon(self) -> None:
+        self.manifest = None
+
+    @contextlib.contextmanager
+    def writer(self, member: Member, description: Description) -> Iterator[MirrorWriter | None]:
+        with contextlib.ExitStack() as stack:
+            writer = None
+            if self._directory and self.manifest:
+                with self._noting_failure():
+                    (path := self._directory / member.path).parent.mkdir(
+                        parents=True, exist_ok=True
+                    )
+                    writer = stack.enter_context(MirrorWriter(path, description))
+            yield writer
+            if writer and self.manifest:
+                with self._noting_failure():
+                    writer.finish()
+                    writer.add_to(self.manifest, member.path)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error, self.manifest = reason(error), None
+
+
+def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]) -> Report:
+    checkpoint, tensors = save.checkpoint, save.tensors
+    for allowance in allowances:
         findings = [allowance.apply(item) for item in findings]
+    if checkpoint.is_directory:  # a note that every shard has is said once
+        notes = {
+            f.code: f
+            for f in reversed(findings)
+            if f.code in ("no_checksum", "needs_classes", "no_weights")
+            and f.severity is Severity.NOTE
+        }
+        findings = [
+            f for f in findings if f.severity is not Severity.NOTE or notes.get(f.code, f) is f
+        ]
+    only_file = None if checkpoint.is_directory else checkpoint.members[0].path
     return Report(
         status=status_of(findings),
-        path=str(request.path),
-        format=description.format,
-        bytes=size_bytes,
-        tensors=sum(not tensor.part for tensor in description.tensors),
-        devices=description.devices,
-        step=names.step_of(file_name) if description.step is None else description.step,
-        checks=checks,
-        findings=[replace(item, file=file_name) for item in condense(findings)],
-        version=_version(file_name, seen.digest) if seen.digest else None,
+        path=checkpoint.path,
+        format=save.format,
+        bytes=checkpoint.stamp.size_bytes,
+        tensors=sum(not tensor.part for tensor in tensors),
+        devices=sorted({t.device for t in tensors if t.device and t.storage}),
+        step=names.step_of(checkpoint.name) if save.step is None else save.step,
+        findings=[replace(item, file=item.file or only_file) for item in condense(findings)],
     )
 
 
-def _version(file_name: str, content_digest: bytes) -> str:
-    return blake3(os.fsencode(file_name) + b"\0" + content_digest).hexdigest(20)
+def _version(seen: dict[Member, Observations]) -> str:
+    digests = sorted(
+        os.fsencode(member.path) + b"\0" + (s.digest or b"") for member, s in seen.items()
+    )
+    return blake3(b"".join(digests)).hexdigest(20)
 
 
-def _finite_before(earlier: Sequence[Path], tensor_names: set[str]) -> set[str]:
-    """Which of these tensors were finite in one of the earlier saves. Reads only their bytes."""
-    finite: set[str] = set()
-    for path in earlier:
-        if not (wanted := tensor_names - finite):
-            break
-        with (
-            contextlib.suppress(OSError, SourceChanged, Refusal, OtherFormat),
-            FileReader(path) as reader,
-        ):
-            description = registry.describe(reader, path.name)
-            tensors = [
-                t for t in description.tensors if t.name in wanted and t.storage and t.elements
-            ]
-            storages = list({tensor.storage: None for tensor in tensors if tensor.storage})
-            part = replace(description, tensors=tensors, storages=storages)
-            seen = single_pass.observe(reader, part)
-            if status_of([*part.findings, *rules.checksum_findings(part, seen)]) is Status.VALID:
-                finite |= {t.name for t in tensors} - {t.name for t in seen.non_finite}
-    return finite
+def _has_blank_tail(save: Save, member: Member, description: Description) -> bool:
+    if description.checksummed or not description.storages:
+        return False
+    reader = save.reader(member.file)
+    return reader.read(max(0, reader.size_bytes - holes.PAGE_BYTES), holes.PAGE_BYTES) == bytes(
+        holes.PAGE_BYTES
+    )

@@ -1,12 +1,13 @@
 """The load test, from the side that does not import torch."""
 
-import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ckptd.types.findings import finding
 from ckptd.types.report import Report, status_of
 from ckptd.types.text import shorten
+from ckptd.verify.examine import Outcome
 from ckptd.verify.worker import Worker, WorkerDied, WorkerFailed
 
 SECONDS = 600
@@ -17,39 +18,40 @@ def new_worker() -> Worker:
     return Worker("ckptd.verify.stock_loaders")
 
 
-def run(worker: Worker, report: Report, mirror_path: Path) -> Report:
-    """Have the real loader open a mirror, and add what it says to the report."""
+def run(worker: Worker, outcome: Outcome, mirror: Path) -> Report:
+    """Have the real loaders open the files in a mirror's directory, and add what they say."""
+    report, finished = outcome.report, bool(outcome.to_load)
+    for loader, path in outcome.to_load:
+        code, text = _attempt(worker, loader, mirror / path) or ("", "")
+        if code == "load_skipped":
+            report, finished = skipped(report, text, path), False
+        elif code:
+            report = _with(report, code, f"The real loader refused it: {shorten(text, 400)}", path)
+    return replace(report, checks=[*report.checks, "load"]) if finished else report
 
-    def attempt() -> tuple[str, str] | None:
-        arguments = (report.format, str(mirror_path))
-        result: tuple[str, str] | None = worker.call(
-            "load", *arguments, seconds=SECONDS, memory_bytes=MEMORY_BYTES
-        )
-        return result
 
+def _attempt(worker: Worker, loader: str, path: Path) -> tuple[str, str] | None:
+    call = partial(
+        worker.call, "load", loader, str(path), seconds=SECONDS, memory_bytes=MEMORY_BYTES
+    )
+    problem: tuple[str, str] | None
     try:
         try:
-            problem = attempt()
+            problem = call()
         except WorkerDied:  # it may have been killed for reasons that are not this file's
-            problem = attempt()
+            problem = call()
     except WorkerFailed as failure:
         problem = "load_skipped", f"its worker {failure}"
-
-    if problem and problem[0] == "load_skipped":
-        return skipped(report, problem[1])
-    report = replace(report, checks=[*report.checks, "load"])
-    if problem:
-        return _with(
-            report, "load_failed", f"The real loader refused it: {shorten(problem[1], 400)}"
-        )
-    return report
+    return problem
 
 
-def skipped(report: Report, why: str) -> Report:
-    return _with(report, "load_skipped", f"The load test was not finished: {shorten(why, 400)}.")
+def skipped(report: Report, why: str, file: str | None = None) -> Report:
+    return _with(
+        report, "load_skipped", f"The load test was not finished: {shorten(why, 400)}.", file
+    )
 
 
-def _with(report: Report, code: str, message: str) -> Report:
-    added = replace(finding(code, message), file=os.path.basename(report.path or ""))
-    findings = [added, *report.findings] if code == "load_failed" else [*report.findings, added]
+def _with(report: Report, code: str, message: str, file: str | None) -> Report:
+    findings = [*report.findings, replace(finding(code, message), file=file)]
+    findings.sort(key=lambda item: item.code != "load_failed")
     return replace(report, status=status_of(findings), findings=findings)

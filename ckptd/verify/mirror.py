@@ -9,6 +9,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from ckptd.formats import content
 from ckptd.formats.description import Copy, Description, Storage
 from ckptd.types.durable import write_at
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
@@ -20,7 +21,6 @@ class MirrorWriter:
 
     def __init__(self, path: Path, description: Description) -> None:
         self._error: OSError | None = None
-        self._path = path
         self._description = description
         self._digests: dict[chunks.Range, bytes] = {}  # of mirror ranges that the pass has hashed
         self._literals: list[tuple[int, bytes]] = []
@@ -51,13 +51,14 @@ class MirrorWriter:
         for copy, target in self._copies[first : bisect.bisect_left(self._starts, end)]:
             low, high = max(offset, copy.offset), min(end, copy.offset + copy.size_bytes)
             if low < high and not copy.deflated:
-                self._write(target + low - copy.offset, data[low - offset : high - offset])
-                if digest and high - low == len(data):
+                piece = content.swapped(data[low - offset : high - offset], copy.swap_bytes)
+                self._write(target + low - copy.offset, piece)
+                if digest and high - low == len(data) and copy.swap_bytes == 1:
                     self._digests[target + low - copy.offset, len(data)] = digest
 
     def take_inflated(self, storage: Storage, start: int, data: memoryview) -> None:
         if (target := self._target(storage)) is not None:
-            self._write(target + start, data)
+            self._write(target + start, content.swapped(data, self._copy_of(storage)[0].swap_bytes))
 
     def finish(self) -> None:
         """Write the plan's literal bytes and sync the file, or raise the first failure."""
@@ -67,34 +68,50 @@ class MirrorWriter:
             raise self._error
         os.fsync(self._fd)
 
-    def manifest(self) -> Manifest:
+    def add_to(self, manifest: Manifest, path: str) -> None:
         """Only the chunks that differ from the source's, such as headers, are read back."""
+        index = len(manifest.files)
+        manifest.files.append(MirrorFile(path, self._size_bytes))
         placed = ((self._target(s), s.size_bytes) for s in self._description.storages)
         ranges = sorted((offset, size) for offset, size in placed if offset is not None)
-        listed = []
         for offset, size in chunks.cut(ranges, self._size_bytes):
-            digest = self._digests.get((offset, size))
-            listed.append(Chunk(0, offset, size, digest or self._read_digest(offset, size)))
-        return Manifest([MirrorFile(self._path.name, self._size_bytes)], listed, [*self._tensors()])
+            digest = self._digests.get((offset, size)) or self._read_digest(offset, size)
+            manifest.chunks.append(Chunk(index, offset, size, digest))
+        manifest.tensors += self._tensors(index)
 
     def _read_digest(self, offset: int, size_bytes: int) -> bytes:
         return blake3(os.pread(self._fd, size_bytes, offset)).digest()
 
-    def _tensors(self) -> Iterator[TensorEntry]:
+    def _tensors(self, file: int) -> Iterator[TensorEntry]:
         big_endian = self._description.big_endian
         for t in self._description.tensors:
             start = self._target(t.storage) if t.storage else None
             offset = None if start is None or not t.elements else start + t.offset_bytes
             device = t.device or ""
             yield TensorEntry(
-                t.name, t.part, t.dtype, t.shape, t.strides, device, 0, offset, big_endian
+                t.name,
+                t.part,
+                t.dtype,
+                t.shape,
+                t.strides,
+                device,
+                file,
+                offset,
+                big_endian,
+                t.whole_shape,
+                t.origin,
             )
 
     def _target(self, storage: Storage) -> int | None:
-        if storage.offset is None or not storage.size_bytes:
+        if storage.offset is None or not storage.size_bytes or storage.text_dtype:
             return None
-        copy, target = self._copies[bisect.bisect(self._starts, storage.offset) - 1]
+        copy, target = self._copy_of(storage)
+        if storage.packed_bytes is not None and not copy.deflated:  # it is copied as it is
+            return None
         return target + storage.offset - copy.offset
+
+    def _copy_of(self, storage: Storage) -> tuple[Copy, int]:
+        return self._copies[bisect.bisect(self._starts, storage.offset or 0) - 1]
 
     def _write(self, offset: int, data: bytes | memoryview) -> None:
         if self._error is None:

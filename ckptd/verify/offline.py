@@ -1,26 +1,28 @@
-"""Verdicts and mirrors without a daemon."""
+"""Verdicts without a daemon."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptd.formats.reader import SourceChanged
-from ckptd.layouts import names, order, survey
+from ckptd.layouts import names, order
 from ckptd.layouts.candidates import Candidates
-from ckptd.layouts.survey import Checkpoint
-from ckptd.types.durable import move_into_place
-from ckptd.types.errors import CkptdError, reason
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.survey import Surveyor
+from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, allowances_for
 from ckptd.types.report import SERVABLE, Report, Status
 from ckptd.verify.examine import Outcome, Request, examine, unreadable
+from ckptd.verify.history import Earlier
 
 if TYPE_CHECKING:
     from ckptd.verify.worker import Worker
@@ -30,100 +32,126 @@ _PAUSE_SECONDS = 0.1
 
 
 def check(path: str | os.PathLike[str], *, load: bool = False) -> Report:
-    """Judge one checkpoint. Neither a bad file nor a missing one raises; see `Report.status`.
+    """Judge one checkpoint, a file or a directory. Neither a bad nor a missing one raises.
 
     With `load`, the real loader also opens a temporary mirror, in another process.
     """
     with Checker(load=load) as checker:
-        return checker.file(os.fsdecode(path))
+        return checker.judge(os.fsdecode(path)).report
 
 
 class Checker(contextlib.ExitStack):
-    """Judges many files with one load worker."""
+    """Judges many checkpoints with one load worker."""
 
-    def __init__(self, *, load: bool = False, allowances: Sequence[Allowance] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        load: bool = False,
+        allowances: Sequence[Allowance] = (),
+        candidates: Candidates | None = None,
+    ) -> None:
         super().__init__()
+        self.surveyor = Surveyor(candidates or Candidates())
         self._allowances = allowances
+        self._last_valid: dict[str, str] = {}  # by series
         self._loader: Worker | None = None
         if load:
             from ckptd.verify import load_test  # its imports would slow down a plain check
 
             self._loader = self.enter_context(load_test.new_worker())
 
-    def file(self, path: str, earlier: Sequence[Path] = ()) -> Report:
-        """A run has no name here, so an allow rule may match any tail of the file's directory."""
-        parts = Path(os.path.abspath(path)).parent.parts
-        runs = ("/".join(parts[start:]) for start in range(len(parts)))
-        allowances = [rule for run in runs for rule in allowances_for(run, self._allowances)]
-        request = Request(path=Path(path), earlier=earlier, allowances=allowances)
+    def judge(self, path: str, earlier: Sequence[Earlier] = ()) -> Outcome:
         if self._loader is None:
-            return replace(_examine_when_still(request).report, path=path)
+            return self.examine(path, earlier=earlier)
         from ckptd.verify import load_test
 
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-            mirror_path = Path(scratch, "mirror")
-            outcome = _examine_when_still(replace(request, mirror_path=mirror_path))
-            report = replace(outcome.report, path=path)
+            outcome = self.examine(path, earlier=earlier, mirror_in=Path(scratch))
             if outcome.manifest:
-                return load_test.run(self._loader, report, mirror_path)
-        if outcome.mirror_error and report.status in SERVABLE:
+                (mirror,) = Path(scratch).iterdir()
+                return replace(outcome, report=load_test.run(self._loader, outcome, mirror))
+        if outcome.mirror_error and outcome.report.status in SERVABLE:
             why = f"no copy could be written to {tempfile.gettempdir()} ({outcome.mirror_error})"
-            return load_test.skipped(report, why)
-        return report
+            return replace(outcome, report=load_test.skipped(outcome.report, why))
+        return outcome
 
-    def directory(
-        self, path: str, candidates: Candidates, note: Callable[[str], None]
-    ) -> Iterator[Report]:
-        """Judge the checkpoints below a directory, each series from its oldest save on."""
-        series: dict[str, dict[str, Checkpoint]] = defaultdict(dict)
-        for where, listing in survey.walk(path, candidates):
+    def examine(
+        self,
+        path: str,
+        *,
+        earlier: Sequence[Earlier] = (),
+        mirror_in: Path | None = None,
+        swap: bool = False,
+        whole: bool = False,
+    ) -> Outcome:
+        """Look again if the files change meanwhile. The mirror's files go to `mirror_in/files`."""
+        # A run has no name here, so an allow rule may match any tail of the directory.
+        parts = Path(os.path.abspath(path)).parent.parts
+        runs = ("/".join(parts[start:]) for start in range(len(parts)))
+        allowances = [rule for run in runs for rule in allowances_for(run, self._allowances)]
+        into = mirror_in and mirror_in / "files"
+        for _ in range(_ATTEMPTS):
+            try:
+                checkpoint = self.surveyor.at(path, whole=whole)
+            except (OSError, ValueError) as error:
+                return unreadable(path, 0, f"Reading failed: {reason(error)}.")
+            if checkpoint is None:
+                return unreadable(
+                    path, 0, "This directory is not one checkpoint, of any layout that ckptd knows."
+                )
+            try:
+                return examine(
+                    Request(
+                        checkpoint=checkpoint,
+                        earlier=earlier,
+                        allowances=allowances,
+                        mirror_into=into,
+                        swap=swap,
+                    )
+                )
+            except SourceChanged:
+                if into:
+                    shutil.rmtree(into, ignore_errors=True)
+                time.sleep(_PAUSE_SECONDS)
+        return unreadable(path, 0, "It kept changing while it was read.")
+
+    def find(
+        self, directory: str, note: Callable[[str], None]
+    ) -> tuple[list[list[Checkpoint]], list[Report]]:
+        """Each series below a directory, oldest save first, and what cannot be listed."""
+        found, failures = [], []
+        for where, listing in self.surveyor.walk(directory):
             if isinstance(listing, OSError):
-                message = f"Listing failed: {reason(listing)}."
-                yield unreadable(Path(where), 0, "io_error", message).report
+                failures.append(unreadable(where, 0, f"Listing failed: {reason(listing)}.").report)
                 continue
             for glob, files in listing.data_sets.items():
                 note(names.data_set_note(glob, files))
-            for checkpoint in listing.checkpoints:
-                series[names.series_of(checkpoint.name)][checkpoint.name] = checkpoint
-        for _, saves in sorted(series.items()):
-            last_valid: list[Path] = []
-            ranks = order.rank_saves((name, save.stamp, None) for name, save in saves.items())
-            for rank in sorted(ranks.values()):
-                report = self.file(saves[rank.name].path, last_valid)
-                if report.status is Status.VALID:
-                    last_valid = [Path(saves[rank.name].path)]
-                yield report
+            found += listing.checkpoints
+        return _in_series(found), failures
+
+    def judge_in_turn(self, path: str, *, in_order: bool = False) -> Report:
+        """Judge a save against the last valid one of its series that came this way before it."""
+        name = os.path.abspath(path)
+        before = self._last_valid.get(series := names.series_of(name))
+        is_later = before is not None and (
+            in_order or names.progress(before) < names.progress(name)
+        )
+        report = self.judge(path, [Earlier(before)] if before and is_later else []).report
+        if report.status is Status.VALID:
+            self._last_valid[series] = name
+        return report
 
 
-def convert(source: str, target: str) -> Report:
-    """Write the CPU mirror of a valid or suspect file. It appears whole or not at all."""
-    destination = Path(target)
-    try:
-        if destination.is_dir():
-            raise CkptdError(f"{target} is a directory. Give the name of the file to write.")
-        if destination.exists() and os.path.exists(source) and destination.samefile(source):
-            raise CkptdError(f"{target} is the source itself. Give another name to write to.")
-        if destination.exists() and not destination.is_file():
-            raise CkptdError(f"{target} is not a regular file, so it cannot be replaced.")
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".ckptd-", dir=destination.parent) as scratch:
-            mirror_path = Path(scratch, "mirror")
-            outcome = _examine_when_still(Request(path=Path(source), mirror_path=mirror_path))
-            if outcome.manifest:
-                move_into_place(mirror_path, destination)
-            elif outcome.report.status in SERVABLE:
-                raise CkptdError(f"Cannot write {target}: {outcome.mirror_error}.")
-    except OSError as error:
-        raise CkptdError(f"Cannot write {target}: {reason(error)}.") from None
-    return replace(outcome.report, path=source)
-
-
-def _examine_when_still(request: Request) -> Outcome:
-    for _ in range(_ATTEMPTS):
-        try:
-            return examine(request)
-        except SourceChanged:
-            if request.mirror_path:
-                request.mirror_path.unlink(missing_ok=True)
-            time.sleep(_PAUSE_SECONDS)
-    return unreadable(request.path, 0, "io_error", "The file kept changing while it was read.")
+def _in_series(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
+    series: dict[str, dict[str, Checkpoint]] = defaultdict(dict)
+    for checkpoint in checkpoints:
+        series[names.series_of(checkpoint.name)][checkpoint.name] = checkpoint
+    return [
+        [
+            saves[rank.name]
+            for rank in sorted(
+                order.rank_saves((n, s.stamp, None) for n, s in saves.items()).values()
+            )
+        ]
+        for _, saves in sorted(series.items())
+    ]

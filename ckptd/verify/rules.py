@@ -1,22 +1,19 @@
 """From what the pass observed to findings, allowing for the odd numbers in healthy files."""
 
-import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from ckptd.formats import dtypes
 from ckptd.formats.description import Description, Storage, Tensor
+from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Severity
 from ckptd.types.text import listing, plural
+from ckptd.verify import roles
 from ckptd.verify.non_finite import Tally
 from ckptd.verify.single_pass import Observations
 
 _BLANK_FILE_BYTES = 64 << 10
-_MOMENT = re.compile(
-    r"(^|[/.])((max_)?exp_avg(_sq(_row|_col)?|_var)?|exp_inf|momentum_buffer|square_avg|acc_delta)$"
-)
-_MODEL_KEY = re.compile(r"[^/]*(model|state_dict|module|net|ema|generator|weights)[^/]*/", re.I)
-_WEIGHT = re.compile(r"(weight|bias|running_mean|running_var)[^/.]*$")
 
 # Given tensor names, returns those that were finite in an earlier save.
 Baseline = Callable[[set[str]], set[str]]
@@ -26,8 +23,9 @@ def checksum_findings(description: Description, seen: Observations) -> Iterator[
     for storage in description.storages:
         crc, place = seen.crcs.get(storage, 0), storage.offset
         if storage in seen.undecodable:
-            message = f"The compressed data of {_owners(storage)} does not inflate."
-            yield finding("checksum_mismatch", message, offset=place, tensor=storage.tensor_name)
+            message = f"The stored data of {_owners(storage)} cannot be decoded."
+            code = "malformed" if storage.text_dtype else "checksum_mismatch"
+            yield finding(code, message, offset=place, tensor=storage.tensor_name)
         elif storage.crc is None or storage.crc == crc:
             continue
         elif storage.crc == 0 and storage not in seen.not_blank:
@@ -54,35 +52,34 @@ def _owners(storage: Storage) -> str:
 
 
 def value_findings(
-    description: Description, seen: Observations, baseline: Baseline
+    save: Save, seen: dict[Member, Observations], baseline: Baseline
 ) -> Iterator[Finding]:
-    yield from _non_finite(description, seen, baseline)
-    yield from _zeroed(description, seen)
-    yield from _placeholders(description.tensors)
+    tallies = {tensor: tally for each in seen.values() for tensor, tally in each.non_finite.items()}
+    doubtful = {
+        t.name for t, tally in tallies.items() if _cause(t, tally) is None and t.elements > 1
+    }
+    newly_infinite = baseline(doubtful & roles.model_names(save.tensors)) if doubtful else set()
+    has_content = any(storage.tensors for each in seen.values() for storage in each.not_blank)
+    for member, description in save.described:
+        own = list(_non_finite(seen[member], newly_infinite))
+        # Among other files, one whose checksums vouch for its zeros is an optimizer's first state.
+        if not (has_content and description.checksummed):
+            own += zeroed(description, seen[member])
+        if not save.checkpoint.is_directory:
+            own += _placeholders(description.tensors)
+        yield from (replace(item, file=member.path) for item in own)
 
 
-def _non_finite(
-    description: Description, seen: Observations, baseline: Baseline
-) -> Iterator[Finding]:
-    if not seen.non_finite:
-        return
-    has_model_key = any(_MODEL_KEY.match(tensor.name) for tensor in description.tensors)
-
-    def is_model(name: str) -> bool:
-        return not has_model_key or bool(_MODEL_KEY.match(name) or _WEIGHT.search(name))
-
-    causes = {tensor: _cause(tensor, tally) for tensor, tally in seen.non_finite.items()}
-    doubtful = {t.name for t, cause in causes.items() if cause is None and t.elements > 1}
-    newly_infinite = baseline(set(filter(is_model, doubtful)))
+def _non_finite(seen: Observations, newly_infinite: set[str]) -> Iterator[Finding]:
     for tensor, tally in seen.non_finite.items():
-        cause = causes[tensor]
+        cause = _cause(tensor, tally)
         if cause is None and tensor.name in newly_infinite:
             cause = " It was finite in an earlier save."
         counts = ((tally.nans, "NaN"), (tally.infinities, "Inf"))
         held = " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
         message = f"{_capital(tensor.label)} has {held} in {plural(tensor.elements, 'element')}."
         storage, offset = tensor.storage, None
-        if storage and storage.offset is not None and storage.deflated_bytes is None:
+        if storage and storage.offset is not None and storage.packed_bytes is None:
             offset = storage.offset + tally.first_byte
         if cause is not None:
             yield finding("non_finite", message + cause, offset=offset, tensor=tensor.name)
@@ -101,14 +98,16 @@ def _non_finite(
 def _cause(tensor: Tensor, tally: Tally) -> str | None:
     """Why these values are suspect whatever earlier saves held; None if they are not."""
     several = tensor.elements > 1
+    if tensor.is_scratch:
+        return None
     if tally.nans and several:
         return ""
-    if tally.infinities and (_MOMENT.search(tensor.name) or (tensor.in_optimizer and several)):
+    if tally.infinities and (roles.is_moment(tensor) or (tensor.in_optimizer and several)):
         return " It is optimizer state."
     return None
 
 
-def _zeroed(description: Description, seen: Observations) -> Iterator[Finding]:
+def zeroed(description: Description, seen: Observations) -> Iterator[Finding]:
     held: dict[Storage, int] = {}
     for tensor in description.tensors:
         if tensor.storage in seen.not_blank:
@@ -129,12 +128,12 @@ def _zeroed(description: Description, seen: Observations) -> Iterator[Finding]:
 
 
 def _placeholders(tensors: list[Tensor]) -> Iterator[Finding]:
-    hollow = [t.name for t in tensors if t.storage is None or (t.shape == (0,) and not t.part)]
+    hollow = [tensor.name for tensor in tensors if tensor.is_placeholder]
     if not tensors:
-        yield finding("no_weights", "The file holds no tensors.")
+        yield finding("no_weights", "The file holds no tensors.", severity=Severity.NOTE)
     elif hollow:
         message = f"Some tensors have shape [0] or are on the meta device: {listing(hollow)}."
-        yield finding("no_weights", message, tensor=hollow[0])
+        yield finding("no_weights", message, tensor=hollow[0], severity=Severity.NOTE)
 
 
 def _capital(text: str) -> str:

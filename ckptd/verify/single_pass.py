@@ -19,7 +19,7 @@ import numpy as np
 from blake3 import blake3
 from zlib_ng import zlib_ng
 
-from ckptd.formats import zip_read
+from ckptd.formats import content, zip_read
 from ckptd.formats.description import Description, Storage, Tensor
 from ckptd.formats.reader import Reader
 from ckptd.types.manifest import CHUNK_BYTES
@@ -74,8 +74,8 @@ class _Pass:
         self.local = threading.local()
         present = (s for s in description.storages if s.offset is not None and s.size_bytes)
         in_order = sorted(present, key=lambda storage: storage.offset or 0)
-        self.plain = [storage for storage in in_order if storage.deflated_bytes is None]
-        self.deflated = [storage for storage in in_order if storage.deflated_bytes is not None]
+        self.plain = [storage for storage in in_order if storage.packed_bytes is None]
+        self.packed = [storage for storage in in_order if storage.packed_bytes is not None]
 
     def run(self) -> Observations:
         seen, whole = self.seen, blake3()
@@ -108,7 +108,7 @@ class _Pass:
                 yield partial(self.read_chunks, batch)
                 batch, batch_bytes = [], 0
         yield partial(self.read_chunks, batch)
-        yield from (partial(self.read_deflated, storage) for storage in self.deflated)
+        yield from (partial(self.read_packed, storage) for storage in self.packed)
         yield self.read_inline
 
     def chunks(self) -> Iterator[_Chunk]:
@@ -145,16 +145,15 @@ class _Pass:
                 self.mirror.take(offset, data, digest)
         return batch
 
-    def read_deflated(self, storage: Storage) -> _Batch:
+    def read_packed(self, storage: Storage) -> _Batch:
         batch = _Batch()
-        place = (storage.offset or 0, storage.deflated_bytes or 0, storage.size_bytes)
         try:
-            for index, block in enumerate(zip_read.inflate(self.reader, *place)):
+            for index, block in enumerate(content.blocks(self.reader, storage)):
                 piece = Piece(storage, index * CHUNK_BYTES, memoryview(block))
                 self.scan([piece], batch)
-                if self.mirror:
+                if self.mirror and not storage.text_dtype:
                     self.mirror.take_inflated(*piece)
-        except zip_read.BadDeflate:
+        except zip_read.Undecodable:
             batch.undecodable.append(storage)
         return batch
 

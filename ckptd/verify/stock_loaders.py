@@ -45,7 +45,11 @@ _VALUES: dict[str, Any] = {
         for name, value in vars(torch).items()
         if isinstance(value, torch.dtype | torch.qscheme)
     },
-    **{f"torch.{c.__name__}": c for c in torch._tensor_classes if c.__module__ == "torch"},
+    **{
+        f"torch.{c.__name__}": c
+        for c in (*torch._tensor_classes, *torch._storage_classes)
+        if c.__module__ == "torch"
+    },
 }
 _OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc", "unable to mmap")
 
@@ -66,7 +70,10 @@ class _StandIn:
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    def __setstate__(self, state: Any) -> None:
+        self.given = state
+
+    __setitem__ = append = extend = add = _ignore
 
 
 def _holds_stand_in(value: Any, depth: int = 0) -> bool:
@@ -114,10 +121,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _restricted_pickle(stand_ins: dict[str, type]) -> Any:
+def _restricted_pickle(stand_ins: dict[str, type], real: Any = None) -> Any:
+    """`real` is a module of plain data classes that the pickle may use too."""
+
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             path = modern_path(module, name)
+            cls = vars(real).get(name) if real and module == real.__name__ else None
+            if isinstance(cls, type) and cls.__module__ == module:
+                return cls
             if path in _VALUES:
                 return _VALUES[path]
             if path in _FUNCTIONS:
@@ -141,6 +153,32 @@ def _load_torch(path: str, stand_ins: dict[str, type], *, zipped: bool) -> None:
         )
 
 
+def _load_torchscript(path: str, stand_ins: dict[str, type]) -> None:
+    """`torch.load` would hand it to `torch.jit.load`, which runs the archive's own code."""
+    mapped = torch.UntypedStorage.from_file(path, False, os.path.getsize(path))
+    archive = torch._C.PyTorchFileReader(path)
+    torch.serialization._load(archive, None, _restricted_pickle(stand_ins), overall_storage=mapped)
+
+
+def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
+    """Takes the steps of DCP's reader, which itself would unpickle without restriction."""
+    from torch.distributed.checkpoint import metadata, utils
+
+    directory = os.path.dirname(os.readlink(path))
+    restricted = _restricted_pickle(stand_ins, metadata)
+    with open(path, "rb") as file:
+        items = restricted.load(file).storage_data.items()
+    for index, stand_in in items:
+        place = stand_in.given
+        with open(os.path.join(directory, place["relative_path"]), "rb") as file:
+            file.seek(place["offset"])
+            if file.read(2) == b"PK" and not place.get("transform_descriptors"):
+                view = utils._create_file_view(file, place["offset"], place["length"])
+                # The meta device leaves a slice's bytes unread; an object may need its own.
+                device = "cpu" if index.offset is None else "meta"
+                torch.load(view, device, _restricted_pickle(stand_ins), weights_only=False)
+
+
 def _load_safetensors(path: str, stand_ins: dict[str, type]) -> None:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
@@ -154,17 +192,20 @@ def _load_safetensors(path: str, stand_ins: dict[str, type]) -> None:
 _LOADERS: dict[str, Callable[[str, dict[str, type]], None]] = {
     "torch-zip": lambda path, stand_ins: _load_torch(path, stand_ins, zipped=True),
     "torch-legacy": lambda path, stand_ins: _load_torch(path, stand_ins, zipped=False),
+    "torch-tar": lambda path, stand_ins: _load_torch(path, stand_ins, zipped=False),
+    "torchscript": _load_torchscript,
     "safetensors": _load_safetensors,
+    "dcp": _load_dcp,
 }
 
 
-def load(format: str, path: str) -> tuple[str, str] | None:
+def load(loader: str, path: str) -> tuple[str, str] | None:
     """None if the mirror loads; else `load_failed` or `load_skipped`, with the reason."""
     stand_ins: dict[str, type] = {}
     fd = os.open(path, os.O_RDONLY)
     try:
         # torch picks a loader by the path's extension, and cannot map a path that is not UTF-8.
-        _LOADERS[format](f"/dev/fd/{fd}", stand_ins)
+        _LOADERS[loader](f"/dev/fd/{fd}", stand_ins)
     except Exception as error:
         text = str(error) if isinstance(error, _Refused) else _describe(error)
         ours = isinstance(error, MemoryError | RecursionError | OSError | NotImplementedError)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
 from watchdog import events
 from watchdog.observers import Observer
@@ -24,6 +25,7 @@ class Hint(Enum):
     LOST = auto()  # anything may have changed
 
 
+_IN_ATTRIB = 0x4
 _FILE_HINTS = {
     "created": Hint.CREATED,
     "modified": Hint.MODIFIED,
@@ -121,7 +123,15 @@ def identity(root: str) -> tuple[str, int] | None:
 def _new_observer() -> BaseObserver:
     if sys.platform != "linux":
         return Observer()
-    from watchdog.observers.inotify import InotifyObserver
+    from watchdog.observers.inotify import InotifyFullEmitter, InotifyObserver
 
-    # Otherwise a file that is renamed in from outside looks like one that has just been opened.
-    return InotifyObserver(generate_full_events=True)
+    class Emitter(InotifyFullEmitter):
+        """watchdog 6 reports a chmod as a write, and `shutil.copy` makes one after its close."""
+
+        def get_event_mask_from_filter(self) -> Any:
+            return (super().get_event_mask_from_filter() or 0) & ~_IN_ATTRIB
+
+    # Without full events, a file that is renamed in from outside looks like one just opened.
+    observer = InotifyObserver(generate_full_events=True)
+    observer._emitter_class = Emitter
+    return observer

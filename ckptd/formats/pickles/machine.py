@@ -13,7 +13,7 @@ import pickletools
 import struct
 from typing import Any
 
-from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent, Pickle, Text
+from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent, Pickle, Text, class_of
 
 _OPCODES = {ord(info.code): info for info in pickletools.opcodes}
 _U32 = struct.Struct("<I").unpack_from
@@ -183,8 +183,8 @@ class _Machine:
         return text
 
     def call(self, callee: Any, args: Any, at: int, *, allocates_only: bool = False) -> Call:
-        if type(callee) is Persistent and type(callee.id) is tuple and len(callee.id) == 4:
-            callee = callee.id[1]  # the legacy format's ("module", class, file, source)
+        if type(callee) is Persistent:
+            callee = class_of(callee) or callee
         if type(callee) not in (Global, Call, Persistent):
             raise _Fault("calls something that cannot be called")
         if type(args) is not tuple:
@@ -242,13 +242,18 @@ class _Machine:
                 stack.pop()
             case "POP" | "POP_MARK":
                 self.pop_mark()
-            case "EMPTY_LIST" | "EMPTY_SET":
+            case "EMPTY_LIST":
                 stack.append([])
+            case "EMPTY_SET":
+                stack.append(Call(Global("builtins", "set", at), ([],), at))
             case "EMPTY_DICT":
                 stack.append(Mapping())
-            case "LIST" | "FROZENSET":
+            case "LIST":
                 items = self.pop_mark()
                 self.stack.append(items)
+            case "FROZENSET":
+                items = self.pop_mark()
+                self.stack.append(Call(Global("builtins", "frozenset", at), (items,), at))
             case "DICT":
                 items = self.pop_mark()
                 self.stack.append(Mapping())
@@ -268,9 +273,9 @@ class _Machine:
             case "EXT1" | "EXT2" | "EXT4":
                 stack.append(self.name("<copyreg extension>", str(value), at))
             case "NEWOBJ" | "NEWOBJ_EX":
-                if info.name == "NEWOBJ_EX":
-                    stack.pop()
+                keywords = stack.pop() if info.name == "NEWOBJ_EX" else None
                 stack.append(self.call(stack.pop(-2), stack.pop(), at, allocates_only=True))
+                stack[-1].keywords = keywords
             case "INST" | "OBJ":
                 items = self.pop_mark()
                 callee = self.name(value[0], value[1], at) if value else items.pop(0)
@@ -296,7 +301,9 @@ class _Machine:
 
     def append(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        if type(target) is Call:
+        if type(target) is Call and target.path == "builtins.set" and target.args:
+            target = target.args[0]
+        elif type(target) is Call:
             target.items = target.items or []
             target = target.items
         if type(target) is not list:

@@ -1,7 +1,7 @@
 """Inert stand-ins for what a pickle would build.
 
-Numbers, bytes, lists and tuples stand for themselves, and a set is a list. Nothing is ever
-hashed or compared, so a hostile pickle cannot make that slow or recursive.
+Numbers, bytes, lists and tuples stand for themselves. Nothing is ever hashed or compared, so a
+hostile pickle cannot make that slow or recursive. Formats that are not pickles use the same nodes.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ def modern_path(module: str, name: str) -> str:
 @dataclass(slots=True, eq=False)
 class Mapping:
     flat: list[Any] = field(default_factory=list)  # key, value, key, value
+    named_once: bool = False  # part of a graph: it is named only where it is first met
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.flat[::2], self.flat[1::2], strict=True)
@@ -54,6 +55,7 @@ class Call:
     args: tuple[Any, ...]
     start: int
     allocates_only: bool = False  # NEWOBJ calls `__new__`, never `__init__`
+    keywords: Any = None
     state: Any = None
     items: list[Any] | None = None
     entries: Mapping | None = None
@@ -65,10 +67,11 @@ class Call:
 
 @dataclass(slots=True, eq=False)
 class Persistent:
-    """A reference to something outside the pickle: a storage or, in old files, a class."""
+    """A reference out of the pickle: to a storage or, in old files, to a tensor or a class."""
 
     id: Any
     start: int
+    target: Any = None  # what its format bound it to: a `View` or a `Tensor`
 
 
 @dataclass(eq=False)
@@ -86,6 +89,13 @@ class Pickle:
     recalled: list[Text] = field(default_factory=list)
     blobs: list[bytes] = field(default_factory=list)
     frames: list[tuple[int, int]] = field(default_factory=list)  # opcode offset, length
+
+
+def class_of(reference: Persistent) -> Global | None:
+    """Old files refer to a class as (class, file, source), some with "module" before that."""
+    value = reference.id
+    is_class = type(value) is tuple and len(value) in (3, 4) and type(value[-3]) is Global
+    return value[-3] if is_class else None
 
 
 def as_bytes(node: Any) -> bytes | None:

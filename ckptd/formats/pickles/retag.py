@@ -29,8 +29,8 @@ _PICKLED_GPU = re.compile(rb"(X.\0\0\0|[\x8cU].)(cuda|mps|xpu|xla)(:\d+)?[qr\x94
 _TRANSPARENT = frozenset({"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME"})
 
 
-def to_cpu(pickle: Pickle) -> bytes:
-    """The pickle's bytes with every device made the CPU."""
+def to_cpu(pickle: Pickle, *more: Any) -> bytes:
+    """The pickle's bytes with every device made the CPU, and these further devices or classes."""
     texts: dict[int, tuple[Text, str]] = {}
     edits: dict[int, Edit] = {}
 
@@ -47,6 +47,9 @@ def to_cpu(pickle: Pickle) -> bytes:
                 start = cls.start + 1
                 edits[start] = (start, start + len(cls.module), module.encode())
 
+    for node in more:
+        rewrite(node, "cpu")
+        rewrite_class(node)
     for reference in pickle.persistent:
         if is_storage_id(reference.id):
             rewrite_class(reference.id[1])
@@ -67,14 +70,14 @@ def to_cpu(pickle: Pickle) -> bytes:
         in_memo = memoised[1] if memoised else use
         wanted = texts[use.start][1] if use.start in texts else use
         if wanted != in_memo:
-            edits[use.start] = (use.start, use.end, _push(wanted))
+            edits[use.start] = (use.start, use.end, push_text(wanted))
     for use, new in texts.values():
         if use.literal is None:
-            edits[use.start] = (use.start, use.end, _push(new))
+            edits[use.start] = (use.start, use.end, push_text(new))
     return _apply(pickle, sorted(edits.values()))
 
 
-def _push(text: str) -> bytes:
+def push_text(text: str) -> bytes:
     encoded = text.encode("utf-8", "surrogatepass")
     return op.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
 

@@ -2,42 +2,84 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from ckptd.formats import limits
+from ckptd.formats import dtypes, limits
 from ckptd.formats.description import Refusal, Storage, Tensor, damage, truncated
-from ckptd.formats.pickles import machine, retag, safety, tree
-from ckptd.formats.pickles.nodes import Pickle
-from ckptd.formats.pickles.tensors import TensorReader
+from ckptd.formats.pickles import machine, opcodes, retag, safety, tree
+from ckptd.formats.pickles.nodes import Global, Pickle, class_of
+from ckptd.formats.pickles.tensors import TensorReader, View, device_name, is_count, is_storage_id
 from ckptd.formats.reader import Reader
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding
 from ckptd.types.text import listing, shorten
 
-STEP_KEYS = ("global_step", "step", "iteration", "iter_num", "iter", "steps", "num_updates")
-_ALWAYS_THERE = sys.stdlib_module_names | {"torch", "numpy"}
+_UNTYPED = ("UntypedStorage", "_UntypedStorage")
+_ALWAYS_THERE = sys.stdlib_module_names | {"torch", "__torch__", "numpy"}
 _FIRST_READ_BYTES = 256 << 10
 
 
 @dataclass
 class SavedObject:
+    root: Any
     tensors: list[Tensor]
-    storages: dict[str, Storage]  # in the order of first use; their offsets are not yet known
-    element_bytes: dict[str, int]
+    storages: dict[str, View]  # in the order of first use; their offsets are not yet known
     notes: list[Finding]
     step: int | None
 
 
 def interpret(pickle: Pickle, *, legacy: bool, base: int = 0) -> SavedObject:
     """`base` is the offset in the file at which `pickle.data` starts."""
-    reader = TensorReader(pickle, legacy=legacy, base=base)
-    tensors = tree.find_tensors(pickle, reader)
+    return summarise(pickle, _bind_storages(pickle, legacy, base), base)
+
+
+def summarise(pickle: Pickle, storages: dict[str, View], base: int) -> SavedObject:
+    """The same, for a pickle whose persistent ids are already bound."""
+    tensors = tree.find_tensors(pickle.root, base)
     notes = retag.embedded_gpu_notes(pickle)
     foreign = {g.path for g in pickle.globals if g.path.partition(".")[0] not in _ALWAYS_THERE}
     if foreign:
         message = f"The file pickles code that is not torch's: {listing(sorted(foreign))}."
         notes.append(finding("needs_classes", message))
-    step = tree.top_level_count(pickle.root, STEP_KEYS)
-    return SavedObject(tensors, reader.storages, reader.element_bytes, notes, step)
+    return SavedObject(pickle.root, tensors, storages, notes, tree.saved_step(pickle.root))
+
+
+def storage_dtype(cls: Any) -> str | None:
+    name = cls.name if type(cls) is Global else ""
+    return "uint8" if name in _UNTYPED else dtypes.CLASS_PREFIXES.get(name.removesuffix("Storage"))
+
+
+def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, View]:
+    storages: dict[str, View] = {}
+    malformed = TensorReader(base).malformed
+    for reference in pickle.persistent:
+        if legacy and class_of(reference):
+            continue
+        if not is_storage_id(reference.id) or len(reference.id) != (6 if legacy else 5):
+            raise malformed(reference, "refers to something that is not a storage")
+        _, cls, key, device, count = reference.id[:5]
+        dtype, keyed = storage_dtype(cls), isinstance(key, str) or is_count(key)
+        if not (dtype and keyed and isinstance(device, str) and is_count(count)):
+            raise malformed(reference, "has a storage with a bad type, key, device or size")
+        if legacy and cls.name in _UNTYPED:
+            raise damage(
+                "load_failed",
+                "The file holds a dtype, such as float8 or uint16, that torch writes to the "
+                "legacy format but cannot read back from it.",
+                offset=base + reference.start,
+                hint="Save again without _use_new_zipfile_serialization=False.",
+            )
+        first = storages.get(key := str(key))
+        storage = first.storage if first else Storage(key, count * dtypes.lookup(dtype).size_bytes)
+        view = View(storage, dtype, device_name(device), 0, storage.size_bytes)
+        storages.setdefault(key, view)
+        if legacy and (window := reference.id[5]) is not None:
+            if not (type(window) is tuple and len(window) == 3 and all(map(is_count, window[1:]))):
+                raise malformed(reference, "has a bad view of a storage")
+            view = view.window(*window[1:])
+        reference.target = view
+    return storages
 
 
 def parse_record(data: bytes, base: int) -> Pickle:
@@ -51,10 +93,12 @@ def parse_record(data: bytes, base: int) -> Pickle:
 class PickleStream:
     """Pickles that follow one another in a file, with nothing to say how long each is."""
 
-    def __init__(self, reader: Reader, base: int = 0) -> None:
+    def __init__(
+        self, reader: Reader, base: int = 0, first_read_bytes: int = _FIRST_READ_BYTES
+    ) -> None:
         self._reader = reader
         self._base = base
-        self.data = reader.read(base, _FIRST_READ_BYTES)
+        self.data = reader.read(base, first_read_bytes)
         self.end = 0  # of the last pickle, within `data`
 
     def next(self) -> Pickle:
@@ -69,7 +113,9 @@ class PickleStream:
                     _vetted(error.partial, self._base)
                     where = f"in its pickle, at {error.opcode} (byte {self._base + error.offset:,})"
                     size, due = self._reader.size_bytes, self._base + error.due
-                    raise truncated(size, due, where, exact=False) from None
+                    refusal = truncated(size, due, where, exact=False)
+                    refusal.opcodes = partial(opcodes.around, error, self._base)
+                    raise refusal from None
                 limits.enforce("The pickle's size in bytes", error.due, limits.PICKLE_BYTES)
                 wanted = max(4 * len(self.data), error.due + _FIRST_READ_BYTES)
                 self.data = self._reader.read(self._base, min(wanted, limits.PICKLE_BYTES))
@@ -90,4 +136,6 @@ def _malformed(error: machine.BadPickle, base: int) -> Refusal:
     _vetted(error.partial, base)  # a loader would make these calls before it met the damage
     offset = base + error.offset
     message = f"The pickle does not parse: {error.opcode} at byte {offset:,} {error}."
-    return damage("malformed", message, offset=offset)
+    refusal = damage("malformed", message, offset=offset)
+    refusal.opcodes = partial(opcodes.around, error, base)
+    return refusal

@@ -1,20 +1,21 @@
-"""Recognising torch's storages and tensors among a pickle's nodes."""
+"""Recognising torch's tensors among a pickle's nodes."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptd.formats import dtypes, limits
 from ckptd.formats.description import Refusal, Storage, Tensor, contiguous_strides, damage
-from ckptd.formats.pickles.nodes import Call, Global, Persistent, Pickle, as_bytes
+from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent, as_bytes
 from ckptd.types.text import printable, shorten
 
 _UTILS = "torch._utils."
 _FROM_NUMPY = (_UTILS + "_rebuild_xla_tensor", _UTILS + "_rebuild_device_tensor_from_numpy")
 _FROM_CPU = _UTILS + "_rebuild_device_tensor_from_cpu_tensor"
 _DENSE = {_UTILS + "_rebuild_tensor", _UTILS + "_rebuild_tensor_v2", _UTILS + "_rebuild_tensor_v3"}
-_PARAMETERS = {
+PARAMETERS = {
     _UTILS + "_rebuild_parameter",
     _UTILS + "_rebuild_parameter_v2",
     _UTILS + "_rebuild_parameter_with_state",
@@ -44,7 +45,7 @@ def _is(value: Any, text: str) -> bool:
     return isinstance(value, str) and value == text
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
@@ -58,84 +59,81 @@ def unwrap(call: Call) -> tuple[str, tuple[Any, ...]]:
 
 def attributes(call: Call) -> Any:
     """The Python attributes that were saved with a tensor, which may hold more tensors."""
-    if len(call.args) == 4 and (call.path in _FROM_TYPE or call.path in _PARAMETERS):
+    if len(call.args) == 4 and (call.path in _FROM_TYPE or call.path in PARAMETERS):
         return call.args[3]
     return None
 
 
-class _View(NamedTuple):
+class View(NamedTuple):
+    """What a persistent id sees of a storage."""
+
     storage: Storage
     dtype: str
     device: str
     offset_bytes: int
     size_bytes: int
 
+    def window(self, start: int, count: int) -> View:
+        width = dtypes.lookup(self.dtype).size_bytes
+        offset = min(start * width, self.size_bytes)
+        return self._replace(
+            offset_bytes=offset, size_bytes=min(count * width, self.size_bytes - offset)
+        )
+
+    def tensor(
+        self, name: str, start: int, shape: tuple[int, ...], strides: tuple[int, ...], at: int
+    ) -> Tensor:
+        """`start` counts elements, and `at` is where the file describes the tensor."""
+        limits.enforce("A tensor's number of dimensions", len(shape), limits.DIMENSIONS)
+        bits = dtypes.lookup(self.dtype).bits
+        offset = self.offset_bytes + start * bits // 8
+        tensor = Tensor(name, self.dtype, shape, strides, self.storage, offset, self.device)
+        span = tensor.span_elements
+        if span >> 64 or tensor.elements >> 63:
+            raise damage(
+                "malformed",
+                f"The shape of {tensor.label} is impossibly large.",
+                offset=at,
+                tensor=name,
+            )
+        needed = -(-(start + span) * bits // 8)
+        if span and needed > self.size_bytes:
+            raise damage(
+                "missing_data",
+                f"The storage of {tensor.label} has {self.size_bytes:,} bytes, "
+                f"but its shape needs {needed:,}.",
+                offset=at,
+                tensor=name,
+                hint="The tensor's memory was freed before the save, as FSDP does outside "
+                "its state_dict calls, or the file is damaged. Save again.",
+            )
+        return tensor
+
 
 class TensorReader:
-    """Collects a pickle's storages, and turns its nodes into tensors on request."""
+    """Turns nodes into tensors. `base` is the offset of their pickle in its file."""
 
-    def __init__(self, pickle: Pickle, *, legacy: bool, base: int) -> None:
-        self.storages: dict[str, Storage] = {}
-        self.element_bytes: dict[str, int] = {}
+    def __init__(self, base: int = 0) -> None:
         self._base = base
-        self._views: dict[Persistent, _View] = {}
-        for reference in pickle.persistent:
-            value = reference.id
-            if not (
-                legacy and type(value) is tuple and len(value) == 4 and _is(value[0], "module")
-            ):
-                self._views[reference] = self._view(reference, legacy)
 
-    def _malformed(self, node: Call | Persistent, problem: str) -> Refusal:
+    def malformed(self, node: Call | Persistent, problem: str) -> Refusal:
         opcode = "REDUCE" if type(node) is Call else "BINPERSID"
         offset = self._base + node.start
         message = f"The pickle's opcode {opcode} at byte {offset:,} {problem}."
         return damage("malformed", message, offset=offset)
 
-    def _view(self, reference: Persistent, legacy: bool) -> _View:
-        if not is_storage_id(reference.id) or len(reference.id) != (6 if legacy else 5):
-            raise self._malformed(reference, "refers to something that is not a storage")
-        _, cls, key, device, count = reference.id[:5]
-        class_name = cls.name if type(cls) is Global else ""
-        untyped = class_name in ("UntypedStorage", "_UntypedStorage")
-        if untyped and legacy:
-            raise damage(
-                "load_failed",
-                "The file holds a dtype, such as float8 or uint16, that torch writes to the "
-                "legacy format but cannot read back from it.",
-                offset=self._base + reference.start,
-                hint="Save again without _use_new_zipfile_serialization=False.",
-            )
-        dtype = (
-            "uint8" if untyped else dtypes.CLASS_PREFIXES.get(class_name.removesuffix("Storage"))
-        )
-        keyed = isinstance(key, str) or _is_count(key)
-        if not (dtype and keyed and isinstance(device, str) and _is_count(count)):
-            raise self._malformed(reference, "has a storage with a bad type, key, device or size")
-
-        key, width = str(key), dtypes.lookup(dtype).size_bytes
-        storage = self.storages.get(key)
-        if storage is None:
-            storage = self.storages[key] = Storage(key, count * width)
-            self.element_bytes[key] = width
-        offset_bytes, size_bytes = 0, storage.size_bytes
-        if legacy and (window := reference.id[5]) is not None:
-            if not (type(window) is tuple and len(window) == 3 and all(map(_is_count, window[1:]))):
-                raise self._malformed(reference, "has a bad view of a storage")
-            offset_bytes = min(window[1] * width, size_bytes)
-            size_bytes = min(window[2] * width, size_bytes - offset_bytes)
-        return _View(storage, dtype, _device_name(device), offset_bytes, size_bytes)
-
-    def read(self, node: Call | Persistent, name: str, depth: int = 0) -> list[Tensor]:
+    def read(self, node: Any, name: str, depth: int = 0) -> list[Tensor]:
         """The arrays of the tensor that a node builds, values first. Empty if it builds none."""
-        if isinstance(node, Persistent):
-            if (view := self._views.get(node)) is None:
-                return []
-            count = view.size_bytes // dtypes.lookup(view.dtype).size_bytes
-            return [self._dense(node, name, (node, 0, (count,), (1,)))]
+        if type(node) is not Call:
+            target = node.target if type(node) is Persistent else node
+            if type(target) is View:
+                count = target.size_bytes // dtypes.lookup(target.dtype).size_bytes
+                return [self._dense(node, name, (node, 0, (count,), (1,)))]
+            return [replace(target, name=name)] if type(target) is Tensor else []
 
         def inner(child: Any, part: str = "") -> list[Tensor]:
-            found = self.read(child, name, depth + 1) if type(child) is Call and depth < 8 else []
+            is_storage = type(child) is Persistent and type(child.target) is View
+            found = self.read(child, name, depth + 1) if depth < 8 and not is_storage else []
             for tensor in found:
                 tensor.part = tensor.part or part
             return found
@@ -144,9 +142,17 @@ class TensorReader:
         state = node.state if type(node.state) is tuple else ()
         if path in _DENSE:
             explicit = args[6] if path.endswith("v3") and len(args) > 6 else None
-            return [self._dense(node, name, args, explicit)]
-        if path in _PARAMETERS:
-            return inner(state[0] if state else args[0] if args else None)
+            tensor = self._dense(node, name, args, explicit)
+            tensor.requires_grad = len(args) > 4 and args[4] is True
+            if len(args) > 6 and type(args[-1]) is Mapping:
+                tensor.lazy = tuple(
+                    k
+                    for k in ("conj", "neg")
+                    if any(_is(key, k) and on is True for key, on in args[-1].pairs())
+                )
+            return [tensor]
+        if path in PARAMETERS:
+            return inner(state[0] if state else None) or inner(args[0] if args else None)
         if path == _UTILS + "_rebuild_qtensor":
             scheme = args[4] if len(args) > 4 and type(args[4]) is tuple else ()
             helpers = zip(scheme[1:], ("scales", "zero_points"), strict=False)
@@ -168,9 +174,9 @@ class TensorReader:
             shape, strides = self._geometry(node, args[1], args[2])
             return [Tensor(name, _dtype_name(args[0]), shape, strides, None, device="meta")]
         if (path == _FROM_CPU or path in _FROM_NUMPY) and len(args) >= 3:
-            found = inner(args[0]) if path == _FROM_CPU else _from_numpy(args[0], name)
+            found = inner(args[0]) if path == _FROM_CPU else from_numpy(args[0], name)
             for tensor in found:
-                tensor.device = _device_name(args[2]) if isinstance(args[2], str) else tensor.device
+                tensor.device = device_name(args[2]) if isinstance(args[2], str) else tensor.device
             return found
         if len(state) == 4 and type(state[0]) is Persistent and _TYPED_CLASS.match(path):
             return [self._dense(node, name, state)]  # as torch wrote tensors until 2017
@@ -179,42 +185,29 @@ class TensorReader:
     def _geometry(
         self, node: Call | Persistent, shape: Any, strides: Any
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        shape, strides = _counts(shape), _counts(strides)
+        shape, strides = as_counts(shape), as_counts(strides)
         if shape is None or strides is None or len(shape) != len(strides):
-            raise self._malformed(node, "builds a tensor with a bad shape or bad strides")
+            raise self.malformed(node, "builds a tensor with a bad shape or bad strides")
         limits.enforce("A tensor's number of dimensions", len(shape), limits.DIMENSIONS)
         return shape, strides
 
     def _dense(
         self, node: Call | Persistent, name: str, args: tuple[Any, ...], dtype: Any = None
     ) -> Tensor:
-        view = self._views.get(args[0]) if len(args) >= 4 and type(args[0]) is Persistent else None
-        if view is None or not _is_count(args[1]):
-            raise self._malformed(node, "builds a tensor with no storage or a bad offset")
-        shape, strides = self._geometry(node, args[2], args[3])
-        dtype_name = view.dtype if dtype is None else _dtype_name(dtype)
-        bits = dtypes.lookup(dtype_name).bits
-        start = view.offset_bytes + args[1] * bits // 8
-        tensor = Tensor(name, dtype_name, shape, strides, view.storage, start, view.device)
-        span = tensor.span_elements
-        needed = -(-(args[1] + span) * bits // 8)
-        if span and needed > view.size_bytes:
-            raise damage(
-                "missing_data",
-                f"The storage of {tensor.label} has {view.size_bytes:,} bytes, "
-                f"but its shape needs {needed:,}.",
-                offset=self._base + node.start,
-                tensor=name,
-                hint="The tensor's memory was freed before the save, as FSDP does outside "
-                "its state_dict calls, or the file is damaged. Save again.",
-            )
-        return tensor
+        view = args[0].target if len(args) >= 4 and type(args[0]) is Persistent else None
+        if type(view) is not View or not is_count(args[1]):
+            raise self.malformed(node, "builds a tensor with no storage or a bad offset")
+        if dtype is not None:
+            view = view._replace(dtype=_dtype_name(dtype))
+        return view.tensor(
+            name, args[1], *self._geometry(node, args[2], args[3]), self._base + node.start
+        )
 
 
-def _counts(value: Any) -> tuple[int, ...] | None:
+def as_counts(value: Any) -> tuple[int, ...] | None:
     if type(value) is Call and value.path == "torch.Size" and value.args:
         value = value.args[0]
-    if type(value) in (tuple, list) and all(map(_is_count, value)):
+    if type(value) in (tuple, list) and all(map(is_count, value)):
         return tuple(value)
     return None
 
@@ -223,25 +216,42 @@ def _dtype_name(node: Any) -> str:
     return shorten(printable(str(node.name))) if type(node) is Global else "unknown"
 
 
-def _device_name(text: str) -> str:
+def device_name(text: str) -> str:
     return shorten(printable(str(text)), 64)
 
 
-def _from_numpy(array: Any, name: str) -> list[Tensor]:
-    """XLA tensors were saved as numpy arrays, whose bytes lie inside the pickle."""
-    if type(array) is not Call:
+def numpy_dtype(dtype: Any) -> str | None:
+    """torch's name for a pickled numpy dtype, if that is a plain little-endian number."""
+    if type(dtype) is not Call or not dtype.args or not isinstance(dtype.args[0], str):
+        return None
+    match = re.fullmatch(r"([fiucb])(\d\d?)", dtype.args[0])
+    if match is None or (
+        type(dtype.state) is tuple and any(_is(item, ">") for item in dtype.state)
+    ):
+        return None
+    name = "bool" if match[1] == "b" else f"{_NUMPY_KINDS[match[1]]}{8 * int(match[2])}"
+    return name if name in dtypes.DTYPES else None
+
+
+def from_numpy(array: Any, name: str) -> list[Tensor]:
+    """A numpy array, whose bytes lie inside the pickle. XLA tensors were saved as these."""
+    if type(array) is not Call or not array.path.startswith("numpy."):
         return []
     if type(array.state) is tuple and len(array.state) == 5:
-        _, shape, dtype, _, raw = array.state
-    elif array.path.endswith("._frombuffer") and len(array.args) >= 4:
-        raw, dtype, shape = array.args[:3]
+        _, shape, dtype, column_major, raw = array.state
+    elif array.path.endswith("._frombuffer") and len(array.args) == 4:
+        raw, dtype, shape, column_major = *array.args[:3], _is(array.args[3], "F")
+    elif array.path.endswith(".scalar") and len(array.args) == 2:
+        dtype, raw, shape, column_major = *array.args, (), False
     else:
         return []
-    code = dtype.args[0] if type(dtype) is Call and dtype.args else None
-    data, counts = as_bytes(raw), _counts(shape)
-    match = re.fullmatch(r"([fiucb])(\d\d?)", code) if isinstance(code, str) else None
-    if data is None or counts is None or match is None or len(counts) > limits.DIMENSIONS:
+    data, counts, kind = as_bytes(raw), as_counts(shape), numpy_dtype(dtype)
+    if data is None or counts is None or kind is None or len(counts) > limits.DIMENSIONS:
         return []
-    kind = "bool" if match[1] == "b" else f"{_NUMPY_KINDS[match[1]]}{8 * int(match[2])}"
-    storage = Storage(name, len(data), inline=data)
-    return [Tensor(name, kind, counts, contiguous_strides(counts), storage)]
+    strides = (
+        contiguous_strides(counts[::-1])[::-1]
+        if column_major is True
+        else contiguous_strides(counts)
+    )
+    tensor = Tensor(name, kind, counts, strides, Storage(name, len(data), inline=data))
+    return [tensor] if tensor.elements * dtypes.lookup(kind).size_bytes == len(data) else []

@@ -1,39 +1,87 @@
 """Walking a saved object to find its tensors and give each its name."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ckptd.formats import limits
-from ckptd.formats.description import Tensor
-from ckptd.formats.pickles.nodes import Call, Mapping, Persistent, Pickle
-from ckptd.formats.pickles.tensors import TensorReader, attributes
+from ckptd.formats.description import Sliced, Tensor
+from ckptd.formats.pickles.nodes import Call, Mapping, Persistent
+from ckptd.formats.pickles.tensors import TensorReader, attributes, is_count
 
-_BRANCHES = (Call, Persistent, Mapping, list, tuple)
-_DICT_CLASSES = ("collections.OrderedDict", "collections.defaultdict")
+STEP_KEYS = (
+    "global_step",
+    "global_steps",
+    "step",
+    "iteration",
+    "iter_num",
+    "iter",
+    "steps",
+    "num_updates",
+)
+DICT_CLASSES = ("collections.OrderedDict", "collections.defaultdict")
+JIT_WRAPPERS = "torch.jit._pickle."  # these functions only return their first argument
+
+_BRANCHES = (Call, Persistent, Mapping, list, tuple, Tensor, Sliced)
 # Left out of names, so that a whole module's tensors are named like those of its state dict.
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_STEP_HOLDERS = (
+    "train_state",
+    "trainer_state",
+    "training_state",
+    "trainer",
+    "meta",
+    "metadata",
+    "extra_state",
+)
 # A container that stands in two places is named in both, until this many extra visits are spent.
 _REVISITS = 1_000_000
 
 Child = tuple[str | None, Any]  # the step that it adds to the name, and the node
 
 
+class Visit(NamedTuple):
+    name: str
+    node: Any
+    arrays: list[Tensor]  # of the tensor that the node builds, if it does
+    in_optimizer: bool
+
+
 def escape_key(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")
 
 
-def find_tensors(pickle: Pickle, reader: TensorReader) -> list[Tensor]:
+def unescape_key(step: str) -> str:
+    return step.replace("~1", "/").replace("~0", "~")
+
+
+def find_tensors(root: Any, base: int = 0) -> list[Tensor]:
+    """Also tells each storage which tensors look into it."""
     found: list[Tensor] = []
+    for _, _, arrays, in_optimizer in walk(root, base):
+        for tensor in arrays:
+            tensor.in_optimizer = in_optimizer
+            if tensor.storage:
+                tensor.storage.tensors.append(tensor)
+        found += arrays
+        limits.enforce("The number of tensors", len(found), limits.TENSORS)
+    return found
+
+
+def walk(
+    root: Any, base: int = 0, is_value: Callable[[Any], bool] | None = None
+) -> Iterator[Visit]:
+    """Yield the tensors. With `is_value`, yield every node, and enter no plain value."""
+    reader = TensorReader(base)
     seen: set[int] = set()
     ancestors: set[int] = set()
     revisits = _REVISITS
     # Each level: its children, its name, whether it is in an optimizer or is one, and its id.
     levels: list[tuple[Iterator[Child], str | None, bool, bool, int]] = [
-        (iter([(None, pickle.root)]), None, False, False, 0)
+        (iter([(None, root)]), None, False, False, 0)
     ]
     while levels:
-        children, prefix, in_optimizer, is_optimizer, owner = levels[-1]
-        if (child := next(children, None)) is None:
+        rest, prefix, in_optimizer, is_optimizer, owner = levels[-1]
+        if (child := next(rest, None)) is None:
             ancestors.discard(owner)
             levels.pop()
             continue
@@ -42,37 +90,82 @@ def find_tensors(pickle: Pickle, reader: TensorReader) -> list[Tensor]:
         limits.enforce("The length of a tensor's name", len(name or ""), limits.NAME_CHARS)
         inside = in_optimizer or (is_optimizer and key == "state")
 
-        if type(node) in (Call, Persistent) and (arrays := reader.read(node, name or "")):
-            for tensor in arrays:
-                tensor.in_optimizer = inside
-                if tensor.storage:
-                    tensor.storage.tensors.append(tensor)
-            found += arrays
-            limits.enforce("The number of tensors", len(found), limits.TENSORS)
+        arrays = reader.read(node, name or "")
+        if arrays or is_value or type(node) is Sliced:
+            yield Visit(name or "", node, arrays, inside)
+        if arrays:
             node = attributes(node) if type(node) is Call else None
-        if type(node) not in _BRANCHES or id(node) in ancestors:
+        if type(node) not in _BRANCHES or id(node) in ancestors or (is_value and is_value(node)):
             continue
         repeated = id(node) in seen
-        if repeated and (revisits <= 0 or (type(node) is Call and node.path not in _DICT_CLASSES)):
+        if repeated and (revisits <= 0 or not _is_container(node)):
             continue
-        below = [child for child in _children(node) if type(child[1]) in _BRANCHES]
         if repeated:
-            revisits -= 1 + _width(node)
+            revisits -= 1 + _width(node) + len(name or "") // 64
         seen.add(id(node))
-        if below:
+        if below := [c for c in children(node) if is_value or type(c[1]) in _BRANCHES]:
             optimizer = {"state", "param_groups"} <= {key for key, _ in below}
             ancestors.add(id(node))
             levels.append((iter(below), name, inside, optimizer, id(node)))
             limits.enforce("The depth of nesting", len(levels), limits.NESTING)
+
+
+def _is_container(node: Any) -> bool:
+    if type(node) is Call:
+        return node.path in DICT_CLASSES
+    return not (type(node) is Mapping and node.named_once)
+
+
+def entries(node: Any) -> list[Child]:
+    """The children, seen through those that add no step. Only a leaf is left without one."""
+    found: list[Child] = []
+    pending: list[Child] = [(None, node)]
+    seen: set[int] = set()
+    while pending:
+        key, child = pending.pop()
+        is_leaf = type(child) not in (Call, Mapping, list, tuple) or TensorReader().read(child, "")
+        if key is not None or (is_leaf and child is not node):
+            found.append((key, child))
+        elif id(child) not in seen:
+            seen.add(id(child))
+            pending += reversed(list(children(child)))
     return found
 
 
-def top_level_count(root: Any, keys: Iterable[str]) -> int | None:
-    """The first of these keys that holds a whole number at the top of the saved object."""
+def lookup(node: Any, *steps: str) -> Any:
+    """The node at a path, or None."""
+    for step in steps:
+        node = next((child for key, child in entries(node) if key == step), None)
+    return node
+
+
+def nest(branches: Iterable[tuple[Sequence[str | int], Any]]) -> Mapping:
+    """Nested dicts with these nodes at these paths."""
+    root = Mapping()
+    tables: dict[tuple[int, str | int], Mapping] = {}
+    for (*steps, last), node in branches:
+        table = root
+        for step in steps:
+            if (id(table), step) not in tables:
+                tables[id(table), step] = Mapping()
+                table.flat += [step, tables[id(table), step]]
+            table = tables[id(table), step]
+        table.flat += [last, node]
+    return root
+
+
+def saved_step(root: Any) -> int | None:
+    """A step counter at the top of the saved object, or in the trainer's state just below it."""
     if type(root) not in (Mapping, Call):
         return None
-    counts = {key: v for key, v in _children(root) if type(v) is int and 0 <= v < 1 << 63}
-    return next((counts[key] for key in keys if key in counts), None)
+    wanted = {*STEP_KEYS, *_STEP_HOLDERS}
+    top: dict[str | None, Any] = {key: value for key, value in children(root) if key in wanted}
+    tables = [top, *(dict(entries(top[key])) for key in _STEP_HOLDERS if key in top)]
+    for table in tables:
+        for key in STEP_KEYS:
+            if is_count(table.get(key)):
+                return int(table[key])
+    return None
 
 
 def _width(node: Any) -> int:
@@ -86,32 +179,36 @@ def _width(node: Any) -> int:
     )
 
 
-def _children(node: Any) -> Iterator[Child]:
+def children(node: Any) -> Iterator[Child]:
     if type(node) is Mapping:
         yield from _keyed(node.pairs())
     elif type(node) is Call:
         yield from _members(node)
     elif type(node) in (list, tuple):
-        yield from ((str(i), item) for i, item in enumerate(node) if type(item) in _BRANCHES)
+        yield from ((str(index), item) for index, item in enumerate(node))
 
 
 def _members(call: Call) -> Iterator[Child]:
     args = call.args[2:] if call.path == "copyreg._reconstructor" else call.args
-    if call.path in _DICT_CLASSES and len(args) == 1 and type(args[0]) is list:  # from Python 2
+    if call.path in DICT_CLASSES and len(args) == 1 and type(args[0]) is list:  # from Python 2
         yield from _keyed(p for p in args[0] if type(p) in (list, tuple) and len(p) == 2)
     elif (state := attributes(call)) is not None:  # a tensor subclass that only wraps others
         yield None, state
-    elif len(args) == 1 and not call.allocates_only:
+    elif call.path == "collections.defaultdict":
+        pass  # its argument is its factory
+    elif (len(args) == 1 and not call.allocates_only) or (
+        args and call.path.startswith(JIT_WRAPPERS)
+    ):
         yield None, args[0]
     else:
-        yield from _children(args)
-    yield from _children(call.entries)
-    yield from _children(call.items)
+        yield from children(args)
+    yield from children(call.entries)
+    yield from children(call.items)
     slotted = type(call.state) is tuple and len(call.state) == 2 and type(call.state[1]) is Mapping
     for state in call.state if slotted else (call.state,):
         if type(state) is Mapping:
-            yield from ((None if k in _MODULE_TABLES else k, v) for k, v in _children(state))
-        else:
+            yield from ((None if k in _MODULE_TABLES else k, v) for k, v in children(state))
+        elif state is not None:
             yield None, state
 
 

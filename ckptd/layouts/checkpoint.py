@@ -1,0 +1,50 @@
+"""A checkpoint as found on disk, before any of it is read."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from ckptd.types.stamp import Stamp
+
+
+class File(NamedTuple):
+    path: str  # within its checkpoint
+    location: str  # where to open it
+    stamp: Stamp
+
+
+class Checkpoint(NamedTuple):
+    name: str
+    path: str
+    stamp: Stamp
+    files: tuple[File, ...] | None = None  # a directory's members; None for a single file
+    is_filling: bool = False  # a writer's temporary file is the newest thing in it
+
+    @property
+    def is_directory(self) -> bool:
+        return self.files is not None
+
+    @property
+    def members(self) -> tuple[File, ...]:
+        if self.files is None:
+            return (File(os.path.basename(self.path), self.path, self.stamp),)
+        return self.files
+
+    @classmethod
+    def of_directory(
+        cls, name: str, path: str, files: list[File], temporary: list[Stamp]
+    ) -> Checkpoint:
+        """Its stamp has a digest of its members for an inode, and moves with a temp file."""
+        files = sorted(files)
+        digest = blake3(repr([(os.fsencode(f.path), *f.stamp[:3]) for f in files]).encode())
+        mtime_ns = max((file.stamp.mtime_ns for file in files), default=0)
+        stamp = Stamp(
+            int.from_bytes(digest.digest(7), "little"),
+            sum(file.stamp.size_bytes for file in files),
+            mtime_ns,
+            max((s.ctime_ns for s in (*(file.stamp for file in files), *temporary)), default=0),
+        )
+        return cls(name, path, stamp, tuple(files), any(s.mtime_ns >= mtime_ns for s in temporary))

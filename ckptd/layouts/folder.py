@@ -1,0 +1,60 @@
+"""A directory as a layout sees it: the names in it, and little else."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from ckptd.formats.reader import FileReader, SourceChanged
+from ckptd.layouts import names
+
+_SIBLINGS = 8  # how many are looked into
+_SMALL_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: str
+    files: frozenset[str]
+    subdirectories: frozenset[str]
+    prefix: str = ""  # its path within its checkpoint, with a slash at the end unless empty
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self.path))
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is named as one save among several, as `checkpoint-500` is."""
+        return not self.prefix and names.is_step_directory(self.name)
+
+    def matching(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+        return [match for match in map(pattern.fullmatch, sorted(self.files)) if match]
+
+    def has(self, pattern: re.Pattern[str]) -> bool:
+        return any(map(pattern.fullmatch, self.files))
+
+    def a_sibling_has(self, file: str) -> bool:
+        """A save that has only begun shows its layout by the other saves of its series."""
+        parent, series = os.path.dirname(os.path.abspath(self.path)), names.series_of(self.name)
+        if self.prefix or series == self.name:
+            return False
+        try:
+            alike = (
+                n for n in os.listdir(parent) if n != self.name and names.series_of(n) == series
+            )
+            return any(
+                os.path.exists(os.path.join(parent, n, file)) for n in islice(alike, _SIBLINGS)
+            )
+        except OSError:
+            return False
+
+    def head(self, file: str) -> bytes:
+        """The start of a small file, or nothing if it cannot be read."""
+        try:
+            with FileReader(os.path.join(self.path, file)) as reader:
+                return reader.read(0, _SMALL_FILE_BYTES)
+        except (OSError, SourceChanged):
+            return b""

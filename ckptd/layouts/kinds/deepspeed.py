@@ -1,0 +1,80 @@
+"""DeepSpeed: model states for each model-parallel rank, and ZeRO's optimizer shards."""
+
+import re
+from functools import partial
+from typing import Any
+
+from ckptd.formats import limits
+from ckptd.formats.description import Description
+from ckptd.formats.pickles import tree
+from ckptd.formats.pickles.tensors import is_count
+from ckptd.layouts.folder import Folder
+from ckptd.layouts.kinds import ranks
+from ckptd.layouts.save import Save
+
+_STATES = re.compile(
+    r"(?P<bf16>bf16_)?(zero_pp_rank_(?P<dp>\d{1,6})_)?mp_rank_(?P<mp>\d{1,6})_(?P<kind>model|optim)_states\.pt"
+)
+OWN = re.compile(r".*_(model|optim)_states\.pt|layer_\d+-.*\.pt|checkpoint")
+
+
+def claims(folder: Folder) -> bool:
+    """Lightning puts the files in `NAME.ckpt/checkpoint/`."""
+    return folder.has(_STATES) or (
+        folder.name.endswith(".ckpt") and "checkpoint" in folder.subdirectories
+    )
+
+
+def check(save: Save, folder: Folder) -> None:
+    found = folder.matching(_STATES)
+    if not found:
+        return
+    described = {m[0]: d for m in found if (d := save.weights(folder.prefix + m[0]))}
+    models = [d for name, d in described.items() if name.endswith("model_states.pt")]
+    optimizers = {name: d for name, d in described.items() if name.endswith("optim_states.pt")}
+    model = models[0].root if models else None
+    partitions = [
+        _count(d.root, "optimizer_state_dict", "partition_count") for d in optimizers.values()
+    ]
+    dp = max(partitions, default=0) or _count(model, "dp_world_size")
+    mp = max(_count(model, "mp_world_size"), *(int(match["mp"]) + 1 for match in found))
+    limits.enforce("The number of ranks", mp * max(dp, 1), limits.FILES)
+    stage = _count(model, "ds_config", "zero_optimization", "stage")
+    has_shards = any(m["kind"] == "optim" for m in found) or (
+        stage and tree.lookup(model, "param_shapes") is not None
+    )
+    models_are_sharded = any(m["kind"] == "model" and m["dp"] for m in found)
+    bf16 = "bf16_" if any(match["bf16"] for match in found) else ""
+
+    for index in range(mp):
+        if not models_are_sharded:
+            save.require(f"{folder.prefix}mp_rank_{index:02}_model_states.pt", "it holds the model")
+        for kind in ["model"] * models_are_sharded + ["optim"] * bool(has_shards):
+            here = (m for m in found if m["kind"] == kind and m["dp"] and int(m["mp"]) == index)
+            paths = {int(m["dp"]): folder.prefix + m[0] for m in here}
+            ranks.require_all(
+                save,
+                paths,
+                max(dp, 1),
+                partial(_file_name, folder.prefix + bf16 * (kind == "optim"), index, kind),
+            )
+    ranks.agree_on_step(
+        save, {folder.prefix + n: d.step for n, d in described.items() if n not in optimizers}
+    )
+    steps = {folder.prefix + name: _optimizer_step(save, d) for name, d in optimizers.items()}
+    ranks.agree_on_step(save, steps, is_the_saves=False)  # it leaves out the steps that overflowed
+
+
+def _file_name(prefix: str, mp: int, kind: str, dp: int) -> str:
+    return f"{prefix}zero_pp_rank_{dp}_mp_rank_{mp:02}_{kind}_states.pt"
+
+
+def _count(root: Any, *steps: str) -> int:
+    """A number, or the largest of a list with one for each parameter group; else 0."""
+    value = tree.lookup(root, *steps)
+    return max(filter(is_count, value if type(value) is list else [value]), default=0)
+
+
+def _optimizer_step(save: Save, description: Description) -> float | None:
+    counters = (t for t in description.tensors if t.name.endswith("/state/0/step"))
+    return next((save.arrays.scalar(tensor) for tensor in counters), None)

@@ -1,0 +1,294 @@
+"""What `save_pretrained` writes in transformers, diffusers and PEFT.
+
+A directory can hold its weights several ways at once. Only those that the stock loader would pick
+are judged and mirrored.
+"""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from itertools import islice
+from typing import NamedTuple
+
+from ckptd.formats import limits
+from ckptd.formats.description import Description, OtherFormat, Tensor
+from ckptd.formats.pickles import tree
+from ckptd.formats.pickles.nodes import Mapping
+from ckptd.layouts import names, order
+from ckptd.layouts.folder import Folder
+from ckptd.layouts.kinds import dcp_safetensors
+from ckptd.layouts.save import Part, Save
+from ckptd.types.text import listing, shorten
+
+_STEM = r"(?P<stem>model|pytorch_model|diffusion_pytorch_model|adapter_model)"
+_VARIANT = r"(\.(?!safetensors|bin\b|index)(?P<variant>[a-z]\w*))?"
+WEIGHTS = re.compile(
+    rf"{_STEM}{_VARIANT}(?P<shard>-\d+-of-\d+)?(\.(?P<late>[a-z]\w*))?\.(?P<kind>safetensors|bin)"
+)
+INDEX = re.compile(
+    rf"(?P<stem>[\w-]+){_VARIANT}\.(?P<kind>safetensors|bin)\.index(\.(?P<late>\w+))?\.json"
+)
+_COMPANIONS = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state(_\d+)?)\.(pt|pth)|\d+_[A-Z]\w+|additional_chat_templates"
+)
+_NO_WEIGHTS = re.compile(r"\..*|.*\.(json|txt|model|md|jinja|py)")
+_TEMPORARY = re.compile(r"\.tmp\w{6}")
+_SAVED_BY_A_LIBRARY = re.compile(rb'"(transformers_version|_diffusers_version)"')
+_SAMPLES, _SAMPLE_ELEMENTS = 64, 1024
+
+
+class _Way(NamedTuple):
+    """One way of storing the weights."""
+
+    is_bin: bool
+    is_sharded: bool
+
+
+def is_adapter(folder: Folder) -> bool:
+    return "adapter_config.json" in folder.files or any(
+        m["stem"] == "adapter_model" for m in folder.matching(WEIGHTS)
+    )
+
+
+def is_model(folder: Folder) -> bool:
+    weights = [match for match in folder.matching(WEIGHTS) if match["stem"] != "adapter_model"]
+    if folder.has(INDEX) or any(match["shard"] for match in weights):
+        return not dcp_safetensors.claims(folder)
+    if weights:
+        in_a_checkpoint = folder.prefix or re.fullmatch(r"checkpoint[-_]\d+", folder.name)
+        return bool(
+            "config.json" in folder.files
+            or in_a_checkpoint
+            or (folder.has(_COMPANIONS) and "scheduler.pt" in folder.files)
+        )
+    return not folder.prefix and _has_only_begun(folder)
+
+
+def _has_only_begun(folder: Folder) -> bool:
+    """The config is written first. But one is often kept alone, so there must be more signs."""
+    if (
+        "config.json" not in folder.files
+        or folder.subdirectories
+        or not all(map(_NO_WEIGHTS.fullmatch, folder.files))
+    ):
+        return False
+    signs = folder.is_step or folder.has(_TEMPORARY) or "generation_config.json" in folder.files
+    return signs and _SAVED_BY_A_LIBRARY.search(folder.head("config.json")) is not None
+
+
+def owns(folder: Folder, name: str) -> bool:
+    if name in folder.files:
+        is_shard = name.endswith((".safetensors", ".bin")) and folder.has(INDEX)
+        return bool(is_shard or WEIGHTS.fullmatch(name) or _COMPANIONS.fullmatch(name))
+    if "adapter_config.json" in folder.files and not re.search(
+        r"best|final|last", name
+    ):  # a named adapter?
+        config, arguments = (
+            os.path.exists(os.path.join(folder.path, name, f))
+            for f in ("adapter_config.json", "training_args.bin")
+        )
+        return config and not arguments and not names.is_step_directory(name)
+    return _COMPANIONS.fullmatch(name) is not None
+
+
+def check_adapter(save: Save, folder: Folder) -> None:
+    save.require(folder.prefix + "adapter_config.json", "PEFT writes it last")
+    if not _check_weights(save, folder, adapters=True):
+        save.require(folder.prefix + "adapter_model.safetensors", "the adapter has no weights")
+
+
+def check_model(save: Save, folder: Folder) -> None:
+    if not _check_weights(save, folder, adapters=False):
+        save.require(folder.prefix + "model.safetensors", "there is a config, but no weights")
+
+
+def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
+    groups: dict[tuple[str, str], dict[_Way, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for match in (*folder.matching(INDEX), *folder.matching(WEIGHTS)):
+        stem = match["stem"].removeprefix("pytorch_")
+        if (stem == "adapter_model") == adapters:
+            way = _Way(match["kind"] == "bin", match.re is INDEX or bool(match["shard"]))
+            groups[stem, match["variant"] or match["late"] or ""][way].append(
+                folder.prefix + match[0]
+            )
+    for (stem, variant), ways in groups.items():
+        index_first = (
+            stem == "diffusion_pytorch_model"
+        )  # diffusers' order; transformers' is the reverse
+        picked, *others = sorted(
+            ways,
+            key=lambda w: (not _is_loadable(w, ways[w]), w.is_bin, w.is_sharded != index_first),
+        )
+        files = _check_index(save, folder, ways[picked]) if picked.is_sharded else ways[picked][:1]
+        descriptions = [description for path in files if (description := save.weights(path))]
+        for way in others:
+            _check_passed_over(
+                save, files, descriptions, [p for p in ways[way] if p not in files], way, picked
+            )
+        for path in files:
+            _check_placeholders(save, path)
+
+        steps = tuple(folder.prefix.split("/")[:-1]) or ("model",)
+        if (
+            variant
+            or steps in save.parts
+            or stem not in ("model", "adapter_model", "diffusion_pytorch_model")
+        ):
+            steps = (*folder.prefix.split("/")[:-1], f"{stem}.{variant}".rstrip("."))
+        pairs = [
+            item
+            for d in descriptions
+            for key, node in tree.entries(d.root)
+            for item in (tree.unescape_key(key or ""), node)
+        ]
+        root = descriptions[0].root if len(descriptions) == 1 else Mapping(pairs)
+        save.parts[steps] = Part(root, [save.members[path] for path in files])
+    return bool(groups)
+
+
+def _is_loadable(way: _Way, paths: list[str]) -> bool:
+    return not way.is_sharded or paths[0].endswith(".json")
+
+
+def _check_index(save: Save, folder: Folder, paths: list[str]) -> list[str]:
+    """Returns the shards that are there. `paths` starts with the index, if there is one."""
+    index, *present = paths
+    if not index.endswith(".json"):
+        save.require(
+            re.sub(r"-\d+-of-\d+", "", index) + ".index.json", "it is written after the last shard"
+        )
+        return paths
+    save.members[index].is_vouched_for = True
+    weight_map = (save.json(index) or {}).get("weight_map")
+    if not (type(weight_map) is dict and all(type(file) is str for file in weight_map.values())):
+        if not save.members[index].refusal:
+            save.report(
+                "malformed", f"{index} has no weight_map from tensor names to files.", index
+            )
+        return present
+    limits.enforce("The number of tensors", len(weight_map), limits.TENSORS)
+    keys_by_shard: dict[str, list[str]] = defaultdict(list)
+    for key, file in weight_map.items():
+        keys_by_shard[file].append(key)
+
+    shards, holders = [], {}
+    for file, keys in sorted(keys_by_shard.items()):
+        path = folder.prefix + posixpath.normpath(file)
+        if posixpath.isabs(file) or ".." in file.replace("\\", "/").split("/"):
+            hint = "ckptd does not follow it. Save the model again."
+            save.report(
+                "malformed",
+                f"{index} points outside its directory, at {shorten(file)}.",
+                index,
+                hint=hint,
+            )
+        elif path not in shards and save.require(path, f"the index puts {listing(keys, 2)} in it"):
+            shards.append(path)
+            if (description := save.weights(path)) and not save.members[path].refusal:
+                held = {tree.unescape_key(key or "") for key, _ in tree.entries(description.root)}
+                if absent := [key for key in keys if key not in held]:
+                    save.mixed(
+                        f"The index puts {listing(absent, 3)} in {path}, which lacks them.",
+                        path,
+                        tree.escape_key(absent[0]),
+                    )
+                holders[path] = held
+    for key, file in weight_map.items():
+        if folder.prefix + posixpath.normpath(file) not in holders:
+            save.absent[tree.escape_key(key)] = f"{shorten(file)} is missing or damaged"
+    for path, held in holders.items():  # the loader would take whichever it read last
+        if twice := sorted(
+            k
+            for k in held
+            if k in weight_map and folder.prefix + posixpath.normpath(weight_map[k]) != path
+        ):
+            save.report(
+                "mixed_save",
+                f"{path} holds {listing(twice, 3)}, which the index puts in another shard.",
+                path,
+            )
+    if not weight_map:
+        save.report("no_weights", f"{index} lists no tensors.", index)
+    save.ignore([path for path in present if path not in shards], "which the index does not name")
+    save.markers.append((save.members[index], [save.members[path] for path in shards]))
+    return shards
+
+
+def _check_passed_over(
+    save: Save,
+    picked: list[str],
+    descriptions: list[Description],
+    paths: list[str],
+    way: _Way,
+    chosen: _Way,
+) -> None:
+    """Weights that the loader ignores are a fault if they are the later save."""
+    weights = [path for path in paths if not path.endswith(".json")]
+    if picked and weights:
+        stamps = [save.members[path].file.stamp for path in picked]
+        newest = max(stamps, key=lambda stamp: stamp.mtime_ns)
+        is_later = any(
+            order.is_clearly_later(save.members[path].file.stamp, newest) for path in weights
+        )
+        # transformers deletes old shards when it saves one file, but not the other way round.
+        left_behind = (
+            way.is_sharded
+            and not chosen.is_sharded
+            and way.is_bin == chosen.is_bin
+            and len(weights) < len(paths)
+        )
+        if (is_later or left_behind) and _values_differ(save, descriptions, weights):
+            message = (
+                f"Loaders pick {picked[0]}, but {weights[0]} is from a later save, with other "
+                "values."
+            )
+            hint = "If the later save is the one that you want, delete the other."
+            save.report("mixed_save", message, picked[0], hint=hint)
+    if picked:
+        save.ignore(paths, f"since they pick {picked[0]}")
+
+
+def _values_differ(save: Save, descriptions: list[Description], paths: list[str]) -> bool:
+    ours = {tensor.name: tensor for description in descriptions for tensor in description.tensors}
+
+    def sample(tensor: Tensor) -> bytes:
+        return next(save.arrays.blocks(tensor, _SAMPLE_ELEMENTS), b"")
+
+    if any(finding.severity == "invalid" for d in descriptions for finding in d.findings):
+        return False
+    for path in paths:
+        try:
+            description = save.describe(path)
+        except OtherFormat:
+            continue
+        if (
+            description is None
+            or save.members[path].refusal
+            or any(f.severity == "invalid" for f in description.findings)
+        ):
+            continue
+        common = [
+            (t, ours[t.name])
+            for t in description.tensors
+            if t.name in ours and t.storage and ours[t.name].storage
+        ]
+        for theirs, mine in islice(common, 0, None, max(1, len(common) // _SAMPLES)):
+            if theirs.shape != mine.shape or (
+                theirs.dtype == mine.dtype and sample(theirs) != sample(mine)
+            ):
+                return True
+    return False
+
+
+def _check_placeholders(save: Save, path: str) -> None:
+    member = save.members[path]
+    if member.description is None or member.refusal:
+        return
+    tensors = member.description.tensors
+    hollow = [t.name for t in tensors if t.is_placeholder and not t.name.endswith("_extra_state")]
+    if not tensors:
+        save.report("no_weights", f"{path} holds no tensors.", path)
+    elif hollow:
+        message = f"In {path}, {listing(hollow, 3)} have shape [0] or are on the meta device."
+        save.report("no_weights", message, path, tensor=hollow[0])

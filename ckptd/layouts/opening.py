@@ -1,0 +1,124 @@
+"""Opening a checkpoint: describing its files, checking them against its layout, joining them."""
+
+import contextlib
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from ckptd.formats import foreign, limits, registry
+from ckptd.formats.description import Description, OtherFormat, Refusal, opaque
+from ckptd.formats.pickles import tree
+from ckptd.formats.reader import Reader
+from ckptd.layouts import kinds
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.folder import Folder
+from ckptd.layouts.save import Part, Save, join_name
+
+_PARSED_JSON = re.compile(r"(\w*config|tokenizer|vocab|special_tokens_map|modules|metadata)\.json")
+_PICKLED = re.compile(r".*\.(bin|pkl)")
+
+
+@contextlib.contextmanager
+def open_save(
+    checkpoint: Checkpoint, *, swap: bool = False, lenient: bool = False
+) -> Iterator[Save]:
+    """Damage shows in the save's findings. Raises OSError, `SourceChanged` and `OtherFormat`."""
+    with Save(checkpoint, lenient) as save:
+        if checkpoint.is_directory:
+            try:
+                _open_directory(save)
+            except Refusal as refusal:
+                save.findings.append(refusal.finding)
+        else:
+            (member,) = save.members.values()
+            if description := save.describe(member.path, partial(registry.describe, swap=swap)):
+                save.root, save.step, save.format = (
+                    description.root,
+                    description.step,
+                    description.format,
+                )
+            elif member.refusal:
+                save.format = member.refusal.format
+        yield save
+
+
+def _open_directory(save: Save) -> None:
+    limits.enforce("The number of files", len(save.members), limits.FILES)
+    folders = _folders(save)
+    for folder in folders:
+        for kind in kinds.KINDS:
+            if kind.claims(folder):
+                save.format = save.format or kind.name
+                kind.check(save, folder)
+
+    joined = {member for part in save.parts.values() for member in part.members}
+    for path, member in save.members.items():
+        if _PARSED_JSON.fullmatch(posixpath.basename(path)):
+            save.json(path)
+        description = save.describe(path, _describe_extra)
+        if description and description.format and member not in joined:
+            stem = tuple(posixpath.splitext(path)[0].split("/"))
+            save.parts[tuple(path.split("/")) if stem in save.parts else stem] = Part(
+                description.root, [member]
+            )
+    if not (save.parts or save.all_findings()):
+        save.report("missing_file", "The directory holds no weights.", None)
+    _join(save)
+
+
+def _folders(save: Save) -> list[Folder]:
+    files: dict[str, set[str]] = defaultdict(set, {"": set()})
+    below: dict[str, set[str]] = defaultdict(set)
+    for path in save.members:
+        *steps, leaf = path.split("/")
+        prefix = ""
+        for step in steps:
+            below[prefix].add(step)
+            prefix += f"{step}/"
+        files[prefix].add(leaf)
+    top = save.checkpoint.path
+    return [
+        Folder(
+            os.path.join(top, prefix), frozenset(files[prefix]), frozenset(below[prefix]), prefix
+        )
+        for prefix in sorted({*files, *below})
+    ]
+
+
+def _describe_extra(reader: Reader, file_name: str) -> Description:
+    """A file that its layout does not name is judged if it is a checkpoint, else only copied."""
+    named = foreign.is_checkpoint_name(file_name) or _PICKLED.fullmatch(file_name)
+    if named or registry.looks_like_checkpoint(reader.read(0, registry.HEAD_BYTES)):
+        with contextlib.suppress(OtherFormat):
+            return registry.describe(reader, file_name)
+    return opaque(reader.size_bytes)
+
+
+def _join(save: Save) -> None:
+    """If only one part has tensors, it is the whole object. Else each part is a branch of it."""
+
+    def has_tensors(part: Part) -> bool:
+        return any(
+            member.refusal or (member.description and member.description.tensors)
+            for member in part.members
+        )
+
+    weighty = [part for part in save.parts.values() if has_tensors(part)]
+    if len(weighty) == 1:
+        save.root = weighty[0].root
+        return
+    branches: list[tuple[tuple[str, ...], Any]] = []
+    for steps, part in save.parts.items():
+        branches += (
+            [(steps, part.root)]
+            if steps
+            else [((tree.unescape_key(k or ""),), v) for k, v in tree.entries(part.root)]
+        )
+        for member in part.members if steps else ():
+            for tensor in member.description.tensors if member.description else ():
+                tensor.name = join_name(steps, tensor.name)
+    save.root, save.is_joined = tree.nest(branches), True

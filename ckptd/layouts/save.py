@@ -1,0 +1,165 @@
+"""A checkpoint that has been opened: its members described, and joined into one object."""
+
+from __future__ import annotations
+
+import posixpath
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckptd.formats import json_file, registry
+from ckptd.formats.arrays import Arrays
+from ckptd.formats.description import Description, OtherFormat, Refusal, Storage, Tensor
+from ckptd.formats.pickles.tree import escape_key
+from ckptd.formats.reader import FileReader, Reader, SourceChanged
+from ckptd.layouts.checkpoint import Checkpoint, File
+from ckptd.types.findings import finding
+from ckptd.types.report import Finding, Severity
+
+_OPEN_FILES = 64
+
+Describe = Callable[[Reader, str], Description]
+
+
+@dataclass(eq=False)
+class Member:
+    file: File
+    description: Description | None = None
+    refusal: Refusal | None = None
+    is_vouched_for: bool = False  # its layout would notice if it were missing
+
+    @property
+    def path(self) -> str:
+        return self.file.path
+
+
+@dataclass
+class Part:
+    """A branch of the joined object, such as the model, whatever number of files holds it."""
+
+    root: Any
+    members: list[Member]
+
+
+@dataclass(eq=False)
+class Save:
+    """Reading any member raises `SourceChanged` if it is no longer what was listed."""
+
+    checkpoint: Checkpoint
+    lenient: bool = False  # take what remains of a damaged member
+    format: str | None = None
+    root: Any = None
+    is_joined: bool = False  # the root has a branch for each part, which tensor names start with
+    step: int | None = None  # as the contents state it
+    findings: list[Finding] = field(default_factory=list)  # other than its members' own
+    parts: dict[tuple[str, ...], Part] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)  # tensors that only an index still names
+    # The file that is written last, and the files that it closes.
+    markers: list[tuple[Member, list[Member]]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.members = {file.path: Member(file) for file in self.checkpoint.members}
+        self._readers: OrderedDict[File, FileReader] = OrderedDict()
+        self.arrays = Arrays(self._locate)
+
+    def __enter__(self) -> Save:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.arrays.close()
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def reader(self, file: File) -> FileReader:
+        """It stays open until some dozens of others have been asked for."""
+        if file not in self._readers:
+            if len(self._readers) >= _OPEN_FILES:
+                with self._readers.popitem(last=False)[1] as oldest:
+                    oldest.ensure_unchanged()
+            try:
+                self._readers[file] = FileReader(file.location)
+            except (FileNotFoundError, NotADirectoryError):
+                raise SourceChanged from None
+            if not file.stamp.same_save(self._readers[file].stamp):
+                raise SourceChanged
+        self._readers.move_to_end(file)
+        return self._readers[file]
+
+    def _locate(self, storage: Storage) -> tuple[Reader, bool]:
+        return self.reader(storage.file.file), storage.file.description.big_endian
+
+    def ensure_unchanged(self) -> None:
+        for reader in self._readers.values():
+            reader.ensure_unchanged()
+
+    def describe(self, path: str, how: Describe = registry.describe) -> Description | None:
+        """None if the member is damaged. `OtherFormat` is left to the caller."""
+        member = self.members[path]
+        if member.description is None and member.refusal is None:
+            try:
+                member.description = how(self.reader(member.file), posixpath.basename(path))
+            except Refusal as refusal:
+                member.refusal = refusal
+                if self.lenient:
+                    member.description = _remains(refusal)
+            for storage in member.description.storages if member.description else ():
+                storage.file = member
+        return member.description
+
+    def weights(self, path: str) -> Description | None:
+        """The same, for a member that has to be a checkpoint file."""
+        self.members[path].is_vouched_for = True
+        try:
+            return self.describe(path)
+        except OtherFormat as other:
+            message = f"{path} should hold tensors, but is {other}."
+            self.members[path].refusal = Refusal(finding("not_a_checkpoint", message))
+            return None
+
+    def json(self, path: str) -> dict[str, Any] | None:
+        description = self.describe(path, json_file.describe)
+        return description.root if description and type(description.root) is dict else None
+
+    def report(self, code: str, message: str, path: str | None, **details: Any) -> None:
+        self.findings.append(replace(finding(code, message, **details), file=path))
+
+    def require(self, path: str, why: str) -> bool:
+        if path not in self.members:
+            self.report("missing_file", f"{path} is missing: {why}.", path)
+        return path in self.members
+
+    def ignore(self, paths: Iterable[str], why: str) -> None:
+        for path in paths:
+            del self.members[path]
+            self.report("ignored_file", f"Loaders ignore {path}, {why}.", path)
+
+    def mixed(self, message: str, path: str, tensor: str | None = None) -> None:
+        self.report("mixed_save", message, path, severity=Severity.INVALID, tensor=tensor)
+
+    @property
+    def described(self) -> list[tuple[Member, Description]]:
+        return [(m, m.description) for m in self.members.values() if m.description]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, description in self.described for tensor in description.tensors]
+
+    def all_findings(self) -> list[Finding]:
+        found = list(self.findings)
+        for member in self.members.values():
+            own = [member.refusal.finding] if member.refusal else []
+            own += member.description.findings if member.description else []
+            found += [replace(item, file=member.path) for item in own]
+        return found
+
+
+def _remains(refusal: Refusal) -> Description | None:
+    try:
+        return refusal.remains() if refusal.remains else None
+    except Refusal:
+        return None
+
+
+def join_name(steps: Iterable[str], rest: str = "") -> str:
+    return "/".join([*map(escape_key, steps), *([rest] if rest else [])])

@@ -1,0 +1,43 @@
+"""Putting a tensor together from slices that different ranks saved."""
+
+import math
+from collections.abc import Mapping
+from itertools import combinations
+
+from ckptd.formats.description import Sliced, Tensor
+
+Shape = tuple[int, ...]
+
+_MOST_COMPARED = 256  # slices that are tested for overlap pair by pair
+
+
+def add(sliced: Sliced, name: str, origin: Shape, tensor: Tensor) -> None:
+    """The first slice stands for the tensor where tensors are counted."""
+    tensor.name, tensor.origin = name, origin
+    tensor.whole_shape = sliced.shape
+    tensor.part = f"slice at {list(origin)}" if sliced.slices else ""
+    sliced.slices.append((origin, tensor))
+
+
+def simplest(sliced: Sliced) -> Sliced | Tensor:
+    whole = (tensor for _, tensor in sliced.slices if tensor.shape == sliced.shape)
+    return next(whole, sliced)
+
+
+def gap(shape: Shape, boxes: Mapping[Shape, Shape]) -> str | None:
+    """What keeps these slices, by origin, from tiling the shape; it ends a sentence about them."""
+    full = [(origin, sizes) for origin, sizes in boxes.items() if 0 not in sizes]
+    for origin, sizes in full:
+        if any(at + size > end for at, size, end in zip(origin, sizes, shape, strict=True)):
+            return f"reach outside its shape {list(shape)}"
+    covered, total = sum(math.prod(sizes) for _, sizes in full), math.prod(shape)
+    if covered < total:
+        return f"cover {covered:,} of its {total:,} elements"
+    pairs = combinations(full, 2) if len(full) <= _MOST_COMPARED else ()
+    if covered == total and any(_overlap(*one, *other) for one, other in pairs):
+        return "overlap, and so leave a gap"
+    return None
+
+
+def _overlap(*corners: Shape) -> bool:
+    return all(a < b + m and b < a + n for a, n, b, m in zip(*corners, strict=True))

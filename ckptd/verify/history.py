@@ -1,0 +1,182 @@
+"""Judging a save against the earlier saves of its series."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ckptd.formats import dtypes
+from ckptd.formats.description import OtherFormat, Refusal, Tensor
+from ckptd.formats.pickles import tree
+from ckptd.formats.reader import SourceChanged
+from ckptd.layouts.opening import open_save
+from ckptd.layouts.save import Save
+from ckptd.layouts.survey import Surveyor
+from ckptd.types.findings import finding
+from ckptd.types.manifest import CHUNK_BYTES
+from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
+from ckptd.verify import roles, rules, single_pass, structure
+
+_TROUBLE = (OSError, SourceChanged, OtherFormat, Refusal)  # an earlier save may go at any time
+_GLANCE_BYTES = 256
+# A shard this much newer than its index was not just slow to arrive.
+_LATE_SECONDS, _SLOW_BYTES_PER_SECOND = 300, 10 << 20
+
+
+class Earlier(NamedTuple):
+    path: str
+    is_mirror: bool = False
+    is_deleted: bool = False  # deleting a save accepts a change of structure
+    has_same_name: bool = False
+
+
+class History(contextlib.ExitStack):
+    """`earlier` is newest first. All but its last may be bad, having no verdict yet."""
+
+    def __init__(self, save: Save, earlier: Sequence[Earlier]) -> None:
+        super().__init__()
+        self._save = save
+        self._earlier = earlier
+
+    @cached_property
+    def _opened(self) -> list[tuple[Earlier, Save]]:
+        opened = []
+        for earlier in self._earlier:
+            with contextlib.suppress(*_TROUBLE):
+                if checkpoint := Surveyor().at(earlier.path, whole=earlier.is_mirror):
+                    save = self.enter_context(open_save(checkpoint))
+                    if status_of(save.all_findings()) in SERVABLE:
+                        opened.append((earlier, save))
+        return opened
+
+    def findings(self) -> Iterator[Finding]:
+        yield from self._rewritten_in_part()
+        if not self._opened:
+            return
+        baseline = None
+        for earlier, save in reversed(self._opened):
+            if earlier.is_deleted:
+                baseline = None
+            elif baseline is None or status_of(structure.changes(baseline, save)) is Status.VALID:
+                baseline = save
+        if baseline:
+            yield from structure.changes(baseline, self._save)
+        with contextlib.suppress(*_TROUBLE):  # if it was this save that changed, the caller sees it
+            yield from _unchanged(self._opened[0][1], self._save)
+
+    def finite_before(self, tensor_names: set[str]) -> set[str]:
+        """Which of these tensors were finite in an earlier save. Reads only their bytes."""
+        finite: set[str] = set()
+        for _, save in self._opened if tensor_names else ():
+            with contextlib.suppress(*_TROUBLE):
+                finite |= _finite(save, tensor_names - finite)
+        return finite
+
+    def _rewritten_in_part(self) -> Iterator[Finding]:
+        """Saving over a directory leaves the old index in place until the end."""
+        same_name = (save for earlier, save in self._opened if earlier.has_same_name)
+        before = (
+            {p: m.file.stamp.mtime_ns for save in same_name for p, m in save.members.items()}
+            if self._save.markers
+            else {}
+        )
+        for marker, closed in self._save.markers:
+            at_ns = marker.file.stamp.mtime_ns
+            newer = [member for member in closed if member.file.stamp.mtime_ns > at_ns]
+            if not 0 < len(newer) < len(closed):
+                continue
+            seconds = (min(member.file.stamp.mtime_ns for member in newer) - at_ns) / 1e9
+            size_bytes = sum(member.file.stamp.size_bytes for member in newer)
+            rewritten = before.get(marker.path) == at_ns and any(
+                before.get(member.path, member.file.stamp.mtime_ns) != member.file.stamp.mtime_ns
+                for member in newer
+            )
+            if rewritten or seconds > _LATE_SECONDS + size_bytes / _SLOW_BYTES_PER_SECOND:
+                message = (
+                    f"{newer[0].path} was written {seconds:,.0f} s after {marker.path}, which is "
+                    "written last, while other files are from before it."
+                )
+                yield replace(finding("mixed_save", message), file=newer[0].path)
+
+
+def _finite(save: Save, names: set[str]) -> set[str]:
+    finite, not_finite = set(), set()
+    for member, description in save.described:
+        if tensors := [
+            t for t in description.tensors if t.name in names and t.storage and t.elements
+        ]:
+            storages = list({tensor.storage: None for tensor in tensors if tensor.storage})
+            part = replace(description, tensors=tensors, storages=storages)
+            seen = single_pass.observe(save.reader(member.file), part)
+            if any(rules.checksum_findings(part, seen)):
+                return set()
+            finite |= {tensor.name for tensor in tensors}
+            not_finite |= {tensor.name for tensor in seen.non_finite}
+    return finite - not_finite
+
+
+def _unchanged(before: Save, after: Save) -> Iterator[Finding]:
+    def state(save: Save) -> dict[tuple[str, str], Tensor]:
+        """Counters and random generators move on even when a saver is stuck on old weights."""
+        kept = (
+            t for t in save.tensors if t.storage and t.elements > 1 and not roles.is_random_state(t)
+        )
+        return {(structure.steady_name(tensor.name), tensor.part): tensor for tensor in kept}
+
+    old, new = state(before), state(after)
+    if not new or old.keys() != new.keys():
+        return
+    pairs = [(old[key], new[key]) for key in reversed(new)]
+    if not all(
+        _same(before, a, after, b, most) for most in (_GLANCE_BYTES, None) for a, b in pairs
+    ):
+        return
+    steps = _step(before), _step(after)
+    has_both = any(map(roles.is_optimizers, new.values())) and roles.model_names(list(new.values()))
+    if has_both and steps[0] is not None and steps[1] is not None and steps[1] > steps[0]:
+        message = (
+            f"The step went from {steps[0]:,.0f} to {steps[1]:,.0f}, but the model and the "
+            "optimizer's state are bit for bit the same."
+        )
+        yield finding("unchanged", message)
+    else:
+        hint = "That is expected if no training was done in between."
+        yield finding(
+            "unchanged",
+            "The tensors are the same as in the previous save.",
+            severity=Severity.NOTE,
+            hint=hint,
+        )
+
+
+def _same(before: Save, a: Tensor, after: Save, b: Tensor, most_bytes: int | None) -> bool:
+    assert a.storage and b.storage
+    if (a.dtype, a.shape, a.strides) != (b.dtype, b.shape, b.strides):
+        return False
+    size = a.span_elements * dtypes.lookup(a.dtype).bits // 8
+    if (
+        a.storage.crc is not None
+        and b.storage.crc is not None
+        and size == a.storage.size_bytes == b.storage.size_bytes
+    ):
+        return a.storage.crc == b.storage.crc
+    size = min(size, most_bytes or size)
+    return all(
+        before.arrays.read(a, a.offset_bytes + at, n)
+        == after.arrays.read(b, b.offset_bytes + at, n)
+        for at, n in ((at, min(CHUNK_BYTES, size - at)) for at in range(0, size, CHUNK_BYTES))
+    )
+
+
+def _step(save: Save) -> float | None:
+    if save.step is not None:
+        return save.step
+    counters = (
+        t
+        for t in save.tensors
+        if t.name.rpartition("/")[2] in tree.STEP_KEYS and not roles.is_optimizers(t)
+    )
+    return next((save.arrays.scalar(tensor) for tensor in counters), None)
