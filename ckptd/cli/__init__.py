@@ -7,9 +7,9 @@ import sys
 import click
 
 from ckptd._version import __version__
-from ckptd.cli import demo, offline, remote, serve
+from ckptd.cli import demo, offline, remote, serve, tools
 from ckptd.cli.output import BAD, COULD_NOT, note
-from ckptd.types.errors import CkptdError, NoMatch, reason
+from ckptd.types.errors import BadCheckpoint, CkptdError, NoMatch, reason
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -25,7 +25,11 @@ for _command in (
     serve.serve,
     demo.demo,
     offline.check,
-    offline.convert,
+    offline.latest,
+    tools.inspect,
+    tools.diff,
+    tools.convert,
+    tools.salvage,
     remote.ls,
     remote.wait,
     remote.fetch,
@@ -51,7 +55,7 @@ def _run() -> int:
             note(f"{message} See `{error.ctx.command_path if error.ctx else 'ckptd'} --help`.")
     except CkptdError as error:
         note(str(error))
-        return BAD if isinstance(error, NoMatch) else COULD_NOT
+        return BAD if isinstance(error, NoMatch | BadCheckpoint) else COULD_NOT
     except (KeyboardInterrupt, click.Abort):
         return 130
     except OSError as error:

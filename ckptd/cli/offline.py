@@ -1,13 +1,30 @@
-"""The commands that need no daemon."""
+"""The commands that judge checkpoints with no daemon."""
 
 import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckptd.cli import output
-from ckptd.cli.settings import config, judging
-from ckptd.types.findings import Allowance
-from ckptd.types.report import SERVABLE, Report, Status
+from ckptd.cli.settings import Directory, config, judging, setting
+from ckptd.types.report import Report
+
+if TYPE_CHECKING:
+    from ckptd.verify.offline import Checker
+
+_NONE_YET = 3
+
+
+def _checker(options: dict[str, Any], load: bool = False) -> "Checker":
+    from ckptd.layouts.candidates import Candidates
+    from ckptd.verify.offline import Checker
+
+    return Checker(
+        load=load,
+        allowances=options["allow"],
+        candidates=Candidates(options["include"], options["exclude"]),
+    )
 
 
 @click.command()
@@ -16,29 +33,14 @@ from ckptd.types.report import SERVABLE, Report, Status
 @click.option("--load", is_flag=True, help="Also have the real loader open a temporary mirror.")
 @judging
 @config
-def check(
-    paths: tuple[str, ...],
-    as_json: bool,
-    load: bool,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    allow: tuple[Allowance, ...],
-) -> int:
-    """Judge checkpoints without a daemon. A directory is searched for them."""
-    from ckptd.layouts.candidates import Candidates
-    from ckptd.verify.offline import Checker
-
+def check(paths: tuple[str, ...], as_json: bool, load: bool, **options: Any) -> int:
+    """Judge checkpoints without a daemon. A plain directory is searched for them."""
     reports: list[Report] = []
     status = output.FINE
-    with Checker(load=load, allowances=allow) as checker:
+    with _checker(options, load) as checker:
         for path in paths:
             count = len(reports)
-            is_tree = os.path.isdir(path)
-            for report in (
-                checker.directory(path, Candidates(include, exclude), output.note)
-                if is_tree
-                else [checker.file(path)]
-            ):
+            for report in _judge(checker, path):
                 reports.append(report)
                 if not as_json:
                     output.show(report)
@@ -50,18 +52,32 @@ def check(
     return max(status, output.exit_status(reports))
 
 
-@click.command()
-@click.argument("src")
-@click.argument("dst")
-def convert(src: str, dst: str) -> int:
-    """Write a copy that loads without a GPU, in the same format."""
-    from ckptd.verify import offline
+def _judge(checker: "Checker", path: str) -> Iterator[Report]:
+    if not os.path.isdir(path) or (path.endswith("/.") and checker.surveyor.at(path)):
+        yield checker.judge_in_turn(path)
+        return
+    series, failures = checker.find(path, output.note)
+    yield from failures
+    for saves in series:
+        yield from (checker.judge_in_turn(save.path, in_order=True) for save in saves)
 
-    report = offline.convert(src, dst)
-    if report.status is not Status.VALID or any(f.code == "cuda_in_code" for f in report.findings):
-        output.show(report, err=True)
-    if report.status in SERVABLE:
-        output.show_path(dst)
-        return output.FINE
-    output.note(f"{dst} was not written.")
-    return output.BAD if report.status is Status.INVALID else output.COULD_NOT
+
+@click.command()
+@click.argument("where", metavar="DIR|GLOB")
+@setting("--store", type=Directory(), help="A daemon's store, for a mirror whose source is gone.")
+@judging
+@config
+def latest(where: str, store: str | None, **options: Any) -> int:
+    """Print the path of the newest valid checkpoint, to resume from.
+
+    Exit status: 3 if there is none yet, 1 if all are bad, 2 if a newer one cannot be read.
+    """
+    from ckptd.tools.latest import latest
+
+    with _checker(options) as checker:
+        path = latest(where, store, checker, output.note)
+    if path is None:
+        output.note(f"There is no checkpoint in {where} yet.")
+        return _NONE_YET
+    output.show_path(path)
+    return output.FINE

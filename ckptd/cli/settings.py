@@ -154,6 +154,9 @@ def _checked(path: str, key: str, value: Any, param: click.Parameter) -> str | l
         raise CkptdError(
             f"'{key}' in {path} takes {'a list of strings' if several else 'one value'}."
         )
+    takes_text = isinstance(param.type, Directory | AllowRule) or param.type is click.STRING
+    if takes_text and not all(isinstance(item, str) for item in items):
+        raise CkptdError(f"'{key}' in {path} takes text, in quotes.")
     texts = [str(item) for item in items]
     try:
         for text in texts:

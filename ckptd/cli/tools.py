@@ -1,0 +1,127 @@
+"""The commands that look into checkpoints and rewrite them."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from ckptd.cli import output
+from ckptd.tools import casting
+from ckptd.types.report import Status
+from ckptd.types.text import plural, printable
+
+_select = click.option(
+    "--select", metavar="KEY", help="Only this part, such as model or optimizer/state."
+)
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_MOST_LISTED = 200
+
+
+@click.command()
+@click.argument("path")
+@_select
+@_as_json
+def inspect(path: str, select: str | None, as_json: bool) -> int:
+    """Show the tensors and values that a checkpoint holds."""
+    from ckptd.tools import inspection
+
+    result = inspection.inspect(path, select)
+    if as_json:
+        click.echo(json.dumps(result.to_dict(), indent=2))
+    else:
+        output.show(result.report)
+        for line in inspection.lines(result):
+            click.echo(line)
+    return output.exit_status([result.report])
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@_select
+@_as_json
+def diff(a: str, b: str, select: str | None, as_json: bool) -> int:
+    """Show what changed from checkpoint A to checkpoint B, and by how much."""
+    from ckptd.tools import diff
+
+    result = diff.diff(a, b, select)
+    for line in [json.dumps(asdict(result), indent=2)] if as_json else diff.lines(result):
+        click.echo(line)
+    return output.FINE
+
+
+def _dtype(context: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    name = text and text.lower().removeprefix("torch.")
+    if name is not None and (name := casting.ALIASES.get(name, name)) not in casting.TARGETS:
+        raise click.BadParameter(f"'{text}' is not one of {', '.join(casting.TARGETS)}.")
+    return name
+
+
+@click.command()
+@click.argument("src")
+@click.argument("dst")
+@click.option(
+    "--to", type=click.Choice(["torch", "safetensors"]), help="Write one file in this format."
+)
+@_select
+@click.option(
+    "--dtype", metavar="DTYPE", callback=_dtype, help="Cast floating-point tensors, as to bfloat16."
+)
+@click.option(
+    "--byteorder", type=click.Choice(["little", "big"]), help="The source's, where it does not say."
+)
+def convert(
+    src: str, dst: str, to: str | None, select: str | None, dtype: str | None, byteorder: str | None
+) -> int:
+    """Write a copy that loads without a GPU: by default the whole, in the same format."""
+    from ckptd.tools import convert
+
+    swap, left_out = byteorder == "big", dict[str, str]()
+    if dst.endswith(".safetensors") and not src.endswith(".safetensors"):
+        to = to or "safetensors"
+    if to or dtype or select is not None:
+        report, left_out = convert.export(src, dst, to=to, select=select, dtype=dtype, swap=swap)
+    else:
+        report = convert.mirror(src, dst, swap=swap)
+    if report.status is not Status.VALID or any(f.code == "cuda_in_code" for f in report.findings):
+        output.show(report, err=True)
+    if left_out:
+        output.note(f"Left out {plural(len(left_out), 'thing')} that the new file cannot hold:")
+        _list(left_out, err=True, most=_MOST_LISTED)
+    output.show_path(dst)
+    return output.FINE
+
+
+@click.command()
+@click.argument("src")
+@click.argument("dst")
+@_as_json
+def salvage(src: str, dst: str, as_json: bool) -> int:
+    """Write the tensors that survived in a damaged checkpoint, and list the lost ones."""
+    from ckptd.tools.salvage import salvage
+
+    result = salvage(src, dst)
+    if as_json:
+        click.echo(json.dumps(asdict(result), indent=2))
+        return output.FINE
+    for item in result.findings[:3]:
+        output.note(f"{item.file + ': ' if item.file else ''}{item.message}")
+    if result.unverified:
+        output.note(
+            f"No checksum vouches for {plural(len(result.unverified), 'tensor')} of those kept."
+        )
+    click.echo(
+        printable(
+            f"Wrote {plural(len(result.kept), 'tensor')} to {dst}. Lost "
+            f"{len(result.lost):,}{':' if result.lost else '.'}"
+        )
+    )
+    _list(result.lost, err=False, most=len(result.lost))
+    return output.FINE
+
+
+def _list(items: dict[str, str], *, err: bool, most: int) -> None:
+    for name, remark in list(items.items())[:most]:
+        click.echo(printable(f"  {name or '(top)'}: {remark}"), err=err)
+    if len(items) > most:
+        click.echo(f"  and {len(items) - most:,} more", err=err)

@@ -1,0 +1,1 @@
+"""Looking into checkpoints and rewriting them, with no daemon."""

@@ -1,0 +1,55 @@
+"""`convert`: a CPU mirror, or a part of a checkpoint in another format or dtype."""
+
+import os
+from pathlib import Path
+
+from ckptd.formats.pickles import tree
+from ckptd.layouts.save import Save
+from ckptd.tools import source, target, to_safetensors, to_torch
+from ckptd.types.durable import move_into_place, sync_tree
+from ckptd.types.errors import CkptdError
+from ckptd.types.report import Report
+from ckptd.verify.offline import Checker
+
+
+def mirror(src: str, dst: str, *, swap: bool = False) -> Report:
+    """Write the same files, in the same format, with every storage on the CPU."""
+    with target.scratch_beside(dst, src, is_directory=os.path.isdir(src)) as scratch:
+        outcome = Checker().examine(src, mirror_in=scratch, swap=swap)
+        source.refuse_unless_sound(outcome.report)
+        if outcome.manifest is None:
+            raise CkptdError(f"Cannot write {dst}: {outcome.mirror_error}.")
+        (files,) = scratch.iterdir()
+        sync_tree(files)
+        move_into_place(
+            files if outcome.manifest.is_directory else files / outcome.manifest.files[0].path,
+            Path(dst),
+        )
+    return outcome.report
+
+
+def export(
+    src: str, dst: str, *, to: str | None, select: str | None, dtype: str | None, swap: bool
+) -> tuple[Report, dict[str, str]]:
+    """Write one file. Returns the source's report, and what was left out, by name."""
+    with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
+        report = source.require_sound(save)
+        root = source.select(save.root, select)
+        if (to or natural_format(save, dst)) == "torch":
+            return report, to_torch.write(file, root, save.arrays, dtype)
+        lone_key = tree.unescape_key((select or "").rstrip("/").rpartition("/")[2]) or "tensor"
+        return report, to_safetensors.write(
+            file, root, save.arrays, dtype, metadata_of(save), lone_key
+        )
+
+
+def natural_format(save: Save, dst: str) -> str:
+    if dst.endswith((".pt", ".pth", ".bin", ".ckpt")):
+        return "torch"
+    return (
+        "safetensors" if dst.endswith(".safetensors") or save.format == "safetensors" else "torch"
+    )
+
+
+def metadata_of(save: Save) -> dict[str, str]:
+    return {} if save.checkpoint.is_directory else save.described[0][1].metadata

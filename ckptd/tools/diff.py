@@ -1,0 +1,167 @@
+"""`diff`: what changed between two checkpoints, of whatever formats."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ckptd.formats import arrays, dtypes
+from ckptd.formats.arrays import Array
+from ckptd.formats.description import Tensor
+from ckptd.formats.pickles import tensors, tree
+from ckptd.formats.pickles.nodes import as_bytes
+from ckptd.layouts.save import Save
+from ckptd.tools import source, values
+from ckptd.types.text import plural, printable
+
+_BLOCK_ELEMENTS = 1 << 20
+
+
+@dataclass
+class Diff:
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    unchanged: int = 0  # tensors
+
+
+def diff(path_a: str, path_b: str, select: str | None) -> Diff:
+    with source.opened(path_a) as a, source.opened(path_b) as b:
+        (old, old_values), (new, new_values) = (_contents(save, select) for save in (a, b))
+        result = Diff()
+        for name in old | new:
+            before, after = old.get(name), new.get(name)
+            if before is None or after is None:
+                change = {"change": "added" if after else "removed"}
+            elif before.shape != after.shape:
+                change = {"change": "reshaped"}
+            elif (on_meta := [_is_meta(before), _is_meta(after)]) != [False, False]:
+                if all(on_meta) and before.dtype == after.dtype:
+                    result.unchanged += 1
+                    continue
+                change = {"change": "changed" if before.dtype == after.dtype else "retyped"}
+            else:
+                amounts = _measure(a, before, b, after)
+                if before.dtype == after.dtype and not amounts["elements_changed"]:
+                    result.unchanged += 1
+                    continue
+                change = {
+                    "change": "changed" if before.dtype == after.dtype else "retyped",
+                    **amounts,
+                }
+            sides = {
+                side: {"dtype": t.dtype, "shape": list(t.shape)}
+                for side, t in (("before", before), ("after", after))
+                if t
+            }
+            result.changes.append({"name": name, **change, **sides})
+        for name in old_values | new_values:
+            was, now = old_values.get(name), new_values.get(name)
+            if was is None or now is None or was[1] != now[1]:
+                result.changes.append(
+                    {
+                        "name": name,
+                        "change": "value",
+                        "before": was and was[0],
+                        "after": now and now[0],
+                    }
+                )
+        return result
+
+
+def _is_meta(array: Array) -> bool:
+    return isinstance(array, Tensor) and array.storage is None
+
+
+def _contents(
+    save: Save, select: str | None
+) -> tuple[dict[str, Array], dict[str, tuple[str, Any]]]:
+    """The arrays, and the plain values as they are shown and as they are compared."""
+    source.require_sound(save)
+    found: dict[str, Array] = {}
+    plain: dict[str, tuple[str, Any]] = {}
+    for name, node, parts, _ in tree.walk(
+        source.select(save.root, select), is_value=values.is_value
+    ):
+        name = "/".join(filter(None, ((select or "").strip("/"), name)))
+        if (array := values.plain_array(node)) is not None:
+            found[_unused(name, found)] = array
+        elif parts:
+            found |= {f"{name} ({t.part})" if t.part else name: t for t in parts}
+        elif values.is_value(node):
+            plain[_unused(name, plain)] = values.show(node), _in_full(node)
+    return found, plain
+
+
+def _unused(name: str, taken: dict[str, Any]) -> str:
+    """The keys 1 and "1" have one name."""
+    while name in taken:
+        name += " (again)"
+    return name
+
+
+def _in_full(node: Any) -> Any:
+    if type(node) in (list, tuple):
+        return [_in_full(item) for item in node]
+    if isinstance(node, str | bytes | int):
+        return node
+    numpy = tensors.from_numpy(node, "")
+    return values.show(node), numpy[0].storage.inline if numpy and numpy[0].storage else as_bytes(
+        node
+    )
+
+
+def _measure(a: Save, before: Array, b: Save, after: Array) -> dict[str, Any]:
+    """Reads both, a block at a time. Amounts leave out elements that are not finite in both."""
+    changed, largest, squares, base = 0, 0.0, 0.0, 0.0
+    width, is_numeric = dtypes.lookup(before.dtype).size_bytes, True
+    for one, other in zip(
+        a.arrays.blocks(before, _BLOCK_ELEMENTS),
+        b.arrays.blocks(after, _BLOCK_ELEMENTS),
+        strict=True,
+    ):
+        x, y = arrays.to_numbers(one, before.dtype), arrays.to_numbers(other, after.dtype)
+        is_numeric = x is not None and y is not None and len(x) == len(y)
+        count = len(one) // width
+        if before.dtype == after.dtype:
+            differs = np.frombuffer(one, np.uint8) != np.frombuffer(other, np.uint8)
+        else:
+            differs = (
+                (x != y) & ~(np.isnan(x) & np.isnan(y)) if is_numeric else np.ones(count, bool)
+            )
+        changed += int(differs.reshape(count, -1).any(axis=1).sum()) if differs.any() else 0
+        if is_numeric:
+            finite = np.isfinite(x) & np.isfinite(y)
+            with np.errstate(over="ignore"):
+                x, delta = x[finite], np.abs(y[finite] - x[finite])
+                largest = max(largest, float(delta.max(initial=0)))
+                squares, base = squares + float(delta @ delta), base + float(x @ x)
+    relative = math.sqrt(squares / base) if base else math.inf
+    return {
+        "elements": before.elements,
+        "elements_changed": changed,
+        "max_abs_difference": largest if is_numeric and math.isfinite(largest) else None,
+        "relative_difference": relative if is_numeric and math.isfinite(relative) else None,
+    }
+
+
+def lines(result: Diff) -> Iterator[str]:
+    for change in result.changes:
+        kind, before, after = change["change"], change.get("before"), change.get("after")
+        if kind == "value":
+            detail = f"{before or '(absent)'} -> {after or '(absent)'}"
+        else:
+            shown = [f"{side['dtype']} {side['shape']}" for side in (before, after) if side]
+            detail = " -> ".join(dict.fromkeys(shown))
+        if "elements" in change:
+            detail += (
+                f", {change['elements_changed']:,} of {plural(change['elements'], 'element')} "
+                "differ"
+            )
+            if (largest := change["max_abs_difference"]) is not None:
+                detail += f", by at most {largest:.4g}"
+            if (relative := change["relative_difference"]) is not None:
+                detail += f", relative L2 {relative:.3g}"
+        yield printable(f"{kind:<9} {change['name'] or '(top)'}: {detail}")
+    count = sum(change["change"] != "value" for change in result.changes)
+    yield f"Tensors: {count:,} different, {result.unchanged:,} the same."

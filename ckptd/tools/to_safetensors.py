@@ -1,0 +1,71 @@
+"""Streaming any saved object into a safetensors file."""
+
+import json
+import struct
+from typing import IO, Any
+
+from ckptd.formats import dtypes, safetensors
+from ckptd.formats.arrays import Arrays
+from ckptd.tools import casting
+from ckptd.tools.flatten import flatten
+from ckptd.types.errors import CkptdError, NoMatch
+
+_CODES = {name: code for code, name in safetensors.DTYPES.items()} | {"float4_e2m1fn_x2": "F4"}
+_LARGEST_HEADER_BYTES = 100_000_000
+
+
+def write(
+    file: IO[bytes],
+    root: Any,
+    arrays: Arrays,
+    dtype: str | None,
+    metadata: dict[str, str],
+    lone_key: str,
+) -> dict[str, str]:
+    """Returns what was left out, by name. Tensors that shared memory each get a copy."""
+    flat = flatten(root, lone_key)
+    for key, array in list(flat.arrays.items()):
+        is_text = key.encode(errors="replace").decode() == key
+        if array.dtype not in _CODES or key == "__metadata__" or not is_text:
+            flat.left_out[flat.names[key]] = (
+                f"a {array.dtype} tensor"
+                if array.dtype not in _CODES
+                else "a tensor whose key is not allowed"
+            )
+            del flat.arrays[key]
+    if not flat.arrays:
+        raise NoMatch("There is no tensor here that safetensors can hold.")
+
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    widths = {
+        key: dtypes.lookup(casting.target_of(a.dtype, dtype)).size_bytes
+        for key, a in flat.arrays.items()
+    }
+    in_order, at = sorted(flat.arrays, key=lambda key: -widths[key]), 0  # so that each is aligned
+    for key in in_order:
+        array = flat.arrays[key]
+        shape, end = list(array.shape), at + array.elements * widths[key]
+        if array.dtype == "float4_e2m1fn_x2":
+            shape[-1:] = [2 * size for size in shape[-1:] or [1]]
+        header[key] = {
+            "dtype": _CODES[casting.target_of(array.dtype, dtype)],
+            "shape": shape,
+            "data_offsets": [at, end],
+        }
+        at = end
+    raw = json.dumps(header, separators=(",", ":")).encode()
+    raw += b" " * (-len(raw) % 8)
+    if len(raw) > _LARGEST_HEADER_BYTES:
+        raise CkptdError("These tensors are too many for a safetensors header. Use --select.")
+    file.write(struct.pack("<Q", len(raw)) + raw)
+    for key in in_order:
+        array = flat.arrays[key]
+        file.writelines(
+            casting.cast(
+                arrays.blocks(array),
+                array.dtype,
+                casting.target_of(array.dtype, dtype),
+                flat.names[key],
+            )
+        )
+    return flat.left_out
