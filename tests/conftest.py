@@ -26,7 +26,7 @@ def checker():
     from ckptd.verify.offline import Checker
 
     with Checker(load=True) as checker:
-        yield lambda path: checker.file(str(path))
+        yield lambda path: checker.judge(str(path)).report
 
 
 @pytest.fixture

@@ -5,8 +5,12 @@ import types
 import warnings
 
 import numpy as np
+import pytest
 import safetensors.torch
 import torch
+
+import ckptd
+from ckptd.tools.convert import mirror
 
 _REAL_MODULES = ("collections", "_codecs", "copyreg", "copy_reg", "numpy", "torch._utils")
 _REAL_NAMES = {"set", "frozenset", "slice", "complex", "bytearray", "bytes", "list", "dict", "int"}
@@ -69,12 +73,49 @@ def load(path, *, source=False):
         )
 
 
+def convert(source, target):
+    """Write the mirror if there is one to write, and return the source's report."""
+    try:
+        return mirror(source, target)
+    except ckptd.BadCheckpoint:
+        return ckptd.check(source)
+
+
 def assert_mirrors(mirror, source):
     assert_same(load(mirror), load(source, source=True))
 
 
-def assert_same(actual, expected):
+def assert_same_in_lua(mirror, source):
+    """torchfile, an independent reader, sees the same objects, with CPU classes in the mirror."""
+    torchfile = pytest.importorskip("torchfile")
+
+    def outline(value, seen):
+        if isinstance(value, np.ndarray):
+            return value.dtype.str, value.shape, value.tobytes()
+        if isinstance(value, bytes):
+            return value.replace(b"CudaTensor", b"FloatTensor")
+        if isinstance(value, int | float | str | None):
+            return repr(value)
+        if id(value) in seen:
+            return seen[id(value)][0]
+        seen[id(value)] = len(seen), value
+        if isinstance(value, torchfile.TorchObject):
+            value = value.torch_typename(), value._obj
+        return [
+            outline(item, seen) for item in (value.items() if isinstance(value, dict) else value)
+        ]
+
+    assert b"torch.Cuda" not in mirror.read_bytes()
+    ours, theirs = (
+        outline(torchfile.load(path, use_list_heuristic=False), {}) for path in (mirror, source)
+    )
+    assert ours == theirs
+
+
+def assert_same(actual, expected, ordered=True):
     """The same nesting, keys, values, dtypes, strides and sharing; any device is now the CPU."""
+    if not ordered:
+        actual, expected = dict(sorted(actual.items())), dict(sorted(expected.items()))
     assert _Outline(False).of(actual) == _Outline(True).of(expected)
 
 

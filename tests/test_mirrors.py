@@ -10,11 +10,10 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from judge import assert_mirrors, assert_same
+from judge import assert_mirrors, assert_same, convert
 from saves import TORCH_FORMATS, Reduces, codes, record_range, rezip, save, weights
 
 import ckptd
-from ckptd.verify.offline import convert
 
 
 def mirror_of(source):

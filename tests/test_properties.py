@@ -3,11 +3,10 @@
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from judge import assert_mirrors
+from judge import assert_mirrors, convert
 from saves import FORMATS, TORCH_FORMATS, codes, flip, record_range, save
 
 import ckptd
-from ckptd.verify.offline import convert
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool]
 DEVICES = st.sampled_from(["cpu", "cuda", "cuda:0", "cuda:15", "mps"])

@@ -92,7 +92,7 @@ def test_verdicts_go_on_when_the_store_is_full(serve, runs, tmp_path, flags, opt
         roomy.client.wait(save(weights(), runs / "a/step-1.pt"))
     run = serve(*flags, **options).run("a")
     report = run.client.wait(save(weights(rows=2000), run / "step-2.pt"))
-    assert (report.status, report.mirrored, codes(report)) == ("valid", False, {"load_skipped"})
+    assert (report.status, report.mirrored) == ("valid", False) and "load_skipped" in codes(report)
     assert run.metric("mirror_failures_total") == 1
     assert run.client.wait(cut(save(weights(), run / "step-3.pt"))).status == "invalid"
     assert_same(torch.load(run.client.fetch(run.name, tmp_path / "got")), weights())

@@ -6,6 +6,7 @@ from saves import FORMATS, codes, diverged, only, overwrite, save, weights
 
 import ckptd
 from ckptd.types.findings import Allowance
+from ckptd.verify.history import Earlier
 from ckptd.verify.offline import Checker
 
 NAN, INF = float("nan"), float("inf")
@@ -57,7 +58,7 @@ def test_an_infinity_is_suspect_only_where_the_previous_save_was_finite(tmp_path
     before = save({"w": torch.ones(2), "mask": mask}, tmp_path / "1.pt")
     after = save({"w": torch.tensor([1.0, INF]), "mask": mask}, tmp_path / "2.pt")
     assert ckptd.check(after).status == "valid"
-    report = Checker().file(str(after), [before])
+    report = Checker().judge(str(after), [Earlier(str(before))]).report
     assert {f.tensor: f.severity for f in report.findings} == {"w": "suspect", "mask": "note"}
 
 
@@ -124,7 +125,7 @@ def test_a_zip_saved_without_crcs(tmp_path):
 @pytest.mark.parametrize(("glob", "status"), [("fc.*", "valid"), ("head.*", "suspect")])
 def test_an_allowed_finding_becomes_a_note(tmp_path, glob, status):
     checker = Checker(allowances=[Allowance("non_finite", tensor=glob)])
-    report = checker.file(str(save(diverged(), tmp_path / "a.pt")))
+    report = checker.judge(str(save(diverged(), tmp_path / "a.pt"))).report
     assert (report.status, codes(report)) == (status, {"non_finite"})
 
 
