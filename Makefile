@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SECONDS ?= 60
 WATCH ?= checkpoints
 VENV := .venv
 BIN := $(VENV)/bin
@@ -6,7 +7,7 @@ BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
 PROTO_OUT ?= .
 
-.PHONY: install run demo test test-large lint proto proto-check bench
+.PHONY: install install-trainers fuzz run demo test test-large lint proto proto-check bench
 
 install: $(VENV)/installed
 
@@ -15,6 +16,9 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@
+
+install-trainers: install
+	$(BIN)/pip install --quiet --editable '.[trainers]'
 
 run: install
 	$(BIN)/ckptd serve "$(WATCH)"
@@ -27,6 +31,10 @@ test: install
 
 test-large: install
 	$(BIN)/pytest -m large -s
+
+fuzz: install
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
+	$(BIN)/python fuzz/run.py --seconds $(SECONDS)
 
 bench: install
 	$(BIN)/python benchmarks/run.py

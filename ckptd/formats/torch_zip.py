@@ -80,7 +80,8 @@ def _describe(reader: Reader, archive: Archive, file_name: str, swap: bool) -> D
         f: interpret(pickles[f], legacy=False, base=archive.records[f"{f}.pkl"].offset)
         for f in folders
     }
-    used = {f"{f}/{key}": view.storage for f in folders for key, view in saved[f].storages.items()}
+    filled = folders[:2]  # torch leaves the records of traced inputs empty
+    used = {f"{f}/{key}": view.storage for f in filled for key, view in saved[f].storages.items()}
     faults = [fault for item in used.items() if (fault := archive.place(*item))]
     parsed = {f"{folder}.pkl" for folder in folders}
     literals = _mend_debug_pickles(archive) if mended else {}

@@ -18,8 +18,6 @@ def extend(
 ) -> None:
     description.format = "torchscript"
     root, constants = description.root, saved["constants"]
-    for tensor in saved["traced_inputs"].tensors if "traced_inputs" in saved else ():
-        tensor.is_scratch = True  # examples for tracing, often made by torch.empty
     # A frozen module keeps its weights here. Its code calls them CONSTANTS.c0, CONSTANTS.c1, ...
     if constants.tensors and type(constants.root) is tuple:
         table = Mapping(
