@@ -1,6 +1,7 @@
 """Check, mirror and serve PyTorch checkpoints.
 
-The names in `__all__` are the public interface. Every submodule is internal.
+The names in `__all__` are the public interface, with the callbacks in `ckptd.transformers` and
+`ckptd.lightning`. Every other submodule is internal.
 """
 
 from importlib import import_module
@@ -11,6 +12,8 @@ from ckptd.types.errors import (
     AmbiguousRef,
     BadCheckpoint,
     CkptdError,
+    Denied,
+    Mismatch,
     NoMatch,
     Timeout,
     Unavailable,
@@ -19,17 +22,23 @@ from ckptd.types.inert import Inert
 from ckptd.types.report import Finding, Report, Severity, Status
 
 if TYPE_CHECKING:
+    from ckptd.client.asynchronous import AsyncClient
     from ckptd.client.client import Client
+    from ckptd.client.guard import Guard
     from ckptd.tools.load import load
     from ckptd.verify.offline import check
 
 __all__ = [
     "AmbiguousRef",
+    "AsyncClient",
     "BadCheckpoint",
     "CkptdError",
     "Client",
+    "Denied",
     "Finding",
+    "Guard",
     "Inert",
+    "Mismatch",
     "NoMatch",
     "Report",
     "Severity",
@@ -43,8 +52,10 @@ __all__ = [
 
 # Loaded on first use: `check` should not pay for grpc or torch, nor `Client` for numpy.
 _LAZY = {
+    "AsyncClient": "ckptd.client.asynchronous",
     "check": "ckptd.verify.offline",
     "Client": "ckptd.client.client",
+    "Guard": "ckptd.client.guard",
     "load": "ckptd.tools.load",
 }
 

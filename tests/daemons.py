@@ -41,7 +41,8 @@ class Daemon:
         self._log = top / f"daemon-{next(_numbers)}.log"
         command = [*prefix, *CKPTD, "serve", *(watch or [self.runs]), "--store", self.store]
         command += ["--grpc", grpc, "--http", "127.0.0.1:0", "--log-format", "json"]
-        command += ["--settle", SETTLE, "--scan-interval", 0.5, "--min-free", 0, *flags]
+        command += ["--settle", SETTLE, "--scan-interval", 0.5, "--min-free", 0]
+        command += ["--grace", 3, *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(list(map(str, command)), stderr=log, **popen)
         try:

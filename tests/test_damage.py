@@ -224,3 +224,9 @@ def test_the_real_loader_has_the_last_word(tmp_path, checker):
     assert ckptd.check(path).status == "valid"
     report = checker(path)
     assert report.status == "invalid" and "floating point" in only(report, "load_failed").message
+
+
+def test_a_record_that_the_directory_calls_a_folder(tmp_path):
+    path = save(weights(), tmp_path / "a.pt")
+    attributes = path.read_bytes().rindex(b"archive/data/0") - 8
+    assert codes(ckptd.check(flip(path, attributes, 0x10))) == {"malformed"}

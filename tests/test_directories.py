@@ -425,3 +425,59 @@ def test_dcps_safetensors_writer(tmp_path, checker, distributed_writer):
     assert_same(ckptd.load(tmp_path / "a"), weights(), ordered=False)
     cut(next((tmp_path / "a").rglob("*.safetensors")))
     assert codes(checker(tmp_path / "a")) >= {"truncated"}
+
+
+def test_an_optimizer_resumes_from_what_dcp_saved(tmp_path):
+    optimizer = torch.optim.Adam([weight := torch.ones(3, requires_grad=True)], lr=0.25)
+    weight.sum().backward()
+    optimizer.step()
+    state = {"optimizer": optimizer.state_dict(), "list": [torch.ones(1), {"a": torch.ones(1)}, 3]}
+    loaded = ckptd.load(distributed(tmp_path / "a", state=state))
+    assert_same(loaded["list"], state["list"])
+    (other := torch.optim.Adam([weight])).load_state_dict(loaded["optimizer"])
+    assert other.param_groups[0]["lr"] == 0.25
+
+
+def test_a_trainer_with_a_named_adapter(tmp_path):
+    (top := trainer(tmp_path / "checkpoint-4")).joinpath("config.json").unlink()
+    write_json(top / "mine/adapter_config.json", {})
+    (top / "model.safetensors").rename(top / "mine/adapter_model.safetensors")
+    assert ckptd.check(top).status == "valid"
+
+
+def test_deepspeed_ranks_that_count_their_steps_in_ints(tmp_path):
+    top = deepspeed(tmp_path / "global_step5")
+    for rank in range(4):
+        state = {"base_optimizer_state": {"state": {0: {"step": 3 if rank else 5, **weights()}}}}
+        save(
+            {"optimizer_state_dict": state}, top / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        )
+    assert only(ckptd.check(top), "mixed_save").severity == "invalid"
+
+
+@pytest.mark.parametrize("left", ["model_1.safetensors", "unet/config.json"])
+def test_an_accelerate_save_that_lost_a_model(tmp_path, left):
+    save({"step": 1}, (top := tmp_path / "checkpoint_0") / "random_states_0.pkl")
+    if left.endswith("json"):
+        write_json(top / left, {})
+    else:
+        save(weights(), top / left, "safetensors")
+    assert "missing_file" in codes(ckptd.check(top))
+
+
+def test_dcps_safetensors_writer_states_its_number_of_files(tmp_path):
+    save(weights(), tmp_path / "a/shard-00001-model-00001-of-00002.safetensors", "safetensors")
+    assert "00002-of-00002" in only(ckptd.check(tmp_path / "a"), "missing_file").message
+
+
+def test_latest_in_a_finished_run_of_a_plain_module(tmp_path):
+    last = trainer(tmp_path / "checkpoint-4")
+    for name in ("model.safetensors", "training_args.bin"):
+        (tmp_path / name).write_bytes((last / name).read_bytes())
+    assert cli("latest", tmp_path).stdout == f"{last}\n"
+
+
+def test_latest_among_files_in_step_directories(tmp_path):
+    for step in (20, 100, 10):
+        save(weights(step), tmp_path / f"step_{step}/model.pt")
+    assert cli("latest", tmp_path).stdout == f"{tmp_path}/step_100/model.pt\n"

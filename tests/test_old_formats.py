@@ -1,5 +1,6 @@
 """torch 0.1's tar, big-endian files, TorchScript and Lua Torch7."""
 
+import enum
 import io
 import zipfile
 
@@ -260,3 +261,36 @@ def test_numbers_that_only_start_like_torch7_are_no_alarm(tmp_path):
         torch.tensor([3, 1, 2, 2, 9, 7], dtype=torch.int32).numpy().tobytes()
     )
     assert {ckptd.check(path).status for path in tmp_path.iterdir()} == {"unsupported"}
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, held):
+        super().__init__()
+        self.fc, self.held = torch.nn.Linear(2, 2), held
+
+    def forward(self, x):
+        return self.fc(x)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        Colour.RED,
+        torch.ones(3).to(torch.float8_e4m3fn),
+        torch.ones(3, dtype=torch.uint16),
+        torch.eye(3).to_sparse(),
+        torch.eye(3).to_sparse_csr(),
+        torch.empty(3, device="meta"),
+    ],
+    ids=["enum", "float8", "uint16", "coo", "csr", "meta"],
+)
+def test_odd_things_in_torchscript(tmp_path, checker, held):
+    torch.jit.script(Holder(held)).save(path := tmp_path / "a.pt")
+    assert checker(path).status == "valid"
+    loaded = ckptd.load(path)["held"]
+    if isinstance(held, torch.Tensor):
+        assert_same(loaded, held)

@@ -19,7 +19,7 @@ from judge import assert_same
 from saves import cut, diverged, flip, save, weights
 
 import ckptd
-from ckptd.client import chunks
+from ckptd.client import transfer
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import ckptd_pb2_grpc, wire
 
@@ -199,7 +199,7 @@ def test_a_wrong_byte_in_transit_is_fetched_again(run, large, tmp_path):
 
 
 def test_an_interrupted_fetch_resumes(run, large, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(transfer, "_PATIENCE_SECONDS", 0)
     (target := tmp_path / "out/got").parent.mkdir()
     target.write_text("earlier")
     with (
@@ -220,9 +220,10 @@ def test_a_rotten_mirror_never_reaches_the_target(run, large, tmp_path, local):
     (mirror,) = (run.daemon.store / "mirrors" / run.ls()[0].version / "files").iterdir()
     mirror.chmod(0o644)
     flip(mirror, 2 * MIB)
+    (run / f"{run.path.name}.pt").unlink()
     with (
         ckptd.Client(run.daemon.grpc, local=local) as client,
-        pytest.raises(ckptd.CkptdError, match="digest"),
+        pytest.raises(ckptd.CkptdError, match="has rotted"),
     ):
         client.fetch(run.name, tmp_path / "got")
     assert os.listdir(tmp_path) == []

@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import shutil
 import threading
 
@@ -78,13 +77,9 @@ def test_a_mirror_is_a_plain_read_only_file(run):
     assert not mirror.stat().st_mode & 0o222
 
 
-def small_files_only():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-
-
 @pytest.mark.parametrize(
     ("flags", "options"),
-    [(["--min-free", "1000TB"], {}), ([], {"preexec_fn": small_files_only})],
+    [(["--min-free", "1000TB"], {}), ([], {"prefix": ["prlimit", "--fsize=200000"]})],
     ids=["min-free", "write fails"],
 )
 def test_verdicts_go_on_when_the_store_is_full(serve, runs, tmp_path, flags, options):

@@ -359,3 +359,10 @@ def test_salvage_of_nothing_writes_nothing(tmp_path):
     assert (
         result.returncode == 1 and "No tensor" in result.stderr and os.listdir(tmp_path) == ["a.pt"]
     )
+
+
+def test_diff_sees_a_quantized_tensors_scale(tmp_path):
+    for n in (1, 2):
+        tensor = torch.quantize_per_tensor(n * torch.ones(3), n / 8, 0, torch.qint8)
+        save({"q": tensor}, tmp_path / f"{n}.pt")
+    assert "(0.125, 0) -> (0.25, 0)" in cli("diff", tmp_path / "1.pt", tmp_path / "2.pt").stdout

@@ -7,7 +7,7 @@ import sys
 import click
 
 from ckptd._version import __version__
-from ckptd.cli import demo, offline, remote, serve, tools
+from ckptd.cli import admin, demo, offline, remote, serve, tools
 from ckptd.cli.output import BAD, COULD_NOT, note
 from ckptd.types.errors import BadCheckpoint, CkptdError, NoMatch, reason
 
@@ -33,6 +33,10 @@ for _command in (
     remote.ls,
     remote.wait,
     remote.fetch,
+    remote.follow,
+    admin.tag,
+    admin.reject,
+    admin.scrub,
 ):
     ckptd.add_command(_command)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import output
-from ckptd.cli.settings import Directory, config, judging, setting
+from ckptd.cli.settings import config, judging, setting
+from ckptd.cli.values import Directory
 from ckptd.types.report import Report
 
 if TYPE_CHECKING:

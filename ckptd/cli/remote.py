@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import output
-from ckptd.cli.settings import Seconds, config, setting
+from ckptd.cli.settings import config, setting
+from ckptd.cli.tools import conversion, show_left_out
+from ckptd.cli.values import File, Seconds
 from ckptd.types.report import Report, Severity
 from ckptd.types.text import human_size, printable
 
@@ -18,15 +20,24 @@ if TYPE_CHECKING:
 
 def with_client(command: Callable[..., int]) -> Callable[..., int]:
     @setting(
-        "--server", metavar="HOST:PORT", default="127.0.0.1:7420", help="The daemon's gRPC address."
+        "--server",
+        metavar="HOST:PORT[,...]",
+        default="127.0.0.1:7420",
+        help="The daemon's gRPC address.",
     )
     @setting("--no-local", is_flag=True, help="Use the network even if the store is on this host.")
+    @setting("--tls-ca", type=File(), help="Use TLS, and trust this CA; or `system`.")
+    @setting("--token-file", type=File(), help="Holds the token to send.")
+    @setting("--client-cert", type=File(), help="A certificate, for mutual TLS.")
+    @setting("--client-key", type=File(), help="Its key.")
     @config
     @functools.wraps(command)
     def connected(server: str, no_local: bool, **arguments: Any) -> int:
         from ckptd.client.client import Client
 
-        with Client(server, local=not no_local) as client:
+        keys = ("tls_ca", "token_file", "client_cert", "client_key")
+        credentials = {key: arguments.pop(key) for key in keys}
+        with Client(server, local=not no_local, **credentials) as client:
             return command(client, **arguments)
 
     return connected
@@ -61,6 +72,7 @@ def _show_table(reports: list[Report]) -> None:
         remarks = [
             *dict.fromkeys(f.code for f in report.findings if f.severity is not Severity.NOTE)
         ]
+        remarks += ["rejected"] * report.rejected + [f"@{tag}" for tag in report.tags]
         remarks += ["mirrored"] * report.mirrored + ["source gone"] * (not report.source_exists)
         saved = f"{datetime.fromtimestamp(report.saved_at or 0):%Y-%m-%d %H:%M:%S}"
         cells = (
@@ -92,11 +104,52 @@ def wait(client: "Client", name: str, timeout: float | None, as_json: bool) -> i
 @click.command()
 @click.argument("ref")
 @click.argument("dest")
+@conversion
 @with_client
-def fetch(client: "Client", ref: str, dest: str) -> int:
+def fetch(
+    client: "Client", ref: str, dest: str, to: str | None, select: str | None, dtype: str | None
+) -> int:
     """Put the newest valid match of REF at DEST, verified.
 
-    REF is a name, a directory above names, or a glob. REF@HEX picks a version by its first digits.
+    REF is a name, a directory above names, or a glob. REF@HEX picks a version by its first digits,
+    and REF@TAG by its tag.
     """
-    output.show_path(client.fetch(ref, dest))
+    if to or dtype or select is not None:
+        show_left_out(client._export(ref, dest, select, to, dtype, progress=True))
+        output.show_path(dest)
+    else:
+        output.show_path(client.fetch(ref, dest))
+    return output.FINE
+
+
+@click.command()
+@click.argument("ref")
+@click.argument("dest")
+@click.option("--exec", "command", metavar="CMD", help="Run this in a shell after each change.")
+@setting("--vllm", metavar="URL", help="Have this vLLM server reload the weights.")
+@setting("--sglang", metavar="URL", help="Have this SGLang server reload the weights.")
+@setting("--sglang-key-file", type=File(), help="Holds its --admin-api-key.")
+@with_client
+def follow(client: "Client", ref: str, dest: str, command: str | None, **servers: Any) -> int:
+    """Keep the symlink DEST at the newest valid match of REF, until stopped.
+
+    CMD gets $CKPTD_PATH, $CKPTD_NAME and $CKPTD_VERSION, and is run again until it succeeds.
+    """
+    import signal
+    import sys
+
+    from ckptd.client import reloads
+    from ckptd.client.follow import Follower
+    from ckptd.types import logs, secrets
+
+    key = servers["sglang_key_file"] and secrets.read_token(servers["sglang_key_file"])
+    wanted = [reloads.vllm(servers["vllm"])] if servers["vllm"] else []
+    wanted += [reloads.sglang(servers["sglang"], key)] if servers["sglang"] else []
+    wanted += [reloads.command(command)] if command else []
+    if not (ref and dest):
+        raise click.UsageError("REF and DEST cannot be empty.", click.get_current_context())
+    logs.configure(as_json=False)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(output.FINE))
+    for path in Follower(client, ref, dest, wanted).run():
+        output.show_path(path)
     return output.FINE

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from ckptd.cli.settings import Directory, Seconds, Size, config, judging, setting
+from ckptd.cli.settings import config, judging, rules_by_run, setting
+from ckptd.cli.values import Directory, File, KeepBest, Seconds, Size
 
 
 @click.command()
@@ -22,9 +23,14 @@ from ckptd.cli.settings import Directory, Seconds, Size, config, judging, settin
     "--http",
     metavar="HOST:PORT",
     default="127.0.0.1:7421",
-    help="Where metrics and probes are served.",
+    help="Where the status page, metrics and probes are served.",
 )
-@setting("--insecure", is_flag=True, help="Allow listening beyond loopback, open to anyone.")
+@setting("--insecure", is_flag=True, help="Listen beyond loopback without TLS and a token.")
+@setting("--tls-cert", type=File(), help="A PEM certificate chain, for both ports.")
+@setting("--tls-key", type=File(), help="Its key.")
+@setting("--tls-client-ca", type=File(), help="Ask clients for a certificate from this CA.")
+@setting("--token-file", type=File(), help="Holds the token that clients must send.")
+@setting("--admin-token-file", type=File(), help="Holds the token for tag, reject and scrub.")
 @setting(
     "--settle",
     type=Seconds(),
@@ -49,6 +55,29 @@ from ckptd.cli.settings import Directory, Seconds, Size, config, judging, settin
     help="Valid mirrors to keep in each series.",
 )
 @setting(
+    "--keep-every",
+    type=click.IntRange(0),
+    metavar="N",
+    default=0,
+    help="Also keep each save whose step is a multiple of N.",
+)
+@setting("--keep-best", type=KeepBest(), help="Also keep the N saves with the lowest value at KEY.")
+@setting("--max-store-size", type=Size(), help="Remove the least valuable mirrors beyond this.")
+@setting(
+    "--scrub-interval",
+    type=Seconds(),
+    default=7 * 86400,
+    help="How often each mirror is read again; 0 for never.",
+)
+@setting(
+    "--read-timeout",
+    type=Seconds(0.1),
+    default=60,
+    help="How long a read may hang before its save counts as unreadable.",
+)
+@setting("--grace", type=Seconds(), default=25, help="How long the last saves may take at a stop.")
+@setting("--webhook", metavar="URL", help="Post each bad save and each recovery here.")
+@setting(
     "--min-free",
     type=Size(),
     show_default="5% of the disk, up to 2GiB",
@@ -68,9 +97,26 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         raise click.UsageError("Name a directory to watch.", click.get_current_context())
     import asyncio
 
-    from ckptd.daemon import logs, main
+    from ckptd.daemon import main, webhook
     from ckptd.daemon.settings import Root, Settings
     from ckptd.layouts.candidates import Candidates
+    from ckptd.server.access import Access, Tls
+    from ckptd.store.retention import Best, Policy, Rule
+    from ckptd.types import logs, secrets
+
+    def rule(values: dict[str, Any]) -> dict[str, Any]:
+        best = values.get("keep_best")
+        return values | ({"keep_best": Best(*best)} if best else {})
+
+    if options["webhook"]:
+        webhook.require_url(options["webhook"])
+    tokens = (
+        options[key] and secrets.read_token(options[key])
+        for key in ("token_file", "admin_token_file")
+    )
+    tls = Tls.load(options["tls_cert"], options["tls_key"], options["tls_client_ca"])
+    usual = Rule(**rule({key: options[key] for key in ("keep_last", "keep_every", "keep_best")}))
+    by_run = [(glob, rule(values)) for glob, values in rules_by_run()]
 
     state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     settings = Settings(
@@ -83,7 +129,12 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         stall_seconds=options["stall_timeout"],
         scan_seconds=options["scan_interval"],
         poll=options["poll"],
-        keep_last=options["keep_last"],
+        access=Access(tls, *tokens),
+        read_seconds=options["read_timeout"],
+        grace_seconds=options["grace"],
+        scrub_seconds=options["scrub_interval"],
+        policy=Policy(usual, by_run, options["max_store_size"]),
+        webhook=options["webhook"],
         min_free_bytes=options["min_free"],
         candidates=Candidates(options["include"], options["exclude"]),
         allowances=options["allow"],

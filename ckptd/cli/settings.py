@@ -1,27 +1,22 @@
 """Where a setting comes from: its flag, then its `CKPTD_*` variable, then the TOML file."""
 
 import difflib
-import math
 import os
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from ckptd.cli.output import note
+from ckptd.cli.values import AllowRule, Directory
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.findings import SUSPECT_CODES, Allowance
-
-if TYPE_CHECKING:
-    _Type = click.ParamType[Any]
-else:
-    _Type = click.ParamType  # not generic in older releases
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _OTHER_VARIABLES = {"CKPTD_CONFIG", "CKPTD_TRACEBACK"}
 _LARGEST_FILE_BYTES = 1 << 20
+_RUNS = "runs"
+_RULE_KEYS = ("keep_last", "keep_every", "keep_best")
 
 
 def setting(flag: str, **options: Any) -> Callable[[_Command], _Command]:
@@ -35,61 +30,6 @@ def setting(flag: str, **options: Any) -> Callable[[_Command], _Command]:
 def suggestion(word: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean '{near[0]}'?" if near else ""
-
-
-class Seconds(_Type):
-    name = "seconds"
-
-    def __init__(self, least: float = 0) -> None:
-        self._least = least
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        try:
-            seconds = float(value)
-        except ValueError:
-            seconds = math.nan
-        if not self._least <= seconds <= 1e9:
-            self.fail(f"'{value}' is not a number of seconds, {self._least:g} or more.", param, ctx)
-        return seconds
-
-
-class Size(_Type):
-    name = "size"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = re.fullmatch(
-            r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgtp])(i?))?b?", str(value).strip().lower()
-        )
-        if not match:
-            self.fail(f"'{value}' is not a size, such as 500MB or 20GiB.", param, ctx)
-        power = "kmgtp".index(match[2]) + 1 if match[2] else 0
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-
-
-class AllowRule(_Type):
-    name = "code[:run[:tensor]]"
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> Allowance:
-        code, *globs = str(value).split(":", 2)
-        if code not in SUSPECT_CODES:
-            self.fail(f"'{code}' is not one of {', '.join(SUSPECT_CODES)}.", param, ctx)
-        return Allowance(code, *(glob or "*" for glob in globs))
-
-
-class Directory(_Type):
-    """A directory, or NAME=DIR. In the file, a relative one starts where the file is."""
-
-    name = "dir"
-    envvar_list_splitter = os.pathsep
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not value or "\0" in value:
-            self.fail("a directory cannot have an empty name.", param, ctx)
-        return str(value)
 
 
 def _anchored(text: str, base: Path, *, named: bool) -> str:
@@ -115,7 +55,9 @@ def _load(context: click.Context, _: click.Parameter, path: str | None) -> None:
     if path is None:
         return
     context.default_map = {}
-    for key, value in _read(path).items():
+    content = _read(path)
+    context.meta[_RUNS] = _rules(path, content.pop(_RUNS, {}), known)
+    for key, value in content.items():
         param = known.get(key.replace("-", "_"))
         if param is None:
             advice = " Settings go at the top, in no table." if isinstance(value, dict) else ""
@@ -125,6 +67,33 @@ def _load(context: click.Context, _: click.Parameter, path: str | None) -> None:
         if param.name in context.default_map:
             raise CkptdError(f"{path} sets '{key}' twice.")
         context.default_map[str(param.name)] = _checked(path, key, value, param)
+
+
+def _rules(
+    path: str, tables: Any, known: dict[str, click.Parameter]
+) -> list[tuple[str, dict[str, Any]]]:
+    if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
+        raise CkptdError(
+            f"'{_RUNS}' in {path} takes a table for each glob, such as [{_RUNS}.\"runs/gpt\"]."
+        )
+    rules = []
+    for glob, table in tables.items():
+        rule = {}
+        for key, value in table.items():
+            if (name := key.replace("-", "_")) not in _RULE_KEYS:
+                advice = suggestion(key, _RULE_KEYS) or f" It takes {', '.join(_RULE_KEYS)}."
+                raise CkptdError(
+                    f"The table for {glob} in {path} has the unknown key '{key}'.{advice}"
+                )
+            param = known[name]
+            rule[name] = param.type.convert(_checked(path, key, value, param), None, None)
+        rules.append((glob.rstrip("/"), rule))
+    return rules
+
+
+def rules_by_run() -> list[tuple[str, dict[str, Any]]]:
+    """The config file's retention rules, each with its glob."""
+    return list(click.get_current_context().meta.get(_RUNS, []))
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -164,7 +133,9 @@ def _checked(path: str, key: str, value: Any, param: click.Parameter) -> str | l
     except click.BadParameter as error:
         raise CkptdError(f"'{key}' in {path} is wrong: {error.message}") from None
     if isinstance(param.type, Directory):
-        texts = [_anchored(text, Path(path).absolute().parent, named=several) for text in texts]
+        base = Path(path).absolute().parent
+        is_word = param.name == "tls_ca" and texts == ["system"]
+        texts = texts if is_word else [_anchored(text, base, named=several) for text in texts]
     return texts if several else texts[0]
 
 

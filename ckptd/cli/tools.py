@@ -1,12 +1,14 @@
 """The commands that look into checkpoints and rewrite them."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any, TypeVar
 
 import click
 
 from ckptd.cli import output
-from ckptd.tools import casting
+from ckptd.objects import casting
 from ckptd.types.report import Status
 from ckptd.types.text import plural, printable
 
@@ -15,6 +17,7 @@ _select = click.option(
 )
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _MOST_LISTED = 200
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
 @click.command()
@@ -50,23 +53,30 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> int:
     return output.FINE
 
 
-def _dtype(context: click.Context, param: click.Parameter, text: str | None) -> str | None:
-    name = text and text.lower().removeprefix("torch.")
-    if name is not None and (name := casting.ALIASES.get(name, name)) not in casting.TARGETS:
-        raise click.BadParameter(f"'{text}' is not one of {', '.join(casting.TARGETS)}.")
-    return name
+def conversion(command: _Command) -> _Command:
+    """The options that `convert` and `fetch` share."""
+    to = click.option(
+        "--to", type=click.Choice(["torch", "safetensors"]), help="Write one file in this format."
+    )
+    dtype = click.option(
+        "--dtype",
+        metavar="DTYPE",
+        callback=lambda context, param, text: casting.named(text),
+        help="Cast floating-point tensors, as to bfloat16.",
+    )
+    return to(_select(dtype(command)))
+
+
+def show_left_out(left_out: dict[str, str]) -> None:
+    if left_out:
+        output.note(f"Left out {plural(len(left_out), 'thing')} that the new file cannot hold:")
+        _list(left_out, err=True, most=_MOST_LISTED)
 
 
 @click.command()
 @click.argument("src")
 @click.argument("dst")
-@click.option(
-    "--to", type=click.Choice(["torch", "safetensors"]), help="Write one file in this format."
-)
-@_select
-@click.option(
-    "--dtype", metavar="DTYPE", callback=_dtype, help="Cast floating-point tensors, as to bfloat16."
-)
+@conversion
 @click.option(
     "--byteorder", type=click.Choice(["little", "big"]), help="The source's, where it does not say."
 )
@@ -85,9 +95,7 @@ def convert(
         report = convert.mirror(src, dst, swap=swap)
     if report.status is not Status.VALID or any(f.code == "cuda_in_code" for f in report.findings):
         output.show(report, err=True)
-    if left_out:
-        output.note(f"Left out {plural(len(left_out), 'thing')} that the new file cannot hold:")
-        _list(left_out, err=True, most=_MOST_LISTED)
+    show_left_out(left_out)
     output.show_path(dst)
     return output.FINE
 

@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
-from ckptd.client import fetch
-from ckptd.client.connection import Connection
+from ckptd.client import fetch, versions
+from ckptd.client.connection import Closed, Connections, Credentials, FilePath
+from ckptd.client.versions import Version
 from ckptd.types.errors import Timeout, Unavailable
 from ckptd.types.report import Report
+from ckptd.types.text import listing, printable
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
 _RECONNECT_SECONDS = 0.5
 _SHORTEST_WAIT_SECONDS = 0.25  # enough to ask for a verdict that is already there
+_ADMIN = "/ckptd.v1.Admin/"
+
+_T = TypeVar("_T")
+log = logging.getLogger("ckptd")
 
 
 class Client:
     """A connection to a daemon, made on first use. Several threads may share one.
 
-    `server` is HOST:PORT, by default $CKPTD_SERVER or 127.0.0.1:7420. With `local=False`, mirrors
-    come over the network even when the store is on this host.
+    `server` is HOST:PORT, or several with commas between them, of which any will do. With
+    `local=False`, mirrors come over the network even when the store is on this host. `tls_ca` is a
+    file or "system". Each of the files, and `server`, defaults to its `CKPTD_*` variable.
     """
 
-    def __init__(self, server: str | None = None, *, local: bool = True) -> None:
-        self._connection = Connection(server or os.environ.get("CKPTD_SERVER") or "127.0.0.1:7420")
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        local: bool = True,
+        tls_ca: FilePath | None = None,
+        token_file: FilePath | None = None,
+        client_cert: FilePath | None = None,
+        client_key: FilePath | None = None,
+    ) -> None:
+        credentials = Credentials.load(
+            tls_ca or os.environ.get("CKPTD_TLS_CA"),
+            token_file or os.environ.get("CKPTD_TOKEN_FILE"),
+            client_cert or os.environ.get("CKPTD_CLIENT_CERT"),
+            client_key or os.environ.get("CKPTD_CLIENT_KEY"),
+        )
+        server = server or os.environ.get("CKPTD_SERVER") or "127.0.0.1:7420"
+        self._connections = Connections(server, credentials)
         self._local = local
 
     def __enter__(self) -> Client:
@@ -37,54 +62,153 @@ class Client:
 
     def close(self) -> None:
         """End the calls under way. A `watch` then stops without an error."""
-        self._connection.close()
+        self._connections.close()
+
+    def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:
+        return self._connections.ask(lambda daemon: daemon.all(method, request, response, timeout))
+
+    def _with_version(self, ref: str, use: Callable[[Version], _T], *, chunks: bool = False) -> _T:
+        return versions.with_version(self._connections, ref, use, local=self._local, chunks=chunks)
 
     def ls(self, ref: str = "") -> list[Report]:
         """Every version that the daemon knows, and every save under way, newest first."""
-        with self._connection.calling() as daemon:
-            responses = daemon.List(pb.ListRequest(ref=wire.escape(ref)))
-            return [wire.decode_report(response.report) for response in responses]
+        responses = self._ask("List", pb.ListRequest(ref=wire.escape(ref)), pb.ListResponse)
+        return [wire.decode_report(response.report) for response in responses]
 
-    def wait(self, name: str | os.PathLike[str], timeout: float | None = None) -> Report:
+    def wait(self, name: FilePath, timeout: float | None = None) -> Report:
         """Say that a save is done, and get its verdict. Takes the save's name or its path."""
         name = os.fsdecode(name)
         request = pb.WaitRequest(name=wire.escape(name), path=wire.escape(os.path.abspath(name)))
         seconds = None if timeout is None else min(max(timeout, _SHORTEST_WAIT_SECONDS), 1e7)
         try:
-            with self._connection.calling() as daemon:
-                return wire.decode_report(daemon.Wait(request, timeout=seconds).report)
+            return wire.decode_report(
+                self._ask("Wait", request, pb.WaitResponse, seconds)[0].report
+            )
         except Timeout:
-            raise Timeout(f"There is no verdict on {name} after {timeout:g} seconds.") from None
+            waited = min(3600, 3600 if timeout is None else timeout)
+            raise Timeout(f"There is no verdict on {name} after {waited:g} seconds.") from None
 
-    def fetch(self, ref: str, dest: str | os.PathLike[str], *, progress: bool = True) -> Path:
+    def fetch(
+        self,
+        ref: str,
+        dest: FilePath,
+        *,
+        select: str | None = None,
+        to: str | None = None,
+        dtype: Any = None,
+        progress: bool = True,
+    ) -> Path:
         """Put the ref's mirror at `dest`, verified, or leave `dest` as it was. Returns its path.
 
-        A fetch that was interrupted goes on from where it stopped. The progress bar shows only
-        on a terminal.
+        Only what an earlier version at `dest`, or an interrupted fetch, does not hold is sent.
+        With `select`, `to` ("torch" or "safetensors") or `dtype`, it writes one converted file.
+        The progress bar shows only on a terminal.
         """
-        return fetch.fetch(
-            self._connection, ref, os.fsdecode(dest), local=self._local, progress=progress
+        path = os.fsdecode(dest)
+        if select is None and to is None and dtype is None:
+            return self._with_version(
+                ref, lambda v: fetch.fetch(v, path, progress=progress), chunks=True
+            )
+        if left_out := self._export(ref, path, select, to, dtype, progress):
+            log.warning("%s", printable(f"{path} cannot hold {listing(list(left_out))}."))
+        return Path(path)
+
+    def _export(
+        self, ref: str, path: str, select: str | None, to: str | None, dtype: Any, progress: bool
+    ) -> dict[str, str]:
+        from ckptd.client.export import export
+        from ckptd.objects import casting
+
+        name = casting.named(dtype)
+        return self._with_version(
+            ref, lambda v: export(v, path, select=select, to=to, dtype=name, progress=progress)
         )
+
+    def load(
+        self, ref: str, *, select: str | None = None, device: Any = "cpu", dtype: Any = None
+    ) -> Any:
+        """Stream the selected part of a version into memory, verified, as `ckptd.load` gives it.
+
+        `device` is a device, a map from saved devices to new ones, or "original". `dtype` casts
+        the floating-point tensors.
+        """
+        from ckptd.client.devices import Devices
+        from ckptd.client.load import Loaded
+        from ckptd.objects import build, casting
+
+        where, name = Devices(device), casting.named(dtype)
+
+        def load(version: Version) -> Any:
+            outline = versions.outline_of(version, select)
+            return build.build(outline.root, Loaded(version, outline, outline.arrays, where, name))
+
+        return self._with_version(ref, load)
+
+    def load_into(
+        self,
+        model: Any,
+        ref: str,
+        *,
+        select: str | None = None,
+        strict: bool = True,
+        low_memory: bool = False,
+    ) -> Report:
+        """Update a model's parameters and buffers in place, and return the version's report.
+
+        Names and shapes are checked first, and `Mismatch` is raised. The model changes only once
+        everything has arrived. With `low_memory` each chunk goes straight into it, so a failed
+        transfer leaves it with parts of two versions.
+        """
+        from ckptd.client.into import load_into
+
+        def load(version: Version) -> Report:
+            outline = versions.outline_of(version, select)
+            load_into(model, version, outline, strict=strict, low_memory=low_memory)
+            return version.report
+
+        return self._with_version(ref, load)
 
     def watch(self, ref: str) -> Iterator[Report]:
         """Yield the ref's current version, then newer ones. It may skip to the newest.
 
-        It waits while there is none, and outlasts restarts of a daemon that it has once reached.
+        It goes back only after a rejection or a moved tag. It waits while there is no version,
+        and outlasts restarts of a daemon that it has once reached.
         """
         cursor, reached = "", False
-        while not self._connection.closed:
-            try:
-                with self._connection.calling() as daemon:
-                    responses = daemon.Watch(pb.WatchRequest(ref=wire.escape(ref), cursor=cursor))
-                    try:
+        while True:
+            for daemon in self._connections.in_turn():
+                request = pb.WatchRequest(ref=wire.escape(ref), cursor=cursor)
+                try:
+                    with daemon.stream("Watch", request, pb.WatchResponse) as responses:
                         responses.initial_metadata()
                         reached = reached or not responses.done()
                         for response in responses:
                             cursor, reached = response.cursor, True
+                            self._connections.prefer(daemon)  # it is sure to know this version
                             yield wire.decode_report(response.report)
-                    finally:
-                        responses.cancel()
-            except Unavailable:
-                if not (reached or self._connection.closed):
-                    raise
-                time.sleep(_RECONNECT_SECONDS)
+                except Closed:
+                    return
+                except Unavailable as error:
+                    failure = error
+            if not reached:
+                raise failure
+            time.sleep(_RECONNECT_SECONDS)
+
+    def tag(self, ref: str, tag: str, *, delete: bool = False) -> Report:
+        """Name the ref's version, and keep it."""
+        request = pb.TagRequest(ref=wire.escape(ref), tag=printable(tag), delete=delete)
+        return wire.decode_report(self._ask(_ADMIN + "Tag", request, pb.TagResponse)[0].report)
+
+    def reject(self, ref: str, *, undo: bool = False) -> Report:
+        """Withdraw the ref's version. Given a bad save's name, clear its alarm."""
+        request = pb.RejectRequest(ref=wire.escape(ref), undo=undo)
+        return wire.decode_report(
+            self._ask(_ADMIN + "Reject", request, pb.RejectResponse)[0].report
+        )
+
+    def scrub(self, ref: str = "") -> list[tuple[Report, str]]:
+        """Have the mirrors read again. Gives each one's report, and what was wrong or ""."""
+        responses = self._ask(
+            _ADMIN + "Scrub", pb.ScrubRequest(ref=wire.escape(ref)), pb.ScrubResponse
+        )
+        return [(wire.decode_report(response.report), response.problem) for response in responses]

@@ -1,70 +1,206 @@
 """The channel to a daemon, and its failures as ckptd's own errors."""
 
+from __future__ import annotations
+
 import contextlib
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import grpc
 
-from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch, Timeout, Unavailable
-from ckptd.v1 import ckptd_pb2_grpc
+from ckptd.types import secrets
+from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # or even loopback would go through $http_proxy
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.use_local_subchannel_pool", 1),  # a new client must not inherit an old one's backoff
     ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 5_000),  # despite its name, the time limit for connecting
     ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.keepalive_time_ms", 20_000),  # to notice a daemon whose host has vanished
-    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_time_ms", 10_000),  # to notice a daemon whose host has vanished
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_SERVICE = "/ckptd.v1.Checkpoints/"
+
+_T = TypeVar("_T")
+FilePath = str | os.PathLike[str]
+
+
+class Rotted(CkptdError):
+    """The daemon has withdrawn this version's mirror. The ref may give another."""
+
+
+class Closed(CkptdError):
+    def __init__(self) -> None:
+        super().__init__("The client has been closed.")
+
+
 _ERRORS = {
     grpc.StatusCode.NOT_FOUND: NoMatch,
     grpc.StatusCode.INVALID_ARGUMENT: AmbiguousRef,
     grpc.StatusCode.FAILED_PRECONDITION: CkptdError,
+    grpc.StatusCode.DATA_LOSS: Rotted,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Unavailable,
+    grpc.StatusCode.UNAUTHENTICATED: Denied,
+    grpc.StatusCode.PERMISSION_DENIED: Denied,
 }
 
 
+@dataclass(frozen=True)
+class Credentials:
+    tls: grpc.ChannelCredentials | None = None
+    token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def load(
+        cls,
+        ca: FilePath | None,
+        token: FilePath | None,
+        cert: FilePath | None,
+        key: FilePath | None,
+    ) -> Credentials:
+        if bool(cert) != bool(key):
+            raise CkptdError("Mutual TLS needs both a client certificate and its key.")
+        tls = None
+        if ca or cert:
+            roots = secrets.read(ca, "CA") if ca and ca != "system" else None
+            if roots is not None and b"-----BEGIN" not in roots:
+                raise CkptdError(f"{ca} holds no PEM certificate.")
+            pair = (
+                [secrets.read(key, "key"), secrets.read(cert, "certificate")]
+                if cert and key
+                else []
+            )
+            tls = grpc.ssl_channel_credentials(roots, *pair)
+        return cls(tls, secrets.read_token(token) if token else None)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+
 class Connection:
-    def __init__(self, server: str) -> None:
+    """To one daemon."""
+
+    def __init__(self, server: str, credentials: Credentials) -> None:
         host, _, port = server.rpartition(":")
-        if (
-            not host
-            or "/" in host
-            or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 1 << 16)
-            or not server.isprintable()
-        ):
+        is_port = port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 1 << 16
+        if not host or "/" in host or not is_port or not server.isprintable():
             raise CkptdError(f"A server is HOST:PORT, such as 127.0.0.1:7420, not '{server}'.")
         self.server = server
         self.closed = False
+        self._credentials = credentials
         self._channel: grpc.Channel | None = None
+        self._calls: set[Any] = set()
+        self._lock = threading.Lock()
 
     def close(self) -> None:
-        self.closed = True
+        with self._lock:
+            self.closed, calls = True, list(self._calls)
+        for call in calls:
+            call.cancel()
         if self._channel:
             self._channel.close()
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[ckptd_pb2_grpc.CheckpointsStub]:
-        if self.closed:
-            raise CkptdError("The client has been closed.")
-        channel = self._channel = self._channel or grpc.insecure_channel(self.server, _OPTIONS)
+    def stream(
+        self, method: str, request: Any, response: Any = None, timeout: float | None = None
+    ) -> Iterator[Any]:
+        """The answers to a call, one or many. Without a `response` type they are bytes."""
+        with self._lock:
+            if self.closed:
+                raise Closed
+            channel = self._channel = self._channel or self._connect()
+            call = channel.unary_stream(
+                method if method.startswith("/") else _SERVICE + method,
+                type(request).SerializeToString,
+                response and response.FromString,
+            )(request, timeout=timeout, metadata=self._credentials.metadata)
+            self._calls.add(call)
         try:
-            yield ckptd_pb2_grpc.CheckpointsStub(channel)
+            yield call
         except grpc.RpcError as failure:
             error = self._translate(failure.code(), failure.details() or "")
-            if isinstance(error, Unavailable) and self._channel is channel:
+            if failure.code() is grpc.StatusCode.UNAVAILABLE and self._channel is channel:
                 self._channel = None  # it would fail the next call too, without trying to connect
             raise error from None
+        finally:
+            call.cancel()
+            self._calls.discard(call)
+
+    def all(
+        self, method: str, request: Any, response: Any, timeout: float | None = None
+    ) -> list[Any]:
+        with self.stream(method, request, response, timeout) as answers:
+            return list(answers)
+
+    def _connect(self) -> grpc.Channel:
+        if tls := self._credentials.tls:
+            return grpc.secure_channel(self.server, tls, _OPTIONS)
+        return grpc.insecure_channel(self.server, _OPTIONS)
 
     def _translate(self, code: grpc.StatusCode, details: str) -> CkptdError:
+        if self.closed:
+            return Closed()
         if code in _ERRORS:
             return _ERRORS[code](details)
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return Timeout(f"ckptd at {self.server} gave no answer in time.")
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            if "certificate" in details.lower() or "Peer name" in details:
+                return Unavailable(
+                    f"Cannot reach ckptd at {self.server}: a TLS certificate was not accepted. "
+                    "Check the CA, and that the daemon's certificate has this host's name."
+                )
             return Unavailable(
-                f"Cannot reach ckptd at {self.server}: check that `ckptd serve` is running "
-                "and that this is its gRPC address."
+                f"Cannot reach ckptd at {self.server}: check that `ckptd serve` is running, "
+                "that this is its gRPC address, and that both sides use TLS or neither does."
             )
+        if code is grpc.StatusCode.INTERNAL:  # as when bytes are garbled in transit
+            return Unavailable(f"The connection to {self.server} broke: {details}")
         return CkptdError(f"The call to {self.server} failed with {code.name}: {details}")
+
+
+class Connections:
+    """To the daemons that a user named, any of which will do, and to those that they name."""
+
+    def __init__(self, servers: str, credentials: Credentials) -> None:
+        self.closed = False
+        self._credentials = credentials
+        self._by_server: dict[str, Connection] = {}
+        self._named = [self.to(server.strip()) for server in servers.split(",")]
+
+    def to(self, server: str) -> Connection:
+        connection = self._by_server.setdefault(server, Connection(server, self._credentials))
+        if self.closed:
+            connection.close()
+        return connection
+
+    def close(self) -> None:
+        self.closed = True
+        for connection in list(self._by_server.values()):
+            connection.close()
+
+    def in_turn(self) -> list[Connection]:
+        return list(self._named)
+
+    def prefer(self, connection: Connection) -> None:
+        self._named = sorted(self._named, key=lambda other: other is not connection)
+
+    def ask(self, question: Callable[[Connection], _T]) -> _T:
+        """The answer of the first daemon that can be reached."""
+        *first, last = self.in_turn()
+        for connection in first:
+            with contextlib.suppress(Unavailable):
+                answer = question(connection)
+                self.prefer(connection)
+                return answer
+        answer = question(last)
+        self.prefer(last)
+        return answer

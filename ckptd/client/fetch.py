@@ -8,42 +8,52 @@ import contextlib
 import fcntl
 import os
 import shutil
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 from pathlib import Path
 
 from blake3 import blake3
 
-from ckptd.client import chunks
-from ckptd.client.chunks import Version
-from ckptd.client.connection import Connection
-from ckptd.types.durable import move_into_place, swap_into_place, sync_tree, write_at
+from ckptd.client import writing
+from ckptd.client.connection import Closed
+from ckptd.client.versions import Version
+from ckptd.types.durable import move_into_place, swap_into_place, sync_tree
 from ckptd.types.errors import CkptdError, Unavailable, reason
-from ckptd.types.manifest import Chunk, Manifest
-from ckptd.types.text import printable
+from ckptd.types.manifest import Manifest
 
 _SIGNATURE = "user.ckptd.files"
 
 
-def fetch(connection: Connection, ref: str, dest: str, *, local: bool, progress: bool) -> Path:
-    version = chunks.resolve(connection, ref)
-    try:
-        target = _target(dest, version.manifest)
-        with _part_directory(target) as part, _progress_bar(version, progress) as advance:
-            _fill(part, version, connection, local, advance)
-            if version.manifest.is_directory:
-                _require_replaceable(target, version.manifest)
+def fetch(version: Version, dest: str, *, progress: bool, earlier: Path | None = None) -> Path:
+    """`earlier` is a version to take chunks from; by default, what is at `dest` now."""
+    manifest = version.manifest
+    with as_plain_error(dest):
+        target = _target(dest, manifest)
+        base = earlier or target
+        bases = [str(base / file.path if base.is_dir() else base) for file in manifest.files]
+        bar = writing.progress_bar(version, manifest.chunks, progress)
+        with part_directory(target) as part, bar as advance:
+            for stale in _files_in(part) - {entry.path for entry in manifest.files}:
+                (part / stale).unlink()
+            writing.fill(part, version, manifest.chunks, advance, bases if base.exists() else ())
+            writing.seal(part, version)
+            if manifest.is_directory:
+                _require_replaceable(target, manifest)
                 _sign(part)
                 sync_tree(part)
                 swap_into_place(part, target)
             else:
-                move_into_place(part / version.manifest.files[0].path, target)
-    except Unavailable:
+                move_into_place(part / manifest.files[0].path, target)
+    return target
+
+
+@contextlib.contextmanager
+def as_plain_error(dest: str) -> Iterator[None]:
+    try:
+        yield
+    except CkptdError:
         raise
     except OSError as error:
         raise CkptdError(f"Cannot write {dest}: {reason(error)}.") from None
-    return target
 
 
 def _target(dest: str, manifest: Manifest) -> Path:
@@ -108,7 +118,7 @@ def _part_name(target: Path) -> str:
 
 
 @contextlib.contextmanager
-def _part_directory(target: Path) -> Iterator[Path]:
+def part_directory(target: Path) -> Iterator[Path]:
     """Two fetches to one target take turns."""
     top = target.with_name(_part_name(target))
     while True:
@@ -125,7 +135,7 @@ def _part_directory(target: Path) -> Iterator[Path]:
             keep = False
             try:
                 yield top / "files"
-            except (KeyboardInterrupt, Unavailable):
+            except (KeyboardInterrupt, Unavailable, Closed):
                 keep = True
                 raise
             finally:
@@ -135,61 +145,3 @@ def _part_directory(target: Path) -> Iterator[Path]:
                         os.unlink(lock.name)
                         top.rmdir()
             return
-
-
-def _fill(
-    part: Path,
-    version: Version,
-    connection: Connection,
-    local: bool,
-    advance: Callable[[int], None],
-) -> None:
-    manifest = version.manifest
-    missing = dict.fromkeys(manifest.chunks)
-
-    def have(chunk: Chunk) -> None:
-        del missing[chunk]
-        advance(chunk.size_bytes)
-
-    def write(arrivals: Iterable[tuple[Chunk, bytes]]) -> None:
-        for index, group in groupby(arrivals, lambda arrival: arrival[0].file):
-            with open(part / manifest.files[index].path, "r+b", buffering=0) as file:
-                for chunk, data in group:
-                    write_at(file.fileno(), chunk.offset, data)
-                    have(chunk)
-
-    for chunk, _ in chunks.from_directory(str(part), manifest, manifest.chunks):
-        have(chunk)
-    for stale in _files_in(part) - {entry.path for entry in manifest.files}:
-        (part / stale).unlink()
-    for entry in manifest.files:
-        (part / entry.path).parent.mkdir(parents=True, exist_ok=True)
-        (part / entry.path).touch()
-    if local and version.local_path:
-        write(chunks.from_directory(version.local_path, manifest, list(missing)))
-    write(chunks.from_network(connection, version, list(missing)))
-    for entry in manifest.files:
-        with open(part / entry.path, "r+b") as file:
-            file.truncate(entry.size_bytes)
-            os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def _progress_bar(version: Version, wanted: bool) -> Iterator[Callable[[int], None]]:
-    if not (wanted and sys.stderr and sys.stderr.isatty()):
-        yield lambda size_bytes: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        total = sum(file.size_bytes for file in version.manifest.files)
-        task = bar.add_task(printable(version.report.name or ""), total=total)
-        yield lambda size_bytes: bar.advance(task, size_bytes)

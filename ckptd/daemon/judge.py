@@ -6,7 +6,6 @@ Each series has one task, which judges one save at a time, newest first.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import time
 from dataclasses import replace
@@ -18,13 +17,15 @@ from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.tracker import Pending, Tracker
+from ckptd.daemon.webhook import Webhook
 from ckptd.layouts import names
 from ckptd.layouts.order import Rank
 from ckptd.server.metrics import Metrics
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record, Source
 from ckptd.types.findings import allowances_for
-from ckptd.types.report import SERVABLE, Severity, Status
+from ckptd.types.pulse import Pulse, until_set
+from ckptd.types.report import ALARMS, SERVABLE, Severity, Status
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
 from ckptd.verify.worker import Worker
@@ -44,10 +45,13 @@ class Judge:
         ledger: Ledger,
         tracker: Tracker,
         metrics: Metrics,
+        examiner: Examiner,
+        webhook: Webhook | None,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self.examiner = Examiner(ledger.disk, settings.min_free_bytes)
-        self.progressed = asyncio.Event()  # set, and replaced, when any pending save may have ended
+        self.progressed = Pulse()  # when any pending save may have ended
+        self._examiner = examiner
+        self._webhook = webhook
         self._settings = settings
         self._ledger = ledger
         self._tracker = tracker
@@ -63,11 +67,12 @@ class Judge:
                 self._tasks.create_task(self._tend(series, lookout))
             self._wakers[series].set()
         if changed:
-            self._announce_progress()
+            self.progressed.fire()
 
-    def _announce_progress(self) -> None:
-        self.progressed.set()
-        self.progressed = asyncio.Event()
+    def hurry(self) -> None:
+        """The tracker's patience has changed."""
+        for wake in self._wakers.values():
+            wake.set()
 
     async def _tend(self, series: str, lookout: Lookout) -> None:
         tracker, wake = self._tracker, self._wakers[series]
@@ -77,13 +82,10 @@ class Judge:
             self._metrics.discovered(names.run_of(queue[0].checkpoint.name))
             due = [pending for pending in queue if tracker.due_at(pending) <= time.monotonic()]
             if not due:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(
-                        wake.wait(), min(map(tracker.due_at, queue)) - time.monotonic()
-                    )
+                await until_set(wake, min(map(tracker.due_at, queue)) - time.monotonic())
                 continue
             pending = min(due, key=_lateness)
-            async with self.examiner.turn(
+            async with self._examiner.pool.turn(
                 (_lateness(pending), -pending.checkpoint.stamp.mtime_ns)
             ) as worker:
                 if pending.fate is not Source.PRESENT or tracker.due_at(pending) > time.monotonic():
@@ -104,7 +106,7 @@ class Judge:
                     _FIRST_RETRY_SECONDS * 2 ** min(pending.attempts, 20), _LONGEST_RETRY_SECONDS
                 )
                 tracker.retry(pending, time.monotonic() + pause)
-            self._announce_progress()
+            self.progressed.fire()
             if changed:
                 pending.not_before = time.monotonic() + _AFTER_A_CHANGE_SECONDS
                 await lookout.look(pending.checkpoint.name)
@@ -113,13 +115,16 @@ class Judge:
     async def _judge(self, pending: Pending, worker: Worker, lookout: Lookout) -> bool:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
         checkpoint, started = pending.checkpoint, time.monotonic()
+        best = self._settings.policy.rule_for(checkpoint.name).keep_best
+        self._examiner.room.trainers_devices.add(lookout.device)
         request = Request(
+            score_key=best.key if best else None,
             checkpoint=checkpoint,
             versioned=True,
             earlier=self._earlier(pending, lookout),
             allowances=allowances_for(names.run_of(checkpoint.name), self._settings.allowances),
         )
-        async with self.examiner.examine(worker, request) as (outcome, staged):
+        async with self._examiner.examine(worker, request) as (outcome, staged):
             if outcome is None:
                 return True
             if checkpoint.is_directory:  # each file held still, but more may have come meanwhile
@@ -128,7 +133,7 @@ class Judge:
                 outcome, pending, is_overwrite=bool(self._ledger.catalog.by_name[checkpoint.name])
             )
             if self._tracker.due_at(pending) <= time.monotonic() and not _was_only_a_stage(pending):
-                outcome = await self.examiner.load_test(outcome, staged)
+                outcome = await self._examiner.load_test(outcome, staged)
                 await self._publish(pending, outcome, staged, started)
         return False
 
@@ -152,7 +157,7 @@ class Judge:
                         else lookout.root.path_of(record.name)
                     )
                     last_valid, since = (
-                        [Earlier(path, is_mirrored, record.is_gone, record.name == name)],
+                        [Earlier(path, is_mirrored, record.is_disowned, record.name == name)],
                         record.rank,
                     )
                     break
@@ -188,7 +193,12 @@ class Judge:
             report, rank, stamp, outcome.tensor_names_digest, pending.checkpoint.is_directory
         )
 
+        record.scores = (before.scores if before and is_repeat else {}) | outcome.scores
         servable = report.status in SERVABLE
+        is_news = former is None or former.report.status is not report.status
+        post = None
+        if self._webhook and is_news and not pending.is_history and self._is_worth_a_post(record):
+            post = await self._webhook.prepare(record)
         failure = await self._ledger.publish(record, staged if servable else None)
         self._ledger.mark(record, pending.fate)
         pending.result = record
@@ -197,11 +207,28 @@ class Judge:
             log.error("%s has no mirror: %s.", name, failure or outcome.mirror_error)
         elif servable:
             self._metrics.mirrored(catalog.mirror_bytes[record.version])
-        if former is None or former.report.status is not report.status:
+        if self._webhook and post:
+            self._webhook.send(post)
+        if is_news:
             seconds = time.monotonic() - started
             logs.verdict(catalog.report(record), seconds)
             if not pending.is_history:
                 self._metrics.judged(report, seconds)
+            best = self._settings.policy.rule_for(name).keep_best
+            if best and record.is_good and best.key not in record.scores:
+                log.warning("%s holds no number at '%s', for --keep-best.", name, best.key)
+
+    def _is_worth_a_post(self, record: Record) -> bool:
+        """A bad save, or the good one that comes after a bad one."""
+        if record.report.status is not Status.VALID:
+            return record.report.status in ALARMS
+        for other in self._ledger.catalog.by_series[record.series]:
+            if (
+                other.report.status is not Status.UNSUPPORTED
+                and other.source is not Source.ABSORBED
+            ):
+                return other.report.status in ALARMS and other.rank < record.rank
+        return False
 
 
 def _lateness(pending: Pending) -> int:

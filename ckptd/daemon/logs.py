@@ -1,12 +1,9 @@
-"""The daemon's log: one line for each event, as text or as JSON."""
+"""A verdict in one line that a person can act on."""
 
-import json
 import logging
-import sys
-from datetime import datetime
 
 from ckptd.types.report import Report, Severity, Status
-from ckptd.types.text import human_size, plural, printable
+from ckptd.types.text import human_size, plural
 
 _LEVELS = {
     Status.INVALID: logging.ERROR,
@@ -17,32 +14,7 @@ _LEVELS = {
 log = logging.getLogger(__name__)
 
 
-class _Formatter(logging.Formatter):
-    def __init__(self, as_json: bool) -> None:
-        super().__init__()
-        self._as_json = as_json
-
-    def format(self, record: logging.LogRecord) -> str:
-        when = datetime.fromtimestamp(record.created).astimezone()
-        message = record.getMessage()
-        if record.exc_info and record.exc_info[1]:
-            message += f" ({record.exc_info[1]!r})"
-        message = printable(message)
-        if not self._as_json:
-            return f"{when:%Y-%m-%d %H:%M:%S} {record.levelname} {message}"
-        line = {"time": when.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
-        return json.dumps({**line, "message": message, **getattr(record, "fields", {})})
-
-
-def configure(as_json: bool) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(as_json))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # it would log a stray client's bytes
-    logging.getLogger("ckptd").setLevel(logging.INFO)
-
-
-def verdict(report: Report, seconds: float) -> None:
+def describe(report: Report, seconds: float = 0) -> str:
     grave = [item for item in report.findings if item.severity is not Severity.NOTE]
     if report.status is Status.VALID:
         devices = f" on {', '.join(report.devices)}" if report.devices else ""
@@ -52,6 +24,10 @@ def verdict(report: Report, seconds: float) -> None:
         first = (grave or report.findings)[0]
         more = f" ({plural(len(grave) - 1, 'more finding')}.)" if len(grave) > 1 else ""
         detail = f"{first.code}: {first.message}{more} {first.hint}"
+    return f"{report.name} is {report.status}: {detail}"
+
+
+def verdict(report: Report, seconds: float) -> None:
     level = _LEVELS.get(report.status, logging.INFO)
     fields = {"event": "verdict", **report.to_dict()}
-    log.log(level, "%s is %s: %s", report.name, report.status, detail, extra={"fields": fields})
+    log.log(level, "%s", describe(report, seconds), extra={"fields": fields})

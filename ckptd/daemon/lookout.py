@@ -8,10 +8,11 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate, pairwise
 
 from ckptd.daemon.settings import Root, Settings
@@ -22,14 +23,22 @@ from ckptd.server.metrics import Metrics
 from ckptd.store.disk import read_watched
 from ckptd.store.ledger import Ledger
 from ckptd.types.errors import CkptdError, reason
+from ckptd.types.pulse import until_set
+from ckptd.watch.errands import Errands
 from ckptd.watch.events import EventSource, Hint, identity
 from ckptd.watch.scan import Scan, Scanner
 
 _WHILE_WRITING_SECONDS = 0.2  # between listings of a directory whose files are being written
 _ROOT_POLL_SECONDS = 0.5
+_IDLE_SHARE = 0.005  # of a core, for scans that only back up the events
 _REST_FACTOR = 10  # a listing or a scan that took t seconds is not repeated for 10 t
 
 log = logging.getLogger(__name__)
+
+
+_Asker = tuple[asyncio.Future[OSError | None], str]  # with a name that is a candidate in any case
+_Held = tuple[Mapping[str, Activity], list[_Asker]]
+_Found = tuple[Listing | OSError | str, float]  # or the checkpoint that it is a part of; its cost
 
 
 class Lookout:
@@ -44,6 +53,7 @@ class Lookout:
     ) -> None:
         self.root = root
         self.surveyed = asyncio.Event()  # the whole tree has been listed once
+        self.device: int | None = None
         self._settings = settings
         self._ledger = ledger
         self._tracker = tracker
@@ -52,18 +62,22 @@ class Lookout:
         self._loop = asyncio.get_running_loop()
         self._events = EventSource(root.path, self._take_hint)
         self._scanner = Scanner(
-            root.path, lambda path: settings.candidates.worth_entering(root.name_of(path))
+            root.path,
+            lambda path: settings.candidates.worth_entering(root.name_of(path)),
+            settings.read_seconds,
         )
         self._surveyor = Surveyor(settings.candidates, root.path)
+        self._errands = Errands(self._take_late)
+        self._watching = Errands[None](lambda *_: self._rescan.set())  # it walks the whole tree
+        self._held: dict[str, _Held] = {}  # for each directory that is being listed
         self._history_ends_ns = 0
         self._inherits = False
         self._identity: tuple[str, int] | None = None  # of the root, at the last scan
         self._complaints: set[str] = set()
         self._wake, self._rescan = asyncio.Event(), asyncio.Event()
+        self._scanning = asyncio.Lock()
         self._not_before: dict[str, float] = {}
-        self._askers: dict[str, list[tuple[asyncio.Future[OSError | None], str]]] = defaultdict(
-            list
-        )
+        self._askers: dict[str, list[_Asker]] = defaultdict(list)
         self._lock = threading.Lock()  # watchdog's thread writes the two below
         self._due: dict[str, float] = {}  # by the directory's name
         self._activity: dict[str, dict[str, Activity]] = defaultdict(lambda: defaultdict(Activity))
@@ -92,6 +106,14 @@ class Lookout:
                 *(name, before.directory, path),
             )
         self._history_ends_ns = disk.history_ends(name, path, newest_ctime_ns)
+
+    async def look_everywhere(self) -> None:
+        """Bring the tracker up to date on the whole tree."""
+        await self.surveyed.wait()
+        await self._scan()
+        with self._lock:
+            due = list(self._due)
+        await asyncio.gather(*(self.look(f"{directory}/.") for directory in due))
 
     async def look(self, name: str, *, insist: bool = False) -> None:
         """Bring the tracker up to date on a name. With `insist`, any bytes make it a candidate."""
@@ -135,27 +157,34 @@ class Lookout:
     async def _keep_scanning(self) -> None:
         while True:
             started = time.monotonic()
-            await self._scan()
+            scan = await self._scan()
             ended, interval = time.monotonic(), self._settings.scan_seconds
             await asyncio.sleep(min(interval, _REST_FACTOR * (ended - started)))
-            while not self._rescan.is_set() and (left := ended + interval - time.monotonic()) > 0:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._rescan.wait(), min(left, _ROOT_POLL_SECONDS))
+            if self._events.is_live:
+                interval = max(interval, min(scan.cpu_seconds / _IDLE_SHARE, 6 * interval))
+            while (left := ended + interval - time.monotonic()) > 0:
+                if await until_set(self._rescan, min(left, _ROOT_POLL_SECONDS)):
+                    break
                 if await asyncio.to_thread(identity, self.root.path) != self._identity:
                     break  # no event says that the root has come, or has been renamed
 
     async def _scan(self) -> Scan:
+        async with self._scanning:
+            return await self._scan_now()
+
+    async def _scan_now(self) -> Scan:
         self._rescan.clear()
         started = time.monotonic()
         self._identity = await asyncio.to_thread(identity, self.root.path)
         if not self._settings.poll:
-            await asyncio.to_thread(self._events.ensure, self._identity)
-        scan = await asyncio.to_thread(self._scanner.scan)
+            await self._watching.run([""], lambda _: self._events.ensure(self._identity))
+        scan = await self._scanner.scan()
         self._nominate(map(self.root.name_of, scan.changed))
         for directory, error in scan.errors.items():
             self._cannot_list(self.root.name_of(directory), error)
         if not (self._identity or scan.errors):
             self._once(logging.INFO, f"Waiting for {self.root.path} to be created.")
+        self.device = await asyncio.to_thread(_device_of, self.root.path)
         self._metrics.scanned(
             self.root.name, time.monotonic() - started, len(scan.errors), self._events.is_live
         )
@@ -166,84 +195,73 @@ class Lookout:
             self._wake.clear()
             await self._list_due()
             with self._lock:
-                due = min(self._due.values(), default=None)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), due and due - time.monotonic())
+                due = min((at for d, at in self._due.items() if d not in self._held), default=None)
+            await until_set(self._wake, due and due - time.monotonic())
 
     async def _list_due(self) -> None:
         now = time.monotonic()
         self._not_before = {d: at for d, at in self._not_before.items() if at > now}
         with self._lock:
-            batch = [directory for directory, due in self._due.items() if due <= now]
-            activity = {directory: self._activity.pop(directory, {}) for directory in batch}
+            batch = [d for d, due in self._due.items() if due <= now and d not in self._held]
             for directory in batch:
                 del self._due[directory]
-        if not batch:
-            return
-        askers = {directory: self._askers.pop(directory, []) for directory in batch}
+                activity = self._activity.pop(directory, {})
+                self._held[directory] = activity, self._askers.pop(directory, [])
         known = {d: self._tracker.known_in(d) for home in batch for d in _lineage(home)}
         for directory in batch:
-            known[directory] |= {name for _, name in askers[directory] if not name.endswith("/.")}
-        listings = await asyncio.to_thread(self._list_all, batch, known)
+            known[directory] |= {n for _, n in self._held[directory][1] if not n.endswith("/.")}
+        surveyor, path_of = self._surveyor, self.root.path_of
+        owned = functools.cache(lambda above: surveyor.owns(path_of(above), above, known[above]))
 
+        def work(directory: str) -> _Found:
+            started = time.thread_time()
+            try:
+                found = self._list(directory, known[directory], owned)
+            except OSError as error:
+                return error, 0
+            if isinstance(found, str):
+                batch.append(found)
+            return found, time.thread_time() - started
+
+        self._take(await self._errands.run(batch, work))
+
+    def _list(
+        self, directory: str, known: set[str], owned: Callable[[str], set[str]]
+    ) -> Listing | str:
+        path = self.root.path_of(directory)
+        if directory != self.root.name and not self._settings.candidates.worth_entering(directory):
+            return Listing()
+        if self.root.locate(path) != directory:  # it is behind a link
+            return Listing()
+        for above, below in pairwise(_lineage(directory)):
+            if below.rpartition("/")[2] in owned(above):
+                return above
+        return self._surveyor.listing(path, directory, known)
+
+    def _take_late(self, directory: str, found: _Found) -> None:
+        self._take({directory: found})
+        self._nominate([found[0]] if isinstance(found[0], str) else [])
+        self._wake.set()
+
+    def _take(self, listings: dict[str, _Found]) -> None:
         clocks = Clocks(time.monotonic(), time.time(), self._history_ends_ns, self._inherits)
         for directory, (listing, seconds) in listings.items():
+            activity, askers = self._held.pop(directory, ({}, []))
             self._not_before[directory] = clocks.now + _REST_FACTOR * seconds
             if isinstance(listing, OSError):
                 self._cannot_list(directory, listing)
                 self._nominate([directory], self._settings.scan_seconds)
-            elif listing is None:
+            elif isinstance(listing, str):
                 self._on_change(self._tracker.absorb(directory))
             else:
                 self._remark_on(listing)
-                self._on_change(
-                    self._tracker.update(directory, listing, activity.get(directory, {}), clocks)
-                )
-        self._nominate(self._tracker.stale_homes())
-        for directory in batch:
-            listing = listings[directory][0]
-            for answer, _ in askers[directory]:
+                self._on_change(self._tracker.update(directory, listing, activity, clocks))
+            for answer, _ in askers:
                 if not answer.done():
                     answer.set_result(listing if isinstance(listing, OSError) else None)
-
-    def _list_all(
-        self, batch: list[str], known: dict[str, set[str]]
-    ) -> dict[str, tuple[Listing | OSError | None, float]]:
-        """Each directory's listing and its cost. One that is a part of a checkpoint has none."""
-        surveyor, path_of = self._surveyor, self.root.path_of
-        owned = functools.cache(lambda above: surveyor.owns(path_of(above), above, known[above]))
-        found: dict[str, tuple[Listing | OSError | None, float]] = {}
-        for directory in (todo := list(batch)):
-            if directory in found:
-                continue
-            started = time.thread_time()
-            listing: Listing | OSError | None = Listing()
-            try:
-                is_watched = directory == self.root.name or surveyor.candidates.worth_entering(
-                    directory
-                )
-                if (
-                    is_watched and self.root.locate(path_of(directory)) == directory
-                ):  # not behind a link
-                    steps = pairwise(_lineage(directory))
-                    owner = next(
-                        (
-                            above
-                            for above, below in steps
-                            if below.rpartition("/")[2] in owned(above)
-                        ),
-                        None,
-                    )
-                    listing = (
-                        None
-                        if owner
-                        else surveyor.listing(path_of(directory), directory, known[directory])
-                    )
-                    todo += [owner] if owner else []
-            except OSError as error:
-                listing = error
-            found[directory] = listing, time.thread_time() - started
-        return found
+        for directory in self._errands.stuck:
+            self._held.setdefault(directory, ({}, []))
+        self._nominate(self._tracker.stale_homes())
 
     def _remark_on(self, listing: Listing) -> None:
         for series, files in listing.data_sets.items():
@@ -263,6 +281,13 @@ class Lookout:
         if (key or message) not in self._complaints:
             self._complaints.add(key or message)
             log.log(level, "%s", message)
+
+
+def _device_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_dev
+    except OSError:
+        return None
 
 
 def _lineage(directory: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Starting and stopping the daemon."""
+"""Wiring the daemon together, and starting and stopping it."""
 
 import asyncio
 import contextlib
@@ -6,93 +6,185 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
 from ckptd._version import __version__
+from ckptd.daemon.changes import Changes
+from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.judge import Judge
 from ckptd.daemon.lookout import Lookout
+from ckptd.daemon.outliner import Outliner
 from ckptd.daemon.requests import Requests
+from ckptd.daemon.room import Room
 from ckptd.daemon.settings import Root, Settings
 from ckptd.daemon.tracker import Tracker
-from ckptd.server import listen
+from ckptd.daemon.upkeep import Upkeep
+from ckptd.daemon.webhook import Webhook
+from ckptd.server import http, listen
+from ckptd.server.admin import Admin
+from ckptd.server.hub import Hub
 from ckptd.server.metrics import Metrics
+from ckptd.server.page import Page
 from ckptd.server.service import Service
+from ckptd.server.shelf import Shelf
 from ckptd.store.disk import Disk
 from ckptd.store.ledger import Ledger
 from ckptd.watch.timing import Patience
+
+_THREADS = 32
+_LINGER_SECONDS = 2  # for a watcher to come and fetch what it has just been told of
+_LAST_WRITES_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
 
 async def serve(settings: Settings) -> None:
-    """Run until SIGINT or SIGTERM."""
-    task = asyncio.current_task()
-    assert task
+    """Run until SIGINT or SIGTERM, then end the process: a thread may hang on a file system."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS, "ckptd"))
 
-    def stop() -> None:
-        if task.cancelling():  # the second signal; the store is safe at any moment
+    def on_signal() -> None:
+        if stop.is_set():  # the store is safe at any moment
             os._exit(1)
-        task.cancel()
+        stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    grpc_address = listen.Address.parse("--grpc", settings.grpc, insecure=settings.insecure)
-    http_address = listen.Address.parse("--http", settings.http, insecure=settings.insecure)
+        loop.add_signal_handler(number, on_signal)
+    may_be_public = settings.insecure or settings.access.is_fit_for_a_network
+    grpc_address = listen.Address.parse("--grpc", settings.grpc, may_be_public=may_be_public)
+    http_address = listen.Address.parse("--http", settings.http, may_be_public=may_be_public)
     with contextlib.closing(Disk(settings.store)) as disk:
-        ledger = Ledger(disk, settings.keep_last)
         try:
             async with asyncio.TaskGroup() as tasks:
-                await _run(settings, ledger, tasks, grpc_address, http_address)
-        except asyncio.CancelledError:
-            await ledger.tidy()
-            log.info("Stopped.")
+                await _Daemon(settings, disk, tasks).run(grpc_address, http_address, stop)
+                log.info("Stopped.")
+                os._exit(0)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
 
-async def _run(
-    settings: Settings,
-    ledger: Ledger,
-    tasks: asyncio.TaskGroup,
-    grpc_address: listen.Address,
-    http_address: listen.Address,
-) -> None:
-    def backlog() -> tuple[int, int]:
-        awake = [pending for pending in tracker.awake() if not pending.is_recheck]
-        due = sum(tracker.due_at(pending) <= time.monotonic() for pending in awake)
-        return due, len(awake) - due
+class _Daemon:
+    def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
+        self.settings, self.tasks = settings, tasks
+        self.ledger = ledger = Ledger(disk, settings.policy)
+        self.metrics = metrics = Metrics(ledger, [r.name for r in settings.roots], self._backlog)
+        patience = Patience(settings.settle_seconds, settings.stall_seconds)
+        self.tracker = tracker = Tracker(ledger.catalog, patience, ledger.mark, metrics.skipped)
+        self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
+        self.examiner = Examiner(Room(ledger, settings.min_free_bytes), settings.read_seconds)
+        self.judge = Judge(settings, ledger, tracker, metrics, self.examiner, self.webhook, tasks)
+        self.lookouts = [self._new_lookout(root) for root in settings.roots]
+        self.requests = requests = Requests(settings, ledger, tracker, self.judge, self.lookouts)
+        self.upkeep = Upkeep(ledger, self.examiner, requests, metrics)
+        self.shelf = Shelf(ledger, requests, self.upkeep.mend)
+        self.service = Service(
+            requests, self.shelf, ledger, metrics, Outliner(ledger, self.examiner, self.upkeep)
+        )
+        metrics.transfers.set_function(lambda: self.shelf.transfers)
 
-    def new_lookout(root: Root) -> Lookout:
+    def _new_lookout(self, root: Root) -> Lookout:
         def on_change(series: set[str]) -> None:
-            judge.consider(series, lookout)
+            self.judge.consider(series, lookout)
 
-        lookout = Lookout(root, settings, ledger, tracker, metrics, on_change)
+        lookout = Lookout(root, self.settings, self.ledger, self.tracker, self.metrics, on_change)
         return lookout
 
-    metrics = Metrics(ledger, [root.name for root in settings.roots], backlog)
-    patience = Patience(settings.settle_seconds, settings.stall_seconds)
-    tracker = Tracker(ledger.catalog, patience, ledger.mark, metrics.skipped)
-    judge = Judge(settings, ledger, tracker, metrics, tasks)
-    lookouts = [new_lookout(root) for root in settings.roots]
-    service = Service(Requests(settings, ledger, tracker, judge, lookouts), ledger, metrics)
-    ready = asyncio.Event()
+    def _backlog(self) -> tuple[int, int]:
+        awake = [pending for pending in self.tracker.awake() if not pending.is_recheck]
+        due = sum(self.tracker.due_at(pending) <= time.monotonic() for pending in awake)
+        return due, len(awake) - due
 
-    async with (
-        listen.grpc_server(grpc_address, service) as grpc_at,
-        listen.http_server(http_address, metrics, ready) as http_at,
-    ):
-        with contextlib.closing(judge.examiner):
-            log.info(
-                "ckptd %s: gRPC on %s, metrics on http://%s/metrics, store in %s.",
-                *(__version__, grpc_at, http_at, settings.store),
-                extra={"fields": {"event": "listening", "grpc": grpc_at, "http": http_at}},
+    async def run(self, grpc: listen.Address, web: listen.Address, stop: asyncio.Event) -> None:
+        settings, access, ready = self.settings, self.settings.access, asyncio.Event()
+        admin = Admin(Changes(self.ledger, self.requests, self.upkeep), self.metrics)
+        routes = Page(self.requests, self.ledger, lambda: grpc_at).routes()
+        routes += Hub(self.requests, self.shelf, self.metrics).routes()
+        app = http.application(access, self.metrics, ready, routes)
+        async with (
+            listen.grpc_server(grpc, access, self.service, admin) as grpc_at,
+            listen.http_server(web, access, app) as http_at,
+        ):
+            with contextlib.closing(self.examiner):
+                log.info(
+                    "ckptd %s: gRPC on %s, status and metrics on %s://%s/, store in %s.",
+                    *(
+                        __version__,
+                        grpc_at,
+                        "https" if access.tls else "http",
+                        http_at,
+                        settings.store,
+                    ),
+                    extra={"fields": {"event": "listening", "grpc": grpc_at, "http": http_at}},
+                )
+                self._start(self.ledger.run(), self._get_ready(ready))
+                self._start(*(lookout.run() for lookout in self.lookouts))
+                if self.webhook:
+                    self._start(self.webhook.run())
+                await stop.wait()
+                await self._stop()
+
+    def _start(self, *jobs: Coroutine[Any, Any, None]) -> None:
+        for job in jobs:
+            self.tasks.create_task(job)
+
+    async def _get_ready(self, ready: asyncio.Event) -> None:
+        await self.examiner.warm_up()
+        for lookout in self.lookouts:
+            await lookout.surveyed.wait()
+        ready.set()
+        watched = ", ".join(f"{root.path} as {root.name}" for root in self.settings.roots)
+        log.info("Ready. Watching %s.", watched, extra={"fields": {"event": "ready"}})
+        self._start(
+            self.upkeep.keep_scrubbing(self.settings.scrub_seconds),
+            self.upkeep.keep_mirroring(self.settings.scan_seconds),
+        )
+
+    async def _stop(self) -> None:
+        """Judge, mirror and announce the job's last saves, within the grace time."""
+        grace_seconds = self.settings.grace_seconds
+        log.info("Stopping, within %g s. A second signal stops at once.", grace_seconds)
+        try:
+            async with asyncio.timeout(grace_seconds):
+                await self._drain(grace_seconds)
+        except TimeoutError:
+            log.warning("The grace time is over. Whatever is still due goes on at the next start.")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WRITES_SECONDS):
+                await self.ledger.tidy()
+
+    async def _drain(self, grace_seconds: float) -> None:
+        tracker, shelf, started = self.tracker, self.shelf, time.monotonic()
+        tracker.patience = replace(tracker.patience, grace_seconds=grace_seconds)
+        if self.webhook:
+            self.webhook.hurry()
+        self.judge.hurry()
+        await asyncio.gather(*(lookout.look_everywhere() for lookout in self.lookouts))
+
+        def has_no_saves() -> bool:
+            """One whose writer has it open is awaited only for as long as it keeps changing."""
+            horizon = time.monotonic() - grace_seconds / 3
+            return not any(
+                p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
+                for p in tracker.awake()
+                if not (p.is_history or p.is_recheck)
             )
-            tasks.create_task(ledger.run())
-            for lookout in lookouts:
-                tasks.create_task(lookout.run())
-            await judge.examiner.warm_up()
-            for lookout in lookouts:
-                await lookout.surveyed.wait()
-            ready.set()
-            watched = ", ".join(f"{root.path} as {root.name}" for root in settings.roots)
-            log.info("Ready. Watching %s.", watched, extra={"fields": {"event": "ready"}})
-            await asyncio.Future()
+
+        await _until(has_no_saves)
+        await _until(lambda: not (self.webhook and self.webhook.due))
+        await _until(lambda: not self.metrics.owes_a_scrape)
+        if self.service.watches and self.ledger.published.fired_at > started - _LINGER_SECONDS:
+            shelf.last_used_at = time.monotonic()
+            await _until(
+                lambda: (
+                    not shelf.transfers and time.monotonic() > shelf.last_used_at + _LINGER_SECONDS
+                )
+            )
+        await _until(lambda: not shelf.transfers)
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(0.05)

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from ckptd.daemon.judge import Judge
 from ckptd.daemon.lookout import Lookout
@@ -11,6 +13,7 @@ from ckptd.daemon.settings import Settings
 from ckptd.daemon.tracker import Pending, Tracker
 from ckptd.layouts import names
 from ckptd.store import refs
+from ckptd.store.catalog import Catalog
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record, Source
 from ckptd.types.errors import CkptdError, NoMatch
@@ -19,6 +22,7 @@ from ckptd.types.text import listing
 from ckptd.watch.timing import Writer
 
 _MISSING_POLL_SECONDS = 0.2
+_LINK_SECONDS = 2
 
 
 class Requests:
@@ -35,7 +39,12 @@ class Requests:
         self._catalog = ledger.catalog
         self._tracker = tracker
         self._judge = judge
+        self._threads = ThreadPoolExecutor(8, "ckptd-paths")  # they may hang with a file system
         self._lookouts = {lookout.root.name: lookout for lookout in lookouts}
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._catalog
 
     def _lookout(self, name: str) -> Lookout | None:
         return self._lookouts.get(name.partition("/")[0])
@@ -66,35 +75,43 @@ class Requests:
             rows.append((rank, report))
         return [report for _, report in sorted(rows, key=lambda row: row[0], reverse=True)]
 
+    async def _on_disk(self, function: Callable[..., Any], *arguments: str) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
     async def unalias(self, ref: str) -> str:
         """A ref that is a symlink in a watched directory stands for the name of its target."""
-        lookout = self._lookout(ref)
-        if "\0" in ref or ref.endswith("/."):
+        if not ref or "\0" in ref or ref.endswith("/.") or self._catalog.by_run[ref]:
             return ref
-        if lookout is None:
-            located = await asyncio.to_thread(self._locate, ref) if os.path.isabs(ref) else None
-            return located or ref
+        try:
+            async with asyncio.timeout(_LINK_SECONDS):  # mirrors are served whatever hangs
+                return str(await self._on_disk(self._follow_links, ref))
+        except TimeoutError:
+            return ref
+
+    def _follow_links(self, ref: str) -> str:
+        if (lookout := self._lookout(ref)) is None:
+            return (self._locate(ref) if os.path.isabs(ref) else None) or ref
         for name in dict.fromkeys((ref, ref.rpartition("@")[0] or ref)):
-            path = lookout.root.path_of(name)
-            if await asyncio.to_thread(os.path.lexists, path):
-                return (await asyncio.to_thread(self._locate, path) or name) + ref[len(name) :]
-        return await asyncio.to_thread(self._locate, lookout.root.path_of(ref)) or ref
+            if os.path.lexists(path := lookout.root.path_of(name)):
+                return (self._locate(path) or name) + ref[len(name) :]
+        return self._locate(lookout.root.path_of(ref)) or ref
 
     def _locate(self, path: str) -> str | None:
         located = (lookout.root.locate(path) for lookout in self._lookouts.values())
         return next(filter(None, located), None)
 
     async def wait(self, name: str, path: str, seconds: float | None) -> Report:
-        name, lookout = await asyncio.to_thread(self._identify, name, path)
+        name, lookout = await self._on_disk(self._identify, name, path)
         give_up_at = time.monotonic() + (
             self._settings.settle_seconds if seconds is None else seconds
         )
         path, done = lookout.root.path_of(name), True
         while True:
             await lookout.look(name, insist=True)
-            if record := await self._verdict(self._known_as(name, path), lookout, done=done):
+            known_as = self._known_as(name, await self._on_disk(os.path.isfile, path))
+            if record := await self._verdict(known_as, lookout, done=done):
                 return self._catalog.report(record)
-            if done and await asyncio.to_thread(_holds_something, path):
+            if done and await self._on_disk(_holds_something, path):
                 raise NoMatch(
                     f"{name} is a directory, but not one checkpoint. Name the save itself."
                 )
@@ -104,13 +121,13 @@ class Requests:
             done = False
             await asyncio.sleep(_MISSING_POLL_SECONDS)
 
-    def _known_as(self, name: str, path: str) -> str:
+    def _known_as(self, name: str, is_file: bool) -> str:
         """A directory may be known as `NAME/.`, and a file as a part of the directory above it."""
         run = names.run_of(name)
         for home in (name, run, names.run_of(run)):
             for option in (name, home, f"{home}/."):
                 if option in self._tracker.known_in(home) and (
-                    option == name or home == name or os.path.isfile(path)
+                    option == name or home == name or is_file
                 ):
                     return option
         return name
@@ -145,7 +162,7 @@ class Requests:
             return self._catalog.latest(name)
         while pending:
             while pending.result is None and (pending.busy or pending.fate is Source.PRESENT):
-                await self._judge.progressed.wait()
+                await self._judge.progressed.next.wait()
             if pending.result:
                 return pending.result
             pending = self._tracker.get(name)
@@ -170,7 +187,7 @@ class Requests:
             raise
         self._ledger.lease(best.version)
         if not self._catalog.is_mirrored(best):
-            await self._mirror_now(best)
+            await self.mirror_now(best)
         for record in refs.choices(self._catalog, ref):
             if self._catalog.is_mirrored(record):
                 self._ledger.lease(record.version)
@@ -180,9 +197,18 @@ class Requests:
             "The daemon's log says why."
         )
 
-    async def _mirror_now(self, record: Record) -> None:
+    async def reconsider(self, record: Record) -> None:
+        """A rejection can wake history, and can accept a later save's new shape."""
+        if lookout := self._lookout(record.name):
+            self._tracker.reconsider_shape(record.series)
+            self._judge.consider({record.series}, lookout)
+            newest = self._catalog.by_series[record.series][:1]
+            for stale in filter(lambda other: other.is_stale, newest):
+                await self.mirror_now(stale)
+
+    async def mirror_now(self, record: Record) -> None:
         lookout = self._lookout(record.name)
-        if lookout is None:
+        if lookout is None or record.source is not Source.PRESENT:
             return
         self._tracker.invalidate(record)
         await lookout.look(record.name)

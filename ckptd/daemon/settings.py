@@ -9,6 +9,8 @@ from itertools import permutations
 from pathlib import Path
 
 from ckptd.layouts.candidates import Candidates
+from ckptd.server.access import Access
+from ckptd.store.retention import Policy
 from ckptd.types.errors import CkptdError
 from ckptd.types.findings import Allowance
 
@@ -52,12 +54,17 @@ class Settings:
     store: Path
     grpc: str
     http: str
+    access: Access
     insecure: bool = False
     settle_seconds: float
     stall_seconds: float
     scan_seconds: float
     poll: bool = False
-    keep_last: int
+    read_seconds: float
+    grace_seconds: float
+    scrub_seconds: float
+    policy: Policy
+    webhook: str | None = field(default=None, repr=False)
     min_free_bytes: int | None = None
     candidates: Candidates = field(default_factory=Candidates)
     allowances: Sequence[Allowance] = ()

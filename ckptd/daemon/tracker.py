@@ -92,7 +92,7 @@ class Tracker:
         on_skipped: Callable[[str], None],
     ) -> None:
         self._catalog = catalog
-        self._patience = patience
+        self.patience = patience
         self._mark = mark
         self._on_skipped = on_skipped
         self._stale_homes: set[str] = set()
@@ -128,7 +128,7 @@ class Tracker:
                 old and old.checkpoint.stamp.inode not in inodes and series not in listing.data_sets
             )
             self._drop(home, name, Source.DELETED, is_lost)
-            self._reconsider_shape(series)
+            self.reconsider_shape(series)
         for name, checkpoint in present.items():
             if pending := self._observe(checkpoint, activity.get(name) or Activity(), clocks):
                 pending.former = formers[name]
@@ -159,11 +159,11 @@ class Tracker:
         for record in records:
             self._mark(record, fate)
 
-    def _reconsider_shape(self, series: str) -> None:
-        """Deleting the last valid save accepts the new shape of the save after it."""
+    def reconsider_shape(self, series: str) -> None:
+        """Deleting or rejecting the last valid save accepts the new shape of the save after it."""
         records = self._catalog.by_series[series]
         last_valid = next((r for r in records if r.report.status is Status.VALID), None)
-        for record in records[:1] if last_valid and last_valid.is_gone else ():
+        for record in records[:1] if last_valid and last_valid.is_disowned else ():
             doubts = {f.code for f in record.report.findings if f.severity is Severity.SUSPECT}
             if "structure_changed" in doubts and record.source is Source.PRESENT:
                 self.invalidate(record)
@@ -270,7 +270,7 @@ class Tracker:
         self._add(again)
 
     def due_at(self, pending: Pending) -> float:
-        quiet = self._patience.quiet_seconds(pending.writer, pending.look)
+        quiet = self.patience.quiet_seconds(pending.writer, pending.look)
         return max(pending.quiet_since + quiet, pending.not_before)
 
     def ranked(self, series: str) -> list[Pending]:
@@ -285,8 +285,7 @@ class Tracker:
 
     def queue(self, series: str) -> list[Pending]:
         """Those that are to be judged. History is left alone once a newer save is valid."""
-        records = self._catalog.by_series[series]
-        best = next((r.rank for r in records if r.report.status is Status.VALID), None)
+        best = last_good.rank if (last_good := self._catalog.last_good(series)) else None
 
         def is_dormant(p: Pending) -> bool:
             asked_for = p.writer is Writer.DONE or p.is_recheck

@@ -81,7 +81,12 @@ def _describe(reader: Reader, archive: Archive, file_name: str, swap: bool) -> D
         for f in folders
     }
     filled = folders[:2]  # torch leaves the records of traced inputs empty
-    used = {f"{f}/{key}": view.storage for f in filled for key, view in saved[f].storages.items()}
+    used = {
+        f"{f}/{key}": view.storage
+        for f in filled
+        for key, view in saved[f].storages.items()
+        if view.device != "meta"
+    }
     faults = [fault for item in used.items() if (fault := archive.place(*item))]
     parsed = {f"{folder}.pkl" for folder in folders}
     literals = _mend_debug_pickles(archive) if mended else {}

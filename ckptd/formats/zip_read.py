@@ -28,6 +28,7 @@ OVERFLOW = 0xFFFF_FFFF
 
 _STORED, _DEFLATED = 0, 8
 _ENCRYPTED_OR_PATCH = 0x0061
+_IS_DIRECTORY = 0x10
 
 
 class Undecodable(Exception):
@@ -85,6 +86,8 @@ def read_directory(reader: Reader) -> tuple[list[Record], int] | None:
         if disk > 1:
             raise _malformed("directory puts a record on another disk", start + at)
         name = decode_name(data[at + CENTRAL.size : extra_at])
+        if fields[15] & _IS_DIRECTORY and size:  # torch would read none of it, and say nothing
+            raise _malformed(f"directory calls record '{name}' a folder", start + at)
         records.append(Record(name, crc, size, packed, method, flags, header))
         at = extra_at + extra_bytes + comment_bytes
     if at != len(data) or len(records) != count:

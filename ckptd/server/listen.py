@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import ipaddress
 import os
@@ -14,18 +13,21 @@ import grpc
 from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client.exposition import choose_encoder
 
-from ckptd.server.metrics import Metrics
+from ckptd.server.access import Access, Gate
+from ckptd.server.admin import Admin
 from ckptd.server.service import Service
 from ckptd.types.errors import CkptdError, reason
 from ckptd.v1 import ckptd_pb2, ckptd_pb2_grpc
 
-_SERVICE = ckptd_pb2.DESCRIPTOR.services_by_name["Checkpoints"].full_name
+_SERVICES = [service.full_name for service in ckptd_pb2.DESCRIPTOR.services_by_name.values()]
+_MOST_CALLS = 4096
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two daemons would silently share the port
     ("grpc.keepalive_time_ms", 60_000),  # to notice clients that have vanished
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # and let them do the same
+    ("grpc.max_concurrent_streams", 256),  # on one connection
+    ("grpc.max_receive_message_length", 4 << 20),
 ]
 
 
@@ -35,7 +37,7 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, flag: str, text: str, *, insecure: bool) -> Address:
+    def parse(cls, flag: str, text: str, *, may_be_public: bool) -> Address:
         host, colon, port = text.rpartition(":")
         if not (colon and port.isascii() and port.isdecimal() and int(port) < 1 << 16):
             raise CkptdError(f"{flag} takes HOST:PORT, such as 127.0.0.1:7420, not '{text}'.")
@@ -44,10 +46,10 @@ class Address(NamedTuple):
         except (OSError, UnicodeError) as error:
             raise CkptdError(f"Cannot listen on {text} ({flag}): {reason(error)}.") from None
         ip = str(min(found)[4][0])  # IPv4 if there is a choice
-        if not (insecure or ipaddress.ip_address(ip).is_loopback):
+        if not (may_be_public or ipaddress.ip_address(ip).is_loopback):
             raise CkptdError(
-                f"{flag} {text} would be open to other hosts, with no encryption and no login. "
-                "Add --insecure if the network is private."
+                f"{flag} {text} is open to other hosts, so it needs --tls-cert, --tls-key and "
+                "--token-file. Or add --insecure if the network is private."
             )
         return cls(flag, ip, int(port))
 
@@ -68,19 +70,28 @@ class Address(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def grpc_server(address: Address, service: Service) -> AsyncIterator[str]:
+async def grpc_server(
+    address: Address, access: Access, service: Service, admin: Admin
+) -> AsyncIterator[str]:
     """Yields the address, with the port that the system chose if it was 0."""
     address.bind().close()  # grpc would not say why a port cannot be had
-    server = grpc.aio.server(options=_GRPC_OPTIONS)
-    ckptd_pb2_grpc.add_CheckpointsServicer_to_server(service, server)
+    server = grpc.aio.server(
+        interceptors=[Gate(access)], options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS
+    )
+    service.add_to(server)
+    ckptd_pb2_grpc.add_AdminServicer_to_server(admin, server)
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    await status.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    for name in _SERVICES:
+        await status.set(name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection(
-        [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     try:
-        port = server.add_insecure_port(str(address))
+        if access.tls:
+            port = server.add_secure_port(str(address), access.tls.grpc)
+        else:
+            port = server.add_insecure_port(str(address))
     except RuntimeError:
         raise address.refusal("it is in use") from None
     await server.start()
@@ -91,33 +102,20 @@ async def grpc_server(address: Address, service: Service) -> AsyncIterator[str]:
 
 
 @contextlib.asynccontextmanager
-async def http_server(
-    address: Address, metrics: Metrics, ready: asyncio.Event
-) -> AsyncIterator[str]:
-    async def scrape(request: web.Request) -> web.Response:
-        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        body = await asyncio.to_thread(encode, metrics.snapshot())
-        return web.Response(body=body, headers={"Content-Type": content_type})
-
-    async def healthz(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(request: web.Request) -> web.Response:
-        return (
-            web.Response(text="ok\n")
-            if ready.is_set()
-            else web.Response(text="starting\n", status=503)
-        )
-
-    app = web.Application()
-    app.add_routes(
-        [web.get("/metrics", scrape), web.get("/healthz", healthz), web.get("/readyz", readyz)]
-    )
+async def http_server(address: Address, access: Access, app: web.Application) -> AsyncIterator[str]:
     with address.bind() as listener:
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            shutdown_timeout=0.2,
+            handler_cancellation=True,
+            keepalive_timeout=75,
+        )
         await runner.setup()
         try:
-            await web.SockSite(runner, listener).start()
+            await web.SockSite(
+                runner, listener, ssl_context=access.tls.http if access.tls else None
+            ).start()
             yield str(address._replace(port=listener.getsockname()[1]))
         finally:
             await runner.cleanup()

@@ -60,6 +60,7 @@ class Metrics:
         self._backlog = backlog
         self._active_at: dict[str, float] = {}  # by label
         self._counts: dict[str, Tally[tuple[str, ...]]] = defaultdict(Tally)  # by label
+        self._alarmed_at = self._scraped_at = 0.0
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -81,6 +82,11 @@ class Metrics:
         self._calls = make(
             Counter, "grpc_requests", "gRPC calls that have ended.", "method", "code"
         )
+        self.scrubbed = make(Counter, "scrubbed_mirrors", "Mirrors that were read again.")
+        self.rotten = make(Counter, "rotten_mirrors", "Mirrors that were found to be damaged.")
+        self.webhook_failures = make(Counter, "webhook_failures", "Posts that were not accepted.")
+        self.webhook_backlog = make(Gauge, "webhook_backlog", "Posts that are still due.")
+        self.transfers = make(Gauge, "transfers", "Reads and downloads under way.")
         self._scanned_at = make(
             Gauge, "last_scan_timestamp_seconds", "When the last scan ended.", "root"
         )
@@ -117,9 +123,19 @@ class Metrics:
 
     def judged(self, report: Report, seconds: float) -> None:
         self._duration.observe(seconds)
+        if report.status in ALARMS:
+            self._alarmed_at = time.monotonic()
         self._count(report.name or "", "checkpoints", report.status)
         for code in {item.code for item in report.findings if item.severity is not Severity.NOTE}:
             self._count(report.name or "", "failures", code)
+
+    def note_scrape(self) -> None:
+        self._scraped_at = time.monotonic()
+
+    @property
+    def owes_a_scrape(self) -> bool:
+        """Whether there is a Prometheus that has not seen the last alarm."""
+        return 0 < self._scraped_at < self._alarmed_at
 
     def skipped(self, name: str) -> None:
         self._count(name, "skipped")
@@ -160,13 +176,21 @@ class Metrics:
 
     def _run_gauges(self) -> Iterator[Metric]:
         catalog = self._ledger.catalog
-        sound: dict[str, bool] = {}
+        statuses: dict[str, set[Status]] = defaultdict(set)
         last_valid: dict[str, float] = {}
         for run in self._runs():
             label = _label(run) if _label(run) in self._active_at else OTHER_RUNS
-            sound[label] = sound.get(label, True) and not catalog.is_alarmed(run)
+            statuses[label] |= {record.report.status for record in catalog.alarms(run)}
             if (at := catalog.last_valid_at(run)) is not None:
                 last_valid[label] = max(at, last_valid.get(label, at))
+        family = GaugeMetricFamily(
+            "ckptd_alarm", "1 while a series' newest save has it.", labels=["run", "status"]
+        )
+        for label, found in sorted(statuses.items()):
+            for status in sorted(ALARMS):
+                family.add_metric([label, str(status)], status in found)
+        yield family
+        sound = {label: not found for label, found in statuses.items()}
         yield _gauge(
             "latest_checkpoint_valid", "0 while the newest save of any series is bad.", sound
         )
@@ -182,10 +206,11 @@ class Metrics:
         yield GaugeMetricFamily("ckptd_store_mirrors", "Mirrors in the store.", len(sizes))
         yield GaugeMetricFamily("ckptd_store_bytes", "Bytes of mirrors in the store.", sum(sizes))
         with contextlib.suppress(OSError):
-            free = shutil.disk_usage(self._ledger.disk.path).free
-            yield GaugeMetricFamily(
-                "ckptd_store_free_bytes", "Free space where the store is.", free
-            )
+            usage = shutil.disk_usage(self._ledger.disk.path)
+            yield GaugeMetricFamily("ckptd_store_free_bytes", "Free on its disk.", usage.free)
+            yield GaugeMetricFamily("ckptd_store_disk_bytes", "The size of its disk.", usage.total)
+        if (most_bytes := self._ledger.policy.most_bytes) is not None:
+            yield GaugeMetricFamily("ckptd_store_limit_bytes", "The store's cap.", most_bytes)
 
 
 def _label(run: str) -> str:

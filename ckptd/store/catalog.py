@@ -5,6 +5,7 @@ from dataclasses import replace
 from operator import attrgetter
 
 from ckptd.layouts import names
+from ckptd.store.marks import Mark
 from ckptd.store.record import Record, Source
 from ckptd.types.report import ALARMS, Report, Status
 from ckptd.types.stamp import Stamp
@@ -40,8 +41,36 @@ class Catalog:
         self.by_name, self.by_series, self.by_run, self.by_version = (Index() for _ in range(4))
         self.by_home, self._by_stamp = Index(), Index()
         self.mirror_bytes: dict[str, int] = {}  # by version, for each mirror in the store
+        self.marks: dict[str, Mark] = {}  # by key
+        self._marks_by_name: dict[str, set[Mark]] = {}  # those that hold
+
+    def take_mark(self, mark: Mark) -> list[Record]:
+        """Returns the records that it may have changed: none, if a later mark is known."""
+        old = self.marks.get(mark.key)
+        if old and old >= mark:
+            return []
+        self.marks[mark.key] = mark
+        if old:
+            self._marks_by_name.get(old.name, set()).discard(old)
+        if mark.holds:
+            self._marks_by_name.setdefault(mark.name, set()).add(mark)
+        records = self.by_name[mark.name] + (self.by_name[old.name] if old else [])
+        for record in records:
+            self._annotate(record)
+        return records
+
+    def _labels(self, name: str, save: str) -> list[str]:
+        return sorted(mark.tag for mark in self._marks_by_name.get(name, ()) if mark.save == save)
+
+    def is_rejected(self, name: str, save: str) -> bool:
+        return "" in self._labels(name, save)
+
+    def _annotate(self, record: Record) -> None:
+        labels = self._labels(record.name, record.save)
+        record.tags, record.is_rejected = tuple(filter(None, labels)), "" in labels
 
     def add(self, record: Record) -> None:
+        self._annotate(record)
         for index, key in self._places(record):
             index.add(key, record)
 
@@ -73,23 +102,30 @@ class Catalog:
         return record.version in self.mirror_bytes
 
     def report(self, record: Record) -> Report:
-        exists = record.source is Source.PRESENT
-        return replace(record.report, mirrored=self.is_mirrored(record), source_exists=exists)
+        return replace(
+            record.report,
+            mirrored=self.is_mirrored(record),
+            source_exists=record.source is Source.PRESENT,
+            tags=list(record.tags),
+            rejected=record.is_rejected,
+        )
 
-    def is_alarmed(self, run: str) -> bool:
-        """Whether the newest save of any series is bad, and has not been deleted."""
-        settled: set[str] = set()
+    def last_good(self, series: str) -> Record | None:
+        return next((record for record in self.by_series[series] if record.is_good), None)
+
+    def alarms(self, run: str) -> list[Record]:
+        """Each series' newest save that was not deleted, if it is bad and was not rejected."""
+        heads: dict[str, Record] = {}
         for record in self.by_run[run]:
-            if record.report.status is Status.VALID:
-                settled.add(record.series)
-            elif (
-                record.report.status in ALARMS
-                and not record.is_gone
-                and record.series not in settled
+            status = record.report.status
+            if (
+                status is Status.VALID
+                or record.is_rejected
+                or (status in ALARMS and not record.is_gone)
             ):
-                return True
-        return False
+                heads.setdefault(record.series, record)
+        return [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
 
     def last_valid_at(self, run: str) -> float | None:
-        valid = (r for r in self.by_run[run] if r.report.status is Status.VALID)
+        valid = (r for r in self.by_run[run] if r.is_good)
         return max((record.report.saved_at or 0 for record in valid), default=None)

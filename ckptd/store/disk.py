@@ -16,20 +16,24 @@ import logging
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
 from ckptd.store import mirrors
 from ckptd.store.catalog import Catalog
+from ckptd.store.marks import Mark
 from ckptd.store.record import Record
 from ckptd.types.durable import move_into_place, sync_directory
 from ckptd.types.errors import CkptdError, reason
 
 FORMAT = 1
-_FOLDERS = ("staging", "verdicts", "mirrors")
+_FOLDERS = ("staging", "verdicts", "mirrors", "marks")
+_ROTTEN_KEPT = 2
 
+_T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
 
@@ -85,14 +89,24 @@ class Disk:
         return catalog
 
     def write(self, record: Record) -> None:
-        _write(self._scratch(), self._verdict_path(record.name, record.version), record.encode())
+        self.put("verdicts", f"{record.name}\0{record.version}", record.encode())
 
     def erase(self, name: str, version: str) -> None:
-        self._verdict_path(name, version).unlink(missing_ok=True)
+        self.delete("verdicts", f"{name}\0{version}")
 
-    def _verdict_path(self, name: str, version: str) -> Path:
-        key = blake3(os.fsencode(f"{name}\0{version}")).hexdigest(16)
-        return self.path / "verdicts" / f"{key}.json"
+    def put(self, folder: str, key: str, data: bytes) -> None:
+        """Keep a small JSON file, durably."""
+        path = self._path_of(folder, key)
+        if not path.parent.exists():
+            path.parent.mkdir(exist_ok=True)
+            sync_directory(self.path)
+        _write(self._scratch(), path, data)
+
+    def delete(self, folder: str, key: str) -> None:
+        self._path_of(folder, key).unlink(missing_ok=True)
+
+    def _path_of(self, folder: str, key: str) -> Path:
+        return self.path / folder / f"{blake3(os.fsencode(key)).hexdigest(16)}.json"
 
     def _scratch(self) -> Path:
         return self.path / "staging" / uuid.uuid4().hex
@@ -114,6 +128,7 @@ class Disk:
             shutil.rmtree(self.withdraw(version), ignore_errors=True)
         size_bytes = sum(file.size_bytes for file in mirrors.list_files(staged))
         move_into_place(staged, self.mirror(version))
+        self.drop_rotten(version)
         return size_bytes
 
     def withdraw(self, version: str) -> Path:
@@ -125,13 +140,25 @@ class Disk:
             return self.mirror(version)
         return trash
 
-    def mark_read(self, version: str) -> None:
+    def set_aside(self, version: str) -> None:
+        """Keep a rotten mirror for `salvage`, until it is rebuilt or others take its place."""
         with contextlib.suppress(OSError):
-            (self.mirror(version) / "last-read").touch()
+            (rotten := self.path / "rotten").mkdir(exist_ok=True)
+            self.drop_rotten(version)
+            os.rename(self.mirror(version), rotten / version)
+            for old in sorted(rotten.iterdir(), key=os.path.getctime)[:-_ROTTEN_KEPT]:
+                shutil.rmtree(old, ignore_errors=True)
 
-    def last_read(self, version: str) -> float:
+    def drop_rotten(self, version: str) -> None:
+        shutil.rmtree(self.path / "rotten" / version, ignore_errors=True)
+
+    def note_time(self, version: str, event: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.mirror(version) / event).touch()
+
+    def time_of(self, version: str, event: str) -> float:
         try:
-            return (self.mirror(version) / "last-read").stat().st_mtime
+            return os.stat(f"{self.path}/mirrors/{version}/{event}").st_mtime
         except OSError:
             return 0
 
@@ -140,14 +167,9 @@ class Disk:
         known = read_watched(self.path).get(name)
         if known and known.directory == directory:
             return known.history_ends_ns
-        path = self.path / "watched" / f"{blake3(os.fsencode(name)).hexdigest(16)}.json"
         with contextlib.suppress(OSError):  # at worst, the next start counts fewer saves
-            path.parent.mkdir(exist_ok=True)
-            _write(
-                self._scratch(),
-                path,
-                json.dumps(Watched(name, directory, default_ns)._asdict()).encode(),
-            )
+            watched = Watched(name, directory, default_ns)
+            self.put("watched", name, json.dumps(watched._asdict()).encode())
         return default_ns
 
 
@@ -159,25 +181,34 @@ class Watched(NamedTuple):
 
 def read_watched(store: Path) -> dict[str, Watched]:
     """The directory that each name last stood for."""
-    found = {}
-    for path in store.glob("watched/*.json"):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            watched = Watched(**json.loads(path.read_bytes()))
-            found[watched.name] = watched
-    return found
+    found, _ = read_all(store, "watched", lambda data: Watched(**json.loads(data)))
+    return {watched.name: watched for watched in found}
+
+
+def read_all(store: Path, folder: str, decode: Callable[[bytes], _T]) -> tuple[list[_T], bool]:
+    """What a folder's files hold, and whether each could be read."""
+    found, all_read = [], True
+    for path in store.glob(f"{folder}/*.json"):
+        try:
+            found.append(decode(path.read_bytes()))
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, TypeError) as error:
+            log.warning("Ignoring the damaged %s %s: %s.", folder.rstrip("s"), path, reason(error))
+            all_read = False
+    return found, all_read
 
 
 def read_catalog(store: Path) -> tuple[Catalog, list[Path]]:
     """The catalog, and the mirrors that no verdict names. It needs no lock, and changes nothing."""
-    catalog, all_read, unnamed = Catalog(), True, []
-    for path in store.glob("verdicts/*.json"):
-        try:
-            catalog.add(Record.decode(path.read_bytes()))
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError) as error:
-            log.warning("Ignoring the damaged verdict %s: %s.", path, reason(error))
-            all_read = False  # so one of the mirrors may be the last good one, and is left alone
+    catalog, unnamed = Catalog(), []
+    marks, _ = read_all(store, "marks", Mark.decode)
+    # If a verdict is damaged, a mirror that none names may be the last good one.
+    records, all_read = read_all(store, "verdicts", Record.decode)
+    for mark in marks:
+        catalog.take_mark(mark)
+    for record in records:
+        catalog.add(record)
     for directory in store.glob("mirrors/*"):
         if not catalog.by_version[directory.name]:
             unnamed.append(directory)

@@ -13,8 +13,11 @@ from pathlib import Path
 
 from ckptd.store import retention
 from ckptd.store.disk import Disk
+from ckptd.store.marks import Mark
 from ckptd.store.record import Record, Source
-from ckptd.types.errors import reason
+from ckptd.store.retention import Policy
+from ckptd.types.errors import CkptdError, reason
+from ckptd.types.pulse import Pulse, until_set
 
 LEASE_SECONDS = 600
 _LEASE_SYNC_SECONDS = 10
@@ -24,17 +27,19 @@ log = logging.getLogger(__name__)
 
 
 class Ledger:
-    def __init__(self, disk: Disk, keep_last: int) -> None:
+    def __init__(self, disk: Disk, policy: Policy) -> None:
         self.disk = disk
         self.catalog = disk.load()
-        self.published = asyncio.Event()  # set, and replaced, at each new verdict
-        self._keep_last = keep_last
+        self.published = Pulse()  # at each new verdict, tag or rejection
+        self.policy = policy
         self._writing = asyncio.Lock()
         self._unsaved: set[Record] = set()
         self._untidy = set(self.catalog.by_series)
         self._wake = asyncio.Event()
         # By version: when it was last read, and when the disk was last told so.
-        self._reads = {v: (at := disk.last_read(v), at) for v in self.catalog.mirror_bytes}
+        self._reads = {
+            v: (at := disk.time_of(v, "last-read"), at) for v in self.catalog.mirror_bytes
+        }
 
     async def publish(self, record: Record, staged: Path | None) -> str | None:
         """Store and announce a verdict. Returns the reason if its mirror could not be kept."""
@@ -63,9 +68,21 @@ class Ledger:
                     self.mark(earlier, Source.REPLACED)
             catalog.add(record)
         self._tidy_soon(record)
-        self.published.set()
-        self.published = asyncio.Event()
+        self.published.fire()
         return failure
+
+    async def set_mark(self, mark: Mark) -> None:
+        """Unlike a verdict, a mark that cannot be stored is refused."""
+        async with self._writing:
+            if (known := self.catalog.marks.get(mark.key)) and known >= mark:
+                return
+            try:
+                await asyncio.to_thread(self.disk.put, "marks", mark.key, mark.encode())
+            except OSError as error:
+                raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
+            for record in self.catalog.take_mark(mark):
+                self._tidy_soon(record)
+        self.published.fire()
 
     def mark(self, record: Record, source: Source) -> None:
         if record.source is not source:
@@ -73,16 +90,46 @@ class Ledger:
             self._unsaved.add(record)
             self._tidy_soon(record)
 
-    def disown(self, version: str) -> None:
-        """Stop serving a mirror that has gone or is damaged, so that it is made again."""
-        self.catalog.mirror_bytes.pop(version, None)
+    async def condemn(self, version: str) -> None:
+        """Stop serving a rotten mirror, so that it can be made again."""
+        async with self._writing:
+            if self.catalog.mirror_bytes.pop(version, None) is not None:
+                await asyncio.to_thread(self.disk.set_aside, version)
+                for record in self.catalog.by_version[version]:
+                    self._tidy_soon(record)
+
+    async def make_room(self, size_bytes: int) -> bool:
+        """Remove the least valuable mirrors, if that is enough to free so much."""
+        async with self._writing:
+            versions = self._evictions(size_bytes)
+            if sum(self.catalog.mirror_bytes[version] for version in versions) < size_bytes:
+                return False
+            await self._evict(versions)
+        return True
+
+    def _evictions(self, size_bytes: int) -> list[str]:
+        chosen = []
+        for version in retention.dispensable(self.catalog, self.policy):
+            if size_bytes > 0 and not self._is_leased(version):
+                chosen.append(version)
+                size_bytes -= self.catalog.mirror_bytes[version]
+        return chosen
+
+    async def _evict(self, versions: list[str]) -> None:
+        for version in versions:
+            for record in self.catalog.by_version[version]:
+                log.warning("Removing the mirror of %s to make room in the store.", record.name)
+                self._tidy_soon(record)
+            await (await self._remove_mirror(version))
 
     def lease(self, version: str) -> None:
         """Keep this version's mirror for the next ten minutes, across a restart too."""
         now, synced = time.time(), self._reads.get(version, (0, 0.0))[1]
         if now - synced > _LEASE_SYNC_SECONDS:
             synced = now
-            asyncio.get_running_loop().run_in_executor(None, self.disk.mark_read, version)
+            asyncio.get_running_loop().run_in_executor(
+                None, self.disk.note_time, version, "last-read"
+            )
         self._reads[version] = now, synced
 
     def _is_leased(self, version: str) -> bool:
@@ -98,14 +145,17 @@ class Ledger:
         while True:
             self._wake.clear()
             await self.tidy()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _RETRY_SECONDS)
+            await until_set(self._wake, _RETRY_SECONDS)
 
     async def tidy(self) -> None:
         untidy, self._untidy = self._untidy, set()
         for series in untidy:
             async with self._writing:
                 await self._retain(series)
+        async with self._writing:
+            most_bytes, size_bytes = self.policy.most_bytes, sum(self.catalog.mirror_bytes.values())
+            if most_bytes is not None and size_bytes > most_bytes:
+                await self._evict(self._evictions(size_bytes - most_bytes))
         for record in list(self._unsaved):
             async with self._writing:
                 self._unsaved.discard(record)
@@ -118,15 +168,13 @@ class Ledger:
 
     async def _retain(self, series: str) -> None:
         catalog = self.catalog
-        wanted = retention.wanted_mirrors(catalog, series, self._keep_last)
+        wanted = retention.wanted(catalog, series, self.policy).keys()
         mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
         for version in mirrored - wanted:
             sharers = {record.series for record in catalog.by_version[version]} - {series}
             if self._is_leased(version):
                 self._untidy.add(series)
-            elif not any(
-                version in retention.wanted_mirrors(catalog, s, self._keep_last) for s in sharers
-            ):
+            elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
                 self._untidy |= sharers
                 await self._remove_mirror(version)
         spent = retention.spent_records(catalog, series)
@@ -136,10 +184,12 @@ class Ledger:
             with contextlib.suppress(OSError):  # it is found spent again at the next start
                 await asyncio.to_thread(self.disk.erase, record.name, record.version)
 
-    async def _remove_mirror(self, version: str) -> None:
-        self.disown(version)
+    async def _remove_mirror(self, version: str) -> asyncio.Future[None]:
+        """Returns once the mirror is out of the way. The future ends when its space is free."""
+        self.catalog.mirror_bytes.pop(version, None)
         self._reads.pop(version, None)
         trash = await asyncio.to_thread(self.disk.withdraw, version)
         removal = asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trash, True)
         if trash == self.disk.mirror(version):
             await removal
+        return removal

@@ -3,6 +3,7 @@
 The first page lists the files, and tensors come last. Any other page fits in 1 MiB.
 """
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.verify.examine import Outcome, Request, examine
 
 FILES = "files"
-_MANIFEST = "manifest.jsonl"
+MANIFEST = "manifest.jsonl"
 _PAGE_BYTES = 512 << 10
 
 
@@ -39,19 +40,17 @@ def examine_into(request: Request, directory: Path | None) -> tuple[Outcome | No
             directory / FILES / file.path: mtimes[file.path] for file in outcome.manifest.files
         }
         for path, mtime_ns in paths.items():
-            os.utime(
-                path, ns=(mtime_ns, mtime_ns)
-            )  # a later save of this name is compared with them
+            os.utime(path, ns=(mtime_ns, mtime_ns))  # a later save is compared with them
             path.chmod(path.stat().st_mode & 0o444)
         sync_tree(directory / FILES)
-        _write_manifest(directory, outcome.manifest)
+        write_manifest(directory, outcome.manifest)
     except OSError as error:
         return replace(outcome, manifest=None, mirror_error=reason(error)), False
     return replace(outcome, manifest=None), True
 
 
-def _write_manifest(directory: Path, manifest: Manifest) -> None:
-    with open(directory / _MANIFEST, "x") as file:
+def write_manifest(directory: Path, manifest: Manifest) -> None:
+    with open(directory / MANIFEST, "x") as file:
         file.write(
             json.dumps({"files": manifest.files, "is_directory": manifest.is_directory}) + "\n"
         )
@@ -77,7 +76,7 @@ def _pages(key: str, rows: Iterable[Any]) -> Iterator[str]:
 
 def read_manifest(directory: Path) -> Iterator[Manifest]:
     """Raises OSError, or ValueError if the manifest is damaged."""
-    with open(directory / _MANIFEST, "rb") as file:
+    with open(directory / MANIFEST, "rb") as file:
         for page in map(json.loads, file):
             try:
                 yield Manifest(
@@ -107,3 +106,9 @@ def whole_size(directory: Path) -> int | None:
     except (OSError, ValueError):
         return None
     return sum(file.size_bytes for file in files) if whole else None
+
+
+def forget(fd: int, offset: int, size_bytes: int) -> None:
+    """Let the kernel drop these pages before it drops a trainer's."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(fd, offset, size_bytes, os.POSIX_FADV_DONTNEED)

@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from ckptd.layouts import names
 from ckptd.layouts.order import Rank
-from ckptd.types.report import Report, report_from_dict
+from ckptd.types.report import STATE_FIELDS, Report, Status, report_from_dict
 from ckptd.types.stamp import Stamp
 
 
@@ -29,6 +29,9 @@ class Record:
     tensor_names_digest: str
     is_directory: bool
     source: Source = Source.PRESENT
+    scores: dict[str, float] = field(default_factory=dict)  # for --keep-best, by key
+    tags: tuple[str, ...] = ()  # the catalog sets these two from its marks
+    is_rejected: bool = False
     is_stale: bool = False  # it is to be judged again, though its source has not changed
     series: str = field(init=False)
 
@@ -48,13 +51,25 @@ class Record:
         return self.source in (Source.DELETED, Source.ABSORBED)
 
     @property
+    def is_disowned(self) -> bool:
+        return self.is_gone or self.is_rejected
+
+    @property
     def version(self) -> str:
         """Empty if the source was not fully read. A name has at most one such record."""
         return self.report.version or ""
 
+    @property
+    def save(self) -> str:
+        """What tells it from the other saves of its name."""
+        return self.version or self.stamp.identity
+
+    @property
+    def is_good(self) -> bool:
+        return self.report.status is Status.VALID and not self.is_rejected
+
     def encode(self) -> bytes:
-        report = self.report.to_dict()
-        del report["mirrored"], report["source_exists"]  # the catalog works these out
+        report = {k: v for k, v in self.report.to_dict().items() if k not in STATE_FIELDS}
         content = {
             "report": report,
             "rank": self.rank._asdict(),
@@ -62,6 +77,7 @@ class Record:
             "tensor_names_digest": self.tensor_names_digest,
             "is_directory": self.is_directory,
             "source": self.source,
+            "scores": self.scores,
         }
         return json.dumps(content).encode()
 
@@ -78,6 +94,7 @@ class Record:
                 content["tensor_names_digest"],
                 content["is_directory"],
                 Source(content["source"]),
+                dict(content["scores"]),
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"bad field {error}") from None

@@ -1,4 +1,4 @@
-"""What a ref means: a name, a directory above names, or a glob, with an optional `@HEX`."""
+"""What a ref means: a name, a directory above names, or a glob; then `@HEX` or `@TAG`."""
 
 import re
 from collections.abc import Iterable
@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 
 from ckptd.layouts import names
 from ckptd.store.catalog import Catalog, newest_first
+from ckptd.store.marks import TAG
 from ckptd.store.record import Record, Source
 from ckptd.types.errors import AmbiguousRef, NoMatch
 from ckptd.types.report import SERVABLE, Status
 from ckptd.types.text import listing, plural
 
-_PINNED = re.compile(r"(.*)@([0-9a-fA-F]{1,40})", re.DOTALL)
+_HEX = re.compile(r"[0-9a-fA-F]{1,40}\Z")
 
 
 def select(ref: str, known: Iterable[str]) -> list[str]:
@@ -32,43 +33,74 @@ def select(ref: str, known: Iterable[str]) -> list[str]:
     return by_part or [name for name in known if fnmatchcase(name, ref)]
 
 
-def matching(catalog: Catalog, ref: str) -> tuple[list[Record], bool]:
-    """Every record that the ref covers, newest first, and whether it pins a version."""
+def matching(catalog: Catalog, ref: str) -> tuple[list[Record], str]:
+    """Every record that the ref covers, newest first, and the version or tag that it asks for."""
 
     def covered(ref: str) -> list[Record]:
         return catalog.by_name[ref] or newest_first(
             record for name in select(ref, catalog.by_name) for record in catalog.by_name[name]
         )
 
-    records = covered(ref)
-    if not records and (pin := _PINNED.fullmatch(ref)):
-        return [r for r in covered(pin[1]) if r.version.startswith(pin[2].lower())], True
-    return records, False
+    records, (base, at, pin) = covered(ref), ref.rpartition("@")
+    if records or not at:
+        return records, ""
+    if _HEX.match(pin):
+        return [r for r in covered(base) if r.version.startswith(pin.lower())], pin
+    return [record for record in covered(base) if pin in record.tags], pin
+
+
+def is_tagged(catalog: Catalog, ref: str) -> bool:
+    return TAG.match(matching(catalog, ref)[1]) is not None
 
 
 def choices(catalog: Catalog, ref: str) -> list[Record]:
     """The records that may be served for a ref, best first. There is at least one."""
     if not ref:
         raise NoMatch("The ref is empty. Give a name, a directory above names, or a glob.")
-    records, pinned = matching(catalog, ref)
-    allowed = SERVABLE if pinned else {Status.VALID}
+    records, pin = matching(catalog, ref)
+    allowed = SERVABLE if _HEX.match(pin) else {Status.VALID}
     good = [
         record
         for record in records
-        if record.report.status in allowed and record.source is not Source.ABSORBED
+        if record.report.status in allowed
+        and not (record.is_rejected or record.source is Source.ABSORBED)
     ]
     if not good:
         raise NoMatch(_why_none(catalog, ref, records))
-    if pinned:
-        if len(versions := sorted({record.version for record in good})) > 1:
+    return _of_one_kind(ref, good, pin)
+
+
+def to_reject(catalog: Catalog, ref: str, *, undo: bool) -> Record:
+    """What the ref serves. A name or a version means that save, though it be bad."""
+    records, pin = matching(catalog, ref)
+    records = [record for record in records if record.source is not Source.ABSORBED]
+    fitting = [record for record in records if record.is_rejected == undo]
+    if not pin and not undo and not catalog.by_name[ref]:
+        fitting = [record for record in fitting if record.is_good] or fitting
+    if pin:  # saying it twice is no error
+        fitting = fitting or records
+    if not (ref and fitting):
+        state = "rejected" if undo else "not yet rejected"
+        raise NoMatch(f"No save that is {state} matches '{ref}'.")
+    return _of_one_kind(ref, fitting, pin)[0]
+
+
+def _of_one_kind(ref: str, records: list[Record], pin: str) -> list[Record]:
+    if _HEX.match(pin):
+        if len(versions := sorted({record.version for record in records})) > 1:
             raise AmbiguousRef(f"{ref} matches several versions: {listing(versions)}.")
-        return good
-    heads = {record.series: record for record in reversed(good)}
-    if len({(names.run_of(r.name), r.tensor_names_digest) for r in heads.values()}) == 1:
-        return good
+        return records
+    heads = {record.series: record for record in reversed(records)}
+    if len({kind_of(record) for record in heads.values()}) == 1:
+        return records
     if ref in heads:  # as a glob, a series can match its neighbours too
-        return [record for record in good if record.series == ref]
+        return [record for record in records if record.series == ref]
     raise AmbiguousRef(f"{ref} covers several series. Choose one: {listing(sorted(heads), 20)}")
+
+
+def kind_of(record: Record) -> tuple[str, str]:
+    """Saves of one kind can stand in for each other, as `last.pt` and `step-9.pt` do."""
+    return names.run_of(record.name), record.tensor_names_digest
 
 
 def _why_none(catalog: Catalog, ref: str, records: list[Record]) -> str:
@@ -81,6 +113,8 @@ def _why_none(catalog: Catalog, ref: str, records: list[Record]) -> str:
     newest = records[0]
     cause = "".join(f" ({item.code})" for item in newest.report.findings[:1])
     text = f"{ref} has no valid version: of {plural(len(records), 'save')}, the newest is "
+    if newest.is_rejected:
+        return f"{text}{newest.name}, which was rejected."
     text += f"{newest.name}, which is {newest.report.status}{cause}."
     if newest.report.status is Status.SUSPECT:
         text += f" To get it anyway, ask for {newest.name}@{newest.version[:12]}"

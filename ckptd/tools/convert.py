@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from ckptd.formats.pickles import tree
 from ckptd.layouts.save import Save
-from ckptd.tools import source, target, to_safetensors, to_torch
+from ckptd.objects import selection, to_safetensors, to_torch
+from ckptd.tools import source, target
 from ckptd.types.durable import move_into_place, sync_tree
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Report
@@ -34,10 +34,10 @@ def export(
     """Write one file. Returns the source's report, and what was left out, by name."""
     with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
         report = source.require_sound(save)
-        root = source.select(save.root, select)
+        root = selection.select(save.root, select)
         if (to or natural_format(save, dst)) == "torch":
             return report, to_torch.write(file, root, save.arrays, dtype)
-        lone_key = tree.unescape_key((select or "").rstrip("/").rpartition("/")[2]) or "tensor"
+        lone_key = selection.last_key(select)
         return report, to_safetensors.write(
             file, root, save.arrays, dtype, metadata_of(save), lone_key
         )

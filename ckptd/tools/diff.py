@@ -13,7 +13,8 @@ from ckptd.formats.description import Tensor
 from ckptd.formats.pickles import tensors, tree
 from ckptd.formats.pickles.nodes import as_bytes
 from ckptd.layouts.save import Save
-from ckptd.tools import source, values
+from ckptd.objects import selection, values
+from ckptd.tools import source
 from ckptd.types.text import plural, printable
 
 _BLOCK_ELEMENTS = 1 << 20
@@ -81,16 +82,24 @@ def _contents(
     found: dict[str, Array] = {}
     plain: dict[str, tuple[str, Any]] = {}
     for name, node, parts, _ in tree.walk(
-        source.select(save.root, select), is_value=values.is_value
+        selection.select(save.root, select), is_value=values.is_value
     ):
         name = "/".join(filter(None, ((select or "").strip("/"), name)))
         if (array := values.plain_array(node)) is not None:
             found[_unused(name, found)] = array
         elif parts:
             found |= {f"{name} ({t.part})" if t.part else name: t for t in parts}
+            if scheme := _quantization(values.canonical(node)):
+                plain[f"{name} (scale, zero point)"] = values.show(scheme), scheme
         elif values.is_value(node):
             plain[_unused(name, plain)] = values.show(node), _in_full(node)
     return found, plain
+
+
+def _quantization(node: Any) -> tuple[float, ...]:
+    is_quantized = values.composite_kind(node) == "quantized" and len(node.args) > 4
+    scheme = node.args[4] if is_quantized and type(node.args[4]) is tuple else ()
+    return tuple(item for item in scheme if type(item) in (int, float))
 
 
 def _unused(name: str, taken: dict[str, Any]) -> str:
@@ -140,7 +149,7 @@ def _measure(a: Save, before: Array, b: Save, after: Array) -> dict[str, Any]:
     return {
         "elements": before.elements,
         "elements_changed": changed,
-        "max_abs_difference": largest if is_numeric and math.isfinite(largest) else None,
+        "max_abs_difference": largest if is_numeric and 0 < largest < math.inf else None,
         "relative_difference": relative if is_numeric and math.isfinite(relative) else None,
     }
 

@@ -9,7 +9,8 @@ from ckptd.formats import dtypes
 from ckptd.formats.description import Sliced, Storage, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Call
-from ckptd.tools import source, values
+from ckptd.objects import selection, values
+from ckptd.tools import source
 from ckptd.types.report import SERVABLE, Report
 from ckptd.types.text import human_size, printable, shorten
 from ckptd.verify.offline import check
@@ -45,7 +46,7 @@ def inspect(path: str, select: str | None) -> Inspection:
         sharers: dict[Storage, list[dict[str, Any]]] = defaultdict(list)
         devices: dict[Storage, str] = {}
         for name, node, arrays, _ in tree.walk(
-            source.select(save.root, select), is_value=values.is_value
+            selection.select(save.root, select), is_value=values.is_value
         ):
             name = "/".join(filter(None, ((select or "").strip("/"), name)))
             pieces = [tensor for _, tensor in node.slices] if type(node) is Sliced else arrays

@@ -18,6 +18,7 @@ from ckptd.types.text import listing
 from ckptd.verify.history import Earlier
 from ckptd.verify.offline import Checker
 
+_JOINT = "\0"
 _COMPARED = 5  # earlier saves
 
 
@@ -38,7 +39,7 @@ def latest(
         _add_from_store(options, where, Path(os.path.expanduser(store)))
     series: dict[str, list[_Option]] = defaultdict(list)
     for option in sorted(options, key=lambda option: option.rank, reverse=True):
-        series[names.series_of(option.rank.name)].append(option)
+        series[names.series_of(_flat(option.rank.name))].append(option)
 
     passed_over: list[tuple[Rank, Report]] = []
     heads: dict[str, tuple[_Option, str]] = {}
@@ -51,21 +52,26 @@ def latest(
                 heads[key] = head
         if heads:
             break
-    if len({(names.run_of(option.rank.name), digest) for option, digest in heads.values()}) > 1:
-        globs = sorted(key if os.path.isabs(where) else os.path.relpath(key) for key in heads)
+    if (
+        len({(names.run_of(_flat(option.rank.name)), digest) for option, digest in heads.values()})
+        > 1
+    ):
+        keys = (key.replace(_JOINT, "/") for key in heads)
+        globs = sorted(key if os.path.isabs(where) else os.path.relpath(key) for key in keys)
         raise AmbiguousRef(f"{where} covers several series. Choose one: {listing(globs, 20)}")
     best = max(
         (option for option, _ in heads.values()), key=lambda option: option.rank, default=None
     )
     newer = [report for rank, report in passed_over if best is None or rank > best.rank]
     for report in newer:
-        if report.status is Status.UNREADABLE:
+        if report.status is Status.UNREADABLE and not report.rejected:
             raise CkptdError(
                 f"{report.path} may be the newest, but cannot be judged. "
                 f"{report.findings[0].message}"
             )
     for report in newer:
-        note(f"Passing over {report.path}, which is {report.status}: {report.findings[0].message}")
+        why = "rejected." if report.rejected else f"{report.status}: {report.findings[0].message}"
+        note(f"Passing over {report.path}, which is {why}")
     if best is None and newer:
         raise BadCheckpoint(f"No checkpoint in {where} is valid.")
     return best.path if best else None
@@ -94,14 +100,24 @@ def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[
             continue
         for checkpoint in checkpoints:  # a link is only another name for its target
             found.setdefault(_absolute(checkpoint.path), checkpoint)
-    by_series: dict[str, list[str]] = defaultdict(list)
+    by_series: dict[str, dict[str, str]] = defaultdict(dict)
     for name in found:
-        by_series[names.series_of(name)].append(name)
-    ranks = (
-        order.rank_saves((name, found[name].stamp, None) for name in group)
+        by_series[names.series_of(_flat(name))][_flat(name)] = name
+    return [
+        _Option(rank._replace(name=group[flat]), found[group[flat]].path)
         for group in by_series.values()
-    )
-    return [_Option(rank, found[name].path) for each in ranks for name, rank in each.items()]
+        for flat, rank in order.rank_saves(
+            (f, found[n].stamp, None) for f, n in group.items()
+        ).items()
+    ]
+
+
+def _flat(path: str) -> str:
+    """`step_10/model.pt` as one name, so that it makes a series with `step_20/model.pt`."""
+    parent, leaf = os.path.split(path)
+    step = os.path.basename(parent)
+    is_one = names.is_step_directory(step) and not step.isdecimal() and leaf != "."
+    return parent + _JOINT + leaf if is_one and names.series_of(leaf) == leaf else path
 
 
 def _absolute(path: str) -> str:
@@ -127,7 +143,7 @@ def _add_from_store(options: list[_Option], where: str, store: Path) -> None:
             rank, source = record.rank._replace(name=path), sources.get(path)
             if source and source.record is None and record.stamp.mtime_ns == source.rank.mtime_ns:
                 source.rank, source.record = rank._replace(mtime_ns=rank.mtime_ns + 1), record
-            if record.report.status is Status.VALID and catalog.is_mirrored(record):
+            if record.is_good and catalog.is_mirrored(record):
                 options.append(
                     _Option(rank, str(disk.mirror_path(store, record)), record, is_mirror=True)
                 )
@@ -138,7 +154,12 @@ def _newest_valid(
 ) -> tuple[_Option, str] | None:
     """The option, and the digest of its tensor names."""
     for index, option in enumerate(saves):
-        older = [Earlier(o.path, o.is_mirror, o.is_mirror) for o in saves[index + 1 :][:_COMPARED]]
+        if option.record and option.record.is_rejected:
+            report = replace(option.record.report, path=option.path, rejected=True)
+            passed_over.append((option.rank, report))
+            continue
+        before = [o for o in saves[index + 1 :] if not (o.record and o.record.is_rejected)]
+        older = [Earlier(o.path, o.is_mirror, o.is_mirror) for o in before[:_COMPARED]]
         outcome = checker.examine(
             option.path, earlier=() if option.record else older, whole=option.is_mirror
         )

@@ -16,7 +16,8 @@ from ckptd.formats.reader import Reader, Window
 from ckptd.formats.recursion import Task
 from ckptd.layouts import slices
 from ckptd.layouts.save import Save
-from ckptd.tools import convert, source, target, to_safetensors, to_torch
+from ckptd.objects import to_safetensors, to_torch
+from ckptd.tools import convert, source, target
 from ckptd.types.errors import BadCheckpoint
 from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.report import Finding, Severity

@@ -26,6 +26,14 @@ class Unavailable(CkptdError, ConnectionError):
     """The daemon cannot be reached."""
 
 
+class Mismatch(CkptdError, ValueError):
+    """The checkpoint's names or shapes do not fit the model, which has not been touched."""
+
+
+class Denied(CkptdError):
+    """The daemon did not accept the token."""
+
+
 class Timeout(CkptdError, TimeoutError):
     """The verdict did not come in time."""
 

@@ -61,16 +61,19 @@ class Report:
     saved_at: float | None = None
     mirrored: bool = False
     source_exists: bool = True
+    tags: list[str] = field(default_factory=list)
+    rejected: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `check --json` and `ls --json` print it."""
         rest = asdict(self)
         path = rest.pop("path")
         identity = {key: rest.pop(key) for key in ("name", "version")}
-        state = {key: rest.pop(key) for key in ("saved_at", "mirrored", "source_exists")}
+        state = {key: rest.pop(key) for key in ("saved_at", *STATE_FIELDS)}
         return {"path": path, **rest} if self.name is None else {**identity, **rest, **state}
 
 
+STATE_FIELDS = ("mirrored", "source_exists", "tags", "rejected")  # these change after a verdict
 ALARMS = frozenset({Status.INVALID, Status.SUSPECT, Status.UNREADABLE})
 SERVABLE = frozenset({Status.VALID, Status.SUSPECT})
 

@@ -57,7 +57,7 @@ class Finding(_message.Message):
     def __init__(self, code: _Optional[str] = ..., severity: _Optional[_Union[Severity, str]] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ..., file: _Optional[str] = ..., offset: _Optional[int] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("name", "version", "status", "format", "bytes", "tensors", "devices", "step", "checks", "findings", "saved_at", "mirrored", "source_exists")
+    __slots__ = ("name", "version", "status", "format", "bytes", "tensors", "devices", "step", "checks", "findings", "saved_at", "mirrored", "source_exists", "tags", "rejected")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,8 @@ class Report(_message.Message):
     SAVED_AT_FIELD_NUMBER: _ClassVar[int]
     MIRRORED_FIELD_NUMBER: _ClassVar[int]
     SOURCE_EXISTS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     status: Status
@@ -84,7 +86,9 @@ class Report(_message.Message):
     saved_at: float
     mirrored: bool
     source_exists: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ...) -> None: ...
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    rejected: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ..., tags: _Optional[_Iterable[str]] = ..., rejected: bool = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("ref",)
@@ -113,28 +117,34 @@ class WaitResponse(_message.Message):
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class ResolveRequest(_message.Message):
-    __slots__ = ("ref", "omit_tensors")
+    __slots__ = ("ref", "omit_tensors", "omit_chunks")
     REF_FIELD_NUMBER: _ClassVar[int]
     OMIT_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    OMIT_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     ref: str
     omit_tensors: bool
-    def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ...) -> None: ...
+    omit_chunks: bool
+    def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ..., omit_chunks: bool = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
-    __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory")
+    __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory", "files_blake3", "holders")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PATH_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     IS_DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    FILES_BLAKE3_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
     report: Report
     local_path: str
     files: _containers.RepeatedCompositeFieldContainer[File]
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     is_directory: bool
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., is_directory: bool = ...) -> None: ...
+    files_blake3: bytes
+    holders: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., is_directory: bool = ..., files_blake3: _Optional[bytes] = ..., holders: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("path", "size_bytes")
@@ -182,29 +192,49 @@ class Tensor(_message.Message):
     origin: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., part: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., big_endian: bool = ..., whole_shape: _Optional[_Iterable[int]] = ..., origin: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class SelectRequest(_message.Message):
+    __slots__ = ("version", "select")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SELECT_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    select: str
+    def __init__(self, version: _Optional[str] = ..., select: _Optional[str] = ...) -> None: ...
+
+class SelectResponse(_message.Message):
+    __slots__ = ("part",)
+    PART_FIELD_NUMBER: _ClassVar[int]
+    part: bytes
+    def __init__(self, part: _Optional[bytes] = ...) -> None: ...
+
 class Range(_message.Message):
-    __slots__ = ("file", "offset", "size_bytes")
+    __slots__ = ("file", "offset", "size_bytes", "base")
     FILE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     file: int
     offset: int
     size_bytes: int
-    def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    base: bytes
+    def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., base: _Optional[bytes] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("version", "ranges")
+    __slots__ = ("version", "ranges", "unchecked")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     RANGES_FIELD_NUMBER: _ClassVar[int]
+    UNCHECKED_FIELD_NUMBER: _ClassVar[int]
     version: str
     ranges: _containers.RepeatedCompositeFieldContainer[Range]
-    def __init__(self, version: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ...) -> None: ...
+    unchecked: bool
+    def __init__(self, version: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ..., unchecked: bool = ...) -> None: ...
 
 class ReadResponse(_message.Message):
-    __slots__ = ("data",)
+    __slots__ = ("data", "delta")
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
     data: bytes
-    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+    delta: bytes
+    def __init__(self, data: _Optional[bytes] = ..., delta: _Optional[bytes] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("ref", "cursor")
@@ -221,3 +251,47 @@ class WatchResponse(_message.Message):
     report: Report
     cursor: str
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., cursor: _Optional[str] = ...) -> None: ...
+
+class TagRequest(_message.Message):
+    __slots__ = ("ref", "tag", "delete")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    tag: str
+    delete: bool
+    def __init__(self, ref: _Optional[str] = ..., tag: _Optional[str] = ..., delete: bool = ...) -> None: ...
+
+class TagResponse(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class RejectRequest(_message.Message):
+    __slots__ = ("ref", "undo")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    undo: bool
+    def __init__(self, ref: _Optional[str] = ..., undo: bool = ...) -> None: ...
+
+class RejectResponse(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class ScrubRequest(_message.Message):
+    __slots__ = ("ref",)
+    REF_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    def __init__(self, ref: _Optional[str] = ...) -> None: ...
+
+class ScrubResponse(_message.Message):
+    __slots__ = ("report", "problem")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    problem: str
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., problem: _Optional[str] = ...) -> None: ...

@@ -29,13 +29,19 @@ class CheckpointsStub(object):
     """Nothing here changes what is stored or served.
 
     A ref is a name, a directory above names, or a glob, and means the newest valid match.
-    `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one.
+    `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one. `REF@TAG` picks
+    the version that has that tag.
+
+    If the daemon has a token, send the metadata `authorization: Bearer TOKEN`.
 
     Errors carry a sentence for the user:
     NOT_FOUND            nothing that may be served matches
     INVALID_ARGUMENT     the ref covers several series, or the request is malformed
     OUT_OF_RANGE         a range does not lie within its file
     FAILED_PRECONDITION  the store cannot provide the mirror
+    DATA_LOSS            the mirror has rotted and cannot be rebuilt; resolve the ref again
+    RESOURCE_EXHAUSTED   too many calls are under way; try again soon
+    UNAUTHENTICATED      the token is missing or wrong
     """
 
     def __init__(self, channel):
@@ -59,6 +65,11 @@ class CheckpointsStub(object):
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveRequest.SerializeToString,
                 response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveResponse.FromString,
                 _registered_method=True)
+        self.Select = channel.unary_stream(
+                '/ckptd.v1.Checkpoints/Select',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SelectRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SelectResponse.FromString,
+                _registered_method=True)
         self.Read = channel.unary_stream(
                 '/ckptd.v1.Checkpoints/Read',
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ReadRequest.SerializeToString,
@@ -75,13 +86,19 @@ class CheckpointsServicer(object):
     """Nothing here changes what is stored or served.
 
     A ref is a name, a directory above names, or a glob, and means the newest valid match.
-    `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one.
+    `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one. `REF@TAG` picks
+    the version that has that tag.
+
+    If the daemon has a token, send the metadata `authorization: Bearer TOKEN`.
 
     Errors carry a sentence for the user:
     NOT_FOUND            nothing that may be served matches
     INVALID_ARGUMENT     the ref covers several series, or the request is malformed
     OUT_OF_RANGE         a range does not lie within its file
     FAILED_PRECONDITION  the store cannot provide the mirror
+    DATA_LOSS            the mirror has rotted and cannot be rebuilt; resolve the ref again
+    RESOURCE_EXHAUSTED   too many calls are under way; try again soon
+    UNAUTHENTICATED      the token is missing or wrong
     """
 
     def List(self, request, context):
@@ -94,6 +111,7 @@ class CheckpointsServicer(object):
     def Wait(self, request, context):
         """Says that a save is done. The daemon looks now, and answers with that save's verdict.
         A file that is not there is awaited until the call's deadline, or for `settle` without one.
+        No call waits for more than an hour.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +125,13 @@ class CheckpointsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Select(self, request, context):
+        """A part of one version's saved object, without its tensors' bytes, and where those are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Read(self, request, context):
         """Bytes of one version's mirror.
         """
@@ -115,7 +140,8 @@ class CheckpointsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """The ref's current version, if it has one, then newer ones. It may skip to the newest.
+        """The ref's current version, if it has one, then newer ones. It may skip to the newest, and goes
+        back only after a rejection or a moved tag.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +165,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveRequest.FromString,
                     response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveResponse.SerializeToString,
             ),
+            'Select': grpc.unary_stream_rpc_method_handler(
+                    servicer.Select,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SelectRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SelectResponse.SerializeToString,
+            ),
             'Read': grpc.unary_stream_rpc_method_handler(
                     servicer.Read,
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ReadRequest.FromString,
@@ -161,13 +192,19 @@ class Checkpoints(object):
     """Nothing here changes what is stored or served.
 
     A ref is a name, a directory above names, or a glob, and means the newest valid match.
-    `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one.
+    `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one. `REF@TAG` picks
+    the version that has that tag.
+
+    If the daemon has a token, send the metadata `authorization: Bearer TOKEN`.
 
     Errors carry a sentence for the user:
     NOT_FOUND            nothing that may be served matches
     INVALID_ARGUMENT     the ref covers several series, or the request is malformed
     OUT_OF_RANGE         a range does not lie within its file
     FAILED_PRECONDITION  the store cannot provide the mirror
+    DATA_LOSS            the mirror has rotted and cannot be rebuilt; resolve the ref again
+    RESOURCE_EXHAUSTED   too many calls are under way; try again soon
+    UNAUTHENTICATED      the token is missing or wrong
     """
 
     @staticmethod
@@ -252,6 +289,33 @@ class Checkpoints(object):
             _registered_method=True)
 
     @staticmethod
+    def Select(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Checkpoints/Select',
+            ckptd_dot_v1_dot_ckptd__pb2.SelectRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.SelectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Read(request,
             target,
             options=(),
@@ -295,6 +359,173 @@ class Checkpoints(object):
             '/ckptd.v1.Checkpoints/Watch',
             ckptd_dot_v1_dot_ckptd__pb2.WatchRequest.SerializeToString,
             ckptd_dot_v1_dot_ckptd__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class AdminStub(object):
+    """The calls that change things. Where the daemon has a token, these need its admin token, and fail
+    with PERMISSION_DENIED without it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Tag = channel.unary_unary(
+                '/ckptd.v1.Admin/Tag',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.TagRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.TagResponse.FromString,
+                _registered_method=True)
+        self.Reject = channel.unary_unary(
+                '/ckptd.v1.Admin/Reject',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.RejectRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.RejectResponse.FromString,
+                _registered_method=True)
+        self.Scrub = channel.unary_stream(
+                '/ckptd.v1.Admin/Scrub',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServicer(object):
+    """The calls that change things. Where the daemon has a token, these need its admin token, and fail
+    with PERMISSION_DENIED without it.
+    """
+
+    def Tag(self, request, context):
+        """Names a ref's version, and keeps it. The tag leaves the save of the same series that had it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reject(self, request, context):
+        """Withdraws a ref's version, or clears the alarm of a bad save that the ref names.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scrub(self, request, context):
+        """Reads this daemon's mirrors again, and rebuilds the rotten ones whose sources still exist.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Tag': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tag,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.TagRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.TagResponse.SerializeToString,
+            ),
+            'Reject': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reject,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.RejectRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.RejectResponse.SerializeToString,
+            ),
+            'Scrub': grpc.unary_stream_rpc_method_handler(
+                    servicer.Scrub,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ckptd.v1.Admin', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ckptd.v1.Admin', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Admin(object):
+    """The calls that change things. Where the daemon has a token, these need its admin token, and fail
+    with PERMISSION_DENIED without it.
+    """
+
+    @staticmethod
+    def Tag(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ckptd.v1.Admin/Tag',
+            ckptd_dot_v1_dot_ckptd__pb2.TagRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.TagResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ckptd.v1.Admin/Reject',
+            ckptd_dot_v1_dot_ckptd__pb2.RejectRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.RejectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scrub(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Admin/Scrub',
+            ckptd_dot_v1_dot_ckptd__pb2.ScrubRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.ScrubResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -2,6 +2,8 @@
 
 import re
 
+from blake3 import blake3
+
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.types.report import Finding, Report, Severity, Status
 from ckptd.v1 import ckptd_pb2 as pb
@@ -10,6 +12,7 @@ _ESCAPE = r"x5c|x[89a-f][0-9a-f]|ud[89a-f][0-9a-f]{2}"
 _NEEDS_ESCAPE = re.compile(rf"[\ud800-\udfff]|\\(?={_ESCAPE})")
 _ESCAPED = re.compile(rf"\\({_ESCAPE})")
 
+_DATA_TAG, _DELTA_TAG = b"\x0a", b"\x12"  # fields 1 and 2, each with a length
 _STATUSES = {pb.Status.Value(f"STATUS_{status.name}"): status for status in Status}
 _SEVERITIES = {pb.Severity.Value(f"SEVERITY_{level.name}"): level for level in Severity}
 
@@ -61,6 +64,8 @@ def encode_report(report: Report) -> pb.Report:
         saved_at=report.saved_at,
         mirrored=report.mirrored,
         source_exists=report.source_exists,
+        tags=report.tags,
+        rejected=report.rejected,
     )
 
 
@@ -91,6 +96,8 @@ def decode_report(message: pb.Report) -> Report:
         saved_at=message.saved_at if message.HasField("saved_at") else None,
         mirrored=message.mirrored,
         source_exists=message.source_exists,
+        tags=list(message.tags),
+        rejected=message.rejected,
     )
 
 
@@ -103,7 +110,12 @@ def encode_page(page: Manifest) -> pb.ResolveResponse:
         ],
         tensors=[_encode_tensor(tensor) for tensor in page.tensors],
         is_directory=page.is_directory,
+        files_blake3=files_digest(page.files) if page.files else b"",
     )
+
+
+def files_digest(files: list[MirrorFile]) -> bytes:
+    return blake3("".join(f"{escape(f.path)}\0{f.size_bytes}\0" for f in files).encode()).digest()
 
 
 def _encode_tensor(tensor: TensorEntry) -> pb.Tensor:
@@ -111,7 +123,38 @@ def _encode_tensor(tensor: TensorEntry) -> pb.Tensor:
 
 
 def append_page(manifest: Manifest, page: pb.ResolveResponse) -> None:
-    """Add a page's files and chunks. The client does not ask for the tensors."""
+    """Add a page's files, chunks and tensors."""
     manifest.is_directory |= page.is_directory
     manifest.files += [MirrorFile(unescape(f.path), f.size_bytes) for f in page.files]
     manifest.chunks += [Chunk(c.file, c.offset, c.size_bytes, c.blake3) for c in page.chunks]
+    manifest.tensors += map(_decode_tensor, page.tensors)
+
+
+def _decode_tensor(t: pb.Tensor) -> TensorEntry:
+    return TensorEntry(
+        *(unescape(t.name), t.part, t.dtype, tuple(t.shape), tuple(t.strides), t.device, t.file),
+        *(t.offset if t.HasField("offset") else None, t.big_endian),
+        *(tuple(t.whole_shape), tuple(t.origin)),
+    )
+
+
+def frame(payload: bytes, *, is_delta: bool = False) -> bytes:
+    """A `ReadResponse`, without the two copies that protobuf would make."""
+    header, length = bytearray(_DELTA_TAG if is_delta else _DATA_TAG), len(payload)
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return b"".join((header, bytes([length]), payload))
+
+
+def _payload_start(message: bytes) -> int:
+    return next((at + 1 for at in range(1, min(5, len(message))) if message[at] < 0x80), 0)
+
+
+def payload_bytes(message: bytes) -> int:
+    return len(message) - _payload_start(message)
+
+
+def unframe(message: bytes) -> tuple[memoryview, bool]:
+    """The payload of a `ReadResponse`, with no copy, and whether it is a delta."""
+    return memoryview(message)[_payload_start(message) :], message[:1] == _DELTA_TAG

@@ -19,7 +19,7 @@ from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, condense, finding
 from ckptd.types.manifest import Manifest
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, Status, status_of
-from ckptd.verify import byte_order, holes, rules, single_pass, structure
+from ckptd.verify import byte_order, holes, rules, scores, single_pass, structure
 from ckptd.verify.history import Earlier, History
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.single_pass import Observations
@@ -32,6 +32,7 @@ class Request:
     mirror_into: Path | None = None  # an empty directory, of use only if a manifest comes back
     earlier: Sequence[Earlier] = ()
     allowances: Sequence[Allowance] = ()
+    score_key: str | None = None
     swap: bool = False  # take the file to be big-endian
 
 
@@ -43,6 +44,7 @@ class Outcome:
     tensor_names_digest: str = ""
     blank_tail: bool = False  # no checksums and a last page of zeros: perhaps still being filled
     to_load: list[tuple[str, str]] = field(default_factory=list)  # a loader and a member for each
+    scores: dict[str, float] = field(default_factory=dict)
 
 
 def examine(request: Request) -> Outcome:
@@ -124,6 +126,9 @@ def examine_open(save: Save, request: Request) -> Outcome:
             with History(save, request.earlier) as history:
                 findings += rules.value_findings(save, seen, history.finite_before)
                 findings += history.findings()
+    score = None
+    if request.score_key and "values" in checks:
+        score = scores.find(save, request.score_key)
     blank_tail = any(
         _has_blank_tail(save, member, description) for member, description in save.described
     )
@@ -144,6 +149,7 @@ def examine_open(save: Save, request: Request) -> Outcome:
             for m, d in save.described
             if d.loader or d.format not in ("", "torch7")
         ],
+        {request.score_key: score} if request.score_key and score is not None else {},
     )
 
 

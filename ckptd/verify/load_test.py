@@ -8,14 +8,15 @@ from ckptd.types.findings import finding
 from ckptd.types.report import Report, status_of
 from ckptd.types.text import shorten
 from ckptd.verify.examine import Outcome
-from ckptd.verify.worker import Worker, WorkerDied, WorkerFailed
+from ckptd.verify.worker import Worker, WorkerDied, WorkerFailed, WorkerHung
 
 SECONDS = 600
 MEMORY_BYTES = 8 << 30
+_PATIENCE_SECONDS = 15  # it reads only a mirror that has just been written
 
 
 def new_worker() -> Worker:
-    return Worker("ckptd.verify.stock_loaders")
+    return Worker("ckptd.verify.stock_loaders", _PATIENCE_SECONDS)
 
 
 def run(worker: Worker, outcome: Outcome, mirror: Path) -> Report:
@@ -38,7 +39,7 @@ def _attempt(worker: Worker, loader: str, path: Path) -> tuple[str, str] | None:
     try:
         try:
             problem = call()
-        except WorkerDied:  # it may have been killed for reasons that are not this file's
+        except (WorkerDied, WorkerHung):  # perhaps for reasons that are not this file's
             problem = call()
     except WorkerFailed as failure:
         problem = "load_skipped", f"its worker {failure}"

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from ckptd.formats import content
+from ckptd.formats import chunks, content
 from ckptd.formats.description import Copy, Description, Storage
 from ckptd.types.durable import write_at
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
-from ckptd.verify import chunks
 
 
 class MirrorWriter:

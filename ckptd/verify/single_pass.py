@@ -7,7 +7,6 @@ together in file order, and only a few batches are in flight, so memory does not
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +18,12 @@ import numpy as np
 from blake3 import blake3
 from zlib_ng import zlib_ng
 
-from ckptd.formats import content, zip_read
+from ckptd.formats import chunks, content, zip_read
 from ckptd.formats.description import Description, Storage, Tensor
 from ckptd.formats.reader import Reader
+from ckptd.types.cores import usable_cores
 from ckptd.types.manifest import CHUNK_BYTES
-from ckptd.verify import chunks, holes, non_finite
+from ckptd.verify import holes, non_finite
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.non_finite import Piece, Tally
 
@@ -80,7 +80,7 @@ class _Pass:
     def run(self) -> Observations:
         seen, whole = self.seen, blake3()
         finder = holes.HoleFinder(self.plain, self.reader.size_bytes)
-        threads = _usable_cores() if self.reader.size_bytes > _BATCH_BYTES else 1
+        threads = min(usable_cores(), _MOST_THREADS) if self.reader.size_bytes > _BATCH_BYTES else 1
         for batch in _in_order(self.tasks(), threads):
             for storage, crc, size in batch.crcs:
                 before = seen.crcs.get(storage)
@@ -172,11 +172,6 @@ class _Pass:
             if storage not in not_blank and (any(data[:8]) or np.frombuffer(data, np.uint8).max()):
                 not_blank.add(storage)
         batch.non_finite += non_finite.tally(pieces, self.description.big_endian)
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
 
 
 def _in_order(tasks: Iterable[Callable[[], _Batch]], threads: int) -> Iterator[_Batch]:

@@ -132,7 +132,7 @@ def _restricted_pickle(stand_ins: dict[str, type], real: Any = None) -> Any:
                 return cls
             if path in _VALUES:
                 return _VALUES[path]
-            if path in _FUNCTIONS:
+            if path in _FUNCTIONS and path not in stand_ins:
                 return _guarded(_FUNCTIONS[path])
             if path not in stand_ins:
                 stand_ins[path] = type("StandIn", (_StandIn,), {"__module__": "<stand-in>"})
@@ -157,6 +157,7 @@ def _load_torchscript(path: str, stand_ins: dict[str, type]) -> None:
     """`torch.load` would hand it to `torch.jit.load`, which runs the archive's own code."""
     mapped = torch.UntypedStorage.from_file(path, False, os.path.getsize(path))
     archive = torch._C.PyTorchFileReader(path)
+    stand_ins["torch._utils._rebuild_sparse_tensor"] = _StandIn  # libtorch's takes other arguments
     torch.serialization._load(archive, None, _restricted_pickle(stand_ins), overall_storage=mapped)
 
 

@@ -49,13 +49,20 @@ class WorkerDied(WorkerFailed):
     pass
 
 
+class WorkerHung(WorkerFailed):
+    pass
+
+
 class Worker:
     """One caller at a time may use it. After a failure, the next call starts a new process."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, patience_seconds: float) -> None:
+        """A call fails once the process has used no CPU time and done no I/O for so long."""
+        self.still_seconds = 0.0  # for how long the call under way has made no progress
         self._module = module
+        self._patience_seconds = patience_seconds
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
-        self._closed = False
+        self.closed = False
 
     def __enter__(self) -> Worker:
         return self
@@ -66,7 +73,7 @@ class Worker:
 
     def close(self) -> None:
         """End the process for good. Any thread may call this; a call under way then fails."""
-        self._closed = True
+        self.closed = True
         if running := self._running:
             running[0].kill()
 
@@ -74,7 +81,7 @@ class Worker:
         if self._running and self._running[0].poll() is None:
             return
         self._discard()
-        if self._closed:
+        if self.closed:
             raise WorkerFailed("was shut down")
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -109,8 +116,14 @@ class Worker:
         try:
             if request:
                 connection.send(request)
+            progress, moved_at = None, time.monotonic()
             while not connection.poll(_POLL_SECONDS):
-                if self._closed or time.monotonic() > deadline:
+                if (now := _progress(process.pid)) != progress:
+                    progress, moved_at = now, time.monotonic()
+                self.still_seconds = time.monotonic() - moved_at
+                if request and self.still_seconds > self._patience_seconds:
+                    raise WorkerHung(f"made no progress for {self._patience_seconds:g} seconds")
+                if self.closed or time.monotonic() > deadline:
                     raise WorkerFailed(f"gave no answer within {seconds:.0f} seconds")
                 if memory_bytes and _private_bytes(process.pid) > memory_bytes:
                     raise WorkerFailed(f"needed more than {human_size(memory_bytes)} of memory")
@@ -121,6 +134,8 @@ class Worker:
         except BaseException:
             self._discard()
             raise
+        finally:
+            self.still_seconds = 0
         if not succeeded:
             raise WorkerFailed(f"raised {value}")
         return value
@@ -134,7 +149,15 @@ class Worker:
             if process.stdin:
                 process.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):  # stuck on a dead file system
-                process.wait(5)
+                process.wait(1)
+
+
+def _progress(pid: int) -> tuple[Any, ...]:
+    process = psutil.Process(pid)
+    try:
+        return process.cpu_times()[:2], process.io_counters()
+    except (AttributeError, ValueError, psutil.AccessDenied):  # not every kernel counts I/O
+        return process.cpu_times()[:2], process.num_ctx_switches()
 
 
 def _private_bytes(pid: int) -> int:

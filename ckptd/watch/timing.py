@@ -34,6 +34,7 @@ _MOMENT_SECONDS = 0.25
 class Patience:
     settle_seconds: float
     stall_seconds: float
+    grace_seconds: float | None = None  # set once the daemon is stopping
 
     def quiet_seconds(self, writer: Writer, look: Look) -> float:
         now, settle = _AT_ONCE_SECONDS, max(self.settle_seconds, _AT_ONCE_SECONDS)
@@ -46,4 +47,8 @@ class Patience:
             Writer.UNKNOWN: (settle, settle, settle, stall),
             Writer.OPEN: (settle, settle, stall, stall),
         }
-        return table[writer][look]
+        seconds = table[writer][look]
+        if self.grace_seconds is None or (writer is Writer.OPEN and look >= Look.DOUBTFUL):
+            return seconds  # a writer that is known to be alive is never given up on early
+        is_whole = look <= Look.WHOLE
+        return min(seconds, max(now, self.grace_seconds / 3), 1 if is_whole else seconds)

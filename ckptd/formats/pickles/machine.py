@@ -187,6 +187,12 @@ class _Machine:
             callee = class_of(callee) or callee
         if type(callee) not in (Global, Call, Persistent):
             raise _Fault("calls something that cannot be called")
+        if (
+            type(args) is not tuple
+            and type(callee) is Global
+            and callee.module.startswith("__torch__")
+        ):
+            args = (args,)  # TorchScript gives an enum its bare value
         if type(args) is not tuple:
             raise _Fault("has arguments that are not a tuple")
         call = Call(callee, args, at, allocates_only)

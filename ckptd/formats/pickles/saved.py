@@ -47,7 +47,11 @@ def summarise(pickle: Pickle, storages: dict[str, View], base: int) -> SavedObje
 
 def storage_dtype(cls: Any) -> str | None:
     name = cls.name if type(cls) is Global else ""
-    return "uint8" if name in _UNTYPED else dtypes.CLASS_PREFIXES.get(name.removesuffix("Storage"))
+    prefix = name.removesuffix("Storage")
+    newer = (
+        prefix.lower() if prefix != name and prefix.lower() in dtypes.DTYPES else None
+    )  # libtorch
+    return "uint8" if name in _UNTYPED else dtypes.CLASS_PREFIXES.get(prefix, newer)
 
 
 def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, View]:

@@ -54,6 +54,16 @@ def unwrap(call: Call) -> tuple[str, tuple[Any, ...]]:
     path, args = call.path, call.args
     if path in _FROM_TYPE and len(args) == 4 and type(args[0]) is Global and type(args[2]) is tuple:
         return args[0].path, args[2]
+    if path == _UTILS + "_rebuild_sparse_tensor" and len(args) in (
+        6,
+        7,
+    ):  # as TorchScript spells it
+        layout = "torch.sparse_coo" if len(args) == 6 else "torch.sparse_csr"
+        size = Call(Global("torch", "Size", 0), (args[1],), 0)
+        return path, (
+            Call(Global("torch.serialization", "_get_layout", 0), (layout,), 0),
+            (*args[3:-1], size),
+        )
     return path, args
 
 
@@ -199,6 +209,10 @@ class TensorReader:
             raise self.malformed(node, "builds a tensor with no storage or a bad offset")
         if dtype is not None:
             view = view._replace(dtype=_dtype_name(dtype))
+        if view.device == "meta":  # TorchScript gives it a storage, and writes none of that
+            return Tensor(
+                name, view.dtype, *self._geometry(node, args[2], args[3]), None, device="meta"
+            )
         return view.tensor(
             name, args[1], *self._geometry(node, args[2], args[3]), self._base + node.start
         )

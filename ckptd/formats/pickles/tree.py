@@ -140,7 +140,7 @@ def lookup(node: Any, *steps: str) -> Any:
 
 
 def nest(branches: Iterable[tuple[Sequence[str | int], Any]]) -> Mapping:
-    """Nested dicts with these nodes at these paths."""
+    """Nested dicts with these nodes at these paths. A step that is a number is one into a list."""
     root = Mapping()
     tables: dict[tuple[int, str | int], Mapping] = {}
     for (*steps, last), node in branches:
@@ -151,7 +151,19 @@ def nest(branches: Iterable[tuple[Sequence[str | int], Any]]) -> Mapping:
                 table.flat += [step, tables[id(table), step]]
             table = tables[id(table), step]
         table.flat += [last, node]
+    own = {id(table) for table in tables.values()}
+    for table in (*reversed(tables.values()), root):
+        table.flat[1::2] = [_as_list(v) if id(v) in own else v for v in table.flat[1::2]]
     return root
+
+
+def _as_list(table: Mapping) -> Any:
+    """An item that held nothing, such as an empty dict, leaves a gap."""
+    keys = table.flat[::2]
+    if not all(is_count(key) and key < len(keys) + 1000 for key in keys):
+        return table
+    by_index = dict(table.pairs())
+    return [by_index.get(index) for index in range(max(keys) + 1)]
 
 
 def saved_step(root: Any) -> int | None:

@@ -15,7 +15,7 @@ from ckptd.layouts.folder import Folder
 from ckptd.layouts.save import Part, Save
 from ckptd.layouts.slices import Shape
 
-OWN = re.compile(r"shard-(\d{1,6})-model-\d+-of-\d+\.safetensors")
+OWN = re.compile(r"shard-(\d{1,6})-model-(\d{1,5})-of-(\d{1,5})\.safetensors")
 
 
 def claims(folder: Folder) -> bool:
@@ -43,6 +43,10 @@ def check(save: Save, folder: Folder) -> None:
                 (origin if len(origin) == len(tensor.shape) else (0,) * len(tensor.shape), tensor)
             )
 
+    count = max(int(match[3]) for match in files)
+    if absent := sorted(set(range(1, count + 1)) - {int(match[2]) for match in files}):
+        message = f"No rank's file is here for model-{absent[0]:05}-of-{count:05}.safetensors."
+        save.report("missing_file", message, None)
     is_sound = not any(save.members[folder.prefix + match[0]].refusal for match in files)
     branches = []
     for name, found in pieces.items():

@@ -76,5 +76,12 @@ def _count(root: Any, *steps: str) -> int:
 
 
 def _optimizer_step(save: Save, description: Description) -> float | None:
+    for inner in (
+        "base_optimizer_state",
+        "optimizer_state_dict",
+    ):  # DeepSpeed's Adams count in ints
+        step = tree.lookup(description.root, "optimizer_state_dict", inner, "state", "0", "step")
+        if is_count(step):
+            return float(step)
     counters = (t for t in description.tensors if t.name.endswith("/state/0/step"))
     return next((save.arrays.scalar(tensor) for tensor in counters), None)

@@ -8,9 +8,10 @@ from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import hub, ranks
 from ckptd.layouts.save import Save
 
+_COMPONENT = re.compile(r"(unet|transformer|controlnet|text_encoder)\w*")
 OWN = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|model)(_\d+)?\.(pt|pth|safetensors)|rank\d+-of-\d+-\w+\.pt"
-    r"|global_step\d+|pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+|(unet|transformer|controlnet|text_encoder)\w*"
+    rf"|global_step\d+|pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+|{_COMPONENT.pattern}"
 )
 _STATE = "trainer_state.json"
 _RNG = re.compile(r"rng_state(?:_(\d{1,9}))?\.pth")
@@ -52,6 +53,7 @@ def check_trainer(save: Save, folder: Folder) -> None:
         not any(map(_WEIGHTS_ELSEWHERE.fullmatch, entries))
         and not hub.is_model(folder)
         and not hub.is_adapter(folder)
+        and not any(path.endswith("/adapter_config.json") for path in save.members)
     ):
         save.require("model.safetensors", "the checkpoint has no weights")
 
@@ -101,3 +103,10 @@ def check_accelerate(save: Save, folder: Folder) -> None:
     ranks.require_all(save, numbered, 1, lambda rank: f"random_states_{rank}.pkl", vouch=False)
     if not (folder.subdirectories or any(map(_WEIGHTS_ELSEWHERE.fullmatch, folder.files))):
         save.require("model.safetensors", "the checkpoint has no weights")
+    if "model_1.safetensors" in folder.files:
+        save.require("model.safetensors", "there is a second model, but no first")
+    for name in sorted(filter(_COMPONENT.fullmatch, folder.subdirectories)):
+        if [path for path in save.members if path.startswith(f"{name}/")] == [
+            f"{name}/config.json"
+        ]:
+            save.report("missing_file", f"{name} has a config, but no weights.", f"{name}/")

@@ -6,8 +6,8 @@ from typing import IO, Any
 
 from ckptd.formats import dtypes, safetensors
 from ckptd.formats.arrays import Arrays
-from ckptd.tools import casting
-from ckptd.tools.flatten import flatten
+from ckptd.objects import casting
+from ckptd.objects.flatten import flatten
 from ckptd.types.errors import CkptdError, NoMatch
 
 _CODES = {name: code for code, name in safetensors.DTYPES.items()} | {"float4_e2m1fn_x2": "F4"}

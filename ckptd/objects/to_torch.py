@@ -19,9 +19,9 @@ from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.formats.pickles import retag
 from ckptd.formats.pickles.nodes import Call, Global, Mapping
 from ckptd.formats.recursion import Task
-from ckptd.tools import casting, values
-from ckptd.tools.flatten import flatten
-from ckptd.tools.values import Bare, call
+from ckptd.objects import casting, values
+from ckptd.objects.flatten import flatten
+from ckptd.objects.values import Bare, call
 
 _STORAGE_CLASSES = {dtype: f"{prefix}Storage" for prefix, dtype in dtypes.CLASS_PREFIXES.items()}
 

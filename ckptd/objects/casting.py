@@ -21,6 +21,14 @@ class Overflow(CkptdError):
     pass
 
 
+def named(dtype: object) -> str | None:
+    """The name of a dtype that can be cast to, given as torch's own or as text."""
+    name = str(dtype).lower().removeprefix("torch.")
+    if dtype is not None and ALIASES.get(name, name) not in TARGETS:
+        raise CkptdError(f"The dtype '{dtype}' is not one of {', '.join(TARGETS)}.")
+    return None if dtype is None else ALIASES.get(name, name)
+
+
 def target_of(dtype: str, wanted: str | None) -> str:
     return wanted if wanted and dtype in _SOURCES else dtype
 

@@ -13,12 +13,13 @@ from ckptd.formats.pickles.tensors import TensorReader, View
 from ckptd.types.text import printable, shorten
 
 REBUILD_PARAMETER = "torch._utils._rebuild_parameter"
+_REBUILD_META = "torch._utils._rebuild_meta_tensor_no_storage"
 # Tensors that are more than one plain array.
 COMPOSITE = {
     "torch._utils._rebuild_qtensor": "quantized",
     "torch._utils._rebuild_sparse_tensor": "sparse",
     "torch._utils._rebuild_nested_tensor": "nested",
-    "torch._utils._rebuild_meta_tensor_no_storage": "meta",
+    _REBUILD_META: "meta",
 }
 _VALUE_MODULES = ("numpy.", "pathlib.", "datetime.", "decimal.", "fractions.", "uuid.", "_codecs.")
 _VALUE_CALLS = {
@@ -57,7 +58,7 @@ def canonical(node: Any) -> Any:
     if path == "torch.device":
         return call(path, "cpu")
     if path in COMPOSITE:
-        return node if path == node.path else call(path, *args)
+        return node if args is node.args else call(path, *args)
     arrays = TensorReader().read(node, "")
     if path in tensors.PARAMETERS and len(arrays) != 1:
         return node
@@ -65,6 +66,9 @@ def canonical(node: Any) -> Any:
         if (at := tensors.DEVICE_ARGUMENT.get(node.path, len(args))) < len(args):
             return Call(node.callee, (*args[:at], "cpu", *args[at + 1 :]), 0, state=node.state)
         return node
+    if path not in tensors.PARAMETERS and (hollow := arrays[0]).storage is None:
+        dtype = Global("torch", hollow.dtype, 0)
+        return call(_REBUILD_META, dtype, hollow.shape, hollow.strides, False)
     if path in tensors.PARAMETERS and "Variable" not in path:
         inner = args[0] if args else None
         is_composite = type(inner) is Call and tensors.unwrap(inner)[0] in COMPOSITE
@@ -110,6 +114,7 @@ def composite_kind(node: Any) -> str:
     for _ in range(2):
         if type(node) is Call and tensors.unwrap(node)[0] in tensors.PARAMETERS and node.args:
             node = node.args[0]
+    node = canonical(node)
     return (
         COMPOSITE.get(tensors.unwrap(node)[0], "composite") if type(node) is Call else "composite"
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptd.formats.arrays import Array
 from ckptd.formats.pickles import tree
-from ckptd.tools import values
+from ckptd.objects import values
 from ckptd.types.errors import CkptdError
 
 

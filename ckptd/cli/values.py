@@ -1,0 +1,86 @@
+"""The kinds of value that settings take."""
+
+import math
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckptd.types.findings import SUSPECT_CODES, Allowance
+
+if TYPE_CHECKING:
+    _Type = click.ParamType[Any]
+else:
+    _Type = click.ParamType  # not generic in older releases
+
+
+class Seconds(_Type):
+    name = "seconds"
+
+    def __init__(self, least: float = 0) -> None:
+        self._least = least
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = float(value)
+        except ValueError:
+            seconds = math.nan
+        if not self._least <= seconds <= 1e9:
+            self.fail(f"'{value}' is not a number of seconds, {self._least:g} or more.", param, ctx)
+        return seconds
+
+
+class Size(_Type):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(
+            r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgtp])(i?))?b?", str(value).strip().lower()
+        )
+        if not match:
+            self.fail(f"'{value}' is not a size, such as 500MB or 20GiB.", param, ctx)
+        power = "kmgtp".index(match[2]) + 1 if match[2] else 0
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+class AllowRule(_Type):
+    name = "code[:run[:tensor]]"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Allowance:
+        code, *globs = str(value).split(":", 2)
+        if code not in SUSPECT_CODES:
+            self.fail(f"'{code}' is not one of {', '.join(SUSPECT_CODES)}.", param, ctx)
+        return Allowance(code, *(glob or "*" for glob in globs))
+
+
+class Directory(_Type):
+    """A directory, or NAME=DIR. In the file, a relative one starts where the file is."""
+
+    name = "dir"
+    envvar_list_splitter = os.pathsep
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not value or "\0" in value:
+            self.fail("a path cannot be empty.", param, ctx)
+        return str(value)
+
+
+class File(Directory):
+    name = "file"
+
+
+class KeepBest(_Type):
+    name = "n:key[:max]"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[int, str, bool]:
+        match = re.fullmatch(r"([0-9]{1,9}):(.+?)(?::(min|max))?", str(value))
+        if not match:
+            self.fail(f"'{value}' is not like 3:eval_loss or 3:accuracy:max.", param, ctx)
+        return int(match[1]), match[2], match[3] == "max"

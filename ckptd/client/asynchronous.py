@@ -1,0 +1,90 @@
+"""`ckptd.AsyncClient`.
+
+Hashing and copying are work for threads, so each call runs a `Client` of its own on one. Cancelling
+the call closes that client, and returns once the thread has stopped touching files and models.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ckptd.client.client import Client
+from ckptd.client.connection import Closed
+from ckptd.types.report import Report
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _on_a_thread(
+    method: Callable[Concatenate[Client, _P], _T],
+) -> Callable[Concatenate[AsyncClient, _P], Coroutine[Any, Any, _T]]:
+    async def call(self: AsyncClient, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        with self._own_client() as (client, run):
+            result: _T = await run(partial(method, client, *arguments, **options))
+            return result
+
+    return wraps(method)(call)
+
+
+class AsyncClient:
+    """The calls of `Client`, with its arguments, for asyncio."""
+
+    def __init__(self, server: str | None = None, **options: Any) -> None:
+        self._new_client = partial(Client, server, **options)
+        self._new_client()  # wrong arguments are refused here
+        self._clients: set[Client] = set()
+        self._closed = False
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._closed = True
+        for client in list(self._clients):
+            client.close()
+
+    @contextlib.contextmanager
+    def _own_client(self) -> Iterator[tuple[Client, Callable[[Callable[[], Any]], Awaitable[Any]]]]:
+        async def run(function: Callable[[], Any]) -> Any:
+            work = asyncio.get_running_loop().run_in_executor(thread, function)
+            try:
+                return await asyncio.shield(work)
+            except asyncio.CancelledError:
+                client.close()
+                await asyncio.gather(work, return_exceptions=True)
+                raise
+
+        if self._closed:
+            raise Closed
+        thread = ThreadPoolExecutor(1, "ckptd-client")
+        self._clients.add(client := self._new_client())
+        try:
+            yield client, run
+        finally:
+            self._clients.discard(client)
+            client.close()
+            thread.shutdown(wait=False)
+
+    ls = _on_a_thread(Client.ls)
+    wait = _on_a_thread(Client.wait)
+    fetch = _on_a_thread(Client.fetch)
+    load = _on_a_thread(Client.load)
+    load_into = _on_a_thread(Client.load_into)
+    tag = _on_a_thread(Client.tag)
+    reject = _on_a_thread(Client.reject)
+    scrub = _on_a_thread(Client.scrub)
+
+    async def watch(self, ref: str) -> AsyncIterator[Report]:
+        with self._own_client() as (client, run):
+            reports = client.watch(ref)
+            while report := await run(partial(next, reports, None)):
+                yield report

@@ -1,0 +1,155 @@
+"""Putting each chunk where it belongs as it arrives, in any order and from any thread."""
+
+import math
+import threading
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ckptd.client.ring import Ring
+from ckptd.formats import content, dtypes
+from ckptd.formats.description import Storage, Tensor, contiguous_strides
+from ckptd.objects import build
+from ckptd.objects.casting import Overflow
+from ckptd.objects.outline import Atlas, Outline
+from ckptd.types.manifest import CHUNK_BYTES, Chunk
+
+
+class _Window(NamedTuple):
+    """A run of a storage's elements, and the tensor that takes them in its row-major order."""
+
+    start_bytes: int
+    end_bytes: int
+    dtype: Any  # in the storage
+    target: Any
+    raw: Any  # the target's bytes, where they can be written directly
+    largest: float  # a finite number past this would overflow
+
+
+class Landing:
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._windows: dict[Storage, list[_Window]] = defaultdict(list)
+        self._atlas = Atlas(())
+        self._afterwards: list[tuple[Any, Any]] = []  # a target and its source
+        self._streams: dict[Any, Any] = {}  # the caller's, by device
+        self._rings: dict[tuple[int, Any], Ring] = {}  # by thread and device
+
+    def add(
+        self, storage: Storage, start_bytes: int, dtype: Any, target: Any, *, checked: bool = True
+    ) -> None:
+        raw, largest = None, math.inf
+        if target.dtype == dtype and target.device.type == "cpu" and target.is_contiguous():
+            raw = target.reshape(-1).view(torch.uint8).numpy()
+        elif checked and _is_narrower(target.dtype, dtype):
+            largest = torch.finfo(target.dtype).max
+        if target.device.type == "cuda" and target.device not in self._streams:
+            self._streams[target.device] = torch.cuda.current_stream(target.device)
+        end_bytes = start_bytes + target.numel() * dtype.itemsize
+        self._windows[storage].append(_Window(start_bytes, end_bytes, dtype, target, raw, largest))
+
+    def add_tensor(self, tensor: Tensor, target: Any) -> None:
+        """Have a tensor's elements copied into a target of its shape."""
+        assert tensor.storage
+        if not tensor.elements:
+            return
+        dtype = build.torch_dtype(tensor.dtype)
+        order = sorted(range(len(tensor.shape)), key=lambda axis: -tensor.strides[axis])
+        shape = tuple(tensor.shape[axis] for axis in order)
+        dense = zip(order, shape, contiguous_strides(shape), strict=True)
+        if not tensor.lazy and all(
+            size == 1 or tensor.strides[a] == step for a, size, step in dense
+        ):
+            self.add(tensor.storage, tensor.offset_bytes, dtype, target.permute(order))
+            return
+        span = torch.empty(
+            tensor.span_elements, dtype=dtype, device="cpu"
+        )  # it has gaps or repeats
+        self.add(tensor.storage, tensor.offset_bytes, dtype, span)
+        view = span.as_strided(tensor.shape, tensor.strides)
+        torch._utils.set_tensor_metadata(view, dict.fromkeys(tensor.lazy, True))
+        self._afterwards.append((target, view))
+
+    def begin(self) -> list[Chunk]:
+        """Land the storages that came with the outline, and return the pieces that are needed."""
+        for storage in self._windows:
+            for at in range(0, len(storage.inline or b""), CHUNK_BYTES):
+                self._land(storage, at, memoryview(storage.inline or b"")[at : at + CHUNK_BYTES])
+        self._atlas = Atlas(self._windows)
+        return self._outline.pieces_of(self._windows)
+
+    def deliver(self, piece: Chunk, data: memoryview) -> None:
+        for storage in self._atlas.storages_in(piece):
+            at = (storage.offset or 0) - piece.offset
+            part = data[max(0, at) : at + storage.size_bytes]
+            if storage in self._outline.big_endian:
+                width = dtypes.lookup(storage.tensors[0].dtype).word_bytes
+                part = memoryview(content.swapped(part, width))
+            self._land(storage, max(0, -at), part)
+
+    def _land(self, storage: Storage, start: int, data: memoryview) -> None:
+        for window in self._windows[storage]:
+            low, high = max(start, window.start_bytes), min(start + len(data), window.end_bytes)
+            if low >= high:
+                continue
+            part, at = data[low - start : high - start], low - window.start_bytes
+            if window.raw is not None:
+                np.copyto(window.raw[at : at + len(part)], np.frombuffer(part, np.uint8))
+                continue
+            ring = self._ring(window.target.device)
+            with ring.staged(part) as staged, torch.inference_mode():
+                source = staged.view(window.dtype)
+                _require_fit(source, window)
+                if window.dtype != window.target.dtype or not window.target.is_contiguous():
+                    source = source.to(window.target.device, non_blocking=ring.is_asynchronous)
+                copy_flat(window.target, at // window.dtype.itemsize, source, ring.is_asynchronous)
+
+    def _ring(self, device: Any) -> Ring:
+        if (key := (threading.get_ident(), device)) not in self._rings:
+            self._rings[key] = Ring(device, self._streams.get(device))
+        return self._rings[key]
+
+    def settle(self) -> None:
+        """Wait for the copies under way. Nothing that they use may be freed before this."""
+        for ring in self._rings.values():
+            ring.finish()
+
+    def finish(self) -> None:
+        with torch.inference_mode():
+            for target, source in self._afterwards:
+                target.copy_(source)
+
+
+def _is_narrower(new: Any, old: Any) -> bool:
+    are_floats = new.is_floating_point and old.is_floating_point
+    return bool(are_floats and torch.finfo(new).max < torch.finfo(old).max / 2)
+
+
+def _require_fit(source: Any, window: _Window) -> None:
+    if window.largest < math.inf:
+        sizes = (source.float() if source.itemsize == 1 else source).abs()
+        if (most := sizes.nan_to_num_(0, 0).max().item()) > window.largest:
+            raise Overflow(
+                f"A tensor holds {most:.6g}, and {window.target.dtype} reaches only "
+                f"{window.largest:.6g}. Choose a wider dtype."
+            )
+
+
+def copy_flat(target: Any, start: int, source: Any, non_blocking: bool = False) -> None:
+    """Copy into a run of the target's elements in row-major order, whatever its strides."""
+    if target.is_contiguous() or target.ndim == 1:
+        target.view(-1)[start : start + len(source)].copy_(source, non_blocking=non_blocking)
+        return
+    width = target[0].numel()
+    while len(source):
+        row, within = divmod(start, width)
+        if within or len(source) < width:
+            count = min(len(source), width - within)
+            copy_flat(target[row], within, source[:count], non_blocking)
+        else:
+            count = len(source) // width * width
+            rows = target[row : row + count // width]
+            rows.copy_(source[:count].view(rows.shape), non_blocking=non_blocking)
+        start, source = start + count, source[count:]

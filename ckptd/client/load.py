@@ -1,0 +1,175 @@
+"""`Client.load`: a version's tensors, streamed into memory or mapped from the store."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from blake3 import blake3
+
+from ckptd.client import devices, transfer
+from ckptd.client.devices import Devices
+from ckptd.client.landing import Landing
+from ckptd.client.versions import Version
+from ckptd.formats import dtypes
+from ckptd.formats.arrays import Array, Arrays
+from ckptd.formats.description import Sliced, Storage, Tensor
+from ckptd.objects import build, casting
+from ckptd.objects.outline import Outline
+from ckptd.types.errors import CkptdError
+from ckptd.types.manifest import Chunk
+
+
+def receive(version: Version, landing: Landing) -> None:
+    try:
+        missing = transfer.from_store(version, landing.begin(), landing.deliver)
+        transfer.from_network(version, missing, landing.deliver)
+    finally:
+        landing.settle()
+    landing.finish()
+
+
+class Loaded:
+    """Some arrays of an outline, in memory and verified, for `build` to make objects of."""
+
+    def __init__(
+        self,
+        version: Version,
+        outline: Outline,
+        wanted: Sequence[Array],
+        where: Devices,
+        dtype: str | None,
+    ) -> None:
+        self.arrays = Arrays(lambda storage: _no_file())
+        self._outline, self._where, self._dtype = outline, where, dtype
+        self._wholes: dict[Sliced, Any] = {}
+        self._storages: dict[Storage, Any] = {}
+        firsts = {a.storage: a for a in reversed(wanted) if isinstance(a, Tensor) and a.storage}
+        sliced = [array for array in wanted if isinstance(array, Sliced)]
+
+        needed: Counter[Any] = Counter()
+        for array in list[Array]([*firsts.values(), *sliced]):
+            needed[self._device(array)] += self._size_bytes(array)
+        devices.require_room(needed)
+
+        if version.local_path:
+            self._storages = _mapped(
+                version, outline, [t for t in firsts.values() if self._is_as_stored(t)]
+            )
+        landing = Landing(outline)
+        try:
+            for storage, tensor in firsts.items():
+                if storage not in self._storages:
+                    self._allocate(storage, tensor, landing)
+            for array in sliced:
+                self._allocate_whole(array, landing)
+        except torch.OutOfMemoryError as error:
+            raise CkptdError(str(error).partition(". See")[0]) from None
+        receive(version, landing)
+
+    def _device(self, array: Array) -> Any:
+        pieces = [array] if isinstance(array, Tensor) else [t for _, t in array.slices]
+        return self._where.for_saved(pieces[0].device if pieces else None)
+
+    def _new_dtype(self, array: Array) -> str:
+        """A storage is cast as a whole, so that its tensors go on sharing it."""
+        storage = array.storage if isinstance(array, Tensor) else None
+        if self._dtype is None or (
+            storage
+            and (storage in self._outline.raw or len({t.dtype for t in storage.tensors}) > 1)
+        ):
+            return array.dtype
+        return casting.target_of(array.dtype, self._dtype)
+
+    def _size_bytes(self, array: Array) -> int:
+        old, new = (
+            dtypes.lookup(name).size_bytes for name in (array.dtype, self._new_dtype(array))
+        )
+        if isinstance(array, Tensor) and array.storage:
+            return array.storage.size_bytes if old == new else array.storage.size_bytes // old * new
+        return array.elements * new
+
+    def _is_as_stored(self, tensor: Tensor) -> bool:
+        storage = tensor.storage
+        assert storage
+        return (
+            bool(storage.offset and storage.size_bytes)
+            and all(
+                (storage.offset or 0) % dtypes.lookup(t.dtype).size_bytes == 0
+                for t in storage.tensors
+            )
+            and storage not in self._outline.big_endian
+            and self._new_dtype(tensor) == tensor.dtype
+            and self._device(tensor).type == "cpu"
+        )
+
+    def _allocate(self, storage: Storage, tensor: Tensor, landing: Landing) -> None:
+        buffer = torch.empty(
+            self._size_bytes(tensor), dtype=torch.uint8, device=self._device(tensor)
+        )
+        self._storages[storage] = buffer.untyped_storage()
+        if (dtype := self._new_dtype(tensor)) == tensor.dtype:
+            landing.add(storage, 0, torch.uint8, buffer)
+        elif len(buffer):
+            target = buffer.view(build.torch_dtype(dtype))
+            has_no_garbage = sum(t.elements for t in storage.tensors) >= len(target)
+            landing.add(storage, 0, build.torch_dtype(tensor.dtype), target, checked=has_no_garbage)
+
+    def _allocate_whole(self, sliced: Sliced, landing: Landing) -> None:
+        dtype = build.torch_dtype(self._new_dtype(sliced))
+        self._wholes[sliced] = torch.empty(sliced.shape, dtype=dtype, device=self._device(sliced))
+        add_array(landing, sliced, self._wholes[sliced])
+
+    def storage(self, tensor: Tensor) -> tuple[Any, Any]:
+        assert tensor.storage
+        return self._storages[tensor.storage], build.torch_dtype(self._new_dtype(tensor))
+
+    def assembled(self, sliced: Sliced) -> Any:
+        return self._wholes[sliced]
+
+
+def add_array(landing: Landing, array: Array, target: Any) -> None:
+    if isinstance(array, Tensor):
+        landing.add_tensor(array, target)
+        return
+    for origin, tensor in array.slices:
+        box = tuple(slice(at, at + size) for at, size in zip(origin, tensor.shape, strict=True))
+        landing.add_tensor(tensor, target[box])
+
+
+def _no_file() -> Any:
+    raise AssertionError("only arrays inside the outline are read this way")
+
+
+def _mapped(version: Version, outline: Outline, tensors: list[Tensor]) -> dict[Storage, Any]:
+    """The storages as private mappings of the mirror; none unless every byte is as it should be."""
+    storages = [tensor.storage for tensor in tensors if tensor.storage]
+    files = {}
+    try:
+        for index in {storage.file for storage in storages}:
+            path, size_bytes = version.manifest.files[index]
+            with open(os.path.join(version.local_path, path), "rb") as file:
+                # torch cannot map a path that is not UTF-8. It refuses a file that is too short.
+                mapping = torch.UntypedStorage.from_file(
+                    f"/dev/fd/{file.fileno()}", False, size_bytes
+                )
+            files[index] = mapping
+    except (OSError, RuntimeError):
+        return {}
+    views = {
+        index: memoryview(torch.empty(0, dtype=torch.uint8, device="cpu").set_(mapping).numpy())
+        for index, mapping in files.items()
+    }
+
+    def wrong(batch: Sequence[Chunk]) -> list[Chunk]:
+        return [
+            piece
+            for piece in batch
+            if blake3(views[piece.file][piece.offset :][: piece.size_bytes]).digest()
+            != piece.digest
+        ]
+
+    if transfer.in_parallel(outline.pieces_of(storages), wrong):
+        return {}
+    return {s: files[s.file][s.offset : (s.offset or 0) + s.size_bytes] for s in storages}

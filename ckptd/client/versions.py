@@ -1,0 +1,100 @@
+"""What a daemon says of a version: its files, who holds it, and the object in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, TypeVar
+
+from ckptd.client.connection import Connection, Connections, Rotted
+from ckptd.types.errors import CkptdError, Denied, NoMatch
+from ckptd.types.manifest import CHUNK_BYTES, Manifest
+from ckptd.types.report import Report
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import wire
+
+if TYPE_CHECKING:
+    from ckptd.objects.outline import Outline
+
+_ATTEMPTS = 3
+_T = TypeVar("_T")
+
+
+@dataclass
+class Version:
+    report: Report
+    manifest: Manifest
+    local_path: str  # empty unless the mirror may be read there
+    holders: list[Connection]
+    fallbacks: list[Connection]  # daemons that can get it, but do not hold it
+
+
+def with_version(
+    connections: Connections, ref: str, use: Callable[[Version], _T], *, local: bool, chunks: bool
+) -> _T:
+    """If the mirror turns out to have rotted, the ref is resolved again."""
+    request = pb.ResolveRequest(ref=wire.escape(ref), omit_tensors=True, omit_chunks=not chunks)
+    rot = None
+    for _ in range(_ATTEMPTS):
+        try:
+            version = connections.ask(lambda daemon: resolve(connections, daemon, request))
+            version.local_path *= local
+            return use(version)
+        except Rotted as error:
+            rot = error
+        except NoMatch:
+            if rot is None:
+                raise
+            break
+    raise CkptdError(str(rot))
+
+
+def resolve(connections: Connections, daemon: Connection, request: pb.ResolveRequest) -> Version:
+    pages, manifest = daemon.all("Resolve", request, pb.ResolveResponse), Manifest()
+    for page in pages:
+        wire.append_page(manifest, page)
+    require_sound(manifest, has_chunks=not request.omit_chunks)
+    if any(p.files_blake3 not in (b"", wire.files_digest(manifest.files)) for p in pages):
+        raise CkptdError("The list of files was garbled in transit. Try again.")
+    holders = [connections.to(server) for server in pages[0].holders]
+    local_path = wire.unescape(pages[0].local_path)
+    if local_path or not holders:
+        holders.insert(0, daemon)
+    fallbacks = [other for other in connections.in_turn() if other not in holders]
+    return Version(wire.decode_report(pages[0].report), manifest, local_path, holders, fallbacks)
+
+
+def require_sound(manifest: Manifest, *, has_chunks: bool = True) -> None:
+    for file in manifest.files:
+        path = PurePosixPath(file.path)
+        if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in file.path:
+            raise CkptdError(f"The manifest has a path that leaves the target: {file.path}")
+    ends = [0] * len(manifest.files)
+    for file_index, offset, size_bytes, _ in manifest.chunks:
+        if (
+            file_index >= len(ends)
+            or offset != ends[file_index]
+            or not 0 < size_bytes <= CHUNK_BYTES
+        ):
+            raise CkptdError("The manifest has chunks that do not tile its files.")
+        ends[file_index] += size_bytes
+    if not ends or (has_chunks and ends != [file.size_bytes for file in manifest.files]):
+        raise CkptdError("The manifest is incomplete.")
+
+
+def outline_of(version: Version, select: str | None) -> "Outline":
+    from ckptd.objects import outline
+
+    request = pb.SelectRequest(version=version.report.version, select=wire.escape(select or ""))
+    daemons = [*version.holders, *version.fallbacks]
+    failure = None
+    for daemon in daemons * max(1, _ATTEMPTS // len(daemons)):
+        try:
+            parts = daemon.all("Select", request, pb.SelectResponse)
+            return outline.decode(b"".join(response.part for response in parts))
+        except ValueError as error:
+            failure = CkptdError(f"The daemon's outline cannot be read: {error}.")
+        except (Denied, Rotted):
+            raise
+        except CkptdError as error:
+            failure = failure or error
+    raise failure or AssertionError

@@ -1,0 +1,87 @@
+"""Writing a version's chunks into a directory, from wherever they are nearest."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from blake3 import blake3
+
+from ckptd.client import earlier, transfer
+from ckptd.client.transfer import Base
+from ckptd.client.versions import Version
+from ckptd.types.durable import start_writeback, write_at
+from ckptd.types.manifest import Chunk
+from ckptd.types.text import printable
+
+
+def fill(
+    top: Path,
+    version: Version,
+    wanted: Sequence[Chunk],
+    have: Callable[[Chunk], None],
+    earlier_paths: Sequence[str] = (),
+) -> None:
+    """Keeps what the directory already holds intact. `have` hears of each chunk once it is in."""
+    paths = [str(top / file.path) for file in version.manifest.files]
+
+    def write(chunk: Chunk, data: bytes | memoryview) -> None:
+        fd = os.open(paths[chunk.file], os.O_WRONLY | os.O_NOFOLLOW)
+        try:
+            write_at(fd, chunk.offset, data)
+            start_writeback(fd, chunk.offset, chunk.size_bytes)
+        finally:
+            os.close(fd)
+        have(chunk)
+
+    def reuse(batch: Sequence[Chunk]) -> list[Chunk]:
+        left = []
+        for chunk in batch:
+            base = bases.get(chunk)
+            data = base.read() if base and base.digest == chunk.digest else b""
+            if data and blake3(data).digest() == chunk.digest:
+                write(chunk, data)
+            else:
+                left.append(chunk)
+        return left
+
+    missing = transfer.from_files(paths, wanted, lambda chunk, _: have(chunk))
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    missing = transfer.from_store(version, missing, write)
+    bases: dict[Chunk, Base] = {}
+    if missing and earlier_paths and (bases := earlier.match(version.manifest, earlier_paths)):
+        missing = transfer.in_parallel(missing, reuse)
+    transfer.from_network(version, missing, write, bases)
+
+
+def seal(top: Path, version: Version) -> None:
+    for entry in version.manifest.files:
+        with open(top / entry.path, "r+b") as file:
+            file.truncate(entry.size_bytes)
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def progress_bar(
+    version: Version, chunks: Sequence[Chunk], wanted: bool
+) -> Iterator[Callable[[Chunk], None]]:
+    if not (wanted and sys.stderr and sys.stderr.isatty()):
+        yield lambda chunk: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        total = sum(chunk.size_bytes for chunk in chunks)
+        task = bar.add_task(printable(version.report.name or ""), total=total)
+        yield lambda chunk: bar.advance(task, chunk.size_bytes)

@@ -1,0 +1,66 @@
+"""The daemon's side of tag, reject and scrub."""
+
+import logging
+import time
+
+from ckptd.daemon.requests import Requests
+from ckptd.daemon.upkeep import Upkeep
+from ckptd.store import marks, refs
+from ckptd.store.ledger import Ledger
+from ckptd.store.marks import Mark
+from ckptd.store.record import Record
+from ckptd.types.errors import NoMatch
+from ckptd.types.report import Report
+
+log = logging.getLogger(__name__)
+
+
+class Changes:
+    def __init__(self, ledger: Ledger, requests: Requests, upkeep: Upkeep) -> None:
+        self._ledger = ledger
+        self._requests = requests
+        self.scrub = upkeep.scrub
+
+    async def tag(self, ref: str, tag: str, *, delete: bool) -> Report:
+        marks.require_tag(tag)
+        catalog = self._requests.catalog
+        if delete:
+            covered = refs.matching(catalog, await self._requests.unalias(ref))[0] if ref else []
+            if not (holders := [record for record in covered if tag in record.tags]):
+                raise NoMatch(f"Nothing that '{ref}' covers has the tag {tag}.")
+            await self._set([self._mark(record, tag, holds=False) for record in holders])
+            return catalog.report(holders[0])
+        record = await self._requests.resolve(ref)
+        kind = refs.kind_of(record)
+        rivals = [
+            other
+            for other in catalog.by_run[kind[0]]
+            if tag in other.tags and other.series != record.series and refs.kind_of(other) == kind
+        ]
+        await self._set(
+            [
+                self._mark(record, tag, holds=True),
+                *(self._mark(r, tag, holds=False) for r in rivals),
+            ]
+        )
+        log.info("%s@%s is now tagged %s.", record.name, record.version[:12], tag)
+        return catalog.report(record)
+
+    async def reject(self, ref: str, *, undo: bool) -> Report:
+        catalog = self._requests.catalog
+        record = refs.to_reject(catalog, await self._requests.unalias(ref), undo=undo)
+        await self._set([self._mark(record, "", holds=not undo)])
+        state = "no longer rejected" if undo else "rejected"
+        log.info("%s@%s is %s.", record.name, record.version[:12], state)
+        await self._requests.reconsider(record)
+        return catalog.report(record)
+
+    def _mark(self, record: Record, tag: str, *, holds: bool) -> Mark:
+        """It is later than the mark that it replaces, whatever the clock says."""
+        mark = Mark(time.time_ns(), record.name, record.save, tag, holds)
+        known = self._requests.catalog.marks.get(mark.key)
+        return mark._replace(at_ns=max(mark.at_ns, known.at_ns + 1)) if known else mark
+
+    async def _set(self, batch: list[Mark]) -> None:
+        for mark in batch:
+            await self._ledger.set_mark(mark)

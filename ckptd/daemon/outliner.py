@@ -1,0 +1,57 @@
+"""Outlines for `Select`. Many clients ask for the same one, so each is worked out once."""
+
+import asyncio
+from collections import OrderedDict
+
+from ckptd.daemon.examiner import Examiner
+from ckptd.daemon.upkeep import Upkeep
+from ckptd.server.calls import Lost
+from ckptd.store.ledger import Ledger
+from ckptd.store.reading import Rotten
+from ckptd.types.errors import CkptdError
+from ckptd.verify.worker import WorkerFailed
+
+_AFTER_NEW_SAVES = (1, 0)
+_MOST_KEPT, _MOST_KEPT_BYTES = 64, 32 << 20
+
+
+class Outliner:
+    def __init__(self, ledger: Ledger, examiner: Examiner, upkeep: Upkeep) -> None:
+        self._ledger = ledger
+        self._examiner = examiner
+        self._upkeep = upkeep
+        self._kept: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        self._turn = asyncio.Lock()  # clients never hold every worker
+
+    async def __call__(self, version: str, select: str) -> bytes:
+        if (version, select) in self._kept:
+            return self._kept[version, select]
+        result = await self._work_out(version, select)
+        if isinstance(result, Rotten):
+            await self._upkeep.mend(version, str(result))
+            if version in self._ledger.catalog.mirror_bytes:
+                result = await self._work_out(version, select)
+        if isinstance(result, Rotten):
+            raise Lost(f"The mirror of version {version[:12]} has rotted: {result}.")
+        return result
+
+    async def _work_out(self, version: str, select: str) -> bytes | Rotten:
+        kept, directory = self._kept, self._ledger.disk.mirror(version)
+        size_bytes = self._ledger.catalog.mirror_bytes.get(version, 0)
+        async with self._turn:
+            if (version, select) in kept:
+                return kept[version, select]
+            async with self._examiner.pool.turn(_AFTER_NEW_SAVES) as worker:
+                try:
+                    result: bytes | Rotten | CkptdError = await self._examiner.run(
+                        worker, size_bytes, "outline", directory, select
+                    )
+                except WorkerFailed as failure:
+                    raise CkptdError(f"The daemon's worker {failure}.") from None
+            if isinstance(result, CkptdError):
+                raise result
+            if isinstance(result, bytes):
+                kept[version, select] = result
+                while len(kept) > _MOST_KEPT or sum(map(len, kept.values())) > _MOST_KEPT_BYTES:
+                    kept.popitem(last=False)
+            return result

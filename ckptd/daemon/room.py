@@ -1,0 +1,58 @@
+"""Whether the store has room for another mirror."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from ckptd.store.ledger import Ledger
+from ckptd.types.errors import reason
+from ckptd.types.text import human_size
+
+_USUAL_MIN_FREE_BYTES = 2 << 30
+
+
+class Room:
+    def __init__(self, ledger: Ledger, min_free_bytes: int | None) -> None:
+        self.trainers_devices: set[int | None] = set()
+        self._ledger = ledger
+        self._min_free_bytes = min_free_bytes
+        self._reserved_bytes = 0
+        self._device = ledger.disk.path.stat().st_dev
+
+    def shortfall(self, size_bytes: int) -> tuple[int, str]:
+        """How many bytes are lacking for a mirror of this size, and that in words."""
+        usage = shutil.disk_usage(self._ledger.disk.path)
+        floor = self._min_free_bytes
+        if floor is None:
+            floor = min(usage.total // 20, _USUAL_MIN_FREE_BYTES)
+        if self._device in self.trainers_devices:
+            floor += size_bytes  # the trainer's next save comes first
+        words = f"the store has {human_size(usage.free)} free, and must leave {human_size(floor)}"
+        return floor + size_bytes + self._reserved_bytes - usage.free, words
+
+    @contextlib.asynccontextmanager
+    async def staging(self, size_bytes: int) -> AsyncIterator[tuple[Path | None, str | None]]:
+        """A directory to build a mirror in, or the reason for having none."""
+        directory, why_not = None, None
+        try:
+            lacking, words = self.shortfall(size_bytes)
+            if lacking > 0 and not await self._ledger.make_room(lacking):
+                why_not = words
+        except OSError as error:
+            why_not = reason(error)
+        if why_not:
+            yield None, why_not
+            return
+        self._reserved_bytes += size_bytes
+        try:
+            try:
+                directory = await asyncio.to_thread(self._ledger.disk.new_staging)
+            except OSError as error:
+                why_not = reason(error)
+            yield directory, why_not
+        finally:
+            self._reserved_bytes -= size_bytes
+            if directory:
+                asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, directory, True)

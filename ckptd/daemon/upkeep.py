@@ -1,0 +1,128 @@
+"""Keeping the mirrors sound: scrubbing them, and making again those that are rotten or missing."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from ckptd.daemon.examiner import Examiner
+from ckptd.daemon.requests import Requests
+from ckptd.server.metrics import Metrics
+from ckptd.store import mirrors, refs
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Record, Source
+from ckptd.types.errors import CkptdError, NoMatch
+from ckptd.types.report import Report
+from ckptd.verify.worker import WorkerFailed
+
+_AFTER_EVERY_VERDICT = (9,)
+_LONGEST_RETRY_SECONDS = 600
+
+log = logging.getLogger(__name__)
+
+
+class Upkeep:
+    def __init__(
+        self, ledger: Ledger, examiner: Examiner, requests: Requests, metrics: Metrics
+    ) -> None:
+        self._ledger = ledger
+        self._catalog = ledger.catalog
+        self._examiner = examiner
+        self._requests = requests
+        self._metrics = metrics
+        self._mending: dict[str, asyncio.Task[None]] = {}
+        self._scrubbing = asyncio.Lock()  # so that scrubs never hold every worker
+
+    async def mend(self, version: str, problem: str) -> None:
+        """Several readers may meet the same rot, and any of them may go away."""
+        if version not in self._mending:
+            self._mending[version] = task = asyncio.create_task(self._mend(version, problem))
+            task.add_done_callback(lambda _: self._mending.pop(version))
+        await asyncio.shield(self._mending[version])
+
+    async def _mend(self, version: str, problem: str) -> None:
+        records = self._catalog.by_version[version]
+        if not records or version not in self._catalog.mirror_bytes:
+            return
+        self._metrics.rotten.inc()
+        log.error("The mirror of %s has rotted: %s.", records[0].name, problem)
+        await self._ledger.condemn(version)
+        for record in records:
+            await self._remake(record)
+            if self._catalog.is_mirrored(record):
+                log.info("The mirror of %s has been rebuilt.", record.name)
+                return
+        log.error(
+            "The mirror of %s cannot be rebuilt, and is not served. What is left of it is in %s.",
+            *(records[0].name, self._ledger.disk.path / "rotten" / version),
+        )
+
+    async def _remake(self, record: Record) -> None:
+        try:
+            await self._requests.mirror_now(record)
+        except CkptdError as error:
+            log.warning("%s", error)
+
+    async def scrub(self, ref: str) -> AsyncIterator[tuple[Report, str]]:
+        records = refs.matching(self._catalog, await self._requests.unalias(ref))[0]
+        if ref and not records:
+            raise NoMatch(f"No checkpoint on this node matches {ref}.")
+        for record in {record.version: record for record in reversed(records)}.values():
+            if self._catalog.is_mirrored(record):
+                problem = await self._scrub(record.version)
+                yield self._catalog.report(record), problem
+
+    async def _scrub(self, version: str) -> str:
+        disk = self._ledger.disk
+        async with self._scrubbing, self._examiner.pool.turn(_AFTER_EVERY_VERDICT) as worker:
+            size_bytes = self._catalog.mirror_bytes.get(version, 0)
+            try:
+                problem = await self._examiner.run(
+                    worker, size_bytes, "scrub", disk.mirror(version)
+                )
+            except WorkerFailed as failure:
+                raise CkptdError(f"Cannot scrub {version[:12]}: the worker {failure}.") from None
+        if version not in self._catalog.mirror_bytes:  # retention has removed it meanwhile
+            return ""
+        self._metrics.scrubbed.inc()
+        if problem:
+            await self.mend(version, problem)
+        await asyncio.to_thread(disk.note_time, version, "scrubbed")
+        return str(problem)
+
+    async def keep_scrubbing(self, interval_seconds: float) -> None:
+        def checked_at(version: str) -> float:
+            events = ("scrubbed", mirrors.MANIFEST)
+            return max(self._ledger.disk.time_of(version, event) for event in events)
+
+        while interval_seconds:
+            await asyncio.sleep(min(interval_seconds / 2, 3600))
+            for version in list(self._catalog.mirror_bytes):
+                if await asyncio.to_thread(checked_at, version) + interval_seconds < time.time():
+                    try:
+                        await self._scrub(version)
+                    except CkptdError as error:
+                        log.warning("%s", error)
+
+    async def keep_mirroring(self, interval_seconds: float) -> None:
+        """Give each series' last good save the mirror that a full or failing store denied it."""
+        pause = interval_seconds
+        while True:
+            started = time.thread_time()
+            heads = map(self._catalog.last_good, self._catalog.by_series)
+            due = [r for r in heads if r and r.source is Source.PRESENT and self._lacks_mirror(r)]
+            cost = time.thread_time() - started
+            for record in due:
+                await self._remake(record)
+            has_failed = any(map(self._lacks_mirror, due))
+            pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if has_failed else interval_seconds
+            await asyncio.sleep(max(pause, 1000 * cost))
+
+    def _lacks_mirror(self, record: Record) -> bool:
+        """And could have one now."""
+        try:
+            return not self._catalog.is_mirrored(record) and (
+                self._examiner.room.shortfall(record.stamp.size_bytes)[0] <= 0
+            )
+        except OSError:
+            return False

@@ -1,0 +1,133 @@
+"""Posting each bad save and each recovery to a URL, at least once and in order.
+
+A post is on disk before its verdict is, so a crash can repeat one but cannot lose one. The URL
+is a secret, as Slack's are, and appears in no log.
+"""
+
+import asyncio
+import contextlib
+import html
+import ipaddress
+import json
+import logging
+import time
+from collections import deque
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+from blake3 import blake3
+
+from ckptd.daemon import logs
+from ckptd.server.metrics import Metrics
+from ckptd.store.disk import Disk, read_all
+from ckptd.store.record import Record
+from ckptd.types.errors import CkptdError
+from ckptd.types.pulse import until_set
+from ckptd.types.report import ALARMS
+from ckptd.types.text import printable
+
+_FOLDER = "outbox"
+_MOST_DUE = 1000
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 60
+_POST_SECONDS = 15
+_REFUSALS, _MOST_REFUSED = (400, 413, 422), 5  # answers that blame the post itself
+
+log = logging.getLogger(__name__)
+
+
+def require_url(url: str) -> None:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return
+    raise CkptdError("--webhook takes a URL that starts with http:// or https://.")
+
+
+def _decode(data: bytes) -> dict[str, Any]:
+    post = dict(json.loads(data))
+    if not (type(post.get("id")) is str and type(post.get("time")) is float):
+        raise ValueError("it lacks an id or a time")
+    return post
+
+
+class Webhook:
+    def __init__(self, url: str, disk: Disk, metrics: Metrics) -> None:
+        self._url = url
+        self._disk = disk
+        self._metrics = metrics
+        stored, _ = read_all(disk.path, _FOLDER, _decode)
+        self.due = deque(sorted(stored, key=lambda post: post["time"]))
+        self._added, self._hurry = asyncio.Event(), asyncio.Event()
+        metrics.webhook_backlog.set_function(lambda: len(self.due))
+
+    async def prepare(self, record: Record) -> dict[str, Any]:
+        report = record.report
+        is_bad = report.status in ALARMS
+        text = logs.describe(report) if is_bad else f"{report.name} is valid. Saves are good again."
+        identity = repr((record.name, record.save, record.stamp, report.status))
+        post: dict[str, Any] = {
+            "id": blake3(identity.encode()).hexdigest(16),
+            "event": "bad_save" if is_bad else "recovered",
+            "time": time.time(),
+            "text": html.escape(f"ckptd: {printable(text)}", quote=False),  # as Slack asks
+            "report": report.to_dict(),
+        }
+        with contextlib.suppress(OSError):  # a full store must not silence it
+            await asyncio.to_thread(self._disk.put, _FOLDER, post["id"], json.dumps(post).encode())
+        return post
+
+    def send(self, post: dict[str, Any]) -> None:
+        if all(other["id"] != post["id"] for other in self.due):
+            self.due.append(post)
+        if len(self.due) > _MOST_DUE:  # the first may be on its way
+            log.error("Dropping a webhook post, since %d are due.", _MOST_DUE)
+            self._forget(self.due[1])
+        self._added.set()
+
+    def _forget(self, post: dict[str, Any]) -> None:
+        self.due.remove(post)
+        with contextlib.suppress(OSError):
+            self._disk.delete(_FOLDER, post["id"])
+
+    def hurry(self) -> None:
+        """The daemon is stopping, so long pauses are of no use."""
+        self._hurry.set()
+
+    async def run(self) -> None:
+        timeout = aiohttp.ClientTimeout(total=_POST_SECONDS)
+        use_proxy = not _is_loopback(urlsplit(self._url).hostname or "")
+        async with aiohttp.ClientSession(timeout=timeout, trust_env=use_proxy) as session:
+            while True:
+                self._added.clear()
+                while self.due:
+                    await self._deliver(session, self.due[0])
+                    self._forget(self.due[0])
+                await self._added.wait()
+
+    async def _deliver(self, session: aiohttp.ClientSession, post: dict[str, Any]) -> None:
+        pause, refused = _FIRST_RETRY_SECONDS, 0
+        while True:
+            try:
+                async with session.post(self._url, json=post, allow_redirects=False) as response:
+                    if response.status < 300:
+                        return
+                    why = f"it answered {response.status}"
+                    refused += response.status in _REFUSALS
+            except (aiohttp.ClientError, OSError, ValueError) as error:
+                why = type(error).__name__  # its text would have the URL
+            self._metrics.webhook_failures.inc()
+            if refused == _MOST_REFUSED:
+                log.error("Dropping a post that the webhook keeps refusing (%s).", why)
+                return
+            log.warning("The webhook failed (%s). Trying again in %g s.", why, pause)
+            if await until_set(self._hurry, pause):
+                await asyncio.sleep(1)
+            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

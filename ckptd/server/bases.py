@@ -1,0 +1,41 @@
+"""Finding, among a run's mirrors, the chunks that a client says it has."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from ckptd.layouts import names
+from ckptd.store.ledger import Ledger
+from ckptd.store.reading import Mirror, Rotten
+from ckptd.types.manifest import Chunk
+
+_MOST_SEARCHED = 16
+
+
+def candidates(ledger: Ledger, version: str) -> list[Path]:
+    """The other mirrors of the version's run: its own series first, and the newest first."""
+    catalog, found = ledger.catalog, []
+    for record in catalog.by_version[version]:
+        found += catalog.by_series[record.series] + catalog.by_run[names.run_of(record.name)]
+    versions = dict.fromkeys(r.version for r in found if catalog.is_mirrored(r))
+    return [ledger.disk.mirror(v) for v in versions if v != version][:_MOST_SEARCHED]
+
+
+class Bases:
+    """Every method blocks."""
+
+    def __init__(self, directories: Iterable[Path], digests: set[bytes]) -> None:
+        self._places: dict[bytes, tuple[Mirror, Chunk]] = {}
+        for directory in directories:
+            if len(self._places) == len(digests):
+                break
+            with contextlib.suppress(Rotten, OSError):
+                for chunk in (mirror := Mirror(directory)).all_chunks():
+                    if chunk.digest in digests:
+                        self._places.setdefault(chunk.digest, (mirror, chunk))
+
+    def read(self, digest: bytes) -> bytes | None:
+        with contextlib.suppress(KeyError, Rotten, OSError):
+            mirror, chunk = self._places[digest]
+            return mirror.read_chunk(chunk)
+        return None

@@ -1,0 +1,107 @@
+"""What every gRPC call shares: its errors, its count, and the daemon behind it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
+
+import grpc
+
+from ckptd.server.metrics import Metrics
+from ckptd.store.catalog import Catalog
+from ckptd.store.record import Record
+from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch, Timeout, Unavailable
+from ckptd.types.report import Report
+from ckptd.types.text import shorten
+from ckptd.v1 import wire
+
+Context = Any  # grpc.aio.ServicerContext, which is generic only in its stubs
+Code = grpc.StatusCode
+
+STALL_SECONDS = 60  # for which a client may take nothing that is sent to it
+_LONGEST_REF = 8192
+
+
+class Backend(Protocol):
+    @property
+    def catalog(self) -> Catalog: ...
+
+    async def list(self, ref: str) -> list[Report]: ...
+    async def wait(self, name: str, path: str, seconds: float | None) -> Report: ...
+    async def resolve(self, ref: str) -> Record: ...
+    async def unalias(self, ref: str) -> str: ...
+
+
+class BadRequest(CkptdError):
+    pass
+
+
+class OutOfRange(CkptdError):
+    pass
+
+
+class Busy(CkptdError):
+    pass
+
+
+class Lost(CkptdError):
+    pass
+
+
+_CODES = {
+    NoMatch: Code.NOT_FOUND,
+    AmbiguousRef: Code.INVALID_ARGUMENT,
+    BadRequest: Code.INVALID_ARGUMENT,
+    OutOfRange: Code.OUT_OF_RANGE,
+    Busy: Code.RESOURCE_EXHAUSTED,
+    Lost: Code.DATA_LOSS,
+    Timeout: Code.DEADLINE_EXCEEDED,
+    Unavailable: Code.UNAVAILABLE,
+}
+
+
+@contextlib.asynccontextmanager
+async def answering(method: str, context: Context, metrics: Metrics) -> AsyncIterator[None]:
+    code = Code.CANCELLED
+    try:
+        yield
+        code = Code.OK
+    except _Stalled:
+        code = Code.DEADLINE_EXCEEDED  # no status can follow the message that it did not take
+        raise asyncio.CancelledError from None
+    except CkptdError as error:
+        code = _CODES.get(type(error), Code.FAILED_PRECONDITION)
+        await context.abort(code, shorten(str(error), 800))  # it travels in a header
+    except grpc.aio.InternalError:  # a write to a client that has gone
+        raise asyncio.CancelledError from None
+    except Exception:
+        code = Code.INTERNAL
+        raise
+    finally:
+        metrics.answered(method, code.name)
+
+
+class _Stalled(Exception):
+    pass
+
+
+async def send(context: Context, message: Any) -> None:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            await context.write(message)
+    except TimeoutError:
+        raise _Stalled from None
+
+
+def text(escaped: str) -> str:
+    if len(escaped) > _LONGEST_REF:
+        raise BadRequest(f"A name or ref may have at most {_LONGEST_REF:,} characters.")
+    plain = wire.unescape(escaped)
+    try:
+        os.fsencode(plain)
+    except UnicodeEncodeError:
+        raise BadRequest("No file can have that name.") from None
+    return plain

@@ -1,0 +1,57 @@
+"""The HTTP routes, and who may use them."""
+
+import asyncio
+from typing import Any
+
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from ckptd.server.access import Access, Role
+from ckptd.server.metrics import Metrics
+
+_PROBES = ("/healthz", "/readyz")
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def application(
+    access: Access, metrics: Metrics, ready: asyncio.Event, more: list[web.RouteDef]
+) -> web.Application:
+    @web.middleware
+    async def guard(request: web.Request, handler: Any) -> Any:
+        if request.path not in _PROBES:
+            if access.tls and access.tls.is_mutual and not request.get_extra_info("peercert"):
+                raise web.HTTPForbidden(text="This needs a client certificate.\n")
+            if access.role(request.headers.get("Authorization", "")) is Role.NOBODY:
+                raise web.HTTPUnauthorized(
+                    text="The token is missing or wrong. In a browser, it is the password.\n",
+                    headers={"WWW-Authenticate": 'Basic realm="ckptd"'},
+                )
+        return await handler(request)
+
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+
+    async def scrape(request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        snapshot = metrics.snapshot()
+        if request.headers.get("User-Agent", "").startswith("Prometheus"):
+            metrics.note_scrape()
+        body = await asyncio.to_thread(encode, snapshot)
+        return web.Response(body=body, headers={"Content-Type": content_type})
+
+    async def healthz(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(request: web.Request) -> web.Response:
+        if ready.is_set():
+            return web.Response(text="ok\n")
+        return web.Response(text="starting\n", status=503)
+
+    app = web.Application(middlewares=[guard], client_max_size=1 << 16)
+    app.on_response_prepare.append(add_headers)
+    own = [web.get("/metrics", scrape), web.get("/healthz", healthz), web.get("/readyz", readyz)]
+    app.add_routes([*own, *more])
+    return app

@@ -1,0 +1,123 @@
+"""Getting bytes out of the store for any route: leased, counted, and never from a rotten mirror."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import TypeVar
+
+from ckptd.server.calls import Backend, Busy, Lost
+from ckptd.store import mirrors
+from ckptd.store.ledger import Ledger
+from ckptd.store.reading import Mirror, Rotten
+from ckptd.store.record import Record
+from ckptd.types.errors import CkptdError, NoMatch, reason
+from ckptd.types.manifest import CHUNK_BYTES
+from ckptd.types.text import shorten
+
+MOST_TRANSFERS = 256
+_READ_AHEAD_BYTES = 2 * CHUNK_BYTES
+
+Range = tuple[int, int, int]  # a file, an offset and a size of at most one chunk
+_T = TypeVar("_T")
+
+log = logging.getLogger(__name__)
+
+
+class Shelf:
+    """`mend` withdraws a rotten version, and returns once it has been rebuilt or cannot be."""
+
+    def __init__(
+        self, ledger: Ledger, backend: Backend, mend: Callable[[str, str], Awaitable[None]]
+    ) -> None:
+        self.transfers = 0
+        self.last_used_at = 0.0
+        self._ledger = ledger
+        self._backend = backend
+        self._mend = mend
+
+    async def resolve(self, ref: str) -> Record:
+        """A mirror that is visibly damaged is rebuilt, or passed over."""
+        self.last_used_at = time.monotonic()
+        while True:
+            record = await self._backend.resolve(ref)
+            directory = self._ledger.disk.mirror(record.version)
+            if await asyncio.to_thread(mirrors.whole_size, directory) is not None:
+                return record
+            await self._mend(record.version, "a file is missing or has the wrong size")
+
+    async def open(self, version: str) -> Mirror:
+        return await self.consult(version, lambda mirror: mirror)
+
+    async def consult(self, version: str, question: Callable[[Mirror], _T]) -> _T:
+        """Run a blocking function on a mirror, and again if that had to be rebuilt."""
+        if version not in self._ledger.catalog.mirror_bytes:
+            raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
+        self._ledger.lease(version)
+        directory = self._ledger.disk.mirror(version)
+        with _as_plain_error(version):
+            try:
+                return await asyncio.to_thread(lambda: question(Mirror(directory)))
+            except Rotten as rot:
+                await self._mend(version, str(rot))
+                if version not in self._ledger.catalog.mirror_bytes:
+                    raise
+            return await asyncio.to_thread(lambda: question(Mirror(directory)))
+
+    @contextlib.contextmanager
+    def transfer(self) -> Iterator[None]:
+        """Each holds some MiB, so their number bounds the daemon's memory."""
+        if self.transfers >= MOST_TRANSFERS:
+            raise Busy(f"The daemon is busy with {MOST_TRANSFERS} transfers. Try again soon.")
+        self.transfers += 1
+        try:
+            yield
+        finally:
+            self.transfers -= 1
+            self.last_used_at = time.monotonic()
+
+    async def stream(
+        self, mirror: Mirror, ranges: Iterator[Range], read: Callable[[Mirror, Range], _T]
+    ) -> AsyncIterator[_T]:
+        version = mirror.directory.name
+
+        def read_all(mirror: Mirror, batch: Sequence[Range]) -> tuple[Mirror, list[_T]]:
+            return mirror, [read(mirror, each) for each in batch]
+
+        while batch := _next_batch(ranges):
+            self._ledger.lease(version)
+            with _as_plain_error(version):
+                try:
+                    _, results = await asyncio.to_thread(read_all, mirror, batch)
+                except Rotten:
+                    mirror, results = await self.consult(version, lambda m: read_all(m, batch))
+            for result in results:
+                yield result
+
+
+def split(file: int, offset: int, size_bytes: int) -> Iterator[Range]:
+    end = offset + size_bytes
+    return ((file, at, min(CHUNK_BYTES, end - at)) for at in range(offset, end, CHUNK_BYTES))
+
+
+def _next_batch(ranges: Iterator[Range]) -> list[Range]:
+    batch, size_bytes = [], 0
+    for each in ranges:
+        batch.append(each)
+        if (size_bytes := size_bytes + each[2]) >= _READ_AHEAD_BYTES:
+            break
+    return batch
+
+
+@contextlib.contextmanager
+def _as_plain_error(version: str) -> Iterator[None]:
+    try:
+        yield
+    except Rotten as rot:
+        raise Lost(f"The mirror of version {version[:12]} has rotted: {rot}.") from None
+    except CkptdError:
+        raise
+    except OSError as error:
+        log.error("Cannot read the mirror of version %s: %s.", version, reason(error))
+        raise CkptdError(f"The daemon cannot read its mirror: {reason(error)}.") from None

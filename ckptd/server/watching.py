@@ -1,0 +1,70 @@
+"""What a watch is told, and the cursor that lets it resume."""
+
+import base64
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from ckptd.layouts import names
+from ckptd.layouts.order import Rank
+from ckptd.server.calls import Backend, BadRequest
+from ckptd.store import refs
+from ckptd.store.catalog import Catalog
+from ckptd.store.record import Record
+from ckptd.types.errors import AmbiguousRef, NoMatch
+from ckptd.types.pulse import Pulse, until_set
+
+_ALIAS_POLL_SECONDS = 2
+
+
+class Cursor(NamedTuple):
+    rank: Rank
+    version: str
+
+    def encode(self) -> str:
+        return base64.urlsafe_b64encode(json.dumps(self).encode()).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> "Cursor":
+        try:
+            (moment, progress, mtime, name), version = json.loads(base64.urlsafe_b64decode(text))
+            rank = Rank(int(moment), tuple(map(int, progress)), int(mtime), str(name))
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            raise BadRequest("The cursor is not one that a watch gave.") from None
+        return cls(rank, str(version))
+
+
+async def changes(
+    backend: Backend, published: Pulse, ref: str, last: Cursor | None
+) -> AsyncIterator[tuple[Record, Cursor]]:
+    while True:
+        change, target = published.next, await backend.unalias(ref)
+        with contextlib.suppress(NoMatch):
+            record = _current(backend.catalog, target, last)
+            if last is None or _supersedes(backend.catalog, target, record, last):
+                last = Cursor(record.rank, record.version)
+                yield record, last
+        is_literal = target == ref and last is not None  # a link can move with no new verdict
+        await until_set(change, None if is_literal else _ALIAS_POLL_SECONDS)
+
+
+def _current(catalog: Catalog, ref: str, last: Cursor | None) -> Record:
+    """A watch stays with its series when another appears, as a run's final model does."""
+    try:
+        return refs.choices(catalog, ref)[0]
+    except AmbiguousRef:
+        if last is None:
+            raise
+    pin = refs.matching(catalog, ref)[1]
+    return refs.choices(catalog, names.series_of(last.rank.name) + f"@{pin}" * bool(pin))[0]
+
+
+def _supersedes(catalog: Catalog, ref: str, record: Record, last: Cursor) -> bool:
+    if (record.name, record.version) == (last.rank.name, last.version):
+        return False
+    return (
+        record.rank > last.rank
+        or catalog.is_rejected(last.rank.name, last.version)
+        or refs.is_tagged(catalog, ref)
+    )

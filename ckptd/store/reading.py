@@ -1,0 +1,142 @@
+"""Reading a published mirror. Every method blocks."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import errno
+import os
+from array import array
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from blake3 import blake3
+
+from ckptd.store import mirrors
+from ckptd.types.errors import reason
+from ckptd.types.manifest import Chunk, Manifest
+
+_DIGEST_BYTES = 32
+_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EIO)
+
+
+class Rotten(Exception):
+    """The mirror is no longer what was published. Other failures to read it are an OSError."""
+
+
+@contextlib.contextmanager
+def _damage_is_rot() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Rotten(f"its manifest is damaged ({error})") from None
+    except OSError as error:
+        if error.errno not in _SIGNS_OF_DAMAGE:
+            raise
+        raise Rotten(f"it cannot be read ({reason(error)})") from None
+
+
+class Mirror:
+    """One thread at a time may use it."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._open: tuple[int, int] | None = None  # a file's index and its descriptor
+        head = next(self.pages(), Manifest())
+        if not head.files:
+            raise Rotten("its manifest is empty")
+        self.files, self.is_directory = head.files, head.is_directory
+
+    def close(self) -> None:
+        opened, self._open = getattr(self, "_open", None), None
+        if opened:
+            os.close(opened[1])
+
+    __del__ = close  # a cancelled call cannot close it while its thread may still be reading
+
+    def pages(self) -> Iterator[Manifest]:
+        with _damage_is_rot():
+            yield from mirrors.read_manifest(self.directory)
+
+    @cached_property
+    def _table(self) -> list[tuple[array[int], bytearray]]:
+        """For each file, where its chunks start and end, and their digests: 40 bytes a MiB."""
+        table = [(array("Q", [0]), bytearray()) for _ in self.files]
+        for page in self.pages():
+            if page.tensors:
+                break
+            for chunk in page.chunks:
+                if chunk.file not in range(len(table)) or chunk.offset != table[chunk.file][0][-1]:
+                    raise Rotten("its manifest has chunks that do not tile its files")
+                table[chunk.file][0].append(chunk.offset + chunk.size_bytes)
+                table[chunk.file][1].extend(chunk.digest)
+        if [cuts[-1] for cuts, _ in table] != [file.size_bytes for file in self.files]:
+            raise Rotten("its manifest is incomplete")
+        return table
+
+    def with_table(self) -> Mirror:
+        """Find out now whether the list of chunks is sound."""
+        assert self._table
+        return self
+
+    def chunks(self, file: int, start: int = 0, end: int | None = None) -> Iterator[Chunk]:
+        """Those that overlap a range of a file."""
+        cuts, digests = self._table[file]
+        last = len(cuts) - 1 if end is None else bisect.bisect_left(cuts, end)
+        for n in range(bisect.bisect(cuts, start) - 1, last):
+            digest = bytes(digests[n * _DIGEST_BYTES : (n + 1) * _DIGEST_BYTES])
+            yield Chunk(file, cuts[n], cuts[n + 1] - cuts[n], digest)
+
+    def all_chunks(self) -> Iterator[Chunk]:
+        return (chunk for file in range(len(self.files)) for chunk in self.chunks(file))
+
+    def file_digest(self, file: int) -> str:
+        return blake3(self._table[file][1]).hexdigest()
+
+    def descriptor(self, file: int) -> int:
+        """It is good until another file is asked for. No link is followed."""
+        if self._open is None or self._open[0] != file:
+            self.close()
+            top = Path(os.path.realpath(self.directory.parent), self.directory.name, mirrors.FILES)
+            path = top / self.files[file].path
+            if os.path.realpath(path) != str(path) or not path.is_relative_to(top):
+                raise Rotten(f"{self.files[file].path} leads out of it")
+            with _damage_is_rot():
+                self._open = file, os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            if os.fstat(self._open[1]).st_size != self.files[file].size_bytes:
+                self.close()
+                raise Rotten(f"{self.files[file].path} has the wrong size")
+        assert self._open
+        return self._open[1]
+
+    def read_unchecked(self, file: int, offset: int, size_bytes: int) -> bytes:
+        with _damage_is_rot():
+            data = os.pread(self.descriptor(file), size_bytes, offset)
+        if len(data) < size_bytes:
+            raise Rotten(f"{self.files[file].path} has been cut short")
+        return data
+
+    def read_chunk(self, chunk: Chunk) -> bytes:
+        data = self.read_unchecked(chunk.file, chunk.offset, chunk.size_bytes)
+        if blake3(data).digest() != chunk.digest:
+            path = self.files[chunk.file].path
+            raise Rotten(f"the bytes of {path} at offset {chunk.offset:,} have changed")
+        return data
+
+    def read(self, file: int, offset: int, size_bytes: int) -> bytes:
+        end = offset + size_bytes
+        return b"".join(
+            self.read_chunk(chunk)[max(0, offset - chunk.offset) : end - chunk.offset]
+            for chunk in self.chunks(file, offset, end)
+        )
+
+    def verify(self) -> None:
+        for _ in self.pages():
+            pass
+        for file in range(len(self.files)):
+            with contextlib.suppress(AttributeError):  # the disk's bytes, not the cache's
+                os.posix_fadvise(self.descriptor(file), 0, 0, os.POSIX_FADV_DONTNEED)
+            for chunk in self.chunks(file):
+                self.read_chunk(chunk)
+                mirrors.forget(self.descriptor(file), chunk.offset, chunk.size_bytes)

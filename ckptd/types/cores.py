@@ -1,0 +1,31 @@
+"""How many cores this process may use."""
+
+import contextlib
+import functools
+import math
+import os
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+@functools.cache
+def usable_cores() -> int:
+    """Its affinity, and its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    own = ""
+    with contextlib.suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
+    return max(1, min([cores or 1, *quotas(_CGROUPS, own)]))
+
+
+def quotas(top: Path, own: str) -> list[int]:
+    """Those of a cgroup and of each above it, then that of version 1."""
+    sources = [[top / group / "cpu.max"] for group in (Path(own), *Path(own).parents)]
+    sources.append([top / "cpu/cpu.cfs_quota_us", top / "cpu/cpu.cfs_period_us"])
+    found = []
+    for files in sources:
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            found += [math.ceil(quota / period)] * (quota > 0)
+    return found
