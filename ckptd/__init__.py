@@ -19,6 +19,7 @@ from ckptd.types.errors import (
     Unavailable,
 )
 from ckptd.types.inert import Inert
+from ckptd.types.node import Node
 from ckptd.types.report import Finding, Report, Severity, Status
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ __all__ = [
     "Inert",
     "Mismatch",
     "NoMatch",
+    "Node",
     "Report",
     "Severity",
     "Status",

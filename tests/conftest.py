@@ -4,6 +4,7 @@ import os
 import pytest
 from daemons import Daemon
 from hypothesis import HealthCheck, settings
+from services import S3, Etcd
 
 pytest.register_assert_rewrite("judge")
 
@@ -54,3 +55,27 @@ def _shared(tmp_path_factory):
 def run(_shared):
     """A new run under a daemon that is already warm, for a test that needs no flags of its own."""
     return _shared.new_run()
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    with Etcd(tmp_path / "etcd") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def node(tmp_path):
+    """Starts a daemon with a directory and a store of its own, both under `name`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *flags, **options):
+            (tmp_path / name / "runs").mkdir(parents=True, exist_ok=True)
+            return stack.enter_context(Daemon(tmp_path / name, "--grace", 0.5, *flags, **options))
+
+        yield start

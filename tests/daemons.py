@@ -9,12 +9,15 @@ import sys
 import time
 from contextlib import closing
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from saves import flip
 
 import ckptd
 
 CKPTD = [sys.executable, "-m", "ckptd"]
 SETTLE = 0.5
+SOAK = bool(os.environ.get("SOAK"))  # `make soak` makes the seeded fault tests long
 _numbers = itertools.count()
 
 
@@ -36,24 +39,46 @@ def cli(*arguments, env=None, **options):
 class Daemon:
     """Watches `top/runs` with its store in `top/store`. Later flags overrule the usual ones."""
 
-    def __init__(self, top, *flags, watch=None, grpc="127.0.0.1:0", prefix=(), **popen):
+    def __init__(
+        self,
+        top,
+        *flags,
+        watch=None,
+        grpc="127.0.0.1:0",
+        prefix=(),
+        client=None,
+        ready=True,
+        **popen,
+    ):
         self.runs, self.store = top / "runs", top / "store"
         self._log = top / f"daemon-{next(_numbers)}.log"
-        command = [*prefix, *CKPTD, "serve", *(watch or [self.runs]), "--store", self.store]
+        command = [
+            *prefix,
+            *CKPTD,
+            "serve",
+            *([self.runs] if watch is None else watch),
+            "--store",
+            self.store,
+        ]
         command += ["--grpc", grpc, "--http", "127.0.0.1:0", "--log-format", "json"]
         command += ["--settle", SETTLE, "--scan-interval", 0.5, "--min-free", 0]
         command += ["--grace", 3, *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(list(map(str, command)), stderr=log, **popen)
         try:
-            until(lambda: self.events("ready") or self.process.poll() is not None)
+            until(
+                lambda: (
+                    self.events("ready" if ready else "listening")
+                    or self.process.poll() is not None
+                )
+            )
             assert self.process.poll() is None, self._log.read_text()
         except BaseException:
             self.kill()
             raise
         (listening,) = self.events("listening")
         self.grpc, self.http = listening["grpc"], listening["http"]
-        self.client = ckptd.Client(self.grpc, local=False)
+        self.client = ckptd.Client(self.grpc, local=False, **(client or {}))
 
     def __enter__(self):
         return self
@@ -83,11 +108,25 @@ class Daemon:
     def events(self, kind):
         return [line for line in self.log() if line.get("event") == kind]
 
-    def get(self, route):
+    def request(self, route, headers=None):
         with closing(http.client.HTTPConnection(self.http, timeout=30)) as connection:
-            connection.request("GET", route)
+            connection.request("GET", route, headers=headers or {})
             response = connection.getresponse()
-            return response.status, response.read().decode()
+            return response, response.read()
+
+    def get(self, route):
+        response, body = self.request(route)
+        return response.status, body.decode()
+
+    def workers(self, module=""):
+        children = psutil.Process(self.process.pid).children()
+        return [c for c in children if c.status() != "zombie" and module in " ".join(c.cmdline())]
+
+    def rot(self, report, offset=-3000):
+        """Flip a bit in the largest file of a version's mirror."""
+        files = (self.store / "mirrors" / report.version / "files").rglob("*")
+        (path := max(files, key=os.path.getsize)).chmod(0o644)
+        return flip(path, offset % path.stat().st_size)
 
     def samples(self):
         families = text_string_to_metric_families(self.get("/metrics")[1])

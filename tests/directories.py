@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from saves import save, weights
@@ -102,3 +103,21 @@ def contents(directory):
     return sorted(
         str(path.relative_to(directory)) for path in directory.rglob("*") if path.is_file()
     )
+
+
+def sliced(directory, state, axis):
+    """As two ranks of DCP's safetensors writer save it, each with its half of every tensor."""
+    directory.mkdir(parents=True)
+    for rank in range(2):
+        halves, places = {}, {}
+        for key, tensor in state.items():
+            offsets = [0] * tensor.ndim
+            if tensor.ndim:
+                offsets[axis] = rank * ((tensor.shape[axis] + 1) // 2)
+            if tensor.ndim or not rank:
+                half = tensor.chunk(2, axis)[rank] if tensor.ndim else tensor
+                halves[key] = half.clone(memory_format=torch.contiguous_format)
+                places[key] = {"saved_offsets": offsets}
+        path = directory / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        safetensors.torch.save_file(halves, path, {"DCP_SHARDING_INFO": json.dumps(places)})
+    return directory

@@ -128,6 +128,11 @@ class _Outline:
     def of(self, value):
         if isinstance(value, torch.device):
             return torch.device("cpu") if self.any_device_is_cpu else value
+        if isinstance(value, ckptd.Inert):
+            if id(value) in self.seen:
+                return "the same object as", self.seen[id(value)][0]
+            self.seen[id(value)] = len(self.seen), value
+            return value.class_name, self.content(value)
         if isinstance(value, type) or callable(value):
             return getattr(value, "__name__", type(value).__name__)
         if isinstance(value, float | np.generic):

@@ -107,6 +107,7 @@ def run_dcp(out, last, fatal, resume):
     from torch.distributed.fsdp import fully_shard
 
     rank = int(os.environ["RANK"])
+    out = out.replace("RANK", str(rank))  # as on machines with disks of their own
     dist.init_process_group("gloo", f"file://{os.environ['RENDEZVOUS']}", rank=rank, world_size=2)
     model = torch.nn.Linear(16, 9)
     fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))

@@ -107,3 +107,15 @@ def test_a_tch_rs_var_store_is_told_its_extension(tmp_path):
     assert ckptd.check(shutil.copy(source, tmp_path / "model.ot")).findings == []
     expected = dict(torch.jit.load(source).named_parameters())
     assert all(torch.equal(tensor, expected[key]) for key, tensor in ckptd.load(source).items())
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_a_client_loads_what_load_does(path, run, tmp_path):
+    source = CORPUS / path
+    copy = (shutil.copytree if source.is_dir() else shutil.copy)(source, run / source.name)
+    assert run.client.wait(copy).status == "valid"
+    if source.suffix == ".t7":  # its mirror's `_type` strings name CPU classes
+        source = run.client.fetch(run.name, tmp_path / "mirror")
+    for local in (True, False):
+        with ckptd.Client(run.daemon.grpc, local=local) as client:
+            assert_same(client.load(run.name), ckptd.load(source))

@@ -225,3 +225,12 @@ def test_the_wrong_latest(tmp_path):
     assert latest(tmp_path) == str(tmp_path / "step_10000.pt")
     save(weights(), tmp_path / "step_500.pt")
     assert latest(tmp_path) == str(tmp_path / "step_500.pt")
+
+
+def test_missing_rank_under_node_local(serve, runs):
+    run = serve("--node-local").run("a")
+    deepspeed(run / "global_step1", ranks=[0, 1])
+    run.becomes("global_step1", "partial")
+    assert run.failures() == {}
+    with pytest.raises(ckptd.NoMatch, match="partial"):
+        run.client.load(run.name)

@@ -183,3 +183,11 @@ def test_another_directory_under_a_name_that_the_store_knows(serve, runs, tmp_pa
     run.becomes("step-4.pt", "valid")
     assert torch.load(run.client.fetch(run.name, tmp_path / "got")) == {"step": 4}
     assert any("two projects" in line["message"] for line in run.daemon.log())
+
+
+def test_a_mirror_has_the_tensor_names_of_its_source(run):
+    for step in (1, 2):
+        save(weights(step), run / f"checkpoint-{step}/pytorch_model.bin")
+        save({"moment": torch.rand(9)}, run / f"checkpoint-{step}/optimizer.pt")
+        assert run.client.wait(run / f"checkpoint-{step}").findings == []
+    assert torch.equal(run.client.load(run.name, select="model/fc.bias"), weights(2)["fc.bias"])

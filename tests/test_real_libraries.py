@@ -17,7 +17,6 @@ import ckptd
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(600)]
 SCRIPT = Path(__file__).with_name("real_trainers.py")
-os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def train(library, out, scratch, last, fatal=0, resume=""):
@@ -26,6 +25,7 @@ def train(library, out, scratch, last, fatal=0, resume=""):
     environment = os.environ | {
         "RENDEZVOUS": str(scratch / uuid.uuid4().hex),
         "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
     }
     with contextlib.ExitStack() as stack:
         ranks = []

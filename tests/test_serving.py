@@ -1,6 +1,5 @@
 """The client and the gRPC interface."""
 
-import contextlib
 import os
 import socket
 import threading
@@ -17,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from judge import assert_same
 from saves import cut, diverged, flip, save, weights
+from servers import Relay
 
 import ckptd
 from ckptd.client import transfer
@@ -30,40 +30,6 @@ MIB = 1 << 20
 def channel(run):
     with grpc.insecure_channel(run.daemon.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
         yield channel
-
-
-class Relay(contextlib.ExitStack):
-    """A TCP relay to a daemon that damages one byte, or goes dead, after so many from it."""
-
-    def __init__(self, target, *, flip_at=None, die_at=None):
-        super().__init__()
-        self.flip_at, self.die_at, self.passed = flip_at, die_at, 0
-        host, port = target.split(":")
-        self._target = host, int(port)
-        self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self.callback(self._listener.shutdown, socket.SHUT_RDWR)
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while near := self._listener.accept()[0]:
-                far = socket.create_connection(self._target)
-                for ends in ((near, far, False), (far, near, True)):
-                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
-
-    def _pump(self, source, sink, from_daemon):
-        with contextlib.suppress(OSError), source:
-            while data := bytearray(source.recv(65536)):
-                if from_daemon:
-                    self.passed += len(data)
-                    if self.die_at and self.passed > self.die_at:
-                        break
-                    if self.flip_at and self.passed > self.flip_at and len(data) > 1000:
-                        data[500], self.flip_at = data[500] ^ 1, None
-                sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.fixture

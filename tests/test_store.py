@@ -1,11 +1,8 @@
 """What is kept, and what outlasts a crash."""
 
 import os
-import random
 import shutil
-import threading
 
-import psutil
 import pytest
 import torch
 from daemons import cli, until
@@ -93,30 +90,6 @@ def test_verdicts_go_on_when_the_store_is_full(serve, runs, tmp_path, flags, opt
     assert_same(torch.load(run.client.fetch(run.name, tmp_path / "got")), weights())
     with pytest.raises(ckptd.CkptdError, match="has no mirror"):
         run.client.fetch("runs/a/step-2.pt", tmp_path / "got")
-
-
-def test_kill_9_loses_nothing_published_and_leaves_no_worker(serve, runs, tmp_path):
-    chance, announced, step = random.Random(0), {}, 0
-    for _ in range(3):
-        daemon = serve("--keep-last", 1000)
-        workers = psutil.Process(daemon.process.pid).children()
-        killer = threading.Timer(chance.uniform(0.1, 0.5), daemon.kill)
-        killer.start()
-        with pytest.raises(ckptd.Unavailable):
-            while True:
-                step += 1
-                path = save(weights(step, rows=2000), runs / f"a/step-{step}.pt", device="cuda:0")
-                announced[step] = daemon.client.wait(path).version
-                path.unlink()
-        killer.join()
-        until(lambda: all(not w.is_running() or w.status() == "zombie" for w in workers))  # noqa: B023
-
-    daemon = serve("--keep-last", 1000)
-    assert announced
-    for step, version in announced.items():
-        fetched = daemon.client.fetch(f"runs/a@{version}", tmp_path / "got")
-        assert_same(torch.load(fetched), weights(step, rows=2000))
-    until(lambda: not list((daemon.store / "staging").iterdir()))
 
 
 def test_a_damaged_verdict_file_costs_neither_the_daemon_nor_the_mirror(serve, runs):

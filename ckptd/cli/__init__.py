@@ -34,6 +34,7 @@ for _command in (
     remote.wait,
     remote.fetch,
     remote.follow,
+    remote.nodes,
     admin.tag,
     admin.reject,
     admin.scrub,

@@ -1,6 +1,7 @@
 """The commands that judge checkpoints with no daemon."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from ckptd.verify.offline import Checker
 
 _NONE_YET = 3
+
+
+def _is_url(text: str) -> bool:
+    return re.match(r"[a-z0-9]+://", text) is not None
 
 
 def _checker(options: dict[str, Any], load: bool = False) -> "Checker":
@@ -54,6 +59,11 @@ def check(paths: tuple[str, ...], as_json: bool, load: bool, **options: Any) -> 
 
 
 def _judge(checker: "Checker", path: str) -> Iterator[Report]:
+    if _is_url(path):
+        from ckptd.cluster import urls
+
+        yield from urls.check(path, checker, lambda copy: _judge(checker, copy))
+        return
     if not os.path.isdir(path) or (path.endswith("/.") and checker.surveyor.at(path)):
         yield checker.judge_in_turn(path)
         return
@@ -64,7 +74,7 @@ def _judge(checker: "Checker", path: str) -> Iterator[Report]:
 
 
 @click.command()
-@click.argument("where", metavar="DIR|GLOB")
+@click.argument("where", metavar="DIR|GLOB|URL")
 @setting("--store", type=Directory(), help="A daemon's store, for a mirror whose source is gone.")
 @judging
 @config
@@ -73,10 +83,15 @@ def latest(where: str, store: str | None, **options: Any) -> int:
 
     Exit status: 3 if there is none yet, 1 if all are bad, 2 if a newer one cannot be read.
     """
-    from ckptd.tools.latest import latest
+    if _is_url(where):
+        from ckptd.cluster import urls
 
-    with _checker(options) as checker:
-        path = latest(where, store, checker, output.note)
+        path = urls.latest(where, output.note)
+    else:
+        from ckptd.tools.latest import latest
+
+        with _checker(options) as checker:
+            path = latest(where, store, checker, output.note)
     if path is None:
         output.note(f"There is no checkpoint in {where} yet.")
         return _NONE_YET

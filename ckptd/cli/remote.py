@@ -1,7 +1,9 @@
 """The commands that talk to a daemon."""
 
 import functools
+import json
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +86,35 @@ def _show_table(reports: list[Report]) -> None:
             ", ".join(remarks),
         )
         click.echo("  ".join(cells).rstrip())
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
+@with_client
+def nodes(client: "Client", as_json: bool) -> int:
+    """List the members of the daemon's cluster."""
+    members = client.nodes()
+    if as_json:
+        click.echo(json.dumps(list(map(asdict, members)), indent=2))
+    elif not members:
+        output.note("The daemon is in no cluster, or has not reached its etcd.")
+    else:
+        rows = [("ADDRESS", "ID", "RELEASE", "MIRRORS", "SIZE", "WATCHES")]
+        rows += [
+            (
+                n.address,
+                n.id,
+                n.release,
+                str(n.mirrors),
+                human_size(n.mirror_bytes),
+                ", ".join(n.roots),
+            )
+            for n in members
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            click.echo(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    return output.FINE
 
 
 @click.command()

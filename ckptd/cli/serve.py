@@ -2,12 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckptd.cli.settings import config, judging, rules_by_run, setting
 from ckptd.cli.values import Directory, File, KeepBest, Seconds, Size
+
+if TYPE_CHECKING:
+    from ckptd.cluster.settings import ClusterSettings
 
 
 @click.command()
@@ -83,6 +86,39 @@ from ckptd.cli.values import Directory, File, KeepBest, Seconds, Size
     show_default="5% of the disk, up to 2GiB",
     help="Make no mirror that would leave less free space.",
 )
+@setting(
+    "--etcd", metavar="HOST:PORT[,...]", help="Join the cluster whose catalog is in this etcd."
+)
+@setting(
+    "--etcd-prefix", metavar="KEY", default="/ckptd", help="Sets one cluster apart from another."
+)
+@setting("--etcd-ca", type=File(), help="Use TLS with etcd, and trust this CA.")
+@setting("--etcd-cert", type=File(), help="A client certificate for etcd.")
+@setting("--etcd-key", type=File(), help="Its key.")
+@setting("--etcd-login-file", type=File(), help="Holds USER:PASSWORD for etcd.")
+@setting(
+    "--advertise", metavar="HOST:PORT", help="The gRPC address that peers and clients can reach."
+)
+@setting("--peer-ca", type=File(), help="The CA of the other daemons' certificates.")
+@setting("--node-local", is_flag=True, help="Each node sees only its own ranks' files.")
+@setting(
+    "--replicas",
+    type=click.IntRange(1),
+    metavar="N",
+    default=1,
+    help="Nodes to keep each version on.",
+)
+@setting(
+    "--pull", metavar="REF", multiple=True, help="Keep a copy of this ref's newest version here."
+)
+@setting("--remote", metavar="URL", help="Upload valid mirrors to s3://, gs://, az:// or file://.")
+@setting(
+    "--remote-keep-last",
+    type=click.IntRange(1),
+    metavar="N",
+    default=10,
+    help="Versions to keep there in each series.",
+)
 @judging
 @setting(
     "--log-format",
@@ -93,7 +129,7 @@ from ckptd.cli.values import Directory, File, KeepBest, Seconds, Size
 @config
 def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options: Any) -> None:
     """Watch directories; judge, mirror and serve each save."""
-    if not watch:
+    if not (watch or options["etcd"] or options["remote"]):
         raise click.UsageError("Name a directory to watch.", click.get_current_context())
     import asyncio
 
@@ -130,6 +166,8 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         scan_seconds=options["scan_interval"],
         poll=options["poll"],
         access=Access(tls, *tokens),
+        cluster=_cluster(options),
+        node_local=options["node_local"],
         read_seconds=options["read_timeout"],
         grace_seconds=options["grace"],
         scrub_seconds=options["scrub_interval"],
@@ -141,3 +179,22 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     )
     logs.configure(as_json=log_format == "json")
     asyncio.run(main.serve(settings))
+
+
+def _cluster(options: dict[str, Any]) -> "ClusterSettings | None":
+    from ckptd.client.connection import Credentials
+    from ckptd.cluster.etcd import EtcdSettings
+    from ckptd.cluster.settings import ClusterSettings
+
+    etcd_keys = ("etcd", "etcd_prefix", "etcd_ca", "etcd_cert", "etcd_key", "etcd_login_file")
+    ca = options["tls_cert"] and (options["peer_ca"] or options["tls_client_ca"] or "system")
+    pair = (options["tls_cert"], options["tls_key"]) if options["tls_client_ca"] else (None, None)
+    settings = ClusterSettings(
+        etcd=EtcdSettings.load(*(options[key] for key in etcd_keys)) if options["etcd"] else None,
+        credentials=Credentials.load(ca, options["token_file"], *pair),
+        **{
+            key: options[key]
+            for key in ("advertise", "replicas", "pull", "remote", "remote_keep_last")
+        },
+    )
+    return settings if settings.etcd or settings.remote else None

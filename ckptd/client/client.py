@@ -13,6 +13,7 @@ from ckptd.client import fetch, versions
 from ckptd.client.connection import Closed, Connections, Credentials, FilePath
 from ckptd.client.versions import Version
 from ckptd.types.errors import Timeout, Unavailable
+from ckptd.types.node import Node
 from ckptd.types.report import Report
 from ckptd.types.text import listing, printable
 from ckptd.v1 import ckptd_pb2 as pb
@@ -193,6 +194,11 @@ class Client:
             if not reached:
                 raise failure
             time.sleep(_RECONNECT_SECONDS)
+
+    def nodes(self) -> list[Node]:
+        """The members of the daemon's cluster. There are none without etcd."""
+        (response,) = self._ask("Nodes", pb.NodesRequest(), pb.NodesResponse)
+        return list(map(wire.decode_node, response.nodes))
 
     def tag(self, ref: str, tag: str, *, delete: bool = False) -> Report:
         """Name the ref's version, and keep it."""

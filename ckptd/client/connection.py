@@ -14,7 +14,7 @@ import grpc
 from ckptd.types import secrets
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
 
-_OPTIONS = [
+OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # or even loopback would go through $http_proxy
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.use_local_subchannel_pool", 1),  # a new client must not inherit an old one's backoff
@@ -142,8 +142,8 @@ class Connection:
 
     def _connect(self) -> grpc.Channel:
         if tls := self._credentials.tls:
-            return grpc.secure_channel(self.server, tls, _OPTIONS)
-        return grpc.insecure_channel(self.server, _OPTIONS)
+            return grpc.secure_channel(self.server, tls, OPTIONS)
+        return grpc.insecure_channel(self.server, OPTIONS)
 
     def _translate(self, code: grpc.StatusCode, details: str) -> CkptdError:
         if self.closed:

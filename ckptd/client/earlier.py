@@ -53,13 +53,15 @@ def _hashed(path: str, theirs: list[Chunk]) -> list[Base]:
 
 
 def _cuts(reader: FileReader, path: str, theirs: list[Chunk]) -> list[Chunk]:
-    if reader.size_bytes != theirs[-1].offset + theirs[-1].size_bytes:
+    shift = reader.size_bytes - theirs[-1].offset - theirs[-1].size_bytes
+    if shift and not path.endswith(".distcp"):
         from ckptd.formats import registry
 
         with contextlib.suppress(Refusal, OtherFormat):
-            if not path.endswith(".distcp"):
-                storages = registry.describe(reader, os.path.basename(path)).storages
-                plain = (s for s in storages if s.size_bytes and s.packed_bytes is None)
-                spans = sorted((s.offset, s.size_bytes) for s in plain if s.offset is not None)
-                return [Chunk(0, *span, b"") for span in chunks.cut(spans, reader.size_bytes)]
-    return [chunk for chunk in theirs if chunk.offset + chunk.size_bytes <= reader.size_bytes]
+            storages = registry.describe(reader, os.path.basename(path)).storages
+            plain = (s for s in storages if s.size_bytes and s.packed_bytes is None)
+            spans = sorted((s.offset, s.size_bytes) for s in plain if s.offset is not None)
+            return [Chunk(0, *span, b"") for span in chunks.cut(spans, reader.size_bytes)]
+        return [chunk for chunk in theirs if chunk.offset + chunk.size_bytes <= reader.size_bytes]
+    # DCP writes the plain values, whose size varies, before the tensors.
+    return [c._replace(offset=c.offset + shift) for c in theirs if c.offset + shift >= 0]

@@ -28,14 +28,13 @@ def fetch(version: Version, dest: str, *, progress: bool, earlier: Path | None =
     manifest = version.manifest
     with as_plain_error(dest):
         target = _target(dest, manifest)
-        base = earlier or target
-        bases = [str(base / file.path if base.is_dir() else base) for file in manifest.files]
+        bases = writing.earlier_paths(earlier or target, manifest)
         bar = writing.progress_bar(version, manifest.chunks, progress)
         with part_directory(target) as part, bar as advance:
             for stale in _files_in(part) - {entry.path for entry in manifest.files}:
                 (part / stale).unlink()
-            writing.fill(part, version, manifest.chunks, advance, bases if base.exists() else ())
-            writing.seal(part, version)
+            writing.fill(part, version, manifest.chunks, advance, bases)
+            writing.seal(part, manifest)
             if manifest.is_directory:
                 _require_replaceable(target, manifest)
                 _sign(part)

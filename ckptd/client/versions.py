@@ -36,7 +36,7 @@ def with_version(
     rot = None
     for _ in range(_ATTEMPTS):
         try:
-            version = connections.ask(lambda daemon: resolve(connections, daemon, request))
+            version = connections.ask(lambda daemon: _resolve(connections, daemon, request))
             version.local_path *= local
             return use(version)
         except Rotted as error:
@@ -48,19 +48,25 @@ def with_version(
     raise CkptdError(str(rot))
 
 
-def resolve(connections: Connections, daemon: Connection, request: pb.ResolveRequest) -> Version:
+def ask_for(daemon: Connection, request: pb.ResolveRequest) -> tuple[pb.ResolveResponse, Manifest]:
+    """The first page, and the manifest of them all."""
     pages, manifest = daemon.all("Resolve", request, pb.ResolveResponse), Manifest()
     for page in pages:
         wire.append_page(manifest, page)
     require_sound(manifest, has_chunks=not request.omit_chunks)
     if any(p.files_blake3 not in (b"", wire.files_digest(manifest.files)) for p in pages):
         raise CkptdError("The list of files was garbled in transit. Try again.")
-    holders = [connections.to(server) for server in pages[0].holders]
-    local_path = wire.unescape(pages[0].local_path)
+    return pages[0], manifest
+
+
+def _resolve(connections: Connections, daemon: Connection, request: pb.ResolveRequest) -> Version:
+    first, manifest = ask_for(daemon, request)
+    holders = [connections.to(server) for server in first.holders]
+    local_path = wire.unescape(first.local_path)
     if local_path or not holders:
         holders.insert(0, daemon)
     fallbacks = [other for other in connections.in_turn() if other not in holders]
-    return Version(wire.decode_report(pages[0].report), manifest, local_path, holders, fallbacks)
+    return Version(wire.decode_report(first.report), manifest, local_path, holders, fallbacks)
 
 
 def require_sound(manifest: Manifest, *, has_chunks: bool = True) -> None:

@@ -12,19 +12,18 @@ from ckptd.client import earlier, transfer
 from ckptd.client.transfer import Base
 from ckptd.client.versions import Version
 from ckptd.types.durable import start_writeback, write_at
-from ckptd.types.manifest import Chunk
+from ckptd.types.manifest import Chunk, Manifest
 from ckptd.types.text import printable
 
 
-def fill(
-    top: Path,
-    version: Version,
-    wanted: Sequence[Chunk],
-    have: Callable[[Chunk], None],
-    earlier_paths: Sequence[str] = (),
-) -> None:
-    """Keeps what the directory already holds intact. `have` hears of each chunk once it is in."""
-    paths = [str(top / file.path) for file in version.manifest.files]
+def writer(
+    top: Path, manifest: Manifest, have: Callable[[Chunk], None]
+) -> Callable[[Chunk, bytes | memoryview], None]:
+    """Makes the files, and returns what puts a chunk in them."""
+    paths = [top / file.path for file in manifest.files]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
 
     def write(chunk: Chunk, data: bytes | memoryview) -> None:
         fd = os.open(paths[chunk.file], os.O_WRONLY | os.O_NOFOLLOW)
@@ -34,6 +33,25 @@ def fill(
         finally:
             os.close(fd)
         have(chunk)
+
+    return write
+
+
+def earlier_paths(base: Path, manifest: Manifest) -> list[str]:
+    """For each file, where an earlier version at `base` would have it."""
+    is_directory = base.is_dir()
+    return [str(base / f.path if is_directory else base) for f in manifest.files] * base.exists()
+
+
+def fill(
+    top: Path,
+    version: Version,
+    wanted: Sequence[Chunk],
+    have: Callable[[Chunk], None],
+    earlier_files: Sequence[str] = (),
+) -> None:
+    """Keeps what the directory already holds intact. `have` hears of each chunk once it is in."""
+    paths = [str(top / file.path) for file in version.manifest.files]
 
     def reuse(batch: Sequence[Chunk]) -> list[Chunk]:
         left = []
@@ -47,18 +65,16 @@ def fill(
         return left
 
     missing = transfer.from_files(paths, wanted, lambda chunk, _: have(chunk))
-    for path in map(Path, paths):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
+    write = writer(top, version.manifest, have)
     missing = transfer.from_store(version, missing, write)
     bases: dict[Chunk, Base] = {}
-    if missing and earlier_paths and (bases := earlier.match(version.manifest, earlier_paths)):
+    if missing and earlier_files and (bases := earlier.match(version.manifest, earlier_files)):
         missing = transfer.in_parallel(missing, reuse)
     transfer.from_network(version, missing, write, bases)
 
 
-def seal(top: Path, version: Version) -> None:
-    for entry in version.manifest.files:
+def seal(top: Path, manifest: Manifest) -> None:
+    for entry in manifest.files:
         with open(top / entry.path, "r+b") as file:
             file.truncate(entry.size_bytes)
             os.fsync(file.fileno())

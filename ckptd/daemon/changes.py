@@ -3,6 +3,7 @@
 import logging
 import time
 
+from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.requests import Requests
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.store import marks, refs
@@ -16,9 +17,12 @@ log = logging.getLogger(__name__)
 
 
 class Changes:
-    def __init__(self, ledger: Ledger, requests: Requests, upkeep: Upkeep) -> None:
+    def __init__(
+        self, ledger: Ledger, requests: Requests, upkeep: Upkeep, cluster: Cluster | None
+    ) -> None:
         self._ledger = ledger
         self._requests = requests
+        self._cluster = cluster
         self.scrub = upkeep.scrub
 
     async def tag(self, ref: str, tag: str, *, delete: bool) -> Report:
@@ -29,8 +33,10 @@ class Changes:
             if not (holders := [record for record in covered if tag in record.tags]):
                 raise NoMatch(f"Nothing that '{ref}' covers has the tag {tag}.")
             await self._set([self._mark(record, tag, holds=False) for record in holders])
-            return catalog.report(holders[0])
+            return self._report(holders[0])
         record = await self._requests.resolve(ref)
+        if self._cluster and not self._ledger.catalog.is_mirrored(record):
+            await self._cluster.ask_to_keep(record)  # until its holder has heard of the tag
         kind = refs.kind_of(record)
         rivals = [
             other
@@ -44,7 +50,7 @@ class Changes:
             ]
         )
         log.info("%s@%s is now tagged %s.", record.name, record.version[:12], tag)
-        return catalog.report(record)
+        return self._report(record)
 
     async def reject(self, ref: str, *, undo: bool) -> Report:
         catalog = self._requests.catalog
@@ -53,7 +59,11 @@ class Changes:
         state = "no longer rejected" if undo else "rejected"
         log.info("%s@%s is %s.", record.name, record.version[:12], state)
         await self._requests.reconsider(record)
-        return catalog.report(record)
+        return self._report(record)
+
+    def _report(self, record: Record) -> Report:
+        catalog = self._requests.catalog
+        return catalog.report(catalog.find(record.name, record.version) or record)
 
     def _mark(self, record: Record, tag: str, *, holds: bool) -> Mark:
         """It is later than the mark that it replaces, whatever the clock says."""
@@ -64,3 +74,5 @@ class Changes:
     async def _set(self, batch: list[Mark]) -> None:
         for mark in batch:
             await self._ledger.set_mark(mark)
+        if self._cluster:
+            await self._cluster.flush()

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.daemon.pool import MOST_WORKERS, Pool
-from ckptd.daemon.room import Room
 from ckptd.store import mirrors
+from ckptd.store.room import Room
 from ckptd.types.report import SERVABLE
 from ckptd.verify import load_test
 from ckptd.verify.examine import Outcome, Request, unreadable
@@ -38,7 +38,7 @@ class Examiner:
         self.pool.close()
         self._loader.close()
 
-    async def warm_up(self) -> None:
+    async def warm_up(self, *, loader: bool) -> None:
         async def start(worker: Worker) -> None:
             try:
                 await asyncio.get_running_loop().run_in_executor(self._threads, worker.warm_up)
@@ -46,10 +46,10 @@ class Examiner:
                 log.error("A worker %s.", failure)
 
         async with self._loading:
-            loader = asyncio.create_task(start(self._loader))
+            loading = asyncio.gather(*[start(self._loader)] if loader else [])
             async with self.pool.turn(()) as worker:
                 await start(worker)
-            await loader
+            await loading
 
     async def run(self, worker: Worker, size_bytes: int, job: str, *arguments: Any) -> Any:
         """Run a function of `jobs` that reads so many bytes. Raises `WorkerFailed`."""

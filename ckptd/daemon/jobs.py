@@ -19,8 +19,8 @@ def scrub(directory: Path) -> str:
     return ""
 
 
-def outline(directory: Path, select: str) -> bytes | Rotten | CkptdError:
+def outline(directory: Path, name: str, select: str) -> bytes | Rotten | CkptdError:
     try:
-        return outlines.outline(Mirror(directory), select)
+        return outlines.outline(Mirror(directory), name, select)
     except (Rotten, CkptdError) as error:
         return error

@@ -8,24 +8,29 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from ckptd.daemon import logs
+from blake3 import blake3
+
+from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.examiner import Examiner
+from ckptd.daemon.herald import Herald
 from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.tracker import Pending, Tracker
-from ckptd.daemon.webhook import Webhook
-from ckptd.layouts import names
+from ckptd.daemon.turns import Turns
+from ckptd.layouts import membership, names
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
 from ckptd.server.metrics import Metrics
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record, Source
 from ckptd.types.findings import allowances_for
 from ckptd.types.pulse import Pulse, until_set
-from ckptd.types.report import ALARMS, SERVABLE, Severity, Status
+from ckptd.types.report import Severity, Status
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
 from ckptd.verify.worker import Worker
@@ -46,12 +51,15 @@ class Judge:
         tracker: Tracker,
         metrics: Metrics,
         examiner: Examiner,
-        webhook: Webhook | None,
+        herald: Herald,
+        cluster: Cluster | None,
         tasks: asyncio.TaskGroup,
     ) -> None:
         self.progressed = Pulse()  # when any pending save may have ended
         self._examiner = examiner
-        self._webhook = webhook
+        self._herald = herald
+        self._cluster = cluster
+        self._turns = Turns(cluster, ledger) if cluster and cluster.member else None
         self._settings = settings
         self._ledger = ledger
         self._tracker = tracker
@@ -92,7 +100,10 @@ class Judge:
                     continue
                 pending.busy = True
                 try:
-                    changed = await self._judge(pending, worker, lookout)
+                    changed = False
+                    async with self._turn(pending) as is_mine:
+                        if is_mine:
+                            changed = await self._judge(pending, worker, lookout)
                 except Exception:  # one odd save must not end the watch over all the others
                     log.exception("A bug in ckptd kept %s from a verdict.", pending.checkpoint.name)
                     changed, pending.not_before = False, time.monotonic() + _LONGEST_RETRY_SECONDS
@@ -112,6 +123,9 @@ class Judge:
                 await lookout.look(pending.checkpoint.name)
         del self._wakers[series]
 
+    def _turn(self, pending: Pending) -> AbstractAsyncContextManager[bool]:
+        return self._turns.take(pending) if self._turns else nullcontext(True)
+
     async def _judge(self, pending: Pending, worker: Worker, lookout: Lookout) -> bool:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
         checkpoint, started = pending.checkpoint, time.monotonic()
@@ -121,6 +135,7 @@ class Judge:
             score_key=best.key if best else None,
             checkpoint=checkpoint,
             versioned=True,
+            may_be_share=self._settings.node_local,
             earlier=self._earlier(pending, lookout),
             allowances=allowances_for(names.run_of(checkpoint.name), self._settings.allowances),
         )
@@ -128,9 +143,15 @@ class Judge:
             if outcome is None:
                 return True
             if checkpoint.is_directory:  # each file held still, but more may have come meanwhile
-                await lookout.look(checkpoint.name)
-            pending.look = _look(
-                outcome, pending, is_overwrite=bool(self._ledger.catalog.by_name[checkpoint.name])
+                try:
+                    async with asyncio.timeout(self._settings.read_seconds):
+                        await lookout.look(checkpoint.name)
+                except TimeoutError:  # its listing hangs, and others need the worker
+                    return True
+            pending.look = look_of(
+                outcome,
+                checkpoint,
+                is_overwrite=bool(self._ledger.catalog.by_name[checkpoint.name]),
             )
             if self._tracker.due_at(pending) <= time.monotonic() and not _was_only_a_stage(pending):
                 outcome = await self._examiner.load_test(outcome, staged)
@@ -157,7 +178,14 @@ class Judge:
                         else lookout.root.path_of(record.name)
                     )
                     last_valid, since = (
-                        [Earlier(path, is_mirrored, record.is_disowned, record.name == name)],
+                        [
+                            Earlier(
+                                path,
+                                record.name if is_mirrored else None,
+                                record.is_disowned,
+                                record.name == name,
+                            )
+                        ],
                         record.rank,
                     )
                     break
@@ -194,41 +222,30 @@ class Judge:
         )
 
         record.scores = (before.scores if before and is_repeat else {}) | outcome.scores
-        servable = report.status in SERVABLE
-        is_news = former is None or former.report.status is not report.status
-        post = None
-        if self._webhook and is_news and not pending.is_history and self._is_worth_a_post(record):
-            post = await self._webhook.prepare(record)
-        failure = await self._ledger.publish(record, staged if servable else None)
+        if report.status is Status.PARTIAL:
+            record.shares = [
+                _share_id(pending.checkpoint, self._cluster.node if self._cluster else "")
+            ]
+            record.is_assembled = bool(
+                before and before.is_assembled and before.shares == record.shares
+            )
+        await self._herald.publish(
+            record,
+            staged,
+            outcome.mirror_error,
+            started=started,
+            is_news=former is None or former.report.status is not report.status,
+            counts=not pending.is_history,
+        )
         self._ledger.mark(record, pending.fate)
         pending.result = record
-        if servable and not catalog.is_mirrored(record):
-            self._metrics.mirror_failed(name)
-            log.error("%s has no mirror: %s.", name, failure or outcome.mirror_error)
-        elif servable:
-            self._metrics.mirrored(catalog.mirror_bytes[record.version])
-        if self._webhook and post:
-            self._webhook.send(post)
-        if is_news:
-            seconds = time.monotonic() - started
-            logs.verdict(catalog.report(record), seconds)
-            if not pending.is_history:
-                self._metrics.judged(report, seconds)
-            best = self._settings.policy.rule_for(name).keep_best
-            if best and record.is_good and best.key not in record.scores:
-                log.warning("%s holds no number at '%s', for --keep-best.", name, best.key)
 
-    def _is_worth_a_post(self, record: Record) -> bool:
-        """A bad save, or the good one that comes after a bad one."""
-        if record.report.status is not Status.VALID:
-            return record.report.status in ALARMS
-        for other in self._ledger.catalog.by_series[record.series]:
-            if (
-                other.report.status is not Status.UNSUPPORTED
-                and other.source is not Source.ABSORBED
-            ):
-                return other.report.status in ALARMS and other.rank < record.rank
-        return False
+
+def _share_id(checkpoint: Checkpoint, node: str) -> str:
+    """A file that is added later, such as a log of results, does not make it another save."""
+    weights = [f for f in checkpoint.members if membership.looks_like_weights(f.path)]
+    stamps = [(file.path, *file.stamp[:3]) for file in weights or checkpoint.members]
+    return blake3(ascii((node, checkpoint.name, stamps)).encode()).hexdigest(6)
 
 
 def _lateness(pending: Pending) -> int:
@@ -238,13 +255,13 @@ def _lateness(pending: Pending) -> int:
     return 2 if pending.is_history or pending.is_recheck else 1
 
 
-def _look(outcome: Outcome, pending: Pending, *, is_overwrite: bool) -> Look:
+def look_of(outcome: Outcome, checkpoint: Checkpoint, *, is_overwrite: bool) -> Look:
     report = outcome.report
     grave = [item for item in report.findings if item.severity is not Severity.NOTE]
     codes = {item.code for item in grave}
-    if codes & {"empty", "truncated", "missing_file"} or pending.checkpoint.is_filling:
+    if codes & {"empty", "truncated", "missing_file"} or checkpoint.is_filling:
         return Look.INCOMPLETE
-    if pending.checkpoint.is_directory:
+    if checkpoint.is_directory:
         lacks_files = any(
             item.code == "structure_changed" and item.tensor is None for item in grave
         )

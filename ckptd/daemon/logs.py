@@ -20,6 +20,8 @@ def describe(report: Report, seconds: float = 0) -> str:
         devices = f" on {', '.join(report.devices)}" if report.devices else ""
         detail = f"{plural(report.tensors, 'tensor')}{devices}, {human_size(report.bytes)}, "
         detail += f"version {(report.version or '')[:12]}, checked in {seconds:.2f} s."
+    elif report.status is Status.PARTIAL:
+        detail = f"this node's {human_size(report.bytes)} of it are sound."
     else:
         first = (grave or report.findings)[0]
         more = f" ({plural(len(grave) - 1, 'more finding')}.)" if len(grave) > 1 else ""

@@ -13,8 +13,10 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.settings import Root, Settings
 from ckptd.daemon.tracker import Activity, Clocks, Tracker
 from ckptd.layouts import names
@@ -49,6 +51,7 @@ class Lookout:
         ledger: Ledger,
         tracker: Tracker,
         metrics: Metrics,
+        cluster: Cluster | None,
         on_change: Callable[[set[str]], None],
     ) -> None:
         self.root = root
@@ -58,6 +61,7 @@ class Lookout:
         self._ledger = ledger
         self._tracker = tracker
         self._metrics = metrics
+        self._cluster = cluster
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._events = EventSource(root.path, self._take_hint)
@@ -112,7 +116,7 @@ class Lookout:
         await self.surveyed.wait()
         await self._scan()
         with self._lock:
-            due = list(self._due)
+            due = {*self._due, *self._held} - self._errands.stuck.keys()
         await asyncio.gather(*(self.look(f"{directory}/.") for directory in due))
 
     async def look(self, name: str, *, insist: bool = False) -> None:
@@ -186,7 +190,11 @@ class Lookout:
             self._once(logging.INFO, f"Waiting for {self.root.path} to be created.")
         self.device = await asyncio.to_thread(_device_of, self.root.path)
         self._metrics.scanned(
-            self.root.name, time.monotonic() - started, len(scan.errors), self._events.is_live
+            self.root.name,
+            time.monotonic() - started,
+            len(scan.errors),
+            self._events.is_live,
+            bool(self._identity),
         )
         return scan
 
@@ -245,6 +253,9 @@ class Lookout:
 
     def _take(self, listings: dict[str, _Found]) -> None:
         clocks = Clocks(time.monotonic(), time.time(), self._history_ends_ns, self._inherits)
+        if cluster := self._cluster:  # what is found at the start may be older than others' saves
+            moment_ns = cluster.next_moment_ns() if self.surveyed.is_set() else None
+            clocks = replace(clocks, moment_ns=moment_ns, skew_ns=cluster.skew_ns())
         for directory, (listing, seconds) in listings.items():
             activity, askers = self._held.pop(directory, ({}, []))
             self._not_before[directory] = clocks.now + _REST_FACTOR * seconds

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +13,15 @@ from dataclasses import replace
 from typing import Any
 
 from ckptd._version import __version__
+from ckptd.cluster.cluster import Cluster
+from ckptd.daemon.assembly import Assembler
 from ckptd.daemon.changes import Changes
 from ckptd.daemon.examiner import Examiner
+from ckptd.daemon.herald import Herald
 from ckptd.daemon.judge import Judge
 from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.outliner import Outliner
 from ckptd.daemon.requests import Requests
-from ckptd.daemon.room import Room
 from ckptd.daemon.settings import Root, Settings
 from ckptd.daemon.tracker import Tracker
 from ckptd.daemon.upkeep import Upkeep
@@ -32,9 +35,11 @@ from ckptd.server.service import Service
 from ckptd.server.shelf import Shelf
 from ckptd.store.disk import Disk
 from ckptd.store.ledger import Ledger
+from ckptd.store.room import Room
 from ckptd.watch.timing import Patience
 
 _THREADS = 32
+_JOIN_SECONDS = 4
 _LINGER_SECONDS = 2  # for a watcher to come and fetch what it has just been told of
 _LAST_WRITES_SECONDS = 2
 
@@ -70,26 +75,42 @@ class _Daemon:
     def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
         self.settings, self.tasks = settings, tasks
         self.ledger = ledger = Ledger(disk, settings.policy)
-        self.metrics = metrics = Metrics(ledger, [r.name for r in settings.roots], self._backlog)
+        room = Room(ledger, settings.min_free_bytes)
+        self.cluster = cluster = (
+            Cluster(settings.cluster, ledger, room) if settings.cluster else None
+        )
+        catalog = cluster.view.catalog if cluster else ledger.catalog
+        self.roots = [root.name for root in settings.roots]
+        self.metrics = metrics = Metrics(ledger, catalog, self.roots, self._backlog)
         patience = Patience(settings.settle_seconds, settings.stall_seconds)
         self.tracker = tracker = Tracker(ledger.catalog, patience, ledger.mark, metrics.skipped)
         self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
-        self.examiner = Examiner(Room(ledger, settings.min_free_bytes), settings.read_seconds)
-        self.judge = Judge(settings, ledger, tracker, metrics, self.examiner, self.webhook, tasks)
-        self.lookouts = [self._new_lookout(root) for root in settings.roots]
-        self.requests = requests = Requests(settings, ledger, tracker, self.judge, self.lookouts)
-        self.upkeep = Upkeep(ledger, self.examiner, requests, metrics)
-        self.shelf = Shelf(ledger, requests, self.upkeep.mend)
-        self.service = Service(
-            requests, self.shelf, ledger, metrics, Outliner(ledger, self.examiner, self.upkeep)
+        herald = Herald(ledger, catalog, metrics, self.webhook)
+        self.examiner = examiner = Examiner(room, settings.read_seconds)
+        self.judge = judge = Judge(
+            settings, ledger, tracker, metrics, examiner, herald, cluster, tasks
         )
+        self.lookouts = [self._new_lookout(root) for root in settings.roots]
+        self.requests = requests = Requests(
+            settings, ledger, tracker, judge, self.lookouts, cluster
+        )
+        self.upkeep = upkeep = Upkeep(ledger, examiner, requests, metrics, cluster)
+        self.shelf = Shelf(ledger, requests, upkeep.mend, cluster)
+        self.service = Service(
+            requests, self.shelf, ledger, metrics, Outliner(ledger, examiner, upkeep)
+        )
+        self.assembler = None
+        if cluster and cluster.member and settings.node_local:
+            self.assembler = Assembler(settings, cluster, examiner, herald)
         metrics.transfers.set_function(lambda: self.shelf.transfers)
 
     def _new_lookout(self, root: Root) -> Lookout:
         def on_change(series: set[str]) -> None:
             self.judge.consider(series, lookout)
 
-        lookout = Lookout(root, self.settings, self.ledger, self.tracker, self.metrics, on_change)
+        lookout = Lookout(
+            root, self.settings, self.ledger, self.tracker, self.metrics, self.cluster, on_change
+        )
         return lookout
 
     def _backlog(self) -> tuple[int, int]:
@@ -99,8 +120,8 @@ class _Daemon:
 
     async def run(self, grpc: listen.Address, web: listen.Address, stop: asyncio.Event) -> None:
         settings, access, ready = self.settings, self.settings.access, asyncio.Event()
-        admin = Admin(Changes(self.ledger, self.requests, self.upkeep), self.metrics)
-        routes = Page(self.requests, self.ledger, lambda: grpc_at).routes()
+        admin = Admin(Changes(self.ledger, self.requests, self.upkeep, self.cluster), self.metrics)
+        routes = Page(self.requests, self.ledger, lambda: grpc_at, self.cluster).routes()
         routes += Hub(self.requests, self.shelf, self.metrics).routes()
         app = http.application(access, self.metrics, ready, routes)
         async with (
@@ -120,7 +141,8 @@ class _Daemon:
                     extra={"fields": {"event": "listening", "grpc": grpc_at, "http": http_at}},
                 )
                 self._start(self.ledger.run(), self._get_ready(ready))
-                self._start(*(lookout.run() for lookout in self.lookouts))
+                if self.cluster:
+                    self._join(self.cluster, grpc_at)
                 if self.webhook:
                     self._start(self.webhook.run())
                 await stop.wait()
@@ -130,13 +152,49 @@ class _Daemon:
         for job in jobs:
             self.tasks.create_task(job)
 
+    def _join(self, cluster: Cluster, grpc_at: str) -> None:
+        metrics, (host, _, port) = self.metrics, grpc_at.rpartition(":")
+        address = f"{socket.getfqdn()}:{port}" if host in ("0.0.0.0", "[::]") else grpc_at
+        address = cluster.settings.advertise or address
+        cluster.introduce(address, self.roots, is_node_local=self.settings.node_local)
+        self._start(cluster.copies.run())
+        if cluster.member:
+            self._start(cluster.member.run(), cluster.keep_storing_marks())
+            metrics.add_gauge("etcd_up", "1 while etcd answers.", lambda: cluster.is_connected)
+            metrics.add_gauge(
+                "cluster_nodes", "Members last heard of.", lambda: len(cluster.members)
+            )
+            metrics.add_gauge(
+                "under_replicated",
+                "Kept versions with too few copies.",
+                cluster.copies.under_replicated,
+            )
+        if uploads := cluster.uploads:
+            metrics.add_gauge(
+                "upload_lag_seconds", "For how long an upload has been due.", uploads.lag_seconds
+            )
+            failures = metrics.add_counter("upload_failures", "Failures to use the object store.")
+            interval = max(1, self.settings.scan_seconds)
+            self._start(
+                uploads.run(interval, cluster.is_my_turn_to_upload, self.upkeep.mend, failures.inc)
+            )
+        if self.assembler:
+            self._start(self.assembler.run())
+
     async def _get_ready(self, ready: asyncio.Event) -> None:
-        await self.examiner.warm_up()
+        warming = self.tasks.create_task(self.examiner.warm_up(loader=bool(self.roots)))
+        if cluster := self.cluster:  # so that a shared directory is not judged twice
+            tries = [part.first_try.wait() for part in (cluster.member, cluster.uploads) if part]
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*tries), _JOIN_SECONDS)
+        self.requests.informed.set()
+        self._start(*(lookout.run() for lookout in self.lookouts))
+        await warming
         for lookout in self.lookouts:
             await lookout.surveyed.wait()
         ready.set()
         watched = ", ".join(f"{root.path} as {root.name}" for root in self.settings.roots)
-        log.info("Ready. Watching %s.", watched, extra={"fields": {"event": "ready"}})
+        log.info("Ready. Watching %s.", watched or "nothing", extra={"fields": {"event": "ready"}})
         self._start(
             self.upkeep.keep_scrubbing(self.settings.scrub_seconds),
             self.upkeep.keep_mirroring(self.settings.scan_seconds),
@@ -154,6 +212,8 @@ class _Daemon:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WRITES_SECONDS):
                 await self.ledger.tidy()
+                if self.cluster and self.cluster.member:
+                    await self.cluster.member.leave()
 
     async def _drain(self, grace_seconds: float) -> None:
         tracker, shelf, started = self.tracker, self.shelf, time.monotonic()
@@ -173,6 +233,8 @@ class _Daemon:
             )
 
         await _until(has_no_saves)
+        if cluster := self.cluster:
+            await self._hand_over(cluster)
         await _until(lambda: not (self.webhook and self.webhook.due))
         await _until(lambda: not self.metrics.owes_a_scrape)
         if self.service.watches and self.ledger.published.fired_at > started - _LINGER_SECONDS:
@@ -183,6 +245,17 @@ class _Daemon:
                 )
             )
         await _until(lambda: not shelf.transfers)
+
+    async def _hand_over(self, cluster: Cluster) -> None:
+        """This node's disk may go with it."""
+        assembler, uploads = self.assembler, cluster.uploads
+        await cluster.flush()
+        if assembler:
+            await _until(lambda: not (cluster.is_connected and assembler.is_awaited()))
+        if uploads:
+            uploads.wake(hurry=True)
+            await _until(lambda: not (uploads.due or uploads.unsent_marks()))
+        await _until(lambda: not (cluster.is_connected and cluster.copies.awaits_others()))
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -38,13 +38,14 @@ class Outliner:
     async def _work_out(self, version: str, select: str) -> bytes | Rotten:
         kept, directory = self._kept, self._ledger.disk.mirror(version)
         size_bytes = self._ledger.catalog.mirror_bytes.get(version, 0)
+        name = next((record.name for record in self._ledger.catalog.by_version[version]), version)
         async with self._turn:
             if (version, select) in kept:
                 return kept[version, select]
             async with self._examiner.pool.turn(_AFTER_NEW_SAVES) as worker:
                 try:
                     result: bytes | Rotten | CkptdError = await self._examiner.run(
-                        worker, size_bytes, "outline", directory, select
+                        worker, size_bytes, "outline", directory, name, select
                     )
                 except WorkerFailed as failure:
                     raise CkptdError(f"The daemon's worker {failure}.") from None

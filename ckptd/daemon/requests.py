@@ -5,8 +5,10 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
+from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.judge import Judge
 from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.settings import Settings
@@ -33,10 +35,13 @@ class Requests:
         tracker: Tracker,
         judge: Judge,
         lookouts: Sequence[Lookout],
+        cluster: Cluster | None,
     ) -> None:
+        self.informed = asyncio.Event()  # etcd and the object store have been tried once
         self._settings = settings
         self._ledger = ledger
-        self._catalog = ledger.catalog
+        self._catalog = ledger.catalog  # what this node has
+        self._cluster = cluster
         self._tracker = tracker
         self._judge = judge
         self._threads = ThreadPoolExecutor(8, "ckptd-paths")  # they may hang with a file system
@@ -44,7 +49,8 @@ class Requests:
 
     @property
     def catalog(self) -> Catalog:
-        return self._catalog
+        """What clients are told of."""
+        return self._cluster.view.catalog if self._cluster else self._catalog
 
     def _lookout(self, name: str) -> Lookout | None:
         return self._lookouts.get(name.partition("/")[0])
@@ -53,11 +59,12 @@ class Requests:
         return {p.checkpoint.name: p for p in self._tracker.awake() if not p.is_recheck}
 
     async def list(self, ref: str) -> list[Report]:
+        await self.informed.wait()
         ref = await self.unalias(ref)
         writing = self._writing()
         rows = [
-            (record.rank, self._catalog.report(record))
-            for record in refs.matching(self._catalog, ref)[0]
+            (record.rank, self.catalog.report(record))
+            for record in refs.matching(self.catalog, ref)[0]
             if record.version or record.name not in writing
         ]
         for name in refs.select(ref, writing):
@@ -110,7 +117,13 @@ class Requests:
             await lookout.look(name, insist=True)
             known_as = self._known_as(name, await self._on_disk(os.path.isfile, path))
             if record := await self._verdict(known_as, lookout, done=done):
-                return self._catalog.report(record)
+                if cluster := self._cluster:
+                    record = cluster.view.whole_of(record) or record
+                    await cluster.flush()
+                report = self.catalog.report(record)
+                return (
+                    replace(report, mirrored=True) if self._catalog.is_mirrored(record) else report
+                )
             if done and await self._on_disk(_holds_something, path):
                 raise NoMatch(
                     f"{name} is a directory, but not one checkpoint. Name the save itself."
@@ -172,12 +185,13 @@ class Requests:
 
     async def resolve(self, ref: str) -> Record:
         """The record to serve, with its mirror in place and leased."""
+        await self.informed.wait()
         ref = await self.unalias(ref)
         pending, lookout = self._tracker.get(ref), self._lookout(ref)
         if pending and lookout and pending.is_history and pending not in self._tracker.awake():
             await self._verdict(ref, lookout)
         try:
-            best = refs.choices(self._catalog, ref)[0]
+            best = refs.choices(self.catalog, ref)[0]
         except NoMatch as error:
             if writing := refs.select(ref, self._writing()):
                 raise NoMatch(
@@ -186,10 +200,14 @@ class Requests:
                 ) from error
             raise
         self._ledger.lease(best.version)
-        if not self._catalog.is_mirrored(best):
-            await self.mirror_now(best)
-        for record in refs.choices(self._catalog, ref):
-            if self._catalog.is_mirrored(record):
+        if not self.catalog.is_mirrored(best) and (
+            own := self._catalog.find(best.name, best.version)
+        ):
+            await self.mirror_now(own)
+        if not self.catalog.is_mirrored(best) and self._cluster:
+            await self._cluster.ask_to_keep(best)
+        for record in refs.choices(self.catalog, ref):
+            if self.catalog.is_mirrored(record):
                 self._ledger.lease(record.version)
                 return record
         raise CkptdError(

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
+from ckptd.cluster.settings import ClusterSettings
 from ckptd.layouts.candidates import Candidates
 from ckptd.server.access import Access
 from ckptd.store.retention import Policy
@@ -55,6 +57,8 @@ class Settings:
     grpc: str
     http: str
     access: Access
+    cluster: ClusterSettings | None = None
+    node_local: bool = False
     insecure: bool = False
     settle_seconds: float
     stall_seconds: float
@@ -78,6 +82,9 @@ class Settings:
                     f"The store {self.store} is inside the watched directory {root.path}, "
                     "where ckptd never writes. Choose another --store."
                 )
+            remote = (self.cluster and self.cluster.remote) or ""
+            if remote.startswith("file://") and root.locate(unquote(urlsplit(remote).path)):
+                raise CkptdError(f"{remote} is inside {root.path}, where ckptd never writes.")
             if any(
                 Root("", str(self.store / own)).locate(root.path) is not None
                 for own in ("mirrors", "staging")

@@ -63,6 +63,7 @@ class Pending:
     attempts: int = 0
     rank: Rank | None = None
     least_moment_ns: int = 0
+    moment_ns: int | None = None  # in place of its mtime
     busy: bool = False
     fate: Source = Source.PRESENT
     was_a_save: bool = False  # with a fate: it was not just an earlier stage of its successor
@@ -81,6 +82,8 @@ class Clocks:
     wall: float
     history_ends_ns: int
     inherits: bool = False  # the store knows this root's name from another directory
+    moment_ns: int | None = None  # in a cluster, for a save that is seen as it is made
+    skew_ns: int = 0  # of this host's clock against the cluster's
 
 
 class Tracker:
@@ -105,7 +108,7 @@ class Tracker:
 
     def known_in(self, home: str) -> set[str]:
         records = self._catalog.by_home[home]
-        return {record.name for record in records if not record.is_gone} | {
+        return {record.name for record in records if not (record.is_gone or record.is_foreign)} | {
             *self._by_home.get(home, ())
         }
 
@@ -152,9 +155,8 @@ class Tracker:
         records = [record for record in self._catalog.by_name[name] if record.home == home]
         if (old := self.get(name)) and old.home == home:
             # A directory that is being deleted changes too, but nothing in it becomes newer.
-            is_new = all(
-                old.checkpoint.stamp.mtime_ns > record.stamp.mtime_ns for record in records
-            )
+            mtime_ns = old.checkpoint.stamp.mtime_ns
+            is_new = all(r.is_foreign or mtime_ns > r.stamp.mtime_ns for r in records)
             self._end(old, fate, was_a_save and is_new)
         for record in records:
             self._mark(record, fate)
@@ -216,6 +218,8 @@ class Tracker:
             pending.look = Look.INCOMPLETE
         if writer is Writer.UNKNOWN:
             pending.quiet_since -= max(0, clocks.wall - stamp.ctime_ns / 1e9 - _CLOCK_SKEW_SECONDS)
+        if clocks.moment_ns or clocks.skew_ns:
+            pending.moment_ns = clocks.moment_ns or stamp.mtime_ns - clocks.skew_ns
         # Neither a clock that ran ahead nor another directory's saves may hide what is saved now.
         for record in self._catalog.by_series[pending.series]:
             is_ahead = record.rank.moment_ns / 1e9 > clocks.wall and not (
@@ -279,13 +283,16 @@ class Tracker:
         ranks = rank_saves((name, p.checkpoint.stamp, p.rank) for name, p in saves.items())
         for name, rank in ranks.items():
             ranks[name] = saves[name].rank = rank._replace(
-                moment_ns=max(rank.moment_ns, saves[name].least_moment_ns)
+                moment_ns=max(saves[name].moment_ns or rank.moment_ns, saves[name].least_moment_ns)
             )
         return [saves[rank.name] for rank in sorted(ranks.values(), reverse=True)]
 
     def queue(self, series: str) -> list[Pending]:
         """Those that are to be judged. History is left alone once a newer save is valid."""
-        best = last_good.rank if (last_good := self._catalog.last_good(series)) else None
+        records = self._catalog.by_series[series]
+        best = next(
+            (r.rank for r in records if r.is_good or r.report.status is Status.PARTIAL), None
+        )
 
         def is_dormant(p: Pending) -> bool:
             asked_for = p.writer is Writer.DONE or p.is_recheck

@@ -1,10 +1,12 @@
 """Keeping the mirrors sound: scrubbing them, and making again those that are rotten or missing."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
 
+from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.requests import Requests
 from ckptd.server.metrics import Metrics
@@ -23,13 +25,19 @@ log = logging.getLogger(__name__)
 
 class Upkeep:
     def __init__(
-        self, ledger: Ledger, examiner: Examiner, requests: Requests, metrics: Metrics
+        self,
+        ledger: Ledger,
+        examiner: Examiner,
+        requests: Requests,
+        metrics: Metrics,
+        cluster: Cluster | None,
     ) -> None:
         self._ledger = ledger
         self._catalog = ledger.catalog
         self._examiner = examiner
         self._requests = requests
         self._metrics = metrics
+        self._cluster = cluster
         self._mending: dict[str, asyncio.Task[None]] = {}
         self._scrubbing = asyncio.Lock()  # so that scrubs never hold every worker
 
@@ -52,6 +60,11 @@ class Upkeep:
             if self._catalog.is_mirrored(record):
                 log.info("The mirror of %s has been rebuilt.", record.name)
                 return
+        if self._cluster and self._requests.catalog.is_mirrored(records[0]):
+            with contextlib.suppress(CkptdError):
+                await self._cluster.pulls.pull(records[0])
+        if self._catalog.is_mirrored(records[0]):
+            return
         log.error(
             "The mirror of %s cannot be rebuilt, and is not served. What is left of it is in %s.",
             *(records[0].name, self._ledger.disk.path / "rotten" / version),
@@ -121,7 +134,7 @@ class Upkeep:
     def _lacks_mirror(self, record: Record) -> bool:
         """And could have one now."""
         try:
-            return not self._catalog.is_mirrored(record) and (
+            return not self._requests.catalog.is_mirrored(record) and (
                 self._examiner.room.shortfall(record.stamp.size_bytes)[0] <= 0
             )
         except OSError:

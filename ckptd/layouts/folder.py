@@ -20,10 +20,11 @@ class Folder:
     files: frozenset[str]
     subdirectories: frozenset[str]
     prefix: str = ""  # its path within its checkpoint, with a slash at the end unless empty
+    known_as: str = ""  # a mirror's directory is not called what its checkpoint is
 
     @property
     def name(self) -> str:
-        return os.path.basename(os.path.abspath(self.path))
+        return self.known_as or os.path.basename(os.path.abspath(self.path))
 
     @property
     def is_step(self) -> bool:

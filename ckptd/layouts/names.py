@@ -27,6 +27,11 @@ def run_of(name: str) -> str:
     return name.rpartition("/")[0]
 
 
+def leaf_of(name: str) -> str:
+    """What its file or directory is called."""
+    return name.removesuffix("/.").rpartition("/")[2]
+
+
 def home_of(name: str, is_directory: bool) -> str:
     """The directory whose listing shows a checkpoint."""
     return name.removesuffix("/.") if is_directory else run_of(name)

@@ -13,7 +13,7 @@ from ckptd.formats import foreign, limits, registry
 from ckptd.formats.description import Description, OtherFormat, Refusal, opaque
 from ckptd.formats.pickles import tree
 from ckptd.formats.reader import Reader
-from ckptd.layouts import kinds
+from ckptd.layouts import kinds, names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.save import Part, Save, join_name
@@ -80,10 +80,14 @@ def _folders(save: Save) -> list[Folder]:
             below[prefix].add(step)
             prefix += f"{step}/"
         files[prefix].add(leaf)
-    top = save.checkpoint.path
+    top, leaf = save.checkpoint.path, names.leaf_of(save.checkpoint.name)
     return [
         Folder(
-            os.path.join(top, prefix), frozenset(files[prefix]), frozenset(below[prefix]), prefix
+            os.path.join(top, prefix),
+            frozenset(files[prefix]),
+            frozenset(below[prefix]),
+            prefix,
+            "" if prefix else leaf,
         )
         for prefix in sorted({*files, *below})
     ]

@@ -51,6 +51,7 @@ class Save:
     format: str | None = None
     root: Any = None
     is_joined: bool = False  # the root has a branch for each part, which tensor names start with
+    is_open_ended: bool = False  # nothing states its number of ranks
     step: int | None = None  # as the contents state it
     findings: list[Finding] = field(default_factory=list)  # other than its members' own
     parts: dict[tuple[str, ...], Part] = field(default_factory=dict)

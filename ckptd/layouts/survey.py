@@ -71,21 +71,18 @@ class Surveyor:
         """The entries of a directory that are parts of it, if it is a checkpoint."""
         return self._own_entries(path, name, _entries(path), known) or set()
 
-    def at(self, path: str, *, whole: bool = False) -> Checkpoint | None:
-        """The checkpoint that a user means by a path. With `whole`, everything below it belongs."""
+    def at(self, path: str, *, copy_of: str | None = None) -> Checkpoint | None:
+        """The checkpoint that a user means by a path. All that is in a copy belongs to it."""
         status = os.stat(path)
-        name = os.path.basename(os.path.abspath(path))
+        name = copy_of or os.path.basename(os.path.abspath(path))
         if not stat.S_ISDIR(status.st_mode):
             return Checkpoint(name, path, Stamp.of(status))
         entries = _entries(path)
-        own = (
-            {entry.name for entry in entries}
-            if whole
-            else self._own_entries(path, name, entries, ())
-        )
-        return (
-            None if own is None else self._gather(name, path, [e for e in entries if e.name in own])
-        )
+        if not copy_of:
+            if (own := self._own_entries(path, name, entries, ())) is None:
+                return None
+            entries = [entry for entry in entries if entry.name in own]
+        return self._gather(name, path, entries)
 
     def walk(self, top: str) -> Iterator[tuple[str, Listing | OSError]]:
         """Yield the path and the listing of each directory in a tree."""

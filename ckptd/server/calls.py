@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -14,13 +14,16 @@ from ckptd.server.metrics import Metrics
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Record
 from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch, Timeout, Unavailable
+from ckptd.types.node import Node
 from ckptd.types.report import Report
 from ckptd.types.text import shorten
+from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
 Context = Any  # grpc.aio.ServicerContext, which is generic only in its stubs
 Code = grpc.StatusCode
 
+FORWARDED = "ckptd-forwarded"  # a call with this metadata is not passed on again
 STALL_SECONDS = 60  # for which a client may take nothing that is sent to it
 _LONGEST_REF = 8192
 
@@ -33,6 +36,24 @@ class Backend(Protocol):
     async def wait(self, name: str, path: str, seconds: float | None) -> Report: ...
     async def resolve(self, ref: str) -> Record: ...
     async def unalias(self, ref: str) -> str: ...
+
+
+class Elsewhere(Protocol):
+    """The other nodes, and the object store."""
+
+    def nodes(self) -> list[Node]: ...
+
+    def addresses(self, version: str) -> list[str]:
+        """Of the other nodes that hold its mirror."""
+
+    def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
+        """The answers of a node that has the version. Raises `Unavailable` if none answers."""
+
+    def arriving(self, version: str, ranges: Sequence[pb.Range]) -> AsyncIterator[bytes] | None:
+        """Chunks of a version that is still being fetched, each as soon as it is here."""
+
+    async def bring(self, record: Record) -> None:
+        """Put its mirror in this node's store, or stop claiming that there is one."""
 
 
 class BadRequest(CkptdError):
@@ -51,7 +72,7 @@ class Lost(CkptdError):
     pass
 
 
-_CODES = {
+CODES = {
     NoMatch: Code.NOT_FOUND,
     AmbiguousRef: Code.INVALID_ARGUMENT,
     BadRequest: Code.INVALID_ARGUMENT,
@@ -73,7 +94,7 @@ async def answering(method: str, context: Context, metrics: Metrics) -> AsyncIte
         code = Code.DEADLINE_EXCEEDED  # no status can follow the message that it did not take
         raise asyncio.CancelledError from None
     except CkptdError as error:
-        code = _CODES.get(type(error), Code.FAILED_PRECONDITION)
+        code = CODES.get(type(error), Code.FAILED_PRECONDITION)
         await context.abort(code, shorten(str(error), 800))  # it travels in a header
     except grpc.aio.InternalError:  # a write to a client that has gone
         raise asyncio.CancelledError from None

@@ -27,6 +27,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ckptd._version import __version__
 from ckptd.layouts import names
+from ckptd.store.catalog import Catalog
 from ckptd.store.ledger import Ledger
 from ckptd.types.findings import FAILURE_CODES
 from ckptd.types.report import ALARMS, Report, Severity, Status
@@ -35,7 +36,7 @@ from ckptd.types.text import printable, shorten
 MOST_RUNS = 200
 OTHER_RUNS = "(other)"
 _IDLE_RUN_SECONDS = 3600  # after this long without a save, a run gives its label to a new one
-_VERDICTS = (Status.VALID, *sorted(ALARMS), Status.UNSUPPORTED)
+_VERDICTS = (Status.VALID, Status.PARTIAL, *sorted(ALARMS), Status.UNSUPPORTED)
 _BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 # Each counter of a run: its help text, its other label, and that label's values.
@@ -53,9 +54,14 @@ class Metrics:
     """Use it from the event loop only."""
 
     def __init__(
-        self, ledger: Ledger, roots: Sequence[str], backlog: Callable[[], tuple[int, int]]
+        self,
+        ledger: Ledger,
+        catalog: Catalog,
+        roots: Sequence[str],
+        backlog: Callable[[], tuple[int, int]],
     ) -> None:
         self._ledger = ledger
+        self._catalog = catalog
         self._roots = roots
         self._backlog = backlog
         self._active_at: dict[str, float] = {}  # by label
@@ -96,14 +102,15 @@ class Metrics:
         self._unlisted = make(
             Gauge, "scan_errors", "Directories that the last scan could not list.", "root"
         )
+        self._exists = make(Gauge, "root_exists", "0 while a watched directory is absent.", "root")
         self._events = make(Gauge, "watcher_events_up", "1 while file events arrive.", "root")
 
-        newest = {run: ledger.catalog.by_run[run][0].report.saved_at or 0 for run in self._runs()}
+        newest = {run: catalog.by_run[run][0].report.saved_at or 0 for run in self._runs()}
         for run in sorted(newest, key=newest.__getitem__, reverse=True)[:MOST_RUNS]:
             self._active_at[_label(run)] = newest[run]
 
     def _runs(self) -> list[str]:
-        return [run for run in self._ledger.catalog.by_run if run.partition("/")[0] in self._roots]
+        return [run for run in self._catalog.by_run if run.partition("/")[0] in self._roots]
 
     def discovered(self, run: str) -> str:
         """Note activity in a run, and return the label that it counts under."""
@@ -129,6 +136,12 @@ class Metrics:
         for code in {item.code for item in report.findings if item.severity is not Severity.NOTE}:
             self._count(report.name or "", "failures", code)
 
+    def add_gauge(self, name: str, text: str, value: Callable[[], float]) -> None:
+        Gauge(f"ckptd_{name}", text, registry=self._registry).set_function(value)
+
+    def add_counter(self, name: str, text: str) -> Counter:
+        return Counter(f"ckptd_{name}", text, registry=self._registry)
+
     def note_scrape(self) -> None:
         self._scraped_at = time.monotonic()
 
@@ -152,11 +165,14 @@ class Metrics:
     def answered(self, method: str, code: str) -> None:
         self._calls.labels(method, code).inc()
 
-    def scanned(self, root: str, seconds: float, errors: int, has_events: bool) -> None:
+    def scanned(
+        self, root: str, seconds: float, errors: int, has_events: bool, exists: bool
+    ) -> None:
         label = _label(root)
         self._scanned_at.labels(label).set_to_current_time()
         self._scan_seconds.labels(label).set(seconds)
         self._unlisted.labels(label).set(errors)
+        self._exists.labels(label).set(exists)
         self._events.labels(label).set(has_events)
 
     def snapshot(self) -> CollectorRegistry:
@@ -175,10 +191,12 @@ class Metrics:
             yield family
 
     def _run_gauges(self) -> Iterator[Metric]:
-        catalog = self._ledger.catalog
+        catalog = self._catalog
         statuses: dict[str, set[Status]] = defaultdict(set)
         last_valid: dict[str, float] = {}
         for run in self._runs():
+            if len(self._active_at) < MOST_RUNS:  # another node may have judged its saves
+                self._active_at.setdefault(_label(run), 0)
             label = _label(run) if _label(run) in self._active_at else OTHER_RUNS
             statuses[label] |= {record.report.status for record in catalog.alarms(run)}
             if (at := catalog.last_valid_at(run)) is not None:

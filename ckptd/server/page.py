@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import shlex
 import shutil
 from collections import Counter
@@ -18,7 +19,7 @@ from aiohttp import web
 from ckptd._version import __version__
 from ckptd.formats import dtypes
 from ckptd.layouts import names
-from ckptd.server.calls import Backend
+from ckptd.server.calls import Backend, Elsewhere
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.manifest import TensorEntry
@@ -55,10 +56,17 @@ class Branch:
 
 
 class Page:
-    def __init__(self, backend: Backend, ledger: Ledger, server: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        ledger: Ledger,
+        server: Callable[[], str],
+        elsewhere: Elsewhere | None,
+    ) -> None:
         self._backend = backend
         self._ledger = ledger
         self._server = server
+        self._elsewhere = elsewhere
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             autoescape=True,
@@ -80,7 +88,7 @@ class Page:
         runs = [Run(run, reports, bool(catalog.alarms(run))) for run, reports in by_run.items()]
         runs.sort(key=lambda run: not run.is_alarmed)
         chosen = [run for run in runs if run.name == query.get("run", run.name)]
-        page = int(query["page"]) if query.get("page", "")[:6].isdecimal() else 0
+        page = int(query["page"]) if re.fullmatch("[0-9]{1,6}", query.get("page", "")) else 0
         page = min(page, (len(chosen) - 1) // _RUNS_A_PAGE) if chosen else 0
         mirrors = self._ledger.catalog.mirror_bytes
         disk = None
@@ -99,6 +107,7 @@ class Page:
             store_bytes=sum(mirrors.values()),
             cap=self._ledger.policy.most_bytes,
             disk=disk,
+            nodes=self._elsewhere.nodes() if self._elsewhere else [],
         )
 
     async def _save(self, request: web.Request) -> web.Response:
@@ -129,7 +138,7 @@ class Page:
 
         def command(report: Report) -> str:
             ref = f"{report.name}@{(report.version or '')[:12]}"
-            leaf = (report.name or "").removesuffix("/.").rpartition("/")[2]
+            leaf = names.leaf_of(report.name or "")
             words = ["--server", f"{host}:{port}", *["--"] * ref.startswith("-"), ref, f"./{leaf}"]
             return "ckptd fetch " + " ".join(map(_for_a_shell, words))
 

@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import chain
 from typing import Any
 
 import grpc
 
 from ckptd.server import bases, shelf, watching
-from ckptd.server.calls import Backend, BadRequest, Context, Lost, OutOfRange, answering, send, text
+from ckptd.server.calls import (
+    FORWARDED,
+    Backend,
+    BadRequest,
+    Context,
+    Elsewhere,
+    Lost,
+    OutOfRange,
+    answering,
+    send,
+    text,
+)
 from ckptd.server.metrics import Metrics
 from ckptd.server.shelf import Range, Shelf
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
-from ckptd.types.errors import Timeout
+from ckptd.store.record import Record
+from ckptd.types.errors import NoMatch, Timeout, Unavailable
 from ckptd.types.manifest import CHUNK_BYTES, MirrorFile
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import delta, wire
 
 _MOST_RANGES = 65_536
+_MOST_HOLDERS = 8
 _LONGEST_WAIT_SECONDS = 3600
 _ANSWER_SECONDS = 0.2  # kept back from a deadline, so that the answer beats it
 
@@ -77,12 +91,14 @@ class Service:
 
     async def Resolve(self, request: pb.ResolveRequest, context: Context) -> None:
         async with answering("Resolve", context, self._metrics):
-            record = await self._shelf.resolve(text(request.ref))
+            if request.version:
+                record = next(iter(self._ledger.catalog.by_version[request.version]), None)
+                if record is None:
+                    raise NoMatch("This daemon does not know that version.")
+            elif (record := await self._resolve(request, context)) is None:
+                return
             mirror = await self._shelf.consult(record.version, Mirror.with_table)
-            first = pb.ResolveResponse(
-                report=wire.encode_report(self._backend.catalog.report(record)),
-                local_path=wire.escape(str(mirror.directory / mirrors.FILES)),
-            )
+            first = self._first_page(record, str(mirror.directory / mirrors.FILES))
             await send(context, first)
             pages = mirror.pages()
             try:
@@ -95,39 +111,83 @@ class Service:
             except Rotten as rot:
                 raise Lost(f"The mirror of {record.name} has rotted: {rot}.") from None
 
+    async def _resolve(self, request: pb.ResolveRequest, context: Context) -> Record | None:
+        """None if another node has answered."""
+        ref = text(request.ref)
+        if self._shelf.elsewhere:
+            record = await self._backend.resolve(ref)
+            if elsewhere := self._way_to(record.version, context):
+                request.ref = wire.escape(f"{record.name}@{record.version}")
+                pages = elsewhere.forward("Resolve", request, record.version)
+                with contextlib.suppress(Unavailable):  # the object store may have it
+                    await anext(pages)
+                    rest = [page async for page in pages]
+                    for page in (self._first_page(record, ""), *rest):
+                        await send(context, page)
+                    return None
+        return await self._shelf.resolve(ref)
+
+    def _first_page(self, record: Record, local_path: str) -> pb.ResolveResponse:
+        elsewhere = self._shelf.elsewhere
+        return pb.ResolveResponse(
+            report=wire.encode_report(self._backend.catalog.report(record)),
+            local_path=wire.escape(local_path),
+            holders=elsewhere.addresses(record.version)[:_MOST_HOLDERS] if elsewhere else (),
+        )
+
+    def _way_to(self, version: str, context: Context) -> Elsewhere | None:
+        """Set if the version is not here, and this call may be passed on."""
+        is_forwarded = any(key == FORWARDED for key, _ in context.invocation_metadata())
+        return None if self._shelf.has(version) or is_forwarded else self._shelf.elsewhere
+
     async def Select(self, request: pb.SelectRequest, context: Context) -> None:
         async with answering("Select", context, self._metrics):
+            if elsewhere := self._way_to(request.version, context):
+                async for message in elsewhere.forward("Select", request, request.version):
+                    await send(context, message)
+                return
             await self._shelf.open(request.version)
             outline = await self._outline(request.version, text(request.select))
             for at in range(0, len(outline), CHUNK_BYTES):
                 await send(context, pb.SelectResponse(part=outline[at : at + CHUNK_BYTES]))
 
     async def Read(self, request: pb.ReadRequest, context: Context) -> None:
+        async with answering("Read", context, self._metrics):
+            if len(request.ranges) > _MOST_RANGES:
+                raise BadRequest(f"A read may have at most {_MOST_RANGES:,} ranges.")
+            messages = self._from_the_store(request)
+            if elsewhere := self._way_to(request.version, context):
+                arriving = elsewhere.arriving(request.version, request.ranges)
+                messages = arriving or elsewhere.forward("Read", request, request.version)
+            with self._shelf.transfer():
+                async for message in messages:
+                    await send(context, message)
+                    self._metrics.served(wire.payload_bytes(message))
+
+    async def _from_the_store(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
         def read(mirror: Mirror, wanted: Range) -> bytes:
-            data = (mirror.read_unchecked if request.unchecked else mirror.read)(*wanted)
+            data = (mirror.read_unchecked if is_unchecked else mirror.read)(*wanted)
             base = earlier.read(offers[wanted]) if wanted in offers else None
             difference = base and delta.encode(data, base)
             return wire.frame(difference or data, is_delta=bool(difference))
 
-        async with answering("Read", context, self._metrics):
-            if len(request.ranges) > _MOST_RANGES:
-                raise BadRequest(f"A read may have at most {_MOST_RANGES:,} ranges.")
-            with self._shelf.transfer():
-                mirror = await self._shelf.open(request.version)
-                for wanted in request.ranges:
-                    _require_within(wanted, mirror.files)
-                offers = {
-                    (r.file, r.offset, r.size_bytes): r.base for r in request.ranges if r.base
-                }
-                if offers:
-                    others = bases.candidates(self._ledger, request.version)
-                    earlier = await asyncio.to_thread(bases.Bases, others, set(offers.values()))
-                ranges = chain.from_iterable(
-                    shelf.split(r.file, r.offset, r.size_bytes) for r in request.ranges
-                )
-                async for message in self._shelf.stream(mirror, ranges, read):
-                    await send(context, message)
-                    self._metrics.served(wire.payload_bytes(message))
+        mirror, is_unchecked = await self._shelf.open(request.version), request.unchecked
+        for wanted in request.ranges:
+            _require_within(wanted, mirror.files)
+        offers = {(r.file, r.offset, r.size_bytes): r.base for r in request.ranges if r.base}
+        if offers:
+            others = bases.candidates(self._ledger, request.version)
+            earlier = await asyncio.to_thread(bases.Bases, others, set(offers.values()))
+        ranges = chain.from_iterable(
+            shelf.split(r.file, r.offset, r.size_bytes) for r in request.ranges
+        )
+        async for message in self._shelf.stream(mirror, ranges, read):
+            yield message
+
+    async def Nodes(self, request: pb.NodesRequest, context: Context) -> pb.NodesResponse:
+        async with answering("Nodes", context, self._metrics):
+            nodes = self._shelf.elsewhere.nodes() if self._shelf.elsewhere else []
+        return pb.NodesResponse(nodes=map(wire.encode_node, nodes))
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         async with answering("Watch", context, self._metrics):

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import TypeVar
 
-from ckptd.server.calls import Backend, Busy, Lost
+from ckptd.server.calls import Backend, Busy, Elsewhere, Lost
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
@@ -29,30 +29,41 @@ class Shelf:
     """`mend` withdraws a rotten version, and returns once it has been rebuilt or cannot be."""
 
     def __init__(
-        self, ledger: Ledger, backend: Backend, mend: Callable[[str, str], Awaitable[None]]
+        self,
+        ledger: Ledger,
+        backend: Backend,
+        mend: Callable[[str, str], Awaitable[None]],
+        elsewhere: Elsewhere | None,
     ) -> None:
         self.transfers = 0
         self.last_used_at = 0.0
         self._ledger = ledger
         self._backend = backend
         self._mend = mend
+        self.elsewhere = elsewhere
 
     async def resolve(self, ref: str) -> Record:
-        """A mirror that is visibly damaged is rebuilt, or passed over."""
+        """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over."""
         self.last_used_at = time.monotonic()
         while True:
             record = await self._backend.resolve(ref)
+            if self.elsewhere and not self.has(record.version):
+                await self.elsewhere.bring(record)
+                continue
             directory = self._ledger.disk.mirror(record.version)
             if await asyncio.to_thread(mirrors.whole_size, directory) is not None:
                 return record
             await self._mend(record.version, "a file is missing or has the wrong size")
+
+    def has(self, version: str) -> bool:
+        return version in self._ledger.catalog.mirror_bytes
 
     async def open(self, version: str) -> Mirror:
         return await self.consult(version, lambda mirror: mirror)
 
     async def consult(self, version: str, question: Callable[[Mirror], _T]) -> _T:
         """Run a blocking function on a mirror, and again if that had to be rebuilt."""
-        if version not in self._ledger.catalog.mirror_bytes:
+        if not self.has(version):
             raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
         self._ledger.lease(version)
         directory = self._ledger.disk.mirror(version)
@@ -61,7 +72,7 @@ class Shelf:
                 return await asyncio.to_thread(lambda: question(Mirror(directory)))
             except Rotten as rot:
                 await self._mend(version, str(rot))
-                if version not in self._ledger.catalog.mirror_bytes:
+                if not self.has(version):
                     raise
             return await asyncio.to_thread(lambda: question(Mirror(directory)))
 

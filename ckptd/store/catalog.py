@@ -37,12 +37,12 @@ class Index:
 
 
 class Catalog:
-    def __init__(self) -> None:
+    def __init__(self, marks_of: "Catalog | None" = None) -> None:
         self.by_name, self.by_series, self.by_run, self.by_version = (Index() for _ in range(4))
         self.by_home, self._by_stamp = Index(), Index()
         self.mirror_bytes: dict[str, int] = {}  # by version, for each mirror in the store
-        self.marks: dict[str, Mark] = {}  # by key
-        self._marks_by_name: dict[str, set[Mark]] = {}  # those that hold
+        self.marks: dict[str, Mark] = marks_of.marks if marks_of else {}  # by key
+        self._marks_by_name: dict[str, set[Mark]] = marks_of._marks_by_name if marks_of else {}
 
     def take_mark(self, mark: Mark) -> list[Record]:
         """Returns the records that it may have changed: none, if a later mark is known."""
@@ -92,11 +92,15 @@ class Catalog:
         return record in self.by_name[record.name]
 
     def latest(self, name: str) -> Record | None:
-        return next(iter(self.by_name[name]), None)
+        """The last verdict on this node's own file or directory of that name."""
+        return next((record for record in self.by_name[name] if not record.is_foreign), None)
+
+    def find(self, name: str, version: str) -> Record | None:
+        return next((record for record in self.by_name[name] if record.version == version), None)
 
     def judged_as(self, stamp: Stamp) -> Record | None:
         """A verdict on these very files, under whatever name they had."""
-        return next(iter(self._by_stamp[stamp.identity]), None)
+        return next((r for r in self._by_stamp[stamp.identity] if not r.is_foreign), None)
 
     def is_mirrored(self, record: Record) -> bool:
         return record.version in self.mirror_bytes
@@ -105,7 +109,7 @@ class Catalog:
         return replace(
             record.report,
             mirrored=self.is_mirrored(record),
-            source_exists=record.source is Source.PRESENT,
+            source_exists=record.source in (Source.PRESENT, Source.SPREAD),
             tags=list(record.tags),
             rejected=record.is_rejected,
         )

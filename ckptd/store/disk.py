@@ -162,6 +162,12 @@ class Disk:
         except OSError:
             return 0
 
+    def node_id(self) -> str:
+        """What a cluster knows this store by."""
+        if not (path := self.path / "node").exists():
+            _write(self._scratch(), path, uuid.uuid4().hex[:16].encode())
+        return path.read_text().strip()
+
     def history_ends(self, name: str, directory: str, default_ns: int) -> int:
         """The newest ctime that a watched directory held when this store first saw it."""
         known = read_watched(self.path).get(name)

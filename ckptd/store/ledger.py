@@ -26,12 +26,33 @@ _RETRY_SECONDS = 30
 log = logging.getLogger(__name__)
 
 
+class Steward:
+    """What a cluster or an object store has to say on the mirrors here. By default, nothing."""
+
+    def series_changed(self, series: str) -> None:
+        pass
+
+    def marked(self, mark: Mark) -> None:
+        pass
+
+    def surplus(self, series: str) -> set[str]:
+        """Versions that may go, though this node's own rules would keep them."""
+        return set()
+
+    def is_paused(self) -> bool:
+        return False
+
+    def awaits_upload(self, version: str) -> bool:
+        return False
+
+
 class Ledger:
     def __init__(self, disk: Disk, policy: Policy) -> None:
         self.disk = disk
         self.catalog = disk.load()
         self.published = Pulse()  # at each new verdict, tag or rejection
         self.policy = policy
+        self.steward = Steward()
         self._writing = asyncio.Lock()
         self._unsaved: set[Record] = set()
         self._untidy = set(self.catalog.by_series)
@@ -64,31 +85,37 @@ class Ledger:
             for earlier in catalog.by_name[record.name]:
                 if earlier.version in (version, ""):
                     catalog.remove(earlier)
-                elif earlier.source is Source.PRESENT:
+                elif earlier.source is Source.PRESENT and _replaces(record, earlier):
                     self.mark(earlier, Source.REPLACED)
             catalog.add(record)
         self._tidy_soon(record)
         self.published.fire()
         return failure
 
-    async def set_mark(self, mark: Mark) -> None:
-        """Unlike a verdict, a mark that cannot be stored is refused."""
+    async def set_mark(self, mark: Mark, *, must_be_stored: bool = True) -> None:
+        """Unlike a verdict, a new mark that cannot be stored is refused."""
         async with self._writing:
             if (known := self.catalog.marks.get(mark.key)) and known >= mark:
                 return
             try:
                 await asyncio.to_thread(self.disk.put, "marks", mark.key, mark.encode())
             except OSError as error:
-                raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
+                if must_be_stored:
+                    raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
             for record in self.catalog.take_mark(mark):
                 self._tidy_soon(record)
+            self.steward.marked(mark)
         self.published.fire()
 
     def mark(self, record: Record, source: Source) -> None:
         if record.source is not source:
             record.source = source
-            self._unsaved.add(record)
-            self._tidy_soon(record)
+            self.amend(record)
+
+    def amend(self, record: Record) -> None:
+        """A field of the record has changed."""
+        self._unsaved.add(record)
+        self._tidy_soon(record)
 
     async def condemn(self, version: str) -> None:
         """Stop serving a rotten mirror, so that it can be made again."""
@@ -109,7 +136,8 @@ class Ledger:
 
     def _evictions(self, size_bytes: int) -> list[str]:
         chosen = []
-        for version in retention.dispensable(self.catalog, self.policy):
+        versions = retention.dispensable(self.catalog, self.policy)
+        for version in sorted(versions, key=self.steward.awaits_upload):
             if size_bytes > 0 and not self._is_leased(version):
                 chosen.append(version)
                 size_bytes -= self.catalog.mirror_bytes[version]
@@ -117,10 +145,12 @@ class Ledger:
 
     async def _evict(self, versions: list[str]) -> None:
         for version in versions:
+            remark = ", though its upload is still due" * self.steward.awaits_upload(version)
+            removal = await self._remove_mirror(version)
             for record in self.catalog.by_version[version]:
-                log.warning("Removing the mirror of %s to make room in the store.", record.name)
+                log.warning("The store is full, so the mirror of %s goes%s.", record.name, remark)
                 self._tidy_soon(record)
-            await (await self._remove_mirror(version))
+            await removal
 
     def lease(self, version: str) -> None:
         """Keep this version's mirror for the next ten minutes, across a restart too."""
@@ -137,7 +167,11 @@ class Ledger:
         return time.time() < max(read, synced + _LEASE_SYNC_SECONDS) + LEASE_SECONDS
 
     def _tidy_soon(self, record: Record) -> None:
-        self._untidy.add(record.series)
+        self.steward.series_changed(record.series)
+        self.review(record.series)
+
+    def review(self, series: str) -> None:
+        self._untidy.add(series)
         self._wake.set()
 
     async def run(self) -> None:
@@ -168,11 +202,17 @@ class Ledger:
 
     async def _retain(self, series: str) -> None:
         catalog = self.catalog
-        wanted = retention.wanted(catalog, series, self.policy).keys()
+        wanted = retention.wanted(catalog, series, self.policy).keys() - self.steward.surplus(
+            series
+        )
         mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
         for version in mirrored - wanted:
             sharers = {record.series for record in catalog.by_version[version]} - {series}
-            if self._is_leased(version):
+            if (
+                self._is_leased(version)
+                or self.steward.awaits_upload(version)
+                or self.steward.is_paused()
+            ):
                 self._untidy.add(series)
             elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
                 self._untidy |= sharers
@@ -180,6 +220,7 @@ class Ledger:
         spent = retention.spent_records(catalog, series)
         for record in spent:
             catalog.remove(record)
+        self.steward.series_changed(series)
         for record in spent:
             with contextlib.suppress(OSError):  # it is found spent again at the next start
                 await asyncio.to_thread(self.disk.erase, record.name, record.version)
@@ -187,9 +228,15 @@ class Ledger:
     async def _remove_mirror(self, version: str) -> asyncio.Future[None]:
         """Returns once the mirror is out of the way. The future ends when its space is free."""
         self.catalog.mirror_bytes.pop(version, None)
+        for series in {record.series for record in self.catalog.by_version[version]}:
+            self.steward.series_changed(series)
         self._reads.pop(version, None)
         trash = await asyncio.to_thread(self.disk.withdraw, version)
         removal = asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trash, True)
         if trash == self.disk.mirror(version):
             await removal
         return removal
+
+
+def _replaces(record: Record, earlier: Record) -> bool:
+    return not record.is_foreign and record.rank > earlier.rank

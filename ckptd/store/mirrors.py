@@ -6,7 +6,7 @@ The first page lists the files, and tensors come last. Any other page fits in 1 
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,20 +36,23 @@ def examine_into(request: Request, directory: Path | None) -> tuple[Outcome | No
         return outcome, False
     try:
         mtimes = {file.path: file.stamp.mtime_ns for file in request.checkpoint.members}
-        paths = {
-            directory / FILES / file.path: mtimes[file.path] for file in outcome.manifest.files
-        }
-        for path, mtime_ns in paths.items():
-            os.utime(path, ns=(mtime_ns, mtime_ns))  # a later save is compared with them
-            path.chmod(path.stat().st_mode & 0o444)
-        sync_tree(directory / FILES)
-        write_manifest(directory, outcome.manifest)
+        seal(directory, outcome.manifest, mtimes.__getitem__)
     except OSError as error:
         return replace(outcome, manifest=None, mirror_error=reason(error)), False
     return replace(outcome, manifest=None), True
 
 
-def write_manifest(directory: Path, manifest: Manifest) -> None:
+def seal(directory: Path, manifest: Manifest, mtime_ns: Callable[[str], int]) -> None:
+    """Finish a mirror whose files are written and synced."""
+    for file in manifest.files:
+        path, time_ns = directory / FILES / file.path, mtime_ns(file.path)
+        os.utime(path, ns=(time_ns, time_ns))  # a later save is compared with them
+        path.chmod(path.stat().st_mode & 0o444)
+    sync_tree(directory / FILES)
+    _write_manifest(directory, manifest)
+
+
+def _write_manifest(directory: Path, manifest: Manifest) -> None:
     with open(directory / MANIFEST, "x") as file:
         file.write(
             json.dumps({"files": manifest.files, "is_directory": manifest.is_directory}) + "\n"
@@ -77,19 +80,20 @@ def _pages(key: str, rows: Iterable[Any]) -> Iterator[str]:
 def read_manifest(directory: Path) -> Iterator[Manifest]:
     """Raises OSError, or ValueError if the manifest is damaged."""
     with open(directory / MANIFEST, "rb") as file:
-        for page in map(json.loads, file):
-            try:
-                yield Manifest(
-                    [MirrorFile(*row) for row in page.get("files", ())],
-                    [
-                        Chunk(f, at, size, bytes.fromhex(d))
-                        for f, at, size, d in page.get("chunks", ())
-                    ],
-                    [TensorEntry(*row) for row in page.get("tensors", ())],
-                    page.get("is_directory", False),
-                )
-            except (AttributeError, TypeError) as error:
-                raise ValueError(f"bad page: {error}") from None
+        yield from map(parse_page, file)
+
+
+def parse_page(line: bytes) -> Manifest:
+    page = json.loads(line)
+    try:
+        return Manifest(
+            [MirrorFile(*row) for row in page.get("files", ())],
+            [Chunk(f, at, size, bytes.fromhex(d)) for f, at, size, d in page.get("chunks", ())],
+            [TensorEntry(*row) for row in page.get("tensors", ())],
+            page.get("is_directory", False),
+        )
+    except (AttributeError, TypeError) as error:
+        raise ValueError(f"bad page: {error}") from None
 
 
 def list_files(directory: Path) -> list[MirrorFile]:

@@ -26,13 +26,13 @@ _GAP_BYTES = 256  # a zip's record header: sending it costs less than another di
 Span = tuple[int, int]  # a start and an end
 
 
-def outline(mirror: Mirror, select: str) -> bytes:
+def outline(mirror: Mirror, name: str, select: str) -> bytes:
     top = mirror.directory / mirrors.FILES
     try:
         for file in range(len(mirror.files)):
             mirror.descriptor(file)  # none may be missing, or a link
         path = top if mirror.is_directory else top / mirror.files[0].path
-        checkpoint = Surveyor().at(str(path), whole=True)
+        checkpoint = Surveyor().at(str(path), copy_of=name)
         assert checkpoint
         with open_save(checkpoint) as save:
             if refusal := next((m.refusal for m in save.members.values() if m.refusal), None):

@@ -11,6 +11,8 @@ from ckptd.layouts.order import Rank
 from ckptd.types.report import STATE_FIELDS, Report, Status, report_from_dict
 from ckptd.types.stamp import Stamp
 
+_PLAIN_FIELDS = {"scores": dict, "is_foreign": bool, "shares": list, "is_assembled": bool}
+
 
 class Source(StrEnum):
     """What has become of the trainer's file."""
@@ -19,6 +21,8 @@ class Source(StrEnum):
     REPLACED = "replaced"
     DELETED = "deleted"
     ABSORBED = "absorbed"  # it turned out to be a part of a directory checkpoint
+    SPREAD = "spread"  # over the disks of several nodes
+    ELSEWHERE = "elsewhere"  # this node has only ever had a copy of the mirror
 
 
 @dataclass(eq=False)
@@ -30,6 +34,9 @@ class Record:
     is_directory: bool
     source: Source = Source.PRESENT
     scores: dict[str, float] = field(default_factory=dict)  # for --keep-best, by key
+    is_foreign: bool = False  # it is not the verdict on a file or directory of this node
+    shares: list[str] = field(default_factory=list)  # the one that it is, or those it is made of
+    is_assembled: bool = False  # a share that has gone into a whole
     tags: tuple[str, ...] = ()  # the catalog sets these two from its marks
     is_rejected: bool = False
     is_stale: bool = False  # it is to be judged again, though its source has not changed
@@ -68,6 +75,11 @@ class Record:
     def is_good(self) -> bool:
         return self.report.status is Status.VALID and not self.is_rejected
 
+    @property
+    def is_open_share(self) -> bool:
+        is_current = self.source in (Source.PRESENT, Source.DELETED)
+        return self.report.status is Status.PARTIAL and is_current and not self.is_assembled
+
     def encode(self) -> bytes:
         report = {k: v for k, v in self.report.to_dict().items() if k not in STATE_FIELDS}
         content = {
@@ -77,7 +89,7 @@ class Record:
             "tensor_names_digest": self.tensor_names_digest,
             "is_directory": self.is_directory,
             "source": self.source,
-            "scores": self.scores,
+            **{key: getattr(self, key) for key in _PLAIN_FIELDS},
         }
         return json.dumps(content).encode()
 
@@ -94,7 +106,7 @@ class Record:
                 content["tensor_names_digest"],
                 content["is_directory"],
                 Source(content["source"]),
-                dict(content["scores"]),
+                **{key: kind(content[key]) for key, kind in _PLAIN_FIELDS.items()},
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"bad field {error}") from None

@@ -63,11 +63,12 @@ def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
             saves[record.stamp.identity] = record
     good = [record for record in saves.values() if record.is_good]
     suspect = [record for record in saves.values() if record.report.status is Status.SUSPECT]
+    shares = [record for record in records if record.is_open_share][: max(2, rule.keep_last)]
     kept = {
         Worth.EVIDENCE: suspect[:1] + [record for record in records if record.is_rejected][:1],
         Worth.RECENT: good[: rule.keep_last],
         Worth.MILESTONE: [record for record in good if _is_milestone(record, rule.keep_every)],
-        Worth.BEST: _best(good, rule.keep_best) if rule.keep_best else [],
+        Worth.BEST: (_best(good, rule.keep_best) if rule.keep_best else []) + shares,
         Worth.VITAL: good[:1] + [record for record in records if record.tags],
     }
     return {record.version: worth for worth, group in kept.items() for record in group}

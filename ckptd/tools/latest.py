@@ -27,7 +27,7 @@ class _Option:
     rank: Rank  # its name is the absolute path of the source
     path: str
     record: Record | None = None
-    is_mirror: bool = False
+    copy_of: str | None = None
 
 
 def latest(
@@ -145,7 +145,7 @@ def _add_from_store(options: list[_Option], where: str, store: Path) -> None:
                 source.rank, source.record = rank._replace(mtime_ns=rank.mtime_ns + 1), record
             if record.is_good and catalog.is_mirrored(record):
                 options.append(
-                    _Option(rank, str(disk.mirror_path(store, record)), record, is_mirror=True)
+                    _Option(rank, str(disk.mirror_path(store, record)), record, copy_of=record.name)
                 )
 
 
@@ -159,9 +159,9 @@ def _newest_valid(
             passed_over.append((option.rank, report))
             continue
         before = [o for o in saves[index + 1 :] if not (o.record and o.record.is_rejected)]
-        older = [Earlier(o.path, o.is_mirror, o.is_mirror) for o in before[:_COMPARED]]
+        older = [Earlier(o.path, o.copy_of, bool(o.copy_of)) for o in before[:_COMPARED]]
         outcome = checker.examine(
-            option.path, earlier=() if option.record else older, whole=option.is_mirror
+            option.path, earlier=() if option.record else older, copy_of=option.copy_of
         )
         report, digest = outcome.report, outcome.tensor_names_digest
         # The daemon knew the saves before this one, and the user's allow rules.

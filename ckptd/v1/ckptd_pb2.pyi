@@ -117,14 +117,16 @@ class WaitResponse(_message.Message):
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class ResolveRequest(_message.Message):
-    __slots__ = ("ref", "omit_tensors", "omit_chunks")
+    __slots__ = ("ref", "omit_tensors", "omit_chunks", "version")
     REF_FIELD_NUMBER: _ClassVar[int]
     OMIT_TENSORS_FIELD_NUMBER: _ClassVar[int]
     OMIT_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     ref: str
     omit_tensors: bool
     omit_chunks: bool
-    def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ..., omit_chunks: bool = ...) -> None: ...
+    version: str
+    def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ..., omit_chunks: bool = ..., version: _Optional[str] = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
     __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory", "files_blake3", "holders")
@@ -251,6 +253,32 @@ class WatchResponse(_message.Message):
     report: Report
     cursor: str
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., cursor: _Optional[str] = ...) -> None: ...
+
+class NodesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class NodesResponse(_message.Message):
+    __slots__ = ("nodes",)
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("id", "address", "release", "roots", "mirrors", "mirror_bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    ROOTS_FIELD_NUMBER: _ClassVar[int]
+    MIRRORS_FIELD_NUMBER: _ClassVar[int]
+    MIRROR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    address: str
+    release: str
+    roots: _containers.RepeatedScalarFieldContainer[str]
+    mirrors: int
+    mirror_bytes: int
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., release: _Optional[str] = ..., roots: _Optional[_Iterable[str]] = ..., mirrors: _Optional[int] = ..., mirror_bytes: _Optional[int] = ...) -> None: ...
 
 class TagRequest(_message.Message):
     __slots__ = ("ref", "tag", "delete")

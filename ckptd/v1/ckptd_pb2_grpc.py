@@ -80,6 +80,11 @@ class CheckpointsStub(object):
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.WatchRequest.SerializeToString,
                 response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.WatchResponse.FromString,
                 _registered_method=True)
+        self.Nodes = channel.unary_unary(
+                '/ckptd.v1.Checkpoints/Nodes',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.NodesRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.NodesResponse.FromString,
+                _registered_method=True)
 
 
 class CheckpointsServicer(object):
@@ -147,6 +152,13 @@ class CheckpointsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Nodes(self, request, context):
+        """The members of the daemon's cluster, as it last heard of them. None if it has no etcd.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CheckpointsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +191,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.WatchRequest.FromString,
                     response_serializer=ckptd_dot_v1_dot_ckptd__pb2.WatchResponse.SerializeToString,
+            ),
+            'Nodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.Nodes,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.NodesRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.NodesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -359,6 +376,33 @@ class Checkpoints(object):
             '/ckptd.v1.Checkpoints/Watch',
             ckptd_dot_v1_dot_ckptd__pb2.WatchRequest.SerializeToString,
             ckptd_dot_v1_dot_ckptd__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Nodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ckptd.v1.Checkpoints/Nodes',
+            ckptd_dot_v1_dot_ckptd__pb2.NodesRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.NodesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,10 +1,12 @@
 """Reports and manifests as protobuf messages, and back."""
 
 import re
+from dataclasses import asdict, fields
 
 from blake3 import blake3
 
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
+from ckptd.types.node import Node
 from ckptd.types.report import Finding, Report, Severity, Status
 from ckptd.v1 import ckptd_pb2 as pb
 
@@ -99,6 +101,15 @@ def decode_report(message: pb.Report) -> Report:
         tags=list(message.tags),
         rejected=message.rejected,
     )
+
+
+def encode_node(node: Node) -> pb.Node:
+    return pb.Node(**asdict(node) | {"roots": list(map(escape, node.roots))})
+
+
+def decode_node(message: pb.Node) -> Node:
+    values = {item.name: getattr(message, item.name) for item in fields(Node)}
+    return Node(**values | {"roots": list(map(unescape, message.roots))})
 
 
 def encode_page(page: Manifest) -> pb.ResolveResponse:

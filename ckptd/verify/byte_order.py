@@ -32,6 +32,7 @@ def findings(reader: Reader, description: Description) -> list[Finding]:
         if dtype.word_bytes > 1 and storage.packed_bytes is None:
             size = min(tensor.span_elements, _SAMPLES) * dtype.size_bytes
             data = reader.read((storage.offset or 0) + tensor.offset_bytes, size)
+            data = data[: len(data) - len(data) % dtype.size_bytes]  # the file may be cut
             samples.setdefault(tensor.dtype, []).append(
                 bytes(content.swapped(data, dtype.word_bytes)) if description.big_endian else data
             )

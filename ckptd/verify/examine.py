@@ -10,7 +10,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from ckptd.formats.description import Description, OtherFormat
+from ckptd.formats.description import Description, OtherFormat, opaque
 from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.opening import open_save
@@ -33,6 +33,7 @@ class Request:
     earlier: Sequence[Earlier] = ()
     allowances: Sequence[Allowance] = ()
     score_key: str | None = None
+    may_be_share: bool = False  # other nodes may hold the rest of it
     swap: bool = False  # take the file to be big-endian
 
 
@@ -44,6 +45,7 @@ class Outcome:
     tensor_names_digest: str = ""
     blank_tail: bool = False  # no checksums and a last page of zeros: perhaps still being filled
     to_load: list[tuple[str, str]] = field(default_factory=list)  # a loader and a member for each
+    is_open_ended: bool = False  # nothing in it states its number of ranks
     scores: dict[str, float] = field(default_factory=dict)
 
 
@@ -52,6 +54,8 @@ def examine(request: Request) -> Outcome:
     checkpoint = request.checkpoint
     try:
         with open_save(checkpoint, swap=request.swap) as save:
+            if request.may_be_share and _is_share(save):
+                return _examine_share(save, request)
             return examine_open(save, request)
     except OtherFormat as other:
         return Outcome(
@@ -149,8 +153,35 @@ def examine_open(save: Save, request: Request) -> Outcome:
             for m, d in save.described
             if d.loader or d.format not in ("", "torch7")
         ],
+        save.is_open_ended,
         {request.score_key: score} if request.score_key and score is not None else {},
     )
+
+
+def _is_share(save: Save) -> bool:
+    lacks_files = any(item.code == "missing_file" for item in save.findings)
+    return save.checkpoint.is_directory and (lacks_files or save.is_open_ended)
+
+
+def _examine_share(save: Save, request: Request) -> Outcome:
+    """A sound share is copied as it is, so that the whole has the same version as on one disk."""
+    save.findings = [item for item in save.findings if item.code != "missing_file"]
+    outcome = examine_open(save, replace(request, mirror_into=None, earlier=(), versioned=False))
+    if outcome.report.status not in SERVABLE:
+        return outcome
+    for member in (members := [Member(file) for file in save.checkpoint.members]):
+        member.description = opaque(member.file.stamp.size_bytes)
+    save.members = {member.path: member for member in members}
+    mirror, seen = _Mirror(save, request.mirror_into), {}
+    for member, description in save.described:
+        with mirror.writer(member, description) as writer:
+            reader = save.reader(member.file)
+            seen[member] = single_pass.observe(reader, description, digest=True, mirror=writer)
+    save.ensure_unchanged()
+    notes = [item for item in outcome.report.findings if item.severity is Severity.NOTE]
+    version = blake3(b"share" + _version(seen).encode()).hexdigest(20)
+    report = replace(outcome.report, status=Status.PARTIAL, version=version, findings=notes)
+    return Outcome(report, mirror.manifest, mirror.error)
 
 
 class _Mirror:

@@ -28,7 +28,7 @@ _LATE_SECONDS, _SLOW_BYTES_PER_SECOND = 300, 10 << 20
 
 class Earlier(NamedTuple):
     path: str
-    is_mirror: bool = False
+    copy_of: str | None = None  # the name, if the path is a mirror's
     is_deleted: bool = False  # deleting a save accepts a change of structure
     has_same_name: bool = False
 
@@ -46,7 +46,7 @@ class History(contextlib.ExitStack):
         opened = []
         for earlier in self._earlier:
             with contextlib.suppress(*_TROUBLE):
-                if checkpoint := Surveyor().at(earlier.path, whole=earlier.is_mirror):
+                if checkpoint := Surveyor().at(earlier.path, copy_of=earlier.copy_of):
                     save = self.enter_context(open_save(checkpoint))
                     if status_of(save.all_findings()) in SERVABLE:
                         opened.append((earlier, save))

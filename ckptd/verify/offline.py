@@ -60,13 +60,15 @@ class Checker(contextlib.ExitStack):
 
             self._loader = self.enter_context(load_test.new_worker())
 
-    def judge(self, path: str, earlier: Sequence[Earlier] = ()) -> Outcome:
+    def judge(
+        self, path: str, earlier: Sequence[Earlier] = (), *, copy_of: str | None = None
+    ) -> Outcome:
         if self._loader is None:
-            return self.examine(path, earlier=earlier)
+            return self.examine(path, earlier=earlier, copy_of=copy_of)
         from ckptd.verify import load_test
 
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-            outcome = self.examine(path, earlier=earlier, mirror_in=Path(scratch))
+            outcome = self.examine(path, earlier=earlier, mirror_in=Path(scratch), copy_of=copy_of)
             if outcome.manifest:
                 (mirror,) = Path(scratch).iterdir()
                 return replace(outcome, report=load_test.run(self._loader, outcome, mirror))
@@ -82,7 +84,7 @@ class Checker(contextlib.ExitStack):
         earlier: Sequence[Earlier] = (),
         mirror_in: Path | None = None,
         swap: bool = False,
-        whole: bool = False,
+        copy_of: str | None = None,
     ) -> Outcome:
         """Look again if the files change meanwhile. The mirror's files go to `mirror_in/files`."""
         # A run has no name here, so an allow rule may match any tail of the directory.
@@ -92,7 +94,7 @@ class Checker(contextlib.ExitStack):
         into = mirror_in and mirror_in / "files"
         for _ in range(_ATTEMPTS):
             try:
-                checkpoint = self.surveyor.at(path, whole=whole)
+                checkpoint = self.surveyor.at(path, copy_of=copy_of)
             except (OSError, ValueError) as error:
                 return unreadable(path, 0, f"Reading failed: {reason(error)}.")
             if checkpoint is None:

@@ -6,10 +6,11 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from ckptd.formats import dcp_metadata, dcp_shard
+from ckptd.formats import dcp_metadata, dcp_shard, zip_read
 from ckptd.formats.dcp_metadata import Entry, Item, Metadata
-from ckptd.formats.description import Description, Sliced, opaque
+from ckptd.formats.description import Description, Sliced, opaque, truncated
 from ckptd.formats.pickles import tree
+from ckptd.formats.reader import Reader
 from ckptd.layouts import slices
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import ranks
@@ -33,7 +34,7 @@ def check(save: Save, folder: Folder) -> None:
     described = [save.describe(path, dcp_metadata.describe) for path in sources]
     if not sources or None in described:
         for path in shards:
-            save.describe(path, lambda reader, _: opaque(reader.size_bytes))
+            save.describe(path, _describe_alone)
         return
     for path, description in zip(sources, described, strict=True):
         assert description
@@ -82,6 +83,15 @@ def check(save: Save, folder: Folder) -> None:
         save.markers.append((save.members[sources[0]], members))
     if save.step is None:
         save.step = tree.saved_step(root)
+
+
+def _describe_alone(reader: Reader, file_name: str) -> Description:
+    """Without the metadata, all that is known of a shard is that it ends where an item does."""
+    size = reader.size_bytes
+    is_of_zips = reader.read(0, 4) == zip_read.LOCAL_MAGIC and size >= zip_read.END.size
+    if is_of_zips and reader.read(size - zip_read.END.size, 4) != zip_read.END_MAGIC:
+        raise truncated(size, size + 1, "within an item", exact=False)
+    return opaque(size)
 
 
 def _whose(file: str) -> str:

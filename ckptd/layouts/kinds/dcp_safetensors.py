@@ -23,7 +23,7 @@ def claims(folder: Folder) -> bool:
 
 
 def check(save: Save, folder: Folder) -> None:
-    files = folder.matching(OWN)
+    files, save.is_open_ended = folder.matching(OWN), True
     pieces: dict[str, list[tuple[Shape, Tensor]]] = defaultdict(list)
     for match in files:
         path = folder.prefix + match[0]

@@ -58,7 +58,7 @@ def is_model(folder: Folder) -> bool:
     if weights:
         in_a_checkpoint = folder.prefix or re.fullmatch(r"checkpoint[-_]\d+", folder.name)
         return bool(
-            folder.files & {"config.json", "training_args.bin"}
+            folder.files & {"config.json", "training_args.bin", "optimizer.bin"}
             or in_a_checkpoint
             or (folder.has(_COMPANIONS) and "scheduler.pt" in folder.files)
         )

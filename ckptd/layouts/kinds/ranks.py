@@ -72,6 +72,7 @@ def require_all(
     """Ranks count from 0, with no gaps. Unless `vouch`, a lost last rank would not be noticed."""
     count = max(world_size, max(paths, default=-1) + 1)
     limits.enforce("The number of ranks", count, limits.FILES)
+    save.is_open_ended |= not vouch
     for path in paths.values():
         save.members[path].is_vouched_for = vouch
     if absent := [rank for rank in range(count) if rank not in paths]:

@@ -1,0 +1,1 @@
+"""More than one machine: a catalog in etcd, copies on peers, and an object store."""

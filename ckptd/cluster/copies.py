@@ -1,0 +1,121 @@
+"""Which versions this node should fetch unasked: for --replicas, and for --pull."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from typing import TYPE_CHECKING
+
+from blake3 import blake3
+
+from ckptd.cluster.view import REMOTE
+from ckptd.store import refs, retention
+from ckptd.store.record import Record
+from ckptd.store.room import Room
+from ckptd.types.errors import CkptdError
+from ckptd.types.pulse import until_set
+
+if TYPE_CHECKING:
+    from ckptd.cluster.cluster import Cluster
+
+_STAND_IN_SECONDS = 60  # each time that this passes with copies lacking, one more node tries
+_RETRY_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+def in_order_for(series: str, nodes: set[str]) -> list[str]:
+    """Every node works out the same order, and a series' versions go to the same nodes."""
+    return sorted(nodes, key=lambda node: blake3(os.fsencode(node + series)).digest())
+
+
+class Copies:
+    def __init__(self, cluster: Cluster, room: Room) -> None:
+        self._cluster, self._room = cluster, room
+        # By series and version: the record, its holders, the copies wanted, and since when.
+        self.lacking: dict[str, dict[str, tuple[Record, set[str], int, float]]] = {}
+        self._complaint = ""
+
+    def consider(self, series: str) -> None:
+        cluster, before, found = self._cluster, self.lacking.pop(series, {}), {}
+        catalog = cluster.view.catalog
+        wanted = retention.wanted(catalog, series, cluster.ledger.policy)
+        for record in catalog.by_series[series]:
+            if record.is_good and record.version in wanted:
+                holdings = [h for h in cluster.view.of(record.version) if h.node != REMOTE]
+                holders = {h.node for h in holdings if h.size_bytes is not None}
+                count = max([cluster.settings.replicas, *(h.replicas for h in holdings)])
+                if 0 < len(holders) < count:
+                    since = (
+                        before[record.version][3] if record.version in before else time.monotonic()
+                    )
+                    found[record.version] = record, holders, count, since
+        if found:
+            self.lacking[series] = found
+
+    def under_replicated(self) -> int:
+        return sum(map(len, self.lacking.values()))
+
+    def awaits_others(self) -> bool:
+        """Whether there are nodes that should yet copy something from this one."""
+        cluster = self._cluster
+        return any(
+            cluster.node in holders and cluster.members.keys() - holders
+            for each in self.lacking.values()
+            for _, holders, _, _ in each.values()
+        )
+
+    def _replicas_due(self) -> list[Record]:
+        cluster, due = self._cluster, []
+        for series, versions in self.lacking.items():
+            for record, holders, count, since in versions.values():
+                takers = count - len(holders) + int((time.monotonic() - since) / _STAND_IN_SECONDS)
+                is_mine = (
+                    cluster.node in in_order_for(series, cluster.members.keys() - holders)[:takers]
+                )
+                if is_mine and self._is_worth_its_room(record):
+                    due.append(record)
+        return due
+
+    def _is_worth_its_room(self, record: Record) -> bool:
+        """Only a series' newest may push others out, or they would be fetched again in turn."""
+        ledger, size_bytes = self._cluster.ledger, record.report.bytes
+        if record is self._cluster.view.catalog.last_good(record.series):
+            return True
+        used_bytes = sum(ledger.catalog.mirror_bytes.values()) + size_bytes
+        with contextlib.suppress(OSError):
+            is_under_cap = (
+                ledger.policy.most_bytes is None or used_bytes <= ledger.policy.most_bytes
+            )
+            return is_under_cap and self._room.shortfall(size_bytes)[0] <= 0
+        return False
+
+    def _pulls_due(self) -> list[Record]:
+        catalog, heads = self._cluster.view.catalog, dict[str, Record]()
+        for ref in self._cluster.settings.pull:
+            for record in refs.matching(catalog, ref)[0]:
+                if record.is_good and catalog.is_mirrored(record):
+                    heads.setdefault(f"{ref}\0{record.series}", record)
+        return [r for r in heads.values() if not self._cluster.ledger.catalog.is_mirrored(r)]
+
+    async def run(self) -> None:
+        cluster = self._cluster
+        while True:
+            change = cluster.changed.next
+            due = self._pulls_due() + (self._replicas_due() if cluster.is_connected else [])
+            has_failed = False
+            for record in sorted(due, key=lambda record: record.rank, reverse=True):
+                try:
+                    await cluster.pulls.pull(record)
+                    break
+                except CkptdError as error:
+                    if self._complaint != str(error):
+                        log.warning("Cannot copy %s here. %s", record.name, error)
+                    has_failed, self._complaint = True, str(error)
+            if has_failed:
+                await asyncio.sleep(_RETRY_SECONDS)
+            elif not due:
+                await until_set(change, _STAND_IN_SECONDS / 4)

@@ -1,0 +1,205 @@
+"""The few calls that ckptd makes to etcd, through its JSON gateway.
+
+No client library will do: the asyncio one has no TLS, and the one with TLS blocks, and knows only
+one endpoint.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import re
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from ckptd.types import secrets
+from ckptd.types.errors import CkptdError, reason
+from ckptd.types.text import shorten
+
+_CALL_SECONDS = 3
+_PAGE_KEYS = 2000
+_ENDPOINT = re.compile(r"(https?://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}/?")
+
+
+class EtcdError(Exception):
+    pass
+
+
+class Entry(NamedTuple):
+    key: str  # without the prefix
+    value: bytes | None  # None if it has been deleted
+    created: int  # revisions
+    modified: int
+
+
+@dataclass(frozen=True)
+class EtcdSettings:
+    urls: Sequence[str]
+    prefix: str
+    tls: ssl.SSLContext | None
+    login: tuple[str, str] | None = field(repr=False)
+
+    @classmethod
+    def load(
+        cls,
+        endpoints: str,
+        prefix: str,
+        ca: str | None,
+        cert: str | None,
+        key: str | None,
+        login_file: str | None,
+    ) -> EtcdSettings:
+        texts = [text.strip() for text in endpoints.split(",")]
+        if not all(map(_ENDPOINT.fullmatch, texts)):
+            raise CkptdError("--etcd takes HOST:PORT, or several with commas between them.")
+        tls, login = None, None
+        if ca or cert or any(text.startswith("https") for text in texts):
+            try:
+                tls = ssl.create_default_context(cafile=ca)
+                if cert:
+                    tls.load_cert_chain(cert, key, password="")
+            except OSError as error:
+                raise CkptdError(f"Cannot use the TLS files for etcd: {reason(error)}.") from None
+        if login_file:
+            text = secrets.read(login_file, "etcd login").decode("utf-8-sig", "replace")
+            name, colon, password = text.strip().partition(":")
+            if not colon:
+                raise CkptdError(f"{login_file} must hold USER:PASSWORD.")
+            login = name, password
+        urls = [t.rstrip("/") if "//" in t else f"http{'s' * bool(tls)}://{t}" for t in texts]
+        return cls(urls, f"{prefix.rstrip('/')}/v1/", tls, login)
+
+
+class Etcd:
+    """Talks to one endpoint. After an error, make another."""
+
+    def __init__(self, settings: EtcdSettings, url: str, session: aiohttp.ClientSession) -> None:
+        self.skew_seconds = 0.0  # how far this host's clock is ahead of etcd's, within a second
+        self._settings, self._url, self._session = settings, url, session
+        self._headers = {"Grpc-Metadata-Hasleader": "true"}  # a member that is cut off says so
+        self._all = {
+            "key": self._key(""),
+            "range_end": _text(settings.prefix.removesuffix("/").encode() + b"0"),
+        }
+
+    def _key(self, key: str) -> str:
+        return _text((self._settings.prefix + key).encode())
+
+    def _entry(self, kv: dict[str, Any], *, is_deleted: bool = False) -> Entry:
+        key = (
+            base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._settings.prefix)
+        )
+        value = None if is_deleted else base64.b64decode(kv.get("value", ""))
+        return Entry(key, value, int(kv.get("create_revision", 0)), int(kv["mod_revision"]))
+
+    def _post(self, route: str, body: dict[str, Any], seconds: float | None) -> Any:
+        return self._session.post(
+            f"{self._url}/v3/{route}",
+            json=body,
+            headers=self._headers,
+            ssl=self._settings.tls or True,
+            timeout=aiohttp.ClientTimeout(total=seconds),
+            allow_redirects=False,
+        )
+
+    async def _call(self, route: str, seconds: float = _CALL_SECONDS, **body: Any) -> Any:
+        with _as_etcd_error():
+            async with self._post(route, body, seconds) as response:
+                if date := response.headers.get("Date"):
+                    self.skew_seconds = time.time() - parsedate_to_datetime(date).timestamp() - 0.5
+                return _result(await response.read())
+
+    async def log_in(self) -> None:
+        if login := self._settings.login:
+            answer = await self._call("auth/authenticate", name=login[0], password=login[1])
+            self._headers["Authorization"] = answer["token"]
+
+    async def grant(self, seconds: int) -> str:
+        return str((await self._call("lease/grant", TTL=seconds))["ID"])
+
+    async def renew(self, lease: str) -> None:
+        if not int((await self._call("lease/keepalive", ID=lease)).get("TTL", 0)):
+            raise EtcdError("the lease has run out")
+
+    async def revoke(self, lease: str) -> None:
+        await self._call("lease/revoke", ID=lease)
+
+    async def everything(self) -> tuple[list[Entry], int]:
+        """And the revision that they are from."""
+        entries, body = list[Entry](), {**self._all, "limit": _PAGE_KEYS}
+        while True:
+            page = await self._call("kv/range", 5 * _CALL_SECONDS, **body)
+            entries += map(self._entry, page.get("kvs", ()))
+            revision = int(str(body.setdefault("revision", page["header"]["revision"])))
+            if not page.get("more"):
+                return entries, revision
+            body["key"] = self._key(entries[-1].key + "\0")
+
+    async def write(
+        self,
+        changes: dict[str, bytes | None],
+        lease: str = "0",
+        *,
+        unchanged_since: int | None = None,
+    ) -> int | None:
+        """One transaction. Returns its revision, or None if a key is not at `unchanged_since`."""
+        operations = [
+            {"request_delete_range": {"key": self._key(key)}}
+            if value is None
+            else {"request_put": {"key": self._key(key), "value": _text(value), "lease": lease}}
+            for key, value in changes.items()
+        ]
+        compare = [
+            {"key": self._key(key), "target": "MOD", "mod_revision": unchanged_since}
+            for key in changes
+            if unchanged_since is not None
+        ]
+        answer = await self._call("kv/txn", compare=compare, success=operations)
+        return int(answer["header"]["revision"]) if answer.get("succeeded") else None
+
+    async def changes(self, after: int) -> AsyncIterator[list[Entry]]:
+        body = {"create_request": {**self._all, "start_revision": after + 1}}
+        with _as_etcd_error():
+            async with self._post("watch", body, None) as response:
+                pending = b""
+                async for data in response.content.iter_any():
+                    *lines, pending = (pending + data).split(b"\n")
+                    for result in map(_result, lines):
+                        if result.get("canceled"):
+                            raise EtcdError(result.get("cancel_reason") or "the watch fell behind")
+                        yield [
+                            self._entry(event["kv"], is_deleted=event.get("type") == "DELETE")
+                            for event in result.get("events", ())
+                        ]
+        raise EtcdError("the watch ended")
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _result(data: bytes) -> Any:
+    answer = json.loads(data.partition(b"\n")[0])
+    if "error" in answer or "code" in answer:
+        error = answer.get("error") or answer
+        raise EtcdError(shorten(str(error.get("message") if isinstance(error, dict) else error)))
+    return answer.get("result", answer)
+
+
+@contextlib.contextmanager
+def _as_etcd_error() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise EtcdError("it does not answer") from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise EtcdError(shorten(reason(error))) from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise EtcdError("its answer is not etcd's") from None

@@ -1,0 +1,59 @@
+"""Calling the other daemons."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import grpc
+
+from ckptd.client.connection import OPTIONS, Connection, Credentials
+from ckptd.server.calls import CODES, FORWARDED
+from ckptd.types.errors import CkptdError, NoMatch, Unavailable
+
+_ERRORS = {code: error for error, code in CODES.items()}
+_TRY_ANOTHER = (
+    "UNAVAILABLE",
+    "CANCELLED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "DATA_LOSS",
+)
+
+
+class Peers:
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+
+    def connection(self, address: str) -> Connection:
+        """For a thread to use."""
+        return Connection(address, self._credentials)
+
+    async def forward(
+        self, addresses: Sequence[str], method: str, request: Any
+    ) -> AsyncIterator[bytes]:
+        """The answers of the first that has any, as they came."""
+        failure: CkptdError = Unavailable("No node holds that version now.")
+        tls, metadata = self._credentials.tls, (*self._credentials.metadata, (FORWARDED, "1"))
+        for address in addresses:
+            has_answered = False
+            channel = (
+                grpc.aio.secure_channel(address, tls, OPTIONS)
+                if tls
+                else grpc.aio.insecure_channel(address, OPTIONS)
+            )
+            try:
+                async with channel:
+                    call: Any = channel.unary_stream(f"/ckptd.v1.Checkpoints/{method}")
+                    async for message in call(request.SerializeToString(), metadata=metadata):
+                        has_answered = True
+                        yield message
+                return
+            except grpc.aio.AioRpcError as error:
+                if error.code().name in _TRY_ANOTHER:
+                    failure = Unavailable(f"The node at {address} cannot serve that version now.")
+                else:
+                    failure = _ERRORS.get(error.code(), CkptdError)(error.details() or "")
+                    if not isinstance(failure, NoMatch):
+                        break
+            if has_answered:
+                break
+        raise failure

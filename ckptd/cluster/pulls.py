@@ -1,0 +1,173 @@
+"""Copying a version into this node's store, from other nodes or from the object store.
+
+Nodes that fetch one version at once form a binary tree, in the order in which etcd heard of them.
+Each passes chunks on as they arrive, so the trainer's node sends the version once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptd.client import writing
+from ckptd.client.versions import Version, ask_for
+from ckptd.cluster.arrival import Arrival
+from ckptd.cluster.view import REMOTE
+from ckptd.store import mirrors
+from ckptd.store.reading import Rotten
+from ckptd.store.record import Record, Source
+from ckptd.store.room import Room
+from ckptd.types.errors import CkptdError, reason
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import wire
+
+if TYPE_CHECKING:
+    from ckptd.cluster.cluster import Cluster
+
+_MOST_SOURCES = 4
+
+log = logging.getLogger(__name__)
+
+
+class Pulls:
+    def __init__(self, cluster: Cluster, room: Room) -> None:
+        self.arrivals: dict[str, Arrival] = {}
+        self._cluster, self._ledger, self._room = cluster, cluster.ledger, room
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def pull(self, record: Record) -> None:
+        """Several callers share one transfer, which goes on if they leave."""
+        version = record.version
+        if version not in self._tasks:
+            self._tasks[version] = task = asyncio.create_task(self._pull(record))
+            task.add_done_callback(
+                lambda _: self._tasks.pop(version).cancelled() or task.exception()
+            )
+        await asyncio.shield(self._tasks[version])
+
+    async def _pull(self, record: Record) -> None:
+        cluster, ledger, version = self._cluster, self._ledger, record.version
+        copy = ledger.catalog.find(record.name, version)
+        copy = copy or replace(record, source=Source.ELSEWHERE, is_foreign=True)
+        if version in ledger.catalog.mirror_bytes:  # under another name
+            await ledger.publish(copy, None)
+            return
+        self.arrivals[version] = arrival = Arrival(ledger.disk.mirror(version))
+        try:
+            size_bytes = cluster.view.catalog.mirror_bytes.get(version, record.report.bytes)
+            async with self._room.staging(size_bytes) as (arrival.staging, why_not):
+                if arrival.staging:
+                    if not await self._fill(record, arrival, arrival.staging):
+                        return
+                    why_not = await ledger.publish(copy, arrival.staging)
+        except CkptdError:
+            raise
+        except OSError as error:
+            why_not = reason(error)
+        finally:
+            self.arrivals.pop(version).end()
+            if cluster.member:
+                cluster.member.want(f"pulls/{cluster.node}/{version}", None)
+        if why_not:
+            raise CkptdError(f"Cannot keep a copy of {record.name}: {why_not}.")
+        log.info("%s@%s has been copied here.", record.name, version[:12])
+
+    async def _fill(self, record: Record, arrival: Arrival, staging: Path) -> bool:
+        """False if its only copy has turned out to be damaged."""
+        cluster = self._cluster
+        is_in_remote = any(h.node == REMOTE for h in cluster.view.of(record.version))
+        try:
+            if not cluster.addresses(record.version):
+                raise CkptdError(f"No node holds a mirror of {record.name} now.")
+            near, far = await self._sources(record.version)
+            earlier = self._earlier(record)
+            await asyncio.to_thread(self._from_peers, record, arrival, staging, near, far, earlier)
+        except CkptdError:
+            if not (is_in_remote and cluster.uploads):
+                raise
+            try:
+                await asyncio.to_thread(self._from_remote, record, arrival, staging)
+            except Rotten as rot:
+                log.error("The copy of %s in the object store has rotted: %s.", record.name, rot)
+                cluster.uploads.disown(record.version)
+                return False
+        await asyncio.to_thread(writing.seal, staging / mirrors.FILES, arrival.manifest)
+        await asyncio.to_thread(
+            mirrors.seal, staging, arrival.manifest, lambda _: record.stamp.mtime_ns
+        )
+        return True
+
+    async def _sources(self, version: str) -> tuple[list[str], list[str]]:
+        """Those to read from at once, and those to fall back on; the last of these hold it all."""
+        cluster, ahead = self._cluster, list[str]()
+        if member := cluster.member:
+            member.want(f"pulls/{cluster.node}/{version}", b"1")
+            await member.flush()
+            keys = (f"pulls/{node}/{version}" for node in cluster.members)
+            queue = sorted(
+                (e.created, e.key.split("/")[1]) for e in map(member.entries.get, keys) if e
+            )
+            nodes = [node for _, node in queue]
+            if cluster.node in nodes:
+                ahead = [
+                    cluster.members[node].address for node in nodes[: nodes.index(cluster.node)]
+                ]
+        everyone, copies = cluster.addresses(version), cluster.addresses(version, only_copies=True)
+        if copies or not ahead:
+            return (copies or everyone)[:_MOST_SOURCES], everyone
+        parent = (len(ahead) - 1) // 2
+        return [ahead[parent]], [*reversed(ahead[:parent][-_MOST_SOURCES:]), *everyone]
+
+    def _earlier(self, record: Record) -> Path | None:
+        catalog = self._ledger.catalog
+        held = (r for r in catalog.by_series[record.series] if catalog.is_mirrored(r))
+        return next((self._ledger.disk.mirror_of(other) for other in held), None)
+
+    def _from_peers(
+        self,
+        record: Record,
+        arrival: Arrival,
+        staging: Path,
+        near: list[str],
+        far: list[str],
+        earlier: Path | None,
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            version = self.describe(record.version, near, far, stack)
+            arrival.manifest = manifest = version.manifest
+            paths = writing.earlier_paths(earlier, manifest) if earlier else ()
+            writing.fill(staging / mirrors.FILES, version, manifest.chunks, arrival.have, paths)
+
+    def describe(
+        self, version: str, near: Sequence[str], far: Sequence[str], stack: contextlib.ExitStack
+    ) -> Version:
+        """Blocks. The stack closes the connections."""
+        daemons = {
+            address: stack.enter_context(
+                contextlib.closing(self._cluster.peers.connection(address))
+            )
+            for address in dict.fromkeys([*near, *far])
+        }
+        failure = CkptdError("No node holds that version now.")
+        for daemon in daemons.values():
+            try:
+                first, manifest = ask_for(daemon, pb.ResolveRequest(version=version))
+            except CkptdError as error:
+                failure = error
+                continue
+            holders = [daemons[address] for address in near] or [daemon]
+            others = [other for other in daemons.values() if other not in holders]
+            return Version(wire.decode_report(first.report), manifest, "", holders, others)
+        raise failure
+
+    def _from_remote(self, record: Record, arrival: Arrival, staging: Path) -> None:
+        assert self._cluster.uploads
+        bucket = self._cluster.uploads.bucket
+        arrival.manifest = bucket.manifest_of(record)
+        write = writing.writer(staging / mirrors.FILES, arrival.manifest, arrival.have)
+        bucket.download(record, arrival.manifest, write)

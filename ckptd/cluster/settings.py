@@ -1,0 +1,27 @@
+"""What a daemon is told about the other machines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptd.client.connection import Connection, Credentials
+from ckptd.cluster.etcd import EtcdSettings
+from ckptd.types.errors import CkptdError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings:
+    etcd: EtcdSettings | None
+    advertise: str | None
+    credentials: Credentials  # for calls to the other daemons
+    replicas: int
+    pull: Sequence[str]
+    remote: str | None
+    remote_keep_last: int
+
+    def __post_init__(self) -> None:
+        if self.advertise:
+            Connection(self.advertise, self.credentials)  # refuses what is not an address
+        if self.replicas > 1 and not self.etcd:
+            raise CkptdError("--replicas needs --etcd.")
+        if self.pull and not (self.etcd or self.remote):
+            raise CkptdError("--pull needs --etcd or --remote.")

@@ -1,0 +1,122 @@
+"""One catalog of what this node, the other nodes and the object store hold."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckptd.store.catalog import Catalog
+from ckptd.store.record import Record, Source
+from ckptd.types.report import SERVABLE, Status
+
+REMOTE = "remote"
+_FINDINGS_SENT = 5
+
+
+class Holding(NamedTuple):
+    node: str  # its id, or REMOTE
+    record: Record
+    size_bytes: int | None  # of its mirror there, if it has one
+    replicas: int = 1  # the copies that its node asks for
+
+    def encode(self) -> bytes:
+        report = self.record.report
+        brief = replace(
+            self.record, report=replace(report, findings=report.findings[:_FINDINGS_SENT])
+        )
+        extra = {"size_bytes": self.size_bytes, "replicas": self.replicas}
+        return json.dumps(json.loads(brief.encode()) | extra, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, node: str, data: bytes) -> Holding:
+        """Raise ValueError if the bytes are not a holding."""
+        record, content = Record.decode(data), json.loads(data)
+        size_bytes, replicas = content.get("size_bytes"), content.get("replicas", 1)
+        is_version = len(record.version) in (0, 40) and not record.version.strip("0123456789abcdef")
+        if not (is_version and isinstance(size_bytes, int | None) and isinstance(replicas, int)):
+            raise ValueError("a field has the wrong form")
+        return cls(node, record, size_bytes, replicas)
+
+
+class View:
+    def __init__(self, node: str, local: Catalog) -> None:
+        self.catalog = Catalog(marks_of=local)
+        self.latest_moment_ns = 0  # of any save that has been heard of
+        self._node, self._local = node, local
+        self._foreign: dict[str, dict[str, Holding]] = defaultdict(dict)  # by series, then by key
+        self._series_by_key: dict[str, str] = {}
+        self._holdings: dict[str, list[Holding]] = {}  # by series
+        for series in local.by_series:
+            self.refresh(series)
+
+    def hear(self, key: str, holding: Holding | None) -> set[str]:
+        """Returns the series that need a `refresh`."""
+        touched = set()
+        if (series := self._series_by_key.pop(key, None)) is not None:
+            del self._foreign[series][key]
+            touched.add(series)
+        if holding:
+            self._series_by_key[key] = series = holding.record.series
+            self._foreign[series][key] = holding
+            touched.add(series)
+        return touched
+
+    def in_series(self, series: str) -> list[Holding]:
+        return self._holdings.get(series, [])
+
+    def of(self, version: str) -> list[Holding]:
+        """Whether or not they have its mirror."""
+        series = {record.series for record in self.catalog.by_version[version]}
+        return [h for each in series for h in self.in_series(each) if h.record.version == version]
+
+    def refresh(self, series: str) -> None:
+        catalog, sizes = self.catalog, self._local.mirror_bytes
+        holdings = [
+            Holding(self._node, r, sizes.get(r.version)) for r in self._local.by_series[series]
+        ]
+        holdings += self._foreign.get(series, {}).values()
+        versions = {h.record.version for h in (*self.in_series(series), *holdings)}
+        self._holdings[series] = holdings
+        if not holdings:
+            del self._holdings[series]
+            self._foreign.pop(series, None)
+
+        for record in catalog.by_series[series]:
+            catalog.remove(record)
+        judged = {
+            s
+            for h in holdings
+            if h.record.report.status is not Status.PARTIAL
+            for s in h.record.shares
+        }
+        saves: dict[tuple[str, str], list[Record]] = defaultdict(list)
+        for _, record, _, _ in holdings:
+            self.latest_moment_ns = max(self.latest_moment_ns, record.rank.moment_ns)
+            is_share = record.report.status is Status.PARTIAL
+            if not is_share or (record.is_open_share and not judged.issuperset(record.shares)):
+                saves[record.name, record.version].append(record)
+        for records in saves.values():
+            merged = copy.copy(max(records, key=_authority))
+            merged.rank = max(record.rank for record in records)
+            catalog.add(merged)
+        for version in versions:
+            catalog.mirror_bytes.pop(version, None)
+            for holding in self.of(version):
+                if holding.size_bytes is not None:
+                    catalog.mirror_bytes[version] = holding.size_bytes
+
+    def whole_of(self, share: Record) -> Record | None:
+        """The verdict on the checkpoint that a share has gone into."""
+        wholes = (
+            r for r in self.catalog.by_name[share.name] if r.report.status is not Status.PARTIAL
+        )
+        return next((r for r in wholes if share.shares and share.shares[0] in r.shares), None)
+
+
+def _authority(record: Record) -> tuple[bool, bool, bool]:
+    """The node that has the source knows best what has become of it."""
+    is_copy = record.source is Source.ELSEWHERE
+    return record.source is Source.PRESENT, not is_copy, record.report.status in SERVABLE

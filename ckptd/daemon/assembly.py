@@ -1,0 +1,256 @@
+"""--node-local: putting the nodes' shares of a checkpoint together, and judging the whole.
+
+Of the nodes that hold a share, one gathers the others' and judges them as one directory. A share
+that has gone into a sound whole is closed, so it can never be joined to a later save's shares.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from blake3 import blake3
+
+from ckptd.client import writing
+from ckptd.cluster.cluster import Cluster
+from ckptd.cluster.copies import in_order_for
+from ckptd.cluster.view import Holding
+from ckptd.daemon.examiner import Examiner
+from ckptd.daemon.herald import Herald
+from ckptd.daemon.judge import look_of
+from ckptd.daemon.settings import Settings
+from ckptd.layouts import membership, names
+from ckptd.layouts.survey import Surveyor
+from ckptd.store.record import Record, Source
+from ckptd.types.errors import CkptdError, reason
+from ckptd.types.findings import allowances_for, finding
+from ckptd.types.pulse import until_set
+from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
+from ckptd.verify.examine import Outcome, Request
+from ckptd.verify.history import Earlier
+from ckptd.watch.timing import Look
+
+_TICK_SECONDS = 0.5
+_RETRY_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Gathering:
+    directory: Path
+    shares: dict[tuple[str, str], Holding] = field(default_factory=dict)  # by node and version
+    files: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # the address, and digests
+    clashes: list[Finding] = field(default_factory=list)
+    due_at: float = 0
+    changed_at: float = 0
+
+
+class Assembler:
+    def __init__(
+        self, settings: Settings, cluster: Cluster, examiner: Examiner, herald: Herald
+    ) -> None:
+        self._settings, self._cluster, self._ledger = settings, cluster, cluster.ledger
+        self._examiner, self._herald = examiner, herald
+        self._gatherings: dict[str, _Gathering] = {}  # by name
+        self._last_from: dict[tuple[str, str], str] = {}  # an address, by series and file
+
+    def open_shares(self) -> list[Record]:
+        """This node's, newest first, but for those whose whole has a verdict."""
+        catalog, view = self._ledger.catalog, self._cluster.view
+        held = (
+            record for version in catalog.mirror_bytes for record in catalog.by_version[version]
+        )
+        shares = [record for record in held if record.is_open_share]
+        for share in shares:
+            whole = view.whole_of(share)
+            if whole and whole.report.status in SERVABLE and view.catalog.is_mirrored(whole):
+                share.is_assembled = True
+                self._ledger.amend(share)
+        return sorted((s for s in shares if not s.is_assembled), key=lambda s: s.rank, reverse=True)
+
+    def is_awaited(self) -> bool:
+        return any(self._cluster.view.whole_of(share) is None for share in self.open_shares())
+
+    async def run(self) -> None:
+        while True:
+            change = self._cluster.changed.next
+            mine = {
+                share.name: shares
+                for share in self.open_shares()
+                if (shares := self._to_join(share))
+            }
+            for name in self._gatherings.keys() - mine.keys():
+                await asyncio.to_thread(shutil.rmtree, self._gatherings.pop(name).directory, True)
+            for name, shares in mine.items() if self._cluster.is_connected else ():
+                try:
+                    await self._attend(name, shares)
+                except (CkptdError, OSError) as error:
+                    log.warning("Cannot gather the shares of %s: %s", name, reason(error))
+                    await asyncio.sleep(_RETRY_SECONDS)
+            await until_set(change, _TICK_SECONDS if mine else None)
+
+    def _to_join(self, own: Record) -> list[Holding]:
+        """Each node's newest share, if it falls to this node to judge them now."""
+        cluster = self._cluster
+        named = [h for h in cluster.view.in_series(own.series) if h.record.name == own.name]
+        newest = {
+            h.node: h for h in sorted(named, key=lambda h: h.record.rank) if not h.record.is_foreign
+        }
+        if any(h.record.source is Source.PRESENT and not h.record.shares for h in newest.values()):
+            return []  # a node's files are bad, or whole by themselves, and have their verdict
+        shares = [h for h in newest.values() if h.record.is_open_share]
+        mirrored = {h.record.version: h for h in shares if h.size_bytes is not None}
+        if {h.record.version for h in shares} - mirrored.keys():  # a full store is no missing file
+            return []
+        whole, ids = cluster.view.whole_of(own), {h.record.shares[0] for h in shares}
+        is_judged = (
+            whole and ids <= set(whole.shares) and whole.rank >= max(h.record.rank for h in shares)
+        )
+        holders = {h.node for h in shares if h.size_bytes is not None}
+        is_mine = in_order_for(own.series, holders)[:1] == [cluster.node]
+        return shares if is_mine and not is_judged else []
+
+    async def _attend(self, name: str, shares: list[Holding]) -> None:
+        wanted = {(share.node, share.record.version): share for share in shares}
+        gathering = self._gatherings.get(name)
+        if gathering and gathering.shares.keys() - wanted.keys():  # one has been replaced, or lost
+            await asyncio.to_thread(shutil.rmtree, self._gatherings.pop(name).directory, True)
+        if name not in self._gatherings:
+            self._gatherings[name] = _Gathering(
+                await asyncio.to_thread(self._ledger.disk.new_staging)
+            )
+        gathering = self._gatherings[name]
+        for key in wanted.keys() - gathering.shares.keys():
+            if wanted[key].size_bytes is not None:
+                await self._gather(gathering, wanted[key])
+            gathering.shares[key] = wanted[key]
+            gathering.due_at = gathering.changed_at = time.monotonic()
+        if gathering.due_at <= time.monotonic():
+            await self._judge(name, gathering)
+
+    async def _gather(self, gathering: _Gathering, share: Holding) -> None:
+        version, members = share.record.version, self._cluster.members
+        if share.node not in members:
+            raise CkptdError("one of its nodes has left.")
+        address = members[share.node].address
+        async with self._examiner.room.staging(share.size_bytes or 0) as (scratch, why_not):
+            if scratch is None:
+                raise CkptdError(f"{why_not}.")
+            files = await asyncio.to_thread(
+                self._copy, version, address, scratch, gathering.directory
+            )
+        for path, digests in files.items():
+            self._last_from[share.record.series, path] = address
+            first, same = gathering.files.setdefault(path, (address, digests))
+            if same != digests and membership.looks_like_weights(path) and "args" not in path:
+                message = f"{first} and {address} each have a {path}, and they differ."
+                clash = finding("mixed_save", message, severity=Severity.INVALID)
+                gathering.clashes.append(replace(clash, file=path))
+
+    def _copy(self, version: str, address: str, scratch: Path, top: Path) -> dict[str, bytes]:
+        with contextlib.ExitStack() as stack:
+            found = self._cluster.pulls.describe(version, [address], [], stack)
+            found.local_path = str(self._ledger.disk.mirror(version) / "files")
+            writing.fill(scratch, found, found.manifest.chunks, lambda chunk: None)
+        digests: dict[int, bytes] = defaultdict(bytes)
+        for chunk in found.manifest.chunks:
+            digests[chunk.file] = blake3(digests[chunk.file] + chunk.digest).digest()
+        for file in found.manifest.files:
+            if not (target := top / "files" / file.path).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.rename(scratch / file.path, target)
+                os.utime(target, (0, top.stat().st_mtime))  # the nodes' clocks say nothing
+        return {file.path: digests[index] for index, file in enumerate(found.manifest.files)}
+
+    async def _judge(self, name: str, gathering: _Gathering) -> None:
+        started, catalog = time.monotonic(), self._ledger.catalog
+        shares = [share.record for share in gathering.shares.values()]
+        checkpoint = await asyncio.to_thread(
+            Surveyor().at, str(gathering.directory / "files"), copy_of=name
+        )
+        assert checkpoint
+        rank, series = max(share.rank for share in shares), names.series_of(name)
+        rank = rank._replace(mtime_ns=rank.mtime_ns + 1)
+        before = next(
+            (
+                r
+                for r in catalog.by_series[series]
+                if r.is_good and catalog.is_mirrored(r) and r.rank < rank
+            ),
+            None,
+        )
+        best = self._ledger.policy.rule_for(name).keep_best
+        request = Request(
+            checkpoint=checkpoint,
+            versioned=True,
+            score_key=best.key if best else None,
+            earlier=[
+                Earlier(str(self._ledger.disk.mirror_of(before)), before.name, before.is_disowned)
+            ]
+            if before
+            else [],
+            allowances=allowances_for(names.run_of(name), self._settings.allowances),
+        )
+        async with (
+            self._examiner.pool.turn((1, 0)) as worker,
+            self._examiner.examine(worker, request) as (outcome, staged),
+        ):
+            if outcome is None or outcome.report.status is Status.UNREADABLE:
+                gathering.due_at = time.monotonic() + self._settings.scan_seconds
+                return
+            gathering.due_at = gathering.changed_at + self._settings.stall_seconds
+            may_grow = look_of(outcome, checkpoint, is_overwrite=False) is Look.INCOMPLETE or (
+                outcome.is_open_ended and not before and self._has_silent_nodes(name, gathering)
+            )
+            if may_grow and gathering.due_at > time.monotonic():
+                return
+            outcome = self._with_nodes(
+                await self._examiner.load_test(outcome, staged), series, gathering
+            )
+            saved_at = max(share.report.saved_at or 0 for share in shares)
+            record = Record(
+                replace(outcome.report, path=None, name=name, saved_at=saved_at),
+                rank,
+                checkpoint.stamp,
+                outcome.tensor_names_digest,
+                is_directory=True,
+                source=Source.SPREAD,
+                scores=outcome.scores,
+                is_foreign=True,
+                shares=sorted({share.shares[0] for share in shares}),
+            )
+            await self._herald.publish(
+                record, staged, outcome.mirror_error, started=started, is_news=True, counts=True
+            )
+
+    def _has_silent_nodes(self, name: str, gathering: _Gathering) -> bool:
+        """Where nothing states the number of ranks, any node with its root may have more."""
+        root, members = name.partition("/")[0], self._cluster.members
+        watchers = {node for node in self._cluster.gatherers if root in members[node].roots}
+        return bool(watchers - {node for node, _ in gathering.shares})
+
+    def _with_nodes(self, outcome: Outcome, series: str, gathering: _Gathering) -> Outcome:
+        findings = list(gathering.clashes)
+        for item in outcome.report.findings:
+            address = self._last_from.get((series, item.file or ""))
+            if address and item.severity is not Severity.NOTE:
+                verb = "comes" if item.file in gathering.files else "last came"
+                item = replace(
+                    item, message=f"{item.message} It {verb} from the node at {address}."
+                )
+            if item.code == "missing_file":
+                item = replace(
+                    item, hint="No node has it. Look at that rank's log, and at its ckptd."
+                )
+            findings.append(item)
+        return replace(
+            outcome, report=replace(outcome.report, findings=findings, status=status_of(findings))
+        )

@@ -1,0 +1,66 @@
+"""Making a verdict known: in the store, the log, the metrics and the webhook."""
+
+import logging
+import time
+from pathlib import Path
+
+from ckptd.daemon import logs
+from ckptd.daemon.webhook import Webhook
+from ckptd.server.metrics import Metrics
+from ckptd.store.catalog import Catalog
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Record, Source
+from ckptd.types.report import ALARMS, SERVABLE, Status
+
+log = logging.getLogger(__name__)
+
+
+class Herald:
+    def __init__(
+        self, ledger: Ledger, everywhere: Catalog, metrics: Metrics, webhook: Webhook | None
+    ) -> None:
+        self._ledger, self._everywhere = ledger, everywhere
+        self._metrics, self._webhook = metrics, webhook
+
+    async def publish(
+        self,
+        record: Record,
+        staged: Path | None,
+        mirror_error: str | None,
+        *,
+        started: float,
+        is_news: bool,
+        counts: bool,
+    ) -> None:
+        """A verdict that only repeats an earlier one is not news, and history does not count."""
+        catalog, report, post = self._ledger.catalog, record.report, None
+        if self._webhook and is_news and counts and self._is_worth_a_post(record):
+            post = await self._webhook.prepare(record)
+        needs_mirror = report.status in SERVABLE or record.is_open_share
+        failure = await self._ledger.publish(record, staged if needs_mirror else None)
+        if needs_mirror and not catalog.is_mirrored(record):
+            self._metrics.mirror_failed(record.name)
+            log.error("%s has no mirror: %s.", record.name, failure or mirror_error)
+        elif needs_mirror:
+            self._metrics.mirrored(catalog.mirror_bytes[record.version])
+        if self._webhook and post:
+            self._webhook.send(post)
+        if is_news:
+            logs.verdict(catalog.report(record), seconds := time.monotonic() - started)
+            if counts:
+                self._metrics.judged(report, seconds)
+            best = self._ledger.policy.rule_for(record.name).keep_best
+            if best and record.is_good and best.key not in record.scores:
+                log.warning("%s holds no number at '%s', for --keep-best.", record.name, best.key)
+
+    def _is_worth_a_post(self, record: Record) -> bool:
+        """A bad save, or the good one that comes after a bad one."""
+        if record.report.status is not Status.VALID:
+            return record.report.status in ALARMS
+        for other in self._everywhere.by_series[record.series]:
+            if (
+                other.report.status in (Status.VALID, *ALARMS)
+                and other.source is not Source.ABSORBED
+            ):
+                return other.report.status in ALARMS and other.rank < record.rank
+        return False

@@ -1,0 +1,74 @@
+"""What needs a CUDA device. `make test-gpu` runs these."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from directories import sliced
+from saves import weights
+
+import ckptd
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
+]
+
+
+def new_model():
+    return torch.nn.Sequential(torch.nn.Linear(512, 4096), torch.nn.Linear(4096, 512)).cuda()
+
+
+def same(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[k], other[k]) for k in one)
+
+
+def test_a_cuda_training_loop_has_mirrors_that_open_with_the_gpu_hidden(run, tmp_path):
+    model = new_model()
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in (1, 2, 3):
+        model(torch.randn(8, 512, device="cuda")).square().mean().backward()
+        optimizer.step()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        torch.save(state, run / f"step-{step}.pt")
+        report = run.client.wait(run / f"step-{step}.pt")
+        assert report.status == "valid" and "cuda:0" in report.devices
+    script = "import sys, torch; torch.save(torch.load(sys.argv[1])['model'], sys.argv[2])"
+    paths = run.client.fetch(run.name, tmp_path / "got"), tmp_path / "again"
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", script, *paths], env=hidden, check=True)
+    assert same(torch.load(paths[1], "cuda"), model.state_dict())
+    original = run.client.load(run.name, device="original")
+    assert same(original["model"], model.state_dict())
+    assert original["optimizer"]["state"][0]["step"].device.type == "cpu"
+
+
+@pytest.mark.parametrize("local", [True, False])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_slices_land_on_the_gpu(run, local, dtype):
+    run.client.wait(sliced(run / "a", state := weights(rows=50_000), axis=-1))
+    loaded = ckptd.Client(run.daemon.grpc, local=local).load(run.name, device="cuda", dtype=dtype)
+    assert same(loaded, {key: tensor.to("cuda", dtype) for key, tensor in state.items()})
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_load_into_a_model_on_the_gpu(run, low_memory):
+    torch.save(state := new_model().state_dict(), run / "a.pt")
+    run.client.load_into(
+        model := new_model(), run.client.wait(run / "a.pt").name, low_memory=low_memory
+    )
+    assert same(model.state_dict(), state)
+
+
+def test_too_little_free_memory_is_refused_before_the_transfer(run):
+    torch.save({"w": torch.ones(256 << 20)}, run / "a.pt")
+    run.client.wait(run / "a.pt")
+    torch.cuda.empty_cache()
+    ballast = torch.empty(
+        torch.cuda.mem_get_info()[0] - (512 << 20), dtype=torch.uint8, device="cuda"
+    )
+    with pytest.raises(ckptd.CkptdError, match=r"needs 1\.0 GiB on cuda:0"):
+        run.client.load(run.name, device="cuda")
+    del ballast

@@ -1,0 +1,52 @@
+"""Posts for teams that have no Prometheus."""
+
+import threading
+
+from daemons import cli, until
+from saves import cut, diverged, save, weights
+from servers import Receiver
+
+
+def test_each_bad_save_and_each_recovery_is_posted_once_and_in_order(serve, runs):
+    with Receiver() as hook:
+        run = serve("--webhook", hook.url).run("<!channel> & co")
+        for step, state in enumerate([weights(0), diverged(1), None, weights(3), weights(4), None]):
+            path = save(state or weights(step), run / f"step-{step}.pt")
+            run.client.wait(path if state else cut(path))
+        until(lambda: len(hook.posts) == 4)
+    posts = hook.accepted()
+    assert [(post["event"], post["report"]["step"]) for post in posts] == [
+        *(("bad_save", 1), ("bad_save", 2), ("recovered", 3), ("bad_save", 5))
+    ]
+    assert "non_finite" in posts[0]["text"] and "&lt;!channel&gt; &amp; co" in posts[0]["text"]
+
+
+def test_posts_are_retried_across_a_restart_and_the_url_is_never_shown(serve, runs):
+    with Receiver(lambda *_: (503, {})) as hook:
+        daemon = serve("--webhook", f"{hook.url}/s3cret")
+        daemon.client.wait(cut(save(weights(), runs / "a/step-1.pt")))
+        until(lambda: len(hook.posts) >= 2)
+        assert daemon.metric("webhook_backlog") == 1 and daemon.metric("webhook_failures_total")
+        assert "s3cret" not in str(daemon.log()) + daemon.get("/")[1] + daemon.get("/metrics")[1]
+        daemon.kill()
+        hook.answer = lambda *_: (200, {})
+        daemon = serve("--webhook", hook.url)
+        until(lambda: hook.accepted() and not list((daemon.store / "outbox").iterdir()))
+    assert len({body["id"] for _, body, _, _ in hook.posts}) == len(hook.accepted()) == 1
+
+
+def test_a_receiver_that_hangs_delays_no_verdict(serve, runs):
+    release = threading.Event()
+    with Receiver(lambda *_: (release.wait() and 200, {})) as hook:
+        daemon = serve("--webhook", hook.url)
+        for step in range(3):
+            path = cut(save(weights(), runs / f"a/step-{step}.pt"))
+            assert daemon.client.wait(path).status == "invalid"
+        assert not hook.posts
+        release.set()
+        until(lambda: len(hook.posts) == 3)
+
+
+def test_a_bad_url_is_refused_without_being_shown(runs):
+    result = cli("serve", runs, "--webhook", "hooks.invalid/s3cret")
+    assert result.returncode == 2 and "http://" in result.stderr and "s3cret" not in result.stderr
