@@ -6,8 +6,10 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,6 +21,7 @@ CKPTD = [sys.executable, "-m", "ckptd"]
 SETTLE = 0.5
 SOAK = bool(os.environ.get("SOAK"))  # `make soak` makes the seeded fault tests long
 _numbers = itertools.count()
+_logs = tempfile.TemporaryDirectory(prefix="ckptd-test-logs-")
 
 
 def until(condition, seconds=60):
@@ -51,7 +54,7 @@ class Daemon:
         **popen,
     ):
         self.runs, self.store = top / "runs", top / "store"
-        self._log = top / f"daemon-{next(_numbers)}.log"
+        self._log = Path(_logs.name, str(next(_numbers)))  # it outlasts a disk that is destroyed
         command = [
             *prefix,
             *CKPTD,

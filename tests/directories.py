@@ -69,7 +69,7 @@ def distributed(directory, seed=0, step=1, state=None):
 
 def deepspeed(directory, ranks=range(4), step=1):
     save(
-        {"module": weights(), "dp_world_size": 4, "mp_world_size": 1, "global_steps": step},
+        {"module": weights(step), "dp_world_size": 4, "mp_world_size": 1, "global_steps": step},
         directory / "mp_rank_00_model_states.pt",
     )
     for rank in ranks:

@@ -236,7 +236,7 @@ def test_tls_and_logins_with_etcd_and_between_peers(node, tmp_path):
 def test_kills_a_paused_etcd_and_partitions(tmp_path):
     program("etcd")
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-    probe = [*isolated, program("ip"), "link", "add", "a", "type", "veth"]
+    probe = [*isolated, program("ip"), "link", "add", "name", "v0", "type", "veth"]
     if subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("no network namespace can be made")
     script = Path(__file__).with_name("partitions.py")

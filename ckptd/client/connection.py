@@ -56,6 +56,7 @@ _ERRORS = {
 class Credentials:
     tls: grpc.ChannelCredentials | None = None
     token: str | None = field(default=None, repr=False)
+    extra: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def load(
@@ -82,7 +83,9 @@ class Credentials:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        return (
+            (*self.extra, ("authorization", f"Bearer {self.token}")) if self.token else self.extra
+        )
 
 
 class Connection:

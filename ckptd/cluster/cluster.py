@@ -59,6 +59,7 @@ class Cluster(Steward):
         self.view = View(self.node, ledger.catalog)
         self.changed = Pulse()  # when the view or the members have
         self.members: dict[str, Node] = {}
+        self.last_addresses: dict[str, str] = {}  # of those that have left too
         self.gatherers: set[str] = set()  # the members that have --node-local
         self.member = Member(settings.etcd, self.node, self._hear) if settings.etcd else None
         self.peers = Peers(settings.credentials)
@@ -167,7 +168,7 @@ class Cluster(Steward):
                     touched |= self.view.hear(key, Holding.decode(node, value) if value else None)
                 elif kind == "marks" and value:
                     self._hear_mark(Mark.decode(value))
-            except (ValueError, LookupError, TypeError) as error:
+            except (ValueError, LookupError, TypeError, CkptdError) as error:
                 log.warning("Ignoring the key %s in etcd: %s.", key, error)
         self._refresh(touched)
 
@@ -181,7 +182,7 @@ class Cluster(Steward):
             self.members[node] = Node(
                 id=node, address=address, release=str(content["release"]), roots=roots
             )
-            self._remotes[node] = content.get("remote")
+            self.last_addresses[node], self._remotes[node] = address, content.get("remote")
             self.gatherers |= {node} if content.get("is_node_local") else set()
 
     def _hear_mark(self, mark: Mark) -> None:

@@ -1,12 +1,13 @@
 """Calling the other daemons."""
 
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import grpc
 
 from ckptd.client.connection import OPTIONS, Connection, Credentials
-from ckptd.server.calls import CODES, FORWARDED
+from ckptd.server.calls import CODES, COPYING, FORWARDED
 from ckptd.types.errors import CkptdError, NoMatch, Unavailable
 
 _ERRORS = {code: error for error, code in CODES.items()}
@@ -24,8 +25,8 @@ class Peers:
         self._credentials = credentials
 
     def connection(self, address: str) -> Connection:
-        """For a thread to use."""
-        return Connection(address, self._credentials)
+        """For a thread that copies a version."""
+        return Connection(address, replace(self._credentials, extra=((COPYING, "1"),)))
 
     async def forward(
         self, addresses: Sequence[str], method: str, request: Any

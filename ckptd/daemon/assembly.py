@@ -33,6 +33,7 @@ from ckptd.types.errors import CkptdError, reason
 from ckptd.types.findings import allowances_for, finding
 from ckptd.types.pulse import until_set
 from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
+from ckptd.types.text import listing
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
 from ckptd.watch.timing import Look
@@ -60,7 +61,6 @@ class Assembler:
         self._settings, self._cluster, self._ledger = settings, cluster, cluster.ledger
         self._examiner, self._herald = examiner, herald
         self._gatherings: dict[str, _Gathering] = {}  # by name
-        self._last_from: dict[tuple[str, str], str] = {}  # an address, by series and file
 
     def open_shares(self) -> list[Record]:
         """This node's, newest first, but for those whose whole has a verdict."""
@@ -148,7 +148,6 @@ class Assembler:
                 self._copy, version, address, scratch, gathering.directory
             )
         for path, digests in files.items():
-            self._last_from[share.record.series, path] = address
             first, same = gathering.files.setdefault(path, (address, digests))
             if same != digests and membership.looks_like_weights(path) and "args" not in path:
                 message = f"{first} and {address} each have a {path}, and they differ."
@@ -238,18 +237,19 @@ class Assembler:
         return bool(watchers - {node for node, _ in gathering.shares})
 
     def _with_nodes(self, outcome: Outcome, series: str, gathering: _Gathering) -> Outcome:
-        findings = list(gathering.clashes)
+        cluster, findings = self._cluster, list(gathering.clashes)
+        last_good = cluster.view.catalog.last_good(series)
+        usual = {share.partition("/")[0] for share in last_good.shares} if last_good else set()
+        absent = usual - {node for node, _ in gathering.shares}
+        silent = sorted(cluster.last_addresses.get(node, node) for node in absent)
         for item in outcome.report.findings:
-            address = self._last_from.get((series, item.file or ""))
-            if address and item.severity is not Severity.NOTE:
-                verb = "comes" if item.file in gathering.files else "last came"
-                item = replace(
-                    item, message=f"{item.message} It {verb} from the node at {address}."
-                )
             if item.code == "missing_file":
-                item = replace(
-                    item, hint="No node has it. Look at that rank's log, and at its ckptd."
-                )
+                remark = f" No share has come from {listing(silent)}." * bool(silent)
+                hint = "No node has it. Look at that rank's log, and at its node's ckptd."
+                item = replace(item, message=item.message + remark, hint=hint)
+            elif item.file in gathering.files and item.severity is not Severity.NOTE:
+                remark = f" The file is from {gathering.files[item.file][0]}."
+                item = replace(item, message=item.message + remark)
             findings.append(item)
         return replace(
             outcome, report=replace(outcome.report, findings=findings, status=status_of(findings))

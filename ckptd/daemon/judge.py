@@ -245,7 +245,7 @@ def _share_id(checkpoint: Checkpoint, node: str) -> str:
     """A file that is added later, such as a log of results, does not make it another save."""
     weights = [f for f in checkpoint.members if membership.looks_like_weights(f.path)]
     stamps = [(file.path, *file.stamp[:3]) for file in weights or checkpoint.members]
-    return blake3(ascii((node, checkpoint.name, stamps)).encode()).hexdigest(6)
+    return f"{node}/{blake3(ascii((checkpoint.name, stamps)).encode()).hexdigest(6)}"
 
 
 def _lateness(pending: Pending) -> int:

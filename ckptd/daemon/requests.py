@@ -199,7 +199,8 @@ class Requests:
                     f"{writing[-1]} is still being written or checked."
                 ) from error
             raise
-        self._ledger.lease(best.version)
+        if self._catalog.by_version[best.version]:
+            self._ledger.lease(best.version)
         if not self.catalog.is_mirrored(best) and (
             own := self._catalog.find(best.name, best.version)
         ):
@@ -208,7 +209,8 @@ class Requests:
             await self._cluster.ask_to_keep(best)
         for record in refs.choices(self.catalog, ref):
             if self.catalog.is_mirrored(record):
-                self._ledger.lease(record.version)
+                if self._catalog.is_mirrored(record):
+                    self._ledger.lease(record.version)
                 return record
         raise CkptdError(
             f"{best.name} is {best.report.status}, but has no mirror, and none can be made now. "

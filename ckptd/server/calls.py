@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import grpc
@@ -24,8 +25,12 @@ Context = Any  # grpc.aio.ServicerContext, which is generic only in its stubs
 Code = grpc.StatusCode
 
 FORWARDED = "ckptd-forwarded"  # a call with this metadata is not passed on again
+COPYING = "ckptd-copying"  # a call with this one is another daemon's, and needs no long lease
 STALL_SECONDS = 60  # for which a client may take nothing that is sent to it
 _LONGEST_REF = 8192
+
+
+is_copying = ContextVar("is_copying", default=False)
 
 
 class Backend(Protocol):
@@ -87,6 +92,7 @@ CODES = {
 @contextlib.asynccontextmanager
 async def answering(method: str, context: Context, metrics: Metrics) -> AsyncIterator[None]:
     code = Code.CANCELLED
+    is_copying.set(has_metadata(context, COPYING))
     try:
         yield
         code = Code.OK
@@ -103,6 +109,10 @@ async def answering(method: str, context: Context, metrics: Metrics) -> AsyncIte
         raise
     finally:
         metrics.answered(method, code.name)
+
+
+def has_metadata(context: Context, name: str) -> bool:
+    return any(key == name for key, _ in context.invocation_metadata())
 
 
 class _Stalled(Exception):

@@ -20,6 +20,7 @@ from ckptd.server.calls import (
     Lost,
     OutOfRange,
     answering,
+    has_metadata,
     send,
     text,
 )
@@ -137,7 +138,7 @@ class Service:
 
     def _way_to(self, version: str, context: Context) -> Elsewhere | None:
         """Set if the version is not here, and this call may be passed on."""
-        is_forwarded = any(key == FORWARDED for key, _ in context.invocation_metadata())
+        is_forwarded = has_metadata(context, FORWARDED)
         return None if self._shelf.has(version) or is_forwarded else self._shelf.elsewhere
 
     async def Select(self, request: pb.SelectRequest, context: Context) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import TypeVar
 
-from ckptd.server.calls import Backend, Busy, Elsewhere, Lost
+from ckptd.server.calls import Backend, Busy, Elsewhere, Lost, is_copying
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
@@ -58,6 +58,9 @@ class Shelf:
     def has(self, version: str) -> bool:
         return version in self._ledger.catalog.mirror_bytes
 
+    def _lease(self, version: str) -> None:
+        (self._ledger.lease_briefly if is_copying.get() else self._ledger.lease)(version)
+
     async def open(self, version: str) -> Mirror:
         return await self.consult(version, lambda mirror: mirror)
 
@@ -65,7 +68,7 @@ class Shelf:
         """Run a blocking function on a mirror, and again if that had to be rebuilt."""
         if not self.has(version):
             raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
-        self._ledger.lease(version)
+        self._lease(version)
         directory = self._ledger.disk.mirror(version)
         with _as_plain_error(version):
             try:
@@ -97,7 +100,7 @@ class Shelf:
             return mirror, [read(mirror, each) for each in batch]
 
         while batch := _next_batch(ranges):
-            self._ledger.lease(version)
+            self._lease(version)
             with _as_plain_error(version):
                 try:
                     _, results = await asyncio.to_thread(read_all, mirror, batch)

@@ -7,6 +7,7 @@ without a mirror, and the write is tried again: alarms must go on when the store
 import asyncio
 import contextlib
 import logging
+import math
 import shutil
 import time
 from pathlib import Path
@@ -21,7 +22,7 @@ from ckptd.types.pulse import Pulse, until_set
 
 LEASE_SECONDS = 600
 _LEASE_SYNC_SECONDS = 10
-_RETRY_SECONDS = 30
+_BRIEF_LEASE_SECONDS = _RETRY_SECONDS = 3
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class Ledger:
         self._unsaved: set[Record] = set()
         self._untidy = set(self.catalog.by_series)
         self._wake = asyncio.Event()
+        self._copied_at: dict[str, float] = {}
         # By version: when it was last read, and when the disk was last told so.
         self._reads = {
             v: (at := disk.time_of(v, "last-read"), at) for v in self.catalog.mirror_bytes
@@ -162,7 +164,13 @@ class Ledger:
             )
         self._reads[version] = now, synced
 
+    def lease_briefly(self, version: str) -> None:
+        """For as long as another node keeps reading it."""
+        self._copied_at[version] = time.monotonic()
+
     def _is_leased(self, version: str) -> bool:
+        if time.monotonic() < self._copied_at.get(version, -math.inf) + _BRIEF_LEASE_SECONDS:
+            return True
         read, synced = self._reads.get(version, (0.0, 0.0))
         return time.time() < max(read, synced + _LEASE_SYNC_SECONDS) + LEASE_SECONDS
 
@@ -220,7 +228,8 @@ class Ledger:
         spent = retention.spent_records(catalog, series)
         for record in spent:
             catalog.remove(record)
-        self.steward.series_changed(series)
+        if spent:
+            self.steward.series_changed(series)
         for record in spent:
             with contextlib.suppress(OSError):  # it is found spent again at the next start
                 await asyncio.to_thread(self.disk.erase, record.name, record.version)
@@ -231,6 +240,7 @@ class Ledger:
         for series in {record.series for record in self.catalog.by_version[version]}:
             self.steward.series_changed(series)
         self._reads.pop(version, None)
+        self._copied_at.pop(version, None)
         trash = await asyncio.to_thread(self.disk.withdraw, version)
         removal = asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trash, True)
         if trash == self.disk.mirror(version):
