@@ -36,7 +36,9 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
     @functools.wraps(command)
     def connected(server: str, no_local: bool, **arguments: Any) -> int:
         from ckptd.client.client import Client
+        from ckptd.types import memory
 
+        memory.reuse_buffers()
         keys = ("tls_ca", "token_file", "client_cert", "client_key")
         credentials = {key: arguments.pop(key) for key in keys}
         with Client(server, local=not no_local, **credentials) as client:

@@ -78,6 +78,9 @@ if TYPE_CHECKING:
     default=60,
     help="How long a read may hang before its save counts as unreadable.",
 )
+@setting(
+    "--max-read-rate", type=Size(), help="Read at most so much a second from watched directories."
+)
 @setting("--grace", type=Seconds(), default=25, help="How long the last saves may take at a stop.")
 @setting("--webhook", metavar="URL", help="Post each bad save and each recovery here.")
 @setting(
@@ -173,6 +176,7 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         scrub_seconds=options["scrub_interval"],
         policy=Policy(usual, by_run, options["max_store_size"]),
         webhook=options["webhook"],
+        max_read_rate=options["max_read_rate"],
         min_free_bytes=options["min_free"],
         candidates=Candidates(options["include"], options["exclude"]),
         allowances=options["allow"],

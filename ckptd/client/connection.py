@@ -13,6 +13,7 @@ import grpc
 
 from ckptd.types import secrets
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
+from ckptd.v1 import wire
 
 OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # or even loopback would go through $http_proxy
@@ -26,6 +27,7 @@ OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_BULK_CONNECT_SECONDS, _BULK_SECONDS = 1, 10
 _SERVICE = "/ckptd.v1.Checkpoints/"
 
 _T = TypeVar("_T")
@@ -98,6 +100,7 @@ class Connection:
             raise CkptdError(f"A server is HOST:PORT, such as 127.0.0.1:7420, not '{server}'.")
         self.server = server
         self.closed = False
+        self.bulk_port: int | None = None  # as the daemon last gave it; 0 once it has failed
         self._credentials = credentials
         self._channel: grpc.Channel | None = None
         self._calls: set[Any] = set()
@@ -142,6 +145,38 @@ class Connection:
     ) -> list[Any]:
         with self.stream(method, request, response, timeout) as answers:
             return list(answers)
+
+    def offer_bulk(self, grpc_port: int, bulk_port: int) -> None:
+        """If the port is not the one dialled, a proxy is in the way, and is not gone around."""
+        is_direct = self.server.endswith(f":{grpc_port}") and not self._credentials.tls
+        if is_direct and bulk_port and self.bulk_port != 0:
+            self.bulk_port = bulk_port
+
+    @contextlib.contextmanager
+    def bulk(self, request: Any) -> Iterator[Any]:
+        """A `Read` as a stream of bytes. After a failure it is not used again."""
+        import http.client
+
+        host = self.server.rpartition(":")[0].strip("[]")
+        connection = http.client.HTTPConnection(host, self.bulk_port, timeout=_BULK_CONNECT_SECONDS)
+        try:
+            connection.connect()
+            connection.sock.settimeout(_BULK_SECONDS)
+            connection.request(
+                "POST",
+                wire.BULK_ROUTE,
+                request.SerializeToString(),
+                dict(self._credentials.metadata),
+            )
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise Unavailable("The daemon refused a bulk read.")
+                yield response
+        except (OSError, http.client.HTTPException):
+            self.bulk_port = 0
+            raise Unavailable(f"A bulk read from {self.server} failed.") from None
+        finally:
+            connection.close()
 
     def _connect(self) -> grpc.Channel:
         if tls := self._credentials.tls:

@@ -23,25 +23,35 @@ from ckptd.types.manifest import Manifest
 _SIGNATURE = "user.ckptd.files"
 
 
-def fetch(version: Version, dest: str, *, progress: bool, earlier: Path | None = None) -> Path:
-    """`earlier` is a version to take chunks from; by default, what is at `dest` now."""
+def fetch(
+    version: Version, dest: str, *, progress: bool, earlier: Path | None = None, sync: bool = False
+) -> Path:
+    """`earlier` is a version to take chunks from; by default, what is at `dest` now.
+
+    Whatever replaces something is synced first, so that not even a power cut loses both.
+    """
     manifest = version.manifest
     with as_plain_error(dest):
         target = _target(dest, manifest)
         bases = writing.earlier_paths(earlier or target, manifest)
+        sync = sync or target.exists()
         bar = writing.progress_bar(version, manifest.chunks, progress)
         with part_directory(target) as part, bar as advance:
             for stale in _files_in(part) - {entry.path for entry in manifest.files}:
                 (part / stale).unlink()
-            writing.fill(part, version, manifest.chunks, advance, bases)
-            writing.seal(part, manifest)
+            writing.fill(part, version, manifest.chunks, advance, bases, to_sync=sync)
+            writing.seal(part, manifest, sync=sync)
             if manifest.is_directory:
                 _require_replaceable(target, manifest)
                 _sign(part)
-                sync_tree(part)
-                swap_into_place(part, target)
+            new = part if manifest.is_directory else part / manifest.files[0].path
+            if not sync:
+                os.rename(new, target)
+            elif manifest.is_directory:
+                sync_tree(new)
+                swap_into_place(new, target)
             else:
-                move_into_place(part / manifest.files[0].path, target)
+                move_into_place(new, target)
     return target
 
 

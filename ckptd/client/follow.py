@@ -110,7 +110,11 @@ class Follower:
             self._client._with_version(
                 f"{report.name}@{report.version}",
                 lambda version: fetch.fetch(
-                    version, str(path), progress=False, earlier=path if path.exists() else current
+                    version,
+                    str(path),
+                    progress=False,
+                    sync=True,
+                    earlier=path if path.exists() else current,
                 ),
                 chunks=True,
             )

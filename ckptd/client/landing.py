@@ -14,6 +14,7 @@ from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.objects import build
 from ckptd.objects.casting import Overflow
 from ckptd.objects.outline import Atlas, Outline
+from ckptd.types import memory
 from ckptd.types.manifest import CHUNK_BYTES, Chunk
 
 
@@ -43,6 +44,7 @@ class Landing:
         raw, largest = None, math.inf
         if target.dtype == dtype and target.device.type == "cpu" and target.is_contiguous():
             raw = target.reshape(-1).view(torch.uint8).numpy()
+            memory.prefer_huge_pages(target.data_ptr(), len(raw))
         elif checked and _is_narrower(target.dtype, dtype):
             largest = torch.finfo(target.dtype).max
         if target.device.type == "cuda" and target.device not in self._streams:

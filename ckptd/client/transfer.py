@@ -25,6 +25,7 @@ from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
 _BATCH_BYTES, _BATCH_CHUNKS = 64 << 20, 4096
+_BULK_BYTES = 4 << 20
 _MOST_THREADS = 8
 _ATTEMPTS = 3  # for a chunk that arrives wrong, with each holder
 _PATIENCE_SECONDS = 30  # with daemons that go away in mid-transfer
@@ -204,6 +205,11 @@ class _Transfer:
                 for c in asked
             ],
         )
+        is_large = sum(chunk.size_bytes for chunk in asked) >= _BULK_BYTES
+        if daemon.bulk_port and is_large and request.unchecked and not bases:
+            with contextlib.suppress(Unavailable):  # gRPC takes over
+                self._read_in_bulk(daemon, request, batch)
+            return True
         with daemon.stream("Read", request) as messages:
             self._calls.add(messages)
             try:
@@ -213,17 +219,29 @@ class _Transfer:
                         from ckptd.v1 import delta  # a plain fetch does without numpy
 
                         data = memoryview(delta.decode(data, bases[chunk].read()))
-                    batch.popleft()
-                    if blake3(data).digest() == chunk.digest:
-                        self._hand_over(chunk, data)
-                    else:
-                        batch.append(self._note_failure(chunk))
+                    self._accept(batch, data)
                 next(messages, None)  # so that the call ends as a success
             finally:
                 self._calls.discard(messages)
         return not batch
 
-    def _hand_over(self, chunk: Chunk, data: memoryview) -> None:
+    def _read_in_bulk(
+        self, daemon: Connection, request: pb.ReadRequest, batch: deque[Chunk]
+    ) -> None:
+        buffer = memoryview(bytearray(CHUNK_BYTES))
+        with daemon.bulk(request) as body:
+            for chunk in list(batch):
+                if daemon.closed or self._error:
+                    raise Closed
+                if body.readinto(data := buffer[: chunk.size_bytes]) < chunk.size_bytes:
+                    raise ConnectionError
+                self._accept(batch, data)
+
+    def _accept(self, batch: deque[Chunk], data: memoryview) -> None:
+        """These bytes came for the batch's first chunk."""
+        if blake3(data).digest() != (chunk := batch.popleft()).digest:
+            batch.append(self._note_failure(chunk))
+            return
         try:
             self._deliver(chunk, data)
         except Exception as error:

@@ -56,6 +56,7 @@ def ask_for(daemon: Connection, request: pb.ResolveRequest) -> tuple[pb.ResolveR
     require_sound(manifest, has_chunks=not request.omit_chunks)
     if any(p.files_blake3 not in (b"", wire.files_digest(manifest.files)) for p in pages):
         raise CkptdError("The list of files was garbled in transit. Try again.")
+    daemon.offer_bulk(pages[0].grpc_port, pages[0].bulk_port)
     return pages[0], manifest
 
 

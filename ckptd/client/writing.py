@@ -11,13 +11,14 @@ from blake3 import blake3
 from ckptd.client import earlier, transfer
 from ckptd.client.transfer import Base
 from ckptd.client.versions import Version
-from ckptd.types.durable import start_writeback, write_at
+from ckptd.types.durable import write_at
 from ckptd.types.manifest import Chunk, Manifest
+from ckptd.types.page_cache import reserve, start_writeback
 from ckptd.types.text import printable
 
 
 def writer(
-    top: Path, manifest: Manifest, have: Callable[[Chunk], None]
+    top: Path, manifest: Manifest, have: Callable[[Chunk], None], *, to_sync: bool = False
 ) -> Callable[[Chunk, bytes | memoryview], None]:
     """Makes the files, and returns what puts a chunk in them."""
     paths = [top / file.path for file in manifest.files]
@@ -29,7 +30,8 @@ def writer(
         fd = os.open(paths[chunk.file], os.O_WRONLY | os.O_NOFOLLOW)
         try:
             write_at(fd, chunk.offset, data)
-            start_writeback(fd, chunk.offset, chunk.size_bytes)
+            if to_sync:
+                start_writeback(fd, chunk.offset, chunk.size_bytes)
         finally:
             os.close(fd)
         have(chunk)
@@ -49,6 +51,8 @@ def fill(
     wanted: Sequence[Chunk],
     have: Callable[[Chunk], None],
     earlier_files: Sequence[str] = (),
+    *,
+    to_sync: bool = False,
 ) -> None:
     """Keeps what the directory already holds intact. `have` hears of each chunk once it is in."""
     paths = [str(top / file.path) for file in version.manifest.files]
@@ -65,7 +69,11 @@ def fill(
         return left
 
     missing = transfer.from_files(paths, wanted, lambda chunk, _: have(chunk))
-    write = writer(top, version.manifest, have)
+    write = writer(top, version.manifest, have, to_sync=to_sync)
+    if len(wanted) == len(version.manifest.chunks):
+        for path, file in zip(paths, version.manifest.files, strict=True):
+            with open(path, "r+b", buffering=0) as opened:
+                reserve(opened.fileno(), file.size_bytes)
     missing = transfer.from_store(version, missing, write)
     bases: dict[Chunk, Base] = {}
     if missing and earlier_files and (bases := earlier.match(version.manifest, earlier_files)):
@@ -73,11 +81,12 @@ def fill(
     transfer.from_network(version, missing, write, bases)
 
 
-def seal(top: Path, manifest: Manifest) -> None:
+def seal(top: Path, manifest: Manifest, *, sync: bool = True) -> None:
     for entry in manifest.files:
         with open(top / entry.path, "r+b") as file:
             file.truncate(entry.size_bytes)
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

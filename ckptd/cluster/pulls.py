@@ -141,7 +141,9 @@ class Pulls:
             version = self.describe(record.version, near, far, stack)
             arrival.manifest = manifest = version.manifest
             paths = writing.earlier_paths(earlier, manifest) if earlier else ()
-            writing.fill(staging / mirrors.FILES, version, manifest.chunks, arrival.have, paths)
+            writing.fill(
+                staging / mirrors.FILES, version, manifest.chunks, arrival.have, paths, to_sync=True
+            )
 
     def describe(
         self, version: str, near: Sequence[str], far: Sequence[str], stack: contextlib.ExitStack
@@ -169,5 +171,7 @@ class Pulls:
         assert self._cluster.uploads
         bucket = self._cluster.uploads.bucket
         arrival.manifest = bucket.manifest_of(record)
-        write = writing.writer(staging / mirrors.FILES, arrival.manifest, arrival.have)
+        write = writing.writer(
+            staging / mirrors.FILES, arrival.manifest, arrival.have, to_sync=True
+        )
         bucket.download(record, arrival.manifest, write)

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ckptd.daemon.manners import Pace
 from ckptd.daemon.pool import MOST_WORKERS, Pool
 from ckptd.store import mirrors
 from ckptd.store.room import Room
@@ -21,15 +22,16 @@ from ckptd.verify.examine import Outcome, Request, unreadable
 from ckptd.verify.worker import Worker, WorkerDied, WorkerFailed
 
 _BASE_SECONDS = 600
-_SLOWEST_BYTES_PER_SECOND = 256 << 10
+_SLOWEST_BYTES_PER_SECOND = 32 << 10
 _MEMORY_BYTES = 12 << 30
 
 log = logging.getLogger(__name__)
 
 
 class Examiner:
-    def __init__(self, room: Room, patience_seconds: float) -> None:
-        self.room = room
+    def __init__(self, room: Room, patience_seconds: float, pace: Pace) -> None:
+        self.room, self._pace = room, pace
+        pace.reset()
         self.pool = Pool("ckptd.daemon.jobs", patience_seconds)
         self._loader, self._loading = load_test.new_worker(), asyncio.Lock()
         self._threads = ThreadPoolExecutor(MOST_WORKERS + 1, "ckptd-examiner")
@@ -67,7 +69,7 @@ class Examiner:
             async with self.room.staging(size_bytes) as (staging, no_room):
                 try:
                     outcome, staged = await self.run(
-                        worker, size_bytes, "examine_into", request, staging
+                        worker, size_bytes, "examine_into", request, staging, self._pace
                     )
                 except WorkerFailed as failure:
                     if isinstance(failure, WorkerDied) and not is_last_try:

@@ -2,12 +2,22 @@
 
 from pathlib import Path
 
-from ckptd.store import outlines
-from ckptd.store.mirrors import examine_into
+from ckptd.daemon.manners import Manners, Pace
+from ckptd.formats.reader import FileReader
+from ckptd.store import mirrors, outlines
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.errors import CkptdError
+from ckptd.verify.examine import Outcome, Request
 
-__all__ = ["examine_into", "outline", "scrub"]
+
+def examine_into(
+    request: Request, directory: Path | None, pace: Pace
+) -> tuple[Outcome | None, bool]:
+    FileReader.after_read = Manners(pace)
+    try:
+        return mirrors.examine_into(request, directory)
+    finally:
+        FileReader.after_read = None
 
 
 def scrub(directory: Path) -> str:

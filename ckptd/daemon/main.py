@@ -20,6 +20,7 @@ from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.herald import Herald
 from ckptd.daemon.judge import Judge
 from ckptd.daemon.lookout import Lookout
+from ckptd.daemon.manners import Pace
 from ckptd.daemon.outliner import Outliner
 from ckptd.daemon.requests import Requests
 from ckptd.daemon.settings import Root, Settings
@@ -28,6 +29,7 @@ from ckptd.daemon.upkeep import Upkeep
 from ckptd.daemon.webhook import Webhook
 from ckptd.server import http, listen
 from ckptd.server.admin import Admin
+from ckptd.server.bulk import Bulk
 from ckptd.server.hub import Hub
 from ckptd.server.metrics import Metrics
 from ckptd.server.page import Page
@@ -36,6 +38,7 @@ from ckptd.server.shelf import Shelf
 from ckptd.store.disk import Disk
 from ckptd.store.ledger import Ledger
 from ckptd.store.room import Room
+from ckptd.types import memory
 from ckptd.watch.timing import Patience
 
 _THREADS = 32
@@ -49,6 +52,7 @@ log = logging.getLogger(__name__)
 async def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM, then end the process: a thread may hang on a file system."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    memory.reuse_buffers()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS, "ckptd"))
 
     def on_signal() -> None:
@@ -86,7 +90,9 @@ class _Daemon:
         self.tracker = tracker = Tracker(ledger.catalog, patience, ledger.mark, metrics.skipped)
         self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
         herald = Herald(ledger, catalog, metrics, self.webhook)
-        self.examiner = examiner = Examiner(room, settings.read_seconds)
+        self.examiner = examiner = Examiner(
+            room, settings.read_seconds, Pace(disk.path / "pace", settings.max_read_rate)
+        )
         self.judge = judge = Judge(
             settings, ledger, tracker, metrics, examiner, herald, cluster, tasks
         )
@@ -123,11 +129,17 @@ class _Daemon:
         admin = Admin(Changes(self.ledger, self.requests, self.upkeep, self.cluster), self.metrics)
         routes = Page(self.requests, self.ledger, lambda: grpc_at, self.cluster).routes()
         routes += Hub(self.requests, self.shelf, self.metrics).routes()
+        routes += [] if access.tls else Bulk(self.shelf, self.metrics).routes()
         app = http.application(access, self.metrics, ready, routes)
         async with (
             listen.grpc_server(grpc, access, self.service, admin) as grpc_at,
             listen.http_server(web, access, app) as http_at,
         ):
+            if not access.tls and grpc.host == web.host:
+                self.service.ports = (
+                    int(grpc_at.rpartition(":")[2]),
+                    int(http_at.rpartition(":")[2]),
+                )
             with contextlib.closing(self.examiner):
                 log.info(
                     "ckptd %s: gRPC on %s, status and metrics on %s://%s/, store in %s.",

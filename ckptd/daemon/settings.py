@@ -69,6 +69,7 @@ class Settings:
     scrub_seconds: float
     policy: Policy
     webhook: str | None = field(default=None, repr=False)
+    max_read_rate: int | None = None  # in bytes a second
     min_free_bytes: int | None = None
     candidates: Candidates = field(default_factory=Candidates)
     allowances: Sequence[Allowance] = ()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from typing import Protocol
+from collections.abc import Callable
+from typing import ClassVar, Protocol
 
 from ckptd.types.stamp import Stamp
 
@@ -42,15 +43,17 @@ class Window:
 class FileReader:
     """Reads with `pread` alone: a mapping raises SIGBUS when the trainer truncates the file."""
 
+    after_read: ClassVar[Callable[[FileReader, int, int], None] | None] = None  # a worker sets it
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would block
+        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would block
         try:
-            status = os.fstat(self._fd)
+            status = os.fstat(self.fd)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file")
-            os.set_blocking(self._fd, True)
+            os.set_blocking(self.fd, True)
         except OSError:
-            os.close(self._fd)
+            os.close(self.fd)
             raise
         self.stamp = Stamp.of(status)
         self.size_bytes = status.st_size
@@ -62,13 +65,15 @@ class FileReader:
         self.close()
 
     def close(self) -> None:
-        os.close(self._fd)
+        os.close(self.fd)
 
     def read(self, offset: int, size_bytes: int) -> bytes:
         wanted = min(size_bytes, self.size_bytes - offset)
         if wanted <= 0:
             return b""
-        data = os.pread(self._fd, wanted, offset)
+        data = os.pread(self.fd, wanted, offset)
+        if FileReader.after_read:
+            FileReader.after_read(self, offset, len(data))
         if len(data) < wanted:
             rest = bytearray(wanted - len(data))
             self.read_into(offset + len(data), memoryview(rest))
@@ -77,9 +82,11 @@ class FileReader:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            count = os.preadv(self._fd, [buffer], offset)
+            count = os.preadv(self.fd, [buffer], offset)
             if not count:
                 raise SourceChanged
+            if FileReader.after_read:
+                FileReader.after_read(self, offset, count)
             buffer, offset = buffer[count:], offset + count
 
     def ensure_unchanged(self) -> None:
@@ -87,7 +94,7 @@ class FileReader:
 
         Losing its name moves a file's ctime too, but leaves what was read as good as before.
         """
-        status = os.fstat(self._fd)
+        status = os.fstat(self.fd)
         now = Stamp.of(status)
         if now != self.stamp and not (status.st_nlink == 0 and now.same_save(self.stamp)):
             raise SourceChanged

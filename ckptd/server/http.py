@@ -50,7 +50,7 @@ def application(
             return web.Response(text="ok\n")
         return web.Response(text="starting\n", status=503)
 
-    app = web.Application(middlewares=[guard], client_max_size=1 << 16)
+    app = web.Application(middlewares=[guard], client_max_size=1 << 20)
     app.on_response_prepare.append(add_headers)
     own = [web.get("/metrics", scrape), web.get("/healthz", healthz), web.get("/readyz", readyz)]
     app.add_routes([*own, *more])

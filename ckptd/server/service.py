@@ -18,7 +18,6 @@ from ckptd.server.calls import (
     Context,
     Elsewhere,
     Lost,
-    OutOfRange,
     answering,
     has_metadata,
     send,
@@ -31,7 +30,7 @@ from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Record
 from ckptd.types.errors import NoMatch, Timeout, Unavailable
-from ckptd.types.manifest import CHUNK_BYTES, MirrorFile
+from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import delta, wire
 
@@ -51,6 +50,7 @@ class Service:
         outline: Callable[[str, str], Awaitable[bytes]],
     ) -> None:
         self.watches = 0
+        self.ports: tuple[int, int] = (0, 0)  # for gRPC and HTTP, if bulk reads may use the latter
         self._backend = backend
         self._shelf = shelf
         self._ledger = ledger
@@ -133,6 +133,8 @@ class Service:
         return pb.ResolveResponse(
             report=wire.encode_report(self._backend.catalog.report(record)),
             local_path=wire.escape(local_path),
+            grpc_port=self.ports[0],
+            bulk_port=self.ports[1] if local_path else 0,
             holders=elsewhere.addresses(record.version)[:_MOST_HOLDERS] if elsewhere else (),
         )
 
@@ -173,8 +175,7 @@ class Service:
             return wire.frame(difference or data, is_delta=bool(difference))
 
         mirror, is_unchecked = await self._shelf.open(request.version), request.unchecked
-        for wanted in request.ranges:
-            _require_within(wanted, mirror.files)
+        shelf.require_within(request.ranges, mirror.files)
         offers = {(r.file, r.offset, r.size_bytes): r.base for r in request.ranges if r.base}
         if offers:
             others = bases.candidates(self._ledger, request.version)
@@ -208,10 +209,3 @@ class Service:
 
 def _serialize(message: Any) -> Any:
     return message if isinstance(message, bytes) else message.SerializeToString()
-
-
-def _require_within(wanted: pb.Range, files: list[MirrorFile]) -> None:
-    if wanted.file >= len(files):
-        raise OutOfRange(f"There is no file {wanted.file}: the version has {len(files)}.")
-    if (end := wanted.offset + wanted.size_bytes) > (file := files[wanted.file]).size_bytes:
-        raise OutOfRange(f"A range ends at byte {end:,}, but {file.path} has {file.size_bytes:,}.")

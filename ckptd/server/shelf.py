@@ -4,17 +4,18 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from ckptd.server.calls import Backend, Busy, Elsewhere, Lost, is_copying
+from ckptd.server.calls import Backend, Busy, Elsewhere, Lost, OutOfRange, is_copying
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch, reason
-from ckptd.types.manifest import CHUNK_BYTES
+from ckptd.types.manifest import CHUNK_BYTES, MirrorFile
 from ckptd.types.text import shorten
+from ckptd.v1 import ckptd_pb2 as pb
 
 MOST_TRANSFERS = 256
 _READ_AHEAD_BYTES = 2 * CHUNK_BYTES
@@ -58,7 +59,7 @@ class Shelf:
     def has(self, version: str) -> bool:
         return version in self._ledger.catalog.mirror_bytes
 
-    def _lease(self, version: str) -> None:
+    def lease(self, version: str) -> None:
         (self._ledger.lease_briefly if is_copying.get() else self._ledger.lease)(version)
 
     async def open(self, version: str) -> Mirror:
@@ -68,7 +69,7 @@ class Shelf:
         """Run a blocking function on a mirror, and again if that had to be rebuilt."""
         if not self.has(version):
             raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
-        self._lease(version)
+        self.lease(version)
         directory = self._ledger.disk.mirror(version)
         with _as_plain_error(version):
             try:
@@ -100,7 +101,7 @@ class Shelf:
             return mirror, [read(mirror, each) for each in batch]
 
         while batch := _next_batch(ranges):
-            self._lease(version)
+            self.lease(version)
             with _as_plain_error(version):
                 try:
                     _, results = await asyncio.to_thread(read_all, mirror, batch)
@@ -108,6 +109,15 @@ class Shelf:
                     mirror, results = await self.consult(version, lambda m: read_all(m, batch))
             for result in results:
                 yield result
+
+
+def require_within(ranges: Iterable[pb.Range], files: list[MirrorFile]) -> None:
+    for wanted in ranges:
+        if wanted.file >= len(files):
+            raise OutOfRange(f"There is no file {wanted.file}: the version has {len(files)}.")
+        end, (path, size_bytes) = wanted.offset + wanted.size_bytes, files[wanted.file]
+        if end > size_bytes:
+            raise OutOfRange(f"A range ends at byte {end:,}, but {path} has {size_bytes:,}.")
 
 
 def split(file: int, offset: int, size_bytes: int) -> Iterator[Range]:

@@ -3,7 +3,6 @@
 The first page lists the files, and tensors come last. Any other page fits in 1 MiB.
 """
 
-import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -110,9 +109,3 @@ def whole_size(directory: Path) -> int | None:
     except (OSError, ValueError):
         return None
     return sum(file.size_bytes for file in files) if whole else None
-
-
-def forget(fd: int, offset: int, size_bytes: int) -> None:
-    """Let the kernel drop these pages before it drops a trainer's."""
-    with contextlib.suppress(AttributeError, OSError):
-        os.posix_fadvise(fd, offset, size_bytes, os.POSIX_FADV_DONTNEED)

@@ -14,10 +14,12 @@ from pathlib import Path
 from blake3 import blake3
 
 from ckptd.store import mirrors
+from ckptd.types import page_cache
 from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest
 
 _DIGEST_BYTES = 32
+_BEHIND_BYTES = 8 << 20  # the kernel drops only whole folios
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EIO)
 
 
@@ -135,8 +137,11 @@ class Mirror:
         for _ in self.pages():
             pass
         for file in range(len(self.files)):
-            with contextlib.suppress(AttributeError):  # the disk's bytes, not the cache's
-                os.posix_fadvise(self.descriptor(file), 0, 0, os.POSIX_FADV_DONTNEED)
+            page_cache.forget(self.descriptor(file), 0, 0)  # the disk's bytes, not the cache's
             for chunk in self.chunks(file):
                 self.read_chunk(chunk)
-                mirrors.forget(self.descriptor(file), chunk.offset, chunk.size_bytes)
+                page_cache.forget(
+                    self.descriptor(file),
+                    max(0, chunk.offset - _BEHIND_BYTES),
+                    min(chunk.offset + 1, _BEHIND_BYTES),
+                )

@@ -1,9 +1,7 @@
 """Publishing a file so that a crash leaves the old one or the new one, never a part."""
 
 import errno
-import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 
@@ -55,18 +53,3 @@ def write_at(fd: int, offset: int, data: bytes | memoryview) -> None:
     while view:
         written = os.pwrite(fd, view, offset)
         view, offset = view[written:], offset + written
-
-
-def start_writeback(fd: int, offset: int, size_bytes: int) -> None:
-    """Have the disk work while the rest is still being written, so that the fsync is short."""
-    if size_bytes >= 1 << 16 and (function := _sync_file_range()):
-        function(fd, offset, size_bytes, 2)  # SYNC_FILE_RANGE_WRITE
-
-
-@functools.cache
-def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
-    import ctypes
-
-    if function := getattr(ctypes.CDLL(None), "sync_file_range", None):
-        function.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
-    return function

@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63kptd/v1/ckptd.proto\x12\x08\x63kptd.v1\"\xb8\x01\n\x07\x46inding\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12$\n\x08severity\x18\x02 \x01(\x0e\x32\x12.ckptd.v1.Severity\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0c\n\x04hint\x18\x04 \x01(\t\x12\x11\n\x04\x66ile\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06offset\x18\x06 \x01(\x04H\x01\x88\x01\x01\x12\x13\n\x06tensor\x18\x07 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_fileB\t\n\x07_offsetB\t\n\x07_tensor\"\xe9\x02\n\x06Report\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\tH\x00\x88\x01\x01\x12 \n\x06status\x18\x03 \x01(\x0e\x32\x10.ckptd.v1.Status\x12\x13\n\x06\x66ormat\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\x12\x0f\n\x07tensors\x18\x06 \x01(\x04\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\t\x12\x11\n\x04step\x18\x08 \x01(\x04H\x02\x88\x01\x01\x12\x0e\n\x06\x63hecks\x18\t \x03(\t\x12#\n\x08\x66indings\x18\n \x03(\x0b\x32\x11.ckptd.v1.Finding\x12\x15\n\x08saved_at\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x10\n\x08mirrored\x18\x0c \x01(\x08\x12\x15\n\rsource_exists\x18\r \x01(\x08\x12\x0c\n\x04tags\x18\x0e \x03(\t\x12\x10\n\x08rejected\x18\x0f \x01(\x08\x42\n\n\x08_versionB\t\n\x07_formatB\x07\n\x05_stepB\x0b\n\t_saved_at\"\x1a\n\x0bListRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\"0\n\x0cListResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\")\n\x0bWaitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"0\n\x0cWaitResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\"Y\n\x0eResolveRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x14\n\x0comit_tensors\x18\x02 \x01(\x08\x12\x13\n\x0bomit_chunks\x18\x03 \x01(\x08\x12\x0f\n\x07version\x18\x04 \x01(\t\"\xe7\x01\n\x0fResolveResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\x12\x12\n\nlocal_path\x18\x02 \x01(\t\x12\x1d\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x0e.ckptd.v1.File\x12\x1f\n\x06\x63hunks\x18\x04 \x03(\x0b\x32\x0f.ckptd.v1.Chunk\x12!\n\x07tensors\x18\x05 \x03(\x0b\x32\x10.ckptd.v1.Tensor\x12\x14\n\x0cis_directory\x18\x06 \x01(\x08\x12\x14\n\x0c\x66iles_blake3\x18\x07 \x01(\x0c\x12\x0f\n\x07holders\x18\x08 \x03(\t\"(\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"I\n\x05\x43hunk\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\r\x12\x0e\n\x06\x62lake3\x18\x04 \x01(\x0c\"\xca\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\x0f\n\x07strides\x18\x05 \x03(\x04\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0c\n\x04\x66ile\x18\x07 \x01(\r\x12\x13\n\x06offset\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nbig_endian\x18\t \x01(\x08\x12\x13\n\x0bwhole_shape\x18\n \x03(\x04\x12\x0e\n\x06origin\x18\x0b \x03(\x04\x42\t\n\x07_offset\"0\n\rSelectRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06select\x18\x02 \x01(\t\"\x1e\n\x0eSelectResponse\x12\x0c\n\x04part\x18\x01 \x01(\x0c\"G\n\x05Range\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x0c\"R\n\x0bReadRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x1f\n\x06ranges\x18\x02 \x03(\x0b\x32\x0f.ckptd.v1.Range\x12\x11\n\tunchecked\x18\x03 \x01(\x08\"+\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x0c\"+\n\x0cWatchRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"A\n\rWatchResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"\x0e\n\x0cNodesRequest\".\n\rNodesResponse\x12\x1d\n\x05nodes\x18\x01 \x03(\x0b\x32\x0e.ckptd.v1.Node\"j\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07release\x18\x03 \x01(\t\x12\r\n\x05roots\x18\x04 \x03(\t\x12\x0f\n\x07mirrors\x18\x05 \x01(\x04\x12\x14\n\x0cmirror_bytes\x18\x06 \x01(\x04\"6\n\nTagRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65lete\x18\x03 \x01(\x08\"/\n\x0bTagResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\"*\n\rRejectRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\"2\n\x0eRejectResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\"\x1b\n\x0cScrubRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\"B\n\rScrubResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\x12\x0f\n\x07problem\x18\x02 \x01(\t*\xb1\x01\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_WRITING\x10\x01\x12\x10\n\x0cSTATUS_VALID\x10\x02\x12\x12\n\x0eSTATUS_PARTIAL\x10\x03\x12\x12\n\x0eSTATUS_SUSPECT\x10\x04\x12\x12\n\x0eSTATUS_INVALID\x10\x05\x12\x15\n\x11STATUS_UNREADABLE\x10\x06\x12\x16\n\x12STATUS_UNSUPPORTED\x10\x07*|\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x11\n\rSEVERITY_NOTE\x10\x01\x12\x14\n\x10SEVERITY_SUSPECT\x10\x02\x12\x14\n\x10SEVERITY_INVALID\x10\x03\x12\x17\n\x13SEVERITY_UNREADABLE\x10\x04\x32\xad\x03\n\x0b\x43heckpoints\x12\x37\n\x04List\x12\x15.ckptd.v1.ListRequest\x1a\x16.ckptd.v1.ListResponse0\x01\x12\x35\n\x04Wait\x12\x15.ckptd.v1.WaitRequest\x1a\x16.ckptd.v1.WaitResponse\x12@\n\x07Resolve\x12\x18.ckptd.v1.ResolveRequest\x1a\x19.ckptd.v1.ResolveResponse0\x01\x12=\n\x06Select\x12\x17.ckptd.v1.SelectRequest\x1a\x18.ckptd.v1.SelectResponse0\x01\x12\x37\n\x04Read\x12\x15.ckptd.v1.ReadRequest\x1a\x16.ckptd.v1.ReadResponse0\x01\x12:\n\x05Watch\x12\x16.ckptd.v1.WatchRequest\x1a\x17.ckptd.v1.WatchResponse0\x01\x12\x38\n\x05Nodes\x12\x16.ckptd.v1.NodesRequest\x1a\x17.ckptd.v1.NodesResponse2\xb4\x01\n\x05\x41\x64min\x12\x32\n\x03Tag\x12\x14.ckptd.v1.TagRequest\x1a\x15.ckptd.v1.TagResponse\x12;\n\x06Reject\x12\x17.ckptd.v1.RejectRequest\x1a\x18.ckptd.v1.RejectResponse\x12:\n\x05Scrub\x12\x16.ckptd.v1.ScrubRequest\x1a\x17.ckptd.v1.ScrubResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63kptd/v1/ckptd.proto\x12\x08\x63kptd.v1\"\xb8\x01\n\x07\x46inding\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12$\n\x08severity\x18\x02 \x01(\x0e\x32\x12.ckptd.v1.Severity\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0c\n\x04hint\x18\x04 \x01(\t\x12\x11\n\x04\x66ile\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06offset\x18\x06 \x01(\x04H\x01\x88\x01\x01\x12\x13\n\x06tensor\x18\x07 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_fileB\t\n\x07_offsetB\t\n\x07_tensor\"\xe9\x02\n\x06Report\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\tH\x00\x88\x01\x01\x12 \n\x06status\x18\x03 \x01(\x0e\x32\x10.ckptd.v1.Status\x12\x13\n\x06\x66ormat\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x62ytes\x18\x05 \x01(\x04\x12\x0f\n\x07tensors\x18\x06 \x01(\x04\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\t\x12\x11\n\x04step\x18\x08 \x01(\x04H\x02\x88\x01\x01\x12\x0e\n\x06\x63hecks\x18\t \x03(\t\x12#\n\x08\x66indings\x18\n \x03(\x0b\x32\x11.ckptd.v1.Finding\x12\x15\n\x08saved_at\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x10\n\x08mirrored\x18\x0c \x01(\x08\x12\x15\n\rsource_exists\x18\r \x01(\x08\x12\x0c\n\x04tags\x18\x0e \x03(\t\x12\x10\n\x08rejected\x18\x0f \x01(\x08\x42\n\n\x08_versionB\t\n\x07_formatB\x07\n\x05_stepB\x0b\n\t_saved_at\"\x1a\n\x0bListRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\"0\n\x0cListResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\")\n\x0bWaitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"0\n\x0cWaitResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\"Y\n\x0eResolveRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x14\n\x0comit_tensors\x18\x02 \x01(\x08\x12\x13\n\x0bomit_chunks\x18\x03 \x01(\x08\x12\x0f\n\x07version\x18\x04 \x01(\t\"\x8d\x02\n\x0fResolveResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\x12\x12\n\nlocal_path\x18\x02 \x01(\t\x12\x1d\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x0e.ckptd.v1.File\x12\x1f\n\x06\x63hunks\x18\x04 \x03(\x0b\x32\x0f.ckptd.v1.Chunk\x12!\n\x07tensors\x18\x05 \x03(\x0b\x32\x10.ckptd.v1.Tensor\x12\x14\n\x0cis_directory\x18\x06 \x01(\x08\x12\x14\n\x0c\x66iles_blake3\x18\x07 \x01(\x0c\x12\x0f\n\x07holders\x18\x08 \x03(\t\x12\x11\n\tgrpc_port\x18\t \x01(\r\x12\x11\n\tbulk_port\x18\n \x01(\r\"(\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"I\n\x05\x43hunk\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\r\x12\x0e\n\x06\x62lake3\x18\x04 \x01(\x0c\"\xca\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\x0f\n\x07strides\x18\x05 \x03(\x04\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0c\n\x04\x66ile\x18\x07 \x01(\r\x12\x13\n\x06offset\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nbig_endian\x18\t \x01(\x08\x12\x13\n\x0bwhole_shape\x18\n \x03(\x04\x12\x0e\n\x06origin\x18\x0b \x03(\x04\x42\t\n\x07_offset\"0\n\rSelectRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06select\x18\x02 \x01(\t\"\x1e\n\x0eSelectResponse\x12\x0c\n\x04part\x18\x01 \x01(\x0c\"G\n\x05Range\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x0c\"R\n\x0bReadRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x1f\n\x06ranges\x18\x02 \x03(\x0b\x32\x0f.ckptd.v1.Range\x12\x11\n\tunchecked\x18\x03 \x01(\x08\"+\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x0c\"+\n\x0cWatchRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"A\n\rWatchResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"\x0e\n\x0cNodesRequest\".\n\rNodesResponse\x12\x1d\n\x05nodes\x18\x01 \x03(\x0b\x32\x0e.ckptd.v1.Node\"j\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07release\x18\x03 \x01(\t\x12\r\n\x05roots\x18\x04 \x03(\t\x12\x0f\n\x07mirrors\x18\x05 \x01(\x04\x12\x14\n\x0cmirror_bytes\x18\x06 \x01(\x04\"6\n\nTagRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65lete\x18\x03 \x01(\x08\"/\n\x0bTagResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\"*\n\rRejectRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\"2\n\x0eRejectResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\"\x1b\n\x0cScrubRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\"B\n\rScrubResponse\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.ckptd.v1.Report\x12\x0f\n\x07problem\x18\x02 \x01(\t*\xb1\x01\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_WRITING\x10\x01\x12\x10\n\x0cSTATUS_VALID\x10\x02\x12\x12\n\x0eSTATUS_PARTIAL\x10\x03\x12\x12\n\x0eSTATUS_SUSPECT\x10\x04\x12\x12\n\x0eSTATUS_INVALID\x10\x05\x12\x15\n\x11STATUS_UNREADABLE\x10\x06\x12\x16\n\x12STATUS_UNSUPPORTED\x10\x07*|\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x11\n\rSEVERITY_NOTE\x10\x01\x12\x14\n\x10SEVERITY_SUSPECT\x10\x02\x12\x14\n\x10SEVERITY_INVALID\x10\x03\x12\x17\n\x13SEVERITY_UNREADABLE\x10\x04\x32\xad\x03\n\x0b\x43heckpoints\x12\x37\n\x04List\x12\x15.ckptd.v1.ListRequest\x1a\x16.ckptd.v1.ListResponse0\x01\x12\x35\n\x04Wait\x12\x15.ckptd.v1.WaitRequest\x1a\x16.ckptd.v1.WaitResponse\x12@\n\x07Resolve\x12\x18.ckptd.v1.ResolveRequest\x1a\x19.ckptd.v1.ResolveResponse0\x01\x12=\n\x06Select\x12\x17.ckptd.v1.SelectRequest\x1a\x18.ckptd.v1.SelectResponse0\x01\x12\x37\n\x04Read\x12\x15.ckptd.v1.ReadRequest\x1a\x16.ckptd.v1.ReadResponse0\x01\x12:\n\x05Watch\x12\x16.ckptd.v1.WatchRequest\x1a\x17.ckptd.v1.WatchResponse0\x01\x12\x38\n\x05Nodes\x12\x16.ckptd.v1.NodesRequest\x1a\x17.ckptd.v1.NodesResponse2\xb4\x01\n\x05\x41\x64min\x12\x32\n\x03Tag\x12\x14.ckptd.v1.TagRequest\x1a\x15.ckptd.v1.TagResponse\x12;\n\x06Reject\x12\x17.ckptd.v1.RejectRequest\x1a\x18.ckptd.v1.RejectResponse\x12:\n\x05Scrub\x12\x16.ckptd.v1.ScrubRequest\x1a\x17.ckptd.v1.ScrubResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ckptd.v1.ckptd_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STATUS']._serialized_start=2270
-  _globals['_STATUS']._serialized_end=2447
-  _globals['_SEVERITY']._serialized_start=2449
-  _globals['_SEVERITY']._serialized_end=2573
+  _globals['_STATUS']._serialized_start=2308
+  _globals['_STATUS']._serialized_end=2485
+  _globals['_SEVERITY']._serialized_start=2487
+  _globals['_SEVERITY']._serialized_end=2611
   _globals['_FINDING']._serialized_start=35
   _globals['_FINDING']._serialized_end=219
   _globals['_REPORT']._serialized_start=222
@@ -50,47 +50,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESOLVEREQUEST']._serialized_start=756
   _globals['_RESOLVEREQUEST']._serialized_end=845
   _globals['_RESOLVERESPONSE']._serialized_start=848
-  _globals['_RESOLVERESPONSE']._serialized_end=1079
-  _globals['_FILE']._serialized_start=1081
-  _globals['_FILE']._serialized_end=1121
-  _globals['_CHUNK']._serialized_start=1123
-  _globals['_CHUNK']._serialized_end=1196
-  _globals['_TENSOR']._serialized_start=1199
-  _globals['_TENSOR']._serialized_end=1401
-  _globals['_SELECTREQUEST']._serialized_start=1403
-  _globals['_SELECTREQUEST']._serialized_end=1451
-  _globals['_SELECTRESPONSE']._serialized_start=1453
-  _globals['_SELECTRESPONSE']._serialized_end=1483
-  _globals['_RANGE']._serialized_start=1485
-  _globals['_RANGE']._serialized_end=1556
-  _globals['_READREQUEST']._serialized_start=1558
-  _globals['_READREQUEST']._serialized_end=1640
-  _globals['_READRESPONSE']._serialized_start=1642
-  _globals['_READRESPONSE']._serialized_end=1685
-  _globals['_WATCHREQUEST']._serialized_start=1687
-  _globals['_WATCHREQUEST']._serialized_end=1730
-  _globals['_WATCHRESPONSE']._serialized_start=1732
-  _globals['_WATCHRESPONSE']._serialized_end=1797
-  _globals['_NODESREQUEST']._serialized_start=1799
-  _globals['_NODESREQUEST']._serialized_end=1813
-  _globals['_NODESRESPONSE']._serialized_start=1815
-  _globals['_NODESRESPONSE']._serialized_end=1861
-  _globals['_NODE']._serialized_start=1863
-  _globals['_NODE']._serialized_end=1969
-  _globals['_TAGREQUEST']._serialized_start=1971
-  _globals['_TAGREQUEST']._serialized_end=2025
-  _globals['_TAGRESPONSE']._serialized_start=2027
-  _globals['_TAGRESPONSE']._serialized_end=2074
-  _globals['_REJECTREQUEST']._serialized_start=2076
-  _globals['_REJECTREQUEST']._serialized_end=2118
-  _globals['_REJECTRESPONSE']._serialized_start=2120
-  _globals['_REJECTRESPONSE']._serialized_end=2170
-  _globals['_SCRUBREQUEST']._serialized_start=2172
-  _globals['_SCRUBREQUEST']._serialized_end=2199
-  _globals['_SCRUBRESPONSE']._serialized_start=2201
-  _globals['_SCRUBRESPONSE']._serialized_end=2267
-  _globals['_CHECKPOINTS']._serialized_start=2576
-  _globals['_CHECKPOINTS']._serialized_end=3005
-  _globals['_ADMIN']._serialized_start=3008
-  _globals['_ADMIN']._serialized_end=3188
+  _globals['_RESOLVERESPONSE']._serialized_end=1117
+  _globals['_FILE']._serialized_start=1119
+  _globals['_FILE']._serialized_end=1159
+  _globals['_CHUNK']._serialized_start=1161
+  _globals['_CHUNK']._serialized_end=1234
+  _globals['_TENSOR']._serialized_start=1237
+  _globals['_TENSOR']._serialized_end=1439
+  _globals['_SELECTREQUEST']._serialized_start=1441
+  _globals['_SELECTREQUEST']._serialized_end=1489
+  _globals['_SELECTRESPONSE']._serialized_start=1491
+  _globals['_SELECTRESPONSE']._serialized_end=1521
+  _globals['_RANGE']._serialized_start=1523
+  _globals['_RANGE']._serialized_end=1594
+  _globals['_READREQUEST']._serialized_start=1596
+  _globals['_READREQUEST']._serialized_end=1678
+  _globals['_READRESPONSE']._serialized_start=1680
+  _globals['_READRESPONSE']._serialized_end=1723
+  _globals['_WATCHREQUEST']._serialized_start=1725
+  _globals['_WATCHREQUEST']._serialized_end=1768
+  _globals['_WATCHRESPONSE']._serialized_start=1770
+  _globals['_WATCHRESPONSE']._serialized_end=1835
+  _globals['_NODESREQUEST']._serialized_start=1837
+  _globals['_NODESREQUEST']._serialized_end=1851
+  _globals['_NODESRESPONSE']._serialized_start=1853
+  _globals['_NODESRESPONSE']._serialized_end=1899
+  _globals['_NODE']._serialized_start=1901
+  _globals['_NODE']._serialized_end=2007
+  _globals['_TAGREQUEST']._serialized_start=2009
+  _globals['_TAGREQUEST']._serialized_end=2063
+  _globals['_TAGRESPONSE']._serialized_start=2065
+  _globals['_TAGRESPONSE']._serialized_end=2112
+  _globals['_REJECTREQUEST']._serialized_start=2114
+  _globals['_REJECTREQUEST']._serialized_end=2156
+  _globals['_REJECTRESPONSE']._serialized_start=2158
+  _globals['_REJECTRESPONSE']._serialized_end=2208
+  _globals['_SCRUBREQUEST']._serialized_start=2210
+  _globals['_SCRUBREQUEST']._serialized_end=2237
+  _globals['_SCRUBRESPONSE']._serialized_start=2239
+  _globals['_SCRUBRESPONSE']._serialized_end=2305
+  _globals['_CHECKPOINTS']._serialized_start=2614
+  _globals['_CHECKPOINTS']._serialized_end=3043
+  _globals['_ADMIN']._serialized_start=3046
+  _globals['_ADMIN']._serialized_end=3226
 # @@protoc_insertion_point(module_scope)

@@ -129,7 +129,7 @@ class ResolveRequest(_message.Message):
     def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ..., omit_chunks: bool = ..., version: _Optional[str] = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
-    __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory", "files_blake3", "holders")
+    __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory", "files_blake3", "holders", "grpc_port", "bulk_port")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PATH_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +138,8 @@ class ResolveResponse(_message.Message):
     IS_DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     FILES_BLAKE3_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    GRPC_PORT_FIELD_NUMBER: _ClassVar[int]
+    BULK_PORT_FIELD_NUMBER: _ClassVar[int]
     report: Report
     local_path: str
     files: _containers.RepeatedCompositeFieldContainer[File]
@@ -146,7 +148,9 @@ class ResolveResponse(_message.Message):
     is_directory: bool
     files_blake3: bytes
     holders: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., is_directory: bool = ..., files_blake3: _Optional[bytes] = ..., holders: _Optional[_Iterable[str]] = ...) -> None: ...
+    grpc_port: int
+    bulk_port: int
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., is_directory: bool = ..., files_blake3: _Optional[bytes] = ..., holders: _Optional[_Iterable[str]] = ..., grpc_port: _Optional[int] = ..., bulk_port: _Optional[int] = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("path", "size_bytes")

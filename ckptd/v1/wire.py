@@ -14,6 +14,7 @@ _ESCAPE = r"x5c|x[89a-f][0-9a-f]|ud[89a-f][0-9a-f]{2}"
 _NEEDS_ESCAPE = re.compile(rf"[\ud800-\udfff]|\\(?={_ESCAPE})")
 _ESCAPED = re.compile(rf"\\({_ESCAPE})")
 
+BULK_ROUTE = "/ckptd.v1/read"
 _DATA_TAG, _DELTA_TAG = b"\x0a", b"\x12"  # fields 1 and 2, each with a length
 _STATUSES = {pb.Status.Value(f"STATUS_{status.name}"): status for status in Status}
 _SEVERITIES = {pb.Severity.Value(f"SEVERITY_{level.name}"): level for level in Severity}

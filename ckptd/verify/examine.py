@@ -15,6 +15,7 @@ from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Member, Save
+from ckptd.types import memory
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, condense, finding
 from ckptd.types.manifest import Manifest
@@ -53,7 +54,7 @@ def examine(request: Request) -> Outcome:
     """Raise `SourceChanged` if the files did not hold still. Any other trouble is a report."""
     checkpoint = request.checkpoint
     try:
-        with open_save(checkpoint, swap=request.swap) as save:
+        with memory.without_collection(), open_save(checkpoint, swap=request.swap) as save:
             if request.may_be_share and _is_share(save):
                 return _examine_share(save, request)
             return examine_open(save, request)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,8 +13,12 @@ from blake3 import blake3
 
 from ckptd.formats import chunks, content
 from ckptd.formats.description import Copy, Description, Storage
+from ckptd.types import page_cache
 from ckptd.types.durable import write_at
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
+
+_FLUSH_BYTES = 16 << 20
+_CACHED_BYTES = 128 << 20
 
 
 class MirrorWriter:
@@ -22,7 +28,7 @@ class MirrorWriter:
         self._error: OSError | None = None
         self._description = description
         self._digests: dict[chunks.Range, bytes] = {}  # of mirror ranges that the pass has hashed
-        self._literals: list[tuple[int, bytes]] = []
+        literals: list[tuple[int, bytes]] = []
         self._copies: list[tuple[Copy, int]] = []  # each with its offset in the mirror
         self._size_bytes = 0
         for piece in description.plan():
@@ -31,16 +37,25 @@ class MirrorWriter:
                     self._copies.append((piece, self._size_bytes))
                 self._size_bytes += piece.size_bytes
             else:
-                self._literals.append((self._size_bytes, piece))
+                literals.append((self._size_bytes, piece))
                 self._size_bytes += len(piece)
         self._copies.sort()
         self._starts = [copy.offset for copy, _ in self._copies]
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self._flushed = self._forgotten = 0
+        self._flushing = threading.Lock()
+        page_cache.reserve(self._fd, self._size_bytes)
+        with contextlib.suppress(AttributeError, OSError):  # only headers are read back
+            os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
+        for offset, literal in literals:
+            self._write(offset, literal, is_in_order=False)
 
     def __enter__(self) -> MirrorWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._size_bytes > _CACHED_BYTES:
+            page_cache.forget(self._fd, 0, 0)
         os.close(self._fd)
 
     def take(self, offset: int, data: memoryview, digest: bytes | None) -> None:
@@ -60,9 +75,7 @@ class MirrorWriter:
             self._write(target + start, content.swapped(data, self._copy_of(storage)[0].swap_bytes))
 
     def finish(self) -> None:
-        """Write the plan's literal bytes and sync the file, or raise the first failure."""
-        for offset, literal in self._literals:
-            self._write(offset, literal)
+        """Sync the file, or raise the first failure."""
         if self._error:
             raise self._error
         os.fsync(self._fd)
@@ -112,9 +125,25 @@ class MirrorWriter:
     def _copy_of(self, storage: Storage) -> tuple[Copy, int]:
         return self._copies[bisect.bisect(self._starts, storage.offset or 0) - 1]
 
-    def _write(self, offset: int, data: bytes | memoryview) -> None:
+    def _write(self, offset: int, data: bytes | memoryview, *, is_in_order: bool = True) -> None:
         if self._error is None:
             try:
                 write_at(self._fd, offset, data)
+                if is_in_order:
+                    self._write_behind(offset)
             except OSError as error:
                 self._error = error
+
+    def _write_behind(self, reached: int) -> None:
+        """The disk works during the pass, and only the last pages stay in the cache."""
+        if reached < self._flushed + 2 * _FLUSH_BYTES or not self._flushing.acquire(blocking=False):
+            return
+        try:
+            page_cache.start_writeback(self._fd, self._flushed, _FLUSH_BYTES)
+            self._flushed += _FLUSH_BYTES
+            if self._flushed > self._forgotten + _CACHED_BYTES:
+                page_cache.await_writeback(self._fd, self._forgotten, _FLUSH_BYTES)
+                page_cache.forget(self._fd, self._forgotten, _FLUSH_BYTES)
+                self._forgotten += _FLUSH_BYTES
+        finally:
+            self._flushing.release()

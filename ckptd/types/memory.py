@@ -1,0 +1,39 @@
+"""Sparing page faults and garbage collections, which can cost more than the work itself."""
+
+import contextlib
+import ctypes
+import gc
+from collections.abc import Iterator
+
+_HUGE_PAGE_BYTES = 2 << 20
+_MADV_HUGEPAGE = 14
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+_libc = ctypes.CDLL(None)
+
+
+def reuse_buffers() -> None:
+    """For ckptd's own processes. glibc would give each freed MiB back to the kernel."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_ARENA_MAX, 2)
+
+
+def prefer_huge_pages(address: int, size_bytes: int) -> None:
+    """For memory that is about to be filled for the first time."""
+    skipped = -address % _HUGE_PAGE_BYTES
+    if (length := (size_bytes - skipped) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES) > 0:
+        _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """For parsing, which makes millions of objects that all stay alive."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
