@@ -7,7 +7,10 @@ BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
 PROTO_OUT ?= .
 
-.PHONY: install install-trainers fuzz run demo test test-large lint proto proto-check bench
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: install install-trainers run demo cluster test test-large test-gpu soak fuzz
+.PHONY: bench bench-scale bench-gpu lint proto proto-check
 
 install: $(VENV)/installed
 
@@ -26,18 +29,33 @@ run: install
 demo: install
 	$(BIN)/ckptd demo
 
+cluster: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/trial-cluster.sh
+
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-large: install
 	$(BIN)/pytest -m large -s
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
+soak: install
+	SOAK=1 $(BIN)/pytest -k 'random_moments or partitions'
 
 fuzz: install
 	$(BIN)/pip install --quiet --editable '.[fuzz]'
 	$(BIN)/python fuzz/run.py --seconds $(SECONDS)
 
 bench: install
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/speed.py
+
+bench-scale: install
+	$(BIN)/python benchmarks/scale.py
+
+bench-gpu: install
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

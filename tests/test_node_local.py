@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint.format_utils as stock
 from daemons import until
-from directories import contents, deepspeed, per_rank
+from directories import contents, deepspeed, per_rank, pretrained
 from saves import cut, diverged, flip, save
 from test_real_libraries import train
 
@@ -150,3 +150,18 @@ def test_shares_of_two_saves_to_one_name_are_never_joined(pair, tmp_path):
     spread(pair, "step-1", write(2.0), tmp_path, nodes=[1])
     run.becomes("step-1", "valid")
     assert seeds() == {2}
+
+
+def test_a_slow_rank_is_not_a_missing_one(etcd, node, tmp_path):
+    flags = [*etcd.flags, "--node-local", "--stall-timeout"]
+    pair = [node("a", *flags, 0.5), node("b", *flags, 300)]
+    (slow := pair[1].runs / "a/step-1").mkdir(parents=True)
+    (slow / "zero_pp_rank_2_mp_rank_00_optim_states.pt").write_bytes(b"PK\3\4")
+    until(lambda: "/writing/" in etcd.control("get", "--prefix", "/ckptd").stdout)
+    spread(pair, "step-1", deepspeed, tmp_path, nodes=[0])
+    for step in range(2, 6):  # each takes `settle`, so they outlast the first node's patience
+        pretrained(pair[0].runs / f"b/step-{step}", step)
+        pair[0].run("b").becomes(f"step-{step}", "valid")
+    spread(pair, "step-1", deepspeed, tmp_path, nodes=[1])
+    pair[0].run("a").becomes("step-1", "valid")
+    assert total(pair, "failures_total") == 0

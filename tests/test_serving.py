@@ -235,3 +235,17 @@ def test_a_server_that_is_down():
             for call in (client.ls, lambda: client.wait("a"), lambda: next(client.watch("a"))):
                 with pytest.raises(ckptd.Unavailable, match="Cannot reach ckptd"):
                     call()
+
+
+def test_a_large_read_goes_by_sendfile_and_falls_back_to_grpc(serve, runs, tmp_path):
+    daemon = serve()
+    daemon.client.wait(path := save(weights(rows=80_000), runs / "a.pt"))
+    assert daemon.client.fetch("runs", tmp_path / "a").read_bytes() == path.read_bytes()
+    assert daemon.metric("grpc_requests_total", method="Read") in (None, 1)
+
+    (connection,) = daemon.client._connections.in_turn()
+    with Relay(daemon.http, flip_at=MIB, die_at=9 * MIB) as relay:
+        connection.offer_bulk = lambda *_: None
+        connection.bulk_port = int(relay.address.split(":")[1])
+        assert daemon.client.fetch("runs", tmp_path / "b").read_bytes() == path.read_bytes()
+    assert relay.flip_at is None and connection.bulk_port == 0

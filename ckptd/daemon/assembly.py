@@ -26,12 +26,13 @@ from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.herald import Herald
 from ckptd.daemon.judge import look_of
 from ckptd.daemon.settings import Settings
+from ckptd.daemon.tracker import Tracker
 from ckptd.layouts import membership, names
 from ckptd.layouts.survey import Surveyor
 from ckptd.store.record import Record, Source
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.findings import allowances_for, finding
-from ckptd.types.pulse import until_set
+from ckptd.types.pulse import Pulse, until_set
 from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
 from ckptd.types.text import listing
 from ckptd.verify.examine import Outcome, Request
@@ -52,6 +53,10 @@ class _Gathering:
     clashes: list[Finding] = field(default_factory=list)
     due_at: float = 0
     changed_at: float = 0
+
+
+def _writing_key(node: str, name: str) -> str:
+    return f"writing/{node}/{blake3(os.fsencode(name)).hexdigest(12)}"
 
 
 class Assembler:
@@ -78,6 +83,25 @@ class Assembler:
 
     def is_awaited(self) -> bool:
         return any(self._cluster.view.whole_of(share) is None for share in self.open_shares())
+
+    async def tell_of_writes(self, tracker: Tracker, progressed: Pulse) -> None:
+        """A share that is still being written is not missing, however slow it is."""
+        member, told = self._cluster.member, set[str]()
+        assert member
+        while True:
+            change = progressed.next
+            awake = (p.checkpoint for p in tracker.awake() if not p.is_recheck)
+            keys = {_writing_key(self._cluster.node, c.name) for c in awake if c.is_directory}
+            for key in keys ^ told:
+                member.want(key, b"1" if key in keys else None)
+            told = keys
+            await change.wait()
+
+    def _is_being_written(self, name: str) -> bool:
+        member = self._cluster.member
+        return bool(
+            member and any(_writing_key(n, name) in member.entries for n in self._cluster.gatherers)
+        )
 
     async def run(self) -> None:
         while True:
@@ -133,7 +157,7 @@ class Assembler:
                 await self._gather(gathering, wanted[key])
             gathering.shares[key] = wanted[key]
             gathering.due_at = gathering.changed_at = time.monotonic()
-        if gathering.due_at <= time.monotonic():
+        if gathering.due_at <= time.monotonic() and not self._is_being_written(name):
             await self._judge(name, gathering)
 
     async def _gather(self, gathering: _Gathering, share: Holding) -> None:

@@ -7,13 +7,13 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 from ckptd._version import __version__
 from ckptd.cluster.cluster import Cluster
+from ckptd.daemon import stopping
 from ckptd.daemon.assembly import Assembler
 from ckptd.daemon.changes import Changes
 from ckptd.daemon.examiner import Examiner
@@ -43,8 +43,6 @@ from ckptd.watch.timing import Patience
 
 _THREADS = 32
 _JOIN_SECONDS = 4
-_LINGER_SECONDS = 2  # for a watcher to come and fetch what it has just been told of
-_LAST_WRITES_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -68,14 +66,14 @@ async def serve(settings: Settings) -> None:
     with contextlib.closing(Disk(settings.store)) as disk:
         try:
             async with asyncio.TaskGroup() as tasks:
-                await _Daemon(settings, disk, tasks).run(grpc_address, http_address, stop)
+                await Daemon(settings, disk, tasks).run(grpc_address, http_address, stop)
                 log.info("Stopped.")
                 os._exit(0)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
 
-class _Daemon:
+class Daemon:
     def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
         self.settings, self.tasks = settings, tasks
         self.ledger = ledger = Ledger(disk, settings.policy)
@@ -158,7 +156,7 @@ class _Daemon:
                 if self.webhook:
                     self._start(self.webhook.run())
                 await stop.wait()
-                await self._stop()
+                await stopping.stop(self)
 
     def _start(self, *jobs: Coroutine[Any, Any, None]) -> None:
         for job in jobs:
@@ -191,7 +189,10 @@ class _Daemon:
                 uploads.run(interval, cluster.is_my_turn_to_upload, self.upkeep.mend, failures.inc)
             )
         if self.assembler:
-            self._start(self.assembler.run())
+            self._start(
+                self.assembler.run(),
+                self.assembler.tell_of_writes(self.tracker, self.judge.progressed),
+            )
 
     async def _get_ready(self, ready: asyncio.Event) -> None:
         warming = self.tasks.create_task(self.examiner.warm_up(loader=bool(self.roots)))
@@ -211,65 +212,3 @@ class _Daemon:
             self.upkeep.keep_scrubbing(self.settings.scrub_seconds),
             self.upkeep.keep_mirroring(self.settings.scan_seconds),
         )
-
-    async def _stop(self) -> None:
-        """Judge, mirror and announce the job's last saves, within the grace time."""
-        grace_seconds = self.settings.grace_seconds
-        log.info("Stopping, within %g s. A second signal stops at once.", grace_seconds)
-        try:
-            async with asyncio.timeout(grace_seconds):
-                await self._drain(grace_seconds)
-        except TimeoutError:
-            log.warning("The grace time is over. Whatever is still due goes on at the next start.")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WRITES_SECONDS):
-                await self.ledger.tidy()
-                if self.cluster and self.cluster.member:
-                    await self.cluster.member.leave()
-
-    async def _drain(self, grace_seconds: float) -> None:
-        tracker, shelf, started = self.tracker, self.shelf, time.monotonic()
-        tracker.patience = replace(tracker.patience, grace_seconds=grace_seconds)
-        if self.webhook:
-            self.webhook.hurry()
-        self.judge.hurry()
-        await asyncio.gather(*(lookout.look_everywhere() for lookout in self.lookouts))
-
-        def has_no_saves() -> bool:
-            """One whose writer has it open is awaited only for as long as it keeps changing."""
-            horizon = time.monotonic() - grace_seconds / 3
-            return not any(
-                p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
-                for p in tracker.awake()
-                if not (p.is_history or p.is_recheck)
-            )
-
-        await _until(has_no_saves)
-        if cluster := self.cluster:
-            await self._hand_over(cluster)
-        await _until(lambda: not (self.webhook and self.webhook.due))
-        await _until(lambda: not self.metrics.owes_a_scrape)
-        if self.service.watches and self.ledger.published.fired_at > started - _LINGER_SECONDS:
-            shelf.last_used_at = time.monotonic()
-            await _until(
-                lambda: (
-                    not shelf.transfers and time.monotonic() > shelf.last_used_at + _LINGER_SECONDS
-                )
-            )
-        await _until(lambda: not shelf.transfers)
-
-    async def _hand_over(self, cluster: Cluster) -> None:
-        """This node's disk may go with it."""
-        assembler, uploads = self.assembler, cluster.uploads
-        await cluster.flush()
-        if assembler:
-            await _until(lambda: not (cluster.is_connected and assembler.is_awaited()))
-        if uploads:
-            uploads.wake(hurry=True)
-            await _until(lambda: not (uploads.due or uploads.unsent_marks()))
-        await _until(lambda: not (cluster.is_connected and cluster.copies.awaits_others()))
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(0.05)

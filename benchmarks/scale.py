@@ -1,0 +1,151 @@
+"""How time and memory grow with bytes, tensors, checkpoints, saves and nodes."""
+
+import argparse
+import contextlib
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import torch
+from harness import (
+    MIB,
+    Daemon,
+    bf16_state,
+    in_turns,
+    metric,
+    peak_mib,
+    save_as_cuda,
+    scratch,
+    timed,
+    until,
+)
+
+import ckptd
+
+LOAD = """
+import sys, ckptd, torch
+def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
+before = peak()
+state = ckptd.Client(sys.argv[1], local=sys.argv[2] == "local").load("runs", select="model")
+print(peak() - before)
+"""
+
+
+def tiny(step):
+    return {"weight": torch.full((64,), float(step))}
+
+
+def bench_bytes(top):
+    layer = torch.randn(2048, 4096).bfloat16()
+    for gib in (1, 10):
+        path = top / str(gib) / "new.pt"
+        save_as_cuda({f"layers.{n}": layer.clone() for n in range(64 * gib)}, path)
+        (check,) = in_turns([timed(lambda path=path: ckptd.check(path))], 3)
+        with Daemon(path.parent) as daemon:
+            path = path.rename(path.parent / "runs/a.pt")
+            served = timed(lambda path=path, daemon=daemon: daemon.client.wait(path))()
+            path.unlink()
+            fetch = timed(lambda daemon=daemon: daemon.client.fetch("runs", top / "got"))()
+            worker = next(w for w in daemon.process.children() if "jobs" in " ".join(w.cmdline()))
+            yield (
+                f"{gib} GiB: check {check:.2f} s, served {served:.1f} s, first fetch {fetch:.1f} "
+                "s; peak "
+                f"{peak_mib(daemon.process.pid)} MiB in the daemon, {peak_mib(worker.pid)} in its "
+                "worker"
+            )
+        shutil.rmtree(top / str(gib))
+        (top / "got").unlink()
+
+
+def bench_tensors(top):
+    for count in (100_000, 1_000_000):
+        path = save_as_cuda({f"experts.{n}": torch.ones(16) for n in range(count)}, top / "a.pt")
+        yield f"{count:,} tensors: check {timed(lambda path=path: ckptd.check(path))():.1f} s"
+
+
+def bench_load(top):
+    path = save_as_cuda({"model": bf16_state(), "optimizer": bf16_state(16)}, top / "runs/a.pt")
+    with Daemon(top) as daemon:
+        daemon.client.wait(path)
+        for way in ("network", "local"):
+            peak = int(subprocess.check_output([sys.executable, "-c", LOAD, daemon.grpc, way]))
+            yield f"load of 1,024 MiB, {way}: peak {peak:,} MiB above an interpreter with torch"
+
+
+def bench_checkpoints(top):
+    with Daemon(top, "--settle", 0.1) as daemon:
+        for step in range(10):
+            for run in range(1000):
+                save_as_cuda(tiny(1000 * step + run), top / f"runs/{run}/step-{step}.pt")
+            until(lambda step=step: daemon.metric("checkpoints_total") == 1000 * (step + 1))
+    with Daemon(top) as daemon:
+        time.sleep(5)
+        used = sum(daemon.process.cpu_times()[:2])
+        time.sleep(40)
+        share = (sum(daemon.process.cpu_times()[:2]) - used) / 40
+        assert len(daemon.client.ls()) == 10_000 and not daemon.metric(
+            "check_duration_seconds_count"
+        )
+        yield (
+            f"10,000 checkpoints in 1,000 runs: ready in {daemon.ready_seconds:.1f} s with none "
+            "read "
+            f"again, idle at {share:.1%} of a core, {peak_mib(daemon.process.pid)} MiB"
+        )
+
+
+def bench_saves(top):
+    with Daemon(top) as daemon:
+        for step in range(1, 5001):
+            daemon.client.wait(save_as_cuda(tiny(step), top / f"runs/a/step-{step}.pt"))
+            (top / f"runs/a/step-{step - 2}.pt").unlink(missing_ok=True)
+            if step in (500, 5000):
+                everyone = [daemon.process, *daemon.process.children()]
+                sizes = " + ".join(str(p.memory_info().rss // MIB) for p in everyone)
+                files = sum(process.num_fds() for process in everyone)
+                yield f"after {step:,} saves: {sizes} MiB in daemon and workers, {files} open files"
+
+
+def bench_etcd(top):
+    if not shutil.which("etcd"):
+        yield "etcd is not installed"
+        return
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        address, peer = (f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
+    command = ["etcd", "--data-dir", top / "etcd", "--listen-peer-urls", f"http://{peer}"]
+    command += [f"--{kind}-client-urls=http://{address}" for kind in ("listen", "advertise")]
+
+    def counts():
+        names = "debugging_mvcc_events_total", "network_client_grpc_sent_bytes_total"
+        time.sleep(1)
+        return [metric(address, f"etcd_{name}") for name in names]
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(psutil.Popen(command, stderr=subprocess.DEVNULL).kill)
+        flags = "--etcd", address, "--replicas", 2
+        daemons = [stack.enter_context(Daemon(top / name, *flags)) for name in "abc"]
+        until(lambda: len(daemons[0].client.nodes()) == 3)
+        for step in range(30):
+            if step == 10:
+                before = counts()
+            daemons[0].client.wait(save_as_cuda(tiny(step), top / f"a/runs/a/step-{step}.pt"))
+            (top / f"a/runs/a/step-{step - 2}.pt").unlink(missing_ok=True)
+            until(lambda: not daemons[0].metric("under_replicated"))
+        events, size = ((after - was) / 20 / 3 for after, was in zip(counts(), before, strict=True))
+        yield f"etcd: a save with two replicas sends each node {events:.0f} events, {size:,.0f} bytes"
+
+
+def main():
+    benches = {n.removeprefix("bench_"): f for n, f in globals().items() if n.startswith("bench_")}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", default=list(benches), help=", ".join(benches))
+    for name in parser.parse_args().only:
+        with scratch() as top:
+            for line in benches[name](top):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

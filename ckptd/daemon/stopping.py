@@ -1,0 +1,84 @@
+"""What the daemon finishes before it exits."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ckptd.cluster.cluster import Cluster
+
+if TYPE_CHECKING:
+    from ckptd.daemon.main import Daemon
+
+_LINGER_SECONDS = 2  # for a watcher to come and fetch what it has just been told of
+_LAST_WRITES_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+async def stop(daemon: Daemon) -> None:
+    """Judge, mirror and announce the job's last saves, within the grace time."""
+    grace_seconds = daemon.settings.grace_seconds
+    log.info("Stopping, within %g s. A second signal stops at once.", grace_seconds)
+    try:
+        async with asyncio.timeout(grace_seconds):
+            await _drain(daemon, grace_seconds)
+    except TimeoutError:
+        log.warning("The grace time is over. Whatever is still due goes on at the next start.")
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_LAST_WRITES_SECONDS):
+            await daemon.ledger.tidy()
+            if daemon.cluster and daemon.cluster.member:
+                await daemon.cluster.member.leave()
+
+
+async def _drain(daemon: Daemon, grace_seconds: float) -> None:
+    tracker, shelf, started = daemon.tracker, daemon.shelf, time.monotonic()
+    tracker.patience = replace(tracker.patience, grace_seconds=grace_seconds)
+    if daemon.webhook:
+        daemon.webhook.hurry()
+    daemon.judge.hurry()
+    await asyncio.gather(*(lookout.look_everywhere() for lookout in daemon.lookouts))
+
+    def has_no_saves() -> bool:
+        """One whose writer has it open is awaited only for as long as it keeps changing."""
+        horizon = time.monotonic() - grace_seconds / 3
+        return not any(
+            p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
+            for p in tracker.awake()
+            if not (p.is_history or p.is_recheck)
+        )
+
+    await _until(has_no_saves)
+    if cluster := daemon.cluster:
+        await _hand_over(daemon, cluster)
+    await _until(lambda: not (daemon.webhook and daemon.webhook.due))
+    await _until(lambda: not daemon.metrics.owes_a_scrape)
+    if daemon.service.watches and daemon.ledger.published.fired_at > started - _LINGER_SECONDS:
+        shelf.last_used_at = time.monotonic()
+        await _until(
+            lambda: not shelf.transfers and time.monotonic() > shelf.last_used_at + _LINGER_SECONDS
+        )
+    await _until(lambda: not shelf.transfers)
+
+
+async def _hand_over(daemon: Daemon, cluster: Cluster) -> None:
+    """This node's disk may go with it."""
+    assembler, uploads = daemon.assembler, cluster.uploads
+    await cluster.flush()
+    if assembler:
+        await _until(lambda: not (cluster.is_connected and assembler.is_awaited()))
+    if uploads:
+        uploads.wake(hurry=True)
+        await _until(lambda: not (uploads.due or uploads.unsent_marks()))
+    await _until(lambda: not (cluster.is_connected and cluster.copies.awaits_others()))
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(0.05)
