@@ -134,7 +134,7 @@ def bench_etcd(top):
             (top / f"a/runs/a/step-{step - 2}.pt").unlink(missing_ok=True)
             until(lambda: not daemons[0].metric("under_replicated"))
         events, size = ((after - was) / 20 / 3 for after, was in zip(counts(), before, strict=True))
-        yield f"etcd: a save with two replicas sends each node {events:.0f} events, {size:,.0f} bytes"
+        yield f"etcd: a save with 2 replicas sends a node {events:.0f} events, {size:,.0f} bytes"
 
 
 def main():
