@@ -1,5 +1,6 @@
 """A callback for the transformers Trainer."""
 
+import logging
 import os
 from typing import Any
 
@@ -38,3 +39,9 @@ class CkptdCallback(TrainerCallback):  # type: ignore[misc]
         control.should_save |= bool(self._failures)
 
     on_epoch_end = on_step_end  # it follows the last step too
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._failures and state.is_world_process_zero:
+            logging.getLogger("ckptd").warning(
+                "Training has ended, and its last save is still bad."
+            )

@@ -51,5 +51,8 @@ daemon a 7420 "$top/a/runs" --node-local
 daemon b 7430 "$top/b/runs" --node-local
 daemon c 7440 --pull runs
 
+for port in 7421 7431 7441; do
+  curl -sf --retry 60 --retry-all-errors --retry-delay 1 -o /dev/null "127.0.0.1:$port/readyz"
+done
 echo "Save into $top/a/runs or $top/b/runs, then try \`ckptd nodes\` and \`ckptd ls\`."
 wait -n "${servers[@]}" "${daemons[@]}"

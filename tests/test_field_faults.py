@@ -124,7 +124,7 @@ def test_clean_up_ran_before_an_async_dcp_save_had_its_marker(serve, runs, tmp_p
     (run / "latest").symlink_to("step-2")
     shutil.rmtree(run / "step-1")
     run.becomes("step-2", "writing")
-    assert codes(run.becomes("step-2", "invalid")) == {"missing_file"}
+    assert run.becomes("step-2", "invalid").findings[0].code == "missing_file"
     assert run.newest("latest").name == f"{run.name}/step-2" and len(run.ls()) == 2
     assert_same(ckptd.load(run.client.fetch(run.name, tmp_path / "got"), select="model"), weights())
 

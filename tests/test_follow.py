@@ -153,3 +153,12 @@ def test_a_manifest_with_a_path_that_leaves_the_target_is_refused(tmp_path, path
         ckptd.Client(f"127.0.0.1:{port}").fetch("a", tmp_path / "inner/dest")
     server.stop(0)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_command_ends_with_follow(run, tmp_path):
+    judged(run, 1)
+    with following(
+        run.daemon.grpc, run.name, tmp_path / "model", "--exec", "echo $$ > pid; exec sleep 999"
+    ):
+        pid = until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+    assert not os.path.exists(f"/proc/{int(pid)}")

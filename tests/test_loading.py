@@ -247,3 +247,16 @@ def test_the_asyncio_client(run, tmp_path):
                     await asyncio.wait_for(call, 0.1)
 
     asyncio.run(main())
+
+
+def test_load_into_refuses_to_overflow_or_to_update_only_copies(run):
+    run.client.wait(save({"weight": torch.full((2, 2), 1e6), "bias": torch.ones(2)}, run / "a.pt"))
+    before = copy.deepcopy((model := torch.nn.Linear(2, 2).half()).state_dict())
+    with pytest.raises(ckptd.CkptdError, match="reaches only 65504"):
+        run.client.load_into(model, run.name)
+    assert equal(model, before)
+    model.float().register_state_dict_post_hook(
+        lambda _, state, *__: state.update(copy.deepcopy(dict(state)))
+    )
+    with pytest.raises(ckptd.Mismatch, match="copies"):
+        run.client.load_into(model, run.name, low_memory=True)

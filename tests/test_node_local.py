@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture
 def pair(etcd, node):
-    return [node(name, *etcd.flags, "--node-local", "--stall-timeout", 3) for name in "ab"]
+    return [node(name, *etcd.flags, "--node-local", "--stall-timeout", 6) for name in "ab"]
 
 
 def spread(pair, leaf, write, tmp_path, nodes=(0, 1)):
@@ -129,7 +129,8 @@ def test_one_ranks_fault_is_counted_once(pair, tmp_path, damage, status, code):
     assert total(pair, "failures_total") == total(pair, "failures_total", reason=code) == 1
 
 
-def test_shares_of_two_saves_to_one_name_are_never_joined(pair, tmp_path):
+@pytest.mark.parametrize("leaf", ["step-1", "last"])
+def test_shares_of_two_saves_to_one_name_are_never_joined(pair, tmp_path, leaf):
     def write(seed):
         def ranks(top):
             for rank in range(4):
@@ -142,14 +143,42 @@ def test_shares_of_two_saves_to_one_name_are_never_joined(pair, tmp_path):
         return {part["w"][0].item() for part in pair[0].client.load("runs/a").values()}
 
     run = pair[0].run("a")
-    spread(pair, "step-1", write(1.0), tmp_path)
-    run.becomes("step-1", "valid")
-    spread(pair, "step-1", write(2.0), tmp_path, nodes=[0])
-    run.becomes("step-1", "invalid")
-    assert seeds() == {1}
-    spread(pair, "step-1", write(2.0), tmp_path, nodes=[1])
-    run.becomes("step-1", "valid")
-    assert seeds() == {2}
+    spread(pair, leaf, write(1.0), tmp_path)
+    run.becomes(leaf, "valid")
+    for index in (0, 1):  # each of these saves reaches only one node
+        spread(pair, leaf, write(2.0 + index), tmp_path, nodes=[index])
+        until(lambda index=index: total(pair, "failures_total") == index + 1)
+        assert seeds() == {1}
+    spread(pair, leaf, write(4.0), tmp_path)
+    run.becomes(leaf, "valid")
+    assert seeds() == {4} and total(pair, "checkpoints_total", status="valid") == 2
+
+
+def test_shares_wait_for_etcd_and_are_offered_again_when_a_store_is_lost(etcd, node, tmp_path):
+    flags = [*etcd.flags, "--node-local", "--keep-last", 1]
+    pair = [node(name, *flags) for name in "ab"]
+    etcd.kill()
+    for step in range(1, 5):
+        spread(pair, f"step-{step}", lambda top, step=step: deepspeed(top, step=step), tmp_path)
+        until(lambda step=step: total(pair, "checkpoints_total", status="partial") == 2 * step)
+    etcd.start()
+    until(lambda: total(pair, "checkpoints_total", status="valid") == 4)
+    until(lambda: total(pair, "store_mirrors") == 1)
+
+    index = next(n for n in (0, 1) if pair[n].metric("store_mirrors"))
+    pair[index].stop()
+    shutil.rmtree(pair[index].store)
+    pair[index] = node("ab"[index], *flags)
+    pair[0].run("a").becomes("step-4", "valid")
+    assert total(pair, "failures_total") == 0
+
+
+def test_a_share_that_is_deleted_before_the_rest_comes_is_skipped(pair, tmp_path):
+    spread(pair, "step-1", deepspeed, tmp_path, nodes=[0])
+    pair[0].run("a").becomes("step-1", "partial")
+    shutil.rmtree(pair[0].runs / "a/step-1")
+    until(lambda: total(pair, "skipped_total"))
+    assert total(pair, "failures_total") == 0
 
 
 def test_a_slow_rank_is_not_a_missing_one(etcd, node, tmp_path):

@@ -140,3 +140,15 @@ def test_a_bad_url_is_refused(runs, url):
     assert (
         result.returncode == 2 and result.stderr.count("\n") == 1 and "s3cret" not in result.stderr
     )
+
+
+def test_the_same_bytes_saved_again_are_the_newest_there_too(remote, node):
+    a = node("a", *remote.flags, **remote.options)
+    for step in (1, 2, 1):
+        version = judged(a, step, leaf="last.pt").version
+        until(lambda: not a.metric("upload_lag_seconds"))
+    assert version in remote.cli("latest", remote.url).stdout
+
+
+def test_a_bucket_that_does_not_exist_is_no_fresh_start(bucket):
+    assert bucket.cli("latest", "s3://no-such-bucket/x").returncode == 2

@@ -73,9 +73,11 @@ def test_kill_9_at_random_moments_under_a_stream_of_saves(serve, runs, tmp_path)
 
     (training := threading.Thread(target=train)).start()
     try:
-        for _ in range(200 if SOAK else 5):
+        for kill_number in range(200 if SOAK else 5):
             daemon = serve("--keep-last", 100_000, ready=False)
-            workers, moment = [], chance.uniform(0, 5)
+            workers, moment = [], chance.uniform(0, 2.5)
+            if kill_number % 3 == 0:  # the others may come while it is starting
+                until(lambda daemon=daemon: daemon.events("verdict"))
 
             def kill(daemon=daemon, workers=workers):
                 workers += daemon.workers()

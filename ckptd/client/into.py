@@ -9,7 +9,7 @@ import torch
 
 from ckptd.client import load
 from ckptd.client.devices import Devices
-from ckptd.client.landing import Landing
+from ckptd.client.landing import Landing, is_narrower, require_fit
 from ckptd.client.versions import Version
 from ckptd.formats.arrays import Array
 from ckptd.objects import build
@@ -18,6 +18,7 @@ from ckptd.objects.outline import Outline
 from ckptd.types.errors import Mismatch
 from ckptd.types.text import listing
 
+_BLOCK_ELEMENTS = 1 << 20
 _WRAPPER = re.compile(r"(^|(?<=\.))(module|_orig_mod)\.")
 
 
@@ -34,6 +35,11 @@ def load_into(
     }
     pairs = _match(targets, saved, strict)
     if low_memory:
+        own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        if copies := [key for key in pairs if id(targets[key]) not in own]:
+            raise Mismatch(
+                f"low_memory cannot reach these, as state_dict gives copies: {listing(copies)}."
+            )
         landing = Landing(outline)
         for key, *_ in _tied(targets, pairs):
             load.add_array(landing, pairs[key], targets[key].detach())
@@ -41,6 +47,9 @@ def load_into(
         return
     memory = load.Loaded(version, outline, list(pairs.values()), Devices("cpu"), None)
     state = dict(zip(pairs, build.build(list(pairs.values()), memory), strict=True))
+    for key in (key for key in state if is_narrower(targets[key].dtype, state[key].dtype)):
+        for block in state[key].detach().reshape(-1).split(_BLOCK_ELEMENTS):
+            require_fit(block, targets[key].dtype)
     for first, *others in _tied(targets, pairs):
         for other in others:
             if not (
@@ -72,6 +81,10 @@ def _match(targets: dict[str, Any], saved: dict[str, Array], strict: bool) -> di
     """The saved array for each of the model's keys. Raises unless all of them can be copied."""
     if odd := [key for key, t in targets.items() if t.is_meta or not _is_plain(t)]:
         raise Mismatch(f"These are not plain tensors in memory, so use load: {listing(odd)}.")
+    if packed := [key for key in saved if "_packed_params" in key]:
+        raise Mismatch(
+            f"Quantized modules cannot be updated in place, so use load: {listing(packed, 2)}."
+        )
     bare = {_WRAPPER.sub("", key): key for key in saved if key not in targets}
     sources = {key: key if key in saved else bare.get(_WRAPPER.sub("", key)) for key in targets}
     pairs = {key: saved[source] for key, source in sources.items() if source is not None}
@@ -82,6 +95,11 @@ def _match(targets: dict[str, Any], saved: dict[str, Array], strict: bool) -> di
         "model"
         for key, array in pairs.items()
         if array.shape != tuple(targets[key].shape)
+    ]
+    problems += [
+        f"{key} is complex only in the checkpoint"
+        for key, array in pairs.items()
+        if "complex" in array.dtype and not targets[key].is_complex()
     ]
     problems = [listing(problems, 3)] if problems else []
     if strict or not pairs:
@@ -94,6 +112,8 @@ def _match(targets: dict[str, Any], saved: dict[str, Array], strict: bool) -> di
 
 
 def _is_plain(tensor: Any) -> bool:
+    if torch.nn.parameter.is_lazy(tensor):
+        return False
     is_dense = tensor.layout == torch.strided and not tensor.is_quantized
     return is_dense and type(tensor.data) is torch.Tensor
 

@@ -1,6 +1,5 @@
 """Putting each chunk where it belongs as it arrives, in any order and from any thread."""
 
-import math
 import threading
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ class _Window(NamedTuple):
     dtype: Any  # in the storage
     target: Any
     raw: Any  # the target's bytes, where they can be written directly
-    largest: float  # a finite number past this would overflow
+    may_overflow: bool
 
 
 class Landing:
@@ -41,16 +40,17 @@ class Landing:
     def add(
         self, storage: Storage, start_bytes: int, dtype: Any, target: Any, *, checked: bool = True
     ) -> None:
-        raw, largest = None, math.inf
+        raw = None
         if target.dtype == dtype and target.device.type == "cpu" and target.is_contiguous():
             raw = target.reshape(-1).view(torch.uint8).numpy()
             memory.prefer_huge_pages(target.data_ptr(), len(raw))
-        elif checked and _is_narrower(target.dtype, dtype):
-            largest = torch.finfo(target.dtype).max
+        may_overflow = checked and is_narrower(target.dtype, dtype)
         if target.device.type == "cuda" and target.device not in self._streams:
             self._streams[target.device] = torch.cuda.current_stream(target.device)
         end_bytes = start_bytes + target.numel() * dtype.itemsize
-        self._windows[storage].append(_Window(start_bytes, end_bytes, dtype, target, raw, largest))
+        self._windows[storage].append(
+            _Window(start_bytes, end_bytes, dtype, target, raw, may_overflow)
+        )
 
     def add_tensor(self, tensor: Tensor, target: Any) -> None:
         """Have a tensor's elements copied into a target of its shape."""
@@ -103,7 +103,8 @@ class Landing:
             ring = self._ring(window.target.device)
             with ring.staged(part) as staged, torch.inference_mode():
                 source = staged.view(window.dtype)
-                _require_fit(source, window)
+                if window.may_overflow:
+                    require_fit(source, window.target.dtype)
                 if window.dtype != window.target.dtype or not window.target.is_contiguous():
                     source = source.to(window.target.device, non_blocking=ring.is_asynchronous)
                 copy_flat(window.target, at // window.dtype.itemsize, source, ring.is_asynchronous)
@@ -124,19 +125,21 @@ class Landing:
                 target.copy_(source)
 
 
-def _is_narrower(new: Any, old: Any) -> bool:
+def is_narrower(new: Any, old: Any) -> bool:
     are_floats = new.is_floating_point and old.is_floating_point
     return bool(are_floats and torch.finfo(new).max < torch.finfo(old).max / 2)
 
 
-def _require_fit(source: Any, window: _Window) -> None:
-    if window.largest < math.inf:
-        sizes = (source.float() if source.itemsize == 1 else source).abs()
-        if (most := sizes.nan_to_num_(0, 0).max().item()) > window.largest:
-            raise Overflow(
-                f"A tensor holds {most:.6g}, and {window.target.dtype} reaches only "
-                f"{window.largest:.6g}. Choose a wider dtype."
-            )
+def require_fit(source: Any, dtype: Any) -> None:
+    sizes, largest = (
+        (source.float() if source.itemsize == 1 else source).abs(),
+        torch.finfo(dtype).max,
+    )
+    if len(sizes) and (most := sizes.nan_to_num_(0, 0).max().item()) > largest:
+        raise Overflow(
+            f"A tensor holds {most:.6g}, and {dtype} reaches only {largest:.6g}. Choose a wider "
+            "dtype."
+        )
 
 
 def copy_flat(target: Any, start: int, source: Any, non_blocking: bool = False) -> None:

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import signal
 import subprocess
 import urllib.error
 import urllib.request
@@ -38,7 +39,20 @@ def command(text: str) -> Reload:
             "CKPTD_NAME": update.report.name or "",
             "CKPTD_VERSION": update.report.version or "",
         }
-        if status := subprocess.run(text, shell=True, env=os.environ | variables).returncode:
+        environment = os.environ | variables
+        with subprocess.Popen(
+            text, shell=True, env=environment, stdin=subprocess.DEVNULL, process_group=0
+        ) as process:
+            try:
+                process.wait(_SECONDS)
+            except subprocess.TimeoutExpired:
+                raise CkptdError(
+                    f"The --exec command took over {_SECONDS // 60} minutes."
+                ) from None
+            finally:
+                if process.returncode is None:  # it must not outlive `follow`
+                    os.killpg(process.pid, signal.SIGKILL)
+        if status := process.returncode:
             raise CkptdError(f"The --exec command ended with status {status}.")
 
     return run

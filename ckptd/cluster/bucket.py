@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ class Bucket:
                 f"'{url}' is not like s3://bucket/prefix, gs://, az:// or file:///dir."
             )
         self.url = url.rstrip("/")
-        self._options: dict[str, Any] = {"mkdir": create}
+        self._options: dict[str, Any] = {"mkdir": create, "automatic_cleanup": True}
         if parts.scheme != "file":
             endpoints = (
                 v for k, v in os.environ.items() if re.match(r"(AWS|AZURE|GOOGLE)_.*ENDPOINT", k)
@@ -149,16 +150,16 @@ class Bucket:
         return found is not None
 
     def index(self, known: dict[str, Holding | Mark | None]) -> dict[str, Holding | Mark | None]:
-        """The manifests and marks, by path. They never change, so `known` ones are not read."""
+        """The manifests and marks, by path and time. Those that are `known` are not read."""
         found = {}
         for folder in ("manifests", "marks"):
-            for path in self.listing(f"{OWN}/{folder}"):
-                found[path] = known.get(path)
-                if path not in known and (data := self.get(path)):
+            decode = Mark.decode if folder == "marks" else partial(Holding.decode, REMOTE)
+            for path, item in self.listing(f"{OWN}/{folder}").items():
+                key = f"{path} {item['last_modified']} {item['e_tag']}"
+                found[key] = known.get(key)
+                if key not in known and (data := self.get(path)):
                     with contextlib.suppress(ValueError):
-                        found[path] = (
-                            Mark.decode(data) if folder == "marks" else Holding.decode(REMOTE, data)
-                        )
+                        found[key] = decode(data)
         return found
 
     def put_mark(self, mark: Mark) -> None:

@@ -74,6 +74,7 @@ class Cluster(Steward):
                 ledger,
                 self.view,
                 self._refresh,
+                self.is_paused,
             )
         self._remotes: dict[str, str | None] = {}  # by member
         self._announced: dict[str, set[str]] = {}  # this node's keys, by series
@@ -146,6 +147,21 @@ class Cluster(Steward):
         kept = retention.worths(records, policy.rule_for(series))
         mine = retention.wanted(self.ledger.catalog, series, policy)
         return {v for v, worth in mine.items() if worth is retention.Worth.RECENT and v not in kept}
+
+    def holds_on_to(self, version: str) -> bool:
+        records = self.ledger.catalog.by_version[version] if self.member else []
+        return (
+            self.is_paused() or self.awaits_upload(version) or any(map(self._is_awaited, records))
+        )
+
+    def _is_awaited(self, record: Record) -> bool:
+        """A share by its whole; a whole by the nodes that have yet to close their shares."""
+        if record.is_open_share:
+            return record.source is Source.PRESENT and not self.view.whole_of(record)
+        return any(
+            other.is_open_share and size_bytes is not None and other.shares[0] in record.shares
+            for _, other, size_bytes, _ in self.view.in_series(record.series)
+        )
 
     def is_paused(self) -> bool:
         """A node that is cut off cannot know what has been tagged."""

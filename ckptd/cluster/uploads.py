@@ -30,8 +30,10 @@ class Uploads:
         ledger: Ledger,
         view: View,
         on_change: Callable[[set[str]], None],
+        is_paused: Callable[[], bool],
     ) -> None:
         self.bucket = bucket
+        self._is_paused = is_paused
         self.first_try = asyncio.Event()
         self.due: dict[str, dict[str, tuple[Record, float]]] = {}  # by series and key; since when
         self._keep_last, self._ledger, self._view, self._on_change = (
@@ -61,8 +63,10 @@ class Uploads:
         self._longest_retry_seconds = 1 if hurry else self._longest_retry_seconds
         self._wake.set()
 
-    def _there(self, series: str) -> set[str]:
-        return {key_of(h.record) for h in self._view.in_series(series) if h.node == REMOTE}
+    def _there(self, series: str) -> dict[str, int]:
+        """The moment that each one's manifest states, by key."""
+        remote = (h.record for h in self._view.in_series(series) if h.node == REMOTE)
+        return dict(sorted((key_of(record), record.rank.moment_ns) for record in remote))
 
     def _kept(self, series: str, keys: set[str]) -> list[Record]:
         """What the object store would keep, if it held these."""
@@ -76,8 +80,9 @@ class Uploads:
         here = {key_of(r) for r in local.by_series[series] if r.is_good and local.is_mirrored(r)}
         due = {
             key: (record, before[key][1] if key in before else time.time())
-            for record in self._kept(series, here | there)
-            if (key := key_of(record)) not in there
+            for record in self._kept(series, here | there.keys())
+            # The same bytes may have been saved again, after others.
+            if (key := key_of(record)) in here and there.get(key, -1) < record.rank.moment_ns
         }
         if due:
             self.due[series] = due
@@ -156,9 +161,9 @@ class Uploads:
 
     async def _retain(self) -> None:
         """Only the node that has just added to a series removes from it."""
-        for series in list(self._untidy) if not self._ledger.steward.is_paused() else ():
+        for series in list(self._untidy) if not self._is_paused() else ():
             await self._read_index()  # another node may have tagged one meanwhile
-            kept = {key_of(record) for record in self._kept(series, self._there(series))}
+            kept = {key_of(record) for record in self._kept(series, set(self._there(series)))}
             for holding in self._view.in_series(series):
                 if holding.node == REMOTE and key_of(holding.record) not in kept:
                     await asyncio.to_thread(self.bucket.remove, holding.record)

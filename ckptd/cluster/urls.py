@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ckptd.client import writing
-from ckptd.cluster.bucket import Bucket, path_of
+from ckptd.cluster.bucket import OWN, Bucket, path_of
 from ckptd.cluster.view import Holding
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
@@ -56,6 +56,8 @@ def _as_ref(catalog: Catalog, path: str) -> str:
 def latest(url: str, note: Callable[[str], None]) -> str | None:
     """The objects are counted and measured, not read."""
     if (found := _find_top(url)) is None:
+        if not url.startswith("file:"):
+            Bucket(url).listing(OWN)  # a bucket that does not exist is an error, not a fresh start
         return None
     bucket, catalog = found[0], _catalog(found[0])
     if not refs.matching(catalog, ref := _as_ref(catalog, found[1]))[0]:

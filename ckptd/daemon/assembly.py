@@ -13,8 +13,10 @@ import os
 import shutil
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from weakref import WeakSet
 
 from blake3 import blake3
 
@@ -26,6 +28,7 @@ from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.herald import Herald
 from ckptd.daemon.judge import look_of
 from ckptd.daemon.settings import Settings
+from ckptd.daemon.shares import of_the_newest_save
 from ckptd.daemon.tracker import Tracker
 from ckptd.layouts import membership, names
 from ckptd.layouts.survey import Surveyor
@@ -61,10 +64,17 @@ def _writing_key(node: str, name: str) -> str:
 
 class Assembler:
     def __init__(
-        self, settings: Settings, cluster: Cluster, examiner: Examiner, herald: Herald
+        self,
+        settings: Settings,
+        cluster: Cluster,
+        examiner: Examiner,
+        herald: Herald,
+        mirror_now: Callable[[Record], Awaitable[None]],
     ) -> None:
         self._settings, self._cluster, self._ledger = settings, cluster, cluster.ledger
         self._examiner, self._herald = examiner, herald
+        self._mirror_now = mirror_now
+        self._offered: WeakSet[Record] = WeakSet()
         self._gatherings: dict[str, _Gathering] = {}  # by name
 
     def open_shares(self) -> list[Record]:
@@ -106,6 +116,8 @@ class Assembler:
     async def run(self) -> None:
         while True:
             change = self._cluster.changed.next
+            with contextlib.suppress(CkptdError):
+                await self._offer_again()
             mine = {
                 share.name: shares
                 for share in self.open_shares()
@@ -130,7 +142,11 @@ class Assembler:
         }
         if any(h.record.source is Source.PRESENT and not h.record.shares for h in newest.values()):
             return []  # a node's files are bad, or whole by themselves, and have their verdict
-        shares = [h for h in newest.values() if h.record.is_open_share]
+        shares = of_the_newest_save(
+            cluster.view, (h for h in newest.values() if h.record.is_open_share)
+        )
+        if not any(share.record is own for share in shares):
+            return []
         mirrored = {h.record.version: h for h in shares if h.size_bytes is not None}
         if {h.record.version for h in shares} - mirrored.keys():  # a full store is no missing file
             return []
@@ -235,6 +251,9 @@ class Assembler:
             )
             if may_grow and gathering.due_at > time.monotonic():
                 return
+            if may_grow and any(share.source is Source.DELETED for share in shares):
+                self._skip(name)
+                return
             outcome = self._with_nodes(
                 await self._examiner.load_test(outcome, staged), series, gathering
             )
@@ -253,6 +272,31 @@ class Assembler:
             await self._herald.publish(
                 record, staged, outcome.mirror_error, started=started, is_news=True, counts=True
             )
+
+    def _skip(self, name: str) -> None:
+        """It was deleted before it was whole, which is no failure."""
+        for record in self._ledger.catalog.by_name[name]:
+            if record.is_open_share:
+                record.is_assembled = True
+                self._ledger.amend(record)
+        self._herald.skipped(name)
+
+    async def _offer_again(self) -> None:
+        """A share is needed again when a node has lost its store, and the whole with it."""
+        view, catalog = self._cluster.view, self._ledger.catalog
+        others = (
+            r for version in view.catalog.mirror_bytes for r in view.catalog.by_version[version]
+        )
+        for other in [
+            record for record in others if record.is_open_share and not record.not_before_ns
+        ]:
+            own = catalog.latest(other.name)
+            if own and own.is_assembled and own.source is Source.PRESENT and not view.whole_of(own):
+                seconds = abs((own.report.saved_at or 0) - (other.report.saved_at or 0))
+                if seconds < self._settings.stall_seconds and own not in self._offered:
+                    own.is_assembled = False
+                    await self._mirror_now(own)
+                    self._offered.add(catalog.latest(other.name) or own)
 
     def _has_silent_nodes(self, name: str, gathering: _Gathering) -> bool:
         """Where nothing states the number of ranks, any node with its root may have more."""

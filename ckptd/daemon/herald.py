@@ -21,6 +21,7 @@ class Herald:
     ) -> None:
         self._ledger, self._everywhere = ledger, everywhere
         self._metrics, self._webhook = metrics, webhook
+        self.skipped = metrics.skipped
 
     async def publish(
         self,

@@ -13,16 +13,15 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from blake3 import blake3
-
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.herald import Herald
 from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.settings import Settings
+from ckptd.daemon.shares import describe_share
 from ckptd.daemon.tracker import Pending, Tracker
 from ckptd.daemon.turns import Turns
-from ckptd.layouts import membership, names
+from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
 from ckptd.server.metrics import Metrics
@@ -223,12 +222,8 @@ class Judge:
 
         record.scores = (before.scores if before and is_repeat else {}) | outcome.scores
         if report.status is Status.PARTIAL:
-            record.shares = [
-                _share_id(pending.checkpoint, self._cluster.node if self._cluster else "")
-            ]
-            record.is_assembled = bool(
-                before and before.is_assembled and before.shares == record.shares
-            )
+            node = self._cluster.node if self._cluster else ""
+            describe_share(record, pending.checkpoint, before, node)
         await self._herald.publish(
             record,
             staged,
@@ -239,13 +234,6 @@ class Judge:
         )
         self._ledger.mark(record, pending.fate)
         pending.result = record
-
-
-def _share_id(checkpoint: Checkpoint, node: str) -> str:
-    """A file that is added later, such as a log of results, does not make it another save."""
-    weights = [f for f in checkpoint.members if membership.looks_like_weights(f.path)]
-    stamps = [(file.path, *file.stamp[:3]) for file in weights or checkpoint.members]
-    return f"{node}/{blake3(ascii((checkpoint.name, stamps)).encode()).hexdigest(6)}"
 
 
 def _lateness(pending: Pending) -> int:

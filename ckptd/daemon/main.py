@@ -105,7 +105,7 @@ class Daemon:
         )
         self.assembler = None
         if cluster and cluster.member and settings.node_local:
-            self.assembler = Assembler(settings, cluster, examiner, herald)
+            self.assembler = Assembler(settings, cluster, examiner, herald, requests.mirror_now)
         metrics.transfers.set_function(lambda: self.shelf.transfers)
 
     def _new_lookout(self, root: Root) -> Lookout:

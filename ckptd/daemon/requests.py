@@ -214,7 +214,7 @@ class Requests:
                 return record
         raise CkptdError(
             f"{best.name} is {best.report.status}, but has no mirror, and none can be made now. "
-            "The daemon's log says why."
+            "The store was full, or the mirror has rotted. The daemon's log says which."
         )
 
     async def reconsider(self, record: Record) -> None:

@@ -122,14 +122,25 @@ class Upkeep:
         pause = interval_seconds
         while True:
             started = time.thread_time()
-            heads = map(self._catalog.last_good, self._catalog.by_series)
-            due = [r for r in heads if r and r.source is Source.PRESENT and self._lacks_mirror(r)]
+            heads = (r for series in self._catalog.by_series for r in self._newest(series))
+            own = (self._catalog.find(r.name, r.version) for r in heads if self._lacks_mirror(r))
+            due = [record for record in own if record and record.source is Source.PRESENT]
             cost = time.thread_time() - started
             for record in due:
                 await self._remake(record)
             has_failed = any(map(self._lacks_mirror, due))
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if has_failed else interval_seconds
             await asyncio.sleep(max(pause, 1000 * cost))
+
+    def _newest(self, series: str) -> list[Record]:
+        """In a cluster, the mirrors of the recent ones may have gone with another node."""
+        policy = self._ledger.policy
+        count = (
+            policy.rule_for(series).keep_last if self._cluster and policy.most_bytes is None else 1
+        )
+        return [record for record in self._requests.catalog.by_series[series] if record.is_good][
+            :count
+        ]
 
     def _lacks_mirror(self, record: Record) -> bool:
         """And could have one now."""

@@ -40,7 +40,8 @@ class Steward:
         """Versions that may go, though this node's own rules would keep them."""
         return set()
 
-    def is_paused(self) -> bool:
+    def holds_on_to(self, version: str) -> bool:
+        """Though this node's own rules would let it go."""
         return False
 
     def awaits_upload(self, version: str) -> bool:
@@ -216,11 +217,7 @@ class Ledger:
         mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
         for version in mirrored - wanted:
             sharers = {record.series for record in catalog.by_version[version]} - {series}
-            if (
-                self._is_leased(version)
-                or self.steward.awaits_upload(version)
-                or self.steward.is_paused()
-            ):
+            if self._is_leased(version) or self.steward.holds_on_to(version):
                 self._untidy.add(series)
             elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
                 self._untidy |= sharers

@@ -11,7 +11,13 @@ from ckptd.layouts.order import Rank
 from ckptd.types.report import STATE_FIELDS, Report, Status, report_from_dict
 from ckptd.types.stamp import Stamp
 
-_PLAIN_FIELDS = {"scores": dict, "is_foreign": bool, "shares": list, "is_assembled": bool}
+_PLAIN_FIELDS = {
+    "scores": dict,
+    "is_foreign": bool,
+    "shares": list,
+    "is_assembled": bool,
+    "not_before_ns": int,
+}
 
 
 class Source(StrEnum):
@@ -37,6 +43,7 @@ class Record:
     is_foreign: bool = False  # it is not the verdict on a file or directory of this node
     shares: list[str] = field(default_factory=list)  # the one that it is, or those it is made of
     is_assembled: bool = False  # a share that has gone into a whole
+    not_before_ns: int = 0  # a share that replaced another: no share from before this is its fellow
     tags: tuple[str, ...] = ()  # the catalog sets these two from its marks
     is_rejected: bool = False
     is_stale: bool = False  # it is to be judged again, though its source has not changed

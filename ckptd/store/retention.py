@@ -106,4 +106,8 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     records = catalog.by_series[series]
     gone = [r for r in records if r.source is not Source.PRESENT and not catalog.is_mirrored(r)]
     alarms = [r for r in gone if r.report.status in ALARMS and r.source is not Source.ABSORBED]
-    return [record for record in gone if record not in alarms[:_GONE_ALARMS]]
+    # A share must know of the one that it replaces, and a tag must be able to explain itself.
+    replaced = [
+        r for r in gone if r.source is Source.REPLACED and r.shares and r is catalog.latest(r.name)
+    ]
+    return [r for r in gone if not (r.tags or r in alarms[:_GONE_ALARMS] or r in replaced)]

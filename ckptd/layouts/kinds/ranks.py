@@ -16,6 +16,7 @@ _FILE = re.compile(
     r"(?P<before>(.*[-_.])?(rank[-_=.]?|consolidated\.))(?P<rank>\d{1,6})(?P<after>([-_.].*)?\.(pt|pth|ckpt|bin|safetensors))"
 )
 _WORLD_SIZE = re.compile(r"(?:world_size[-_]?|[-_]of[-_])(\d{1,6})")
+_SAVE = re.compile(r"last|latest|best|final")
 _NOT_A_PROCESS = re.compile(r"lora|mp_rank_", re.IGNORECASE)
 
 
@@ -31,7 +32,10 @@ def _groups(folder: Folder) -> dict[tuple[str, str], dict[int, str]]:
 
 def claims(folder: Folder) -> bool:
     return any(
-        folder.is_step or _WORLD_SIZE.search("".join(key)) or (len(files) > 1 and min(files) <= 1)
+        folder.is_step
+        or _SAVE.fullmatch(folder.name)
+        or _WORLD_SIZE.search("".join(key))
+        or (len(files) > 1 and (min(files) <= 1 or min(files) + 1 in files))
         for key, files in _groups(folder).items()
     )
 
