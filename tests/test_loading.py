@@ -115,7 +115,7 @@ def test_devices(run, client, monkeypatch):
     for device in ({"cuda:7": "cpu"}, {"cuda": torch.device("cpu")}):
         assert_same(client.load(run.name, device=device), large())
     served = run.daemon.metric("served_bytes_total")
-    for device in ("original", "cuda:99", {"cuda:0": "cpu"}, "nonsense"):
+    for device in ("original", "cuda:99", {"cuda:0": "cpu"}, "nonsense", "meta"):
         with pytest.raises(ckptd.CkptdError, match="cannot be used here"):
             client.load(run.name, device=device)
     monkeypatch.setattr(devices, "free_bytes", lambda device: MIB)

@@ -17,9 +17,9 @@ class Devices:
         self._only = None
         self._by_saved: dict[str, Any] = {}
         if isinstance(wanted, Mapping):
-            self._by_saved = {str(saved): build.usable(new) for saved, new in wanted.items()}
+            self._by_saved = {str(saved): _usable(new) for saved, new in wanted.items()}
         elif wanted != "original":
-            self._only = build.usable("cpu" if wanted is None else wanted)
+            self._only = _usable("cpu" if wanted is None else wanted)
 
     def for_saved(self, saved: str | None) -> Any:
         """As with torch's `map_location`, a device that a map leaves out stays as it was."""
@@ -27,8 +27,14 @@ class Devices:
             return self._only
         if (saved := saved or "cpu") not in self._by_saved:
             kind = self._by_saved.get(saved.partition(":")[0])
-            self._by_saved[saved] = build.usable(saved) if kind is None else kind
+            self._by_saved[saved] = _usable(saved) if kind is None else kind
         return self._by_saved[saved]
+
+
+def _usable(device: Any) -> Any:
+    if (found := build.usable(device)).type == "meta":
+        raise CkptdError("The device 'meta' cannot be used here: it holds no values.")
+    return found
 
 
 def require_room(needed: Mapping[Any, int]) -> None:

@@ -49,9 +49,7 @@ class Memory(Protocol):
 
 def usable(device: Any) -> Any:
     try:
-        if (found := torch.empty(0, device=device).device).type == "meta":
-            raise TypeError("it holds no values")
-        return found
+        return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         why = str(error).partition("\n")[0]
         raise CkptdError(f"The device '{device}' cannot be used here: {shorten(why)}") from None
