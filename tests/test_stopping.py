@@ -77,7 +77,8 @@ def test_kill_9_at_random_moments_under_a_stream_of_saves(serve, runs, tmp_path)
             daemon = serve("--keep-last", 100_000, ready=False)
             workers, moment = [], chance.uniform(0, 2.5)
             if kill_number % 3 == 0:  # the others may come while it is starting
-                until(lambda daemon=daemon: daemon.events("verdict"))
+                logged = until(lambda d=daemon: [e for e in d.events("verdict") if e["mirrored"]])
+                announced |= {event["version"]: event["step"] for event in logged}
 
             def kill(daemon=daemon, workers=workers):
                 workers += daemon.workers()
