@@ -2,18 +2,21 @@
 
 import argparse
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
 import sys
 import time
 
+import baselines
 import psutil
 import torch
 from harness import (
     MIB,
     Daemon,
     bf16_state,
+    evict,
     in_turns,
     metric,
     peak_mib,
@@ -39,25 +42,36 @@ def tiny(step):
 
 
 def bench_bytes(top):
-    layer = torch.randn(2048, 4096).bfloat16()
     for gib in (1, 10):
-        path = top / str(gib) / "new.pt"
-        save_as_cuda({f"layers.{n}": layer.clone() for n in range(64 * gib)}, path)
-        (check,) = in_turns([timed(lambda path=path: ckptd.check(path))], 3)
-        with Daemon(path.parent) as daemon:
-            path = path.rename(path.parent / "runs/a.pt")
-            served = timed(lambda path=path, daemon=daemon: daemon.client.wait(path))()
-            path.unlink()
-            fetch = timed(lambda daemon=daemon: daemon.client.fetch("runs", top / "got"))()
-            worker = next(w for w in daemon.process.children() if "jobs" in " ".join(w.cmdline()))
-            yield (
-                f"{gib} GiB: check {check:.2f} s, served {served:.1f} s, first fetch {fetch:.1f} "
-                "s; peak "
-                f"{peak_mib(daemon.process.pid)} MiB in the daemon, {peak_mib(worker.pid)} in its "
-                "worker"
-            )
-        shutil.rmtree(top / str(gib))
-        (top / "got").unlink()
+        yield measure_bytes(top / "case", gib)
+        shutil.rmtree(top / "case")
+
+
+def measure_bytes(top, gib):
+    """With baselines, since a disk is often slower over 10 GiB than in a burst of one."""
+    layer, copy = torch.randn(2048, 4096).bfloat16(), top / "copy"
+    source = save_as_cuda({f"layers.{n}": layer.clone() for n in range(64 * gib)}, top / "new.pt")
+
+    def clear():
+        copy.unlink(missing_ok=True)
+        os.sync()
+
+    (check,) = in_turns([timed(lambda: ckptd.check(source), clear)], 3)
+    copied = timed(lambda: baselines.copy_and_sync(source, copy))()
+    with Daemon(top) as daemon:
+        watched = top / "runs/a.pt"
+        served = timed(lambda: daemon.client.wait(source.rename(watched)), clear)()
+        evict(watched)
+        cold = timed(lambda: shutil.copyfile(watched, copy))()
+        watched.unlink()
+        fetch = timed(lambda: daemon.client.fetch("runs", copy, progress=False), clear)()
+        worker = next(w for w in daemon.process.children() if "jobs" in " ".join(w.cmdline()))
+        return (
+            f"{gib} GiB: check {check:.2f} s; served {served:.1f} s, cp and fsync {copied:.1f} s; "
+            f"first fetch {fetch:.1f} s, cold cp {cold:.1f} s; "
+            f"peak {peak_mib(daemon.process.pid)} MiB in the daemon, "
+            f"{peak_mib(worker.pid)} in its worker"
+        )
 
 
 def bench_tensors(top):
@@ -91,8 +105,7 @@ def bench_checkpoints(top):
         )
         yield (
             f"10,000 checkpoints in 1,000 runs: ready in {daemon.ready_seconds:.1f} s with none "
-            "read "
-            f"again, idle at {share:.1%} of a core, {peak_mib(daemon.process.pid)} MiB"
+            f"read again, idle at {share:.1%} of a core, {peak_mib(daemon.process.pid)} MiB"
         )
 
 
