@@ -18,7 +18,7 @@ from servers import Relay
 
 import ckptd
 from ckptd.client import devices, transfer
-from ckptd.client.landing import copy_flat
+from ckptd.client.placement import copy_flat
 
 MIB = 1 << 20
 pytestmark = pytest.mark.filterwarnings("ignore")

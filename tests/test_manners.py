@@ -9,8 +9,8 @@ import pytest
 import torch
 from saves import save
 
-from ckptd.daemon.manners import Pace
-from ckptd.types.cores import quotas
+from ckptd.system.cores import quotas
+from ckptd.workers.throttle import ReadRate
 
 
 def cached_share(path):
@@ -40,7 +40,7 @@ def test_workers_share_one_read_rate(tmp_path, monkeypatch):
     clock = [1000.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(time, "sleep", lambda seconds: clock.append(clock.pop() + seconds))
-    one, other = (Pace(tmp_path / "pace", 1000) for _ in range(2))
+    one, other = (ReadRate(tmp_path / "pace", 1000) for _ in range(2))
     one.reset()
     for pace in [one, other] * 5:
         pace.spend(1000)

@@ -36,7 +36,7 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
     @functools.wraps(command)
     def connected(server: str, no_local: bool, **arguments: Any) -> int:
         from ckptd.client.client import Client
-        from ckptd.types import memory
+        from ckptd.system import memory
 
         memory.reuse_buffers()
         keys = ("tls_ca", "token_file", "client_cert", "client_key")
@@ -173,7 +173,7 @@ def follow(client: "Client", ref: str, dest: str, command: str | None, **servers
 
     from ckptd.client import reloads
     from ckptd.client.follow import Follower
-    from ckptd.types import logs, secrets
+    from ckptd.system import logs, secrets
 
     key = servers["sglang_key_file"] and secrets.read_token(servers["sglang_key_file"])
     wanted = [reloads.vllm(servers["vllm"])] if servers["vllm"] else []

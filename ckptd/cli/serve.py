@@ -136,12 +136,13 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         raise click.UsageError("Name a directory to watch.", click.get_current_context())
     import asyncio
 
-    from ckptd.daemon import main, webhook
+    from ckptd.daemon import main
     from ckptd.daemon.settings import Root, Settings
+    from ckptd.judge import webhook
     from ckptd.layouts.candidates import Candidates
     from ckptd.server.access import Access, Tls
     from ckptd.store.retention import Best, Policy, Rule
-    from ckptd.types import logs, secrets
+    from ckptd.system import logs, secrets
 
     def rule(values: dict[str, Any]) -> dict[str, Any]:
         best = values.get("keep_best")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from ckptd.types import secrets
+from ckptd.system import secrets
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
 from ckptd.v1 import wire
 

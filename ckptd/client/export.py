@@ -12,7 +12,7 @@ from ckptd.formats.description import Storage
 from ckptd.formats.reader import FileReader, Reader
 from ckptd.objects import selection, to_safetensors, to_torch
 from ckptd.objects.outline import Outline
-from ckptd.types.durable import move_into_place
+from ckptd.system.durable import move_into_place
 from ckptd.types.errors import CkptdError
 
 

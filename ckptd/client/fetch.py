@@ -16,7 +16,7 @@ from blake3 import blake3
 from ckptd.client import writing
 from ckptd.client.connection import Closed
 from ckptd.client.versions import Version
-from ckptd.types.durable import move_into_place, swap_into_place, sync_tree
+from ckptd.system.durable import move_into_place, swap_into_place, sync_tree
 from ckptd.types.errors import CkptdError, Unavailable, reason
 from ckptd.types.manifest import Manifest
 

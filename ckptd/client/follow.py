@@ -17,7 +17,7 @@ from pathlib import Path
 from ckptd.client import fetch
 from ckptd.client.client import Client
 from ckptd.client.reloads import Reload, Update
-from ckptd.types.durable import move_into_place, sync_directory
+from ckptd.system.durable import move_into_place, sync_directory
 from ckptd.types.errors import CkptdError, Unavailable
 from ckptd.types.report import Report
 

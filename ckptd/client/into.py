@@ -9,7 +9,7 @@ import torch
 
 from ckptd.client import load
 from ckptd.client.devices import Devices
-from ckptd.client.landing import Landing, is_narrower, require_fit
+from ckptd.client.placement import Placement, is_narrower, require_fit
 from ckptd.client.versions import Version
 from ckptd.formats.arrays import Array
 from ckptd.objects import build
@@ -40,10 +40,10 @@ def load_into(
             raise Mismatch(
                 f"low_memory cannot reach these, as state_dict gives copies: {listing(copies)}."
             )
-        landing = Landing(outline)
+        placement = Placement(outline)
         for key, *_ in _tied(targets, pairs):
-            load.add_array(landing, pairs[key], targets[key].detach())
-        load.receive(version, landing)
+            load.add_array(placement, pairs[key], targets[key].detach())
+        load.receive(version, placement)
         return
     memory = load.Loaded(version, outline, list(pairs.values()), Devices("cpu"), None)
     state = dict(zip(pairs, build.build(list(pairs.values()), memory), strict=True))

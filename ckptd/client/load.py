@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from ckptd.client import devices, transfer
 from ckptd.client.devices import Devices
-from ckptd.client.landing import Landing
+from ckptd.client.placement import Placement
 from ckptd.client.versions import Version
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Array, Arrays
@@ -21,13 +21,13 @@ from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk
 
 
-def receive(version: Version, landing: Landing) -> None:
+def receive(version: Version, placement: Placement) -> None:
     try:
-        missing = transfer.from_store(version, landing.begin(), landing.deliver)
-        transfer.from_network(version, missing, landing.deliver)
+        missing = transfer.from_store(version, placement.begin(), placement.deliver)
+        transfer.from_network(version, missing, placement.deliver)
     finally:
-        landing.settle()
-    landing.finish()
+        placement.settle()
+    placement.finish()
 
 
 class Loaded:
@@ -57,16 +57,16 @@ class Loaded:
             self._storages = _mapped(
                 version, outline, [t for t in firsts.values() if self._is_as_stored(t)]
             )
-        landing = Landing(outline)
+        placement = Placement(outline)
         try:
             for storage, tensor in firsts.items():
                 if storage not in self._storages:
-                    self._allocate(storage, tensor, landing)
+                    self._allocate(storage, tensor, placement)
             for array in sliced:
-                self._allocate_whole(array, landing)
+                self._allocate_whole(array, placement)
         except torch.OutOfMemoryError as error:
             raise CkptdError(str(error).partition(". See")[0]) from None
-        receive(version, landing)
+        receive(version, placement)
 
     def _device(self, array: Array) -> Any:
         pieces = [array] if isinstance(array, Tensor) else [t for _, t in array.slices]
@@ -104,22 +104,24 @@ class Loaded:
             and self._device(tensor).type == "cpu"
         )
 
-    def _allocate(self, storage: Storage, tensor: Tensor, landing: Landing) -> None:
+    def _allocate(self, storage: Storage, tensor: Tensor, placement: Placement) -> None:
         buffer = torch.empty(
             self._size_bytes(tensor), dtype=torch.uint8, device=self._device(tensor)
         )
         self._storages[storage] = buffer.untyped_storage()
         if (dtype := self._new_dtype(tensor)) == tensor.dtype:
-            landing.add(storage, 0, torch.uint8, buffer)
+            placement.add(storage, 0, torch.uint8, buffer)
         elif len(buffer):
             target = buffer.view(build.torch_dtype(dtype))
             has_no_garbage = sum(t.elements for t in storage.tensors) >= len(target)
-            landing.add(storage, 0, build.torch_dtype(tensor.dtype), target, checked=has_no_garbage)
+            placement.add(
+                storage, 0, build.torch_dtype(tensor.dtype), target, checked=has_no_garbage
+            )
 
-    def _allocate_whole(self, sliced: Sliced, landing: Landing) -> None:
+    def _allocate_whole(self, sliced: Sliced, placement: Placement) -> None:
         dtype = build.torch_dtype(self._new_dtype(sliced))
         self._wholes[sliced] = torch.empty(sliced.shape, dtype=dtype, device=self._device(sliced))
-        add_array(landing, sliced, self._wholes[sliced])
+        add_array(placement, sliced, self._wholes[sliced])
 
     def storage(self, tensor: Tensor) -> tuple[Any, Any]:
         assert tensor.storage
@@ -129,13 +131,13 @@ class Loaded:
         return self._wholes[sliced]
 
 
-def add_array(landing: Landing, array: Array, target: Any) -> None:
+def add_array(placement: Placement, array: Array, target: Any) -> None:
     if isinstance(array, Tensor):
-        landing.add_tensor(array, target)
+        placement.add_tensor(array, target)
         return
     for origin, tensor in array.slices:
         box = tuple(slice(at, at + size) for at, size in zip(origin, tensor.shape, strict=True))
-        landing.add_tensor(tensor, target[box])
+        placement.add_tensor(tensor, target[box])
 
 
 def _no_file() -> Any:

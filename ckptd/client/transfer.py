@@ -18,7 +18,7 @@ from blake3 import blake3
 from ckptd.client.connection import Closed, Connection
 from ckptd.client.versions import Version
 from ckptd.formats.reader import FileReader, SourceChanged
-from ckptd.types.cores import usable_cores
+from ckptd.system.cores import usable_cores
 from ckptd.types.errors import CkptdError, Unavailable
 from ckptd.types.manifest import CHUNK_BYTES, Chunk
 from ckptd.v1 import ckptd_pb2 as pb

@@ -11,9 +11,9 @@ from blake3 import blake3
 from ckptd.client import earlier, transfer
 from ckptd.client.transfer import Base
 from ckptd.client.versions import Version
-from ckptd.types.durable import write_at
+from ckptd.system.durable import write_at
+from ckptd.system.page_cache import reserve, start_writeback
 from ckptd.types.manifest import Chunk, Manifest
-from ckptd.types.page_cache import reserve, start_writeback
 from ckptd.types.text import printable
 
 

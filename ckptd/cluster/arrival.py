@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from ckptd.store import mirrors
+from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import Unavailable
 from ckptd.types.manifest import Chunk, Manifest
-from ckptd.types.pulse import Pulse, until_set
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
@@ -23,7 +23,7 @@ class Arrival:
         self._published_at = published_at
         self._here: set[tuple[int, int, int]] = set()
         self._has_ended = False
-        self._moved = Pulse()
+        self._moved = Broadcast()
         self._loop = asyncio.get_running_loop()
 
     def have(self, chunk: Chunk) -> None:

@@ -24,11 +24,11 @@ import obstore
 from blake3 import blake3
 
 from ckptd.client.versions import require_sound
-from ckptd.cluster.view import REMOTE, Holding
+from ckptd.cluster.holdings import REMOTE, Holding
 from ckptd.store import mirrors
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Mirror, Rotten
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk, Manifest
 from ckptd.types.text import shorten
@@ -169,7 +169,7 @@ class Bucket:
         """A file that an earlier attempt finished is not sent again. Raises `Rotten`."""
         if not self.is_ckptds():
             self._put(f"{OWN}/format", b"%d\n" % FORMAT)
-        copy = replace(record, source=Source.ELSEWHERE, is_foreign=True)
+        copy = replace(record, source=Fate.ELSEWHERE, is_foreign=True)
         holding = Holding(REMOTE, copy, sum(file.size_bytes for file in mirror.files))
         pages = (mirror.with_table().directory / mirrors.MANIFEST).read_bytes()
         self._put(f"{OWN}/contents/{key_of(record)}.jsonl", holding.encode() + b"\n" + pages)

@@ -22,20 +22,20 @@ from blake3 import blake3
 from ckptd._version import __version__
 from ckptd.cluster.copies import Copies
 from ckptd.cluster.etcd import Entry
-from ckptd.cluster.member import Member
+from ckptd.cluster.etcd_member import EtcdMember
+from ckptd.cluster.holdings import REMOTE, Holding, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.pulls import Pulls
 from ckptd.cluster.settings import ClusterSettings
-from ckptd.cluster.view import REMOTE, Holding, View
 from ckptd.layouts import names
 from ckptd.store import retention
-from ckptd.store.ledger import Ledger, Steward
+from ckptd.store.ledger import Ledger, LedgerHooks
 from ckptd.store.marks import Mark
-from ckptd.store.record import Record, Source
-from ckptd.store.room import Room
+from ckptd.store.record import Fate, Record
+from ckptd.store.space import Space
+from ckptd.system.waiting import Broadcast
 from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
-from ckptd.types.pulse import Pulse
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
@@ -52,18 +52,18 @@ def _digest(text: str) -> str:
     return blake3(os.fsencode(text)).hexdigest(12)
 
 
-class Cluster(Steward):
-    def __init__(self, settings: ClusterSettings, ledger: Ledger, room: Room) -> None:
+class Cluster(LedgerHooks):
+    def __init__(self, settings: ClusterSettings, ledger: Ledger, space: Space) -> None:
         self.settings, self.ledger = settings, ledger
         self.node = ledger.disk.node_id()
-        self.view = View(self.node, ledger.catalog)
-        self.changed = Pulse()  # when the view or the members have
+        self.holdings = Holdings(self.node, ledger.catalog)
+        self.changed = Broadcast()  # when the holdings or the members have
         self.members: dict[str, Node] = {}
         self.last_addresses: dict[str, str] = {}  # of those that have left too
         self.gatherers: set[str] = set()  # the members that have --node-local
-        self.member = Member(settings.etcd, self.node, self._hear) if settings.etcd else None
+        self.member = EtcdMember(settings.etcd, self.node, self._hear) if settings.etcd else None
         self.peers = Peers(settings.credentials)
-        self.pulls, self.copies = Pulls(self, room), Copies(self, room)
+        self.pulls, self.copies = Pulls(self, space), Copies(self, space)
         self.uploads: Uploads | None = None
         if settings.remote:
             from ckptd.cluster import bucket, uploads  # obstore takes a while to import
@@ -72,14 +72,14 @@ class Cluster(Steward):
                 bucket.Bucket(settings.remote),
                 settings.remote_keep_last,
                 ledger,
-                self.view,
+                self.holdings,
                 self._refresh,
                 self.is_paused,
             )
         self._remotes: dict[str, str | None] = {}  # by member
         self._announced: dict[str, set[str]] = {}  # this node's keys, by series
         self._marks: asyncio.Queue[Mark] = asyncio.Queue()  # heard, and not yet stored
-        ledger.steward = self
+        ledger.hooks = self
         for series in ledger.catalog.by_series:
             self.series_changed(series)
         for mark in ledger.catalog.marks.values():
@@ -107,7 +107,7 @@ class Cluster(Steward):
 
     def next_moment_ns(self) -> int:
         """For a save that is made now: later than any that this node has heard of."""
-        return max(time.time_ns() - self.skew_ns(), self.view.latest_moment_ns + 1)
+        return max(time.time_ns() - self.skew_ns(), self.holdings.latest_moment_ns + 1)
 
     # What the ledger tells and asks.
 
@@ -137,10 +137,10 @@ class Cluster(Steward):
     def surplus(self, series: str) -> set[str]:
         if not self.member:
             return set()
-        policy, catalog = self.ledger.policy, self.view.catalog
+        policy, catalog = self.ledger.policy, self.holdings.catalog
         on_nodes = {
             h.record.version
-            for h in self.view.in_series(series)
+            for h in self.holdings.in_series(series)
             if h.node != REMOTE and h.size_bytes is not None
         }
         records = [record for record in catalog.by_series[series] if record.version in on_nodes]
@@ -157,10 +157,10 @@ class Cluster(Steward):
     def _is_awaited(self, record: Record) -> bool:
         """A share by its whole; a whole by the nodes that have yet to close their shares."""
         if record.is_open_share:
-            return record.source is Source.PRESENT and not self.view.whole_of(record)
+            return record.source is Fate.PRESENT and not self.holdings.whole_of(record)
         return any(
             other.is_open_share and size_bytes is not None and other.shares[0] in record.shares
-            for _, other, size_bytes, _ in self.view.in_series(record.series)
+            for _, other, size_bytes, _ in self.holdings.in_series(record.series)
         )
 
     def is_paused(self) -> bool:
@@ -181,7 +181,9 @@ class Cluster(Steward):
                     self._hear_node(rest, value)
                     touched |= set(self.copies.lacking)
                 elif kind == "saves" and (node := rest.partition("/")[0]) != self.node:
-                    touched |= self.view.hear(key, Holding.decode(node, value) if value else None)
+                    touched |= self.holdings.hear(
+                        key, Holding.decode(node, value) if value else None
+                    )
                 elif kind == "marks" and value:
                     self._hear_mark(Mark.decode(value))
             except (ValueError, LookupError, TypeError, CkptdError) as error:
@@ -214,7 +216,7 @@ class Cluster(Steward):
 
     def _refresh(self, changed: set[str], *, is_own: bool = False) -> None:
         for series in changed:
-            self.view.refresh(series)
+            self.holdings.refresh(series)
             self.copies.consider(series)
             if self.uploads:
                 self.uploads.consider(series)
@@ -226,8 +228,8 @@ class Cluster(Steward):
 
     def is_my_turn_to_upload(self, record: Record, due_since: float) -> bool:
         rivals = [
-            (holding.record.source is Source.ELSEWHERE, holding.node)
-            for holding in self.view.of(record.version)
+            (holding.record.source is Fate.ELSEWHERE, holding.node)
+            for holding in self.holdings.of(record.version)
             if holding.size_bytes is not None
             and (
                 holding.node == self.node or self._remotes.get(holding.node) == self.settings.remote
@@ -242,8 +244,8 @@ class Cluster(Steward):
 
     def nodes(self) -> list[Node]:
         sizes: dict[str, dict[str, int]] = {node: {} for node in self.members}
-        for series in self.view.catalog.by_series:
-            for node, record, size_bytes, _ in self.view.in_series(series):
+        for series in self.holdings.catalog.by_series:
+            for node, record, size_bytes, _ in self.holdings.in_series(series):
                 if node in sizes and size_bytes is not None:
                     sizes[node][record.version] = size_bytes
         counted = (
@@ -256,17 +258,19 @@ class Cluster(Steward):
         """In random order, but with the nodes that trainers write to last."""
         held = [h for h in self._others(version) if h.size_bytes is not None]
         random.shuffle(held)
-        copies = [h for h in held if h.record.source is Source.ELSEWHERE]
+        copies = [h for h in held if h.record.source is Fate.ELSEWHERE]
         chosen = copies if only_copies else copies + held
         return list(dict.fromkeys(self.members[holding.node].address for holding in chosen))
 
     def sources(self, version: str) -> list[str]:
         """The other nodes that could make its mirror again."""
-        present = (h for h in self._others(version) if h.record.source is Source.PRESENT)
+        present = (h for h in self._others(version) if h.record.source is Fate.PRESENT)
         return [self.members[holding.node].address for holding in present]
 
     def _others(self, version: str) -> list[Holding]:
-        return [h for h in self.view.of(version) if h.node != self.node and h.node in self.members]
+        return [
+            h for h in self.holdings.of(version) if h.node != self.node and h.node in self.members
+        ]
 
     def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
         return self.peers.forward(self.addresses(version), method, request)
@@ -292,5 +296,5 @@ class Cluster(Steward):
         with contextlib.suppress(CkptdError, TimeoutError):
             async for _ in self.peers.forward(addresses, "Resolve", request):
                 async with asyncio.timeout(2):
-                    while not self.view.catalog.is_mirrored(record):
+                    while not self.holdings.catalog.is_mirrored(record):
                         await self.changed.next.wait()

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
-from ckptd.cluster.view import REMOTE
+from ckptd.cluster.holdings import REMOTE
 from ckptd.store import refs, retention
 from ckptd.store.record import Record
-from ckptd.store.room import Room
+from ckptd.store.space import Space
+from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError
-from ckptd.types.pulse import until_set
 
 if TYPE_CHECKING:
     from ckptd.cluster.cluster import Cluster
@@ -33,19 +33,19 @@ def in_order_for(series: str, nodes: set[str]) -> list[str]:
 
 
 class Copies:
-    def __init__(self, cluster: Cluster, room: Room) -> None:
-        self._cluster, self._room = cluster, room
+    def __init__(self, cluster: Cluster, space: Space) -> None:
+        self._cluster, self._space = cluster, space
         # By series and version: the record, its holders, the copies wanted, and since when.
         self.lacking: dict[str, dict[str, tuple[Record, set[str], int, float]]] = {}
         self._complaint = ""
 
     def consider(self, series: str) -> None:
         cluster, before, found = self._cluster, self.lacking.pop(series, {}), {}
-        catalog = cluster.view.catalog
+        catalog = cluster.holdings.catalog
         wanted = retention.wanted(catalog, series, cluster.ledger.policy)
         for record in catalog.by_series[series]:
             if record.is_good and record.version in wanted:
-                holdings = [h for h in cluster.view.of(record.version) if h.node != REMOTE]
+                holdings = [h for h in cluster.holdings.of(record.version) if h.node != REMOTE]
                 holders = {h.node for h in holdings if h.size_bytes is not None}
                 count = max([cluster.settings.replicas, *(h.replicas for h in holdings)])
                 if 0 < len(holders) < count:
@@ -83,18 +83,18 @@ class Copies:
     def _is_worth_its_room(self, record: Record) -> bool:
         """Only a series' newest may push others out, or they would be fetched again in turn."""
         ledger, size_bytes = self._cluster.ledger, record.report.bytes
-        if record is self._cluster.view.catalog.last_good(record.series):
+        if record is self._cluster.holdings.catalog.last_good(record.series):
             return True
         used_bytes = sum(ledger.catalog.mirror_bytes.values()) + size_bytes
         with contextlib.suppress(OSError):
             is_under_cap = (
                 ledger.policy.most_bytes is None or used_bytes <= ledger.policy.most_bytes
             )
-            return is_under_cap and self._room.shortfall(size_bytes)[0] <= 0
+            return is_under_cap and self._space.shortfall(size_bytes)[0] <= 0
         return False
 
     def _pulls_due(self) -> list[Record]:
-        catalog, heads = self._cluster.view.catalog, dict[str, Record]()
+        catalog, heads = self._cluster.holdings.catalog, dict[str, Record]()
         for ref in self._cluster.settings.pull:
             for record in refs.matching(catalog, ref)[0]:
                 if record.is_good and catalog.is_mirrored(record):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from ckptd.types import secrets
+from ckptd.system import secrets
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.text import shorten
 

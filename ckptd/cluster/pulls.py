@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 from ckptd.client import writing
 from ckptd.client.versions import Version, ask_for
 from ckptd.cluster.arrival import Arrival
-from ckptd.cluster.view import REMOTE
+from ckptd.cluster.holdings import REMOTE
 from ckptd.store import mirrors
 from ckptd.store.reading import Rotten
-from ckptd.store.record import Record, Source
-from ckptd.store.room import Room
+from ckptd.store.record import Fate, Record
+from ckptd.store.space import Space
 from ckptd.types.errors import CkptdError, reason
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 
 
 class Pulls:
-    def __init__(self, cluster: Cluster, room: Room) -> None:
+    def __init__(self, cluster: Cluster, space: Space) -> None:
         self.arrivals: dict[str, Arrival] = {}
-        self._cluster, self._ledger, self._room = cluster, cluster.ledger, room
+        self._cluster, self._ledger, self._space = cluster, cluster.ledger, space
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def pull(self, record: Record) -> None:
@@ -53,14 +53,14 @@ class Pulls:
     async def _pull(self, record: Record) -> None:
         cluster, ledger, version = self._cluster, self._ledger, record.version
         copy = ledger.catalog.find(record.name, version)
-        copy = copy or replace(record, source=Source.ELSEWHERE, is_foreign=True)
+        copy = copy or replace(record, source=Fate.ELSEWHERE, is_foreign=True)
         if version in ledger.catalog.mirror_bytes:  # under another name
             await ledger.publish(copy, None)
             return
         self.arrivals[version] = arrival = Arrival(ledger.disk.mirror(version))
         try:
-            size_bytes = cluster.view.catalog.mirror_bytes.get(version, record.report.bytes)
-            async with self._room.staging(size_bytes) as (arrival.staging, why_not):
+            size_bytes = cluster.holdings.catalog.mirror_bytes.get(version, record.report.bytes)
+            async with self._space.staging(size_bytes) as (arrival.staging, why_not):
                 if arrival.staging:
                     if not await self._fill(record, arrival, arrival.staging):
                         return
@@ -80,7 +80,7 @@ class Pulls:
     async def _fill(self, record: Record, arrival: Arrival, staging: Path) -> bool:
         """False if its only copy has turned out to be damaged."""
         cluster = self._cluster
-        is_in_remote = any(h.node == REMOTE for h in cluster.view.of(record.version))
+        is_in_remote = any(h.node == REMOTE for h in cluster.holdings.of(record.version))
         try:
             if not cluster.addresses(record.version):
                 raise CkptdError(f"No node holds a mirror of {record.name} now.")

@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ckptd.cluster.bucket import Bucket, key_of
-from ckptd.cluster.view import REMOTE, Holding, View
+from ckptd.cluster.holdings import REMOTE, Holding, Holdings
 from ckptd.store import retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Record
+from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.pulse import until_set
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
 _SWEEP_SECONDS = 6 * 3600
@@ -28,7 +28,7 @@ class Uploads:
         bucket: Bucket,
         keep_last: int,
         ledger: Ledger,
-        view: View,
+        holdings: Holdings,
         on_change: Callable[[set[str]], None],
         is_paused: Callable[[], bool],
     ) -> None:
@@ -36,10 +36,10 @@ class Uploads:
         self._is_paused = is_paused
         self.first_try = asyncio.Event()
         self.due: dict[str, dict[str, tuple[Record, float]]] = {}  # by series and key; since when
-        self._keep_last, self._ledger, self._view, self._on_change = (
+        self._keep_last, self._ledger, self._holdings, self._on_change = (
             keep_last,
             ledger,
-            view,
+            holdings,
             on_change,
         )
         self._index: dict[str, Holding | Mark | None] = {}
@@ -65,12 +65,12 @@ class Uploads:
 
     def _there(self, series: str) -> dict[str, int]:
         """The moment that each one's manifest states, by key."""
-        remote = (h.record for h in self._view.in_series(series) if h.node == REMOTE)
+        remote = (h.record for h in self._holdings.in_series(series) if h.node == REMOTE)
         return dict(sorted((key_of(record), record.rank.moment_ns) for record in remote))
 
     def _kept(self, series: str, keys: set[str]) -> list[Record]:
         """What the object store would keep, if it held these."""
-        records = [r for r in self._view.catalog.by_series[series] if key_of(r) in keys]
+        records = [r for r in self._holdings.catalog.by_series[series] if key_of(r) in keys]
         rule = replace(self._ledger.policy.rule_for(series), keep_last=self._keep_last)
         worths = retention.worths(records, rule)
         return [record for record in records if record.version in worths]
@@ -96,7 +96,7 @@ class Uploads:
         for path, item in list(self._index.items()):
             if isinstance(item, Holding) and item.record.version == version:
                 self._index[path] = None
-                self._on_change(self._view.hear(path, None))
+                self._on_change(self._holdings.hear(path, None))
 
     async def run(
         self,
@@ -133,7 +133,7 @@ class Uploads:
         self._index, touched = now, set()
         for path in now.keys() ^ before.keys():
             item = now.get(path)
-            touched |= self._view.hear(path, item if isinstance(item, Holding) else None)
+            touched |= self._holdings.hear(path, item if isinstance(item, Holding) else None)
         self._on_change(touched)
 
     async def _send_due(
@@ -157,14 +157,14 @@ class Uploads:
             log.info("%s@%s is in %s.", record.name, record.version[:12], self.bucket.url)
             self._index[path] = holding
             self._untidy.add(record.series)
-            self._on_change(self._view.hear(path, holding))
+            self._on_change(self._holdings.hear(path, holding))
 
     async def _retain(self) -> None:
         """Only the node that has just added to a series removes from it."""
         for series in list(self._untidy) if not self._is_paused() else ():
             await self._read_index()  # another node may have tagged one meanwhile
             kept = {key_of(record) for record in self._kept(series, set(self._there(series)))}
-            for holding in self._view.in_series(series):
+            for holding in self._holdings.in_series(series):
                 if holding.node == REMOTE and key_of(holding.record) not in kept:
                     await asyncio.to_thread(self.bucket.remove, holding.record)
                     self._wake.set()

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from ckptd.client import writing
 from ckptd.cluster.bucket import OWN, Bucket, path_of
-from ckptd.cluster.view import Holding
+from ckptd.cluster.holdings import Holding
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark

@@ -14,32 +14,32 @@ from typing import Any
 from ckptd._version import __version__
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon import stopping
-from ckptd.daemon.assembly import Assembler
-from ckptd.daemon.changes import Changes
-from ckptd.daemon.examiner import Examiner
-from ckptd.daemon.herald import Herald
-from ckptd.daemon.judge import Judge
-from ckptd.daemon.lookout import Lookout
-from ckptd.daemon.manners import Pace
+from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
-from ckptd.daemon.requests import Requests
+from ckptd.daemon.queries import Queries
 from ckptd.daemon.settings import Root, Settings
-from ckptd.daemon.tracker import Tracker
 from ckptd.daemon.upkeep import Upkeep
-from ckptd.daemon.webhook import Webhook
+from ckptd.judge.judge import Judge
+from ckptd.judge.publisher import Publisher
+from ckptd.judge.tracker import Tracker
+from ckptd.judge.watcher import RootWatcher
+from ckptd.judge.webhook import Webhook
+from ckptd.metrics import Metrics
+from ckptd.node_local.assembly import Assembler
 from ckptd.server import http, listen
 from ckptd.server.admin import Admin
 from ckptd.server.bulk import Bulk
 from ckptd.server.hub import Hub
-from ckptd.server.metrics import Metrics
 from ckptd.server.page import Page
+from ckptd.server.reads import MirrorReads
 from ckptd.server.service import Service
-from ckptd.server.shelf import Shelf
 from ckptd.store.disk import Disk
 from ckptd.store.ledger import Ledger
-from ckptd.store.room import Room
-from ckptd.types import memory
+from ckptd.store.space import Space
+from ckptd.system import memory
 from ckptd.watch.timing import Patience
+from ckptd.workers.examiner import Examiner
+from ckptd.workers.throttle import ReadRate
 
 _THREADS = 32
 _JOIN_SECONDS = 4
@@ -77,45 +77,43 @@ class Daemon:
     def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
         self.settings, self.tasks = settings, tasks
         self.ledger = ledger = Ledger(disk, settings.policy)
-        room = Room(ledger, settings.min_free_bytes)
+        space = Space(ledger, settings.min_free_bytes)
         self.cluster = cluster = (
-            Cluster(settings.cluster, ledger, room) if settings.cluster else None
+            Cluster(settings.cluster, ledger, space) if settings.cluster else None
         )
-        catalog = cluster.view.catalog if cluster else ledger.catalog
+        catalog = cluster.holdings.catalog if cluster else ledger.catalog
         self.roots = [root.name for root in settings.roots]
         self.metrics = metrics = Metrics(ledger, catalog, self.roots, self._backlog)
         patience = Patience(settings.settle_seconds, settings.stall_seconds)
-        self.tracker = tracker = Tracker(ledger.catalog, patience, ledger.mark, metrics.skipped)
+        self.tracker = tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
         self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
-        herald = Herald(ledger, catalog, metrics, self.webhook)
+        publisher = Publisher(ledger, catalog, metrics, self.webhook)
         self.examiner = examiner = Examiner(
-            room, settings.read_seconds, Pace(disk.path / "pace", settings.max_read_rate)
+            space, settings.read_seconds, ReadRate(disk.path / "pace", settings.max_read_rate)
         )
         self.judge = judge = Judge(
-            settings, ledger, tracker, metrics, examiner, herald, cluster, tasks
+            settings, ledger, tracker, metrics, examiner, publisher, cluster, tasks
         )
-        self.lookouts = [self._new_lookout(root) for root in settings.roots]
-        self.requests = requests = Requests(
-            settings, ledger, tracker, judge, self.lookouts, cluster
-        )
-        self.upkeep = upkeep = Upkeep(ledger, examiner, requests, metrics, cluster)
-        self.shelf = Shelf(ledger, requests, upkeep.mend, cluster)
+        self.watchers = [self._new_watcher(root) for root in settings.roots]
+        self.queries = queries = Queries(settings, ledger, tracker, judge, self.watchers, cluster)
+        self.upkeep = upkeep = Upkeep(ledger, examiner, queries, metrics, cluster)
+        self.reads = MirrorReads(ledger, queries, upkeep.mend, cluster)
         self.service = Service(
-            requests, self.shelf, ledger, metrics, Outliner(ledger, examiner, upkeep)
+            queries, self.reads, ledger, metrics, Outliner(ledger, examiner, upkeep)
         )
         self.assembler = None
         if cluster and cluster.member and settings.node_local:
-            self.assembler = Assembler(settings, cluster, examiner, herald, requests.mirror_now)
-        metrics.transfers.set_function(lambda: self.shelf.transfers)
+            self.assembler = Assembler(settings, cluster, examiner, publisher, queries.mirror_now)
+        metrics.transfers.set_function(lambda: self.reads.transfers)
 
-    def _new_lookout(self, root: Root) -> Lookout:
+    def _new_watcher(self, root: Root) -> RootWatcher:
         def on_change(series: set[str]) -> None:
-            self.judge.consider(series, lookout)
+            self.judge.consider(series, watcher)
 
-        lookout = Lookout(
+        watcher = RootWatcher(
             root, self.settings, self.ledger, self.tracker, self.metrics, self.cluster, on_change
         )
-        return lookout
+        return watcher
 
     def _backlog(self) -> tuple[int, int]:
         awake = [pending for pending in self.tracker.awake() if not pending.is_recheck]
@@ -124,10 +122,10 @@ class Daemon:
 
     async def run(self, grpc: listen.Address, web: listen.Address, stop: asyncio.Event) -> None:
         settings, access, ready = self.settings, self.settings.access, asyncio.Event()
-        admin = Admin(Changes(self.ledger, self.requests, self.upkeep, self.cluster), self.metrics)
-        routes = Page(self.requests, self.ledger, lambda: grpc_at, self.cluster).routes()
-        routes += Hub(self.requests, self.shelf, self.metrics).routes()
-        routes += [] if access.tls else Bulk(self.shelf, self.metrics).routes()
+        admin = Admin(Marking(self.ledger, self.queries, self.upkeep, self.cluster), self.metrics)
+        routes = Page(self.queries, self.ledger, lambda: grpc_at, self.cluster).routes()
+        routes += Hub(self.queries, self.reads, self.metrics).routes()
+        routes += [] if access.tls else Bulk(self.reads, self.metrics).routes()
         app = http.application(access, self.metrics, ready, routes)
         async with (
             listen.grpc_server(grpc, access, self.service, admin) as grpc_at,
@@ -200,11 +198,11 @@ class Daemon:
             tries = [part.first_try.wait() for part in (cluster.member, cluster.uploads) if part]
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*tries), _JOIN_SECONDS)
-        self.requests.informed.set()
-        self._start(*(lookout.run() for lookout in self.lookouts))
+        self.queries.informed.set()
+        self._start(*(watcher.run() for watcher in self.watchers))
         await warming
-        for lookout in self.lookouts:
-            await lookout.surveyed.wait()
+        for watcher in self.watchers:
+            await watcher.surveyed.wait()
         ready.set()
         watched = ", ".join(f"{root.path} as {root.name}" for root in self.settings.roots)
         log.info("Ready. Watching %s.", watched or "nothing", extra={"fields": {"event": "ready"}})

@@ -3,13 +3,13 @@
 import asyncio
 from collections import OrderedDict
 
-from ckptd.daemon.examiner import Examiner
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.server.calls import Lost
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Rotten
+from ckptd.system.process import WorkerFailed
 from ckptd.types.errors import CkptdError
-from ckptd.verify.worker import WorkerFailed
+from ckptd.workers.examiner import Examiner
 
 _AFTER_NEW_SAVES = (1, 0)
 _MOST_KEPT, _MOST_KEPT_BYTES = 64, 32 << 20

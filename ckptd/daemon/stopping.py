@@ -38,12 +38,12 @@ async def stop(daemon: Daemon) -> None:
 
 
 async def _drain(daemon: Daemon, grace_seconds: float) -> None:
-    tracker, shelf, started = daemon.tracker, daemon.shelf, time.monotonic()
+    tracker, reads, started = daemon.tracker, daemon.reads, time.monotonic()
     tracker.patience = replace(tracker.patience, grace_seconds=grace_seconds)
     if daemon.webhook:
         daemon.webhook.hurry()
     daemon.judge.hurry()
-    await asyncio.gather(*(lookout.look_everywhere() for lookout in daemon.lookouts))
+    await asyncio.gather(*(watcher.look_everywhere() for watcher in daemon.watchers))
 
     def has_no_saves() -> bool:
         """One whose writer has it open is awaited only for as long as it keeps changing."""
@@ -51,7 +51,7 @@ async def _drain(daemon: Daemon, grace_seconds: float) -> None:
         return not any(
             p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
             for p in tracker.awake()
-            if not (p.is_history or p.is_recheck)
+            if not (p.is_preexisting or p.is_recheck)
         )
 
     await _until(has_no_saves)
@@ -60,11 +60,11 @@ async def _drain(daemon: Daemon, grace_seconds: float) -> None:
     await _until(lambda: not (daemon.webhook and daemon.webhook.due))
     await _until(lambda: not daemon.metrics.owes_a_scrape)
     if daemon.service.watches and daemon.ledger.published.fired_at > started - _LINGER_SECONDS:
-        shelf.last_used_at = time.monotonic()
+        reads.last_used_at = time.monotonic()
         await _until(
-            lambda: not shelf.transfers and time.monotonic() > shelf.last_used_at + _LINGER_SECONDS
+            lambda: not reads.transfers and time.monotonic() > reads.last_used_at + _LINGER_SECONDS
         )
-    await _until(lambda: not shelf.transfers)
+    await _until(lambda: not reads.transfers)
 
 
 async def _hand_over(daemon: Daemon, cluster: Cluster) -> None:

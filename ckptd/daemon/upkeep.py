@@ -7,15 +7,15 @@ import time
 from collections.abc import AsyncIterator
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.examiner import Examiner
-from ckptd.daemon.requests import Requests
-from ckptd.server.metrics import Metrics
+from ckptd.daemon.queries import Queries
+from ckptd.metrics import Metrics
 from ckptd.store import mirrors, refs
 from ckptd.store.ledger import Ledger
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
+from ckptd.system.process import WorkerFailed
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report
-from ckptd.verify.worker import WorkerFailed
+from ckptd.workers.examiner import Examiner
 
 _AFTER_EVERY_VERDICT = (9,)
 _LONGEST_RETRY_SECONDS = 600
@@ -28,14 +28,14 @@ class Upkeep:
         self,
         ledger: Ledger,
         examiner: Examiner,
-        requests: Requests,
+        queries: Queries,
         metrics: Metrics,
         cluster: Cluster | None,
     ) -> None:
         self._ledger = ledger
         self._catalog = ledger.catalog
         self._examiner = examiner
-        self._requests = requests
+        self._queries = queries
         self._metrics = metrics
         self._cluster = cluster
         self._mending: dict[str, asyncio.Task[None]] = {}
@@ -60,7 +60,7 @@ class Upkeep:
             if self._catalog.is_mirrored(record):
                 log.info("The mirror of %s has been rebuilt.", record.name)
                 return
-        if self._cluster and self._requests.catalog.is_mirrored(records[0]):
+        if self._cluster and self._queries.catalog.is_mirrored(records[0]):
             with contextlib.suppress(CkptdError):
                 await self._cluster.pulls.pull(records[0])
         if self._catalog.is_mirrored(records[0]):
@@ -72,12 +72,12 @@ class Upkeep:
 
     async def _remake(self, record: Record) -> None:
         try:
-            await self._requests.mirror_now(record)
+            await self._queries.mirror_now(record)
         except CkptdError as error:
             log.warning("%s", error)
 
     async def scrub(self, ref: str) -> AsyncIterator[tuple[Report, str]]:
-        records = refs.matching(self._catalog, await self._requests.unalias(ref))[0]
+        records = refs.matching(self._catalog, await self._queries.unalias(ref))[0]
         if ref and not records:
             raise NoMatch(f"No checkpoint on this node matches {ref}.")
         for record in {record.version: record for record in reversed(records)}.values():
@@ -124,7 +124,7 @@ class Upkeep:
             started = time.thread_time()
             heads = (r for series in self._catalog.by_series for r in self._newest(series))
             own = (self._catalog.find(r.name, r.version) for r in heads if self._lacks_mirror(r))
-            due = [record for record in own if record and record.source is Source.PRESENT]
+            due = [record for record in own if record and record.source is Fate.PRESENT]
             cost = time.thread_time() - started
             for record in due:
                 await self._remake(record)
@@ -138,15 +138,15 @@ class Upkeep:
         count = (
             policy.rule_for(series).keep_last if self._cluster and policy.most_bytes is None else 1
         )
-        return [record for record in self._requests.catalog.by_series[series] if record.is_good][
+        return [record for record in self._queries.catalog.by_series[series] if record.is_good][
             :count
         ]
 
     def _lacks_mirror(self, record: Record) -> bool:
         """And could have one now."""
         try:
-            return not self._requests.catalog.is_mirrored(record) and (
-                self._examiner.room.shortfall(record.stamp.size_bytes)[0] <= 0
+            return not self._queries.catalog.is_mirrored(record) and (
+                self._examiner.space.shortfall(record.stamp.size_bytes)[0] <= 0
             )
         except OSError:
             return False

@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from ckptd.types import secrets
+from ckptd.system import secrets
 from ckptd.types.errors import CkptdError
 
 

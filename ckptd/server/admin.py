@@ -3,37 +3,37 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
+from ckptd.metrics import Metrics
 from ckptd.server.calls import Context, answering, text
-from ckptd.server.metrics import Metrics
 from ckptd.types.report import Report
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import ckptd_pb2_grpc, wire
 
 
-class Changes(Protocol):
+class Marking(Protocol):
     async def tag(self, ref: str, tag: str, *, delete: bool) -> Report: ...
     async def reject(self, ref: str, *, undo: bool) -> Report: ...
     def scrub(self, ref: str) -> AsyncIterator[tuple[Report, str]]: ...
 
 
 class Admin(ckptd_pb2_grpc.AdminServicer):
-    def __init__(self, changes: Changes, metrics: Metrics) -> None:
-        self._changes = changes
+    def __init__(self, marking: Marking, metrics: Metrics) -> None:
+        self._marking = marking
         self._metrics = metrics
 
     async def Tag(self, request: pb.TagRequest, context: Context) -> pb.TagResponse:
         async with answering("Tag", context, self._metrics):
-            report = await self._changes.tag(text(request.ref), request.tag, delete=request.delete)
+            report = await self._marking.tag(text(request.ref), request.tag, delete=request.delete)
         return pb.TagResponse(report=wire.encode_report(report))
 
     async def Reject(self, request: pb.RejectRequest, context: Context) -> pb.RejectResponse:
         async with answering("Reject", context, self._metrics):
-            report = await self._changes.reject(text(request.ref), undo=request.undo)
+            report = await self._marking.reject(text(request.ref), undo=request.undo)
         return pb.RejectResponse(report=wire.encode_report(report))
 
     async def Scrub(
         self, request: pb.ScrubRequest, context: Context
     ) -> AsyncIterator[pb.ScrubResponse]:
         async with answering("Scrub", context, self._metrics):
-            async for report, problem in self._changes.scrub(text(request.ref)):
+            async for report, problem in self._marking.scrub(text(request.ref)):
                 yield pb.ScrubResponse(report=wire.encode_report(report), problem=problem)

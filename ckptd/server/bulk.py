@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from aiohttp import web
 from google.protobuf.message import DecodeError
 
+from ckptd.metrics import Metrics
 from ckptd.server.calls import COPYING, STALL_SECONDS, is_copying
-from ckptd.server.metrics import Metrics
-from ckptd.server.shelf import MOST_TRANSFERS, Range, Shelf, require_within
+from ckptd.server.reads import MOST_TRANSFERS, MirrorReads, Range, require_within
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.errors import CkptdError
 from ckptd.v1 import ckptd_pb2 as pb
@@ -23,8 +23,8 @@ _STRETCH_BYTES = 32 << 20  # the lease is renewed after each
 
 
 class Bulk:
-    def __init__(self, shelf: Shelf, metrics: Metrics) -> None:
-        self._shelf, self._metrics = shelf, metrics
+    def __init__(self, reads: MirrorReads, metrics: Metrics) -> None:
+        self._reads, self._metrics = reads, metrics
         self._threads = ThreadPoolExecutor(MOST_TRANSFERS, "ckptd-bulk")  # a cold disk blocks them
 
     def routes(self) -> list[web.RouteDef]:
@@ -36,8 +36,8 @@ class Bulk:
             asked = pb.ReadRequest.FromString(await request.read())
             if not asked.unchecked:
                 raise CkptdError("Only unchecked reads come this way.")
-            with self._shelf.transfer():
-                mirror = await self._shelf.open(asked.version)
+            with self._reads.transfer():
+                mirror = await self._reads.open(asked.version)
                 require_within(asked.ranges, mirror.files)
                 return await self._send(request, mirror, asked)
         except (DecodeError, CkptdError) as error:
@@ -54,7 +54,7 @@ class Bulk:
         own = transport.get_extra_info("socket").dup()  # the thread may outlive the request
         try:
             for stretch in _stretches(asked.ranges):
-                self._shelf.lease(asked.version)
+                self._reads.lease(asked.version)
                 await asyncio.get_running_loop().run_in_executor(
                     self._threads, _send_file, own, mirror, stretch
                 )

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from ckptd.server.metrics import Metrics
+from ckptd.metrics import Metrics
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Record
 from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch, Timeout, Unavailable
@@ -43,7 +43,7 @@ class Backend(Protocol):
     async def unalias(self, ref: str) -> str: ...
 
 
-class Elsewhere(Protocol):
+class ClusterBackend(Protocol):
     """The other nodes, and the object store."""
 
     def nodes(self) -> list[Node]: ...

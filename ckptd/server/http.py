@@ -6,8 +6,8 @@ from typing import Any
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
+from ckptd.metrics import Metrics
 from ckptd.server.access import Access, Role
-from ckptd.server.metrics import Metrics
 
 _PROBES = ("/healthz", "/readyz")
 _HEADERS = {

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
+from ckptd.metrics import Metrics
 from ckptd.server.calls import STALL_SECONDS, Backend, Busy
-from ckptd.server.metrics import Metrics
-from ckptd.server.shelf import Shelf
+from ckptd.server.reads import MirrorReads
 from ckptd.store.reading import Mirror
 from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch
 from ckptd.types.text import printable, shorten
@@ -35,9 +35,9 @@ def _refusal(code: str, message: str, version: str = "") -> web.HTTPException:
 
 
 class Hub:
-    def __init__(self, backend: Backend, shelf: Shelf, metrics: Metrics) -> None:
+    def __init__(self, backend: Backend, reads: MirrorReads, metrics: Metrics) -> None:
         self._backend = backend
-        self._shelf = shelf
+        self._reads = reads
         self._metrics = metrics
 
     def routes(self) -> list[web.RouteDef]:
@@ -54,7 +54,7 @@ class Hub:
                 }
                 try:
                     version = await self._resolve(parts["repo"], parts["revision"] or "main")
-                    mirror = await self._shelf.consult(version, Mirror.with_table)
+                    mirror = await self._reads.consult(version, Mirror.with_table)
                     return await handler(request, mirror, parts)
                 except (NoMatch, AmbiguousRef) as error:
                     raise _refusal("RevisionNotFound", str(error)) from None
@@ -72,7 +72,7 @@ class Hub:
             ref = repo + revision.removeprefix("main")
         else:
             ref = f"{repo}/{revision}"
-        return (await self._shelf.resolve(ref)).version
+        return (await self._reads.resolve(ref)).version
 
     async def _info(self, _: web.Request, mirror: Mirror, parts: dict[str, str]) -> web.Response:
         siblings = [{"rfilename": file.path, "size": file.size_bytes} for file in mirror.files]
@@ -125,9 +125,9 @@ class Hub:
             (index, max(start, c.offset), min(end, c.offset + c.size_bytes) - max(start, c.offset))
             for c in mirror.chunks(index, start, end)
         )
-        with self._shelf.transfer():
+        with self._reads.transfer():
             try:
-                async for data in self._shelf.stream(mirror, ranges, lambda m, r: m.read(*r)):
+                async for data in self._reads.stream(mirror, ranges, lambda m, r: m.read(*r)):
                     async with asyncio.timeout(STALL_SECONDS):
                         await response.prepare(request)
                         await response.write(data)

@@ -19,7 +19,7 @@ from aiohttp import web
 from ckptd._version import __version__
 from ckptd.formats import dtypes
 from ckptd.layouts import names
-from ckptd.server.calls import Backend, Elsewhere
+from ckptd.server.calls import Backend, ClusterBackend
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.manifest import TensorEntry
@@ -61,7 +61,7 @@ class Page:
         backend: Backend,
         ledger: Ledger,
         server: Callable[[], str],
-        elsewhere: Elsewhere | None,
+        elsewhere: ClusterBackend | None,
     ) -> None:
         self._backend = backend
         self._ledger = ledger

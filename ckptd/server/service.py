@@ -10,21 +10,21 @@ from typing import Any
 
 import grpc
 
-from ckptd.server import bases, shelf, watching
+from ckptd.metrics import Metrics
+from ckptd.server import bases, reads, subscriptions
 from ckptd.server.calls import (
     FORWARDED,
     Backend,
     BadRequest,
+    ClusterBackend,
     Context,
-    Elsewhere,
     Lost,
     answering,
     has_metadata,
     send,
     text,
 )
-from ckptd.server.metrics import Metrics
-from ckptd.server.shelf import Range, Shelf
+from ckptd.server.reads import MirrorReads, Range
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
@@ -44,7 +44,7 @@ class Service:
     def __init__(
         self,
         backend: Backend,
-        shelf: Shelf,
+        reads: MirrorReads,
         ledger: Ledger,
         metrics: Metrics,
         outline: Callable[[str, str], Awaitable[bytes]],
@@ -52,7 +52,7 @@ class Service:
         self.watches = 0
         self.ports: tuple[int, int] = (0, 0)  # for gRPC and HTTP, if bulk reads may use the latter
         self._backend = backend
-        self._shelf = shelf
+        self._reads = reads
         self._ledger = ledger
         self._outline = outline
         self._metrics = metrics
@@ -98,7 +98,7 @@ class Service:
                     raise NoMatch("This daemon does not know that version.")
             elif (record := await self._resolve(request, context)) is None:
                 return
-            mirror = await self._shelf.consult(record.version, Mirror.with_table)
+            mirror = await self._reads.consult(record.version, Mirror.with_table)
             first = self._first_page(record, str(mirror.directory / mirrors.FILES))
             await send(context, first)
             pages = mirror.pages()
@@ -115,7 +115,7 @@ class Service:
     async def _resolve(self, request: pb.ResolveRequest, context: Context) -> Record | None:
         """None if another node has answered."""
         ref = text(request.ref)
-        if self._shelf.elsewhere:
+        if self._reads.elsewhere:
             record = await self._backend.resolve(ref)
             if elsewhere := self._way_to(record.version, context):
                 request.ref = wire.escape(f"{record.name}@{record.version}")
@@ -126,10 +126,10 @@ class Service:
                     for page in (self._first_page(record, ""), *rest):
                         await send(context, page)
                     return None
-        return await self._shelf.resolve(ref)
+        return await self._reads.resolve(ref)
 
     def _first_page(self, record: Record, local_path: str) -> pb.ResolveResponse:
-        elsewhere = self._shelf.elsewhere
+        elsewhere = self._reads.elsewhere
         return pb.ResolveResponse(
             report=wire.encode_report(self._backend.catalog.report(record)),
             local_path=wire.escape(local_path),
@@ -138,10 +138,10 @@ class Service:
             holders=elsewhere.addresses(record.version)[:_MOST_HOLDERS] if elsewhere else (),
         )
 
-    def _way_to(self, version: str, context: Context) -> Elsewhere | None:
+    def _way_to(self, version: str, context: Context) -> ClusterBackend | None:
         """Set if the version is not here, and this call may be passed on."""
         is_forwarded = has_metadata(context, FORWARDED)
-        return None if self._shelf.has(version) or is_forwarded else self._shelf.elsewhere
+        return None if self._reads.has(version) or is_forwarded else self._reads.elsewhere
 
     async def Select(self, request: pb.SelectRequest, context: Context) -> None:
         async with answering("Select", context, self._metrics):
@@ -149,7 +149,7 @@ class Service:
                 async for message in elsewhere.forward("Select", request, request.version):
                     await send(context, message)
                 return
-            await self._shelf.open(request.version)
+            await self._reads.open(request.version)
             outline = await self._outline(request.version, text(request.select))
             for at in range(0, len(outline), CHUNK_BYTES):
                 await send(context, pb.SelectResponse(part=outline[at : at + CHUNK_BYTES]))
@@ -162,7 +162,7 @@ class Service:
             if elsewhere := self._way_to(request.version, context):
                 arriving = elsewhere.arriving(request.version, request.ranges)
                 messages = arriving or elsewhere.forward("Read", request, request.version)
-            with self._shelf.transfer():
+            with self._reads.transfer():
                 async for message in messages:
                     await send(context, message)
                     self._metrics.served(wire.payload_bytes(message))
@@ -174,31 +174,31 @@ class Service:
             difference = base and delta.encode(data, base)
             return wire.frame(difference or data, is_delta=bool(difference))
 
-        mirror, is_unchecked = await self._shelf.open(request.version), request.unchecked
-        shelf.require_within(request.ranges, mirror.files)
+        mirror, is_unchecked = await self._reads.open(request.version), request.unchecked
+        reads.require_within(request.ranges, mirror.files)
         offers = {(r.file, r.offset, r.size_bytes): r.base for r in request.ranges if r.base}
         if offers:
             others = bases.candidates(self._ledger, request.version)
             earlier = await asyncio.to_thread(bases.Bases, others, set(offers.values()))
         ranges = chain.from_iterable(
-            shelf.split(r.file, r.offset, r.size_bytes) for r in request.ranges
+            reads.split(r.file, r.offset, r.size_bytes) for r in request.ranges
         )
-        async for message in self._shelf.stream(mirror, ranges, read):
+        async for message in self._reads.stream(mirror, ranges, read):
             yield message
 
     async def Nodes(self, request: pb.NodesRequest, context: Context) -> pb.NodesResponse:
         async with answering("Nodes", context, self._metrics):
-            nodes = self._shelf.elsewhere.nodes() if self._shelf.elsewhere else []
+            nodes = self._reads.elsewhere.nodes() if self._reads.elsewhere else []
         return pb.NodesResponse(nodes=map(wire.encode_node, nodes))
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         async with answering("Watch", context, self._metrics):
             ref = text(request.ref)
-            last = watching.Cursor.decode(request.cursor) if request.cursor else None
+            last = subscriptions.Cursor.decode(request.cursor) if request.cursor else None
             await context.send_initial_metadata(())  # the client learns that it has got through
             self.watches += 1
             try:
-                async for record, at in watching.changes(
+                async for record, at in subscriptions.changes(
                     self._backend, self._ledger.published, ref, last
                 ):
                     report = wire.encode_report(self._backend.catalog.report(record))

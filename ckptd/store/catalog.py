@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from ckptd.layouts import names
 from ckptd.store.marks import Mark
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, Report, Status
 from ckptd.types.stamp import Stamp
 
@@ -109,7 +109,7 @@ class Catalog:
         return replace(
             record.report,
             mirrored=self.is_mirrored(record),
-            source_exists=record.source in (Source.PRESENT, Source.SPREAD),
+            source_exists=record.source in (Fate.PRESENT, Fate.SPREAD),
             tags=list(record.tags),
             rejected=record.is_rejected,
         )

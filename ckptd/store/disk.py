@@ -26,7 +26,7 @@ from ckptd.store import mirrors
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
-from ckptd.types.durable import move_into_place, sync_directory
+from ckptd.system.durable import move_into_place, sync_directory
 from ckptd.types.errors import CkptdError, reason
 
 FORMAT = 1

@@ -15,10 +15,10 @@ from pathlib import Path
 from ckptd.store import retention
 from ckptd.store.disk import Disk
 from ckptd.store.marks import Mark
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
+from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.pulse import Pulse, until_set
 
 LEASE_SECONDS = 600
 _LEASE_SYNC_SECONDS = 10
@@ -27,7 +27,7 @@ _BRIEF_LEASE_SECONDS = _RETRY_SECONDS = 3
 log = logging.getLogger(__name__)
 
 
-class Steward:
+class LedgerHooks:
     """What a cluster or an object store has to say on the mirrors here. By default, nothing."""
 
     def series_changed(self, series: str) -> None:
@@ -52,9 +52,9 @@ class Ledger:
     def __init__(self, disk: Disk, policy: Policy) -> None:
         self.disk = disk
         self.catalog = disk.load()
-        self.published = Pulse()  # at each new verdict, tag or rejection
+        self.published = Broadcast()  # at each new verdict, tag or rejection
         self.policy = policy
-        self.steward = Steward()
+        self.hooks = LedgerHooks()
         self._writing = asyncio.Lock()
         self._unsaved: set[Record] = set()
         self._untidy = set(self.catalog.by_series)
@@ -88,8 +88,8 @@ class Ledger:
             for earlier in catalog.by_name[record.name]:
                 if earlier.version in (version, ""):
                     catalog.remove(earlier)
-                elif earlier.source is Source.PRESENT and _replaces(record, earlier):
-                    self.mark(earlier, Source.REPLACED)
+                elif earlier.source is Fate.PRESENT and _replaces(record, earlier):
+                    self.set_fate(earlier, Fate.REPLACED)
             catalog.add(record)
         self._tidy_soon(record)
         self.published.fire()
@@ -107,10 +107,10 @@ class Ledger:
                     raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
             for record in self.catalog.take_mark(mark):
                 self._tidy_soon(record)
-            self.steward.marked(mark)
+            self.hooks.marked(mark)
         self.published.fire()
 
-    def mark(self, record: Record, source: Source) -> None:
+    def set_fate(self, record: Record, source: Fate) -> None:
         if record.source is not source:
             record.source = source
             self.amend(record)
@@ -140,7 +140,7 @@ class Ledger:
     def _evictions(self, size_bytes: int) -> list[str]:
         chosen = []
         versions = retention.dispensable(self.catalog, self.policy)
-        for version in sorted(versions, key=self.steward.awaits_upload):
+        for version in sorted(versions, key=self.hooks.awaits_upload):
             if size_bytes > 0 and not self._is_leased(version):
                 chosen.append(version)
                 size_bytes -= self.catalog.mirror_bytes[version]
@@ -148,7 +148,7 @@ class Ledger:
 
     async def _evict(self, versions: list[str]) -> None:
         for version in versions:
-            remark = ", though its upload is still due" * self.steward.awaits_upload(version)
+            remark = ", though its upload is still due" * self.hooks.awaits_upload(version)
             removal = await self._remove_mirror(version)
             for record in self.catalog.by_version[version]:
                 log.warning("The store is full, so the mirror of %s goes%s.", record.name, remark)
@@ -176,7 +176,7 @@ class Ledger:
         return time.time() < max(read, synced + _LEASE_SYNC_SECONDS) + LEASE_SECONDS
 
     def _tidy_soon(self, record: Record) -> None:
-        self.steward.series_changed(record.series)
+        self.hooks.series_changed(record.series)
         self.review(record.series)
 
     def review(self, series: str) -> None:
@@ -211,13 +211,11 @@ class Ledger:
 
     async def _retain(self, series: str) -> None:
         catalog = self.catalog
-        wanted = retention.wanted(catalog, series, self.policy).keys() - self.steward.surplus(
-            series
-        )
+        wanted = retention.wanted(catalog, series, self.policy).keys() - self.hooks.surplus(series)
         mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
         for version in mirrored - wanted:
             sharers = {record.series for record in catalog.by_version[version]} - {series}
-            if self._is_leased(version) or self.steward.holds_on_to(version):
+            if self._is_leased(version) or self.hooks.holds_on_to(version):
                 self._untidy.add(series)
             elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
                 self._untidy |= sharers
@@ -226,7 +224,7 @@ class Ledger:
         for record in spent:
             catalog.remove(record)
         if spent:
-            self.steward.series_changed(series)
+            self.hooks.series_changed(series)
         for record in spent:
             with contextlib.suppress(OSError):  # it is found spent again at the next start
                 await asyncio.to_thread(self.disk.erase, record.name, record.version)
@@ -235,7 +233,7 @@ class Ledger:
         """Returns once the mirror is out of the way. The future ends when its space is free."""
         self.catalog.mirror_bytes.pop(version, None)
         for series in {record.series for record in self.catalog.by_version[version]}:
-            self.steward.series_changed(series)
+            self.hooks.series_changed(series)
         self._reads.pop(version, None)
         self._copied_at.pop(version, None)
         trash = await asyncio.to_thread(self.disk.withdraw, version)

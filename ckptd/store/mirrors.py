@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.formats.reader import SourceChanged
-from ckptd.types.durable import sync_directory, sync_tree
+from ckptd.system.durable import sync_directory, sync_tree
 from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.verify.examine import Outcome, Request, examine

@@ -14,7 +14,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from ckptd.store import mirrors
-from ckptd.types import page_cache
+from ckptd.system import page_cache
 from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest
 

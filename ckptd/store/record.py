@@ -20,7 +20,7 @@ _PLAIN_FIELDS = {
 }
 
 
-class Source(StrEnum):
+class Fate(StrEnum):
     """What has become of the trainer's file."""
 
     PRESENT = "present"
@@ -38,7 +38,7 @@ class Record:
     stamp: Stamp
     tensor_names_digest: str
     is_directory: bool
-    source: Source = Source.PRESENT
+    source: Fate = Fate.PRESENT
     scores: dict[str, float] = field(default_factory=dict)  # for --keep-best, by key
     is_foreign: bool = False  # it is not the verdict on a file or directory of this node
     shares: list[str] = field(default_factory=list)  # the one that it is, or those it is made of
@@ -62,7 +62,7 @@ class Record:
 
     @property
     def is_gone(self) -> bool:
-        return self.source in (Source.DELETED, Source.ABSORBED)
+        return self.source in (Fate.DELETED, Fate.ABSORBED)
 
     @property
     def is_disowned(self) -> bool:
@@ -84,7 +84,7 @@ class Record:
 
     @property
     def is_open_share(self) -> bool:
-        is_current = self.source in (Source.PRESENT, Source.DELETED)
+        is_current = self.source in (Fate.PRESENT, Fate.DELETED)
         return self.report.status is Status.PARTIAL and is_current and not self.is_assembled
 
     def encode(self) -> bytes:
@@ -112,7 +112,7 @@ class Record:
                 Stamp(**content["stamp"]),
                 content["tensor_names_digest"],
                 content["is_directory"],
-                Source(content["source"]),
+                Fate(content["source"]),
                 **{key: kind(content[key]) for key, kind in _PLAIN_FIELDS.items()},
             )
         except (AttributeError, KeyError, TypeError) as error:

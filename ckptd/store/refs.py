@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from ckptd.layouts import names
 from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.marks import TAG
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.errors import AmbiguousRef, NoMatch
 from ckptd.types.report import SERVABLE, Status
 from ckptd.types.text import listing, plural
@@ -63,7 +63,7 @@ def choices(catalog: Catalog, ref: str) -> list[Record]:
         record
         for record in records
         if record.report.status in allowed
-        and not (record.is_rejected or record.source is Source.ABSORBED)
+        and not (record.is_rejected or record.source is Fate.ABSORBED)
     ]
     if not good:
         raise NoMatch(_why_none(catalog, ref, records))
@@ -73,7 +73,7 @@ def choices(catalog: Catalog, ref: str) -> list[Record]:
 def to_reject(catalog: Catalog, ref: str, *, undo: bool) -> Record:
     """What the ref serves. A name or a version means that save, though it be bad."""
     records, pin = matching(catalog, ref)
-    records = [record for record in records if record.source is not Source.ABSORBED]
+    records = [record for record in records if record.source is not Fate.ABSORBED]
     fitting = [record for record in records if record.is_rejected == undo]
     if not pin and not undo and not catalog.by_name[ref]:
         fitting = [record for record in fitting if record.is_good] or fitting

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ckptd.layouts import names
 from ckptd.store.catalog import Catalog
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, Status
 
 _GONE_ALARMS = 10  # bad saves that stay listed after their files have gone
@@ -58,8 +58,8 @@ def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
     """
     saves: dict[str, Record] = {}  # a renamed save counts once, under its present name
     for record in records:
-        is_new = record.stamp.identity not in saves or record.source is Source.PRESENT
-        if is_new and record.source is not Source.ABSORBED:
+        is_new = record.stamp.identity not in saves or record.source is Fate.PRESENT
+        if is_new and record.source is not Fate.ABSORBED:
             saves[record.stamp.identity] = record
     good = [record for record in saves.values() if record.is_good]
     suspect = [record for record in saves.values() if record.report.status is Status.SUSPECT]
@@ -104,10 +104,10 @@ def dispensable(catalog: Catalog, policy: Policy) -> list[str]:
 def spent_records(catalog: Catalog, series: str) -> list[Record]:
     """Records with neither a source nor a mirror, other than the last few alarms."""
     records = catalog.by_series[series]
-    gone = [r for r in records if r.source is not Source.PRESENT and not catalog.is_mirrored(r)]
-    alarms = [r for r in gone if r.report.status in ALARMS and r.source is not Source.ABSORBED]
+    gone = [r for r in records if r.source is not Fate.PRESENT and not catalog.is_mirrored(r)]
+    alarms = [r for r in gone if r.report.status in ALARMS and r.source is not Fate.ABSORBED]
     # A share must know of the one that it replaces, and a tag must be able to explain itself.
     replaced = [
-        r for r in gone if r.source is Source.REPLACED and r.shares and r is catalog.latest(r.name)
+        r for r in gone if r.source is Fate.REPLACED and r.shares and r is catalog.latest(r.name)
     ]
     return [r for r in gone if not (r.tags or r in alarms[:_GONE_ALARMS] or r in replaced)]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ckptd.layouts.save import Save
 from ckptd.objects import selection, to_safetensors, to_torch
+from ckptd.system.durable import move_into_place, sync_tree
 from ckptd.tools import source, target
-from ckptd.types.durable import move_into_place, sync_tree
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Report
 from ckptd.verify.offline import Checker

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from ckptd.types.durable import move_into_place
+from ckptd.system.durable import move_into_place
 from ckptd.types.errors import CkptdError, reason
 
 

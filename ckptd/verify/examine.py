@@ -15,7 +15,7 @@ from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Member, Save
-from ckptd.types import memory
+from ckptd.system import memory
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, condense, finding
 from ckptd.types.manifest import Manifest

@@ -4,11 +4,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ckptd.system.process import Worker, WorkerDied, WorkerFailed, WorkerHung
 from ckptd.types.findings import finding
 from ckptd.types.report import Report, status_of
 from ckptd.types.text import shorten
 from ckptd.verify.examine import Outcome
-from ckptd.verify.worker import Worker, WorkerDied, WorkerFailed, WorkerHung
 
 SECONDS = 600
 MEMORY_BYTES = 8 << 30

@@ -13,8 +13,8 @@ from blake3 import blake3
 
 from ckptd.formats import chunks, content
 from ckptd.formats.description import Copy, Description, Storage
-from ckptd.types import page_cache
-from ckptd.types.durable import write_at
+from ckptd.system import page_cache
+from ckptd.system.durable import write_at
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 
 _FLUSH_BYTES = 16 << 20

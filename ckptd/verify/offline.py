@@ -25,7 +25,7 @@ from ckptd.verify.examine import Outcome, Request, examine, unreadable
 from ckptd.verify.history import Earlier
 
 if TYPE_CHECKING:
-    from ckptd.verify.worker import Worker
+    from ckptd.system.process import Worker
 
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 0.1

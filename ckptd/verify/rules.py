@@ -31,7 +31,7 @@ def checksum_findings(description: Description, seen: Observations) -> Iterator[
         elif storage.crc == 0 and storage not in seen.not_blank:
             yield finding(
                 "missing_data",
-                f"Room was left for {_owners(storage)}, but never filled.",
+                f"Space was left for {_owners(storage)}, but never filled.",
                 offset=place,
                 tensor=storage.tensor_name,
                 hint="The file was saved under torch.serialization.skip_data(), "

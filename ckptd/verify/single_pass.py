@@ -21,7 +21,7 @@ from zlib_ng import zlib_ng
 from ckptd.formats import chunks, content, zip_read
 from ckptd.formats.description import Description, Storage, Tensor
 from ckptd.formats.reader import Reader
-from ckptd.types.cores import usable_cores
+from ckptd.system.cores import usable_cores
 from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.verify import holes, non_finite
 from ckptd.verify.mirror import MirrorWriter

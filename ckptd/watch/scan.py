@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptd.watch.errands import Errands
+from ckptd.watch.blocking import BlockingCalls
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Scanner:
         self._patience_seconds = patience_seconds
         self._fingerprints: dict[str, int | None] = {}
         self._late: dict[str, _Glance] = {}  # of slow directories, for the next scan
-        self._errands = Errands(self._late.__setitem__)
+        self._calls = BlockingCalls(self._late.__setitem__)
 
     async def scan(self) -> Scan:
         scan, todo = Scan(), [""]
@@ -46,8 +46,8 @@ class Scanner:
             scan.cpu_seconds += time.thread_time() - started
             return glance
 
-        glances = await self._errands.run(todo, visit)
-        before, stuck = self._fingerprints, self._errands.stuck
+        glances = await self._calls.run(todo, visit)
+        before, stuck = self._fingerprints, self._calls.stuck
         found = {d: glance.fingerprint for d, glance in glances.items() if glance.fingerprint != 0}
         if unseen := tuple(os.path.join(d, "") for d in (*stuck, *self._late)):
             found = {d: f for d, f in before.items() if f"{d}/".startswith(unseen)} | found

@@ -71,7 +71,7 @@ class Persistent:
 
     id: Any
     start: int
-    target: Any = None  # what its format bound it to: a `View` or a `Tensor`
+    target: Any = None  # what its format bound it to: a `Holdings` or a `Tensor`
 
 
 @dataclass(eq=False)

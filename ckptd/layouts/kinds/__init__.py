@@ -9,9 +9,9 @@ from ckptd.layouts.kinds import (
     dcp,
     dcp_safetensors,
     deepspeed,
-    hub,
     megatron,
     pipeline,
+    pretrained,
     ranks,
     trainers,
 )
@@ -42,7 +42,7 @@ KINDS = [
         _named(dcp_safetensors.OWN),
     ),
     Kind("deepspeed", deepspeed.claims, deepspeed.check, _named(deepspeed.OWN)),
-    Kind("peft", hub.is_adapter, hub.check_adapter, hub.owns),
-    Kind("pretrained", hub.is_model, hub.check_model, hub.owns),
+    Kind("peft", pretrained.is_adapter, pretrained.check_adapter, pretrained.owns),
+    Kind("pretrained", pretrained.is_model, pretrained.check_model, pretrained.owns),
     Kind("ranks", ranks.claims, ranks.check, ranks.owns),
 ]

@@ -3,7 +3,7 @@
 import re
 
 from ckptd.layouts.folder import Folder
-from ckptd.layouts.kinds import hub
+from ckptd.layouts.kinds import pretrained
 from ckptd.layouts.save import Save
 
 _INDEX = "model_index.json"
@@ -42,7 +42,7 @@ def check(save: Save, folder: Folder) -> None:
         files = [path.removeprefix(below) for path in save.members if path.startswith(below)]
         if not files:
             save.require(below, f"{_INDEX} lists it as a {entry[1]}")
-        elif any(map(hub.WEIGHTS.fullmatch, files)):
+        elif any(map(pretrained.WEIGHTS.fullmatch, files)):
             save.require(below + "config.json", "a component cannot be built without it")
         elif "config.json" in files and not (
             _WEIGHTLESS.fullmatch(name) or any(map(_OTHER_WEIGHTS.fullmatch, files))

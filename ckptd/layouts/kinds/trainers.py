@@ -5,7 +5,7 @@ import re
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.tensors import is_count
 from ckptd.layouts.folder import Folder
-from ckptd.layouts.kinds import hub, ranks
+from ckptd.layouts.kinds import pretrained, ranks
 from ckptd.layouts.save import Save
 
 _COMPONENT = re.compile(r"(unet|transformer|controlnet|text_encoder)\w*")
@@ -46,13 +46,15 @@ def check_trainer(save: Save, folder: Folder) -> None:
         step = (save.json(_STATE) or {}).get("global_step")
         save.step = step if is_count(step) else None
         closed = [
-            m for p, m in save.members.items() if hub.WEIGHTS.fullmatch(p) or p == "optimizer.pt"
+            m
+            for p, m in save.members.items()
+            if pretrained.WEIGHTS.fullmatch(p) or p == "optimizer.pt"
         ]
         save.markers.append((save.members[_STATE], closed))
     if (
         not any(map(_WEIGHTS_ELSEWHERE.fullmatch, entries))
-        and not hub.is_model(folder)
-        and not hub.is_adapter(folder)
+        and not pretrained.is_model(folder)
+        and not pretrained.is_adapter(folder)
         and not any(path.endswith("/adapter_config.json") for path in save.members)
     ):
         save.require("model.safetensors", "the checkpoint has no weights")
@@ -89,7 +91,7 @@ def is_accelerates(folder: Folder) -> bool:
         return False
     if folder.has(_RANDOM_STATES):
         return True
-    has_weights = folder.has(hub.WEIGHTS)
+    has_weights = folder.has(pretrained.WEIGHTS)
     if has_weights and "optimizer.bin" in folder.files and not is_trainers(folder):
         return True
     return (has_weights or "optimizer.bin" in folder.files) and folder.a_sibling_has(

@@ -4,18 +4,18 @@ import logging
 import time
 from pathlib import Path
 
-from ckptd.daemon import logs
-from ckptd.daemon.webhook import Webhook
-from ckptd.server.metrics import Metrics
+from ckptd.judge import messages
+from ckptd.judge.webhook import Webhook
+from ckptd.metrics import Metrics
 from ckptd.store.catalog import Catalog
 from ckptd.store.ledger import Ledger
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, SERVABLE, Status
 
 log = logging.getLogger(__name__)
 
 
-class Herald:
+class Publisher:
     def __init__(
         self, ledger: Ledger, everywhere: Catalog, metrics: Metrics, webhook: Webhook | None
     ) -> None:
@@ -47,7 +47,7 @@ class Herald:
         if self._webhook and post:
             self._webhook.send(post)
         if is_news:
-            logs.verdict(catalog.report(record), seconds := time.monotonic() - started)
+            messages.verdict(catalog.report(record), seconds := time.monotonic() - started)
             if counts:
                 self._metrics.judged(report, seconds)
             best = self._ledger.policy.rule_for(record.name).keep_best
@@ -59,9 +59,6 @@ class Herald:
         if record.report.status is not Status.VALID:
             return record.report.status in ALARMS
         for other in self._everywhere.by_series[record.series]:
-            if (
-                other.report.status in (Status.VALID, *ALARMS)
-                and other.source is not Source.ABSORBED
-            ):
+            if other.report.status in (Status.VALID, *ALARMS) and other.source is not Fate.ABSORBED:
                 return other.report.status in ALARMS and other.rank < record.rank
         return False

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.store.catalog import Catalog
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.report import SERVABLE, Status
 
 REMOTE = "remote"
@@ -41,7 +41,7 @@ class Holding(NamedTuple):
         return cls(node, record, size_bytes, replicas)
 
 
-class View:
+class Holdings:
     def __init__(self, node: str, local: Catalog) -> None:
         self.catalog = Catalog(marks_of=local)
         self.latest_moment_ns = 0  # of any save that has been heard of
@@ -118,5 +118,5 @@ class View:
 
 def _authority(record: Record) -> tuple[bool, bool, bool]:
     """The node that has the source knows best what has become of it."""
-    is_copy = record.source is Source.ELSEWHERE
-    return record.source is Source.PRESENT, not is_copy, record.report.status in SERVABLE
+    is_copy = record.source is Fate.ELSEWHERE
+    return record.source is Fate.PRESENT, not is_copy, record.report.status in SERVABLE

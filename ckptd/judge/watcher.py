@@ -18,15 +18,15 @@ from itertools import accumulate, pairwise
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.settings import Root, Settings
-from ckptd.daemon.tracker import Activity, Clocks, Tracker
+from ckptd.judge.tracker import Activity, Clocks, Tracker
 from ckptd.layouts import names
 from ckptd.layouts.survey import Listing, Surveyor
-from ckptd.server.metrics import Metrics
+from ckptd.metrics import Metrics
 from ckptd.store.disk import read_watched
 from ckptd.store.ledger import Ledger
+from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.pulse import until_set
-from ckptd.watch.errands import Errands
+from ckptd.watch.blocking import BlockingCalls
 from ckptd.watch.events import EventSource, Hint, identity
 from ckptd.watch.scan import Scan, Scanner
 
@@ -43,7 +43,7 @@ _Held = tuple[Mapping[str, Activity], list[_Asker]]
 _Found = tuple[Listing | OSError | str, float]  # or the checkpoint that it is a part of; its cost
 
 
-class Lookout:
+class RootWatcher:
     def __init__(
         self,
         root: Root,
@@ -71,8 +71,10 @@ class Lookout:
             settings.read_seconds,
         )
         self._surveyor = Surveyor(settings.candidates, root.path)
-        self._errands = Errands(self._take_late)
-        self._watching = Errands[None](lambda *_: self._rescan.set())  # it walks the whole tree
+        self._calls = BlockingCalls(self._take_late)
+        self._watching = BlockingCalls[None](
+            lambda *_: self._rescan.set()
+        )  # it walks the whole tree
         self._held: dict[str, _Held] = {}  # for each directory that is being listed
         self._history_ends_ns = 0
         self._inherits = False
@@ -116,7 +118,7 @@ class Lookout:
         await self.surveyed.wait()
         await self._scan()
         with self._lock:
-            due = {*self._due, *self._held} - self._errands.stuck.keys()
+            due = {*self._due, *self._held} - self._calls.stuck.keys()
         await asyncio.gather(*(self.look(f"{directory}/.") for directory in due))
 
     async def look(self, name: str, *, insist: bool = False) -> None:
@@ -231,7 +233,7 @@ class Lookout:
                 batch.append(found)
             return found, time.thread_time() - started
 
-        self._take(await self._errands.run(batch, work))
+        self._take(await self._calls.run(batch, work))
 
     def _list(
         self, directory: str, known: set[str], owned: Callable[[str], set[str]]
@@ -270,7 +272,7 @@ class Lookout:
             for answer, _ in askers:
                 if not answer.done():
                     answer.set_result(listing if isinstance(listing, OSError) else None)
-        for directory in self._errands.stuck:
+        for directory in self._calls.stuck:
             self._held.setdefault(directory, ({}, []))
         self._nominate(self._tracker.stale_homes())
 

@@ -13,7 +13,7 @@ from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.objects import build
 from ckptd.objects.casting import Overflow
 from ckptd.objects.outline import Atlas, Outline
-from ckptd.types import memory
+from ckptd.system import memory
 from ckptd.types.manifest import CHUNK_BYTES, Chunk
 
 
@@ -28,7 +28,7 @@ class _Window(NamedTuple):
     may_overflow: bool
 
 
-class Landing:
+class Placement:
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._windows: dict[Storage, list[_Window]] = defaultdict(list)
@@ -75,10 +75,10 @@ class Landing:
         self._afterwards.append((target, view))
 
     def begin(self) -> list[Chunk]:
-        """Land the storages that came with the outline, and return the pieces that are needed."""
+        """Place the storages that came with the outline, and return the pieces that are needed."""
         for storage in self._windows:
             for at in range(0, len(storage.inline or b""), CHUNK_BYTES):
-                self._land(storage, at, memoryview(storage.inline or b"")[at : at + CHUNK_BYTES])
+                self._place(storage, at, memoryview(storage.inline or b"")[at : at + CHUNK_BYTES])
         self._atlas = Atlas(self._windows)
         return self._outline.pieces_of(self._windows)
 
@@ -89,9 +89,9 @@ class Landing:
             if storage in self._outline.big_endian:
                 width = dtypes.lookup(storage.tensors[0].dtype).word_bytes
                 part = memoryview(content.swapped(part, width))
-            self._land(storage, max(0, -at), part)
+            self._place(storage, max(0, -at), part)
 
-    def _land(self, storage: Storage, start: int, data: memoryview) -> None:
+    def _place(self, storage: Storage, start: int, data: memoryview) -> None:
         for window in self._windows[storage]:
             low, high = max(start, window.start_bytes), min(start + len(data), window.end_bytes)
             if low >= high:

@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.judge import Judge
-from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.settings import Settings
-from ckptd.daemon.tracker import Pending, Tracker
+from ckptd.judge.judge import Judge
+from ckptd.judge.tracker import Pending, Tracker
+from ckptd.judge.watcher import RootWatcher
 from ckptd.layouts import names
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.ledger import Ledger
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report, Status
 from ckptd.types.text import listing
@@ -27,14 +27,14 @@ _MISSING_POLL_SECONDS = 0.2
 _LINK_SECONDS = 2
 
 
-class Requests:
+class Queries:
     def __init__(
         self,
         settings: Settings,
         ledger: Ledger,
         tracker: Tracker,
         judge: Judge,
-        lookouts: Sequence[Lookout],
+        watchers: Sequence[RootWatcher],
         cluster: Cluster | None,
     ) -> None:
         self.informed = asyncio.Event()  # etcd and the object store have been tried once
@@ -45,15 +45,15 @@ class Requests:
         self._tracker = tracker
         self._judge = judge
         self._threads = ThreadPoolExecutor(8, "ckptd-paths")  # they may hang with a file system
-        self._lookouts = {lookout.root.name: lookout for lookout in lookouts}
+        self._watchers = {watcher.root.name: watcher for watcher in watchers}
 
     @property
     def catalog(self) -> Catalog:
         """What clients are told of."""
-        return self._cluster.view.catalog if self._cluster else self._catalog
+        return self._cluster.holdings.catalog if self._cluster else self._catalog
 
-    def _lookout(self, name: str) -> Lookout | None:
-        return self._lookouts.get(name.partition("/")[0])
+    def _watcher(self, name: str) -> RootWatcher | None:
+        return self._watchers.get(name.partition("/")[0])
 
     def _writing(self) -> dict[str, Pending]:
         return {p.checkpoint.name: p for p in self._tracker.awake() if not p.is_recheck}
@@ -96,29 +96,29 @@ class Requests:
             return ref
 
     def _follow_links(self, ref: str) -> str:
-        if (lookout := self._lookout(ref)) is None:
+        if (watcher := self._watcher(ref)) is None:
             return (self._locate(ref) if os.path.isabs(ref) else None) or ref
         for name in dict.fromkeys((ref, ref.rpartition("@")[0] or ref)):
-            if os.path.lexists(path := lookout.root.path_of(name)):
+            if os.path.lexists(path := watcher.root.path_of(name)):
                 return (self._locate(path) or name) + ref[len(name) :]
-        return self._locate(lookout.root.path_of(ref)) or ref
+        return self._locate(watcher.root.path_of(ref)) or ref
 
     def _locate(self, path: str) -> str | None:
-        located = (lookout.root.locate(path) for lookout in self._lookouts.values())
+        located = (watcher.root.locate(path) for watcher in self._watchers.values())
         return next(filter(None, located), None)
 
     async def wait(self, name: str, path: str, seconds: float | None) -> Report:
-        name, lookout = await self._on_disk(self._identify, name, path)
+        name, watcher = await self._on_disk(self._identify, name, path)
         give_up_at = time.monotonic() + (
             self._settings.settle_seconds if seconds is None else seconds
         )
-        path, done = lookout.root.path_of(name), True
+        path, done = watcher.root.path_of(name), True
         while True:
-            await lookout.look(name, insist=True)
+            await watcher.look(name, insist=True)
             known_as = self._known_as(name, await self._on_disk(os.path.isfile, path))
-            if record := await self._verdict(known_as, lookout, done=done):
+            if record := await self._verdict(known_as, watcher, done=done):
                 if cluster := self._cluster:
-                    record = cluster.view.whole_of(record) or record
+                    record = cluster.holdings.whole_of(record) or record
                     await cluster.flush()
                 report = self.catalog.report(record)
                 return (
@@ -145,41 +145,43 @@ class Requests:
                     return option
         return name
 
-    def _identify(self, name: str, path: str) -> tuple[str, Lookout]:
-        named = lookout.root.path_of(name) if (lookout := self._lookout(name)) else ""
+    def _identify(self, name: str, path: str) -> tuple[str, RootWatcher]:
+        named = watcher.root.path_of(name) if (watcher := self._watcher(name)) else ""
         paths = [p for p in (path, named) if os.path.isabs(p) and "\0" not in p]
         for option in sorted(
             paths, key=lambda p: (not os.path.exists(p), p != named and not os.path.exists(p))
         ):
-            if (located := self._locate(option)) and (lookout := self._lookout(located)):
+            if (located := self._locate(option)) and (watcher := self._watcher(located)):
                 if self._settings.candidates.barred(located):
                     raise NoMatch(
                         f"{located} has a temporary name or is excluded, so it is not judged."
                     )
-                return located, lookout
+                return located, watcher
         if linked := next(
             (p for p in paths if os.path.exists(p) and os.path.realpath(p) != p), None
         ):
             name = f"{name}, which leads to {os.path.realpath(linked)},"
-        watched = listing([f"{n} ({lookout.root.path})" for n, lookout in self._lookouts.items()])
+        watched = listing([f"{n} ({watcher.root.path})" for n, watcher in self._watchers.items()])
         raise NoMatch(
             f"{name or path} is not in a watched directory. This daemon watches {watched}."
         )
 
-    async def _verdict(self, name: str, lookout: Lookout, *, done: bool = True) -> Record | None:
+    async def _verdict(
+        self, name: str, watcher: RootWatcher, *, done: bool = True
+    ) -> Record | None:
         """The verdict on what is at a name now, or on what replaces it in the meantime."""
         if done and (pending := self._tracker.get(name)):
             pending.writer, pending.not_before, pending.attempts = Writer.DONE, 0, 0
-            self._judge.consider({pending.series}, lookout)
+            self._judge.consider({pending.series}, watcher)
         if (pending := self._tracker.get(name)) is None:
             return self._catalog.latest(name)
         while pending:
-            while pending.result is None and (pending.busy or pending.fate is Source.PRESENT):
+            while pending.result is None and (pending.busy or pending.fate is Fate.PRESENT):
                 await self._judge.progressed.next.wait()
             if pending.result:
                 return pending.result
             pending = self._tracker.get(name)
-        if (record := self._catalog.latest(name)) and record.source is Source.PRESENT:
+        if (record := self._catalog.latest(name)) and record.source is Fate.PRESENT:
             return record
         raise NoMatch(f"{name} was deleted before it could be judged.")
 
@@ -187,9 +189,9 @@ class Requests:
         """The record to serve, with its mirror in place and leased."""
         await self.informed.wait()
         ref = await self.unalias(ref)
-        pending, lookout = self._tracker.get(ref), self._lookout(ref)
-        if pending and lookout and pending.is_history and pending not in self._tracker.awake():
-            await self._verdict(ref, lookout)
+        pending, watcher = self._tracker.get(ref), self._watcher(ref)
+        if pending and watcher and pending.is_preexisting and pending not in self._tracker.awake():
+            await self._verdict(ref, watcher)
         try:
             best = refs.choices(self.catalog, ref)[0]
         except NoMatch as error:
@@ -219,21 +221,21 @@ class Requests:
 
     async def reconsider(self, record: Record) -> None:
         """A rejection can wake history, and can accept a later save's new shape."""
-        if lookout := self._lookout(record.name):
+        if watcher := self._watcher(record.name):
             self._tracker.reconsider_shape(record.series)
-            self._judge.consider({record.series}, lookout)
+            self._judge.consider({record.series}, watcher)
             newest = self._catalog.by_series[record.series][:1]
             for stale in filter(lambda other: other.is_stale, newest):
                 await self.mirror_now(stale)
 
     async def mirror_now(self, record: Record) -> None:
-        lookout = self._lookout(record.name)
-        if lookout is None or record.source is not Source.PRESENT:
+        watcher = self._watcher(record.name)
+        if watcher is None or record.source is not Fate.PRESENT:
             return
         self._tracker.invalidate(record)
-        await lookout.look(record.name)
-        if record.source is Source.PRESENT:
-            await self._verdict(record.name, lookout)
+        await watcher.look(record.name)
+        if record.source is Fate.PRESENT:
+            await self._verdict(record.name, watcher)
 
 
 def _holds_something(path: str) -> bool:

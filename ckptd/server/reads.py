@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from ckptd.server.calls import Backend, Busy, Elsewhere, Lost, OutOfRange, is_copying
+from ckptd.server.calls import Backend, Busy, ClusterBackend, Lost, OutOfRange, is_copying
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
 
-class Shelf:
+class MirrorReads:
     """`mend` withdraws a rotten version, and returns once it has been rebuilt or cannot be."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Shelf:
         ledger: Ledger,
         backend: Backend,
         mend: Callable[[str, str], Awaitable[None]],
-        elsewhere: Elsewhere | None,
+        elsewhere: ClusterBackend | None,
     ) -> None:
         self.transfers = 0
         self.last_used_at = 0.0

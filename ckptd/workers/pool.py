@@ -7,8 +7,8 @@ import itertools
 from collections.abc import AsyncIterator
 from functools import partial
 
-from ckptd.types.cores import usable_cores
-from ckptd.verify.worker import Worker
+from ckptd.system.cores import usable_cores
+from ckptd.system.process import Worker
 
 MOST_WORKERS = 16
 _HUNG_SECONDS = 1

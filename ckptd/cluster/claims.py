@@ -9,15 +9,15 @@ from dataclasses import replace
 from blake3 import blake3
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.cluster.view import REMOTE
-from ckptd.daemon.tracker import Pending
+from ckptd.cluster.holdings import REMOTE
+from ckptd.judge.tracker import Pending
 from ckptd.store.ledger import Ledger
-from ckptd.store.record import Source
+from ckptd.store.record import Fate
 
 _ASK_AGAIN_SECONDS = 0.1
 
 
-class Turns:
+class Claims:
     def __init__(self, cluster: Cluster, ledger: Ledger) -> None:
         self._cluster, self._ledger = cluster, ledger
 
@@ -42,12 +42,12 @@ class Turns:
 
     async def _adopt(self, pending: Pending) -> bool:
         name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
-        for node, theirs, _, _ in self._cluster.view.in_series(pending.series):
+        for node, theirs, _, _ in self._cluster.holdings.in_series(pending.series):
             is_first_hand = node not in (self._cluster.node, REMOTE) and not theirs.is_foreign
             if is_first_hand and theirs.name == name and theirs.stamp.same_save(stamp):
-                record = replace(theirs, stamp=stamp, source=Source.PRESENT)
+                record = replace(theirs, stamp=stamp, source=Fate.PRESENT)
                 await self._ledger.publish(record, None)
-                self._ledger.mark(record, pending.fate)
+                self._ledger.set_fate(record, pending.fate)
                 pending.result = record
                 return True
         return False

@@ -13,27 +13,27 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from ckptd.cluster.claims import Claims
 from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.examiner import Examiner
-from ckptd.daemon.herald import Herald
-from ckptd.daemon.lookout import Lookout
 from ckptd.daemon.settings import Settings
-from ckptd.daemon.shares import describe_share
-from ckptd.daemon.tracker import Pending, Tracker
-from ckptd.daemon.turns import Turns
+from ckptd.judge.publisher import Publisher
+from ckptd.judge.tracker import Pending, Tracker
+from ckptd.judge.watcher import RootWatcher
 from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
-from ckptd.server.metrics import Metrics
+from ckptd.metrics import Metrics
+from ckptd.node_local.shares import describe_share
 from ckptd.store.ledger import Ledger
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
+from ckptd.system.process import Worker
+from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.findings import allowances_for
-from ckptd.types.pulse import Pulse, until_set
 from ckptd.types.report import Severity, Status
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
-from ckptd.verify.worker import Worker
 from ckptd.watch.timing import Look, Writer
+from ckptd.workers.examiner import Examiner
 
 _AFTER_A_CHANGE_SECONDS = 0.25
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
@@ -50,15 +50,15 @@ class Judge:
         tracker: Tracker,
         metrics: Metrics,
         examiner: Examiner,
-        herald: Herald,
+        publisher: Publisher,
         cluster: Cluster | None,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self.progressed = Pulse()  # when any pending save may have ended
+        self.progressed = Broadcast()  # when any pending save may have ended
         self._examiner = examiner
-        self._herald = herald
+        self._publisher = publisher
         self._cluster = cluster
-        self._turns = Turns(cluster, ledger) if cluster and cluster.member else None
+        self._turns = Claims(cluster, ledger) if cluster and cluster.member else None
         self._settings = settings
         self._ledger = ledger
         self._tracker = tracker
@@ -66,12 +66,12 @@ class Judge:
         self._tasks = tasks
         self._wakers: dict[str, asyncio.Event] = {}
 
-    def consider(self, changed: set[str], lookout: Lookout) -> None:
+    def consider(self, changed: set[str], watcher: RootWatcher) -> None:
         """Work out again what is due in these series."""
         for series in changed:
             if series not in self._wakers:
                 self._wakers[series] = asyncio.Event()
-                self._tasks.create_task(self._tend(series, lookout))
+                self._tasks.create_task(self._tend(series, watcher))
             self._wakers[series].set()
         if changed:
             self.progressed.fire()
@@ -81,9 +81,9 @@ class Judge:
         for wake in self._wakers.values():
             wake.set()
 
-    async def _tend(self, series: str, lookout: Lookout) -> None:
+    async def _tend(self, series: str, watcher: RootWatcher) -> None:
         tracker, wake = self._tracker, self._wakers[series]
-        await lookout.surveyed.wait()
+        await watcher.surveyed.wait()
         while queue := tracker.queue(series):
             wake.clear()
             self._metrics.discovered(names.run_of(queue[0].checkpoint.name))
@@ -95,14 +95,14 @@ class Judge:
             async with self._examiner.pool.turn(
                 (_lateness(pending), -pending.checkpoint.stamp.mtime_ns)
             ) as worker:
-                if pending.fate is not Source.PRESENT or tracker.due_at(pending) > time.monotonic():
+                if pending.fate is not Fate.PRESENT or tracker.due_at(pending) > time.monotonic():
                     continue
                 pending.busy = True
                 try:
                     changed = False
                     async with self._turn(pending) as is_mine:
                         if is_mine:
-                            changed = await self._judge(pending, worker, lookout)
+                            changed = await self._judge(pending, worker, watcher)
                 except Exception:  # one odd save must not end the watch over all the others
                     log.exception("A bug in ckptd kept %s from a verdict.", pending.checkpoint.name)
                     changed, pending.not_before = False, time.monotonic() + _LONGEST_RETRY_SECONDS
@@ -110,7 +110,7 @@ class Judge:
             if (
                 pending.result
                 and pending.result.report.status is Status.UNREADABLE
-                and pending.fate is Source.PRESENT
+                and pending.fate is Fate.PRESENT
             ):
                 pause = min(
                     _FIRST_RETRY_SECONDS * 2 ** min(pending.attempts, 20), _LONGEST_RETRY_SECONDS
@@ -119,23 +119,23 @@ class Judge:
             self.progressed.fire()
             if changed:
                 pending.not_before = time.monotonic() + _AFTER_A_CHANGE_SECONDS
-                await lookout.look(pending.checkpoint.name)
+                await watcher.look(pending.checkpoint.name)
         del self._wakers[series]
 
     def _turn(self, pending: Pending) -> AbstractAsyncContextManager[bool]:
         return self._turns.take(pending) if self._turns else nullcontext(True)
 
-    async def _judge(self, pending: Pending, worker: Worker, lookout: Lookout) -> bool:
+    async def _judge(self, pending: Pending, worker: Worker, watcher: RootWatcher) -> bool:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
         checkpoint, started = pending.checkpoint, time.monotonic()
         best = self._settings.policy.rule_for(checkpoint.name).keep_best
-        self._examiner.room.trainers_devices.add(lookout.device)
+        self._examiner.space.trainers_devices.add(watcher.device)
         request = Request(
             score_key=best.key if best else None,
             checkpoint=checkpoint,
             versioned=True,
             may_be_share=self._settings.node_local,
-            earlier=self._earlier(pending, lookout),
+            earlier=self._earlier(pending, watcher),
             allowances=allowances_for(names.run_of(checkpoint.name), self._settings.allowances),
         )
         async with self._examiner.examine(worker, request) as (outcome, staged):
@@ -144,7 +144,7 @@ class Judge:
             if checkpoint.is_directory:  # each file held still, but more may have come meanwhile
                 try:
                     async with asyncio.timeout(self._settings.read_seconds):
-                        await lookout.look(checkpoint.name)
+                        await watcher.look(checkpoint.name)
                 except TimeoutError:  # its listing hangs, and others need the worker
                     return True
             pending.look = look_of(
@@ -157,7 +157,7 @@ class Judge:
                 await self._publish(pending, outcome, staged, started)
         return False
 
-    def _earlier(self, pending: Pending, lookout: Lookout) -> list[Earlier]:
+    def _earlier(self, pending: Pending, watcher: RootWatcher) -> list[Earlier]:
         """The last valid save, and the few after it that have no verdict yet."""
         assert pending.rank
         name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
@@ -170,11 +170,11 @@ class Judge:
                 and not record.stamp.same_save(stamp)
             ):
                 is_mirrored = self._ledger.catalog.is_mirrored(record)
-                if is_mirrored or record.source is Source.PRESENT:
+                if is_mirrored or record.source is Fate.PRESENT:
                     path = (
                         str(self._ledger.disk.mirror_of(record))
                         if is_mirrored
-                        else lookout.root.path_of(record.name)
+                        else watcher.root.path_of(record.name)
                     )
                     last_valid, since = (
                         [
@@ -224,15 +224,15 @@ class Judge:
         if report.status is Status.PARTIAL:
             node = self._cluster.node if self._cluster else ""
             describe_share(record, pending.checkpoint, before, node)
-        await self._herald.publish(
+        await self._publisher.publish(
             record,
             staged,
             outcome.mirror_error,
             started=started,
             is_news=former is None or former.report.status is not report.status,
-            counts=not pending.is_history,
+            counts=not pending.is_preexisting,
         )
-        self._ledger.mark(record, pending.fate)
+        self._ledger.set_fate(record, pending.fate)
         pending.result = record
 
 
@@ -240,7 +240,7 @@ def _lateness(pending: Pending) -> int:
     """Somebody is waiting for the first kind, and nobody for the last."""
     if pending.writer is Writer.DONE and not pending.attempts:
         return 0
-    return 2 if pending.is_history or pending.is_recheck else 1
+    return 2 if pending.is_preexisting or pending.is_recheck else 1
 
 
 def look_of(outcome: Outcome, checkpoint: Checkpoint, *, is_overwrite: bool) -> Look:
@@ -266,11 +266,11 @@ def look_of(outcome: Outcome, checkpoint: Checkpoint, *, is_overwrite: bool) -> 
 
 def _was_only_a_stage(pending: Pending) -> bool:
     """Whether it has since become something else, of which it was no more than the beginning."""
-    if pending.fate is Source.PRESENT or pending.was_a_save:
+    if pending.fate is Fate.PRESENT or pending.was_a_save:
         return False
     return (
         pending.look >= Look.DOUBTFUL
-        or pending.fate is Source.ABSORBED
+        or pending.fate is Fate.ABSORBED
         or pending.checkpoint.is_directory
     )
 

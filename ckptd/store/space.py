@@ -13,7 +13,7 @@ from ckptd.types.text import human_size
 _USUAL_MIN_FREE_BYTES = 2 << 30
 
 
-class Room:
+class Space:
     def __init__(self, ledger: Ledger, min_free_bytes: int | None) -> None:
         self.trainers_devices: set[int | None] = set()
         self._ledger = ledger

@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
-from ckptd.daemon.manners import Manners, Pace
 from ckptd.formats.reader import FileReader
-from ckptd.store import mirrors, outlines
+from ckptd.store import mirrors
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.errors import CkptdError
 from ckptd.verify.examine import Outcome, Request
+from ckptd.workers import outlines
+from ckptd.workers.throttle import ReadRate, Throttle
 
 
 def examine_into(
-    request: Request, directory: Path | None, pace: Pace
+    request: Request, directory: Path | None, rate: ReadRate
 ) -> tuple[Outcome | None, bool]:
-    FileReader.after_read = Manners(pace)
+    FileReader.after_read = Throttle(rate)
     try:
         return mirrors.examine_into(request, directory)
     finally:

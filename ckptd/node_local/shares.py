@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from blake3 import blake3
 
-from ckptd.cluster.view import Holding, View
+from ckptd.cluster.holdings import Holding, Holdings
 from ckptd.layouts import membership
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.store.record import Record
@@ -31,7 +31,7 @@ def describe_share(
         record.not_before_ns = (before.rank.moment_ns + record.rank.moment_ns) // 2
 
 
-def of_the_newest_save(view: View, shares: Iterable[Holding]) -> list[Holding]:
+def of_the_newest_save(holdings: Holdings, shares: Iterable[Holding]) -> list[Holding]:
     """Where a node has saved over its share, the others' shares of the earlier save are left out.
 
     Those are the ones that are nearer in time to that save, or that have had a verdict without it.
@@ -41,7 +41,7 @@ def of_the_newest_save(view: View, shares: Iterable[Holding]) -> list[Holding]:
     floor_ns = max((record.not_before_ns for record in rewrites), default=0)
 
     def is_current(record: Record) -> bool:
-        whole = view.whole_of(record)
+        whole = holdings.whole_of(record)
         is_spent = whole and any(other.shares[0] not in whole.shares for other in rewrites)
         return record.rank.moment_ns >= floor_ns and not is_spent
 

@@ -4,7 +4,7 @@ import logging
 import time
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.requests import Requests
+from ckptd.daemon.queries import Queries
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.store import marks, refs
 from ckptd.store.ledger import Ledger
@@ -16,25 +16,25 @@ from ckptd.types.report import Report
 log = logging.getLogger(__name__)
 
 
-class Changes:
+class Marking:
     def __init__(
-        self, ledger: Ledger, requests: Requests, upkeep: Upkeep, cluster: Cluster | None
+        self, ledger: Ledger, queries: Queries, upkeep: Upkeep, cluster: Cluster | None
     ) -> None:
         self._ledger = ledger
-        self._requests = requests
+        self._queries = queries
         self._cluster = cluster
         self.scrub = upkeep.scrub
 
     async def tag(self, ref: str, tag: str, *, delete: bool) -> Report:
         marks.require_tag(tag)
-        catalog = self._requests.catalog
+        catalog = self._queries.catalog
         if delete:
-            covered = refs.matching(catalog, await self._requests.unalias(ref))[0] if ref else []
+            covered = refs.matching(catalog, await self._queries.unalias(ref))[0] if ref else []
             if not (holders := [record for record in covered if tag in record.tags]):
                 raise NoMatch(f"Nothing that '{ref}' covers has the tag {tag}.")
             await self._set([self._mark(record, tag, holds=False) for record in holders])
             return self._report(holders[0])
-        record = await self._requests.resolve(ref)
+        record = await self._queries.resolve(ref)
         if self._cluster and not self._ledger.catalog.is_mirrored(record):
             await self._cluster.ask_to_keep(record)  # until its holder has heard of the tag
         kind = refs.kind_of(record)
@@ -53,22 +53,22 @@ class Changes:
         return self._report(record)
 
     async def reject(self, ref: str, *, undo: bool) -> Report:
-        catalog = self._requests.catalog
-        record = refs.to_reject(catalog, await self._requests.unalias(ref), undo=undo)
+        catalog = self._queries.catalog
+        record = refs.to_reject(catalog, await self._queries.unalias(ref), undo=undo)
         await self._set([self._mark(record, "", holds=not undo)])
         state = "no longer rejected" if undo else "rejected"
         log.info("%s@%s is %s.", record.name, record.version[:12], state)
-        await self._requests.reconsider(record)
+        await self._queries.reconsider(record)
         return self._report(record)
 
     def _report(self, record: Record) -> Report:
-        catalog = self._requests.catalog
+        catalog = self._queries.catalog
         return catalog.report(catalog.find(record.name, record.version) or record)
 
     def _mark(self, record: Record, tag: str, *, holds: bool) -> Mark:
         """It is later than the mark that it replaces, whatever the clock says."""
         mark = Mark(time.time_ns(), record.name, record.save, tag, holds)
-        known = self._requests.catalog.marks.get(mark.key)
+        known = self._queries.catalog.marks.get(mark.key)
         return mark._replace(at_ns=max(mark.at_ns, known.at_ns + 1)) if known else mark
 
     async def _set(self, batch: list[Mark]) -> None:

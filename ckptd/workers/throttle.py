@@ -10,7 +10,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ckptd.formats.reader import FileReader
-from ckptd.types import page_cache
+from ckptd.system import page_cache
 
 _LARGE_BYTES = 64 << 20
 _STRETCH_BYTES = 16 << 20
@@ -18,7 +18,7 @@ _NAP_SECONDS = 0.2
 _TIME = struct.Struct("d")
 
 
-class Pace(NamedTuple):
+class ReadRate(NamedTuple):
     """The workers share one rate, through a file that holds the time when it is next free."""
 
     path: Path
@@ -44,14 +44,14 @@ class Pace(NamedTuple):
                 os.pread(file.fileno(), 1, 0)  # a worker that does no I/O is taken to hang
 
 
-class Manners:
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+class Throttle:
+    def __init__(self, rate: ReadRate) -> None:
+        self._rate = rate
         self._was_cold: WeakKeyDictionary[FileReader, bool] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def __call__(self, reader: FileReader, offset: int, size_bytes: int) -> None:
-        self._pace.spend(size_bytes)
+        self._rate.spend(size_bytes)
         if reader.size_bytes >= _LARGE_BYTES:
             with self._lock:
                 if reader not in self._was_cold:

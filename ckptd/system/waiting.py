@@ -5,7 +5,7 @@ import contextlib
 import time
 
 
-class Pulse:
+class Broadcast:
     """Take `next` before looking at the state, and no change after the look is missed."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ckptd.types.pulse import until_set
+from ckptd.system.waiting import until_set
 
 _PATIENCE_SECONDS = 1
 _MOST_STUCK = 256
@@ -15,7 +15,7 @@ _MOST_STUCK = 256
 _T = TypeVar("_T")
 
 
-class Errands(Generic[_T]):
+class BlockingCalls(Generic[_T]):
     """One errand for each directory. A slow one is left behind on its thread, and the rest go on.
 
     `on_late` gets its result, on the event loop, if it ever has one.
@@ -43,13 +43,13 @@ class Errands(Generic[_T]):
 class _Shift(Generic[_T]):
     def __init__(
         self,
-        errands: Errands[_T],
+        calls: BlockingCalls[_T],
         todo: list[str],
         work: Callable[[str], _T],
         results: dict[str, _T],
     ) -> None:
         self.ended = asyncio.Event()
-        self._errands = errands
+        self._calls = calls
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._current: tuple[str, float] | None = None
@@ -58,15 +58,13 @@ class _Shift(Generic[_T]):
     def _run(self, todo: list[str], work: Callable[[str], _T], results: dict[str, _T]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             while todo:
-                if (directory := todo.pop()) in results or directory in self._errands.stuck:
+                if (directory := todo.pop()) in results or directory in self._calls.stuck:
                     continue
                 self._current = directory, time.monotonic()
                 result = work(directory)
                 with self._lock:
                     if self._current is None:
-                        self._loop.call_soon_threadsafe(
-                            self._errands._finish_late, directory, result
-                        )
+                        self._loop.call_soon_threadsafe(self._calls._finish_late, directory, result)
                         return
                     results[directory], self._current = result, None
             self._loop.call_soon_threadsafe(self.ended.set)
@@ -75,5 +73,5 @@ class _Shift(Generic[_T]):
         with self._lock:
             if self._current is None or time.monotonic() - self._current[1] < _PATIENCE_SECONDS:
                 return False
-            self._errands.stuck[self._current[0]], self._current = self._current[1], None
+            self._calls.stuck[self._current[0]], self._current = self._current[1], None
             return True

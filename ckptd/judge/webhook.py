@@ -18,12 +18,12 @@ from urllib.parse import urlsplit
 import aiohttp
 from blake3 import blake3
 
-from ckptd.daemon import logs
-from ckptd.server.metrics import Metrics
+from ckptd.judge import messages
+from ckptd.metrics import Metrics
 from ckptd.store.disk import Disk, read_all
 from ckptd.store.record import Record
+from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError
-from ckptd.types.pulse import until_set
 from ckptd.types.report import ALARMS
 from ckptd.types.text import printable
 
@@ -64,7 +64,11 @@ class Webhook:
     async def prepare(self, record: Record) -> dict[str, Any]:
         report = record.report
         is_bad = report.status in ALARMS
-        text = logs.describe(report) if is_bad else f"{report.name} is valid. Saves are good again."
+        text = (
+            messages.describe(report)
+            if is_bad
+            else f"{report.name} is valid. Saves are good again."
+        )
         identity = repr((record.name, record.save, record.stamp, report.status))
         post: dict[str, Any] = {
             "id": blake3(identity.encode()).hexdigest(16),

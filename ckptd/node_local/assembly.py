@@ -23,24 +23,24 @@ from blake3 import blake3
 from ckptd.client import writing
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.copies import in_order_for
-from ckptd.cluster.view import Holding
-from ckptd.daemon.examiner import Examiner
-from ckptd.daemon.herald import Herald
-from ckptd.daemon.judge import look_of
+from ckptd.cluster.holdings import Holding
 from ckptd.daemon.settings import Settings
-from ckptd.daemon.shares import of_the_newest_save
-from ckptd.daemon.tracker import Tracker
+from ckptd.judge.judge import look_of
+from ckptd.judge.publisher import Publisher
+from ckptd.judge.tracker import Tracker
 from ckptd.layouts import membership, names
 from ckptd.layouts.survey import Surveyor
-from ckptd.store.record import Record, Source
+from ckptd.node_local.shares import of_the_newest_save
+from ckptd.store.record import Fate, Record
+from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.findings import allowances_for, finding
-from ckptd.types.pulse import Pulse, until_set
 from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
 from ckptd.types.text import listing
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
 from ckptd.watch.timing import Look
+from ckptd.workers.examiner import Examiner
 
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 2
@@ -68,33 +68,33 @@ class Assembler:
         settings: Settings,
         cluster: Cluster,
         examiner: Examiner,
-        herald: Herald,
+        publisher: Publisher,
         mirror_now: Callable[[Record], Awaitable[None]],
     ) -> None:
         self._settings, self._cluster, self._ledger = settings, cluster, cluster.ledger
-        self._examiner, self._herald = examiner, herald
+        self._examiner, self._publisher = examiner, publisher
         self._mirror_now = mirror_now
         self._offered: WeakSet[Record] = WeakSet()
         self._gatherings: dict[str, _Gathering] = {}  # by name
 
     def open_shares(self) -> list[Record]:
         """This node's, newest first, but for those whose whole has a verdict."""
-        catalog, view = self._ledger.catalog, self._cluster.view
+        catalog, holdings = self._ledger.catalog, self._cluster.holdings
         held = (
             record for version in catalog.mirror_bytes for record in catalog.by_version[version]
         )
         shares = [record for record in held if record.is_open_share]
         for share in shares:
-            whole = view.whole_of(share)
-            if whole and whole.report.status in SERVABLE and view.catalog.is_mirrored(whole):
+            whole = holdings.whole_of(share)
+            if whole and whole.report.status in SERVABLE and holdings.catalog.is_mirrored(whole):
                 share.is_assembled = True
                 self._ledger.amend(share)
         return sorted((s for s in shares if not s.is_assembled), key=lambda s: s.rank, reverse=True)
 
     def is_awaited(self) -> bool:
-        return any(self._cluster.view.whole_of(share) is None for share in self.open_shares())
+        return any(self._cluster.holdings.whole_of(share) is None for share in self.open_shares())
 
-    async def tell_of_writes(self, tracker: Tracker, progressed: Pulse) -> None:
+    async def tell_of_writes(self, tracker: Tracker, progressed: Broadcast) -> None:
         """A share that is still being written is not missing, however slow it is."""
         member, told = self._cluster.member, set[str]()
         assert member
@@ -136,21 +136,21 @@ class Assembler:
     def _to_join(self, own: Record) -> list[Holding]:
         """Each node's newest share, if it falls to this node to judge them now."""
         cluster = self._cluster
-        named = [h for h in cluster.view.in_series(own.series) if h.record.name == own.name]
+        named = [h for h in cluster.holdings.in_series(own.series) if h.record.name == own.name]
         newest = {
             h.node: h for h in sorted(named, key=lambda h: h.record.rank) if not h.record.is_foreign
         }
-        if any(h.record.source is Source.PRESENT and not h.record.shares for h in newest.values()):
+        if any(h.record.source is Fate.PRESENT and not h.record.shares for h in newest.values()):
             return []  # a node's files are bad, or whole by themselves, and have their verdict
         shares = of_the_newest_save(
-            cluster.view, (h for h in newest.values() if h.record.is_open_share)
+            cluster.holdings, (h for h in newest.values() if h.record.is_open_share)
         )
         if not any(share.record is own for share in shares):
             return []
         mirrored = {h.record.version: h for h in shares if h.size_bytes is not None}
         if {h.record.version for h in shares} - mirrored.keys():  # a full store is no missing file
             return []
-        whole, ids = cluster.view.whole_of(own), {h.record.shares[0] for h in shares}
+        whole, ids = cluster.holdings.whole_of(own), {h.record.shares[0] for h in shares}
         is_judged = (
             whole and ids <= set(whole.shares) and whole.rank >= max(h.record.rank for h in shares)
         )
@@ -181,7 +181,7 @@ class Assembler:
         if share.node not in members:
             raise CkptdError("one of its nodes has left.")
         address = members[share.node].address
-        async with self._examiner.room.staging(share.size_bytes or 0) as (scratch, why_not):
+        async with self._examiner.space.staging(share.size_bytes or 0) as (scratch, why_not):
             if scratch is None:
                 raise CkptdError(f"{why_not}.")
             files = await asyncio.to_thread(
@@ -251,7 +251,7 @@ class Assembler:
             )
             if may_grow and gathering.due_at > time.monotonic():
                 return
-            if may_grow and any(share.source is Source.DELETED for share in shares):
+            if may_grow and any(share.source is Fate.DELETED for share in shares):
                 self._skip(name)
                 return
             outcome = self._with_nodes(
@@ -264,12 +264,12 @@ class Assembler:
                 checkpoint.stamp,
                 outcome.tensor_names_digest,
                 is_directory=True,
-                source=Source.SPREAD,
+                source=Fate.SPREAD,
                 scores=outcome.scores,
                 is_foreign=True,
                 shares=sorted({share.shares[0] for share in shares}),
             )
-            await self._herald.publish(
+            await self._publisher.publish(
                 record, staged, outcome.mirror_error, started=started, is_news=True, counts=True
             )
 
@@ -279,19 +279,26 @@ class Assembler:
             if record.is_open_share:
                 record.is_assembled = True
                 self._ledger.amend(record)
-        self._herald.skipped(name)
+        self._publisher.skipped(name)
 
     async def _offer_again(self) -> None:
         """A share is needed again when a node has lost its store, and the whole with it."""
-        view, catalog = self._cluster.view, self._ledger.catalog
+        holdings, catalog = self._cluster.holdings, self._ledger.catalog
         others = (
-            r for version in view.catalog.mirror_bytes for r in view.catalog.by_version[version]
+            r
+            for version in holdings.catalog.mirror_bytes
+            for r in holdings.catalog.by_version[version]
         )
         for other in [
             record for record in others if record.is_open_share and not record.not_before_ns
         ]:
             own = catalog.latest(other.name)
-            if own and own.is_assembled and own.source is Source.PRESENT and not view.whole_of(own):
+            if (
+                own
+                and own.is_assembled
+                and own.source is Fate.PRESENT
+                and not holdings.whole_of(own)
+            ):
                 seconds = abs((own.report.saved_at or 0) - (other.report.saved_at or 0))
                 if seconds < self._settings.stall_seconds and own not in self._offered:
                     own.is_assembled = False
@@ -306,7 +313,7 @@ class Assembler:
 
     def _with_nodes(self, outcome: Outcome, series: str, gathering: _Gathering) -> Outcome:
         cluster, findings = self._cluster, list(gathering.clashes)
-        last_good = cluster.view.catalog.last_good(series)
+        last_good = cluster.holdings.catalog.last_good(series)
         usual = {share.partition("/")[0] for share in last_good.shares} if last_good else set()
         absent = usual - {node for node, _ in gathering.shares}
         silent = sorted(cluster.last_addresses.get(node, node) for node in absent)

@@ -12,14 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptd.daemon.manners import Pace
-from ckptd.daemon.pool import MOST_WORKERS, Pool
 from ckptd.store import mirrors
-from ckptd.store.room import Room
+from ckptd.store.space import Space
+from ckptd.system.process import Worker, WorkerDied, WorkerFailed
 from ckptd.types.report import SERVABLE
 from ckptd.verify import load_test
 from ckptd.verify.examine import Outcome, Request, unreadable
-from ckptd.verify.worker import Worker, WorkerDied, WorkerFailed
+from ckptd.workers.pool import MOST_WORKERS, Pool
+from ckptd.workers.throttle import ReadRate
 
 _BASE_SECONDS = 600
 _SLOWEST_BYTES_PER_SECOND = 32 << 10
@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 
 
 class Examiner:
-    def __init__(self, room: Room, patience_seconds: float, pace: Pace) -> None:
-        self.room, self._pace = room, pace
-        pace.reset()
-        self.pool = Pool("ckptd.daemon.jobs", patience_seconds)
+    def __init__(self, space: Space, patience_seconds: float, rate: ReadRate) -> None:
+        self.space, self._rate = space, rate
+        rate.reset()
+        self.pool = Pool("ckptd.workers.jobs", patience_seconds)
         self._loader, self._loading = load_test.new_worker(), asyncio.Lock()
         self._threads = ThreadPoolExecutor(MOST_WORKERS + 1, "ckptd-examiner")
 
@@ -66,10 +66,10 @@ class Examiner:
         """Yield the outcome, or None if the source changed, and any staged mirror."""
         size_bytes = request.checkpoint.stamp.size_bytes
         for is_last_try in (False, True):  # a worker may be killed for reasons of its own
-            async with self.room.staging(size_bytes) as (staging, no_room):
+            async with self.space.staging(size_bytes) as (staging, no_room):
                 try:
                     outcome, staged = await self.run(
-                        worker, size_bytes, "examine_into", request, staging, self._pace
+                        worker, size_bytes, "examine_into", request, staging, self._rate
                     )
                 except WorkerFailed as failure:
                     if isinstance(failure, WorkerDied) and not is_last_try:

@@ -17,7 +17,7 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank, rank_saves
 from ckptd.layouts.survey import Listing
 from ckptd.store.catalog import Catalog
-from ckptd.store.record import Record, Source
+from ckptd.store.record import Fate, Record
 from ckptd.types.report import Severity, Status
 from ckptd.types.stamp import Stamp
 from ckptd.watch.events import Hint
@@ -55,7 +55,7 @@ class Pending:
     checkpoint: Checkpoint
     writer: Writer
     quiet_since: float
-    is_history: bool = False  # it was there before this store first watched its directory
+    is_preexisting: bool = False  # it was there before this store first watched its directory
     is_recheck: bool = False  # it has a verdict, and probably the same bytes
     former: Record | None = None  # a verdict on these same files, perhaps under another name
     look: Look = Look.PROVEN  # the best case, until it has been examined
@@ -65,7 +65,7 @@ class Pending:
     least_moment_ns: int = 0
     moment_ns: int | None = None  # in place of its mtime
     busy: bool = False
-    fate: Source = Source.PRESENT
+    fate: Fate = Fate.PRESENT
     was_a_save: bool = False  # with a fate: it was not just an earlier stage of its successor
     result: Record | None = None
     series: str = field(init=False)
@@ -91,12 +91,12 @@ class Tracker:
         self,
         catalog: Catalog,
         patience: Patience,
-        mark: Callable[[Record, Source], None],
+        set_fate: Callable[[Record, Fate], None],
         on_skipped: Callable[[str], None],
     ) -> None:
         self._catalog = catalog
         self.patience = patience
-        self._mark = mark
+        self._set_fate = set_fate
         self._on_skipped = on_skipped
         self._stale_homes: set[str] = set()
         self._by_name: dict[str, Pending] = {}
@@ -130,7 +130,7 @@ class Tracker:
             is_lost = bool(
                 old and old.checkpoint.stamp.inode not in inodes and series not in listing.data_sets
             )
-            self._drop(home, name, Source.DELETED, is_lost)
+            self._drop(home, name, Fate.DELETED, is_lost)
             self.reconsider_shape(series)
         for name, checkpoint in present.items():
             if pending := self._observe(checkpoint, activity.get(name) or Activity(), clocks):
@@ -142,7 +142,7 @@ class Tracker:
         """These checkpoints have turned out to be parts of a larger one."""
         absorbed = self.known_in(home) if only is None else self.known_in(home) & only
         for name in absorbed:
-            self._drop(home, name, Source.ABSORBED, was_a_save=False)
+            self._drop(home, name, Fate.ABSORBED, was_a_save=False)
         return set(map(names.series_of, absorbed))
 
     def _absorb_parts(self, home: str, checkpoint: Checkpoint) -> set[str]:
@@ -151,7 +151,7 @@ class Tracker:
             touched |= self.absorb(f"{home}/{below}")
         return touched
 
-    def _drop(self, home: str, name: str, fate: Source, was_a_save: bool) -> None:
+    def _drop(self, home: str, name: str, fate: Fate, was_a_save: bool) -> None:
         records = [record for record in self._catalog.by_name[name] if record.home == home]
         if (old := self.get(name)) and old.home == home:
             # A directory that is being deleted changes too, but nothing in it becomes newer.
@@ -159,7 +159,7 @@ class Tracker:
             is_new = all(r.is_foreign or mtime_ns > r.stamp.mtime_ns for r in records)
             self._end(old, fate, was_a_save and is_new)
         for record in records:
-            self._mark(record, fate)
+            self._set_fate(record, fate)
 
     def reconsider_shape(self, series: str) -> None:
         """Deleting or rejecting the last valid save accepts the new shape of the save after it."""
@@ -167,7 +167,7 @@ class Tracker:
         last_valid = next((r for r in records if r.report.status is Status.VALID), None)
         for record in records[:1] if last_valid and last_valid.is_disowned else ():
             doubts = {f.code for f in record.report.findings if f.severity is Severity.SUSPECT}
-            if "structure_changed" in doubts and record.source is Source.PRESENT:
+            if "structure_changed" in doubts and record.source is Fate.PRESENT:
                 self.invalidate(record)
 
     def invalidate(self, record: Record) -> None:
@@ -191,8 +191,8 @@ class Tracker:
         record = self._catalog.latest(name)
         same = record is not None and record.stamp.same_save(stamp)
         if record:
-            if same or record.source is Source.PRESENT:
-                self._mark(record, Source.PRESENT if same else Source.REPLACED)
+            if same or record.source is Fate.PRESENT:
+                self._set_fate(record, Fate.PRESENT if same else Fate.REPLACED)
             if record.stamp == stamp and not (
                 old or record.is_stale or record.report.status is Status.UNREADABLE
             ):
@@ -204,7 +204,7 @@ class Tracker:
         if old:
             if old.checkpoint.stamp.same_save(stamp) and not checkpoint.is_directory:
                 writer = writer or old.writer
-            self._end(old, Source.REPLACED, _is_replaced(old, stamp))
+            self._end(old, Fate.REPLACED, _is_replaced(old, stamp))
         return self._add(self._new(checkpoint, writer or Writer.UNKNOWN, same, clocks))
 
     def _new(
@@ -223,7 +223,7 @@ class Tracker:
         # Neither a clock that ran ahead nor another directory's saves may hide what is saved now.
         for record in self._catalog.by_series[pending.series]:
             is_ahead = record.rank.moment_ns / 1e9 > clocks.wall and not (
-                pending.is_history or is_recheck
+                pending.is_preexisting or is_recheck
             )
             if (is_ahead and record.stamp.ctime_ns <= stamp.mtime_ns) or (
                 clocks.inherits and record.is_gone
@@ -247,9 +247,9 @@ class Tracker:
                 if not index[key]:
                     del index[key]
 
-    def _end(self, pending: Pending, fate: Source, was_a_save: bool) -> None:
+    def _end(self, pending: Pending, fate: Fate, was_a_save: bool) -> None:
         pending.fate = fate
-        pending.was_a_save = was_a_save and not (pending.is_history or pending.is_recheck)
+        pending.was_a_save = was_a_save and not (pending.is_preexisting or pending.is_recheck)
         self._remove(pending)
         if not pending.busy:
             self.release(pending)
@@ -267,7 +267,7 @@ class Tracker:
             pending.checkpoint,
             pending.writer,
             pending.quiet_since,
-            pending.is_history,
+            pending.is_preexisting,
             is_recheck=True,
         )
         again.attempts, again.not_before = pending.attempts + 1, not_before
@@ -296,7 +296,7 @@ class Tracker:
 
         def is_dormant(p: Pending) -> bool:
             asked_for = p.writer is Writer.DONE or p.is_recheck
-            return p.is_history and not asked_for and bool(best and p.rank and p.rank < best)
+            return p.is_preexisting and not asked_for and bool(best and p.rank and p.rank < best)
 
         return [pending for pending in self.ranked(series) if not is_dormant(pending)]
 

@@ -12,8 +12,8 @@ from ckptd.server.calls import Backend, BadRequest
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Record
+from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import AmbiguousRef, NoMatch
-from ckptd.types.pulse import Pulse, until_set
 
 _ALIAS_POLL_SECONDS = 2
 
@@ -36,7 +36,7 @@ class Cursor(NamedTuple):
 
 
 async def changes(
-    backend: Backend, published: Pulse, ref: str, last: Cursor | None
+    backend: Backend, published: Broadcast, ref: str, last: Cursor | None
 ) -> AsyncIterator[tuple[Record, Cursor]]:
     while True:
         change, target = published.next, await backend.unalias(ref)

@@ -37,7 +37,7 @@ _ENVIRONMENT = {
 }
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[3]); "
-    "from ckptd.verify.worker import main; main(sys.argv[1], int(sys.argv[2]))"
+    "from ckptd.system.process import main; main(sys.argv[1], int(sys.argv[2]))"
 )
 
 

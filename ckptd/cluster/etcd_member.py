@@ -14,7 +14,7 @@ from typing import NoReturn
 import aiohttp
 
 from ckptd.cluster.etcd import Entry, Etcd, EtcdError, EtcdSettings
-from ckptd.types.pulse import Pulse, until_set
+from ckptd.system.waiting import Broadcast, until_set
 
 LEASE_SECONDS = 10
 _RETRY_SECONDS = 0.5
@@ -24,14 +24,14 @@ _PROMPT_SECONDS = 1  # no verdict waits longer than this for etcd
 log = logging.getLogger(__name__)
 
 
-class Member:
+class EtcdMember:
     """`on_entries` hears of every change, this node's own among them."""
 
     def __init__(
         self, settings: EtcdSettings, node: str, on_entries: Callable[[list[Entry]], None]
     ) -> None:
         self.entries: dict[str, Entry] = {}
-        self.heard = Pulse()  # at each change of the entries, or of the connection
+        self.heard = Broadcast()  # at each change of the entries, or of the connection
         self.first_try = asyncio.Event()
         self.skew_seconds = 0.0
         self._settings, self._node, self._on_entries = settings, node, on_entries

@@ -1,0 +1,1 @@
+"""Taking a save from a listing to a published verdict."""

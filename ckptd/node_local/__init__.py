@@ -1,0 +1,1 @@
+"""--node-local: making one verdict of several nodes' shares."""

@@ -1,0 +1,1 @@
+"""The operating system and libraries, wrapped. Nothing here knows of checkpoints."""

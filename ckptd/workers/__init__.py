@@ -1,0 +1,1 @@
+"""Running whatever parses or reads a whole checkpoint, in child processes."""
