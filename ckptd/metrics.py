@@ -7,8 +7,6 @@ cannot see the first step of a counter that appears with it.
 
 from __future__ import annotations
 
-import contextlib
-import shutil
 import time
 from collections import Counter as Tally
 from collections import defaultdict
@@ -28,7 +26,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ckptd._version import __version__
 from ckptd.layouts import names
 from ckptd.store.catalog import Catalog
-from ckptd.store.ledger import Ledger
+from ckptd.store.space import Usage
 from ckptd.types.findings import FAILURE_CODES
 from ckptd.types.report import ALARMS, Report, Severity, Status
 from ckptd.types.text import printable, shorten
@@ -51,16 +49,16 @@ _M = TypeVar("_M")
 
 
 class Metrics:
-    """Use it from the event loop only."""
+    """Owns the counters, and which runs have a label of their own. Event loop only."""
 
     def __init__(
         self,
-        ledger: Ledger,
+        usage: Callable[[], Usage],
         catalog: Catalog,
         roots: Sequence[str],
         backlog: Callable[[], tuple[int, int]],
     ) -> None:
-        self._ledger = ledger
+        self._usage = usage
         self._catalog = catalog
         self._roots = roots
         self._backlog = backlog
@@ -218,17 +216,18 @@ class Metrics:
 
     def _totals(self) -> Iterator[Metric]:
         due, writing = self._backlog()
-        sizes = self._ledger.catalog.mirror_bytes.values()
-        yield GaugeMetricFamily("ckptd_backlog", "Saves that are due and have no verdict yet.", due)
-        yield GaugeMetricFamily("ckptd_writing", "Saves that are still being written.", writing)
-        yield GaugeMetricFamily("ckptd_store_mirrors", "Mirrors in the store.", len(sizes))
-        yield GaugeMetricFamily("ckptd_store_bytes", "Bytes of mirrors in the store.", sum(sizes))
-        with contextlib.suppress(OSError):
-            usage = shutil.disk_usage(self._ledger.disk.path)
-            yield GaugeMetricFamily("ckptd_store_free_bytes", "Free on its disk.", usage.free)
-            yield GaugeMetricFamily("ckptd_store_disk_bytes", "The size of its disk.", usage.total)
-        if (most_bytes := self._ledger.policy.most_bytes) is not None:
-            yield GaugeMetricFamily("ckptd_store_limit_bytes", "The store's cap.", most_bytes)
+        usage = self._usage()
+        for name, text, value in (
+            ("backlog", "Saves that are due and have no verdict yet.", due),
+            ("writing", "Saves that are still being written.", writing),
+            ("store_mirrors", "Mirrors in the store.", usage.mirrors),
+            ("store_bytes", "Bytes of mirrors in the store.", usage.mirror_bytes),
+            ("store_free_bytes", "Free on its disk.", usage.free_bytes),
+            ("store_disk_bytes", "The size of its disk.", usage.disk_bytes),
+            ("store_limit_bytes", "The store's cap.", usage.most_bytes),
+        ):
+            if value is not None:
+                yield GaugeMetricFamily(f"ckptd_{name}", text, value)
 
 
 def _label(run: str) -> str:

@@ -137,12 +137,14 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     import asyncio
 
     from ckptd.daemon import main
-    from ckptd.daemon.settings import Root, Settings
+    from ckptd.daemon.settings import Settings
     from ckptd.judge import webhook
+    from ckptd.judge.settings import JudgeSettings
     from ckptd.layouts.candidates import Candidates
     from ckptd.server.access import Access, Tls
     from ckptd.store.retention import Best, Policy, Rule
     from ckptd.system import logs, secrets
+    from ckptd.watch.root import Root
 
     def rule(values: dict[str, Any]) -> dict[str, Any]:
         best = values.get("keep_best")
@@ -165,22 +167,24 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         grpc=options["grpc"],
         http=options["http"],
         insecure=options["insecure"],
-        settle_seconds=options["settle"],
-        stall_seconds=options["stall_timeout"],
-        scan_seconds=options["scan_interval"],
-        poll=options["poll"],
+        judging=JudgeSettings(
+            settle_seconds=options["settle"],
+            stall_seconds=options["stall_timeout"],
+            scan_seconds=options["scan_interval"],
+            read_seconds=options["read_timeout"],
+            poll=options["poll"],
+            node_local=options["node_local"],
+            candidates=Candidates(options["include"], options["exclude"]),
+            allowances=options["allow"],
+        ),
         access=Access(tls, *tokens),
         cluster=_cluster(options),
-        node_local=options["node_local"],
-        read_seconds=options["read_timeout"],
         grace_seconds=options["grace"],
         scrub_seconds=options["scrub_interval"],
         policy=Policy(usual, by_run, options["max_store_size"]),
         webhook=options["webhook"],
         max_read_rate=options["max_read_rate"],
         min_free_bytes=options["min_free"],
-        candidates=Candidates(options["include"], options["exclude"]),
-        allowances=options["allow"],
     )
     logs.configure(as_json=log_format == "json")
     asyncio.run(main.serve(settings))

@@ -17,6 +17,8 @@ _PATIENCE_SECONDS = 20
 
 
 class Arrival:
+    """Its copying thread says which chunks are here; readers wait for them on the event loop."""
+
     def __init__(self, published_at: Path) -> None:
         self.manifest = Manifest()
         self.staging: Path | None = None

@@ -10,17 +10,13 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlsplit
 
-import obstore
 from blake3 import blake3
 
 from ckptd.client.versions import require_sound
@@ -29,21 +25,14 @@ from ckptd.store import mirrors
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Fate, Record
+from ckptd.system.object_store import PART_BYTES, RANGE_BYTES, ObjectStore
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk, Manifest
-from ckptd.types.text import shorten
 
 FORMAT = 1
 OWN = ".ckptd"
-_SCHEMES = ("s3", "gs", "az", "file")
-_PART_BYTES, _MOST_PARTS = 8 << 20, 9000
-_RANGE_BYTES = 16 << 20
 _ABANDONED_SECONDS = 86400
 _UNSAFE = re.compile(r"""[^\w =,+@()!.-]|\A\.\.?\Z""")
-
-
-class RemoteError(CkptdError):
-    pass
 
 
 def key_of(record: Record) -> str:
@@ -67,81 +56,8 @@ def path_of(record: Record, file: str | None = None) -> str:
     return f"{top}/{_spelt(file or record.name.rpartition('/')[2])}"
 
 
-class Bucket:
-    def __init__(self, url: str, *, create: bool = True) -> None:
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query:
-            raise CkptdError(
-                "Credentials for an object store go in its usual variables, not its URL."
-            )
-        if parts.scheme not in _SCHEMES or not (
-            parts.path if parts.scheme == "file" else parts.netloc
-        ):
-            raise CkptdError(
-                f"'{url}' is not like s3://bucket/prefix, gs://, az:// or file:///dir."
-            )
-        self.url = url.rstrip("/")
-        self._options: dict[str, Any] = {"mkdir": create, "automatic_cleanup": True}
-        if parts.scheme != "file":
-            endpoints = (
-                v for k, v in os.environ.items() if re.match(r"(AWS|AZURE|GOOGLE)_.*ENDPOINT", k)
-            )
-            self._options = {
-                "client_options": {
-                    "allow_http": any(value.startswith("http://") for value in endpoints),
-                    "timeout": timedelta(seconds=120),  # it covers a part's body too
-                },
-                "retry_config": {"max_retries": 3, "retry_timeout": timedelta(seconds=20)},
-            }
-        self._opened: Any = None
-
-    @contextlib.contextmanager
-    def _store(self) -> Iterator[Any]:
-        try:
-            self._opened = self._opened or obstore.store.from_url(
-                quote(self.url, "/:@%"), **self._options
-            )
-            yield self._opened
-        except (FileNotFoundError, Rotten, CkptdError):
-            raise
-        except (obstore.exceptions.BaseError, OSError, ValueError) as error:
-            why = shorten(str(error).partition("\n")[0], 400)
-            raise RemoteError(f"Cannot use {self.url}: {why}") from None
-
-    def get(self, path: str) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError), self._store() as store:
-            return bytes(store.get(path).bytes())
-        return None
-
-    def size_of(self, path: str) -> int | None:
-        with contextlib.suppress(FileNotFoundError), self._store() as store:
-            return int(store.head(path)["size"])
-        return None
-
-    def blocks(self, path: str, size_bytes: int) -> Iterator[bytes]:
-        with self._store() as store:
-            for at in range(0, size_bytes, _RANGE_BYTES):
-                yield bytes(store.get_range(path, start=at, end=min(at + _RANGE_BYTES, size_bytes)))
-
-    def listing(self, prefix: str | None) -> dict[str, Any]:
-        with contextlib.suppress(FileNotFoundError), self._store() as store:
-            return {item["path"]: item for batch in store.list(prefix) for item in batch}
-        return {}
-
-    def _put(self, path: str, data: bytes | Iterator[bytes], size_bytes: int = 0) -> None:
-        part_bytes = max(_PART_BYTES, size_bytes // _MOST_PARTS)
-        try:
-            with self._store() as store:
-                store.put(path, data, chunk_size=part_bytes, max_concurrency=4)
-        except FileNotFoundError:
-            raise RemoteError(f"Cannot write to {self.url}: the bucket does not exist.") from None
-        if self.url.startswith("file:"):  # obstore does not sync
-            _sync(Path(self._opened.prefix), path)
-
-    def _delete(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            with contextlib.suppress(FileNotFoundError), self._store() as store:
-                store.delete(path)
+class Bucket(ObjectStore):
+    """An object store that holds mirrors. It keeps no state, so any thread may call it."""
 
     def is_ckptds(self) -> bool:
         found = self.get(f"{OWN}/format")
@@ -163,20 +79,20 @@ class Bucket:
         return found
 
     def put_mark(self, mark: Mark) -> None:
-        self._put(f"{OWN}/marks/{blake3(mark.encode()).hexdigest(16)}.json", mark.encode())
+        self.put(f"{OWN}/marks/{blake3(mark.encode()).hexdigest(16)}.json", mark.encode())
 
     def upload(self, record: Record, mirror: Mirror) -> tuple[str, Holding]:
         """A file that an earlier attempt finished is not sent again. Raises `Rotten`."""
         if not self.is_ckptds():
-            self._put(f"{OWN}/format", b"%d\n" % FORMAT)
+            self.put(f"{OWN}/format", b"%d\n" % FORMAT)
         copy = replace(record, source=Fate.ELSEWHERE, is_foreign=True)
         holding = Holding(REMOTE, copy, sum(file.size_bytes for file in mirror.files))
         pages = (mirror.with_table().directory / mirrors.MANIFEST).read_bytes()
-        self._put(f"{OWN}/contents/{key_of(record)}.jsonl", holding.encode() + b"\n" + pages)
+        self.put(f"{OWN}/contents/{key_of(record)}.jsonl", holding.encode() + b"\n" + pages)
         for index, (file, size_bytes) in enumerate(mirror.files):
             if self.size_of(path := path_of(record, file)) != size_bytes:
                 self._upload_file(path, map(mirror.read_chunk, mirror.chunks(index)), size_bytes)
-        self._put(path := f"{OWN}/manifests/{key_of(record)}.json", holding.encode())
+        self.put(path := f"{OWN}/manifests/{key_of(record)}.json", holding.encode())
         return path, holding
 
     def _upload_file(self, path: str, blocks: Iterator[bytes], size_bytes: int) -> None:
@@ -190,8 +106,8 @@ class Bucket:
                 raise
 
         try:
-            self._put(
-                path, noting_failure() if size_bytes > _PART_BYTES else b"".join(blocks), size_bytes
+            self.put(
+                path, noting_failure() if size_bytes > PART_BYTES else b"".join(blocks), size_bytes
             )
         except Exception:
             if failures:
@@ -225,8 +141,7 @@ class Bucket:
         def work(batch: list[Chunk]) -> None:
             file, start = manifest.files[batch[0].file], batch[0].offset
             end = batch[-1].offset + batch[-1].size_bytes
-            with self._store() as store:
-                data = memoryview(store.get_range(path_of(record, file.path), start=start, end=end))
+            data = self.read(path_of(record, file.path), start, end)
             for chunk in batch:
                 part = data[chunk.offset - start :][: chunk.size_bytes]
                 if blake3(part).digest() != chunk.digest:
@@ -236,7 +151,7 @@ class Bucket:
                 deliver(chunk, part)
 
         self.require_files(record, manifest)
-        batches = groupby(manifest.chunks, lambda chunk: (chunk.file, chunk.offset // _RANGE_BYTES))
+        batches = groupby(manifest.chunks, lambda chunk: (chunk.file, chunk.offset // RANGE_BYTES))
         pool = ThreadPoolExecutor(4, "ckptd-remote")
         try:
             list(pool.map(work, (list(batch) for _, batch in batches)))
@@ -244,9 +159,9 @@ class Bucket:
             pool.shutdown(cancel_futures=True)
 
     def remove(self, record: Record) -> None:
-        self._delete([f"{OWN}/manifests/{key_of(record)}.json"])
-        self._delete(self.listing(path_of(record, "-").rpartition("/")[0]))
-        self._delete([f"{OWN}/contents/{key_of(record)}.jsonl"])
+        self.delete([f"{OWN}/manifests/{key_of(record)}.json"])
+        self.delete(self.listing(path_of(record, "-").rpartition("/")[0]))
+        self.delete([f"{OWN}/contents/{key_of(record)}.jsonl"])
 
     def sweep(self) -> None:
         """Remove what uploads and removals that were never finished have left."""
@@ -256,13 +171,3 @@ class Bucket:
             if is_old and Path(path).stem not in whole:
                 with contextlib.suppress(ValueError):
                     self.remove(Record.decode((self.get(path) or b"").partition(b"\n")[0]))
-
-
-def _sync(top: Path, path: str) -> None:
-    for each in (Path(path), *Path(path).parents):
-        with contextlib.suppress(OSError):
-            fd = os.open(top / each, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)

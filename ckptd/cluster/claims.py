@@ -1,53 +1,50 @@
 """Daemons that watch one shared directory: one judges each save, and the others take its word."""
 
 import contextlib
-import os
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from blake3 import blake3
-
+from ckptd.cluster import keys
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.holdings import REMOTE
-from ckptd.judge.tracker import Pending
-from ckptd.store.ledger import Ledger
-from ckptd.store.record import Fate
+from ckptd.layouts import names
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.store.record import Fate, Record
 
-_ASK_AGAIN_SECONDS = 0.1
+_NOTICEABLE_SKEW_SECONDS = 3  # etcd states its time to the second
 
 
 class Claims:
-    def __init__(self, cluster: Cluster, ledger: Ledger) -> None:
-        self._cluster, self._ledger = cluster, ledger
+    """The judge's coordinator in a cluster. It keeps no state; a claim is a key in etcd."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.node, self._member, self._holdings = cluster.node, cluster.member, cluster.holdings
+
+    def clocks(self) -> tuple[int | None, int]:
+        """A save that is made now is later than any that this node has heard of."""
+        seconds = self._member.skew_seconds if self._member else 0
+        skew_ns = int(seconds * 1e9) if abs(seconds) > _NOTICEABLE_SKEW_SECONDS else 0
+        return max(time.time_ns() - skew_ns, self._holdings.latest_moment_ns + 1), skew_ns
 
     @contextlib.asynccontextmanager
-    async def take(self, pending: Pending) -> AsyncIterator[bool]:
-        """Whether this node is to judge it. If not, it has a result or is due again soon."""
-        member, checkpoint = self._cluster.member, pending.checkpoint
-        assert member
-        digest = blake3(os.fsencode(f"{checkpoint.name} {checkpoint.stamp.identity}")).hexdigest(12)
-        if pending.is_recheck:
+    async def claim(self, checkpoint: Checkpoint) -> AsyncIterator[Record | bool]:
+        if self._member is None:
             yield True
-        elif await self._adopt(pending):
-            yield False
-        elif not await member.claim(key := f"claims/{digest}"):
-            pending.not_before = time.monotonic() + _ASK_AGAIN_SECONDS
+        elif verdict := self._peers_verdict(checkpoint):
+            yield verdict
+        elif not await self._member.claim(key := keys.claim(checkpoint)):
             yield False
         else:
-            try:
-                yield not await self._adopt(pending)  # a verdict is announced before its claim ends
+            try:  # a verdict is announced before its claim ends, so look once more
+                yield self._peers_verdict(checkpoint) or True
             finally:
-                member.release(key)
+                self._member.release(key)
 
-    async def _adopt(self, pending: Pending) -> bool:
-        name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
-        for node, theirs, _, _ in self._cluster.holdings.in_series(pending.series):
-            is_first_hand = node not in (self._cluster.node, REMOTE) and not theirs.is_foreign
+    def _peers_verdict(self, checkpoint: Checkpoint) -> Record | None:
+        name, stamp = checkpoint.name, checkpoint.stamp
+        for node, theirs, _, _ in self._holdings.in_series(names.series_of(name)):
+            is_first_hand = node not in (self.node, REMOTE) and not theirs.is_foreign
             if is_first_hand and theirs.name == name and theirs.stamp.same_save(stamp):
-                record = replace(theirs, stamp=stamp, source=Fate.PRESENT)
-                await self._ledger.publish(record, None)
-                self._ledger.set_fate(record, pending.fate)
-                pending.result = record
-                return True
-        return False
+                return replace(theirs, stamp=stamp, source=Fate.PRESENT)
+        return None

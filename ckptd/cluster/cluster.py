@@ -10,22 +10,19 @@ import asyncio
 import contextlib
 import json
 import logging
-import os
-import random
-import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from blake3 import blake3
-
 from ckptd._version import __version__
+from ckptd.cluster import keys
 from ckptd.cluster.copies import Copies
 from ckptd.cluster.etcd import Entry
 from ckptd.cluster.etcd_member import EtcdMember
 from ckptd.cluster.holdings import REMOTE, Holding, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.pulls import Pulls
+from ckptd.cluster.roster import Roster
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.layouts import names
 from ckptd.store import retention
@@ -33,7 +30,6 @@ from ckptd.store.ledger import Ledger, LedgerHooks
 from ckptd.store.marks import Mark
 from ckptd.store.record import Fate, Record
 from ckptd.store.space import Space
-from ckptd.system.waiting import Broadcast
 from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
 from ckptd.v1 import ckptd_pb2 as pb
@@ -42,28 +38,22 @@ from ckptd.v1 import wire
 if TYPE_CHECKING:
     from ckptd.cluster.uploads import Uploads
 
-_NOTICEABLE_SKEW_SECONDS = 3
-_STAND_IN_SECONDS = 600  # after which any holder sends an upload that is still due
+_NEWS_SECONDS = 2  # for word of another node's new mirror to come through etcd
 
 log = logging.getLogger(__name__)
 
 
-def _digest(text: str) -> str:
-    return blake3(os.fsencode(text)).hexdigest(12)
-
-
 class Cluster(LedgerHooks):
+    """Carries news between the ledger and etcd, and owns what is announced. Event loop only."""
+
     def __init__(self, settings: ClusterSettings, ledger: Ledger, space: Space) -> None:
         self.settings, self.ledger = settings, ledger
         self.node = ledger.disk.node_id()
         self.holdings = Holdings(self.node, ledger.catalog)
-        self.changed = Broadcast()  # when the holdings or the members have
-        self.members: dict[str, Node] = {}
-        self.last_addresses: dict[str, str] = {}  # of those that have left too
-        self.gatherers: set[str] = set()  # the members that have --node-local
         self.member = EtcdMember(settings.etcd, self.node, self._hear) if settings.etcd else None
-        self.peers = Peers(settings.credentials)
-        self.pulls, self.copies = Pulls(self, space), Copies(self, space)
+        self._peers = Peers(settings.credentials)
+        self.roster = roster = Roster(self.node, settings.remote, self.holdings, self._peers)
+        self.nodes, self.addresses = roster.nodes, roster.addresses
         self.uploads: Uploads | None = None
         if settings.remote:
             from ckptd.cluster import bucket, uploads  # obstore takes a while to import
@@ -76,7 +66,10 @@ class Cluster(LedgerHooks):
                 self._refresh,
                 self.is_paused,
             )
-        self._remotes: dict[str, str | None] = {}  # by member
+        self.pulls = Pulls(
+            ledger, space, self.holdings, roster, self._peers, self.member, self.uploads
+        )
+        self.copies = Copies(settings, ledger, space, self.holdings, roster, self.pulls)
         self._announced: dict[str, set[str]] = {}  # this node's keys, by series
         self._marks: asyncio.Queue[Mark] = asyncio.Queue()  # heard, and not yet stored
         ledger.hooks = self
@@ -93,43 +86,34 @@ class Cluster(LedgerHooks):
         if self.member:
             node = Node(id=self.node, address=address, release=__version__, roots=roots)
             extra = {"is_node_local": is_node_local, "remote": self.settings.remote}
-            self.member.want(f"nodes/{self.node}", json.dumps(asdict(node) | extra).encode())
+            self.member.want(keys.node(self.node), json.dumps(asdict(node) | extra).encode())
 
     async def flush(self) -> None:
         """So that a client that goes to another node next finds this node's news there."""
         if self.member:
             await self.member.flush()
 
-    def skew_ns(self) -> int:
-        """How far this host's clock is ahead of etcd's, where that matters."""
-        seconds = self.member.skew_seconds if self.member else 0
-        return int(seconds * 1e9) if abs(seconds) > _NOTICEABLE_SKEW_SECONDS else 0
-
-    def next_moment_ns(self) -> int:
-        """For a save that is made now: later than any that this node has heard of."""
-        return max(time.time_ns() - self.skew_ns(), self.holdings.latest_moment_ns + 1)
-
     # What the ledger tells and asks.
 
     def series_changed(self, series: str) -> None:
         catalog = self.ledger.catalog
         if self.member:
-            keys = set()
+            announced = set()
             for record in catalog.by_series[series]:
                 if not record.is_assembled:
-                    keys.add(key := f"saves/{self.node}/{_digest(record.name + record.version)}")
+                    announced.add(key := keys.save(self.node, record))
                     size_bytes = catalog.mirror_bytes.get(record.version)
                     holding = Holding(self.node, record, size_bytes, self.settings.replicas)
                     self.member.want(key, holding.encode())
-            for key in self._announced.pop(series, set()) - keys:
+            for key in self._announced.pop(series, set()) - announced:
                 self.member.want(key, None)
-            if keys:
-                self._announced[series] = keys
+            if announced:
+                self._announced[series] = announced
         self._refresh({series}, is_own=True)
 
     def marked(self, mark: Mark) -> None:
         if self.member:
-            self.member.want_for_good(f"marks/{_digest(mark.key)}", mark.encode())
+            self.member.want_for_good(keys.mark(mark), mark.encode())
         if self.uploads:
             self.uploads.wake()
         self._refresh({names.series_of(mark.name)})
@@ -178,7 +162,7 @@ class Cluster(LedgerHooks):
             kind, _, rest = key.partition("/")
             try:
                 if kind == "nodes":
-                    self._hear_node(rest, value)
+                    self.roster.hear(rest, value)
                     touched |= set(self.copies.lacking)
                 elif kind == "saves" and (node := rest.partition("/")[0]) != self.node:
                     touched |= self.holdings.hear(
@@ -189,19 +173,6 @@ class Cluster(LedgerHooks):
             except (ValueError, LookupError, TypeError, CkptdError) as error:
                 log.warning("Ignoring the key %s in etcd: %s.", key, error)
         self._refresh(touched)
-
-    def _hear_node(self, node: str, value: bytes | None) -> None:
-        self.members.pop(node, None)
-        self.gatherers.discard(node)
-        if value:
-            content = json.loads(value)
-            self.peers.connection(address := str(content["address"]))
-            roots = list(map(str, content["roots"]))
-            self.members[node] = Node(
-                id=node, address=address, release=str(content["release"]), roots=roots
-            )
-            self.last_addresses[node], self._remotes[node] = address, content.get("remote")
-            self.gatherers |= {node} if content.get("is_node_local") else set()
 
     def _hear_mark(self, mark: Mark) -> None:
         known = self.ledger.catalog.marks.get(mark.key)
@@ -222,58 +193,14 @@ class Cluster(LedgerHooks):
                 self.uploads.consider(series)
             if not is_own:
                 self.ledger.review(series)
-        self.changed.fire()
+        self.roster.changed.fire()
         if changed and not is_own:
             self.ledger.published.fire()
 
-    def is_my_turn_to_upload(self, record: Record, due_since: float) -> bool:
-        rivals = [
-            (holding.record.source is Fate.ELSEWHERE, holding.node)
-            for holding in self.holdings.of(record.version)
-            if holding.size_bytes is not None
-            and (
-                holding.node == self.node or self._remotes.get(holding.node) == self.settings.remote
-            )
-        ]
-        return (
-            min(rivals, default=(0, self.node))[1] == self.node
-            or time.time() > due_since + _STAND_IN_SECONDS
-        )
-
     # What the server asks.
 
-    def nodes(self) -> list[Node]:
-        sizes: dict[str, dict[str, int]] = {node: {} for node in self.members}
-        for series in self.holdings.catalog.by_series:
-            for node, record, size_bytes, _ in self.holdings.in_series(series):
-                if node in sizes and size_bytes is not None:
-                    sizes[node][record.version] = size_bytes
-        counted = (
-            replace(node, mirrors=len(sizes[id]), mirror_bytes=sum(sizes[id].values()))
-            for id, node in self.members.items()
-        )
-        return sorted(counted, key=lambda node: node.address)
-
-    def addresses(self, version: str, *, only_copies: bool = False) -> list[str]:
-        """In random order, but with the nodes that trainers write to last."""
-        held = [h for h in self._others(version) if h.size_bytes is not None]
-        random.shuffle(held)
-        copies = [h for h in held if h.record.source is Fate.ELSEWHERE]
-        chosen = copies if only_copies else copies + held
-        return list(dict.fromkeys(self.members[holding.node].address for holding in chosen))
-
-    def sources(self, version: str) -> list[str]:
-        """The other nodes that could make its mirror again."""
-        present = (h for h in self._others(version) if h.record.source is Fate.PRESENT)
-        return [self.members[holding.node].address for holding in present]
-
-    def _others(self, version: str) -> list[Holding]:
-        return [
-            h for h in self.holdings.of(version) if h.node != self.node and h.node in self.members
-        ]
-
     def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
-        return self.peers.forward(self.addresses(version), method, request)
+        return self._peers.forward(self.addresses(version), method, request)
 
     def arriving(self, version: str, ranges: Sequence[pb.Range]) -> AsyncIterator[bytes] | None:
         return arrival.read(ranges) if (arrival := self.pulls.arrivals.get(version)) else None
@@ -292,9 +219,9 @@ class Cluster(LedgerHooks):
         request = pb.ResolveRequest(
             ref=wire.escape(f"{record.name}@{record.version}"), omit_chunks=True
         )
-        addresses = self.addresses(record.version) or self.sources(record.version)
+        addresses = self.addresses(record.version) or self.roster.sources(record.version)
         with contextlib.suppress(CkptdError, TimeoutError):
-            async for _ in self.peers.forward(addresses, "Resolve", request):
-                async with asyncio.timeout(2):
+            async for _ in self._peers.forward(addresses, "Resolve", request):
+                async with asyncio.timeout(_NEWS_SECONDS):
                     while not self.holdings.catalog.is_mirrored(record):
-                        await self.changed.next.wait()
+                        await self.roster.changed.next.wait()

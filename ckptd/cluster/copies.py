@@ -1,25 +1,24 @@
 """Which versions this node should fetch unasked: for --replicas, and for --pull."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging
 import os
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from blake3 import blake3
 
-from ckptd.cluster.holdings import REMOTE
+from ckptd.cluster.holdings import REMOTE, Holdings
+from ckptd.cluster.pulls import Pulls
+from ckptd.cluster.roster import Roster
+from ckptd.cluster.settings import ClusterSettings
 from ckptd.store import refs, retention
+from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
 from ckptd.store.space import Space
 from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError
-
-if TYPE_CHECKING:
-    from ckptd.cluster.cluster import Cluster
 
 _STAND_IN_SECONDS = 60  # each time that this passes with copies lacking, one more node tries
 _RETRY_SECONDS = 2
@@ -33,21 +32,32 @@ def in_order_for(series: str, nodes: set[str]) -> list[str]:
 
 
 class Copies:
-    def __init__(self, cluster: Cluster, space: Space) -> None:
-        self._cluster, self._space = cluster, space
+    """Owns the list of kept versions that have too few copies. Event loop only."""
+
+    def __init__(
+        self,
+        settings: ClusterSettings,
+        ledger: Ledger,
+        space: Space,
+        holdings: Holdings,
+        roster: Roster,
+        pulls: Pulls,
+    ) -> None:
+        self._settings, self._ledger, self._space = settings, ledger, space
+        self._holdings, self._roster, self._pulls = holdings, roster, pulls
         # By series and version: the record, its holders, the copies wanted, and since when.
         self.lacking: dict[str, dict[str, tuple[Record, set[str], int, float]]] = {}
         self._complaint = ""
 
     def consider(self, series: str) -> None:
-        cluster, before, found = self._cluster, self.lacking.pop(series, {}), {}
-        catalog = cluster.holdings.catalog
-        wanted = retention.wanted(catalog, series, cluster.ledger.policy)
+        before, found = self.lacking.pop(series, {}), {}
+        catalog = self._holdings.catalog
+        wanted = retention.wanted(catalog, series, self._ledger.policy)
         for record in catalog.by_series[series]:
             if record.is_good and record.version in wanted:
-                holdings = [h for h in cluster.holdings.of(record.version) if h.node != REMOTE]
+                holdings = [h for h in self._holdings.of(record.version) if h.node != REMOTE]
                 holders = {h.node for h in holdings if h.size_bytes is not None}
-                count = max([cluster.settings.replicas, *(h.replicas for h in holdings)])
+                count = max([self._settings.replicas, *(h.replicas for h in holdings)])
                 if 0 < len(holders) < count:
                     since = (
                         before[record.version][3] if record.version in before else time.monotonic()
@@ -61,20 +71,19 @@ class Copies:
 
     def awaits_others(self) -> bool:
         """Whether there are nodes that should yet copy something from this one."""
-        cluster = self._cluster
         return any(
-            cluster.node in holders and cluster.members.keys() - holders
+            self._roster.node in holders and self._roster.members.keys() - holders
             for each in self.lacking.values()
             for _, holders, _, _ in each.values()
         )
 
     def _replicas_due(self) -> list[Record]:
-        cluster, due = self._cluster, []
+        roster, due = self._roster, []
         for series, versions in self.lacking.items():
             for record, holders, count, since in versions.values():
                 takers = count - len(holders) + int((time.monotonic() - since) / _STAND_IN_SECONDS)
                 is_mine = (
-                    cluster.node in in_order_for(series, cluster.members.keys() - holders)[:takers]
+                    roster.node in in_order_for(series, roster.members.keys() - holders)[:takers]
                 )
                 if is_mine and self._is_worth_its_room(record):
                     due.append(record)
@@ -82,10 +91,10 @@ class Copies:
 
     def _is_worth_its_room(self, record: Record) -> bool:
         """Only a series' newest may push others out, or they would be fetched again in turn."""
-        ledger, size_bytes = self._cluster.ledger, record.report.bytes
-        if record is self._cluster.holdings.catalog.last_good(record.series):
+        ledger, size_bytes = self._ledger, record.report.bytes
+        if record is self._holdings.catalog.last_good(record.series):
             return True
-        used_bytes = sum(ledger.catalog.mirror_bytes.values()) + size_bytes
+        used_bytes = ledger.catalog.total_bytes + size_bytes
         with contextlib.suppress(OSError):
             is_under_cap = (
                 ledger.policy.most_bytes is None or used_bytes <= ledger.policy.most_bytes
@@ -94,22 +103,21 @@ class Copies:
         return False
 
     def _pulls_due(self) -> list[Record]:
-        catalog, heads = self._cluster.holdings.catalog, dict[str, Record]()
-        for ref in self._cluster.settings.pull:
+        catalog, heads = self._holdings.catalog, dict[str, Record]()
+        for ref in self._settings.pull:
             for record in refs.matching(catalog, ref)[0]:
                 if record.is_good and catalog.is_mirrored(record):
                     heads.setdefault(f"{ref}\0{record.series}", record)
-        return [r for r in heads.values() if not self._cluster.ledger.catalog.is_mirrored(r)]
+        return [r for r in heads.values() if not self._ledger.catalog.is_mirrored(r)]
 
-    async def run(self) -> None:
-        cluster = self._cluster
+    async def run(self, is_connected: Callable[[], bool]) -> None:
         while True:
-            change = cluster.changed.next
-            due = self._pulls_due() + (self._replicas_due() if cluster.is_connected else [])
+            change = self._roster.changed.next
+            due = self._pulls_due() + (self._replicas_due() if is_connected() else [])
             has_failed = False
             for record in sorted(due, key=lambda record: record.rank, reverse=True):
                 try:
-                    await cluster.pulls.pull(record)
+                    await self._pulls.pull(record)
                     break
                 except CkptdError as error:
                     if self._complaint != str(error):

@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class EtcdMember:
-    """`on_entries` hears of every change, this node's own among them."""
+    """The only writer of this node's keys in etcd. Event loop only.
+
+    `on_entries` hears of every change, this node's own among them.
+    """
 
     def __init__(
         self, settings: EtcdSettings, node: str, on_entries: Callable[[list[Entry]], None]

@@ -17,6 +17,8 @@ _FINDINGS_SENT = 5
 
 
 class Holding(NamedTuple):
+    """One node's, or the object store's, word on one save."""
+
     node: str  # its id, or REMOTE
     record: Record
     size_bytes: int | None  # of its mirror there, if it has one
@@ -42,6 +44,8 @@ class Holding(NamedTuple):
 
 
 class Holdings:
+    """Owns the others' saves, and the catalog that merges them with ours. Event loop only."""
+
     def __init__(self, node: str, local: Catalog) -> None:
         self.catalog = Catalog(marks_of=local)
         self.latest_moment_ns = 0  # of any save that has been heard of

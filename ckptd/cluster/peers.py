@@ -7,8 +7,8 @@ from typing import Any
 import grpc
 
 from ckptd.client.connection import OPTIONS, Connection, Credentials
-from ckptd.server.calls import CODES, COPYING, FORWARDED
 from ckptd.types.errors import CkptdError, NoMatch, Unavailable
+from ckptd.v1.status import CODES, COPYING, FORWARDED
 
 _ERRORS = {code: error for error, code in CODES.items()}
 _TRY_ANOTHER = (

@@ -16,18 +16,24 @@ from typing import TYPE_CHECKING
 
 from ckptd.client import writing
 from ckptd.client.versions import Version, ask_for
+from ckptd.cluster import keys
 from ckptd.cluster.arrival import Arrival
-from ckptd.cluster.holdings import REMOTE
+from ckptd.cluster.etcd_member import EtcdMember
+from ckptd.cluster.holdings import REMOTE, Holdings
+from ckptd.cluster.peers import Peers
+from ckptd.cluster.roster import Roster
 from ckptd.store import mirrors
+from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Rotten
 from ckptd.store.record import Fate, Record
 from ckptd.store.space import Space
+from ckptd.system.waiting import SingleFlight
 from ckptd.types.errors import CkptdError, reason
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
-if TYPE_CHECKING:
-    from ckptd.cluster.cluster import Cluster
+if TYPE_CHECKING:  # obstore takes a while to import
+    from ckptd.cluster.uploads import Uploads
 
 _MOST_SOURCES = 4
 
@@ -35,23 +41,28 @@ log = logging.getLogger(__name__)
 
 
 class Pulls:
-    def __init__(self, cluster: Cluster, space: Space) -> None:
+    """Owns the arriving mirrors. Event loop only; a copying thread writes just its `Arrival`."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        space: Space,
+        holdings: Holdings,
+        roster: Roster,
+        peers: Peers,
+        member: EtcdMember | None,
+        uploads: Uploads | None,
+    ) -> None:
         self.arrivals: dict[str, Arrival] = {}
-        self._cluster, self._ledger, self._space = cluster, cluster.ledger, space
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._ledger, self._space, self._holdings, self._roster = ledger, space, holdings, roster
+        self._peers, self._member, self._uploads = peers, member, uploads
+        self._transfers = SingleFlight()
 
     async def pull(self, record: Record) -> None:
-        """Several callers share one transfer, which goes on if they leave."""
-        version = record.version
-        if version not in self._tasks:
-            self._tasks[version] = task = asyncio.create_task(self._pull(record))
-            task.add_done_callback(
-                lambda _: self._tasks.pop(version).cancelled() or task.exception()
-            )
-        await asyncio.shield(self._tasks[version])
+        await self._transfers.run(record.version, lambda: self._pull(record))
 
     async def _pull(self, record: Record) -> None:
-        cluster, ledger, version = self._cluster, self._ledger, record.version
+        ledger, version = self._ledger, record.version
         copy = ledger.catalog.find(record.name, version)
         copy = copy or replace(record, source=Fate.ELSEWHERE, is_foreign=True)
         if version in ledger.catalog.mirror_bytes:  # under another name
@@ -59,7 +70,7 @@ class Pulls:
             return
         self.arrivals[version] = arrival = Arrival(ledger.disk.mirror(version))
         try:
-            size_bytes = cluster.holdings.catalog.mirror_bytes.get(version, record.report.bytes)
+            size_bytes = self._holdings.catalog.mirror_bytes.get(version, record.report.bytes)
             async with self._space.staging(size_bytes) as (arrival.staging, why_not):
                 if arrival.staging:
                     if not await self._fill(record, arrival, arrival.staging):
@@ -71,30 +82,29 @@ class Pulls:
             why_not = reason(error)
         finally:
             self.arrivals.pop(version).end()
-            if cluster.member:
-                cluster.member.want(f"pulls/{cluster.node}/{version}", None)
+            if self._member:
+                self._member.want(keys.pull(self._roster.node, version), None)
         if why_not:
             raise CkptdError(f"Cannot keep a copy of {record.name}: {why_not}.")
         log.info("%s@%s has been copied here.", record.name, version[:12])
 
     async def _fill(self, record: Record, arrival: Arrival, staging: Path) -> bool:
         """False if its only copy has turned out to be damaged."""
-        cluster = self._cluster
-        is_in_remote = any(h.node == REMOTE for h in cluster.holdings.of(record.version))
+        is_in_remote = any(h.node == REMOTE for h in self._holdings.of(record.version))
         try:
-            if not cluster.addresses(record.version):
+            if not self._roster.addresses(record.version):
                 raise CkptdError(f"No node holds a mirror of {record.name} now.")
             near, far = await self._sources(record.version)
             earlier = self._earlier(record)
             await asyncio.to_thread(self._from_peers, record, arrival, staging, near, far, earlier)
         except CkptdError:
-            if not (is_in_remote and cluster.uploads):
+            if not (is_in_remote and self._uploads):
                 raise
             try:
                 await asyncio.to_thread(self._from_remote, record, arrival, staging)
             except Rotten as rot:
                 log.error("The copy of %s in the object store has rotted: %s.", record.name, rot)
-                cluster.uploads.disown(record.version)
+                self._uploads.disown(record.version)
                 return False
         await asyncio.to_thread(writing.seal, staging / mirrors.FILES, arrival.manifest)
         await asyncio.to_thread(
@@ -104,20 +114,18 @@ class Pulls:
 
     async def _sources(self, version: str) -> tuple[list[str], list[str]]:
         """Those to read from at once, and those to fall back on; the last of these hold it all."""
-        cluster, ahead = self._cluster, list[str]()
-        if member := cluster.member:
-            member.want(f"pulls/{cluster.node}/{version}", b"1")
+        roster, ahead = self._roster, list[str]()
+        if member := self._member:
+            member.want(keys.pull(roster.node, version), b"1")
             await member.flush()
-            keys = (f"pulls/{node}/{version}" for node in cluster.members)
+            pulling = (keys.pull(node, version) for node in roster.members)
             queue = sorted(
-                (e.created, e.key.split("/")[1]) for e in map(member.entries.get, keys) if e
+                (e.created, e.key.split("/")[1]) for e in map(member.entries.get, pulling) if e
             )
             nodes = [node for _, node in queue]
-            if cluster.node in nodes:
-                ahead = [
-                    cluster.members[node].address for node in nodes[: nodes.index(cluster.node)]
-                ]
-        everyone, copies = cluster.addresses(version), cluster.addresses(version, only_copies=True)
+            if roster.node in nodes:
+                ahead = [roster.members[node].address for node in nodes[: nodes.index(roster.node)]]
+        everyone, copies = roster.addresses(version), roster.addresses(version, only_copies=True)
         if copies or not ahead:
             return (copies or everyone)[:_MOST_SOURCES], everyone
         parent = (len(ahead) - 1) // 2
@@ -150,9 +158,7 @@ class Pulls:
     ) -> Version:
         """Blocks. The stack closes the connections."""
         daemons = {
-            address: stack.enter_context(
-                contextlib.closing(self._cluster.peers.connection(address))
-            )
+            address: stack.enter_context(contextlib.closing(self._peers.connection(address)))
             for address in dict.fromkeys([*near, *far])
         }
         failure = CkptdError("No node holds that version now.")
@@ -168,8 +174,8 @@ class Pulls:
         raise failure
 
     def _from_remote(self, record: Record, arrival: Arrival, staging: Path) -> None:
-        assert self._cluster.uploads
-        bucket = self._cluster.uploads.bucket
+        assert self._uploads
+        bucket = self._uploads.bucket
         arrival.manifest = bucket.manifest_of(record)
         write = writing.writer(
             staging / mirrors.FILES, arrival.manifest, arrival.have, to_sync=True

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class Uploads:
+    """Owns the uploads that are due, and a copy of the object store's index. Event loop only."""
+
     def __init__(
         self,
         bucket: Bucket,

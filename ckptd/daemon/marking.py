@@ -6,6 +6,7 @@ import time
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.upkeep import Upkeep
+from ckptd.judge.judge import Judge
 from ckptd.store import marks, refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
@@ -17,10 +18,18 @@ log = logging.getLogger(__name__)
 
 
 class Marking:
+    """Turns a user's order into marks, which the ledger stores. Event loop only."""
+
     def __init__(
-        self, ledger: Ledger, queries: Queries, upkeep: Upkeep, cluster: Cluster | None
+        self,
+        ledger: Ledger,
+        judge: Judge,
+        queries: Queries,
+        upkeep: Upkeep,
+        cluster: Cluster | None,
     ) -> None:
         self._ledger = ledger
+        self._judge = judge
         self._queries = queries
         self._cluster = cluster
         self.scrub = upkeep.scrub
@@ -58,7 +67,7 @@ class Marking:
         await self._set([self._mark(record, "", holds=not undo)])
         state = "no longer rejected" if undo else "rejected"
         log.info("%s@%s is %s.", record.name, record.version[:12], state)
-        await self._queries.reconsider(record)
+        await self._judge.reconsider(record)
         return self._report(record)
 
     def _report(self, record: Record) -> Report:

@@ -4,18 +4,20 @@ import asyncio
 from collections import OrderedDict
 
 from ckptd.daemon.upkeep import Upkeep
-from ckptd.server.calls import Lost
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Rotten
 from ckptd.system.process import WorkerFailed
 from ckptd.types.errors import CkptdError
+from ckptd.v1.status import Lost
 from ckptd.workers.examiner import Examiner
+from ckptd.workers.pool import AFTER_NEW_SAVES
 
-_AFTER_NEW_SAVES = (1, 0)
 _MOST_KEPT, _MOST_KEPT_BYTES = 64, 32 << 20
 
 
 class Outliner:
+    """Owns a cache of the outlines last asked for. Event loop only."""
+
     def __init__(self, ledger: Ledger, examiner: Examiner, upkeep: Upkeep) -> None:
         self._ledger = ledger
         self._examiner = examiner
@@ -42,7 +44,7 @@ class Outliner:
         async with self._turn:
             if (version, select) in kept:
                 return kept[version, select]
-            async with self._examiner.pool.turn(_AFTER_NEW_SAVES) as worker:
+            async with self._examiner.pool.turn(AFTER_NEW_SAVES) as worker:
                 try:
                     result: bytes | Rotten | CkptdError = await self._examiner.run(
                         worker, size_bytes, "outline", directory, name, select

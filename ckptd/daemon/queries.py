@@ -3,38 +3,38 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.settings import Settings
 from ckptd.judge.judge import Judge
-from ckptd.judge.tracker import Pending, Tracker
+from ckptd.judge.settings import JudgeSettings
+from ckptd.judge.tracker import Tracker
 from ckptd.judge.watcher import RootWatcher
 from ckptd.layouts import names
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.ledger import Ledger
-from ckptd.store.record import Fate, Record
+from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report, Status
 from ckptd.types.text import listing
-from ckptd.watch.timing import Writer
 
 _MISSING_POLL_SECONDS = 0.2
 _LINK_SECONDS = 2
 
 
 class Queries:
+    """Reads the catalog and the tracker, and writes neither. Event loop only."""
+
     def __init__(
         self,
-        settings: Settings,
+        settings: JudgeSettings,
         ledger: Ledger,
         tracker: Tracker,
         judge: Judge,
-        watchers: Sequence[RootWatcher],
         cluster: Cluster | None,
     ) -> None:
         self.informed = asyncio.Event()  # etcd and the object store have been tried once
@@ -45,23 +45,16 @@ class Queries:
         self._tracker = tracker
         self._judge = judge
         self._threads = ThreadPoolExecutor(8, "ckptd-paths")  # they may hang with a file system
-        self._watchers = {watcher.root.name: watcher for watcher in watchers}
 
     @property
     def catalog(self) -> Catalog:
         """What clients are told of."""
         return self._cluster.holdings.catalog if self._cluster else self._catalog
 
-    def _watcher(self, name: str) -> RootWatcher | None:
-        return self._watchers.get(name.partition("/")[0])
-
-    def _writing(self) -> dict[str, Pending]:
-        return {p.checkpoint.name: p for p in self._tracker.awake() if not p.is_recheck}
-
     async def list(self, ref: str) -> list[Report]:
         await self.informed.wait()
         ref = await self.unalias(ref)
-        writing = self._writing()
+        writing = self._tracker.writing()
         rows = [
             (record.rank, self.catalog.report(record))
             for record in refs.matching(self.catalog, ref)[0]
@@ -96,7 +89,7 @@ class Queries:
             return ref
 
     def _follow_links(self, ref: str) -> str:
-        if (watcher := self._watcher(ref)) is None:
+        if (watcher := self._judge.watcher_of(ref)) is None:
             return (self._locate(ref) if os.path.isabs(ref) else None) or ref
         for name in dict.fromkeys((ref, ref.rpartition("@")[0] or ref)):
             if os.path.lexists(path := watcher.root.path_of(name)):
@@ -104,7 +97,7 @@ class Queries:
         return self._locate(watcher.root.path_of(ref)) or ref
 
     def _locate(self, path: str) -> str | None:
-        located = (watcher.root.locate(path) for watcher in self._watchers.values())
+        located = (watcher.root.locate(path) for watcher in self._judge.watchers.values())
         return next(filter(None, located), None)
 
     async def wait(self, name: str, path: str, seconds: float | None) -> Report:
@@ -116,7 +109,7 @@ class Queries:
         while True:
             await watcher.look(name, insist=True)
             known_as = self._known_as(name, await self._on_disk(os.path.isfile, path))
-            if record := await self._verdict(known_as, watcher, done=done):
+            if record := await self._judge.verdict(known_as, done=done):
                 if cluster := self._cluster:
                     record = cluster.holdings.whole_of(record) or record
                     await cluster.flush()
@@ -146,12 +139,12 @@ class Queries:
         return name
 
     def _identify(self, name: str, path: str) -> tuple[str, RootWatcher]:
-        named = watcher.root.path_of(name) if (watcher := self._watcher(name)) else ""
+        named = watcher.root.path_of(name) if (watcher := self._judge.watcher_of(name)) else ""
         paths = [p for p in (path, named) if os.path.isabs(p) and "\0" not in p]
         for option in sorted(
             paths, key=lambda p: (not os.path.exists(p), p != named and not os.path.exists(p))
         ):
-            if (located := self._locate(option)) and (watcher := self._watcher(located)):
+            if (located := self._locate(option)) and (watcher := self._judge.watcher_of(located)):
                 if self._settings.candidates.barred(located):
                     raise NoMatch(
                         f"{located} has a temporary name or is excluded, so it is not judged."
@@ -161,41 +154,24 @@ class Queries:
             (p for p in paths if os.path.exists(p) and os.path.realpath(p) != p), None
         ):
             name = f"{name}, which leads to {os.path.realpath(linked)},"
-        watched = listing([f"{n} ({watcher.root.path})" for n, watcher in self._watchers.items()])
+        watched = listing(
+            [f"{n} ({watcher.root.path})" for n, watcher in self._judge.watchers.items()]
+        )
         raise NoMatch(
             f"{name or path} is not in a watched directory. This daemon watches {watched}."
         )
-
-    async def _verdict(
-        self, name: str, watcher: RootWatcher, *, done: bool = True
-    ) -> Record | None:
-        """The verdict on what is at a name now, or on what replaces it in the meantime."""
-        if done and (pending := self._tracker.get(name)):
-            pending.writer, pending.not_before, pending.attempts = Writer.DONE, 0, 0
-            self._judge.consider({pending.series}, watcher)
-        if (pending := self._tracker.get(name)) is None:
-            return self._catalog.latest(name)
-        while pending:
-            while pending.result is None and (pending.busy or pending.fate is Fate.PRESENT):
-                await self._judge.progressed.next.wait()
-            if pending.result:
-                return pending.result
-            pending = self._tracker.get(name)
-        if (record := self._catalog.latest(name)) and record.source is Fate.PRESENT:
-            return record
-        raise NoMatch(f"{name} was deleted before it could be judged.")
 
     async def resolve(self, ref: str) -> Record:
         """The record to serve, with its mirror in place and leased."""
         await self.informed.wait()
         ref = await self.unalias(ref)
-        pending, watcher = self._tracker.get(ref), self._watcher(ref)
-        if pending and watcher and pending.is_preexisting and pending not in self._tracker.awake():
-            await self._verdict(ref, watcher)
+        pending = self._tracker.get(ref)
+        if pending and pending.is_preexisting and pending not in self._tracker.awake():
+            await self._judge.verdict(ref)
         try:
             best = refs.choices(self.catalog, ref)[0]
         except NoMatch as error:
-            if writing := refs.select(ref, self._writing()):
+            if writing := refs.select(ref, self._tracker.writing()):
                 raise NoMatch(
                     f"{ref} has no valid version yet: "
                     f"{writing[-1]} is still being written or checked."
@@ -206,7 +182,7 @@ class Queries:
         if not self.catalog.is_mirrored(best) and (
             own := self._catalog.find(best.name, best.version)
         ):
-            await self.mirror_now(own)
+            await self._judge.rejudge(own)
         if not self.catalog.is_mirrored(best) and self._cluster:
             await self._cluster.ask_to_keep(best)
         for record in refs.choices(self.catalog, ref):
@@ -218,24 +194,6 @@ class Queries:
             f"{best.name} is {best.report.status}, but has no mirror, and none can be made now. "
             "The store was full, or the mirror has rotted. The daemon's log says which."
         )
-
-    async def reconsider(self, record: Record) -> None:
-        """A rejection can wake history, and can accept a later save's new shape."""
-        if watcher := self._watcher(record.name):
-            self._tracker.reconsider_shape(record.series)
-            self._judge.consider({record.series}, watcher)
-            newest = self._catalog.by_series[record.series][:1]
-            for stale in filter(lambda other: other.is_stale, newest):
-                await self.mirror_now(stale)
-
-    async def mirror_now(self, record: Record) -> None:
-        watcher = self._watcher(record.name)
-        if watcher is None or record.source is not Fate.PRESENT:
-            return
-        self._tracker.invalidate(record)
-        await watcher.look(record.name)
-        if record.source is Fate.PRESENT:
-            await self._verdict(record.name, watcher)
 
 
 def _holds_something(path: str) -> bool:

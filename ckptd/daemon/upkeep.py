@@ -8,26 +8,31 @@ from collections.abc import AsyncIterator
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
+from ckptd.judge.judge import Judge
 from ckptd.metrics import Metrics
 from ckptd.store import mirrors, refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
 from ckptd.system.process import WorkerFailed
+from ckptd.system.waiting import SingleFlight
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report
 from ckptd.workers.examiner import Examiner
+from ckptd.workers.pool import AFTER_EVERY_VERDICT
 
-_AFTER_EVERY_VERDICT = (9,)
 _LONGEST_RETRY_SECONDS = 600
 
 log = logging.getLogger(__name__)
 
 
 class Upkeep:
+    """Runs one scrub at a time, and one repair for each version. Event loop only."""
+
     def __init__(
         self,
         ledger: Ledger,
         examiner: Examiner,
+        judge: Judge,
         queries: Queries,
         metrics: Metrics,
         cluster: Cluster | None,
@@ -35,18 +40,16 @@ class Upkeep:
         self._ledger = ledger
         self._catalog = ledger.catalog
         self._examiner = examiner
+        self._judge = judge
         self._queries = queries
         self._metrics = metrics
         self._cluster = cluster
-        self._mending: dict[str, asyncio.Task[None]] = {}
+        self._mending = SingleFlight()
         self._scrubbing = asyncio.Lock()  # so that scrubs never hold every worker
 
     async def mend(self, version: str, problem: str) -> None:
         """Several readers may meet the same rot, and any of them may go away."""
-        if version not in self._mending:
-            self._mending[version] = task = asyncio.create_task(self._mend(version, problem))
-            task.add_done_callback(lambda _: self._mending.pop(version))
-        await asyncio.shield(self._mending[version])
+        await self._mending.run(version, lambda: self._mend(version, problem))
 
     async def _mend(self, version: str, problem: str) -> None:
         records = self._catalog.by_version[version]
@@ -72,7 +75,7 @@ class Upkeep:
 
     async def _remake(self, record: Record) -> None:
         try:
-            await self._queries.mirror_now(record)
+            await self._judge.rejudge(record)
         except CkptdError as error:
             log.warning("%s", error)
 
@@ -87,7 +90,7 @@ class Upkeep:
 
     async def _scrub(self, version: str) -> str:
         disk = self._ledger.disk
-        async with self._scrubbing, self._examiner.pool.turn(_AFTER_EVERY_VERDICT) as worker:
+        async with self._scrubbing, self._examiner.pool.turn(AFTER_EVERY_VERDICT) as worker:
             size_bytes = self._catalog.mirror_bytes.get(version, 0)
             try:
                 problem = await self._examiner.run(
@@ -130,7 +133,7 @@ class Upkeep:
                 await self._remake(record)
             has_failed = any(map(self._lacks_mirror, due))
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if has_failed else interval_seconds
-            await asyncio.sleep(max(pause, 1000 * cost))
+            await asyncio.sleep(max(pause, 1000 * cost))  # at most 0.1% of a core
 
     def _newest(self, series: str) -> list[Record]:
         """In a cluster, the mirrors of the recent ones may have gone with another node."""

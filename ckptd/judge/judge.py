@@ -8,57 +8,67 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
-from ckptd.cluster.claims import Claims
-from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.settings import Settings
+from ckptd.judge import records
+from ckptd.judge.coordinator import Coordinator
 from ckptd.judge.publisher import Publisher
+from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Pending, Tracker
 from ckptd.judge.watcher import RootWatcher
 from ckptd.layouts import names
-from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.order import Rank
 from ckptd.metrics import Metrics
-from ckptd.node_local.shares import describe_share
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
 from ckptd.system.process import Worker
 from ckptd.system.waiting import Broadcast, until_set
-from ckptd.types.findings import allowances_for
-from ckptd.types.report import Severity, Status
-from ckptd.verify.examine import Outcome, Request
+from ckptd.types.errors import NoMatch
+from ckptd.types.report import Status
 from ckptd.verify.history import Earlier
-from ckptd.watch.timing import Look, Writer
+from ckptd.watch.root import Root
+from ckptd.watch.timing import Writer
 from ckptd.workers.examiner import Examiner
+from ckptd.workers.pool import ASKED_FOR, NEW_SAVE, OLD_SAVE
 
-_AFTER_A_CHANGE_SECONDS = 0.25
+_AFTER_A_CHANGE_SECONDS = 0.25  # so that a file that is being written is not read again and again
+_ASK_AGAIN_SECONDS = 0.1  # for a save that another node is judging
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
-_UNJUDGED_COMPARED = 3
+_UNJUDGED_COMPARED = 3  # each is opened, so a long backlog must not make every verdict slow
 
 log = logging.getLogger(__name__)
 
 
 class Judge:
+    """Owns the watchers and each series' task. Event loop only.
+
+    A series has a task for as long as the tracker has a save of it to judge.
+    """
+
     def __init__(
         self,
-        settings: Settings,
+        settings: JudgeSettings,
+        roots: Sequence[Root],
         ledger: Ledger,
         tracker: Tracker,
         metrics: Metrics,
         examiner: Examiner,
         publisher: Publisher,
-        cluster: Cluster | None,
+        coordinator: Coordinator,
         tasks: asyncio.TaskGroup,
     ) -> None:
         self.progressed = Broadcast()  # when any pending save may have ended
+        self.watchers = {
+            root.name: RootWatcher(
+                root, settings, ledger, tracker, metrics, coordinator, self._consider
+            )
+            for root in roots
+        }
         self._examiner = examiner
         self._publisher = publisher
-        self._cluster = cluster
-        self._turns = Claims(cluster, ledger) if cluster and cluster.member else None
+        self._coordinator = coordinator
         self._settings = settings
         self._ledger = ledger
         self._tracker = tracker
@@ -66,7 +76,51 @@ class Judge:
         self._tasks = tasks
         self._wakers: dict[str, asyncio.Event] = {}
 
-    def consider(self, changed: set[str], watcher: RootWatcher) -> None:
+    def watcher_of(self, name: str) -> RootWatcher | None:
+        return self.watchers.get(name.partition("/")[0])
+
+    def hurry(self, grace_seconds: float) -> None:
+        """The daemon is stopping, so saves are waited for less long."""
+        self._tracker.hurry(grace_seconds)
+        for wake in self._wakers.values():
+            wake.set()
+
+    async def verdict(self, name: str, *, done: bool = True) -> Record | None:
+        """The verdict on what is at a name now, or on what replaces it in the meantime."""
+        if done and (pending := self._tracker.declare_done(name)):
+            self._consider({pending.series}, self.watchers[name.partition("/")[0]])
+        if (pending := self._tracker.get(name)) is None:
+            return self._ledger.catalog.latest(name)
+        while pending:
+            while pending.result is None and (pending.busy or pending.fate is Fate.PRESENT):
+                await self.progressed.next.wait()
+            if pending.result:
+                return pending.result
+            pending = self._tracker.get(name)
+        if (record := self._ledger.catalog.latest(name)) and record.source is Fate.PRESENT:
+            return record
+        raise NoMatch(f"{name} was deleted before it could be judged.")
+
+    async def rejudge(self, record: Record) -> None:
+        """Read its source again, if that is still there. This gives it a new mirror too."""
+        watcher = self.watcher_of(record.name)
+        if watcher is None or record.source is not Fate.PRESENT:
+            return
+        self._tracker.invalidate(record)
+        await watcher.look(record.name)
+        if record.source is Fate.PRESENT:
+            await self.verdict(record.name)
+
+    async def reconsider(self, record: Record) -> None:
+        """A rejection can wake older saves, and can accept a later save's new shape."""
+        if watcher := self.watcher_of(record.name):
+            self._tracker.reconsider_shape(record.series)
+            self._consider({record.series}, watcher)
+            newest = self._ledger.catalog.by_series[record.series][:1]
+            for stale in filter(self._tracker.is_stale, newest):
+                await self.rejudge(stale)
+
+    def _consider(self, changed: set[str], watcher: RootWatcher) -> None:
         """Work out again what is due in these series."""
         for series in changed:
             if series not in self._wakers:
@@ -75,11 +129,6 @@ class Judge:
             self._wakers[series].set()
         if changed:
             self.progressed.fire()
-
-    def hurry(self) -> None:
-        """The tracker's patience has changed."""
-        for wake in self._wakers.values():
-            wake.set()
 
     async def _tend(self, series: str, watcher: RootWatcher) -> None:
         tracker, wake = self._tracker, self._wakers[series]
@@ -91,53 +140,50 @@ class Judge:
             if not due:
                 await until_set(wake, min(map(tracker.due_at, queue)) - time.monotonic())
                 continue
-            pending = min(due, key=_lateness)
+            pending = min(due, key=_urgency)
             async with self._examiner.pool.turn(
-                (_lateness(pending), -pending.checkpoint.stamp.mtime_ns)
+                (_urgency(pending), -pending.checkpoint.stamp.mtime_ns)
             ) as worker:
                 if pending.fate is not Fate.PRESENT or tracker.due_at(pending) > time.monotonic():
                     continue
-                pending.busy = True
+                tracker.begin(pending)
                 try:
-                    changed = False
-                    async with self._turn(pending) as is_mine:
-                        if is_mine:
-                            changed = await self._judge(pending, worker, watcher)
+                    changed = await self._settle(pending, worker, watcher)
                 except Exception:  # one odd save must not end the watch over all the others
                     log.exception("A bug in ckptd kept %s from a verdict.", pending.checkpoint.name)
-                    changed, pending.not_before = False, time.monotonic() + _LONGEST_RETRY_SECONDS
+                    tracker.postpone(pending, time.monotonic() + _LONGEST_RETRY_SECONDS)
+                    changed = False
                 tracker.release(pending)
-            if (
-                pending.result
-                and pending.result.report.status is Status.UNREADABLE
-                and pending.fate is Fate.PRESENT
-            ):
-                pause = min(
-                    _FIRST_RETRY_SECONDS * 2 ** min(pending.attempts, 20), _LONGEST_RETRY_SECONDS
-                )
-                tracker.retry(pending, time.monotonic() + pause)
+            is_unreadable = pending.result and pending.result.report.status is Status.UNREADABLE
+            if is_unreadable and pending.fate is Fate.PRESENT:
+                pause = _FIRST_RETRY_SECONDS * 2 ** min(pending.attempts, 20)
+                tracker.retry(pending, time.monotonic() + min(pause, _LONGEST_RETRY_SECONDS))
             self.progressed.fire()
             if changed:
-                pending.not_before = time.monotonic() + _AFTER_A_CHANGE_SECONDS
+                tracker.postpone(pending, time.monotonic() + _AFTER_A_CHANGE_SECONDS)
                 await watcher.look(pending.checkpoint.name)
         del self._wakers[series]
 
-    def _turn(self, pending: Pending) -> AbstractAsyncContextManager[bool]:
-        return self._turns.take(pending) if self._turns else nullcontext(True)
+    async def _settle(self, pending: Pending, worker: Worker, watcher: RootWatcher) -> bool:
+        """Judge it, or take another node's word for it. True if it has changed."""
+        claim = self._coordinator.claim
+        async with nullcontext(True) if pending.is_recheck else claim(pending.checkpoint) as answer:
+            if isinstance(answer, Record):
+                await self._ledger.publish(answer, None)
+                self._tracker.set_result(pending, answer)
+            elif answer:
+                return await self._judge(pending, worker, watcher)
+            else:
+                self._tracker.postpone(pending, time.monotonic() + _ASK_AGAIN_SECONDS)
+        return False
 
     async def _judge(self, pending: Pending, worker: Worker, watcher: RootWatcher) -> bool:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
-        checkpoint, started = pending.checkpoint, time.monotonic()
-        best = self._settings.policy.rule_for(checkpoint.name).keep_best
-        self._examiner.space.trainers_devices.add(watcher.device)
-        request = Request(
-            score_key=best.key if best else None,
-            checkpoint=checkpoint,
-            versioned=True,
-            may_be_share=self._settings.node_local,
-            earlier=self._earlier(pending, watcher),
-            allowances=allowances_for(names.run_of(checkpoint.name), self._settings.allowances),
-        )
+        checkpoint, catalog, started = pending.checkpoint, self._ledger.catalog, time.monotonic()
+        self._examiner.space.share_with_trainer(watcher.device)
+        earlier = self._earlier(pending, watcher.root)
+        request = records.request_for(checkpoint, earlier, self._settings, self._ledger.policy)
+        request = replace(request, may_be_share=self._settings.node_local)
         async with self._examiner.examine(worker, request) as (outcome, staged):
             if outcome is None:
                 return True
@@ -147,139 +193,59 @@ class Judge:
                         await watcher.look(checkpoint.name)
                 except TimeoutError:  # its listing hangs, and others need the worker
                     return True
-            pending.look = look_of(
-                outcome,
-                checkpoint,
-                is_overwrite=bool(self._ledger.catalog.by_name[checkpoint.name]),
+            is_overwrite = bool(catalog.by_name[checkpoint.name])
+            look = records.look_of(outcome, checkpoint, is_overwrite=is_overwrite)
+            self._tracker.set_look(pending, look)
+            if self._tracker.due_at(pending) > time.monotonic() or records.was_only_a_stage(
+                pending
+            ):
+                return False
+            outcome = await self._examiner.load_test(outcome, staged)
+            record, is_news = records.record_after(
+                catalog.latest(checkpoint.name), pending, outcome, self._coordinator.node
             )
-            if self._tracker.due_at(pending) <= time.monotonic() and not _was_only_a_stage(pending):
-                outcome = await self._examiner.load_test(outcome, staged)
-                await self._publish(pending, outcome, staged, started)
+            await self._publisher.publish(
+                record,
+                staged,
+                outcome.mirror_error,
+                started=started,
+                is_news=is_news,
+                counts=not pending.is_preexisting,
+            )
+            self._tracker.set_result(pending, record)
         return False
 
-    def _earlier(self, pending: Pending, watcher: RootWatcher) -> list[Earlier]:
-        """The last valid save, and the few after it that have no verdict yet."""
-        assert pending.rank
+    def _earlier(self, pending: Pending, root: Root) -> list[Earlier]:
+        """The few saves before it that have no verdict yet, then the last valid one."""
+        catalog, rank = self._ledger.catalog, pending.rank
         name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
-        last_valid, since = [], None
-        for record in self._ledger.catalog.by_series[pending.series]:
-            is_older = record.rank < pending.rank or record.name == name
-            if (
-                is_older
-                and record.report.status is Status.VALID
-                and not record.stamp.same_save(stamp)
-            ):
-                is_mirrored = self._ledger.catalog.is_mirrored(record)
-                if is_mirrored or record.source is Fate.PRESENT:
-                    path = (
-                        str(self._ledger.disk.mirror_of(record))
-                        if is_mirrored
-                        else watcher.root.path_of(record.name)
-                    )
-                    last_valid, since = (
-                        [
-                            Earlier(
-                                path,
-                                record.name if is_mirrored else None,
-                                record.is_disowned,
-                                record.name == name,
-                            )
-                        ],
-                        record.rank,
-                    )
-                    break
+        assert rank
+        readable = (
+            record
+            for record in catalog.by_series[pending.series]
+            if (record.rank < rank or record.name == name)
+            and record.report.status is Status.VALID
+            and not record.stamp.same_save(stamp)
+            and (catalog.is_mirrored(record) or record.source is Fate.PRESENT)
+        )
+        last = next(readable, None)
         unjudged = (
             Earlier(other.checkpoint.path)
             for other in self._tracker.ranked(pending.series)
             if other.rank
-            and other.rank < pending.rank
-            and (since is None or other.rank > since)
+            and other.rank < rank
+            and (last is None or other.rank > last.rank)
             and not other.is_recheck
         )
-        return [*islice(unjudged, _UNJUDGED_COMPARED), *last_valid]
-
-    async def _publish(
-        self, pending: Pending, outcome: Outcome, staged: Path | None, started: float
-    ) -> None:
-        name, stamp, catalog = (
-            pending.checkpoint.name,
-            pending.checkpoint.stamp,
-            self._ledger.catalog,
-        )
-        report = replace(outcome.report, path=None, name=name, saved_at=stamp.mtime_ns / 1e9)
-        before = catalog.latest(name)
-        has_same_bytes = (
-            before and not before.is_gone and before.version and before.version == report.version
-        )
-        is_repeat = bool(before and (has_same_bytes or before.stamp.same_save(stamp)))
-        if before and is_repeat:
-            report = replace(report, saved_at=before.report.saved_at)
-        former = before if is_repeat else pending.former
-        rank = _rank(pending, before, is_repeat)
-        record = Record(
-            report, rank, stamp, outcome.tensor_names_digest, pending.checkpoint.is_directory
-        )
-
-        record.scores = (before.scores if before and is_repeat else {}) | outcome.scores
-        if report.status is Status.PARTIAL:
-            node = self._cluster.node if self._cluster else ""
-            describe_share(record, pending.checkpoint, before, node)
-        await self._publisher.publish(
-            record,
-            staged,
-            outcome.mirror_error,
-            started=started,
-            is_news=former is None or former.report.status is not report.status,
-            counts=not pending.is_preexisting,
-        )
-        self._ledger.set_fate(record, pending.fate)
-        pending.result = record
+        earlier = list(islice(unjudged, _UNJUDGED_COMPARED))
+        if last:
+            copy_of = last.name if catalog.is_mirrored(last) else None
+            path = str(self._ledger.disk.mirror_of(last)) if copy_of else root.path_of(last.name)
+            earlier.append(Earlier(path, copy_of, last.is_disowned, last.name == name))
+        return earlier
 
 
-def _lateness(pending: Pending) -> int:
-    """Somebody is waiting for the first kind, and nobody for the last."""
+def _urgency(pending: Pending) -> int:
     if pending.writer is Writer.DONE and not pending.attempts:
-        return 0
-    return 2 if pending.is_preexisting or pending.is_recheck else 1
-
-
-def look_of(outcome: Outcome, checkpoint: Checkpoint, *, is_overwrite: bool) -> Look:
-    report = outcome.report
-    grave = [item for item in report.findings if item.severity is not Severity.NOTE]
-    codes = {item.code for item in grave}
-    if codes & {"empty", "truncated", "missing_file"} or checkpoint.is_filling:
-        return Look.INCOMPLETE
-    if checkpoint.is_directory:
-        lacks_files = any(
-            item.code == "structure_changed" and item.tensor is None for item in grave
-        )
-        if lacks_files or (is_overwrite and "mixed_save" in codes):
-            return Look.INCOMPLETE
-    if (
-        report.status in (Status.INVALID, Status.UNSUPPORTED)
-        or outcome.blank_tail
-        or "zeroed" in codes
-    ):
-        return Look.DOUBTFUL
-    return Look.PROVEN if "crc" in report.checks else Look.WHOLE
-
-
-def _was_only_a_stage(pending: Pending) -> bool:
-    """Whether it has since become something else, of which it was no more than the beginning."""
-    if pending.fate is Fate.PRESENT or pending.was_a_save:
-        return False
-    return (
-        pending.look >= Look.DOUBTFUL
-        or pending.fate is Fate.ABSORBED
-        or pending.checkpoint.is_directory
-    )
-
-
-def _rank(pending: Pending, before: Record | None, is_repeat: bool) -> Rank:
-    """A save is newer than the one that it replaced, whatever its mtime says."""
-    assert pending.rank
-    if before is None:
-        return pending.rank
-    if is_repeat:
-        return before.rank._replace(mtime_ns=before.rank.mtime_ns + 1)
-    return max(pending.rank, pending.rank._replace(moment_ns=before.rank.moment_ns + 1))
+        return ASKED_FOR
+    return OLD_SAVE if pending.is_preexisting or pending.is_recheck else NEW_SAVE

@@ -16,6 +16,11 @@ log = logging.getLogger(__name__)
 
 
 class Publisher:
+    """Stores a verdict, then reports it. Event loop only.
+
+    A post is on disk before its verdict is, so a crash loses no alarm.
+    """
+
     def __init__(
         self, ledger: Ledger, everywhere: Catalog, metrics: Metrics, webhook: Webhook | None
     ) -> None:

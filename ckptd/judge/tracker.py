@@ -10,7 +10,8 @@ import math
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from weakref import WeakSet
 
 from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
@@ -50,7 +51,7 @@ class Activity:
 
 @dataclass(eq=False)
 class Pending:
-    """One state of one save. A change to its files makes a new `Pending`."""
+    """One state of one save. A change to its files makes a new one. Only `Tracker` writes it."""
 
     checkpoint: Checkpoint
     writer: Writer
@@ -78,6 +79,8 @@ class Pending:
 
 @dataclass(frozen=True)
 class Clocks:
+    """The times at which a listing is taken in."""
+
     now: float  # monotonic
     wall: float
     history_ends_ns: int
@@ -87,6 +90,11 @@ class Clocks:
 
 
 class Tracker:
+    """Owns every `Pending`, and knows which verdicts are stale. Event loop only.
+
+    A name has at most one `Pending` here. One that has ended stays with the judge while it is busy.
+    """
+
     def __init__(
         self,
         catalog: Catalog,
@@ -95,9 +103,10 @@ class Tracker:
         on_skipped: Callable[[str], None],
     ) -> None:
         self._catalog = catalog
-        self.patience = patience
+        self._patience = patience
         self._set_fate = set_fate
         self._on_skipped = on_skipped
+        self._stale: WeakSet[Record] = WeakSet()
         self._stale_homes: set[str] = set()
         self._by_name: dict[str, Pending] = {}
         self._by_home: dict[str, dict[str, Pending]] = defaultdict(dict)
@@ -172,8 +181,11 @@ class Tracker:
 
     def invalidate(self, record: Record) -> None:
         """Have a save judged again, at the next listing of its home."""
-        record.is_stale = True
+        self._stale.add(record)
         self._stale_homes.add(record.home)
+
+    def is_stale(self, record: Record) -> bool:
+        return record in self._stale
 
     def stale_homes(self) -> set[str]:
         homes, self._stale_homes = self._stale_homes, set()
@@ -194,7 +206,7 @@ class Tracker:
             if same or record.source is Fate.PRESENT:
                 self._set_fate(record, Fate.PRESENT if same else Fate.REPLACED)
             if record.stamp == stamp and not (
-                old or record.is_stale or record.report.status is Status.UNREADABLE
+                old or record in self._stale or record.report.status is Status.UNREADABLE
             ):
                 return None
         before = old.checkpoint.stamp if old else record.stamp if record else None
@@ -254,6 +266,30 @@ class Tracker:
         if not pending.busy:
             self.release(pending)
 
+    def hurry(self, grace_seconds: float) -> None:
+        """The daemon is stopping."""
+        self._patience = replace(self._patience, grace_seconds=grace_seconds)
+
+    def declare_done(self, name: str) -> Pending | None:
+        """Its writer says that it has finished."""
+        if pending := self.get(name):
+            pending.writer, pending.not_before, pending.attempts = Writer.DONE, 0, 0
+        return pending
+
+    def begin(self, pending: Pending) -> None:
+        pending.busy = True
+
+    def set_look(self, pending: Pending, look: Look) -> None:
+        pending.look = look
+
+    def postpone(self, pending: Pending, until: float) -> None:
+        pending.not_before = until
+
+    def set_result(self, pending: Pending, record: Record) -> None:
+        """The save may have been replaced or deleted while it was being judged."""
+        self._set_fate(record, pending.fate)
+        pending.result = record
+
     def release(self, pending: Pending) -> None:
         """The judge has let go of a save, with or without a verdict."""
         pending.busy = False
@@ -274,7 +310,7 @@ class Tracker:
         self._add(again)
 
     def due_at(self, pending: Pending) -> float:
-        quiet = self.patience.quiet_seconds(pending.writer, pending.look)
+        quiet = self._patience.quiet_seconds(pending.writer, pending.look)
         return max(pending.quiet_since + quiet, pending.not_before)
 
     def ranked(self, series: str) -> list[Pending]:
@@ -302,6 +338,15 @@ class Tracker:
 
     def awake(self) -> list[Pending]:
         return [pending for series in self._by_series for pending in self.queue(series)]
+
+    def writing(self) -> dict[str, Pending]:
+        """Those that are to be judged and have no verdict yet, by name."""
+        return {p.checkpoint.name: p for p in self.awake() if not p.is_recheck}
+
+    def backlog(self, now: float) -> tuple[int, int]:
+        """How many of those are due, and how many are not yet."""
+        due = [self.due_at(pending) <= now for pending in self.writing().values()]
+        return sum(due), len(due) - sum(due)
 
 
 def _is_replaced(old: Pending, stamp: Stamp) -> bool:

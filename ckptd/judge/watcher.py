@@ -13,11 +13,10 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.settings import Root, Settings
+from ckptd.judge.coordinator import Coordinator
+from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Activity, Clocks, Tracker
 from ckptd.layouts import names
 from ckptd.layouts.survey import Listing, Surveyor
@@ -28,6 +27,7 @@ from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
 from ckptd.watch.blocking import BlockingCalls
 from ckptd.watch.events import EventSource, Hint, identity
+from ckptd.watch.root import Root
 from ckptd.watch.scan import Scan, Scanner
 
 _WHILE_WRITING_SECONDS = 0.2  # between listings of a directory whose files are being written
@@ -44,15 +44,20 @@ _Found = tuple[Listing | OSError | str, float]  # or the checkpoint that it is a
 
 
 class RootWatcher:
+    """Owns one root's due directories and file activity, and tells the tracker of each listing.
+
+    watchdog's thread and the event loop share those two under `_lock`. No other thread does.
+    """
+
     def __init__(
         self,
         root: Root,
-        settings: Settings,
+        settings: JudgeSettings,
         ledger: Ledger,
         tracker: Tracker,
         metrics: Metrics,
-        cluster: Cluster | None,
-        on_change: Callable[[set[str]], None],
+        coordinator: Coordinator,
+        on_change: Callable[[set[str], "RootWatcher"], None],
     ) -> None:
         self.root = root
         self.surveyed = asyncio.Event()  # the whole tree has been listed once
@@ -61,7 +66,7 @@ class RootWatcher:
         self._ledger = ledger
         self._tracker = tracker
         self._metrics = metrics
-        self._cluster = cluster
+        self._coordinator = coordinator
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._events = EventSource(root.path, self._take_hint)
@@ -254,10 +259,12 @@ class RootWatcher:
         self._wake.set()
 
     def _take(self, listings: dict[str, _Found]) -> None:
-        clocks = Clocks(time.monotonic(), time.time(), self._history_ends_ns, self._inherits)
-        if cluster := self._cluster:  # what is found at the start may be older than others' saves
-            moment_ns = cluster.next_moment_ns() if self.surveyed.is_set() else None
-            clocks = replace(clocks, moment_ns=moment_ns, skew_ns=cluster.skew_ns())
+        moment_ns, skew_ns = self._coordinator.clocks()
+        if not self.surveyed.is_set():  # what is found at the start may be older than others' saves
+            moment_ns = None
+        clocks = Clocks(
+            time.monotonic(), time.time(), self._history_ends_ns, self._inherits, moment_ns, skew_ns
+        )
         for directory, (listing, seconds) in listings.items():
             activity, askers = self._held.pop(directory, ({}, []))
             self._not_before[directory] = clocks.now + _REST_FACTOR * seconds
@@ -265,10 +272,10 @@ class RootWatcher:
                 self._cannot_list(directory, listing)
                 self._nominate([directory], self._settings.scan_seconds)
             elif isinstance(listing, str):
-                self._on_change(self._tracker.absorb(directory))
+                self._on_change(self._tracker.absorb(directory), self)
             else:
                 self._remark_on(listing)
-                self._on_change(self._tracker.update(directory, listing, activity, clocks))
+                self._on_change(self._tracker.update(directory, listing, activity, clocks), self)
             for answer, _ in askers:
                 if not answer.done():
                     answer.set_result(listing if isinstance(listing, OSError) else None)

@@ -52,6 +52,8 @@ def _decode(data: bytes) -> dict[str, Any]:
 
 
 class Webhook:
+    """Owns the posts that are due, in memory and in the store's outbox. Event loop only."""
+
     def __init__(self, url: str, disk: Disk, metrics: Metrics) -> None:
         self._url = url
         self._disk = disk

@@ -12,12 +12,13 @@ from aiohttp import web
 from google.protobuf.message import DecodeError
 
 from ckptd.metrics import Metrics
-from ckptd.server.calls import COPYING, STALL_SECONDS, is_copying
+from ckptd.server.calls import STALL_SECONDS, is_copying
 from ckptd.server.reads import MOST_TRANSFERS, MirrorReads, Range, require_within
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.errors import CkptdError
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
+from ckptd.v1.status import COPYING
 
 _STRETCH_BYTES = 32 << 20  # the lease is renewed after each
 

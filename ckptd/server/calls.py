@@ -14,18 +14,17 @@ import grpc
 from ckptd.metrics import Metrics
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Record
-from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch, Timeout, Unavailable
+from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
 from ckptd.types.report import Report
 from ckptd.types.text import shorten
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
+from ckptd.v1.status import CODES, COPYING, BadRequest
 
 Context = Any  # grpc.aio.ServicerContext, which is generic only in its stubs
 Code = grpc.StatusCode
 
-FORWARDED = "ckptd-forwarded"  # a call with this metadata is not passed on again
-COPYING = "ckptd-copying"  # a call with this one is another daemon's, and needs no long lease
 STALL_SECONDS = 60  # for which a client may take nothing that is sent to it
 _LONGEST_REF = 8192
 
@@ -59,34 +58,6 @@ class ClusterBackend(Protocol):
 
     async def bring(self, record: Record) -> None:
         """Put its mirror in this node's store, or stop claiming that there is one."""
-
-
-class BadRequest(CkptdError):
-    pass
-
-
-class OutOfRange(CkptdError):
-    pass
-
-
-class Busy(CkptdError):
-    pass
-
-
-class Lost(CkptdError):
-    pass
-
-
-CODES = {
-    NoMatch: Code.NOT_FOUND,
-    AmbiguousRef: Code.INVALID_ARGUMENT,
-    BadRequest: Code.INVALID_ARGUMENT,
-    OutOfRange: Code.OUT_OF_RANGE,
-    Busy: Code.RESOURCE_EXHAUSTED,
-    Lost: Code.DATA_LOSS,
-    Timeout: Code.DEADLINE_EXCEEDED,
-    Unavailable: Code.UNAVAILABLE,
-}
 
 
 @contextlib.asynccontextmanager

@@ -12,11 +12,12 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from ckptd.metrics import Metrics
-from ckptd.server.calls import STALL_SECONDS, Backend, Busy
+from ckptd.server.calls import STALL_SECONDS, Backend
 from ckptd.server.reads import MirrorReads
 from ckptd.store.reading import Mirror
 from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch
 from ckptd.types.text import printable, shorten
+from ckptd.v1.status import Busy
 
 _REPO = r"(?P<repo>[^/]+(/[^/]+)??)"
 _INFO = re.compile(rf"/api/models/{_REPO}(/revision/(?P<revision>.+))?")

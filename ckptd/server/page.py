@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import shlex
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -22,6 +22,7 @@ from ckptd.layouts import names
 from ckptd.server.calls import Backend, ClusterBackend
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
+from ckptd.store.space import Usage
 from ckptd.types.manifest import TensorEntry
 from ckptd.types.report import SERVABLE, Report
 from ckptd.types.text import human_size, plural, printable, shorten
@@ -60,11 +61,13 @@ class Page:
         self,
         backend: Backend,
         ledger: Ledger,
+        usage: Callable[[], Usage],
         server: Callable[[], str],
         elsewhere: ClusterBackend | None,
     ) -> None:
         self._backend = backend
         self._ledger = ledger
+        self._usage = usage
         self._server = server
         self._elsewhere = elsewhere
         self._templates = jinja2.Environment(
@@ -90,10 +93,6 @@ class Page:
         chosen = [run for run in runs if run.name == query.get("run", run.name)]
         page = int(query["page"]) if re.fullmatch("[0-9]{1,6}", query.get("page", "")) else 0
         page = min(page, (len(chosen) - 1) // _RUNS_A_PAGE) if chosen else 0
-        mirrors = self._ledger.catalog.mirror_bytes
-        disk = None
-        with contextlib.suppress(OSError):
-            disk = shutil.disk_usage(self._ledger.disk.path)
         return await self._render(
             request,
             "front.html",
@@ -103,10 +102,7 @@ class Page:
             page=page,
             has_more=len(chosen) > (page + 1) * _RUNS_A_PAGE,
             shown=_MOST_SAVES if "run" in query else _SAVES_A_RUN,
-            mirrors=len(mirrors),
-            store_bytes=sum(mirrors.values()),
-            cap=self._ledger.policy.most_bytes,
-            disk=disk,
+            usage=self._usage(),
             nodes=self._elsewhere.nodes() if self._elsewhere else [],
         )
 
@@ -150,11 +146,9 @@ class Page:
 def _grow(tree: Branch, devices: Counter[str], mirror: Mirror) -> None:
     def sized() -> Iterator[tuple[TensorEntry, int]]:
         for tensor in (t for page in mirror.pages() for t in page.tensors):
-            size_bytes = dtypes.lookup(tensor.dtype).bits
-            for length in tensor.shape:
-                size_bytes *= length
-            devices[tensor.device or "not recorded"] += size_bytes // 8
-            yield tensor, size_bytes // 8
+            size_bytes = dtypes.lookup(tensor.dtype).bits * math.prod(tensor.shape) // 8
+            devices[tensor.device or "not recorded"] += size_bytes
+            yield tensor, size_bytes
 
     tensors = sized()
     for tensor, size_bytes in islice(tensors, _MOST_TENSORS):

@@ -5,9 +5,10 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
-from ckptd.server.calls import Backend, Busy, ClusterBackend, Lost, OutOfRange, is_copying
+from ckptd.server.calls import Backend, ClusterBackend, is_copying
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
@@ -16,6 +17,7 @@ from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.manifest import CHUNK_BYTES, MirrorFile
 from ckptd.types.text import shorten
 from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1.status import Busy, Lost, OutOfRange
 
 MOST_TRANSFERS = 256
 _READ_AHEAD_BYTES = 2 * CHUNK_BYTES
@@ -27,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 class MirrorReads:
-    """`mend` withdraws a rotten version, and returns once it has been rebuilt or cannot be."""
+    """Owns the count of transfers. Event loop only; the reads themselves run on threads.
+
+    `mend` withdraws a rotten version, and returns once it has been rebuilt or cannot be.
+    """
 
     def __init__(
         self,
@@ -45,19 +50,28 @@ class MirrorReads:
 
     async def resolve(self, ref: str) -> Record:
         """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over."""
-        self.last_used_at = time.monotonic()
+        self.note_use()
         while True:
             record = await self._backend.resolve(ref)
             if self.elsewhere and not self.has(record.version):
                 await self.elsewhere.bring(record)
                 continue
-            directory = self._ledger.disk.mirror(record.version)
+            directory = self.locate(record.version)
+            assert directory
             if await asyncio.to_thread(mirrors.whole_size, directory) is not None:
                 return record
             await self._mend(record.version, "a file is missing or has the wrong size")
 
+    def locate(self, version: str) -> Path | None:
+        """The mirror's directory, if it is here. Every route that sends bytes asks this."""
+        is_here = version in self._ledger.catalog.mirror_bytes
+        return self._ledger.disk.mirror(version) if is_here else None
+
     def has(self, version: str) -> bool:
-        return version in self._ledger.catalog.mirror_bytes
+        return self.locate(version) is not None
+
+    def note_use(self) -> None:
+        self.last_used_at = time.monotonic()
 
     def lease(self, version: str) -> None:
         (self._ledger.lease_briefly if is_copying.get() else self._ledger.lease)(version)
@@ -67,10 +81,9 @@ class MirrorReads:
 
     async def consult(self, version: str, question: Callable[[Mirror], _T]) -> _T:
         """Run a blocking function on a mirror, and again if that had to be rebuilt."""
-        if not self.has(version):
+        if (directory := self.locate(version)) is None:
             raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
         self.lease(version)
-        directory = self._ledger.disk.mirror(version)
         with _as_plain_error(version):
             try:
                 return await asyncio.to_thread(lambda: question(Mirror(directory)))
@@ -90,7 +103,7 @@ class MirrorReads:
             yield
         finally:
             self.transfers -= 1
-            self.last_used_at = time.monotonic()
+            self.note_use()
 
     async def stream(
         self, mirror: Mirror, ranges: Iterator[Range], read: Callable[[Mirror, Range], _T]

@@ -12,18 +12,7 @@ import grpc
 
 from ckptd.metrics import Metrics
 from ckptd.server import bases, reads, subscriptions
-from ckptd.server.calls import (
-    FORWARDED,
-    Backend,
-    BadRequest,
-    ClusterBackend,
-    Context,
-    Lost,
-    answering,
-    has_metadata,
-    send,
-    text,
-)
+from ckptd.server.calls import Backend, ClusterBackend, Context, answering, has_metadata, send, text
 from ckptd.server.reads import MirrorReads, Range
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
@@ -33,6 +22,7 @@ from ckptd.types.errors import NoMatch, Timeout, Unavailable
 from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import delta, wire
+from ckptd.v1.status import FORWARDED, BadRequest, Lost
 
 _MOST_RANGES = 65_536
 _MOST_HOLDERS = 8
@@ -50,12 +40,15 @@ class Service:
         outline: Callable[[str, str], Awaitable[bytes]],
     ) -> None:
         self.watches = 0
-        self.ports: tuple[int, int] = (0, 0)  # for gRPC and HTTP, if bulk reads may use the latter
+        self._ports = 0, 0
         self._backend = backend
         self._reads = reads
         self._ledger = ledger
         self._outline = outline
         self._metrics = metrics
+
+    def offer_bulk(self, grpc_port: int, http_port: int) -> None:
+        self._ports = grpc_port, http_port
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """In place of the stubs' own function, so that `Read` can send bytes that it has framed."""
@@ -133,8 +126,8 @@ class Service:
         return pb.ResolveResponse(
             report=wire.encode_report(self._backend.catalog.report(record)),
             local_path=wire.escape(local_path),
-            grpc_port=self.ports[0],
-            bulk_port=self.ports[1] if local_path else 0,
+            grpc_port=self._ports[0],
+            bulk_port=self._ports[1] if local_path else 0,
             holders=elsewhere.addresses(record.version)[:_MOST_HOLDERS] if elsewhere else (),
         )
 

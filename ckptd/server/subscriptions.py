@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from ckptd.layouts import names
 from ckptd.layouts.order import Rank
-from ckptd.server.calls import Backend, BadRequest
+from ckptd.server.calls import Backend
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Record
 from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import AmbiguousRef, NoMatch
+from ckptd.v1.status import BadRequest
 
 _ALIAS_POLL_SECONDS = 2
 

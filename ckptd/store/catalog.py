@@ -37,6 +37,11 @@ class Index:
 
 
 class Catalog:
+    """A record is in every index or in none, and its tags and rejection follow the marks.
+
+    The `Ledger` writes a node's own catalog, and `Holdings` the cluster's. Event loop only.
+    """
+
     def __init__(self, marks_of: "Catalog | None" = None) -> None:
         self.by_name, self.by_series, self.by_run, self.by_version = (Index() for _ in range(4))
         self.by_home, self._by_stamp = Index(), Index()
@@ -101,6 +106,10 @@ class Catalog:
     def judged_as(self, stamp: Stamp) -> Record | None:
         """A verdict on these very files, under whatever name they had."""
         return next((r for r in self._by_stamp[stamp.identity] if not r.is_foreign), None)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.mirror_bytes.values())
 
     def is_mirrored(self, record: Record) -> bool:
         return record.version in self.mirror_bytes

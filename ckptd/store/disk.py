@@ -26,7 +26,7 @@ from ckptd.store import mirrors
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
-from ckptd.system.durable import move_into_place, sync_directory
+from ckptd.system.durable import move_into_place, new_file, sync_directory
 from ckptd.types.errors import CkptdError, reason
 
 FORMAT = 1
@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 
 class Disk:
+    """Holds the store's lock, and no other state, so any thread may call it."""
+
     def __init__(self, path: Path) -> None:
         """Become the store's one owner, creating it if need be."""
         self.path = path
@@ -240,11 +242,5 @@ def require_format(store: Path) -> None:
 
 
 def _write(scratch: Path, target: Path, data: bytes) -> None:
-    try:
-        with open(scratch, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        move_into_place(scratch, target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with new_file(scratch, target) as file:
+        file.write(data)

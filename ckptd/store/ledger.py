@@ -21,7 +21,7 @@ from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import CkptdError, reason
 
 LEASE_SECONDS = 600
-_LEASE_SYNC_SECONDS = 10
+_LEASE_SYNC_SECONDS = 10  # so that a long read does not touch the disk for each chunk
 _BRIEF_LEASE_SECONDS = _RETRY_SECONDS = 3
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,11 @@ class LedgerHooks:
 
 
 class Ledger:
+    """The only writer of the catalog, its records, the marks and the leases. Event loop only.
+
+    It writes to the disk from other threads, one change at a time, under `_writing`.
+    """
+
     def __init__(self, disk: Disk, policy: Policy) -> None:
         self.disk = disk
         self.catalog = disk.load()
@@ -113,10 +118,14 @@ class Ledger:
     def set_fate(self, record: Record, source: Fate) -> None:
         if record.source is not source:
             record.source = source
-            self.amend(record)
+            self._amend(record)
 
-    def amend(self, record: Record) -> None:
-        """A field of the record has changed."""
+    def set_assembled(self, share: Record, value: bool, *, store: bool = True) -> None:
+        share.is_assembled = value
+        if store:
+            self._amend(share)
+
+    def _amend(self, record: Record) -> None:
         self._unsaved.add(record)
         self._tidy_soon(record)
 
@@ -196,7 +205,7 @@ class Ledger:
             async with self._writing:
                 await self._retain(series)
         async with self._writing:
-            most_bytes, size_bytes = self.policy.most_bytes, sum(self.catalog.mirror_bytes.values())
+            most_bytes, size_bytes = self.policy.most_bytes, self.catalog.total_bytes
             if most_bytes is not None and size_bytes > most_bytes:
                 await self._evict(self._evictions(size_bytes - most_bytes))
         for record in list(self._unsaved):

@@ -33,6 +33,8 @@ class Fate(StrEnum):
 
 @dataclass(eq=False)
 class Record:
+    """A verdict, and what has become of its save. Once published, only the `Ledger` changes it."""
+
     report: Report
     rank: Rank
     stamp: Stamp
@@ -46,7 +48,6 @@ class Record:
     not_before_ns: int = 0  # a share that replaced another: no share from before this is its fellow
     tags: tuple[str, ...] = ()  # the catalog sets these two from its marks
     is_rejected: bool = False
-    is_stale: bool = False  # it is to be judged again, though its source has not changed
     series: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -1,8 +1,11 @@
 """Publishing a file so that a crash leaves the old one or the new one, never a part."""
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 
 def sync_directory(path: Path) -> None:
@@ -20,6 +23,19 @@ def move_into_place(source: Path, target: Path) -> None:
     """Rename something whose contents are already synced, and make the new name durable."""
     os.replace(source, target)
     sync_directory(target.parent)
+
+
+@contextlib.contextmanager
+def new_file(scratch: Path, target: Path) -> Iterator[IO[bytes]]:
+    """Write at `scratch`, which becomes `target` only if the block ends well."""
+    try:
+        with open(scratch, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        move_into_place(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def sync_tree(top: Path) -> None:

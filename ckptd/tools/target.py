@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from ckptd.system.durable import move_into_place
+from ckptd.system import durable
 from ckptd.types.errors import CkptdError, reason
 
 
@@ -41,9 +41,8 @@ def _is_part_of(path: Path, directory: str) -> bool:
 
 @contextlib.contextmanager
 def new_file(target: str, source: str) -> Iterator[IO[bytes]]:
-    with scratch_beside(target, source) as scratch:
-        with open(scratch / "new", "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        move_into_place(scratch / "new", Path(target))
+    with (
+        scratch_beside(target, source) as scratch,
+        durable.new_file(scratch / "new", Path(target)) as file,
+    ):
+        yield file

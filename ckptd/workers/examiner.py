@@ -21,6 +21,7 @@ from ckptd.verify.examine import Outcome, Request, unreadable
 from ckptd.workers.pool import MOST_WORKERS, Pool
 from ckptd.workers.throttle import ReadRate
 
+# Limits that no sound file reaches. A hang is noticed long before, by its lack of progress.
 _BASE_SECONDS = 600
 _SLOWEST_BYTES_PER_SECOND = 32 << 10
 _MEMORY_BYTES = 12 << 30
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Examiner:
+    """Owns the load worker. Event loop only; each call to a worker blocks one of its threads."""
+
     def __init__(self, space: Space, patience_seconds: float, rate: ReadRate) -> None:
         self.space, self._rate = space, rate
         rate.reset()

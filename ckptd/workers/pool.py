@@ -10,11 +10,17 @@ from functools import partial
 from ckptd.system.cores import usable_cores
 from ckptd.system.process import Worker
 
-MOST_WORKERS = 16
+MOST_WORKERS = 16  # hung ones included
 _HUNG_SECONDS = 1
+
+# A new save may still be repeated, so only one that somebody waits for goes before it.
+ASKED_FOR, NEW_SAVE, OLD_SAVE = range(3)
+AFTER_NEW_SAVES, AFTER_EVERY_VERDICT = (NEW_SAVE, 0), (OLD_SAVE + 1,)
 
 
 class Pool:
+    """Owns the checking workers, and lends each to one caller at a time. Event loop only."""
+
     def __init__(self, module: str, patience_seconds: float) -> None:
         self._new_worker = partial(Worker, module, patience_seconds)  # it starts on first use
         self._size = min(4, max(2, usable_cores() // 4))

@@ -1,0 +1,65 @@
+"""Building the daemon's parts, each from those before it."""
+
+import asyncio
+import time
+
+from ckptd.cluster.claims import Claims
+from ckptd.cluster.cluster import Cluster
+from ckptd.daemon.marking import Marking
+from ckptd.daemon.outliner import Outliner
+from ckptd.daemon.queries import Queries
+from ckptd.daemon.settings import Settings
+from ckptd.daemon.upkeep import Upkeep
+from ckptd.judge.coordinator import Alone, Coordinator
+from ckptd.judge.judge import Judge
+from ckptd.judge.publisher import Publisher
+from ckptd.judge.tracker import Tracker
+from ckptd.judge.webhook import Webhook
+from ckptd.metrics import Metrics
+from ckptd.node_local.assembly import Assembler
+from ckptd.server.admin import Admin
+from ckptd.server.reads import MirrorReads
+from ckptd.server.service import Service
+from ckptd.store.disk import Disk
+from ckptd.store.ledger import Ledger
+from ckptd.store.space import Space
+from ckptd.watch.timing import Patience
+from ckptd.workers.examiner import Examiner
+from ckptd.workers.throttle import ReadRate
+
+
+class Parts:
+    """Building them starts nothing, and none is replaced afterwards."""
+
+    def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
+        self.settings, judging = settings, settings.judging
+        self.ledger = ledger = Ledger(disk, settings.policy)
+        self.space = space = Space(ledger, settings.min_free_bytes)
+        self.cluster = cluster = (
+            Cluster(settings.cluster, ledger, space) if settings.cluster else None
+        )
+        catalog = cluster.holdings.catalog if cluster else ledger.catalog
+        self.roots = [root.name for root in settings.roots]
+        self.metrics = metrics = Metrics(
+            space.usage, catalog, self.roots, lambda: self.tracker.backlog(time.monotonic())
+        )
+        patience = Patience(judging.settle_seconds, judging.stall_seconds)
+        self.tracker: Tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
+        self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
+        publisher = Publisher(ledger, catalog, metrics, self.webhook)
+        rate = ReadRate(disk.path / "pace", settings.max_read_rate)
+        self.examiner = examiner = Examiner(space, judging.read_seconds, rate)
+        others: Coordinator = Claims(cluster) if cluster else Alone()
+        self.judge = judge = Judge(
+            *(judging, settings.roots, ledger, self.tracker, metrics),
+            *(examiner, publisher, others, tasks),
+        )
+        self.queries = queries = Queries(judging, ledger, self.tracker, judge, cluster)
+        self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics, cluster)
+        self.reads = reads = MirrorReads(ledger, queries, upkeep.mend, cluster)
+        self.service = Service(queries, reads, ledger, metrics, Outliner(ledger, examiner, upkeep))
+        self.admin = Admin(Marking(ledger, judge, queries, upkeep, cluster), metrics)
+        self.assembler = None
+        if cluster and cluster.member and judging.node_local:
+            self.assembler = Assembler(judging, cluster, examiner, publisher, judge.rejudge)
+        metrics.transfers.set_function(lambda: reads.transfers)

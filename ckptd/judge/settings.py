@@ -1,0 +1,19 @@
+"""What a daemon is told about finding and judging saves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptd.layouts.candidates import Candidates
+from ckptd.types.findings import Allowance
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeSettings:
+    settle_seconds: float
+    stall_seconds: float
+    scan_seconds: float
+    read_seconds: float
+    poll: bool
+    node_local: bool
+    candidates: Candidates
+    allowances: Sequence[Allowance]

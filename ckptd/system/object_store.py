@@ -1,0 +1,115 @@
+"""S3, GCS, Azure or a directory, through obstore. Every method blocks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import obstore
+
+from ckptd.types.errors import CkptdError
+from ckptd.types.text import shorten
+
+PART_BYTES, _MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
+RANGE_BYTES = 16 << 20
+_SCHEMES = ("s3", "gs", "az", "file")
+
+
+class RemoteError(CkptdError):
+    """The object store failed or refused."""
+
+
+class ObjectStore:
+    """The objects below one URL. Any thread may call it."""
+
+    def __init__(self, url: str, *, create: bool = True) -> None:
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query:
+            raise CkptdError(
+                "Credentials for an object store go in its usual variables, not its URL."
+            )
+        if parts.scheme not in _SCHEMES or not (
+            parts.path if parts.scheme == "file" else parts.netloc
+        ):
+            raise CkptdError(
+                f"'{url}' is not like s3://bucket/prefix, gs://, az:// or file:///dir."
+            )
+        self.url = url.rstrip("/")
+        self._options: dict[str, Any] = {"mkdir": create, "automatic_cleanup": True}
+        if parts.scheme != "file":
+            endpoints = (
+                v for k, v in os.environ.items() if re.match(r"(AWS|AZURE|GOOGLE)_.*ENDPOINT", k)
+            )
+            self._options = {
+                "client_options": {
+                    "allow_http": any(value.startswith("http://") for value in endpoints),
+                    "timeout": timedelta(seconds=120),  # it covers a part's body too
+                },
+                "retry_config": {"max_retries": 3, "retry_timeout": timedelta(seconds=20)},
+            }
+        self._opened: Any = None
+
+    @contextlib.contextmanager
+    def _store(self) -> Iterator[Any]:
+        try:
+            self._opened = self._opened or obstore.store.from_url(
+                quote(self.url, "/:@%"), **self._options
+            )
+            yield self._opened
+        except (FileNotFoundError, CkptdError):
+            raise
+        except (obstore.exceptions.BaseError, OSError, ValueError) as error:
+            why = shorten(str(error).partition("\n")[0], 400)
+            raise RemoteError(f"Cannot use {self.url}: {why}") from None
+
+    def get(self, path: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError), self._store() as store:
+            return bytes(store.get(path).bytes())
+        return None
+
+    def size_of(self, path: str) -> int | None:
+        with contextlib.suppress(FileNotFoundError), self._store() as store:
+            return int(store.head(path)["size"])
+        return None
+
+    def read(self, path: str, start: int, end: int) -> memoryview:
+        with self._store() as store:
+            return memoryview(store.get_range(path, start=start, end=end))
+
+    def blocks(self, path: str, size_bytes: int) -> Iterator[memoryview]:
+        for at in range(0, size_bytes, RANGE_BYTES):
+            yield self.read(path, at, min(at + RANGE_BYTES, size_bytes))
+
+    def listing(self, prefix: str | None) -> dict[str, Any]:
+        with contextlib.suppress(FileNotFoundError), self._store() as store:
+            return {item["path"]: item for batch in store.list(prefix) for item in batch}
+        return {}
+
+    def put(self, path: str, data: bytes | Iterator[bytes], size_bytes: int = 0) -> None:
+        part_bytes = max(PART_BYTES, size_bytes // _MOST_PARTS)
+        try:
+            with self._store() as store:
+                store.put(path, data, chunk_size=part_bytes, max_concurrency=4)
+        except FileNotFoundError:
+            raise RemoteError(f"Cannot write to {self.url}: the bucket does not exist.") from None
+        if self.url.startswith("file:"):  # obstore does not sync
+            _sync(Path(self._opened.prefix), path)
+
+    def delete(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError), self._store() as store:
+                store.delete(path)
+
+
+def _sync(top: Path, path: str) -> None:
+    for each in (Path(path), *Path(path).parents):
+        with contextlib.suppress(OSError):
+            fd = os.open(top / each, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
