@@ -2,18 +2,15 @@
 
 import contextlib
 import http.client
-import json
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 import torch
 
 from ckptd.cli import output
+from ckptd.cli.child import child_daemon
 from ckptd.client.client import Client
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Status
@@ -26,7 +23,9 @@ def run() -> None:
         top = Path(scratch)
         (top / "runs/demo").mkdir(parents=True)
         _heading("1. Start a daemon:  ckptd serve runs")
-        with _daemon(top) as (grpc, metrics), Client(grpc) as client:
+        arguments = [str(top / "runs"), "--store", str(top / "store"), "--min-free", "0"]
+        with child_daemon(arguments) as (grpc, metrics), Client(grpc) as client:
+            click.echo(f"gRPC on {grpc}, metrics on {metrics}")
             _heading(f"2. Train and save. Step {_STEPS[-1]} is cut short, as by a full disk.")
             torch.manual_seed(0)
             model, inputs = _new_model(), torch.randn(256, 16)
@@ -67,45 +66,6 @@ def _new_model() -> torch.nn.Sequential:
 
 def _heading(text: str) -> None:
     click.secho(f"\n{text}", bold=True)
-
-
-@contextlib.contextmanager
-def _daemon(top: Path) -> Iterator[tuple[str, str]]:
-    """Yields its gRPC and HTTP addresses. It takes free ports, and none of the user's settings."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "ckptd",
-        "serve",
-        str(top / "runs"),
-        "--store",
-        str(top / "store"),
-    ]
-    command += [
-        "--grpc",
-        "127.0.0.1:0",
-        "--http",
-        "127.0.0.1:0",
-        "--min-free",
-        "0",
-        "--log-format",
-        "json",
-    ]
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("CKPTD_")}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            line = ""
-            for line in process.stderr or ():
-                if '"event": "listening"' in line:
-                    event = json.loads(line)
-                    click.echo(f"gRPC on {event['grpc']}, metrics on {event['http']}")
-                    yield event["grpc"], event["http"]
-                    return
-            raise CkptdError(f"The daemon did not start: {line.strip()}")
-        finally:
-            process.terminate()
 
 
 def _scrape(address: str) -> list[str]:

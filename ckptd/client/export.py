@@ -1,7 +1,6 @@
 """Fetching a part of a version as one file, in another format or dtype. It needs no torch."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,9 +9,9 @@ from ckptd.client.versions import Version, outline_of
 from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Storage
 from ckptd.formats.reader import FileReader, Reader
-from ckptd.objects import selection, to_safetensors, to_torch
+from ckptd.objects.export import write
 from ckptd.objects.outline import Outline
-from ckptd.system.durable import move_into_place
+from ckptd.system.durable import new_file
 from ckptd.types.errors import CkptdError
 
 
@@ -31,21 +30,24 @@ def export(
         raise CkptdError(f"'{dest}' is not a file's name. Give the name of the file to write.")
     if to not in (None, "torch", "safetensors"):
         raise CkptdError(f"The format is torch or safetensors, not '{to}'.")
+    to = to or ("safetensors" if dest.endswith(".safetensors") else "torch")
     outline = outline_of(version, select)
     bar = writing.progress_bar(version, outline.pieces, progress)
     with fetch.as_plain_error(dest), fetch.part_directory(target) as part, bar as advance:
         writing.fill(part / "source", version, outline.pieces, advance)
-        with open(part / "new", "wb") as file, _arrays(part / "source", version, outline) as arrays:
-            if to == "safetensors" or (to is None and dest.endswith(".safetensors")):
-                left_out = to_safetensors.write(
-                    file, outline.root, arrays, dtype, outline.metadata, selection.last_key(select)
-                )
-            else:
-                left_out = to_torch.write(file, outline.root, arrays, dtype)
-            file.flush()
-            os.fsync(file.fileno())
-        move_into_place(part / "new", target)
-    return left_out
+        with (
+            new_file(part / "new", target) as file,
+            _arrays(part / "source", version, outline) as arrays,
+        ):
+            return write(
+                file,
+                outline.root,
+                arrays,
+                to=to,
+                dtype=dtype,
+                metadata=outline.metadata,
+                select=select,
+            )
 
 
 @contextlib.contextmanager

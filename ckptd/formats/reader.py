@@ -6,9 +6,11 @@ import errno
 import os
 import stat
 from collections.abc import Callable
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from ckptd.types.stamp import Stamp
+
+AfterRead = Callable[["FileReader", int, int], None]  # given the offset and size of each read
 
 
 class SourceChanged(Exception):
@@ -16,6 +18,8 @@ class SourceChanged(Exception):
 
 
 class Reader(Protocol):
+    """A source of bytes, which several threads may read at once."""
+
     size_bytes: int
 
     def read(self, offset: int, size_bytes: int) -> bytes:
@@ -43,9 +47,8 @@ class Window:
 class FileReader:
     """Reads with `pread` alone: a mapping raises SIGBUS when the trainer truncates the file."""
 
-    after_read: ClassVar[Callable[[FileReader, int, int], None] | None] = None  # a worker sets it
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], after_read: AfterRead | None = None) -> None:
+        self._after_read = after_read
         self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would block
         try:
             status = os.fstat(self.fd)
@@ -72,8 +75,8 @@ class FileReader:
         if wanted <= 0:
             return b""
         data = os.pread(self.fd, wanted, offset)
-        if FileReader.after_read:
-            FileReader.after_read(self, offset, len(data))
+        if self._after_read:
+            self._after_read(self, offset, len(data))
         if len(data) < wanted:
             rest = bytearray(wanted - len(data))
             self.read_into(offset + len(data), memoryview(rest))
@@ -85,8 +88,8 @@ class FileReader:
             count = os.preadv(self.fd, [buffer], offset)
             if not count:
                 raise SourceChanged
-            if FileReader.after_read:
-                FileReader.after_read(self, offset, count)
+            if self._after_read:
+                self._after_read(self, offset, count)
             buffer, offset = buffer[count:], offset + count
 
     def ensure_unchanged(self) -> None:

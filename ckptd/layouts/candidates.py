@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from ckptd.formats import foreign, registry
-from ckptd.formats.reader import FileReader, SourceChanged
+from ckptd.layouts import filesystem
+from ckptd.layouts.filesystem import LOCAL, FileSystem
 
 _TEMPORARY = re.compile(
     r"\A(\.|tmp-checkpoint-|tmp[a-z0-9_]{8}\Z)"
@@ -39,20 +40,15 @@ class Candidates:
     def named_like_one(self, name: str) -> bool:
         return foreign.is_checkpoint_name(name) or self.forced(name)
 
-    def accepts(self, name: str, path: str) -> bool:
-        return not self.barred(name) and (self.named_like_one(name) or starts_like_one(path))
+    def accepts(self, name: str, path: str, fs: FileSystem = LOCAL) -> bool:
+        return not self.barred(name) and (
+            self.named_like_one(name)
+            or registry.looks_like_checkpoint(filesystem.head(fs, path, registry.HEAD_BYTES))
+        )
 
     def worth_entering(self, directory: str) -> bool:
         """An --include glob may match a file below a directory that has a temporary name."""
         return not (self.excluded(directory) if self.include else self.barred(directory))
-
-
-def starts_like_one(path: str) -> bool:
-    try:
-        with FileReader(path) as reader:
-            return registry.looks_like_checkpoint(reader.read(0, registry.HEAD_BYTES))
-    except (OSError, SourceChanged):
-        return False
 
 
 def _matches(name: str, globs: tuple[str, ...]) -> bool:

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from ckptd.formats.reader import FileReader, SourceChanged
-from ckptd.layouts import names
+from ckptd.layouts import filesystem, names
+from ckptd.layouts.filesystem import FileSystem
 
 _SIBLINGS = 8  # how many are looked into
 _SMALL_FILE_BYTES = 1 << 20
@@ -16,6 +16,9 @@ _SMALL_FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Folder:
+    """Its names are as they were listed; its methods may look at the file system."""
+
+    fs: FileSystem
     path: str
     files: frozenset[str]
     subdirectories: frozenset[str]
@@ -43,19 +46,13 @@ class Folder:
         if self.prefix or series == self.name:
             return False
         try:
-            alike = (
-                n for n in os.listdir(parent) if n != self.name and names.series_of(n) == series
-            )
+            siblings = (entry for entry in self.fs.entries(parent) if entry.name != self.name)
+            alike = (entry.path for entry in siblings if names.series_of(entry.name) == series)
             return any(
-                os.path.exists(os.path.join(parent, n, file)) for n in islice(alike, _SIBLINGS)
+                filesystem.exists(self.fs, f"{path}/{file}") for path in islice(alike, _SIBLINGS)
             )
         except OSError:
             return False
 
     def head(self, file: str) -> bytes:
-        """The start of a small file, or nothing if it cannot be read."""
-        try:
-            with FileReader(os.path.join(self.path, file)) as reader:
-                return reader.read(0, _SMALL_FILE_BYTES)
-        except (OSError, SourceChanged):
-            return b""
+        return filesystem.head(self.fs, os.path.join(self.path, file), _SMALL_FILE_BYTES)

@@ -15,6 +15,7 @@ from ckptd.formats.pickles import tree
 from ckptd.formats.reader import Reader
 from ckptd.layouts import kinds, names
 from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.filesystem import LOCAL, FileSystem
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.save import Part, Save, join_name
 
@@ -24,10 +25,10 @@ _PICKLED = re.compile(r".*\.(bin|pkl)")
 
 @contextlib.contextmanager
 def open_save(
-    checkpoint: Checkpoint, *, swap: bool = False, lenient: bool = False
+    checkpoint: Checkpoint, *, fs: FileSystem = LOCAL, swap: bool = False, lenient: bool = False
 ) -> Iterator[Save]:
     """Damage shows in the save's findings. Raises OSError, `SourceChanged` and `OtherFormat`."""
-    with Save(checkpoint, lenient) as save:
+    with Save(checkpoint, fs, lenient) as save:
         if checkpoint.is_directory:
             try:
                 _open_directory(save)
@@ -83,6 +84,7 @@ def _folders(save: Save) -> list[Folder]:
     top, leaf = save.checkpoint.path, names.leaf_of(save.checkpoint.name)
     return [
         Folder(
+            save.fs,
             os.path.join(top, prefix),
             frozenset(files[prefix]),
             frozenset(below[prefix]),

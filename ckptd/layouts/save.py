@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +13,9 @@ from ckptd.formats import json_file, registry
 from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Description, OtherFormat, Refusal, Storage, Tensor
 from ckptd.formats.pickles.tree import escape_key
-from ckptd.formats.reader import FileReader, Reader, SourceChanged
+from ckptd.formats.reader import Reader, SourceChanged
 from ckptd.layouts.checkpoint import Checkpoint, File
+from ckptd.layouts.filesystem import FileSystem, OpenFile
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Severity
 
@@ -24,6 +26,8 @@ Describe = Callable[[Reader, str], Description]
 
 @dataclass(eq=False)
 class Member:
+    """One file of a save: described, refused, or not yet looked at."""
+
     file: File
     description: Description | None = None
     refusal: Refusal | None = None
@@ -44,9 +48,13 @@ class Part:
 
 @dataclass(eq=False)
 class Save:
-    """Reading any member raises `SourceChanged` if it is no longer what was listed."""
+    """Owns its members' descriptions and open files. One thread opens and uses it.
+
+    Reading any member raises `SourceChanged` if it is no longer what was listed.
+    """
 
     checkpoint: Checkpoint
+    fs: FileSystem
     lenient: bool = False  # take what remains of a damaged member
     format: str | None = None
     root: Any = None
@@ -61,7 +69,7 @@ class Save:
 
     def __post_init__(self) -> None:
         self.members = {file.path: Member(file) for file in self.checkpoint.members}
-        self._readers: OrderedDict[File, FileReader] = OrderedDict()
+        self._readers: OrderedDict[File, OpenFile] = OrderedDict()
         self.arrays = Arrays(self._locate)
 
     def __enter__(self) -> Save:
@@ -72,14 +80,14 @@ class Save:
         while self._readers:
             self._readers.popitem()[1].close()
 
-    def reader(self, file: File) -> FileReader:
+    def reader(self, file: File) -> OpenFile:
         """It stays open until some dozens of others have been asked for."""
         if file not in self._readers:
             if len(self._readers) >= _OPEN_FILES:
-                with self._readers.popitem(last=False)[1] as oldest:
+                with closing(self._readers.popitem(last=False)[1]) as oldest:
                     oldest.ensure_unchanged()
             try:
-                self._readers[file] = FileReader(file.location)
+                self._readers[file] = self.fs.open(file.location)
             except (FileNotFoundError, NotADirectoryError):
                 raise SourceChanged from None
             if not file.stamp.same_save(self._readers[file].stamp):

@@ -6,23 +6,26 @@ import contextlib
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.layouts import kinds, membership, names
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint, File
+from ckptd.layouts.filesystem import LOCAL, DirEntry, FileSystem
 from ckptd.layouts.folder import Folder
 from ckptd.types.stamp import Stamp
 
-Entries = list[os.DirEntry[str]]
+Entries = Sequence[DirEntry]
 
 _PEEKS = 64  # subdirectories that are looked into, to learn whether there are other checkpoints
 
 
 @dataclass
 class Listing:
+    """What one directory holds."""
+
     checkpoints: list[Checkpoint] = field(default_factory=list)
     subdirectories: list[str] = field(default_factory=list)  # those that are no checkpoint's part
     data_sets: dict[str, int] = field(default_factory=dict)  # the number of files, by series
@@ -35,15 +38,16 @@ class Surveyor:
 
     candidates: Candidates = field(default_factory=Candidates)
     top: str | None = None
+    fs: FileSystem = LOCAL
 
     def listing(self, path: str, name: str, known: Collection[str] = ()) -> Listing:
         """One that is gone is empty; one that cannot be read raises OSError.
 
         A `known` name stays a checkpoint whatever its first bytes, or its other files, have become.
         """
-        entries, listing = _entries(path), Listing()
+        entries, listing = self.fs.entries(path), Listing()
         own = self._own_entries(path, name, entries, known)
-        series: dict[str, list[os.DirEntry[str]]] = defaultdict(list)
+        series: dict[str, list[DirEntry]] = defaultdict(list)
         for entry in entries:
             child = f"{name}/{entry.name}"
             if own is not None and entry.name in own:
@@ -60,7 +64,9 @@ class Surveyor:
         for glob, files in series.items():
             self._add_files(listing, name, glob, files, known)
         if own is not None:
-            is_alone = not (listing.checkpoints or _hold_checkpoints(path, listing.subdirectories))
+            is_alone = not (
+                listing.checkpoints or self._hold_checkpoints(path, listing.subdirectories)
+            )
             is_root = self.top is not None and "/" not in name
             suffix = "" if is_alone and not is_root else "/."
             mine = [entry for entry in entries if entry.name in own]
@@ -69,15 +75,15 @@ class Surveyor:
 
     def owns(self, path: str, name: str, known: Collection[str]) -> set[str]:
         """The entries of a directory that are parts of it, if it is a checkpoint."""
-        return self._own_entries(path, name, _entries(path), known) or set()
+        return self._own_entries(path, name, self.fs.entries(path), known) or set()
 
     def at(self, path: str, *, copy_of: str | None = None) -> Checkpoint | None:
         """The checkpoint that a user means by a path. All that is in a copy belongs to it."""
-        status = os.stat(path)
+        status = self.fs.stat(path)
         name = copy_of or os.path.basename(os.path.abspath(path))
         if not stat.S_ISDIR(status.st_mode):
             return Checkpoint(name, path, Stamp.of(status))
-        entries = _entries(path)
+        entries = self.fs.entries(path)
         if not copy_of:
             if (own := self._own_entries(path, name, entries, ())) is None:
                 return None
@@ -104,7 +110,7 @@ class Surveyor:
             entry for entry in entries if not self.candidates.excluded(f"{name}/{entry.name}")
         ]
         return membership.own_entries(
-            _folder(path, entries), was_one=name in known or f"{name}/." in known
+            self._folder(path, entries), was_one=name in known or f"{name}/." in known
         )
 
     def _add_files(
@@ -112,12 +118,14 @@ class Surveyor:
     ) -> None:
         if len(files) > names.DATA_SET_FILES:
             forced = [file for file in files if self.candidates.forced(f"{run}/{file.name}")]
-            if not forced and self.candidates.accepts(f"{run}/{files[0].name}", files[0].path):
+            if not forced and self.candidates.accepts(
+                f"{run}/{files[0].name}", files[0].path, self.fs
+            ):
                 listing.data_sets[glob] = len(files)
             files = forced
         for entry in files:
             name = f"{run}/{entry.name}"
-            if name in known or self.candidates.accepts(name, entry.path):
+            if name in known or self.candidates.accepts(name, entry.path, self.fs):
                 with contextlib.suppress(FileNotFoundError):
                     stamp = Stamp.of(entry.stat(follow_symlinks=False))
                     listing.checkpoints.append(Checkpoint(name, entry.path, stamp))
@@ -135,7 +143,7 @@ class Surveyor:
                 ):
                     continue
                 if entry.is_dir(follow_symlinks=False):
-                    pending.append((f"{relative}/", _entries(entry.path)))
+                    pending.append((f"{relative}/", self.fs.entries(entry.path)))
                 elif not entry.is_symlink() or self._may_follow(entry, path):
                     with contextlib.suppress(FileNotFoundError):
                         if not stat.S_ISREG((status := entry.stat()).st_mode):
@@ -146,7 +154,7 @@ class Surveyor:
                             files.append(File(relative, entry.path, Stamp.of(status)))
         return Checkpoint.of_directory(name, path, files, temporary)
 
-    def _may_follow(self, link: os.DirEntry[str], directory: str) -> bool:
+    def _may_follow(self, link: DirEntry, directory: str) -> bool:
         if not os.path.isfile(link.path):
             return False
         if self.top:
@@ -158,32 +166,22 @@ class Surveyor:
             or membership.looks_like_weights(link.name)
         )
 
+    def _folder(self, path: str, entries: Entries) -> Folder:
+        below = frozenset(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
+        return Folder(self.fs, path, frozenset(entry.name for entry in entries) - below, below)
 
-def _folder(path: str, entries: Entries) -> Folder:
-    below = frozenset(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
-    return Folder(path, frozenset(entry.name for entry in entries) - below, below)
-
-
-def _hold_checkpoints(path: str, subdirectories: list[str]) -> bool:
-    if any(map(names.is_step_directory, subdirectories)):
-        return True
-    for name in sorted(subdirectories)[:_PEEKS]:
-        with contextlib.suppress(OSError):
-            folder = _folder(below := os.path.join(path, name), _entries(below))
-            if any(map(membership.looks_like_weights, folder.files)) or any(
-                k.claims(folder) for k in kinds.KINDS
-            ):
-                return True
-    return False
+    def _hold_checkpoints(self, path: str, subdirectories: list[str]) -> bool:
+        if any(map(names.is_step_directory, subdirectories)):
+            return True
+        for name in sorted(subdirectories)[:_PEEKS]:
+            with contextlib.suppress(OSError):
+                folder = self._folder(below := os.path.join(path, name), self.fs.entries(below))
+                if any(map(membership.looks_like_weights, folder.files)) or any(
+                    k.claims(folder) for k in kinds.KINDS
+                ):
+                    return True
+        return False
 
 
 def _is_within(path: str, top: str) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top))
-
-
-def _entries(path: str) -> Entries:
-    try:
-        with os.scandir(path) as entries:
-            return list(entries)
-    except (FileNotFoundError, NotADirectoryError):
-        return []

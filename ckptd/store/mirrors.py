@@ -6,39 +6,15 @@ The first page lists the files, and tensors come last. Any other page fits in 1 
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptd.formats.reader import SourceChanged
 from ckptd.system.durable import sync_directory, sync_tree
-from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
-from ckptd.verify.examine import Outcome, Request, examine
 
 FILES = "files"
 MANIFEST = "manifest.jsonl"
 _PAGE_BYTES = 512 << 10
-
-
-def examine_into(request: Request, directory: Path | None) -> tuple[Outcome | None, bool]:
-    """Judge a checkpoint, and say whether the directory now holds its whole, synced mirror.
-
-    There is no outcome if the source changed. This runs in a worker, so that the daemon never
-    holds a whole manifest.
-    """
-    try:
-        outcome = examine(replace(request, mirror_into=directory and directory / FILES))
-    except SourceChanged:
-        return None, False
-    if not (directory and outcome.manifest):
-        return outcome, False
-    try:
-        mtimes = {file.path: file.stamp.mtime_ns for file in request.checkpoint.members}
-        seal(directory, outcome.manifest, mtimes.__getitem__)
-    except OSError as error:
-        return replace(outcome, manifest=None, mirror_error=reason(error)), False
-    return replace(outcome, manifest=None), True
 
 
 def seal(directory: Path, manifest: Manifest, mtime_ns: Callable[[str], int]) -> None:

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from ckptd.layouts.save import Save
-from ckptd.objects import selection, to_safetensors, to_torch
+from ckptd.objects import selection
+from ckptd.objects.export import write
 from ckptd.system.durable import move_into_place, sync_tree
 from ckptd.tools import source, target
 from ckptd.types.errors import CkptdError
@@ -35,11 +36,9 @@ def export(
     with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
         report = source.require_sound(save)
         root = selection.select(save.root, select)
-        if (to or natural_format(save, dst)) == "torch":
-            return report, to_torch.write(file, root, save.arrays, dtype)
-        lone_key = selection.last_key(select)
-        return report, to_safetensors.write(
-            file, root, save.arrays, dtype, metadata_of(save), lone_key
+        to, metadata = to or natural_format(save, dst), metadata_of(save)
+        return report, write(
+            file, root, save.arrays, to=to, dtype=dtype, metadata=metadata, select=select
         )
 
 

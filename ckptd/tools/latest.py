@@ -13,7 +13,7 @@ from ckptd.layouts.order import Rank
 from ckptd.store import disk, refs
 from ckptd.store.record import Record
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError, reason
-from ckptd.types.report import Report, Status
+from ckptd.types.report import SERVABLE, Report, Status
 from ckptd.types.text import listing
 from ckptd.verify.history import Earlier
 from ckptd.verify.offline import Checker
@@ -166,11 +166,7 @@ def _newest_valid(
         report, digest = outcome.report, outcome.tensor_names_digest
         # The daemon knew the saves before this one, and the user's allow rules.
         judged = option.record.report if option.record else None
-        if (
-            judged
-            and judged.status in (Status.VALID, Status.SUSPECT)
-            and report.status in (Status.VALID, Status.SUSPECT)
-        ):
+        if judged and judged.status in SERVABLE and report.status in SERVABLE:
             report = replace(judged, path=report.path)
         if report.status is Status.VALID:
             return option, digest

@@ -13,22 +13,27 @@ from blake3 import blake3
 from ckptd.formats.description import Description, OtherFormat, opaque
 from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.filesystem import LOCAL, FileSystem
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Member, Save
 from ckptd.system import memory
 from ckptd.types.errors import reason
-from ckptd.types.findings import Allowance, condense, finding
+from ckptd.types.findings import Allowance, finding
 from ckptd.types.manifest import Manifest
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, Status, status_of
 from ckptd.verify import byte_order, holes, rules, scores, single_pass, structure
 from ckptd.verify.history import Earlier, History
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.single_pass import Observations
+from ckptd.verify.verdict import decide, version_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What to judge, and against what. It is pickled for a worker."""
+
     checkpoint: Checkpoint
+    fs: FileSystem = LOCAL
     versioned: bool = False
     mirror_into: Path | None = None  # an empty directory, of use only if a manifest comes back
     earlier: Sequence[Earlier] = ()
@@ -40,6 +45,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Outcome:
+    """A report, and what the daemon needs besides to publish it."""
+
     report: Report
     manifest: Manifest | None = None
     mirror_error: str | None = None
@@ -54,7 +61,10 @@ def examine(request: Request) -> Outcome:
     """Raise `SourceChanged` if the files did not hold still. Any other trouble is a report."""
     checkpoint = request.checkpoint
     try:
-        with memory.without_collection(), open_save(checkpoint, swap=request.swap) as save:
+        with (
+            memory.without_collection(),
+            open_save(checkpoint, fs=request.fs, swap=request.swap) as save,
+        ):
             if request.may_be_share and _is_share(save):
                 return _examine_share(save, request)
             return examine_open(save, request)
@@ -102,7 +112,7 @@ def _bare_report(
 
 
 def examine_open(save: Save, request: Request) -> Outcome:
-    findings, checks, version = save.all_findings(), ["structure"], None
+    findings = save.all_findings()
     mirror = _Mirror(save, request.mirror_into if status_of(findings) in SERVABLE else None)
     seen: dict[Member, Observations] = {}
     # What is incomplete may be still growing, and is not worth reading yet.
@@ -111,35 +121,19 @@ def examine_open(save: Save, request: Request) -> Outcome:
     ):
         for member, description in save.described:
             with mirror.writer(member, description) as writer:
-                reader = save.reader(member.file)
-                seen[member] = single_pass.observe(
-                    reader, description, digest=request.versioned, mirror=writer
-                )
-                own = list(rules.checksum_findings(description, seen[member]))
-                if own:
+                seen[member] = observe_member(save, member, digest=request.versioned, mirror=writer)
+                if status_of(seen[member].findings) is Status.INVALID:
                     mirror.abandon()
-                elif not description.order_is_known:
-                    own = byte_order.findings(reader, description)
-                findings += [replace(item, file=member.path) for item in own]
-        checks += ["crc"] * any(description.checksummed for _, description in save.described)
-        version = _version(seen) if request.versioned else None
-        # The values of a damaged file mean nothing, and nor do those of one that is read backwards.
-        if status_of(findings) in SERVABLE and not any(
-            item.code == "byte_order" for item in findings
-        ):
-            checks.append("values")
-            with History(save, request.earlier) as history:
-                findings += rules.value_findings(save, seen, history.finite_before)
-                findings += history.findings()
+    with History(save, request.earlier) as history:
+        report = decide(save, seen, history, request.allowances)
     score = None
-    if request.score_key and "values" in checks:
+    if request.score_key and "values" in report.checks:
         score = scores.find(save, request.score_key)
     blank_tail = any(
         _has_blank_tail(save, member, description) for member, description in save.described
     )
     save.ensure_unchanged()
 
-    report = replace(_report(save, findings, request.allowances), checks=checks, version=version)
     tensor_names = "\0".join(
         sorted({structure.steady_name(tensor.name) for tensor in save.tensors})
     )
@@ -159,6 +153,19 @@ def examine_open(save: Save, request: Request) -> Outcome:
     )
 
 
+def observe_member(
+    save: Save, member: Member, *, digest: bool, mirror: MirrorWriter | None
+) -> Observations:
+    """Read a described member, and find what is wrong with it whatever the other members hold."""
+    reader, description = save.reader(member.file), member.description
+    assert description
+    seen = single_pass.observe(reader, description, digest=digest, mirror=mirror)
+    own = list(rules.checksum_findings(description, seen))
+    if not (own or description.order_is_known):
+        own = byte_order.findings(reader, description)
+    return replace(seen, findings=[replace(item, file=member.path) for item in own])
+
+
 def _is_share(save: Save) -> bool:
     lacks_files = any(item.code == "missing_file" for item in save.findings)
     return save.checkpoint.is_directory and (lacks_files or save.is_open_ended)
@@ -176,11 +183,10 @@ def _examine_share(save: Save, request: Request) -> Outcome:
     mirror, seen = _Mirror(save, request.mirror_into), {}
     for member, description in save.described:
         with mirror.writer(member, description) as writer:
-            reader = save.reader(member.file)
-            seen[member] = single_pass.observe(reader, description, digest=True, mirror=writer)
+            seen[member] = observe_member(save, member, digest=True, mirror=writer)
     save.ensure_unchanged()
     notes = [item for item in outcome.report.findings if item.severity is Severity.NOTE]
-    version = blake3(b"share" + _version(seen).encode()).hexdigest(20)
+    version = blake3(b"share" + version_of(seen).encode()).hexdigest(20)
     report = replace(outcome.report, status=Status.PARTIAL, version=version, findings=notes)
     return Outcome(report, mirror.manifest, mirror.error)
 
@@ -218,40 +224,6 @@ class _Mirror:
             yield
         except OSError as error:
             self.error, self.manifest = reason(error), None
-
-
-def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]) -> Report:
-    checkpoint, tensors = save.checkpoint, save.tensors
-    for allowance in allowances:
-        findings = [allowance.apply(item) for item in findings]
-    if checkpoint.is_directory:  # a note that every shard has is said once
-        notes = {
-            f.code: f
-            for f in reversed(findings)
-            if f.code in ("no_checksum", "needs_classes", "no_weights")
-            and f.severity is Severity.NOTE
-        }
-        findings = [
-            f for f in findings if f.severity is not Severity.NOTE or notes.get(f.code, f) is f
-        ]
-    only_file = None if checkpoint.is_directory else checkpoint.members[0].path
-    return Report(
-        status=status_of(findings),
-        path=checkpoint.path,
-        format=save.format,
-        bytes=checkpoint.stamp.size_bytes,
-        tensors=sum(not tensor.part for tensor in tensors),
-        devices=sorted({t.device for t in tensors if t.device and t.storage}),
-        step=names.step_of(checkpoint.name) if save.step is None else save.step,
-        findings=[replace(item, file=item.file or only_file) for item in condense(findings)],
-    )
-
-
-def _version(seen: dict[Member, Observations]) -> str:
-    digests = sorted(
-        os.fsencode(member.path) + b"\0" + (s.digest or b"") for member, s in seen.items()
-    )
-    return blake3(b"".join(digests)).hexdigest(20)
 
 
 def _has_blank_tail(save: Save, member: Member, description: Description) -> bool:

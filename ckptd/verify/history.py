@@ -27,6 +27,8 @@ _LATE_SECONDS, _SLOW_BYTES_PER_SECOND = 300, 10 << 20
 
 
 class Earlier(NamedTuple):
+    """Where an earlier save of the series can be read."""
+
     path: str
     copy_of: str | None = None  # the name, if the path is a mirror's
     is_deleted: bool = False  # deleting a save accepts a change of structure
@@ -46,8 +48,10 @@ class History(contextlib.ExitStack):
         opened = []
         for earlier in self._earlier:
             with contextlib.suppress(*_TROUBLE):
-                if checkpoint := Surveyor().at(earlier.path, copy_of=earlier.copy_of):
-                    save = self.enter_context(open_save(checkpoint))
+                if checkpoint := Surveyor(fs=self._save.fs).at(
+                    earlier.path, copy_of=earlier.copy_of
+                ):
+                    save = self.enter_context(open_save(checkpoint, fs=self._save.fs))
                     if status_of(save.all_findings()) in SERVABLE:
                         opened.append((earlier, save))
         return opened

@@ -1,6 +1,6 @@
 """From what the pass observed to findings, allowing for the odd numbers in healthy files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from ckptd.formats import dtypes
@@ -52,7 +52,7 @@ def _owners(storage: Storage) -> str:
 
 
 def value_findings(
-    save: Save, seen: dict[Member, Observations], baseline: Baseline
+    save: Save, seen: Mapping[Member, Observations], baseline: Baseline
 ) -> Iterator[Finding]:
     tallies = {tensor: tally for each in seen.values() for tensor, tally in each.non_finite.items()}
     doubtful = {

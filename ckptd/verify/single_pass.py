@@ -23,6 +23,7 @@ from ckptd.formats.description import Description, Storage, Tensor
 from ckptd.formats.reader import Reader
 from ckptd.system.cores import usable_cores
 from ckptd.types.manifest import CHUNK_BYTES
+from ckptd.types.report import Finding
 from ckptd.verify import holes, non_finite
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.non_finite import Piece, Tally
@@ -35,12 +36,15 @@ _Chunk = tuple[int, int, list[Storage]]  # offset, size in bytes, and the storag
 
 @dataclass
 class Observations:
+    """What one pass saw of one file. Its threads add to `not_blank`; the caller's does the rest."""
+
     crcs: dict[Storage, int] = field(default_factory=dict)
     undecodable: list[Storage] = field(default_factory=list)
     non_finite: dict[Tensor, Tally] = field(default_factory=dict)
     not_blank: set[Storage] = field(default_factory=set)  # those with a byte other than zero
     holes: list[holes.Hole] = field(default_factory=list)
     digest: bytes | None = None  # of the whole source
+    findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass

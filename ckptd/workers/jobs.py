@@ -1,12 +1,14 @@
 """The functions that run in a checking worker."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from ckptd.formats.reader import FileReader
+from ckptd.formats.reader import SourceChanged
+from ckptd.layouts.filesystem import LocalFiles
 from ckptd.store import mirrors
 from ckptd.store.reading import Mirror, Rotten
-from ckptd.types.errors import CkptdError
-from ckptd.verify.examine import Outcome, Request
+from ckptd.types.errors import CkptdError, reason
+from ckptd.verify.examine import Outcome, Request, examine
 from ckptd.workers import outlines
 from ckptd.workers.throttle import ReadRate, Throttle
 
@@ -14,11 +16,24 @@ from ckptd.workers.throttle import ReadRate, Throttle
 def examine_into(
     request: Request, directory: Path | None, rate: ReadRate
 ) -> tuple[Outcome | None, bool]:
-    FileReader.after_read = Throttle(rate)
+    """Judge a checkpoint, and say whether the directory now holds its whole, synced mirror.
+
+    There is no outcome if the source changed. The manifest stays here, so that the daemon never
+    holds a whole one.
+    """
+    into = directory and directory / mirrors.FILES
     try:
-        return mirrors.examine_into(request, directory)
-    finally:
-        FileReader.after_read = None
+        outcome = examine(replace(request, fs=LocalFiles(Throttle(rate)), mirror_into=into))
+    except SourceChanged:
+        return None, False
+    if not (directory and outcome.manifest):
+        return outcome, False
+    try:
+        mtimes = {file.path: file.stamp.mtime_ns for file in request.checkpoint.members}
+        mirrors.seal(directory, outcome.manifest, mtimes.__getitem__)
+    except OSError as error:
+        return replace(outcome, manifest=None, mirror_error=reason(error)), False
+    return replace(outcome, manifest=None), True
 
 
 def scrub(directory: Path) -> str:

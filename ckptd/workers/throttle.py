@@ -45,6 +45,8 @@ class ReadRate(NamedTuple):
 
 
 class Throttle:
+    """Called after each read of one check, from any of its threads."""
+
     def __init__(self, rate: ReadRate) -> None:
         self._rate = rate
         self._was_cold: WeakKeyDictionary[FileReader, bool] = WeakKeyDictionary()

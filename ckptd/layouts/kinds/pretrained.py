@@ -15,7 +15,7 @@ from ckptd.formats import limits
 from ckptd.formats.description import Description, OtherFormat, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Mapping
-from ckptd.layouts import names, order
+from ckptd.layouts import filesystem, names, order
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import dcp_safetensors
 from ckptd.layouts.save import Part, Save
@@ -85,7 +85,7 @@ def owns(folder: Folder, name: str) -> bool:
         r"best|final|last", name
     ):  # a named adapter?
         config, arguments = (
-            os.path.exists(os.path.join(folder.path, name, f))
+            filesystem.exists(folder.fs, os.path.join(folder.path, name, f))
             for f in ("adapter_config.json", "training_args.bin")
         )
         return config and not arguments and not names.is_step_directory(name)

@@ -1,0 +1,69 @@
+"""From what was observed of a save's members to its report."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from blake3 import blake3
+
+from ckptd.layouts import names
+from ckptd.layouts.save import Member, Save
+from ckptd.types.findings import Allowance, condense
+from ckptd.types.report import SERVABLE, Finding, Report, Severity, status_of
+from ckptd.verify import rules
+from ckptd.verify.history import History
+from ckptd.verify.single_pass import Observations
+
+
+def decide(
+    save: Save,
+    seen: Mapping[Member, Observations],
+    history: History,
+    allowances: Sequence[Allowance],
+) -> Report:
+    """`seen` has every member, or none if the save was not worth reading. Only `history` reads."""
+    findings = save.all_findings() + [item for each in seen.values() for item in each.findings]
+    checks = ["structure"] + ["crc"] * any(
+        m.description and m.description.checksummed for m in seen
+    )
+    # The values of a damaged file mean nothing, and nor do those of one that is read backwards.
+    if seen and status_of(findings) in SERVABLE and all(f.code != "byte_order" for f in findings):
+        checks.append("values")
+        findings += rules.value_findings(save, seen, history.finite_before)
+        findings += history.findings()
+    version = version_of(seen) if any(each.digest for each in seen.values()) else None
+    return replace(_report(save, findings, allowances), checks=checks, version=version)
+
+
+def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]) -> Report:
+    checkpoint, tensors = save.checkpoint, save.tensors
+    for allowance in allowances:
+        findings = [allowance.apply(item) for item in findings]
+    if checkpoint.is_directory:  # a note that every shard has is said once
+        notes = {
+            f.code: f
+            for f in reversed(findings)
+            if f.code in ("no_checksum", "needs_classes", "no_weights")
+            and f.severity is Severity.NOTE
+        }
+        findings = [
+            f for f in findings if f.severity is not Severity.NOTE or notes.get(f.code, f) is f
+        ]
+    only_file = None if checkpoint.is_directory else checkpoint.members[0].path
+    return Report(
+        status=status_of(findings),
+        path=checkpoint.path,
+        format=save.format,
+        bytes=checkpoint.stamp.size_bytes,
+        tensors=sum(not tensor.part for tensor in tensors),
+        devices=sorted({t.device for t in tensors if t.device and t.storage}),
+        step=names.step_of(checkpoint.name) if save.step is None else save.step,
+        findings=[replace(item, file=item.file or only_file) for item in condense(findings)],
+    )
+
+
+def version_of(seen: Mapping[Member, Observations]) -> str:
+    digests = sorted(
+        os.fsencode(member.path) + b"\0" + (s.digest or b"") for member, s in seen.items()
+    )
+    return blake3(b"".join(digests)).hexdigest(20)
