@@ -21,25 +21,10 @@ def ckptd() -> None:
     """
 
 
-for _command in (
-    serve.serve,
-    demo.demo,
-    offline.check,
-    offline.latest,
-    tools.inspect,
-    tools.diff,
-    tools.convert,
-    tools.salvage,
-    remote.ls,
-    remote.wait,
-    remote.fetch,
-    remote.follow,
-    remote.nodes,
-    admin.tag,
-    admin.reject,
-    admin.scrub,
-):
-    ckptd.add_command(_command)
+for _module in (serve, demo, offline, tools, remote, admin):
+    for _value in vars(_module).values():
+        if isinstance(_value, click.Command):
+            ckptd.add_command(_value)
 
 
 def main() -> None:

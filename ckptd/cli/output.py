@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import click
 
@@ -42,6 +42,17 @@ def show(report: Report, *, err: bool = False) -> None:
         if following is None or following.hint != item.hint:
             lines.append(click.style(f"    {item.hint}", dim=is_note))
     click.echo("\n".join(lines), err=err)
+
+
+def show_table(rows: Sequence[Sequence[str]]) -> None:
+    """A cell that is a `Status` is coloured. One long name does not widen every row."""
+    widths = [min(80, max(map(len, map(printable, column)))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            coloured(cell, width) if isinstance(cell, Status) else printable(cell).ljust(width)
+            for cell, width in zip(row, widths, strict=True)
+        )
+        click.echo("  ".join(cells).rstrip())
 
 
 def show_json(reports: Iterable[Report]) -> None:

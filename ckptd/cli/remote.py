@@ -14,7 +14,7 @@ from ckptd.cli.settings import config, setting
 from ckptd.cli.tools import conversion, show_left_out
 from ckptd.cli.values import File, Seconds
 from ckptd.types.report import Report, Severity
-from ckptd.types.text import human_size, printable
+from ckptd.types.text import human_size
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
@@ -67,27 +67,16 @@ def ls(client: "Client", ref: str, as_json: bool) -> int:
 
 
 def _show_table(reports: list[Report]) -> None:
-    names = [printable(report.name or "") for report in reports]
-    width = min(80, max(map(len, ["NAME", *names])))
-    click.echo(
-        f"{'NAME':{width}}  {'STATUS':11}  {'VERSION':12}  {'SIZE':>10}  {'SAVED':19}  REMARKS"
-    )
-    for name, report in zip(names, reports, strict=True):
-        remarks = [
-            *dict.fromkeys(f.code for f in report.findings if f.severity is not Severity.NOTE)
-        ]
-        remarks += ["rejected"] * report.rejected + [f"@{tag}" for tag in report.tags]
+    rows = [("NAME", "STATUS".ljust(11), "VERSION", "SIZE".rjust(10), "SAVED", "REMARKS")]
+    for report in reports:
+        grave = (item.code for item in report.findings if item.severity is not Severity.NOTE)
+        remarks = [*dict.fromkeys(grave), *["rejected"] * report.rejected]
+        remarks += [f"@{tag}" for tag in report.tags]
         remarks += ["mirrored"] * report.mirrored + ["source gone"] * (not report.source_exists)
         saved = f"{datetime.fromtimestamp(report.saved_at or 0):%Y-%m-%d %H:%M:%S}"
-        cells = (
-            name.ljust(width),
-            output.coloured(report.status, 11),
-            (report.version or "-")[:12].ljust(12),
-            human_size(report.bytes).rjust(10),
-            saved,
-            ", ".join(remarks),
-        )
-        click.echo("  ".join(cells).rstrip())
+        version, size = (report.version or "-")[:12].ljust(12), human_size(report.bytes).rjust(10)
+        rows.append((report.name or "", report.status, version, size, saved, ", ".join(remarks)))
+    output.show_table(rows)
 
 
 @click.command()
@@ -102,20 +91,10 @@ def nodes(client: "Client", as_json: bool) -> int:
         output.note("The daemon is in no cluster, or has not reached its etcd.")
     else:
         rows = [("ADDRESS", "ID", "RELEASE", "MIRRORS", "SIZE", "WATCHES")]
-        rows += [
-            (
-                n.address,
-                n.id,
-                n.release,
-                str(n.mirrors),
-                human_size(n.mirror_bytes),
-                ", ".join(n.roots),
-            )
-            for n in members
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            click.echo(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+        for node in members:
+            held = str(node.mirrors), human_size(node.mirror_bytes)
+            rows.append((node.address, node.id, node.release, *held, ", ".join(node.roots)))
+        output.show_table(rows)
     return output.FINE
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckptd.cli.settings import config, judging, rules_by_run, setting
-from ckptd.cli.values import Directory, File, KeepBest, Seconds, Size
+from ckptd.cli.settings import config, count, judging, rules_by_run, seconds, setting
+from ckptd.cli.values import Directory, File, KeepBest, Size
 
 if TYPE_CHECKING:
     from ckptd.cluster.settings import ClusterSettings
@@ -34,54 +34,27 @@ if TYPE_CHECKING:
 @setting("--tls-client-ca", type=File(), help="Ask clients for a certificate from this CA.")
 @setting("--token-file", type=File(), help="Holds the token that clients must send.")
 @setting("--admin-token-file", type=File(), help="Holds the token for tag, reject and scrub.")
-@setting(
-    "--settle",
-    type=Seconds(),
-    default=5,
-    help="How long a file must stay unchanged to count as finished.",
+@seconds("--settle", 5, "How long a file must stay unchanged to count as finished.")
+@seconds(
+    "--stall-timeout", 300, "How long an incomplete file that nobody closed may stay unchanged."
 )
-@setting(
-    "--stall-timeout",
-    type=Seconds(),
-    default=300,
-    help="How long an incomplete file that nobody closed may stay unchanged.",
-)
-@setting(
-    "--scan-interval", type=Seconds(0.01), default=10, help="Time between scans of the directories."
-)
+@seconds("--scan-interval", 10, "Time between scans of the directories.", least=0.01)
 @setting("--poll", is_flag=True, help="Use no file events, as on a network file system.")
-@setting(
-    "--keep-last",
-    type=click.IntRange(1),
-    metavar="N",
-    default=3,
-    help="Valid mirrors to keep in each series.",
-)
-@setting(
-    "--keep-every",
-    type=click.IntRange(0),
-    metavar="N",
-    default=0,
-    help="Also keep each save whose step is a multiple of N.",
-)
+@count("--keep-last", 3, "Valid mirrors to keep in each series.")
+@count("--keep-every", 0, "Also keep each save whose step is a multiple of N.", least=0)
 @setting("--keep-best", type=KeepBest(), help="Also keep the N saves with the lowest value at KEY.")
 @setting("--max-store-size", type=Size(), help="Remove the least valuable mirrors beyond this.")
-@setting(
-    "--scrub-interval",
-    type=Seconds(),
-    default=7 * 86400,
-    help="How often each mirror is read again; 0 for never.",
-)
-@setting(
+@seconds("--scrub-interval", 7 * 86400, "How often each mirror is read again; 0 for never.")
+@seconds(
     "--read-timeout",
-    type=Seconds(0.1),
-    default=60,
-    help="How long a read may hang before its save counts as unreadable.",
+    60,
+    "How long a read may hang before its save counts as unreadable.",
+    least=0.1,
 )
 @setting(
     "--max-read-rate", type=Size(), help="Read at most so much a second from watched directories."
 )
-@setting("--grace", type=Seconds(), default=25, help="How long the last saves may take at a stop.")
+@seconds("--grace", 25, "How long the last saves may take at a stop.")
 @setting("--webhook", metavar="URL", help="Post each bad save and each recovery here.")
 @setting(
     "--min-free",
@@ -104,24 +77,12 @@ if TYPE_CHECKING:
 )
 @setting("--peer-ca", type=File(), help="The CA of the other daemons' certificates.")
 @setting("--node-local", is_flag=True, help="Each node sees only its own ranks' files.")
-@setting(
-    "--replicas",
-    type=click.IntRange(1),
-    metavar="N",
-    default=1,
-    help="Nodes to keep each version on.",
-)
+@count("--replicas", 1, "Nodes to keep each version on.")
 @setting(
     "--pull", metavar="REF", multiple=True, help="Keep a copy of this ref's newest version here."
 )
 @setting("--remote", metavar="URL", help="Upload valid mirrors to s3://, gs://, az:// or file://.")
-@setting(
-    "--remote-keep-last",
-    type=click.IntRange(1),
-    metavar="N",
-    default=10,
-    help="Versions to keep there in each series.",
-)
+@count("--remote-keep-last", 10, "Versions to keep there in each series.")
 @judging
 @setting(
     "--log-format",

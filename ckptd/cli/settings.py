@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from ckptd.cli.output import note
-from ckptd.cli.values import AllowRule, Directory
+from ckptd.cli.values import AllowRule, Directory, Seconds
 from ckptd.types.errors import CkptdError, reason
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -25,6 +25,14 @@ def setting(flag: str, **options: Any) -> Callable[[_Command], _Command]:
     return click.option(
         flag, envvar=variable, **{"show_default": not options.get("is_flag"), **options}
     )
+
+
+def seconds(flag: str, default: int, help: str, least: float = 0) -> Callable[[_Command], _Command]:
+    return setting(flag, type=Seconds(least), default=default, help=help)
+
+
+def count(flag: str, default: int, help: str, least: int = 1) -> Callable[[_Command], _Command]:
+    return setting(flag, type=click.IntRange(least), metavar="N", default=default, help=help)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -152,20 +160,12 @@ config = click.option(
 
 def judging(command: _Command) -> _Command:
     """The settings that `serve` and `check` share."""
+    allow = "Accept a suspect finding in the runs and tensors that these globs match."
+    include = "Judge these names, whatever they look like."
     for option in (
-        setting(
-            "--allow",
-            type=AllowRule(),
-            multiple=True,
-            help="Accept a suspect finding in the runs and tensors that these globs match.",
-        ),
+        setting("--allow", type=AllowRule(), multiple=True, help=allow),
         setting("--exclude", metavar="GLOB", multiple=True, help="Never judge these names."),
-        setting(
-            "--include",
-            metavar="GLOB",
-            multiple=True,
-            help="Judge these names, whatever they look like.",
-        ),
+        setting("--include", metavar="GLOB", multiple=True, help=include),
     ):
         command = option(command)
     return command

@@ -16,6 +16,8 @@ else:
 
 
 class Seconds(_Type):
+    """A duration, with a floor."""
+
     name = "seconds"
 
     def __init__(self, least: float = 0) -> None:
@@ -34,6 +36,8 @@ class Seconds(_Type):
 
 
 class Size(_Type):
+    """Bytes, with or without a decimal or binary unit."""
+
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -47,6 +51,8 @@ class Size(_Type):
 
 
 class AllowRule(_Type):
+    """A suspect code, then globs for the runs and tensors that it is accepted in."""
+
     name = "code[:run[:tensor]]"
 
     def convert(
@@ -71,10 +77,14 @@ class Directory(_Type):
 
 
 class File(Directory):
+    """A file. In the config file, a relative one starts where that is."""
+
     name = "file"
 
 
 class KeepBest(_Type):
+    """How many saves to keep, by which number, and whether higher is better."""
+
     name = "n:key[:max]"
 
     def convert(

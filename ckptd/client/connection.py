@@ -39,6 +39,8 @@ class Rotted(CkptdError):
 
 
 class Closed(CkptdError):
+    """The call was ended by `close`, or made after it."""
+
     def __init__(self) -> None:
         super().__init__("The client has been closed.")
 
@@ -56,6 +58,8 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a client shows to a daemon. `extra` is more metadata for each call."""
+
     tls: grpc.ChannelCredentials | None = None
     token: str | None = field(default=None, repr=False)
     extra: tuple[tuple[str, str], ...] = ()
@@ -91,7 +95,7 @@ class Credentials:
 
 
 class Connection:
-    """To one daemon."""
+    """Owns the channel to one daemon, and its calls. Any thread may use it, under `_lock`."""
 
     def __init__(self, server: str, credentials: Credentials) -> None:
         host, _, port = server.rpartition(":")

@@ -39,15 +39,7 @@ def export(
             new_file(part / "new", target) as file,
             _arrays(part / "source", version, outline) as arrays,
         ):
-            return write(
-                file,
-                outline.root,
-                arrays,
-                to=to,
-                dtype=dtype,
-                metadata=outline.metadata,
-                select=select,
-            )
+            return write(file, outline.root, arrays, to, dtype, outline.metadata, select)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from ckptd.client import fetch
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
+    """Owns the link and its versions, by a file lock. Its watching thread only sets `_newest`."""
+
     def __init__(self, client: Client, ref: str, dest: str, reloads: Sequence[Reload]) -> None:
         self._client, self._ref, self._reloads = client, ref, reloads
         self._link = Path(os.path.abspath(dest))
@@ -107,17 +110,9 @@ class Follower:
         if report is not self._due_for:
             current = _target_of(self._link)
             self._clear_all_but(path, current)
-            self._client._with_version(
-                f"{report.name}@{report.version}",
-                lambda version: fetch.fetch(
-                    version,
-                    str(path),
-                    progress=False,
-                    sync=True,
-                    earlier=path if path.exists() else current,
-                ),
-                chunks=True,
-            )
+            earlier = path if path.exists() else current
+            get = partial(fetch.fetch, dest=str(path), progress=False, sync=True, earlier=earlier)
+            self._client._with_version(f"{report.name}@{report.version}", get, chunks=True)
             sync_directory(self._home)
             self._point(self._link, path)
             log.info("%s is now %s@%s.", self._link, report.name, (report.version or "")[:12])

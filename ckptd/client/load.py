@@ -93,16 +93,11 @@ class Loaded:
     def _is_as_stored(self, tensor: Tensor) -> bool:
         storage = tensor.storage
         assert storage
-        return (
-            bool(storage.offset and storage.size_bytes)
-            and all(
-                (storage.offset or 0) % dtypes.lookup(t.dtype).size_bytes == 0
-                for t in storage.tensors
-            )
-            and storage not in self._outline.big_endian
-            and self._new_dtype(tensor) == tensor.dtype
-            and self._device(tensor).type == "cpu"
-        )
+        if not (storage.offset and storage.size_bytes) or storage in self._outline.big_endian:
+            return False
+        if any(storage.offset % dtypes.lookup(t.dtype).size_bytes for t in storage.tensors):
+            return False
+        return bool(self._new_dtype(tensor) == tensor.dtype and self._device(tensor).type == "cpu")
 
     def _allocate(self, storage: Storage, tensor: Tensor, placement: Placement) -> None:
         buffer = torch.empty(

@@ -29,6 +29,8 @@ class _Window(NamedTuple):
 
 
 class Placement:
+    """Owns the windows that bytes go to. All are added before `begin`; then any thread delivers."""
+
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._windows: dict[Storage, list[_Window]] = defaultdict(list)

@@ -22,6 +22,8 @@ _SECONDS = 1800  # a large model takes minutes
 
 
 class Update(NamedTuple):
+    """A version that is now on this host."""
+
     report: Report
     path: Path  # of this version alone, unlike the link
     previous: Path | None  # the last version that everyone took

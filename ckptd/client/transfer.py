@@ -192,19 +192,11 @@ class _Transfer:
     def _read(self, daemon: Connection, batch: deque[Chunk]) -> bool:
         asked, failures = list(batch), self._failures
         bases = {c: self._bases[c] for c in asked if c in self._bases and c not in failures}
-        request = pb.ReadRequest(
-            version=self._version.report.version,
-            unchecked=not any(chunk in failures for chunk in asked),
-            ranges=[
-                pb.Range(
-                    file=c.file,
-                    offset=c.offset,
-                    size_bytes=c.size_bytes,
-                    base=bases[c].digest if c in bases else None,
-                )
-                for c in asked
-            ],
-        )
+        request = pb.ReadRequest(version=self._version.report.version)
+        request.unchecked = not any(chunk in failures for chunk in asked)
+        for c in asked:
+            base = bases[c].digest if c in bases else None
+            request.ranges.add(file=c.file, offset=c.offset, size_bytes=c.size_bytes, base=base)
         is_large = sum(chunk.size_bytes for chunk in asked) >= _BULK_BYTES
         if daemon.bulk_port and is_large and request.unchecked and not bases:
             with contextlib.suppress(Unavailable):  # gRPC takes over

@@ -21,6 +21,8 @@ _T = TypeVar("_T")
 
 @dataclass
 class Version:
+    """One resolved version, and the daemons to read it from."""
+
     report: Report
     manifest: Manifest
     local_path: str  # empty unless the mirror may be read there

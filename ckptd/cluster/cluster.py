@@ -58,13 +58,9 @@ class Cluster(LedgerHooks):
         if settings.remote:
             from ckptd.cluster import bucket, uploads  # obstore takes a while to import
 
+            remote, keep = bucket.Bucket(settings.remote), settings.remote_keep_last
             self.uploads = uploads.Uploads(
-                bucket.Bucket(settings.remote),
-                settings.remote_keep_last,
-                ledger,
-                self.holdings,
-                self._refresh,
-                self.is_paused,
+                remote, keep, ledger, self.holdings, self._refresh, self.is_paused
             )
         self.pulls = Pulls(
             ledger, space, self.holdings, roster, self._peers, self.member, self.uploads

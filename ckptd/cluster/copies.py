@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from blake3 import blake3
 
@@ -31,20 +32,18 @@ def in_order_for(series: str, nodes: set[str]) -> list[str]:
     return sorted(nodes, key=lambda node: blake3(os.fsencode(node + series)).digest())
 
 
+@dataclass(eq=False)
 class Copies:
     """Owns the list of kept versions that have too few copies. Event loop only."""
 
-    def __init__(
-        self,
-        settings: ClusterSettings,
-        ledger: Ledger,
-        space: Space,
-        holdings: Holdings,
-        roster: Roster,
-        pulls: Pulls,
-    ) -> None:
-        self._settings, self._ledger, self._space = settings, ledger, space
-        self._holdings, self._roster, self._pulls = holdings, roster, pulls
+    _settings: ClusterSettings
+    _ledger: Ledger
+    _space: Space
+    _holdings: Holdings
+    _roster: Roster
+    _pulls: Pulls
+
+    def __post_init__(self) -> None:
         # By series and version: the record, its holders, the copies wanted, and since when.
         self.lacking: dict[str, dict[str, tuple[Record, set[str], int, float]]] = {}
         self._complaint = ""

@@ -29,10 +29,12 @@ _ENDPOINT = re.compile(r"(https?://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}/?")
 
 
 class EtcdError(Exception):
-    pass
+    """etcd did not answer, or refused. The text says which."""
 
 
 class Entry(NamedTuple):
+    """One key as etcd has it, or its deletion."""
+
     key: str  # without the prefix
     value: bytes | None  # None if it has been deleted
     created: int  # revisions
@@ -41,6 +43,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class EtcdSettings:
+    """Where etcd is, and how to log in."""
+
     urls: Sequence[str]
     prefix: str
     tls: ssl.SSLContext | None

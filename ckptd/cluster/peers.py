@@ -11,16 +11,12 @@ from ckptd.types.errors import CkptdError, NoMatch, Unavailable
 from ckptd.v1.status import CODES, COPYING, FORWARDED
 
 _ERRORS = {code: error for error, code in CODES.items()}
-_TRY_ANOTHER = (
-    "UNAVAILABLE",
-    "CANCELLED",
-    "RESOURCE_EXHAUSTED",
-    "FAILED_PRECONDITION",
-    "DATA_LOSS",
-)
+_TRY_ANOTHER = "UNAVAILABLE", "CANCELLED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "DATA_LOSS"
 
 
 class Peers:
+    """Keeps no connection open, so a node that has left costs nothing."""
+
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
 

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,22 +40,20 @@ _MOST_SOURCES = 4
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Pulls:
     """Owns the arriving mirrors. Event loop only; a copying thread writes just its `Arrival`."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        space: Space,
-        holdings: Holdings,
-        roster: Roster,
-        peers: Peers,
-        member: EtcdMember | None,
-        uploads: Uploads | None,
-    ) -> None:
+    _ledger: Ledger
+    _space: Space
+    _holdings: Holdings
+    _roster: Roster
+    _peers: Peers
+    _member: EtcdMember | None
+    _uploads: Uploads | None
+
+    def __post_init__(self) -> None:
         self.arrivals: dict[str, Arrival] = {}
-        self._ledger, self._space, self._holdings, self._roster = ledger, space, holdings, roster
-        self._peers, self._member, self._uploads = peers, member, uploads
         self._transfers = SingleFlight()
 
     async def pull(self, record: Record) -> None:

@@ -10,6 +10,8 @@ from ckptd.types.errors import CkptdError
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
+    """They hold together once it is built."""
+
     etcd: EtcdSettings | None
     advertise: str | None
     credentials: Credentials  # for calls to the other daemons

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ckptd.cluster.bucket import Bucket, key_of
 from ckptd.cluster.holdings import REMOTE, Holding, Holdings
@@ -22,28 +22,20 @@ _SWEEP_SECONDS = 6 * 3600
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Uploads:
     """Owns the uploads that are due, and a copy of the object store's index. Event loop only."""
 
-    def __init__(
-        self,
-        bucket: Bucket,
-        keep_last: int,
-        ledger: Ledger,
-        holdings: Holdings,
-        on_change: Callable[[set[str]], None],
-        is_paused: Callable[[], bool],
-    ) -> None:
-        self.bucket = bucket
-        self._is_paused = is_paused
+    bucket: Bucket
+    _keep_last: int
+    _ledger: Ledger
+    _holdings: Holdings
+    _on_change: Callable[[set[str]], None]
+    _is_paused: Callable[[], bool]
+
+    def __post_init__(self) -> None:
         self.first_try = asyncio.Event()
         self.due: dict[str, dict[str, tuple[Record, float]]] = {}  # by series and key; since when
-        self._keep_last, self._ledger, self._holdings, self._on_change = (
-            keep_last,
-            ledger,
-            holdings,
-            on_change,
-        )
         self._index: dict[str, Holding | Mark | None] = {}
         self._untidy: set[str] = set()
         self._wake = asyncio.Event()

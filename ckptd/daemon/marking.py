@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
@@ -17,22 +19,18 @@ from ckptd.types.report import Report
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Marking:
     """Turns a user's order into marks, which the ledger stores. Event loop only."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        judge: Judge,
-        queries: Queries,
-        upkeep: Upkeep,
-        cluster: Cluster | None,
-    ) -> None:
-        self._ledger = ledger
-        self._judge = judge
-        self._queries = queries
-        self._cluster = cluster
-        self.scrub = upkeep.scrub
+    _ledger: Ledger
+    _judge: Judge
+    _queries: Queries
+    _upkeep: Upkeep
+    _cluster: Cluster | None
+
+    def scrub(self, ref: str) -> AsyncIterator[tuple[Report, str]]:
+        return self._upkeep.scrub(ref)
 
     async def tag(self, ref: str, tag: str, *, delete: bool) -> Report:
         marks.require_tag(tag)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptd.cluster.cluster import Cluster
@@ -26,24 +26,19 @@ _MISSING_POLL_SECONDS = 0.2
 _LINK_SECONDS = 2
 
 
+@dataclass(eq=False)
 class Queries:
     """Reads the catalog and the tracker, and writes neither. Event loop only."""
 
-    def __init__(
-        self,
-        settings: JudgeSettings,
-        ledger: Ledger,
-        tracker: Tracker,
-        judge: Judge,
-        cluster: Cluster | None,
-    ) -> None:
+    _settings: JudgeSettings
+    _ledger: Ledger
+    _tracker: Tracker
+    _judge: Judge
+    _cluster: Cluster | None
+
+    def __post_init__(self) -> None:
         self.informed = asyncio.Event()  # etcd and the object store have been tried once
-        self._settings = settings
-        self._ledger = ledger
-        self._catalog = ledger.catalog  # what this node has
-        self._cluster = cluster
-        self._tracker = tracker
-        self._judge = judge
+        self._catalog = self._ledger.catalog  # what this node has
         self._threads = ThreadPoolExecutor(8, "ckptd-paths")  # they may hang with a file system
 
     @property

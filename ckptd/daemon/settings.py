@@ -19,6 +19,8 @@ from ckptd.watch.root import Root
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """Once it is built, nothing that the daemon writes lies in a watched directory."""
+
     roots: Sequence[Root]
     store: Path
     grpc: str

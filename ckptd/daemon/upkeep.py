@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
@@ -25,25 +26,19 @@ _LONGEST_RETRY_SECONDS = 600
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Upkeep:
     """Runs one scrub at a time, and one repair for each version. Event loop only."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        examiner: Examiner,
-        judge: Judge,
-        queries: Queries,
-        metrics: Metrics,
-        cluster: Cluster | None,
-    ) -> None:
-        self._ledger = ledger
-        self._catalog = ledger.catalog
-        self._examiner = examiner
-        self._judge = judge
-        self._queries = queries
-        self._metrics = metrics
-        self._cluster = cluster
+    _ledger: Ledger
+    _examiner: Examiner
+    _judge: Judge
+    _queries: Queries
+    _metrics: Metrics
+    _cluster: Cluster | None
+
+    def __post_init__(self) -> None:
+        self._catalog = self._ledger.catalog
         self._mending = SingleFlight()
         self._scrubbing = asyncio.Lock()  # so that scrubs never hold every worker
 

@@ -27,6 +27,8 @@ class Item(NamedTuple):
 
 @dataclass
 class Entry:
+    """One key of the state dict: a tensor and its slices, or an object."""
+
     path: tuple[str | int, ...]  # its keys in the state dict before that was flattened
     dtype: str = ""  # empty for an object
     shape: Shape = ()
@@ -36,6 +38,8 @@ class Entry:
 
 @dataclass
 class Metadata:
+    """What was saved, and where each piece lies."""
+
     entries: dict[str, Entry]
     items: list[Item]
 

@@ -80,6 +80,8 @@ class Storage:
 
 @dataclass(slots=True, eq=False)
 class Tensor:
+    """A view of a storage, under the name that it has in the saved object."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -142,6 +144,8 @@ Plan = list[bytes | Copy]
 
 @dataclass
 class Description:
+    """One file's structure. Its format builds it; then a layout may rename its tensors."""
+
     tensors: list[Tensor]
     storages: list[Storage]  # those with an offset never overlap
     plan: Callable[[], Plan]  # the CPU mirror; worked out only when one is wanted

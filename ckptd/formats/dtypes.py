@@ -12,6 +12,8 @@ class FloatBits(NamedTuple):
 
 
 class DType(NamedTuple):
+    """An element's width, and how to tell NaN and Inf in it."""
+
     bits: int
     floats: FloatBits | None = None
 

@@ -14,6 +14,8 @@ HEAD_BYTES = 2048
 
 
 class Format(NamedTuple):
+    """How one kind of file is recognised and read."""
+
     name: str
     matches: Callable[[bytes], bool]  # given the first HEAD_BYTES
     describe: Callable[[Reader, str], Description]  # given the file's name too

@@ -21,7 +21,7 @@ from ckptd.formats.description import (
 )
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Call, Global, Mapping
-from ckptd.formats.pickles.tensors import Holdings
+from ckptd.formats.pickles.tensors import View
 from ckptd.formats.reader import Reader
 from ckptd.formats.recursion import Task
 from ckptd.formats.torch7_fields import Ascii, Binary
@@ -275,7 +275,7 @@ class _Parser:
             raise damage(
                 "malformed", f"The tensor at byte {at:,} has no storage of its type.", offset=at
             )
-        view = Holdings(whole.storage, dtype, device, 0, whole.storage.size_bytes)
+        view = View(whole.storage, dtype, device, 0, whole.storage.size_bytes)
         return view.tensor("", start - 1, shape, strides, at)
 
 

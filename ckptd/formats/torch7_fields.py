@@ -13,6 +13,8 @@ _WORD = re.compile(rb"[ \r\n]*([^ \r\n]{1,400})")
 
 
 class Binary:
+    """Reads the fields of a binary file in turn. It owns the position, `at`."""
+
     def __init__(self, reader: Reader, long_bytes: int = 8) -> None:
         self.reader = reader
         self.long_bytes = long_bytes

@@ -8,7 +8,7 @@ from ckptd.formats.description import Copy, Description, Plan, Refusal, damage, 
 from ckptd.formats.pickles import retag
 from ckptd.formats.pickles.nodes import Pickle
 from ckptd.formats.pickles.saved import PickleStream, SavedObject, interpret
-from ckptd.formats.pickles.tensors import Holdings
+from ckptd.formats.pickles.tensors import View
 from ckptd.formats.reader import Reader
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -45,7 +45,7 @@ def describe(reader: Reader, file_name: str) -> Description:
     return description
 
 
-def _in_file_order(keys: Pickle, saved: SavedObject) -> list[Holdings]:
+def _in_file_order(keys: Pickle, saved: SavedObject) -> list[View]:
     listed = keys.root if type(keys.root) is list else [None]
     names = [
         str(k) if isinstance(k, str) or (type(k) is int and k < 1 << 64) else "" for k in listed
@@ -60,7 +60,7 @@ def _in_file_order(keys: Pickle, saved: SavedObject) -> list[Holdings]:
     return [saved.storages[name] for name in names]
 
 
-def _place(reader: Reader, views: list[Holdings], at: int) -> Refusal | None:
+def _place(reader: Reader, views: list[View], at: int) -> Refusal | None:
     """Each storage is its number of elements, as 8 bytes, followed by the elements."""
     due = at + sum(8 + view.size_bytes for view in views)
     first_fault = None

@@ -21,7 +21,7 @@ from ckptd.formats.description import (
 from ckptd.formats.pickles import retag
 from ckptd.formats.pickles.nodes import Pickle, class_of
 from ckptd.formats.pickles.saved import PickleStream, storage_dtype, summarise
-from ckptd.formats.pickles.tensors import Holdings, TensorReader, as_counts, device_name, is_count
+from ckptd.formats.pickles.tensors import TensorReader, View, as_counts, device_name, is_count
 from ckptd.formats.reader import Reader, Window
 
 MAGICS = (b"././@PaxHeader", b"sys_info\0")
@@ -58,7 +58,7 @@ def describe(reader: Reader, file_name: str) -> Description:
     cursors = {name: _Cursor(reader, name, members[name]) for name in _MEMBERS[1:]}
     content = cursors["pickle"].pickle()
     headers = _read_tensor_headers(cursors["tensors"])
-    views: dict[int, Holdings] = {}
+    views: dict[int, View] = {}
     cut: Refusal | None = None
     try:
         _read_storages(cursors["storages"], views)
@@ -205,7 +205,7 @@ def _read_tensor_headers(cursor: _Cursor) -> dict[int, _Header]:
     return headers
 
 
-def _read_storages(cursor: _Cursor, views: dict[int, Holdings]) -> None:
+def _read_storages(cursor: _Cursor, views: dict[int, View]) -> None:
     for _ in range(cursor.count()):
         key, device, cls = cursor.triple()
         if not (isinstance(device, str) and (dtype := storage_dtype(cls))):
@@ -213,7 +213,7 @@ def _read_storages(cursor: _Cursor, views: dict[int, Holdings]) -> None:
         size_bytes = cursor.unpack("<q")[0] * dtypes.lookup(dtype).size_bytes
         storage = Storage(str(key), size_bytes, cursor.at)
         cursor.skip(size_bytes)
-        views[key] = Holdings(storage, dtype, device_name(device), 0, size_bytes)
+        views[key] = View(storage, dtype, device_name(device), 0, size_bytes)
     windows = cursor.pickle().root
     for window in windows if type(windows) is list else [None]:
         fields = as_counts(window)
@@ -223,12 +223,7 @@ def _read_storages(cursor: _Cursor, views: dict[int, Holdings]) -> None:
 
 
 def _bind(
-    content: Pickle,
-    headers: dict[int, _Header],
-    views: dict[int, Holdings],
-    base: int,
-    *,
-    is_cut: bool,
+    content: Pickle, headers: dict[int, _Header], views: dict[int, View], base: int, *, is_cut: bool
 ) -> None:
     """Point each persistent id, a key in decimal, at its tensor or storage."""
     for reference in content.persistent:

@@ -26,6 +26,8 @@ _OTHER_ARCHIVES = {
 
 
 class Archive:
+    """A torch zip's records, by their names below its top folder."""
+
     def __init__(self, reader: Reader, records: list[Record]) -> None:
         self._reader = reader
         self._top = records[0].name.partition("/")[0] + "/" if records else ""

@@ -37,6 +37,8 @@ class Undecodable(Exception):
 
 @dataclass(slots=True)
 class Record:
+    """One member of a zip, as its directory lists it."""
+
     name: str
     crc: int
     size_bytes: int

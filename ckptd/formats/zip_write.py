@@ -15,6 +15,8 @@ _UTF8_NAME, _HAS_DESCRIPTOR = 0x0800, 0x0008
 
 
 class Member(NamedTuple):
+    """One member of a zip that is to be written."""
+
     name: str
     crc: int
     content: bytes | Copy

@@ -8,6 +8,8 @@ from ckptd.store.record import Record
 
 
 class Coordinator(Protocol):
+    """`cluster.claims.Claims` is one, and `Alone` another."""
+
     node: str
 
     def clocks(self) -> tuple[int | None, int]:

@@ -10,7 +10,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from ckptd.judge import records
@@ -41,39 +41,37 @@ _UNJUDGED_COMPARED = 3  # each is opened, so a long backlog must not make every 
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Judge:
     """Owns the watchers and each series' task. Event loop only.
 
     A series has a task for as long as the tracker has a save of it to judge.
     """
 
-    def __init__(
-        self,
-        settings: JudgeSettings,
-        roots: Sequence[Root],
-        ledger: Ledger,
-        tracker: Tracker,
-        metrics: Metrics,
-        examiner: Examiner,
-        publisher: Publisher,
-        coordinator: Coordinator,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
+    _settings: JudgeSettings
+    _roots: Sequence[Root]
+    _ledger: Ledger
+    _tracker: Tracker
+    _metrics: Metrics
+    _examiner: Examiner
+    _publisher: Publisher
+    _coordinator: Coordinator
+    _tasks: asyncio.TaskGroup
+
+    def __post_init__(self) -> None:
         self.progressed = Broadcast()  # when any pending save may have ended
         self.watchers = {
             root.name: RootWatcher(
-                root, settings, ledger, tracker, metrics, coordinator, self._consider
+                root,
+                self._settings,
+                self._ledger,
+                self._tracker,
+                self._metrics,
+                self._coordinator,
+                self._consider,
             )
-            for root in roots
+            for root in self._roots
         }
-        self._examiner = examiner
-        self._publisher = publisher
-        self._coordinator = coordinator
-        self._settings = settings
-        self._ledger = ledger
-        self._tracker = tracker
-        self._metrics = metrics
-        self._tasks = tasks
         self._wakers: dict[str, asyncio.Event] = {}
 
     def watcher_of(self, name: str) -> RootWatcher | None:

@@ -9,6 +9,8 @@ from ckptd.types.findings import Allowance
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeSettings:
+    """Each field is a flag of `serve`."""
+
     settle_seconds: float
     stall_seconds: float
     scan_seconds: float

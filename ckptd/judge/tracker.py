@@ -89,23 +89,19 @@ class Clocks:
     skew_ns: int = 0  # of this host's clock against the cluster's
 
 
+@dataclass(eq=False)
 class Tracker:
     """Owns every `Pending`, and knows which verdicts are stale. Event loop only.
 
     A name has at most one `Pending` here. One that has ended stays with the judge while it is busy.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        patience: Patience,
-        set_fate: Callable[[Record, Fate], None],
-        on_skipped: Callable[[str], None],
-    ) -> None:
-        self._catalog = catalog
-        self._patience = patience
-        self._set_fate = set_fate
-        self._on_skipped = on_skipped
+    _catalog: Catalog
+    _patience: Patience
+    _set_fate: Callable[[Record, Fate], None]
+    _on_skipped: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self._stale: WeakSet[Record] = WeakSet()
         self._stale_homes: set[str] = set()
         self._by_name: dict[str, Pending] = {}
@@ -299,15 +295,9 @@ class Tracker:
             self._on_skipped(pending.checkpoint.name)
 
     def retry(self, pending: Pending, not_before: float) -> None:
-        again = Pending(
-            pending.checkpoint,
-            pending.writer,
-            pending.quiet_since,
-            pending.is_preexisting,
-            is_recheck=True,
-        )
-        again.attempts, again.not_before = pending.attempts + 1, not_before
-        self._add(again)
+        again = Pending(pending.checkpoint, pending.writer, pending.quiet_since, is_recheck=True)
+        again.is_preexisting, again.attempts = pending.is_preexisting, pending.attempts + 1
+        self.postpone(self._add(again), not_before)
 
     def due_at(self, pending: Pending) -> float:
         quiet = self._patience.quiet_seconds(pending.writer, pending.look)

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ckptd.judge.coordinator import Coordinator
@@ -43,39 +44,32 @@ _Held = tuple[Mapping[str, Activity], list[_Asker]]
 _Found = tuple[Listing | OSError | str, float]  # or the checkpoint that it is a part of; its cost
 
 
+@dataclass(eq=False)
 class RootWatcher:
     """Owns one root's due directories and file activity, and tells the tracker of each listing.
 
     watchdog's thread and the event loop share those two under `_lock`. No other thread does.
     """
 
-    def __init__(
-        self,
-        root: Root,
-        settings: JudgeSettings,
-        ledger: Ledger,
-        tracker: Tracker,
-        metrics: Metrics,
-        coordinator: Coordinator,
-        on_change: Callable[[set[str], "RootWatcher"], None],
-    ) -> None:
-        self.root = root
+    root: Root
+    _settings: JudgeSettings
+    _ledger: Ledger
+    _tracker: Tracker
+    _metrics: Metrics
+    _coordinator: Coordinator
+    _on_change: Callable[[set[str], "RootWatcher"], None]
+
+    def __post_init__(self) -> None:
         self.surveyed = asyncio.Event()  # the whole tree has been listed once
         self.device: int | None = None
-        self._settings = settings
-        self._ledger = ledger
-        self._tracker = tracker
-        self._metrics = metrics
-        self._coordinator = coordinator
-        self._on_change = on_change
         self._loop = asyncio.get_running_loop()
-        self._events = EventSource(root.path, self._take_hint)
+        self._events = EventSource(self.root.path, self._take_hint)
         self._scanner = Scanner(
-            root.path,
-            lambda path: settings.candidates.worth_entering(root.name_of(path)),
-            settings.read_seconds,
+            self.root.path,
+            lambda path: self._settings.candidates.worth_entering(self.root.name_of(path)),
+            self._settings.read_seconds,
         )
-        self._surveyor = Surveyor(settings.candidates, root.path)
+        self._surveyor = Surveyor(self._settings.candidates, self.root.path)
         self._calls = BlockingCalls(self._take_late)
         self._watching = BlockingCalls[None](
             lambda *_: self._rescan.set()
@@ -196,12 +190,9 @@ class RootWatcher:
         if not (self._identity or scan.errors):
             self._once(logging.INFO, f"Waiting for {self.root.path} to be created.")
         self.device = await asyncio.to_thread(_device_of, self.root.path)
+        seconds, exists = time.monotonic() - started, bool(self._identity)
         self._metrics.scanned(
-            self.root.name,
-            time.monotonic() - started,
-            len(scan.errors),
-            self._events.is_live,
-            bool(self._identity),
+            self.root.name, seconds, len(scan.errors), self._events.is_live, exists
         )
         return scan
 

@@ -11,12 +11,16 @@ from ckptd.types.stamp import Stamp
 
 
 class File(NamedTuple):
+    """One member of a checkpoint."""
+
     path: str  # within its checkpoint
     location: str  # where to open it
     stamp: Stamp
 
 
 class Checkpoint(NamedTuple):
+    """A file, or a directory's files, as they were listed."""
+
     name: str
     path: str
     stamp: Stamp

@@ -81,18 +81,11 @@ def _folders(save: Save) -> list[Folder]:
             below[prefix].add(step)
             prefix += f"{step}/"
         files[prefix].add(leaf)
-    top, leaf = save.checkpoint.path, names.leaf_of(save.checkpoint.name)
-    return [
-        Folder(
-            save.fs,
-            os.path.join(top, prefix),
-            frozenset(files[prefix]),
-            frozenset(below[prefix]),
-            prefix,
-            "" if prefix else leaf,
-        )
-        for prefix in sorted({*files, *below})
-    ]
+    top, leaf, folders = save.checkpoint.path, names.leaf_of(save.checkpoint.name), []
+    for prefix in sorted({*files, *below}):
+        held, path = (frozenset(files[prefix]), frozenset(below[prefix])), os.path.join(top, prefix)
+        folders.append(Folder(save.fs, path, *held, prefix, "" if prefix else leaf))
+    return folders
 
 
 def _describe_extra(reader: Reader, file_name: str) -> Description:

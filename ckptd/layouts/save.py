@@ -131,7 +131,7 @@ class Save:
         return description.root if description and type(description.root) is dict else None
 
     def report(self, code: str, message: str, path: str | None, **details: Any) -> None:
-        self.findings.append(replace(finding(code, message, **details), file=path))
+        self.findings.append(finding(code, message, file=path, **details))
 
     def require(self, path: str, why: str) -> bool:
         if path not in self.members:

@@ -12,7 +12,7 @@ import logging
 import shutil
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from weakref import WeakSet
 
 from ckptd.cluster import keys
@@ -44,20 +44,22 @@ _RETRY_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class Assembler:
     """Owns a gathering for each name that it falls to this node to judge. Event loop only."""
 
-    def __init__(
-        self,
-        settings: JudgeSettings,
-        cluster: Cluster,
-        examiner: Examiner,
-        publisher: Publisher,
-        rejudge: Callable[[Record], Awaitable[None]],
-    ) -> None:
-        self._settings, self._cluster, self._ledger = settings, cluster, cluster.ledger
-        self._examiner, self._publisher = examiner, publisher
-        self._rejudge = rejudge
+    _settings: JudgeSettings
+    _cluster: Cluster
+    _examiner: Examiner
+    _publisher: Publisher
+    _rejudge: Callable[[Record], Awaitable[None]]
+
+    def __post_init__(self) -> None:
+        self._settings, self._cluster, self._ledger = (
+            self._settings,
+            self._cluster,
+            self._cluster.ledger,
+        )
         self._offered: WeakSet[Record] = WeakSet()
         self._gatherings: dict[str, Gathering] = {}  # by name
 
@@ -165,14 +167,8 @@ class Assembler:
         assert checkpoint
         rank, series = max(share.rank for share in shares), names.series_of(name)
         rank = rank._replace(mtime_ns=rank.mtime_ns + 1)
-        before = next(
-            (
-                r
-                for r in catalog.by_series[series]
-                if r.is_good and catalog.is_mirrored(r) and r.rank < rank
-            ),
-            None,
-        )
+        held = (r for r in catalog.by_series[series] if r.is_good and catalog.is_mirrored(r))
+        before = next((record for record in held if record.rank < rank), None)
         earlier = before and Earlier(
             str(self._ledger.disk.mirror_of(before)), before.name, before.is_disowned
         )

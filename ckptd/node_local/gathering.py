@@ -5,7 +5,6 @@ import contextlib
 import os
 import time
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 from blake3 import blake3
@@ -50,8 +49,9 @@ class Gathering:
             first, same = self.files.setdefault(path, (member.address, digests))
             if same != digests and membership.looks_like_weights(path) and "args" not in path:
                 message = f"{first} and {member.address} each have a {path}, and they differ."
-                clash = finding("mixed_save", message, severity=Severity.INVALID)
-                self.clashes.append(replace(clash, file=path))
+                self.clashes.append(
+                    finding("mixed_save", message, severity=Severity.INVALID, file=path)
+                )
 
     def _copy(self, version: str, address: str, scratch: Path) -> dict[str, bytes]:
         top = self.directory

@@ -18,7 +18,7 @@ _SOURCES = (*TARGETS, "float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 class Overflow(CkptdError):
-    pass
+    """A finite value would become Inf in the new dtype."""
 
 
 def named(dtype: object) -> str | None:

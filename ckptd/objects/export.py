@@ -10,7 +10,6 @@ def write(
     file: IO[bytes],
     root: Any,
     arrays: Arrays,
-    *,
     to: str,
     dtype: str | None,
     metadata: dict[str, str],

@@ -11,6 +11,8 @@ from ckptd.types.errors import CkptdError
 
 @dataclass
 class Flat:
+    """An object's arrays by dotted key, as a state dict has them."""
+
     arrays: dict[str, Array] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)  # what each key was called
     left_out: dict[str, str] = field(default_factory=dict)  # what it was, by name

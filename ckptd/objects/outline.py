@@ -14,7 +14,7 @@ import zstandard
 from ckptd.formats import dtypes, recursion
 from ckptd.formats.description import Sliced, Storage, Tensor
 from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent
-from ckptd.formats.pickles.tensors import Holdings
+from ckptd.formats.pickles.tensors import View
 from ckptd.objects import values
 from ckptd.objects.values import Bare
 from ckptd.types.manifest import Chunk
@@ -209,7 +209,7 @@ class _Decoder:
             assert t.storage
             size_bytes = t.elements * dtypes.lookup(t.dtype).size_bytes
             return Persistent(
-                None, 0, Holdings(t.storage, t.dtype, t.device or "cpu", t.offset_bytes, size_bytes)
+                None, 0, View(t.storage, t.dtype, t.device or "cpu", t.offset_bytes, size_bytes)
             )
         if kind == "global":
             return Global(rest[0], rest[1], 0)

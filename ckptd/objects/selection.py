@@ -22,13 +22,8 @@ def select(root: Any, key: str | None) -> Any:
         if exact:
             node = exact[0]
         elif dotted:
-            node = Mapping(
-                [
-                    x
-                    for name, child in dotted
-                    for x in (tree.unescape_key(name[len(step) + 1 :]), child)
-                ]
-            )
+            pairs = ((tree.unescape_key(name[len(step) + 1 :]), child) for name, child in dotted)
+            node = Mapping([item for pair in pairs for item in pair])
         elif step or depth:  # else it is the slash that starts a JSON Pointer
             where = f"'{'/'.join(steps[:depth])}'" if depth else "The top"
             keys = listing([name or "" for name, _ in below], 12) or "nothing"

@@ -60,12 +60,6 @@ def write(
     file.write(struct.pack("<Q", len(raw)) + raw)
     for key in in_order:
         array = flat.arrays[key]
-        file.writelines(
-            casting.cast(
-                arrays.blocks(array),
-                array.dtype,
-                casting.target_of(array.dtype, dtype),
-                flat.names[key],
-            )
-        )
+        target = casting.target_of(array.dtype, dtype)
+        file.writelines(casting.cast(arrays.blocks(array), array.dtype, target, flat.names[key]))
     return flat.left_out

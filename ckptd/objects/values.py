@@ -9,7 +9,7 @@ from ckptd.formats import torch7
 from ckptd.formats.description import Sliced, Tensor, contiguous_strides
 from ckptd.formats.pickles import tensors, tree
 from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent, as_bytes, class_of
-from ckptd.formats.pickles.tensors import Holdings, TensorReader
+from ckptd.formats.pickles.tensors import TensorReader, View
 from ckptd.types.text import printable, shorten
 
 REBUILD_PARAMETER = "torch._utils._rebuild_parameter"
@@ -47,7 +47,7 @@ def canonical(node: Any) -> Any:
     while type(node) is Call and node.path.startswith(tree.JIT_WRAPPERS) and node.args:
         node = node.args[0]
     if type(node) is Persistent:
-        if type(node.target) is Holdings:
+        if type(node.target) is View:
             return Bare(TensorReader().read(node, "")[0])
         return node.target or class_of(node)
     if type(node) is Tensor:

@@ -16,6 +16,8 @@ from ckptd.types.errors import CkptdError
 
 
 class Role(IntEnum):
+    """Each may do all that the ones before it may."""
+
     NOBODY = 0
     READER = 1
     ADMIN = 2
@@ -23,6 +25,8 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Tls:
+    """One certificate, in the forms that the two servers need."""
+
     grpc: grpc.ServerCredentials
     http: ssl.SSLContext
     is_mutual: bool
@@ -54,6 +58,8 @@ class Tls:
 
 @dataclass(frozen=True)
 class Access:
+    """The certificates and tokens that both ports use."""
+
     tls: Tls | None = None
     token: str | None = field(default=None, repr=False)
     admin_token: str | None = field(default=None, repr=False)
@@ -87,6 +93,8 @@ def _token_in(authorization: str) -> bytes:
 
 
 class Gate(grpc.aio.ServerInterceptor):
+    """Refuses a gRPC call whose token is not enough for its service."""
+
     def __init__(self, access: Access) -> None:
         self._access = access
 

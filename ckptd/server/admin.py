@@ -11,12 +11,16 @@ from ckptd.v1 import ckptd_pb2_grpc, wire
 
 
 class Marking(Protocol):
+    """The daemon's side of these calls."""
+
     async def tag(self, ref: str, tag: str, *, delete: bool) -> Report: ...
     async def reject(self, ref: str, *, undo: bool) -> Report: ...
     def scrub(self, ref: str) -> AsyncIterator[tuple[Report, str]]: ...
 
 
 class Admin(ckptd_pb2_grpc.AdminServicer):
+    """Translates each call for the daemon, and keeps no state."""
+
     def __init__(self, marking: Marking, metrics: Metrics) -> None:
         self._marking = marking
         self._metrics = metrics

@@ -24,6 +24,8 @@ _STRETCH_BYTES = 32 << 20  # the lease is renewed after each
 
 
 class Bulk:
+    """Owns the threads that send. Each writes to its own copy of a request's socket."""
+
     def __init__(self, reads: MirrorReads, metrics: Metrics) -> None:
         self._reads, self._metrics = reads, metrics
         self._threads = ThreadPoolExecutor(MOST_TRANSFERS, "ckptd-bulk")  # a cold disk blocks them

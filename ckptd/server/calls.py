@@ -33,6 +33,8 @@ is_copying = ContextVar("is_copying", default=False)
 
 
 class Backend(Protocol):
+    """The daemon's side of the calls that change nothing."""
+
     @property
     def catalog(self) -> Catalog: ...
 

@@ -36,6 +36,8 @@ def _refusal(code: str, message: str, version: str = "") -> web.HTTPException:
 
 
 class Hub:
+    """Answers from the mirrors, and keeps no state."""
+
     def __init__(self, backend: Backend, reads: MirrorReads, metrics: Metrics) -> None:
         self._backend = backend
         self._reads = reads

@@ -32,6 +32,8 @@ _GRPC_OPTIONS = [
 
 
 class Address(NamedTuple):
+    """Where to listen, with the flag that said so."""
+
     flag: str
     host: str
     port: int

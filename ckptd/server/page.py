@@ -8,6 +8,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ _DEEPEST = 8
 
 
 class Run(NamedTuple):
+    """One run's rows on the front page."""
+
     name: str
     reports: list[Report]  # newest first
     is_alarmed: bool
@@ -50,26 +53,25 @@ class Run(NamedTuple):
 
 
 class Branch:
+    """A level of the tree of tensor names."""
+
     def __init__(self) -> None:
         self.size_bytes = 0
         self.branches: dict[str, Branch] = {}
         self.leaves: list[tuple[str, TensorEntry, int]] = []
 
 
+@dataclass(eq=False)
 class Page:
-    def __init__(
-        self,
-        backend: Backend,
-        ledger: Ledger,
-        usage: Callable[[], Usage],
-        server: Callable[[], str],
-        elsewhere: ClusterBackend | None,
-    ) -> None:
-        self._backend = backend
-        self._ledger = ledger
-        self._usage = usage
-        self._server = server
-        self._elsewhere = elsewhere
+    """Gathers a view's values on the event loop, and renders it on a thread."""
+
+    _backend: Backend
+    _ledger: Ledger
+    _usage: Callable[[], Usage]
+    _server: Callable[[], str]
+    _elsewhere: ClusterBackend | None
+
+    def __post_init__(self) -> None:
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             autoescape=True,

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,25 +29,21 @@ _T = TypeVar("_T")
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class MirrorReads:
     """Owns the count of transfers. Event loop only; the reads themselves run on threads.
 
     `mend` withdraws a rotten version, and returns once it has been rebuilt or cannot be.
     """
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        backend: Backend,
-        mend: Callable[[str, str], Awaitable[None]],
-        elsewhere: ClusterBackend | None,
-    ) -> None:
+    _ledger: Ledger
+    _backend: Backend
+    _mend: Callable[[str, str], Awaitable[None]]
+    elsewhere: ClusterBackend | None
+
+    def __post_init__(self) -> None:
         self.transfers = 0
         self.last_used_at = 0.0
-        self._ledger = ledger
-        self._backend = backend
-        self._mend = mend
-        self.elsewhere = elsewhere
 
     async def resolve(self, ref: str) -> Record:
         """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -30,22 +31,19 @@ _LONGEST_WAIT_SECONDS = 3600
 _ANSWER_SECONDS = 0.2  # kept back from a deadline, so that the answer beats it
 
 
+@dataclass(eq=False)
 class Service:
-    def __init__(
-        self,
-        backend: Backend,
-        reads: MirrorReads,
-        ledger: Ledger,
-        metrics: Metrics,
-        outline: Callable[[str, str], Awaitable[bytes]],
-    ) -> None:
+    """Owns the count of open watches. Event loop only."""
+
+    _backend: Backend
+    _reads: MirrorReads
+    _ledger: Ledger
+    _metrics: Metrics
+    _outline: Callable[[str, str], Awaitable[bytes]]
+
+    def __post_init__(self) -> None:
         self.watches = 0
         self._ports = 0, 0
-        self._backend = backend
-        self._reads = reads
-        self._ledger = ledger
-        self._outline = outline
-        self._metrics = metrics
 
     def offer_bulk(self, grpc_port: int, http_port: int) -> None:
         self._ports = grpc_port, http_port

@@ -20,6 +20,8 @@ _ALIAS_POLL_SECONDS = 2
 
 
 class Cursor(NamedTuple):
+    """The last version that a watch was told of."""
+
     rank: Rank
     version: str
 

@@ -182,6 +182,8 @@ class Disk:
 
 
 class Watched(NamedTuple):
+    """A root, and the time before which its saves count as preexisting."""
+
     name: str
     directory: str
     history_ends_ns: int

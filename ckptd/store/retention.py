@@ -15,6 +15,8 @@ _GONE_ALARMS = 10  # bad saves that stay listed after their files have gone
 
 
 class Best(NamedTuple):
+    """The argument of `--keep-best`."""
+
     how_many: int
     key: str
     is_highest: bool = False
@@ -22,6 +24,8 @@ class Best(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
+    """What one run keeps in each series."""
+
     keep_last: int = 3
     keep_every: int = 0
     keep_best: Best | None = None
@@ -29,6 +33,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Policy:
+    """Every run's rule, and the store's cap."""
+
     usual: Rule = field(default_factory=Rule)
     by_run: Sequence[tuple[str, dict[str, Any]]] = ()  # a glob, and what differs where it matches
     most_bytes: int | None = None

@@ -15,6 +15,8 @@ _USUAL_MIN_FREE_BYTES = 2 << 30
 
 
 class Usage(NamedTuple):
+    """The store's room at one moment."""
+
     mirrors: int
     mirror_bytes: int
     reserved_bytes: int

@@ -46,11 +46,11 @@ class WorkerFailed(Exception):
 
 
 class WorkerDied(WorkerFailed):
-    pass
+    """Its process ended, perhaps for reasons that are not the call's."""
 
 
 class WorkerHung(WorkerFailed):
-    pass
+    """Its process made no progress, and was killed."""
 
 
 class Worker:

@@ -36,10 +36,8 @@ def export(
     with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
         report = source.require_sound(save)
         root = selection.select(save.root, select)
-        to, metadata = to or natural_format(save, dst), metadata_of(save)
-        return report, write(
-            file, root, save.arrays, to=to, dtype=dtype, metadata=metadata, select=select
-        )
+        to = to or natural_format(save, dst)
+        return report, write(file, root, save.arrays, to, dtype, metadata_of(save), select)
 
 
 def natural_format(save: Save, dst: str) -> str:

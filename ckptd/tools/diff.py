@@ -22,6 +22,8 @@ _BLOCK_ELEMENTS = 1 << 20
 
 @dataclass
 class Diff:
+    """What differs between two checkpoints, as `diff --json` prints it."""
+
     changes: list[dict[str, Any]] = field(default_factory=list)
     unchanged: int = 0  # tensors
 

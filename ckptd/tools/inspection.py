@@ -18,6 +18,8 @@ from ckptd.verify.offline import check
 
 @dataclass
 class Inspection:
+    """A verdict, and a row for each thing in the saved object."""
+
     report: Report
     entries: list[dict[str, Any]] = field(default_factory=list)  # depth first
     bytes_by_device: dict[str, int] = field(default_factory=dict)

@@ -28,6 +28,8 @@ _LOST = object()
 
 @dataclass
 class Salvaged:
+    """What was written and what was lost, as `salvage --json` prints it."""
+
     kept: list[str] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)  # why, by name
     unverified: list[str] = field(default_factory=list)  # kept, with no checksum to vouch for them

@@ -1,1 +1,1 @@
-"""The words that every stage shares: reports, findings, manifests and errors."""
+"""The values that every stage shares: reports, findings, manifests and errors. No I/O."""

@@ -7,11 +7,15 @@ CHUNK_BYTES = 1 << 20
 
 
 class MirrorFile(NamedTuple):
+    """A file, by its path within the mirror."""
+
     path: str
     size_bytes: int
 
 
 class Chunk(NamedTuple):
+    """A range of a file, with the digest that verifies it."""
+
     file: int  # an index into the manifest's files
     offset: int
     size_bytes: int
@@ -19,6 +23,8 @@ class Chunk(NamedTuple):
 
 
 class TensorEntry(NamedTuple):
+    """A tensor, and where its bytes lie in the mirror."""
+
     name: str
     part: str  # empty for a tensor's values; else the name of a helper array, such as "indices"
     dtype: str

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """One daemon, as `ckptd nodes` lists it."""
+
     id: str
     address: str
     release: str

@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Status(StrEnum):
+    """docs/findings.md says what each means."""
+
     WRITING = "writing"
     VALID = "valid"
     PARTIAL = "partial"

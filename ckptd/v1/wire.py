@@ -1,7 +1,9 @@
 """Reports and manifests as protobuf messages, and back."""
 
 import re
-from dataclasses import asdict, fields
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
 
 from blake3 import blake3
 
@@ -42,66 +44,37 @@ def unescape(text: str) -> str:
 
 def encode_report(report: Report) -> pb.Report:
     findings = [
-        pb.Finding(
-            code=item.code,
-            severity=f"SEVERITY_{item.severity.name}",
-            message=item.message,
-            hint=item.hint,
-            file=item.file and escape(item.file),
-            offset=item.offset,
-            tensor=item.tensor and escape(item.tensor),
-        )
+        _with_names(vars(item), escape) | {"severity": f"SEVERITY_{item.severity.name}"}
         for item in report.findings
     ]
-    return pb.Report(
-        name=escape(report.name or ""),
-        version=report.version,
-        status=f"STATUS_{report.status.name}",
-        format=report.format,
-        bytes=report.bytes,
-        tensors=report.tensors,
-        devices=report.devices,
-        step=report.step,
-        checks=report.checks,
-        findings=findings,
-        saved_at=report.saved_at,
-        mirrored=report.mirrored,
-        source_exists=report.source_exists,
-        tags=report.tags,
-        rejected=report.rejected,
-    )
+    values = _with_names(vars(report), escape) | {"status": f"STATUS_{report.status.name}"}
+    del values["path"]
+    return pb.Report(**values | {"findings": findings})
 
 
 def decode_report(message: pb.Report) -> Report:
     findings = [
-        Finding(
-            code=item.code,
-            severity=_SEVERITIES.get(item.severity, Severity.NOTE),
-            message=item.message,
-            hint=item.hint,
-            file=unescape(item.file) if item.HasField("file") else None,
-            offset=item.offset if item.HasField("offset") else None,
-            tensor=unescape(item.tensor) if item.HasField("tensor") else None,
-        )
+        Finding(**_values(item) | {"severity": _SEVERITIES.get(item.severity, Severity.NOTE)})
         for item in message.findings
     ]
-    return Report(
-        name=unescape(message.name),
-        version=message.version or None,
-        status=_STATUSES.get(message.status, Status.UNSUPPORTED),
-        format=message.format or None,
-        bytes=message.bytes,
-        tensors=message.tensors,
-        devices=list(message.devices),
-        step=message.step if message.HasField("step") else None,
-        checks=list(message.checks),
-        findings=findings,
-        saved_at=message.saved_at if message.HasField("saved_at") else None,
-        mirrored=message.mirrored,
-        source_exists=message.source_exists,
-        tags=list(message.tags),
-        rejected=message.rejected,
-    )
+    status = _STATUSES.get(message.status, Status.UNSUPPORTED)
+    return Report(**_values(message) | {"status": status, "findings": findings})
+
+
+def _values(message: Any) -> dict[str, Any]:
+    """An optional field that is absent is None, and a repeated one is a list."""
+    values: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        if field.has_presence and not message.HasField(field.name):
+            values[field.name] = None
+        else:
+            value = getattr(message, field.name)
+            values[field.name] = value if isinstance(value, str | int | float) else list(value)
+    return _with_names(values, unescape)
+
+
+def _with_names(values: dict[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+    return values | {k: spell(values[k]) for k in ("name", "file", "tensor") if values.get(k)}
 
 
 def encode_node(node: Node) -> pb.Node:
@@ -109,8 +82,7 @@ def encode_node(node: Node) -> pb.Node:
 
 
 def decode_node(message: pb.Node) -> Node:
-    values = {item.name: getattr(message, item.name) for item in fields(Node)}
-    return Node(**values | {"roots": list(map(unescape, message.roots))})
+    return Node(**_values(message) | {"roots": list(map(unescape, message.roots))})
 
 
 def encode_page(page: Manifest) -> pb.ResolveResponse:

@@ -49,13 +49,8 @@ def findings(reader: Reader, description: Description) -> list[Finding]:
         f"{odd:,} of {total:,} sampled numbers are NaN or absurd, but only {odd_if_swapped:,} "
         "with their bytes reversed."
     )
-    return [
-        finding(
-            "byte_order",
-            message,
-            hint="Convert it without --byteorder." if description.big_endian else None,
-        )
-    ]
+    hint = "Convert it without --byteorder." if description.big_endian else None
+    return [finding("byte_order", message, hint=hint)]
 
 
 def _count_odd(data: bytes, dtype: str) -> int:

@@ -60,6 +60,7 @@ class Outcome:
 def examine(request: Request) -> Outcome:
     """Raise `SourceChanged` if the files did not hold still. Any other trouble is a report."""
     checkpoint = request.checkpoint
+    path, size_bytes = checkpoint.path, checkpoint.stamp.size_bytes
     try:
         with (
             memory.without_collection(),
@@ -69,46 +70,23 @@ def examine(request: Request) -> Outcome:
                 return _examine_share(save, request)
             return examine_open(save, request)
     except OtherFormat as other:
-        return Outcome(
-            _bare_report(
-                checkpoint.path,
-                checkpoint.stamp.size_bytes,
-                other.finding,
-                ["structure"],
-                other.format,
-            )
-        )
+        report = _bare_report(path, size_bytes, other.finding, Status.UNSUPPORTED)
+        return Outcome(replace(report, checks=["structure"], format=other.format))
     except OSError as error:
-        where = (
-            f" {os.path.basename(error.filename)}"
-            if error.filename and checkpoint.is_directory
-            else ""
-        )
-        return unreadable(
-            checkpoint.path, checkpoint.stamp.size_bytes, f"Reading{where} failed: {reason(error)}."
-        )
+        is_named = error.filename and checkpoint.is_directory
+        where = f" {os.path.basename(error.filename)}" if is_named else ""
+        return unreadable(path, size_bytes, f"Reading{where} failed: {reason(error)}.")
     except MemoryError:
-        return unreadable(
-            checkpoint.path, checkpoint.stamp.size_bytes, "Memory ran out.", "limit_exceeded"
-        )
+        return unreadable(path, size_bytes, "Memory ran out.", "limit_exceeded")
 
 
 def unreadable(path: str, size_bytes: int, message: str, code: str = "io_error") -> Outcome:
-    return Outcome(_bare_report(path, size_bytes, finding(code, message), []))
+    return Outcome(_bare_report(path, size_bytes, finding(code, message), Status.UNREADABLE))
 
 
-def _bare_report(
-    path: str, size_bytes: int, cause: Finding, checks: list[str], format: str | None = None
-) -> Report:
-    return Report(
-        status=Status.UNSUPPORTED if cause.severity is Severity.NOTE else Status(cause.severity),
-        path=path,
-        format=format,
-        bytes=size_bytes,
-        step=names.step_of(path),
-        checks=checks,
-        findings=[replace(cause, file=os.path.basename(path))],
-    )
+def _bare_report(path: str, size_bytes: int, cause: Finding, status: Status) -> Report:
+    findings, step = [replace(cause, file=os.path.basename(path))], names.step_of(path)
+    return Report(status=status, path=path, bytes=size_bytes, step=step, findings=findings)
 
 
 def examine_open(save: Save, request: Request) -> Outcome:

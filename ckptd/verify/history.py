@@ -103,7 +103,7 @@ class History(contextlib.ExitStack):
                     f"{newer[0].path} was written {seconds:,.0f} s after {marker.path}, which is "
                     "written last, while other files are from before it."
                 )
-                yield replace(finding("mixed_save", message), file=newer[0].path)
+                yield finding("mixed_save", message, file=newer[0].path)
 
 
 def _finite(save: Save, names: set[str]) -> set[str]:

@@ -29,6 +29,8 @@ Run = tuple[int, int]  # start and end in the file
 
 
 class Hole(NamedTuple):
+    """A run of zeros in the file, and the storage that it cuts."""
+
     start: int
     end: int
     storage: Storage

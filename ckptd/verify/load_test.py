@@ -53,6 +53,6 @@ def skipped(report: Report, why: str, file: str | None = None) -> Report:
 
 
 def _with(report: Report, code: str, message: str, file: str | None) -> Report:
-    findings = [*report.findings, replace(finding(code, message), file=file)]
+    findings = [*report.findings, finding(code, message, file=file)]
     findings.sort(key=lambda item: item.code != "load_failed")
     return replace(report, status=status_of(findings), findings=findings)

@@ -29,6 +29,8 @@ class Piece(NamedTuple):
 
 @dataclass
 class Tally:
+    """The NaN and Inf in one tensor. The pass's calling thread adds them up."""
+
     nans: int
     infinities: int
     first_byte: int  # within the storage

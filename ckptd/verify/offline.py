@@ -102,15 +102,8 @@ class Checker(contextlib.ExitStack):
                     path, 0, "This directory is not one checkpoint, of any layout that ckptd knows."
                 )
             try:
-                return examine(
-                    Request(
-                        checkpoint=checkpoint,
-                        earlier=earlier,
-                        allowances=allowances,
-                        mirror_into=into,
-                        swap=swap,
-                    )
-                )
+                request = Request(checkpoint=checkpoint, earlier=earlier, allowances=allowances)
+                return examine(replace(request, mirror_into=into, swap=swap))
             except SourceChanged:
                 if into:
                     shutil.rmtree(into, ignore_errors=True)
@@ -148,12 +141,8 @@ def _in_series(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
     series: dict[str, dict[str, Checkpoint]] = defaultdict(dict)
     for checkpoint in checkpoints:
         series[names.series_of(checkpoint.name)][checkpoint.name] = checkpoint
-    return [
-        [
-            saves[rank.name]
-            for rank in sorted(
-                order.rank_saves((n, s.stamp, None) for n, s in saves.items()).values()
-            )
-        ]
-        for _, saves in sorted(series.items())
-    ]
+    ordered = []
+    for _, saves in sorted(series.items()):
+        ranks = order.rank_saves((name, save.stamp, None) for name, save in saves.items())
+        ordered.append([saves[rank.name] for rank in sorted(ranks.values())])
+    return ordered

@@ -31,7 +31,7 @@ def checksum_findings(description: Description, seen: Observations) -> Iterator[
         elif storage.crc == 0 and storage not in seen.not_blank:
             yield finding(
                 "missing_data",
-                f"Space was left for {_owners(storage)}, but never filled.",
+                f"Room was left for {_owners(storage)}, but never filled.",
                 offset=place,
                 tensor=storage.tensor_name,
                 hint="The file was saved under torch.serialization.skip_data(), "
@@ -81,18 +81,9 @@ def _non_finite(seen: Observations, newly_infinite: set[str]) -> Iterator[Findin
         storage, offset = tensor.storage, None
         if storage and storage.offset is not None and storage.packed_bytes is None:
             offset = storage.offset + tally.first_byte
-        if cause is not None:
-            yield finding("non_finite", message + cause, offset=offset, tensor=tensor.name)
-        else:
-            hint = "Masks, observers and scalars such as a best loss often hold these."
-            yield finding(
-                "non_finite",
-                message,
-                severity=Severity.NOTE,
-                hint=hint,
-                offset=offset,
-                tensor=tensor.name,
-            )
+        found = finding("non_finite", message + (cause or ""), offset=offset, tensor=tensor.name)
+        hint = "Masks, observers and scalars such as a best loss often hold these."
+        yield replace(found, severity=Severity.NOTE, hint=hint) if cause is None else found
 
 
 def _cause(tensor: Tensor, tally: Tally) -> str | None:

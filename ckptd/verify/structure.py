@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 
 from ckptd.formats.description import Tensor
 from ckptd.layouts import names
@@ -31,10 +30,7 @@ def changes(before: Save, after: Save) -> list[Finding]:
     if before.checkpoint.is_directory != after.checkpoint.is_directory:
         return []
     found = [
-        replace(
-            finding("structure_changed", f"{path} was in the last valid save, and is gone."),
-            file=path,
-        )
+        finding("structure_changed", f"{path} was in the last valid save, and is gone.", file=path)
         for path in _lost_files(before, after)
     ]
     old, new = (
@@ -62,14 +58,8 @@ def changes(before: Save, after: Save) -> list[Finding]:
             mild.setdefault(kind, []).append(was.name)
     if parts := [f"{kind}: {listing(items, 3)}" for kind, items in mild.items() if items]:
         message = f"Tensors differ from the last valid save's; {'; '.join(parts)}."
-        found.append(
-            finding(
-                "structure_changed",
-                message,
-                severity=Severity.NOTE,
-                hint="Check that the change is meant.",
-            )
-        )
+        hint = "Check that the change is meant."
+        found.append(finding("structure_changed", message, severity=Severity.NOTE, hint=hint))
     return found
 
 

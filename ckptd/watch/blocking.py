@@ -16,9 +16,9 @@ _T = TypeVar("_T")
 
 
 class BlockingCalls(Generic[_T]):
-    """One errand for each directory. A slow one is left behind on its thread, and the rest go on.
+    """One call for each directory. A slow one is left behind on its thread, and the rest go on.
 
-    `on_late` gets its result, on the event loop, if it ever has one.
+    It owns `stuck`, on the event loop. `on_late` gets such a call's result, if it ever has one.
     """
 
     def __init__(self, on_late: Callable[[str, _T], None]) -> None:
@@ -29,9 +29,9 @@ class BlockingCalls(Generic[_T]):
         """`work` must not raise, and may add to `todo`. Directories that are stuck are left out."""
         results: dict[str, _T] = {}
         while todo:
-            shift = _Shift(self, todo, work, results)
-            while not await until_set(shift.ended, _PATIENCE_SECONDS / 2):
-                if len(self.stuck) < _MOST_STUCK and shift.give_up():
+            runner = _Runner(self, todo, work, results)
+            while not await until_set(runner.ended, _PATIENCE_SECONDS / 2):
+                if len(self.stuck) < _MOST_STUCK and runner.give_up():
                     break
         return results
 
@@ -40,7 +40,9 @@ class BlockingCalls(Generic[_T]):
         self._on_late(directory, result)
 
 
-class _Shift(Generic[_T]):
+class _Runner(Generic[_T]):
+    """A thread that makes the calls in turn, until they are done or it is given up."""
+
     def __init__(
         self,
         calls: BlockingCalls[_T],

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Hint(Enum):
+    """What an event says may have happened to a path."""
+
     CREATED = auto()
     MODIFIED = auto()
     CLOSED = auto()  # or renamed into place

@@ -12,6 +12,8 @@ from ckptd.watch.blocking import BlockingCalls
 
 @dataclass
 class Scan:
+    """What one walk of the tree found."""
+
     changed: list[str] = field(default_factory=list)  # directories that are new, altered or gone
     errors: dict[str, OSError] = field(default_factory=dict)  # by directory
     newest_ctime_ns: int = 0

@@ -11,6 +11,8 @@ from enum import Enum, IntEnum
 
 
 class Writer(Enum):
+    """What is known of a save's writer."""
+
     DONE = "said that it is done"
     CLOSED = "closed the file, or renamed it into place"
     APPEARED = "created the file, and was not seen writing to it"  # as in a brand-new directory
@@ -19,6 +21,8 @@ class Writer(Enum):
 
 
 class Look(IntEnum):
+    """How finished a save looks."""
+
     PROVEN = 0  # whole, and its checksums agree
     WHOLE = 1  # nothing is missing, but it could be a file that was sized first and filled later
     DOUBTFUL = 2  # damaged or blank in places, as such a file would be
@@ -32,6 +36,8 @@ _MOMENT_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Patience:
+    """The table of waits, for one daemon's settings."""
+
     settle_seconds: float
     stall_seconds: float
     grace_seconds: float | None = None  # set once the daemon is stopping

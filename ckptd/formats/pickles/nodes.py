@@ -23,6 +23,8 @@ class Text(str):
 
 @dataclass(slots=True, eq=False)
 class Global:
+    """A class or function that a pickle names. It is never imported."""
+
     module: str  # a `Text` if it came from the stack, as with STACK_GLOBAL
     name: str
     start: int
@@ -40,6 +42,8 @@ def modern_path(module: str, name: str) -> str:
 
 @dataclass(slots=True, eq=False)
 class Mapping:
+    """A dict, whose keys need not be hashable here."""
+
     flat: list[Any] = field(default_factory=list)  # key, value, key, value
     named_once: bool = False  # part of a graph: it is named only where it is first met
 
@@ -71,7 +75,7 @@ class Persistent:
 
     id: Any
     start: int
-    target: Any = None  # what its format bound it to: a `Holdings` or a `Tensor`
+    target: Any = None  # what its format bound it to: a `View` or a `Tensor`
 
 
 @dataclass(eq=False)

@@ -9,13 +9,7 @@ from ckptd.formats import dtypes, limits
 from ckptd.formats.description import Refusal, Storage, Tensor, damage, truncated
 from ckptd.formats.pickles import machine, opcodes, retag, safety, tree
 from ckptd.formats.pickles.nodes import Global, Pickle, class_of
-from ckptd.formats.pickles.tensors import (
-    Holdings,
-    TensorReader,
-    device_name,
-    is_count,
-    is_storage_id,
-)
+from ckptd.formats.pickles.tensors import TensorReader, View, device_name, is_count, is_storage_id
 from ckptd.formats.reader import Reader
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding
@@ -28,9 +22,11 @@ _FIRST_READ_BYTES = 256 << 10
 
 @dataclass
 class SavedObject:
+    """What one pickle holds, before its storages are found in the file."""
+
     root: Any
     tensors: list[Tensor]
-    storages: dict[str, Holdings]  # in the order of first use; their offsets are not yet known
+    storages: dict[str, View]  # in the order of first use; their offsets are not yet known
     notes: list[Finding]
     step: int | None
 
@@ -40,7 +36,7 @@ def interpret(pickle: Pickle, *, legacy: bool, base: int = 0) -> SavedObject:
     return summarise(pickle, _bind_storages(pickle, legacy, base), base)
 
 
-def summarise(pickle: Pickle, storages: dict[str, Holdings], base: int) -> SavedObject:
+def summarise(pickle: Pickle, storages: dict[str, View], base: int) -> SavedObject:
     """The same, for a pickle whose persistent ids are already bound."""
     tensors = tree.find_tensors(pickle.root, base)
     notes = retag.embedded_gpu_notes(pickle)
@@ -60,8 +56,8 @@ def storage_dtype(cls: Any) -> str | None:
     return "uint8" if name in _UNTYPED else dtypes.CLASS_PREFIXES.get(prefix, newer)
 
 
-def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, Holdings]:
-    storages: dict[str, Holdings] = {}
+def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, View]:
+    storages: dict[str, View] = {}
     malformed = TensorReader(base).malformed
     for reference in pickle.persistent:
         if legacy and class_of(reference):
@@ -82,7 +78,7 @@ def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, Holding
             )
         first = storages.get(key := str(key))
         storage = first.storage if first else Storage(key, count * dtypes.lookup(dtype).size_bytes)
-        view = Holdings(storage, dtype, device_name(device), 0, storage.size_bytes)
+        view = View(storage, dtype, device_name(device), 0, storage.size_bytes)
         storages.setdefault(key, view)
         if legacy and (window := reference.id[5]) is not None:
             if not (type(window) is tuple and len(window) == 3 and all(map(is_count, window[1:]))):

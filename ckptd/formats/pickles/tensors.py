@@ -74,7 +74,7 @@ def attributes(call: Call) -> Any:
     return None
 
 
-class Holdings(NamedTuple):
+class View(NamedTuple):
     """What a persistent id sees of a storage."""
 
     storage: Storage
@@ -83,7 +83,7 @@ class Holdings(NamedTuple):
     offset_bytes: int
     size_bytes: int
 
-    def window(self, start: int, count: int) -> Holdings:
+    def window(self, start: int, count: int) -> View:
         width = dtypes.lookup(self.dtype).size_bytes
         offset = min(start * width, self.size_bytes)
         return self._replace(
@@ -121,7 +121,7 @@ class Holdings(NamedTuple):
 
 
 class TensorReader:
-    """Claims nodes into tensors. `base` is the offset of their pickle in its file."""
+    """Turns nodes into tensors. `base` is the offset of their pickle in its file."""
 
     def __init__(self, base: int = 0) -> None:
         self._base = base
@@ -136,13 +136,13 @@ class TensorReader:
         """The arrays of the tensor that a node builds, values first. Empty if it builds none."""
         if type(node) is not Call:
             target = node.target if type(node) is Persistent else node
-            if type(target) is Holdings:
+            if type(target) is View:
                 count = target.size_bytes // dtypes.lookup(target.dtype).size_bytes
                 return [self._dense(node, name, (node, 0, (count,), (1,)))]
             return [replace(target, name=name)] if type(target) is Tensor else []
 
         def inner(child: Any, part: str = "") -> list[Tensor]:
-            is_storage = type(child) is Persistent and type(child.target) is Holdings
+            is_storage = type(child) is Persistent and type(child.target) is View
             found = self.read(child, name, depth + 1) if depth < 8 and not is_storage else []
             for tensor in found:
                 tensor.part = tensor.part or part
@@ -205,7 +205,7 @@ class TensorReader:
         self, node: Call | Persistent, name: str, args: tuple[Any, ...], dtype: Any = None
     ) -> Tensor:
         view = args[0].target if len(args) >= 4 and type(args[0]) is Persistent else None
-        if type(view) is not Holdings or not is_count(args[1]):
+        if type(view) is not View or not is_count(args[1]):
             raise self.malformed(node, "builds a tensor with no storage or a bad offset")
         if dtype is not None:
             view = view._replace(dtype=_dtype_name(dtype))

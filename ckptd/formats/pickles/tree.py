@@ -40,6 +40,8 @@ Child = tuple[str | None, Any]  # the step that it adds to the name, and the nod
 
 
 class Visit(NamedTuple):
+    """One node of a walk, with its name."""
+
     name: str
     node: Any
     arrays: list[Tensor]  # of the tensor that the node builds, if it does
@@ -182,13 +184,9 @@ def saved_step(root: Any) -> int | None:
 
 def _width(node: Any) -> int:
     table: Any = node.entries if type(node) is Call else node
-    return (
-        len(table.flat)
-        if type(table) is Mapping
-        else len(table)
-        if type(table) in (list, tuple)
-        else 0
-    )
+    if type(table) is Mapping:
+        return len(table.flat)
+    return len(table) if type(table) in (list, tuple) else 0
 
 
 def children(node: Any) -> Iterator[Child]:

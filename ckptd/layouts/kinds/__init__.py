@@ -19,6 +19,8 @@ from ckptd.layouts.save import Save
 
 
 class Kind(NamedTuple):
+    """How one layout is recognised and checked."""
+
     name: str
     claims: Callable[[Folder], bool]  # by names, and at most a look into a small file
     check: Callable[[Save, Folder], None]

@@ -39,13 +39,8 @@ def check(save: Save, folder: Folder) -> None:
     paths = [path for path in map(model_file, present) if path in save.members]
     described = {path: description for path in paths if (description := save.weights(path))}
     arguments = next((tree.lookup(d.root, "args") for d in described.values()), None)
-    expected = _expected_ranks(
-        present,
-        *(
-            tree.lookup(arguments, f"{kind}_model_parallel_size")
-            for kind in ("tensor", "pipeline", "expert")
-        ),
-    )
+    axes = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
+    expected = _expected_ranks(present, *(tree.lookup(arguments, axis) for axis in axes))
     has_optimizer = any(
         f"{folder.prefix}{rank}/distrib_optim.pt" in save.members for rank in present
     )
