@@ -20,8 +20,11 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@
 
-install-trainers: install
+install-trainers: $(VENV)/trainers-installed
+
+$(VENV)/trainers-installed: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[trainers]'
+	touch $@
 
 run: install
 	$(BIN)/ckptd serve "$(WATCH)"
@@ -32,7 +35,7 @@ demo: install
 cluster: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/trial-cluster.sh
 
-test: install
+test: install-trainers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-large: install

@@ -1,4 +1,4 @@
-"""Fuzz the parsers. An input that fails is left in tests/fuzzed/, where it becomes a test."""
+"""Fuzz the parsers. An input that fails is left in tests/formats/fuzzed/, as a test."""
 
 import argparse
 import subprocess
@@ -10,7 +10,7 @@ from pathlib import Path
 import atheris
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
+sys.path.insert(0, str(TESTS / "support"))
 warnings.simplefilter("ignore")
 
 with atheris.instrument_imports(include=["ckptd"], enable_loader_override=False):
@@ -21,8 +21,8 @@ def fuzz(name, seconds, top):
     target = Target(name, top)
     (corpus := top / "corpus").mkdir()
     (corpus / "seed").write_bytes(target.seed)
-    (TESTS / "fuzzed").mkdir(exist_ok=True)
-    flags = [f"-max_total_time={seconds}", f"-artifact_prefix={TESTS}/fuzzed/{name}."]
+    (TESTS / "formats/fuzzed").mkdir(exist_ok=True)
+    flags = [f"-max_total_time={seconds}", f"-artifact_prefix={TESTS}/formats/fuzzed/{name}."]
     flags += ["-timeout=20", "-rss_limit_mb=3072", "-verbosity=0", "-print_final_stats=1"]
     atheris.Setup([sys.argv[0], str(corpus), *flags], target.run)
     atheris.Fuzz()

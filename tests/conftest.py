@@ -6,7 +6,7 @@ from daemons import Daemon
 from hypothesis import HealthCheck, settings
 from services import S3, Etcd
 
-pytest.register_assert_rewrite("judge")
+pytest.register_assert_rewrite("loaders")
 
 for _variable in [name for name in os.environ if name.startswith("CKPTD_")]:
     del os.environ[_variable]
@@ -19,6 +19,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("install" in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"{count} tests need servers or tools. To run them too: .ci/install-tools && make test"
+        )
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from judge import assert_same
+from loaders import assert_same
 from make_store_fixture import state
 
 FIXTURES = sorted(Path(__file__).with_name("stores").iterdir())

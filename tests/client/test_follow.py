@@ -1,0 +1,149 @@
+"""`ckptd follow`, and the servers that it tells."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import torch
+from daemons import cli, following, until
+from directories import pretrained, trainer
+from saves import diverged, save, weights
+from servers import Receiver
+
+import ckptd
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import ckptd_pb2_grpc
+
+
+def step_at(dest):
+    return dest.exists() and torch.load(dest)["step"]
+
+
+def judged(run, step, state=None):
+    return run.client.wait(
+        save({"step": step, **(state or weights(step))}, run / f"step-{step}.pt")
+    )
+
+
+def test_it_follows_across_restarts_and_rejections_and_cleans_up(serve, runs, tmp_path):
+    run, dest = serve().run("a"), tmp_path / "model.pt"
+    address = run.daemon.grpc
+    with following(address, run.name, dest) as (process, _):
+        for step in (1, 2, 3):
+            judged(run, step)
+            until(lambda step=step: step_at(dest) == step)
+        assert "Another `follow`" in cli("follow", run.name, dest, "--server", address).stderr
+        run.daemon.kill()
+        run = serve(grpc=address).run("a")
+        judged(run, 4)
+        until(lambda: step_at(dest) == 4)
+        judged(run, 5, diverged())
+        run.client.reject(run.name)
+        until(lambda: step_at(dest) == 3)
+        process.kill()
+    judged(run, 6)
+    run.daemon.kill()
+    with following(address, run.name, dest) as (process, log):
+        until(lambda: "Waiting for it" in log.read_text())
+        serve(grpc=address)
+        until(lambda: step_at(dest) == 6)
+    assert process.returncode == 0 and dest.is_symlink()
+    assert len(list(dest.resolve().parents[1].glob("*/*.pt"))) == 2
+
+
+def test_a_runs_final_model_does_not_end_it(run, tmp_path):
+    with following(run.daemon.grpc, run.name, dest := tmp_path / "model"):
+        for step in (1, 2):
+            run.client.wait(trainer(run / f"checkpoint-{step}", step))
+            until(lambda step=step: dest.resolve().name == f"checkpoint-{step}")
+            run.client.wait(pretrained(run.path, step))
+
+
+def test_a_failed_command_is_run_again_and_names_stay_text(run, tmp_path):
+    command = 'echo "$CKPTD_NAME" >> calls; test -f "$CKPTD_PATH" && test $(wc -l < calls) -gt 2'
+    name = run.client.wait(save(weights(), run / "$(touch owned).pt")).name
+    with following(run.daemon.grpc, run.name, tmp_path / "model", "--exec", command):
+        until(lambda: (tmp_path / ".model.ckptd/taken").exists())
+    assert (tmp_path / "calls").read_text().splitlines() == [name] * 3
+    assert not (tmp_path / "owned").exists()
+
+
+def test_a_full_disk_leaves_the_earlier_version_in_place(run, tmp_path):
+    judged(run, 1)
+    dest, small = tmp_path / "model.pt", ["prlimit", "--fsize=200000"]
+    with following(run.daemon.grpc, run.name, dest, prefix=small) as (_, log):
+        until(lambda: step_at(dest) == 1)
+        judged(run, 2, weights(rows=5000))
+        until(lambda: "Cannot write" in log.read_text())
+        assert step_at(dest) == 1
+        judged(run, 3)
+        until(lambda: step_at(dest) == 3)
+
+
+def test_it_refuses_to_replace_a_file(run, tmp_path):
+    (tmp_path / "mine").write_text("notes")
+    result = cli("follow", run.name, tmp_path / "mine", "--server", run.daemon.grpc)
+    assert result.returncode == 2 and (tmp_path / "mine").read_text() == "notes"
+
+
+def test_vllm_is_paused_reloaded_and_put_back_after_a_failure(run, tmp_path):
+    def calls():
+        paths = (
+            body.get("kwargs", {}).get("weights_path", route) for route, body, *_ in vllm.posts
+        )
+        return [os.path.basename(path) for path in paths]
+
+    with (
+        Receiver(lambda route, body: (500 if "checkpoint-2" in str(body) else 200, {})) as vllm,
+        following(run.daemon.grpc, run.name, tmp_path / "model", "--vllm", vllm.url) as (_, log),
+    ):
+        first = run.client.wait(pretrained(run / "checkpoint-1", 1))
+        until(lambda: calls() == ["pause?mode=wait", "checkpoint-1", "resume"])
+        assert (
+            vllm.posts[1][0] == "/collective_rpc" and vllm.posts[1][1]["method"] == "reload_weights"
+        )
+        second = run.client.wait(pretrained(run / "checkpoint-2", 2))
+        until(lambda: calls()[3:7] == ["pause?mode=wait", "checkpoint-2", "checkpoint-1", "resume"])
+        for report in (first, second):
+            run.client.reject(report.name)
+        run.client.wait(pretrained(run / "checkpoint-3", state={"fc.bias": torch.ones(2)}))
+        until(lambda: "lacks fc.weight" in log.read_text())
+        assert "checkpoint-3" not in calls()
+
+
+def test_sglang_gets_its_key_and_is_asked_again_until_it_succeeds(run, tmp_path):
+    (tmp_path / "key").write_text("s3cret\n")
+    version = run.client.wait(pretrained(run / "checkpoint-1")).version
+    with Receiver(lambda *_: (200, {"success": bool(sglang.posts)})) as sglang:
+        flags = ["--sglang", sglang.url, "--sglang-key-file", "key"]
+        with following(run.daemon.grpc, run.name, tmp_path / "model", *flags):
+            until(lambda: (tmp_path / ".model.ckptd/taken").exists())
+    _, (route, body, _, headers) = sglang.posts
+    assert (route, headers["Authorization"]) == ("/update_weights_from_disk", "Bearer s3cret")
+    assert body == {"model_path": str((tmp_path / "model").resolve()), "weight_version": version}
+
+
+@pytest.mark.parametrize("path", ["../escaped", "/tmp/escaped", "a/../../escaped"])
+def test_a_manifest_with_a_path_that_leaves_the_target_is_refused(tmp_path, path):
+    class Liar(ckptd_pb2_grpc.CheckpointsServicer):
+        def Resolve(self, request, context):
+            yield pb.ResolveResponse(files=[pb.File(path=path)], is_directory=True)
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    ckptd_pb2_grpc.add_CheckpointsServicer_to_server(Liar(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    with pytest.raises(ckptd.CkptdError, match="leaves the target"):
+        ckptd.Client(f"127.0.0.1:{port}").fetch("a", tmp_path / "inner/dest")
+    server.stop(0)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_command_ends_with_follow(run, tmp_path):
+    judged(run, 1)
+    with following(
+        run.daemon.grpc, run.name, tmp_path / "model", "--exec", "echo $$ > pid; exec sleep 999"
+    ):
+        pid = until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+    assert not os.path.exists(f"/proc/{int(pid)}")

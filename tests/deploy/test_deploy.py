@@ -1,0 +1,269 @@
+"""The files under deploy/, held against the real tools that read them."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from daemons import CKPTD, until
+from saves import cut, save, weights
+
+from ckptd.cli.serve import serve
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SHAPES = ["base", "cluster"]
+SETTINGS = {param.envvar: param for param in serve.params}
+# After its grace time, the daemon takes up to 2 s more for its last writes.
+LAST_WRITES_SECONDS = 2
+USUAL_STOP_SECONDS = SETTINGS["CKPTD_GRACE"].default + LAST_WRITES_SECONDS
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"needs {name}, which .ci/install-tools installs")
+
+
+def output(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def build(shape):
+    text = output(tool("kustomize"), "build", DEPLOY / "kubernetes" / shape)
+    return list(yaml.safe_load_all(text))
+
+
+def the(kind, objects):
+    (found,) = [item for item in objects if item["kind"] == kind]
+    return found
+
+
+def daemons(objects):
+    """Each Pod template, its ckptd container, and that container's variables."""
+    settings = the("ConfigMap", objects)
+    for pod in filter(None, (item.get("spec", {}).get("template") for item in objects)):
+        containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+        (container,) = [item for item in containers if item["name"] == "ckptd"]
+        assert {"configMapRef": {"name": settings["metadata"]["name"]}} in container["envFrom"]
+        own = {item["name"]: item.get("value") for item in container.get("env", [])}
+        yield pod, container, settings["data"] | own
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    """The command for a real API server, which warns of any Pod that is not `restricted`."""
+    etcd, apiserver, client = tool("etcd"), tool("kube-apiserver"), tool("kubectl")
+    top, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), free_port()
+    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    output(tool("openssl"), "genrsa", "-out", top / "key", "2048")
+    (top / "tokens").write_text(f"{token},tester,1,system:masters\n")
+    (top / "kubeconfig").touch()
+    servers = {
+        etcd: f"""--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients}
+            --listen-peer-urls={peers}""",
+        apiserver: f"""--etcd-servers={clients} --bind-address=127.0.0.1 --secure-port={port}
+            --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=.
+            --token-auth-file=tokens --service-cluster-ip-range=10.0.0.0/24
+            --service-account-issuer=test --service-account-key-file=key
+            --service-account-signing-key-file=key""",
+    }
+    command = [client, f"--server=https://127.0.0.1:{port}", f"--token={token}"]
+    command += [f"--certificate-authority={top}/apiserver.crt", f"--cache-dir={top}/cache"]
+    command += [f"--kubeconfig={top}/kubeconfig"]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for program, flags in servers.items():
+            process = stack.enter_context(subprocess.Popen([program, *flags.split()], cwd=top))
+            stack.callback(process.kill)
+            processes.append(process)
+
+        def is_ready():
+            assert all(process.poll() is None for process in processes)
+            ask = [*command, "get", "--raw=/readyz"]
+            return subprocess.run(ask, capture_output=True).returncode == 0
+
+        until(is_ready)
+        output(*command, "create", "namespace", "training")
+        label = "pod-security.kubernetes.io/warn=restricted"
+        output(*command, "label", "namespace", "training", label)
+        yield [*command, "--namespace=training", "--warnings-as-errors"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_api_server_accepts_the_manifests(kubectl, shape):
+    # The Prometheus Operator's kinds are unknown to a bare API server.
+    objects = [item for item in build(shape) if "monitoring.coreos.com" not in item["apiVersion"]]
+    apply = ["apply", "--dry-run=server", "--validate=strict", "--output=name", "--filename=-"]
+    accepted = output(*kubectl, *apply, input=yaml.safe_dump_all(objects)).split()
+    assert len(accepted) == len(objects) and "job.batch/train" in accepted
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_sidecar_cannot_harm_or_hold_back_the_trainer(shape):
+    pod = the("Job", build(shape))["spec"]["template"]["spec"]
+    (sidecar,) = pod["initContainers"]
+    assert sidecar["restartPolicy"] == "Always"
+    assert not sidecar.keys() & {"startupProbe", "readinessProbe"}
+    assert sidecar["resources"]["limits"].keys() == {"cpu", "memory"}
+    mounts = {mount["name"]: mount for mount in sidecar["volumeMounts"]}
+    assert mounts["checkpoints"]["readOnly"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_daemon_is_scraped_and_has_time_to_stop(shape):
+    objects = build(shape)
+    monitor = the("PodMonitor", objects)["spec"]
+    (endpoint,) = monitor["podMetricsEndpoints"]
+    found = list(daemons(objects))
+    assert len(found) == {"base": 1, "cluster": 2}[shape]
+    for pod, container, variables in found:
+        for selector in (
+            monitor["selector"]["matchLabels"],
+            the("Service", objects)["spec"]["selector"],
+        ):
+            assert selector.items() <= pod["metadata"]["labels"].items()
+        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+        assert variables["CKPTD_HTTP"] == f"0.0.0.0:{ports[endpoint['port']]}"
+        grace_seconds = int(variables["CKPTD_GRACE"])
+        assert int(endpoint["interval"].removesuffix("s")) < grace_seconds
+        assert grace_seconds + LAST_WRITES_SECONDS < pod["spec"]["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_variable_is_a_setting(shape):
+    names = {name for *_, variables in daemons(build(shape)) for name in variables}
+    ours = {name for name in names if name.startswith("CKPTD_")}
+    assert ours and ours - SETTINGS.keys() == set()
+
+
+def test_kubernetes_has_the_same_rules_as_plain_prometheus():
+    copy = yaml.safe_load((DEPLOY / "kubernetes/base/prometheusrule.yaml").read_text())
+    assert copy["spec"] == yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())
+
+
+def test_compose_publishes_on_loopback_and_mounts_what_exists_read_only(tmp_path):
+    command = [tool("docker-compose"), "--file", DEPLOY / "compose.yaml", "config", "--format=json"]
+    config = output(*command, env=os.environ | {"CHECKPOINTS": str(tmp_path)})
+    services = json.loads(config)["services"]
+    assert services.keys() == {"ckptd", "prometheus", "alertmanager", "grafana"}
+    for service in services.values():
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        for volume in service["volumes"]:
+            if volume["type"] == "bind":
+                assert volume["read_only"] and os.path.exists(volume["source"])
+    daemon = services["ckptd"]
+    assert daemon["environment"].keys() <= SETTINGS.keys()
+    assert Path(daemon["build"]["context"], daemon["build"]["dockerfile"]).is_file()
+    assert int(daemon["stop_grace_period"].removesuffix("s")) > USUAL_STOP_SECONDS
+
+
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = (DEPLOY / "ckptd.service").read_text()
+    assert int(re.search(r"^TimeoutStopSec=(\d+)$", unit, re.M)[1]) > USUAL_STOP_SECONDS
+    (tmp_path / "ckptd.service").write_text(unit.replace("/usr/local/bin/ckptd", sys.executable))
+    command = [tool("systemd-analyze"), "verify", tmp_path / "ckptd.service"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    # An unknown key gives only a warning.
+    assert result.returncode == 0 and "ckptd.service" not in result.stderr, result.stderr
+
+
+# Notes its arguments, waits for a line, saves and fails. It outlives SIGTERM.
+TRAINER = """
+trap '' TERM
+printf '%s\\n' "$@" > arguments
+read -r
+cp last.pt 'my out/step-3.pt'
+exit 7
+"""
+
+
+class SlurmJob:
+    """The script under bash, with stand-ins for `srun` and the trainer."""
+
+    def __init__(self, stack, top):
+        self._stack, self._top = stack, top
+        self.out, self._log = top / "my out", top / "log"
+        (top / "bin").mkdir()
+        programs = {"srun": 'exec "$@"', "ckptd": f'exec {shlex.join(CKPTD)} "$@"'}
+        for name, text in (programs | {"trainer": TRAINER}).items():
+            (top / "bin" / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
+            (top / "bin" / name).chmod(0o755)
+        save(weights(3), top / "last.pt")
+
+    def start(self):
+        environment = os.environ | {
+            "PATH": f"{self._top}/bin:{os.environ['PATH']}",
+            "CKPTD_GRPC": "127.0.0.1:0",
+            "CKPTD_HTTP": "127.0.0.1:0",
+            "CKPTD_MIN_FREE": "0",
+            "CKPTD_SETTLE": "0.5",
+        }
+        command = ["bash", DEPLOY / "train.sbatch", self.out.name, "trainer", "--fast"]
+        options = {"cwd": self._top, "env": environment, "start_new_session": True}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, **options)
+        self._stack.enter_context(self.process)
+        self._stack.callback(self.signal_all, signal.SIGKILL)
+
+    def signal_all(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def log(self):
+        return self._log.read_text()
+
+    def finish(self):
+        self.process.communicate(b"\n", timeout=60)
+        return self.process.returncode
+
+    def arguments(self):
+        path = self._top / "arguments"
+        return path.read_text().splitlines() if path.exists() else None
+
+
+@pytest.fixture
+def job(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield SlurmJob(stack, tmp_path.resolve())
+
+
+def test_slurm_starts_afresh_and_mirrors_the_last_save_before_it_ends(job, tmp_path):
+    job.start()
+    until(lambda: "Ready." in job.log())
+    assert job.finish() == 7
+    assert job.arguments() == ["--fast"]
+    assert list((tmp_path / "my out.ckptd/mirrors").rglob("step-3.pt"))
+    assert "Stopped." in job.log()
+
+
+def test_slurm_resumes_from_the_last_good_save_and_is_cancelled_cleanly(job):
+    good = save(weights(1), job.out / "step-1.pt")
+    cut(save(weights(2), job.out / "step-2.pt"))
+    job.start()
+    until(lambda: "Ready." in job.log() and job.arguments())
+    job.signal_all(signal.SIGTERM)  # as scancel does
+    assert job.finish() == 7
+    assert job.arguments() == ["--fast", "--resume", str(good)]
+    assert "Stopped." in job.log() and "exited with status" not in job.log()
+
+
+def test_slurm_does_not_train_over_saves_that_are_all_bad(job):
+    cut(save(weights(), job.out / "step-1.pt"))
+    job.start()
+    assert job.finish() == 1
+    assert job.arguments() is None

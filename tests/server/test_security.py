@@ -1,0 +1,140 @@
+"""TLS, tokens, and what stays out of reach."""
+
+import base64
+import http.client
+import ssl
+from contextlib import closing
+
+import certificates
+import grpc
+import psutil
+import pytest
+from daemons import Daemon, cli
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from loaders import assert_same
+from saves import save, weights
+
+import ckptd
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import ckptd_pb2_grpc
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    return certificates.issue(tmp_path_factory.mktemp("keys"))
+
+
+def tls(keys):
+    return ["--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key"]
+
+
+@pytest.fixture(scope="module")
+def locked(keys, tmp_path_factory):
+    tokens = ["--token-file", keys / "reader", "--admin-token-file", keys / "admin"]
+    client = {"tls_ca": keys / "ca.pem", "token_file": keys / "reader"}
+    with Daemon(tmp_path_factory.mktemp("locked"), *tls(keys), *tokens, client=client) as daemon:
+        daemon.client.wait(save(weights(), daemon.runs / "a/a.pt"))
+        yield daemon
+
+
+def https(daemon, keys, route, authorization="", certificate=None):
+    context = ssl.create_default_context(cafile=keys / "ca.pem")
+    if certificate:
+        context.load_cert_chain(keys / f"{certificate}.pem", keys / f"{certificate}.key")
+    with closing(http.client.HTTPSConnection(daemon.http, context=context)) as connection:
+        connection.request("GET", route, headers={"Authorization": authorization})
+        return (response := connection.getresponse()).status, response.read()
+
+
+def test_each_token_allows_its_own_calls(locked, keys):
+    def client(token):
+        return ckptd.Client(locked.grpc, tls_ca=keys / "ca.pem", token_file=token and keys / token)
+
+    assert_same(locked.client.load("runs/a"), weights())
+    for token in (None, "wrong"):
+        for call in (client(token).ls, lambda token=token: next(client(token).watch("runs/a"))):
+            with pytest.raises(ckptd.Denied, match="missing or wrong"):
+                call()
+    reader = client("reader")
+    for call in (lambda: reader.tag("runs/a", "t"), lambda: reader.reject("runs/a"), reader.scrub):
+        with pytest.raises(ckptd.Denied, match="admin token"):
+            call()
+    assert client("admin").tag("runs/a", "t").tags == client("admin").ls()[0].tags == ["t"]
+    flags = ["--server", locked.grpc, "--tls-ca", keys / "ca.pem", "--token-file"]
+    assert [cli("ls", *flags, keys / token).returncode for token in ("reader", "wrong")] == [0, 2]
+
+
+@pytest.mark.parametrize("route", ["/", "/metrics", "/api/models/runs", "/runs/resolve/a/a.pt"])
+def test_http_needs_the_token_too(locked, keys, route):
+    login = "Basic " + base64.b64encode(b"anyone:s3cret-reader").decode()
+    offers = ["", "Bearer s3cret-wrong", "Basic \xff", "Bearer s3cret-reader", login]
+    assert [https(locked, keys, route, offer)[0] for offer in offers] == [401, 401, 401, 200, 200]
+
+
+def test_probes_need_no_token(locked, keys):
+    assert https(locked, keys, "/healthz")[0] == https(locked, keys, "/readyz")[0] == 200
+    credentials = grpc.ssl_channel_credentials((keys / "ca.pem").read_bytes())
+    with grpc.secure_channel(locked.grpc, credentials) as channel:
+        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert answer.status == answer.SERVING
+
+
+def test_no_secret_is_shown(locked, keys):
+    pages = [https(locked, keys, route, "Bearer s3cret-admin")[1] for route in ("/", "/metrics")]
+    processes = [psutil.Process(locked.process.pid), *locked.workers()]
+    assert "s3cret" not in str([pages, locked.log(), [p.cmdline() for p in processes]])
+    assert "s3cret" not in cli("ls", "--token-file", "s3cret-given-by-mistake").stderr
+
+
+def test_a_client_without_the_right_ca_gets_one_clear_sentence(locked, keys):
+    for ca, why in [(None, "both sides use TLS"), (keys / "stranger.pem", "certificate")]:
+        with pytest.raises(ckptd.Unavailable, match=why):
+            ckptd.Client(locked.grpc, tls_ca=ca).ls()
+
+
+def test_mutual_tls(serve, runs, keys):
+    def client(name):
+        pair = {"client_cert": keys / f"{name}.pem", "client_key": keys / f"{name}.key"}
+        return ckptd.Client(daemon.grpc, tls_ca=keys / "ca.pem", **(pair if name else {}))
+
+    daemon = serve(*tls(keys), "--tls-client-ca", keys / "ca.pem")
+    assert client("client").ls() == []
+    for name in ("stranger", None):
+        with pytest.raises(ckptd.Unavailable):
+            client(name).ls()
+    assert https(daemon, keys, "/metrics", certificate="client")[0] == 200
+    assert (https(daemon, keys, "/metrics")[0], https(daemon, keys, "/healthz")[0]) == (403, 200)
+
+
+def test_unsafe_or_broken_settings_are_refused(runs, keys):
+    for flags, why in [
+        (["--grpc", "0.0.0.0:0", *tls(keys)], "--token-file"),
+        (["--http", "0.0.0.0:0", "--token-file", keys / "reader"], "--tls-cert"),
+        (["--tls-cert", keys / "server.pem"], "both"),
+        (["--tls-cert", keys / "server.pem", "--tls-key", keys / "client.key"], "not a PEM"),
+        (["--token-file", keys / "server.key"], "one token"),
+        (["--token-file", keys / "reader", "--admin-token-file", keys / "reader"], "must differ"),
+    ]:
+        result = cli("serve", runs, "--store", runs.parent / "store", *flags)
+        assert result.returncode == 2 and why in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_no_ref_or_route_reaches_outside_the_store(run, tmp_path):
+    report = run.client.wait(save(weights(), run / "a.pt"))
+    (run / "link.pt").symlink_to(outside := save(weights(1), tmp_path / "outside.pt"))
+    for ref in (str(outside), f"{run.name}/link.pt", f"{run.name}/../../../{outside}", "../format"):
+        with pytest.raises(ckptd.NoMatch):
+            run.client.fetch(ref, tmp_path / "got")
+    for path in ("..%2Fmanifest.jsonl", "%2E%2E/%2E%2E/%2E%2E/format", f"%2F{outside}"):
+        assert run.daemon.request(f"/runs/resolve/{report.version}/{path}")[0].status == 404
+
+
+def test_requests_past_the_caps_are_refused(run):
+    with grpc.insecure_channel(run.daemon.grpc) as channel:
+        stub = ckptd_pb2_grpc.CheckpointsStub(channel)
+        for call, code in [
+            (stub.List(pb.ListRequest(ref="x" * (5 << 20))), "RESOURCE_EXHAUSTED"),
+            (stub.List(pb.ListRequest(ref="x" * 9000)), "INVALID_ARGUMENT"),
+            (stub.Read(pb.ReadRequest(ranges=[pb.Range()] * 70_000)), "INVALID_ARGUMENT"),
+        ]:
+            assert call.code().name == code

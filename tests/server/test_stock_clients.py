@@ -1,0 +1,93 @@
+"""Clients that know nothing of ckptd: the Hub's, curl and grpcurl."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from daemons import hub_environment
+from directories import contents, sharded, write_json
+from saves import diverged, save, weights
+
+
+def tool(name):
+    path = shutil.which(name, path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    return path or pytest.skip(f"{name} is not installed")
+
+
+def test_snapshot_download_and_hf_download(run, tmp_path):
+    pytest.importorskip("huggingface_hub")
+    for step in (1, 2):
+        write_json(sharded(run / f"step-{step}", step) / "more/a b.json", {"step": step})
+    first, second = (run.client.wait(run / f"step-{step}").version for step in (1, 2))
+    run.client.tag(f"{run.name}@{first}", "prod")
+    leaf, environment = run.path.name, hub_environment(run.daemon, tmp_path)
+    script = (
+        "import sys, huggingface_hub as hub\n"
+        "for revision in sys.argv[1:]:\n"
+        "    try: print(hub.snapshot_download('runs', revision=revision))\n"
+        "    except hub.errors.RevisionNotFoundError: print('none')"
+    )
+    revisions = [leaf, f"{leaf}/step-1", first, f"{leaf}@prod", "nothing"]
+    output = subprocess.check_output([sys.executable, "-c", script, *revisions], env=environment)
+    paths = [Path(line) for line in output.decode().splitlines()]
+    assert [path.name for path in paths] == [second, first, first, first, "none"]
+
+    command = [tool("hf"), "download", "runs", "--revision", leaf, "--local-dir", tmp_path / "got"]
+    subprocess.run(command, env=environment, check=True)
+    for file in contents(source := run / "step-2"):
+        expected = (source / file).read_bytes()
+        assert (paths[0] / file).read_bytes() == (tmp_path / "got" / file).read_bytes() == expected
+
+
+def test_curl_resumes_and_never_gets_a_rotten_byte(run, tmp_path):
+    report = run.client.wait(path := save(weights(rows=9000) | {run.name: 1}, run / "a.pt"))
+    run.client.wait(save(diverged(), run / "a-2.pt"))
+    data, got = path.read_bytes(), tmp_path / "got"
+    url = f"http://{run.daemon.http}/runs/resolve/{run.path.name}/a.pt"
+    curl = [tool("curl"), "--fail", "--silent", "--noproxy", "*", "-C", "-", "-o", got, url]
+    got.write_bytes(data[:1_234_567])
+    run.daemon.rot(report, 3_500_000)
+    assert subprocess.run(curl).returncode == 0 and got.read_bytes() == data
+
+    got.unlink()
+    path.unlink()
+    run.daemon.rot(report, 3_500_000)
+    assert subprocess.run(curl).returncode != 0 and data.startswith(got.read_bytes())
+
+
+def test_ranges_and_errors(run):
+    report = run.client.wait(path := save(weights(), run / "a.pt"))
+    route, data = f"/runs/resolve/{report.version}/a.pt", path.read_bytes()
+    for headers, status, expected in [
+        ({"Range": "bytes=5-9"}, 206, data[5:10]),
+        ({"Range": "bytes=-7"}, 206, data[-7:]),
+        ({"Range": "bytes=5-9", "If-Range": '"another"'}, 200, data),
+        ({"Range": "bytes=1-2,5-6"}, 200, data),
+    ]:
+        response, body = run.daemon.request(route, headers)
+        assert (response.status, body) == (status, expected)
+    assert run.daemon.request(route, {"Range": f"bytes={len(data)}-"})[0].status == 416
+    for wrong, code in [
+        (f"{route}%0d%0aX:%ff", "EntryNotFound"),
+        ("/runs/resolve/nothing/a.pt", "RevisionNotFound"),
+        ("/api/models/other", "RepoNotFound"),
+    ]:
+        assert run.daemon.request(wrong)[0].headers["X-Error-Code"] == code
+
+
+def test_grpcurl(run):
+    def call(method, request):
+        command = [tool("grpcurl"), "-plaintext", "-d", json.dumps(request), run.daemon.grpc]
+        output = subprocess.check_output([*command, f"ckptd.v1.Checkpoints/{method}"])
+        return json.JSONDecoder().raw_decode(output.decode())[0]
+
+    run.client.wait(path := save(weights(), run / "a.pt"))
+    report = call("List", {"ref": run.name})["report"]
+    assert report["status"] == "STATUS_VALID"
+    answer = call("Read", {"version": report["version"], "ranges": [{"size_bytes": 300}]})
+    assert base64.b64decode(answer["data"]) == path.read_bytes()[:300]
