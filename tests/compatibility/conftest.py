@@ -1,0 +1,33 @@
+import pytest
+from released import RELEASES, TODAY, Code, NotInHistory
+from services import Etcd
+
+
+@pytest.fixture(scope="session", params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    """The directory that records one release."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def released_code(release, tmp_path_factory):
+    commit = (release / "commit").read_text().strip()
+    try:
+        return Code.from_history(commit, tmp_path_factory.mktemp("code"))
+    except NotInHistory as error:
+        pytest.skip(f"{error}. In a shallow clone, run `git fetch --unshallow`.")
+
+
+@pytest.fixture(scope="session")
+def shared_etcd(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd") / "data") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def todays_node(shared_etcd, tmp_path_factory):
+    """It has the flags that each optional metric needs."""
+    top = tmp_path_factory.mktemp("today")
+    flags = ["--remote", f"file://{top}/remote", "--max-store-size", "1GB"]
+    with TODAY.daemon(top, *shared_etcd.flags, *flags) as daemon:
+        yield daemon

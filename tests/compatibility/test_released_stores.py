@@ -1,0 +1,185 @@
+"""What a release has stored opens whole: its store, its object store and its keys in etcd."""
+
+import json
+import os
+import shutil
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import example_runs
+import pytest
+from daemons import Daemon, until
+from example_runs import STEPS, state
+from judge import assert_same
+from released import DUMPED_ADDRESS, TODAY, files_in
+from saves import only, save
+
+import ckptd
+
+LATER = "runs/later"  # saved after the upgrade
+STEP_BY_REF = {
+    "runs/a": 2,
+    "runs/a@prod": 1,
+    "runs/b": 5,
+    "runs/best/step-1.pt": 201,
+    "runs/c/step_10/model.pt@keep": 10,
+    "runs/d/step_10/model.pt@eval": 110,
+    "runs/d/step_20/model.pt@eval": 120,
+    "runs/d/step_30": 130,
+    **{f"runs/c/step_{step}/model.pt": step for step in STEPS},
+    **{f"runs/d/step_{step}/model.pt": 100 + step for step in STEPS},
+}
+
+
+class Upgrade(NamedTuple):
+    way: str
+    daemon: Daemon  # today's
+    before: Path  # holds store/ and remote/, as the release left them
+    saves: list[dict]  # as the release listed them
+    kept: dict[str, bytes]  # the mirrors' files, before any fetch could make one again
+
+    def mirror(self, saved):
+        return files_in(self.before / "store/mirrors" / saved["version"] / "files")
+
+
+@pytest.fixture(scope="module", params=["store", "remote", "in-place"])
+def upgrade(request, release, tmp_path_factory):
+    """Today's daemon on the recorded store alone, on the recorded object store alone, or in place.
+
+    Git keeps no inodes or ctimes, so an upgrade that finds its sources untouched needs the release
+    to run again.
+    """
+    way, top = request.param, tmp_path_factory.mktemp("upgrade")
+    flags = example_runs.flags(top) + ["--remote", f"file://{top}/remote"] * (way != "store")
+    if way == "in-place":
+        code, before = request.getfixturevalue("released_code"), tmp_path_factory.mktemp("before")
+        with code.daemon(top, *flags) as daemon:
+            saves = example_runs.write(code, daemon)
+        for part in ("store", "remote"):
+            shutil.copytree(top / part, before / part)
+    else:
+        before, saves = release, json.loads((release / "saves.json").read_text())
+        shutil.copytree(release / way, top / way)
+    if way == "remote":
+        saves = [saved for saved in saves if saved["status"] == "valid"]
+    for path in top.glob("store/**/*"):  # or the leases of recent reads would hide a removal
+        os.utime(path, (time.time() - 3600,) * 2)
+    with TODAY.daemon(top, *flags, watch=[] if way == "remote" else None) as daemon:
+        if way != "remote":
+            let_retention_run(daemon)
+        yield Upgrade(way, daemon, before, saves, mirror_files(top))
+
+
+def let_retention_run(daemon):
+    """Once a new run has lost a mirror, retention has had its chance at the old ones."""
+    until(lambda: daemon.metric("backlog") == daemon.metric("writing") == 0)
+    first, _ = (
+        daemon.client.wait(save(state(step), daemon.runs / f"later/step-{step}.pt"))
+        for step in (301, 302)
+    )
+    assert first.mirrored
+    until(lambda: not (daemon.store / "mirrors" / first.version).exists())
+    until(lambda: not daemon.metric("upload_lag_seconds"))
+
+
+def mirror_files(top):
+    folders = [*top.glob("store/mirrors/*/files"), top / "remote/runs"]
+    return {
+        f"{folder.relative_to(top)}/{path}": data
+        for folder in folders
+        for path, data in files_in(folder).items()
+    }
+
+
+def assert_listed(client, saves):
+    """A later release may say more of a save, but nothing else."""
+    reports = {(report.name, report.version): report.to_dict() for report in client.ls()}
+    for saved in saves:
+        report = reports[saved["name"], saved["version"]]
+        for key, value in saved.items():
+            if key not in ("findings", "checks", "source_exists") and value is not None:
+                assert report[key] == value, (saved["name"], key)
+        assert set(report["checks"]) >= set(saved["checks"])
+        for finding in saved["findings"]:
+            assert any(finding.items() <= now.items() for now in report["findings"]), finding
+
+
+def test_each_save_is_listed_with_its_verdict_and_marks(upgrade):
+    client = upgrade.daemon.client
+    assert_listed(client, upgrade.saves)
+    by_step = {report.step: report for report in client.ls("runs/a")}
+    assert by_step[3].rejected and by_step[2].devices == ["cuda:0"]
+    if upgrade.way != "remote":
+        assert by_step[4].status == "invalid" and by_step[4].findings[0].code == "truncated"
+        assert by_step[5].status == "suspect" and only(by_step[5], "non_finite").tensor == "weight"
+
+
+def test_each_name_and_tag_gives_what_was_saved(upgrade):
+    client = upgrade.daemon.client
+    for ref, step in STEP_BY_REF.items():
+        assert_same({"weight": client.load(ref)["weight"]}, state(step))
+    for step in STEPS:
+        optimizer = client.load(f"runs/c/step_{step}/optim.pt")
+        assert_same(dict(optimizer), {"exp_avg": state(-step)["weight"]})
+    for name in ("step-3.pt", "step-4.pt", "step-5.pt"):  # rejected, invalid and suspect
+        with pytest.raises(ckptd.NoMatch):
+            client.load(f"runs/a/{name}")
+
+
+def test_each_mirror_fetches_bit_for_bit_and_scrubs_clean(upgrade, tmp_path):
+    client = upgrade.daemon.client
+    mirrored = [saved for saved in upgrade.saves if saved["mirrored"]]
+    assert len(mirrored) > 20
+    for saved in mirrored:
+        ref = f"{saved['name']}@{saved['version']}"
+        if saved["rejected"]:
+            client.reject(ref, undo=True)
+        client.fetch(ref, f"{tmp_path / saved['version']}/")
+        if saved["rejected"]:
+            client.reject(ref)
+        assert files_in(tmp_path / saved["version"]) == upgrade.mirror(saved) != {}, ref
+
+    scrubbed = [each for each in client.scrub() if not each[0].name.startswith(LATER)]
+    assert [problem for _, problem in scrubbed] == [""] * len(scrubbed)
+    versions, expected = {r.version for r, _ in scrubbed}, {s["version"] for s in mirrored}
+    assert versions >= expected if upgrade.way == "in-place" else versions == expected
+
+
+def test_the_upgrade_deletes_no_mirror(upgrade):
+    before = mirror_files(upgrade.before)
+    parts = ("store", "remote") if upgrade.way == "in-place" else upgrade.way
+    expected = {path: data for path, data in before.items() if path.startswith(parts)}
+    assert len(expected) > 20
+    assert [path for path, data in expected.items() if upgrade.kept.get(path) != data] == []
+
+
+def test_the_keys_in_etcd_are_understood(release, shared_etcd, tmp_path):
+    dump = json.loads((release / "etcd.json").read_text())
+    saves = json.loads((release / "saves.json").read_text())
+    etcd, prefix = shared_etcd, f"/{release.name}"  # which sets it apart from the other cluster
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))  # the node that wrote the keys refuses every connection
+        address = "{}:{}".format(*silent.getsockname())
+        keys = {prefix + key: value.replace(DUMPED_ADDRESS, address) for key, value in dump.items()}
+        with ThreadPoolExecutor() as threads:
+            for put in threads.map(lambda pair: etcd.control("put", *pair), keys.items()):
+                put.check_returncode()
+        flags = [*etcd.flags, "--etcd-prefix", f"{prefix}/ckptd"]
+        with TODAY.daemon(tmp_path, *flags, watch=[]) as daemon:
+            client = daemon.client
+            marked = sum(bool(saved["tags"] or saved["rejected"]) for saved in saves)
+            until(lambda: sum(bool(r.tags or r.rejected) for r in client.ls()) == marked)
+            assert_listed(client, saves)
+            (node,) = [node for node in client.nodes() if node.address == address]
+            assert (node.release, node.roots) == (release.name, ["runs"])
+            assert node.mirrors == sum(saved["mirrored"] for saved in saves)
+            for ref, name in {
+                "runs/a": "runs/a/step-2.pt",
+                "runs/a@prod": "runs/a/step-1.pt",
+                "runs/c/step_10/model.pt@keep": "runs/c/step_10/model.pt",
+            }.items():
+                assert next(client.watch(ref)).name == name
+    assert set(etcd.control("get", "--prefix", prefix, "--keys-only").stdout.split()) >= keys.keys()
