@@ -8,7 +8,7 @@ import pytest
 import torch
 from daemons import until
 from directories import pretrained
-from judge import assert_same
+from loaders import assert_same
 from released import TODAY, Code, files_in
 from saves import cut, save, weights
 

@@ -13,7 +13,7 @@ import example_runs
 import pytest
 from daemons import Daemon, until
 from example_runs import STEPS, state
-from judge import assert_same
+from loaders import assert_same
 from released import DUMPED_ADDRESS, TODAY, files_in
 from saves import only, save
 
