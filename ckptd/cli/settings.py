@@ -112,9 +112,7 @@ def _read(path: str) -> dict[str, Any]:
             data = file.read(_LARGEST_FILE_BYTES + 1)
         if len(data) > _LARGEST_FILE_BYTES:
             raise CkptdError(f"{path} is over 1 MiB, too large for a config file.")
-        return tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
+        return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
         raise CkptdError(f"Cannot read the config file {path}: {reason(error)}.") from None
     except UnicodeDecodeError as error:

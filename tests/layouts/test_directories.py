@@ -165,13 +165,24 @@ def test_an_index_with_its_shards_needs_no_config(tmp_path):
     assert ckptd.check(tmp_path / "a").status == "valid"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_index_with_a_bom_and_crlf_reads_like_a_clean_one(tmp_path, encoding):
+def test_an_index_with_crlf_reads_like_a_clean_one(tmp_path):
     index = sharded(tmp_path / "a") / "model.safetensors.index.json"
-    text = index.read_text()
-    index.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    index.write_bytes(index.read_bytes().replace(b"\n", b"\r\n"))
     assert convert(str(tmp_path / "a"), str(tmp_path / "b")).status == "valid"
-    assert json.loads((tmp_path / "b" / index.name).read_text()) == json.loads(text)
+    assert (tmp_path / "b" / index.name).read_bytes() == index.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("utf-8-sig", "byte order mark"), ("utf-16", "not UTF-8")]
+)
+def test_json_that_the_stock_loader_cannot_read_is_malformed(tmp_path, name, encoding, cause):
+    path = sharded(tmp_path / "a") / name
+    path.write_bytes(path.read_text().encode(encoding))
+    with pytest.raises(ValueError):
+        json.loads(path.read_text("utf-8"))
+    report = ckptd.check(tmp_path / "a")
+    assert report.status == "invalid" and cause in only(report, "malformed").message
 
 
 @pytest.mark.parametrize("escape", ["../outside.safetensors", "{}/outside.safetensors"])
