@@ -9,7 +9,7 @@ PROTO_OUT ?= .
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install install-trainers run demo cluster test test-large test-gpu soak fuzz
+.PHONY: install install-trainers run demo cluster test test-slow test-large test-gpu soak fuzz
 .PHONY: bench bench-scale bench-gpu lint proto proto-check
 
 install: $(VENV)/installed
@@ -37,6 +37,9 @@ cluster: install
 
 test: install-trainers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+test-slow: install-trainers
+	$(BIN)/pytest -m slow --numprocesses 2
 
 test-large: install
 	$(BIN)/pytest -m large -s
@@ -72,7 +75,7 @@ $(PROTO_VENV)/installed:
 	touch $@
 
 proto: $(PROTO_VENV)/installed
-	$(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iprotos ckptd/v1/ckptd.proto \
+	$(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iprotos $(patsubst protos/%,%,$(wildcard protos/ckptd/v1/*.proto)) \
 		--python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT)
 
 proto-check:

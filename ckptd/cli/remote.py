@@ -1,4 +1,4 @@
-"""The commands that talk to a daemon."""
+"""Connecting to a daemon, and the commands that ask what it knows."""
 
 import functools
 import json
@@ -11,7 +11,6 @@ import click
 
 from ckptd.cli import output
 from ckptd.cli.settings import config, setting
-from ckptd.cli.tools import conversion, show_left_out
 from ckptd.cli.values import File, Seconds
 from ckptd.types.report import Report, Severity
 from ckptd.types.text import human_size
@@ -111,57 +110,3 @@ def wait(client: "Client", name: str, timeout: float | None, as_json: bool) -> i
     else:
         output.show(report)
     return output.exit_status([report])
-
-
-@click.command()
-@click.argument("ref")
-@click.argument("dest")
-@conversion
-@with_client
-def fetch(
-    client: "Client", ref: str, dest: str, to: str | None, select: str | None, dtype: str | None
-) -> int:
-    """Put the newest valid match of REF at DEST, verified.
-
-    REF is a name, a directory above names, or a glob. REF@HEX picks a version by its first digits,
-    and REF@TAG by its tag.
-    """
-    if to or dtype or select is not None:
-        show_left_out(client._export(ref, dest, select, to, dtype, progress=True))
-        output.show_path(dest)
-    else:
-        output.show_path(client.fetch(ref, dest))
-    return output.FINE
-
-
-@click.command()
-@click.argument("ref")
-@click.argument("dest")
-@click.option("--exec", "command", metavar="CMD", help="Run this in a shell after each change.")
-@setting("--vllm", metavar="URL", help="Have this vLLM server reload the weights.")
-@setting("--sglang", metavar="URL", help="Have this SGLang server reload the weights.")
-@setting("--sglang-key-file", type=File(), help="Holds its --admin-api-key.")
-@with_client
-def follow(client: "Client", ref: str, dest: str, command: str | None, **servers: Any) -> int:
-    """Keep the symlink DEST at the newest valid match of REF, until stopped.
-
-    CMD gets $CKPTD_PATH, $CKPTD_NAME and $CKPTD_VERSION, and is run again until it succeeds.
-    """
-    import signal
-    import sys
-
-    from ckptd.client import reloads
-    from ckptd.client.follow import Follower
-    from ckptd.system import logs, secrets
-
-    key = servers["sglang_key_file"] and secrets.read_token(servers["sglang_key_file"])
-    wanted = [reloads.vllm(servers["vllm"])] if servers["vllm"] else []
-    wanted += [reloads.sglang(servers["sglang"], key)] if servers["sglang"] else []
-    wanted += [reloads.command(command)] if command else []
-    if not (ref and dest):
-        raise click.UsageError("REF and DEST cannot be empty.", click.get_current_context())
-    logs.configure(as_json=False)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(output.FINE))
-    for path in Follower(client, ref, dest, wanted).run():
-        output.show_path(path)
-    return output.FINE

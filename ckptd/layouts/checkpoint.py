@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from ckptd.layouts import names
 from ckptd.types.stamp import Stamp
 
 
@@ -30,6 +31,11 @@ class Checkpoint(NamedTuple):
     @property
     def is_directory(self) -> bool:
         return self.files is not None
+
+    @property
+    def step(self) -> int | None:
+        """As its name states it."""
+        return names.step_of(self.name)
 
     @property
     def members(self) -> tuple[File, ...]:

@@ -21,7 +21,7 @@ from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, finding
 from ckptd.types.manifest import Manifest
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, Status, status_of
-from ckptd.verify import byte_order, holes, rules, scores, single_pass, structure
+from ckptd.verify import byte_order, holes, roles, rules, scores, single_pass, structure
 from ckptd.verify.history import Earlier, History
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.single_pass import Observations
@@ -55,6 +55,7 @@ class Outcome:
     to_load: list[tuple[str, str]] = field(default_factory=list)  # a loader and a member for each
     is_open_ended: bool = False  # nothing in it states its number of ranks
     scores: dict[str, float] = field(default_factory=dict)
+    has_optimizer: bool = False
 
 
 def examine(request: Request) -> Outcome:
@@ -128,6 +129,7 @@ def examine_open(save: Save, request: Request) -> Outcome:
         ],
         save.is_open_ended,
         {request.score_key: score} if request.score_key and score is not None else {},
+        any(map(roles.is_optimizers, save.tensors)),
     )
 
 

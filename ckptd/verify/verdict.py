@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from blake3 import blake3
 
-from ckptd.layouts import names
 from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import Allowance, condense
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, status_of
@@ -57,7 +56,7 @@ def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]
         bytes=checkpoint.stamp.size_bytes,
         tensors=sum(not tensor.part for tensor in tensors),
         devices=sorted({t.device for t in tensors if t.device and t.storage}),
-        step=names.step_of(checkpoint.name) if save.step is None else save.step,
+        step=checkpoint.step if save.step is None else save.step,
         findings=[replace(item, file=item.file or only_file) for item in condense(findings)],
     )
 
