@@ -24,7 +24,6 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ckptd._version import __version__
-from ckptd.layouts import names
 from ckptd.store.catalog import Catalog
 from ckptd.store.space import Usage
 from ckptd.types.findings import FAILURE_CODES
@@ -123,16 +122,16 @@ class Metrics:
         active[label] = time.time()
         return label
 
-    def _count(self, name: str, *key: str) -> None:
-        self._counts[self.discovered(names.run_of(name))][key] += 1
+    def _count(self, run: str, *key: str) -> None:
+        self._counts[self.discovered(run)][key] += 1
 
-    def judged(self, report: Report, seconds: float) -> None:
+    def judged(self, run: str, report: Report, seconds: float) -> None:
         self._duration.observe(seconds)
         if report.status in ALARMS:
             self._alarmed_at = time.monotonic()
-        self._count(report.name or "", "checkpoints", report.status)
+        self._count(run, "checkpoints", report.status)
         for code in {item.code for item in report.findings if item.severity is not Severity.NOTE}:
-            self._count(report.name or "", "failures", code)
+            self._count(run, "failures", code)
 
     def add_gauge(self, name: str, text: str, value: Callable[[], float]) -> None:
         Gauge(f"ckptd_{name}", text, registry=self._registry).set_function(value)
@@ -148,11 +147,11 @@ class Metrics:
         """Whether there is a Prometheus that has not seen the last alarm."""
         return 0 < self._scraped_at < self._alarmed_at
 
-    def skipped(self, name: str) -> None:
-        self._count(name, "skipped")
+    def skipped(self, run: str) -> None:
+        self._count(run, "skipped")
 
-    def mirror_failed(self, name: str) -> None:
-        self._count(name, "mirror_failures")
+    def mirror_failed(self, run: str) -> None:
+        self._count(run, "mirror_failures")
 
     def mirrored(self, size_bytes: int) -> None:
         self._mirrored.inc(size_bytes)

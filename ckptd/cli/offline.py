@@ -1,6 +1,5 @@
 """The commands that judge checkpoints with no daemon."""
 
-import os
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import output
-from ckptd.cli.settings import config, judging, setting
+from ckptd.cli.settings import candidates, config, judging, setting
 from ckptd.cli.values import Directory
 from ckptd.types.report import Report
 
@@ -22,15 +21,10 @@ def _is_url(text: str) -> bool:
     return re.match(r"[a-z0-9]+://", text) is not None
 
 
-def _checker(options: dict[str, Any], load: bool = False) -> "Checker":
-    from ckptd.layouts.candidates import Candidates
+def checker_for(options: dict[str, Any], load: bool = False) -> "Checker":
     from ckptd.verify.offline import Checker
 
-    return Checker(
-        load=load,
-        allowances=options["allow"],
-        candidates=Candidates(options["include"], options["exclude"]),
-    )
+    return Checker(load=load, allowances=options["allow"], candidates=candidates(options))
 
 
 @click.command()
@@ -43,7 +37,7 @@ def check(paths: tuple[str, ...], as_json: bool, load: bool, **options: Any) -> 
     """Judge checkpoints without a daemon. A plain directory is searched for them."""
     reports: list[Report] = []
     status = output.FINE
-    with _checker(options, load) as checker:
+    with checker_for(options, load) as checker:
         for path in paths:
             count = len(reports)
             for report in _judge(checker, path):
@@ -64,13 +58,12 @@ def _judge(checker: "Checker", path: str) -> Iterator[Report]:
 
         yield from urls.check(path, checker, lambda copy: _judge(checker, copy))
         return
-    if not os.path.isdir(path) or (path.endswith("/.") and checker.surveyor.at(path)):
-        yield checker.judge_in_turn(path)
-        return
-    series, failures = checker.find(path, output.note)
-    yield from failures
-    for saves in series:
-        yield from (checker.judge_in_turn(save.path, in_order=True) for save in saves)
+    from ckptd.verify.offline import in_series
+
+    found = checker.find(path, output.note)
+    yield from found.failures
+    for ranked in in_series(found.checkpoints):
+        yield from checker.judge_series([save for _, save in ranked], output.note)
 
 
 @click.command()
@@ -90,7 +83,7 @@ def latest(where: str, store: str | None, **options: Any) -> int:
     else:
         from ckptd.tools.latest import latest
 
-        with _checker(options) as checker:
+        with checker_for(options) as checker:
             path = latest(where, store, checker, output.note)
     if path is None:
         output.note(f"There is no checkpoint in {where} yet.")

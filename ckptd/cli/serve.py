@@ -5,8 +5,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from ckptd.cli.settings import config, count, judging, rules_by_run, seconds, setting
+from ckptd.cli.settings import (
+    RETENTION_KEYS,
+    candidates,
+    config,
+    count,
+    judging,
+    rules_by_run,
+    seconds,
+    setting,
+)
 from ckptd.cli.values import Directory, File, KeepBest, Size
 
 if TYPE_CHECKING:
@@ -36,7 +46,10 @@ if TYPE_CHECKING:
 @setting("--admin-token-file", type=File(), help="Holds the token for tag, reject and scrub.")
 @seconds("--settle", 5, "How long a file must stay unchanged to count as finished.")
 @seconds(
-    "--stall-timeout", 300, "How long an incomplete file that nobody closed may stay unchanged."
+    "--stall-timeout",
+    300,
+    "How long an incomplete save that nobody closed may stay unchanged. "
+    "If it is not given, a series of directories sets its own.",
 )
 @seconds("--scan-interval", 10, "Time between scans of the directories.", least=0.01)
 @setting("--poll", is_flag=True, help="Use no file events, as on a network file system.")
@@ -93,15 +106,15 @@ if TYPE_CHECKING:
 @config
 def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options: Any) -> None:
     """Watch directories; judge, mirror and serve each save."""
+    context = click.get_current_context()
     if not (watch or options["etcd"] or options["remote"]):
-        raise click.UsageError("Name a directory to watch.", click.get_current_context())
+        raise click.UsageError("Name a directory to watch.", context)
     import asyncio
 
     from ckptd.daemon import main
     from ckptd.daemon.settings import Settings
     from ckptd.judge import webhook
     from ckptd.judge.settings import JudgeSettings
-    from ckptd.layouts.candidates import Candidates
     from ckptd.server.access import Access, Tls
     from ckptd.store.retention import Best, Policy, Rule
     from ckptd.system import logs, secrets
@@ -119,7 +132,7 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     )
     tls = Tls.load(options["tls_cert"], options["tls_key"], options["tls_client_ca"])
     usual = Rule(**rule({key: options[key] for key in ("keep_last", "keep_every", "keep_best")}))
-    by_run = [(glob, rule(values)) for glob, values in rules_by_run()]
+    by_run = [(glob, rule(values)) for glob, values in rules_by_run(RETENTION_KEYS)]
 
     state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     settings = Settings(
@@ -131,11 +144,12 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         judging=JudgeSettings(
             settle_seconds=options["settle"],
             stall_seconds=options["stall_timeout"],
+            learns_stalls=context.get_parameter_source("stall_timeout") is ParameterSource.DEFAULT,
             scan_seconds=options["scan_interval"],
             read_seconds=options["read_timeout"],
             poll=options["poll"],
             node_local=options["node_local"],
-            candidates=Candidates(options["include"], options["exclude"]),
+            candidates=candidates(options),
             allowances=options["allow"],
         ),
         access=Access(tls, *tokens),

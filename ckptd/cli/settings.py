@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -12,11 +12,15 @@ from ckptd.cli.output import note
 from ckptd.cli.values import AllowRule, Directory, Seconds
 from ckptd.types.errors import CkptdError, reason
 
+if TYPE_CHECKING:
+    from ckptd.layouts.candidates import Candidates
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _OTHER_VARIABLES = {"CKPTD_CONFIG", "CKPTD_TRACEBACK"}
 _LARGEST_FILE_BYTES = 1 << 20
 _RUNS = "runs"
-_RULE_KEYS = ("keep_last", "keep_every", "keep_best")
+RETENTION_KEYS, _LAYOUT_KEYS = ("keep_last", "keep_every", "keep_best"), ("checkpoint", "require")
+_RULE_KEYS = RETENTION_KEYS + _LAYOUT_KEYS
 
 
 def setting(flag: str, **options: Any) -> Callable[[_Command], _Command]:
@@ -94,14 +98,23 @@ def _rules(
                     f"The table for {glob} in {path} has the unknown key '{key}'.{advice}"
                 )
             param = known[name]
-            rule[name] = param.type.convert(_checked(path, key, value, param), None, None)
+            text = _checked(path, key, value, param)
+            rule[name] = text if param.multiple else param.type.convert(text, None, None)
         rules.append((glob.rstrip("/"), rule))
     return rules
 
 
-def rules_by_run() -> list[tuple[str, dict[str, Any]]]:
-    """The config file's retention rules, each with its glob."""
-    return list(click.get_current_context().meta.get(_RUNS, []))
+def rules_by_run(keys: Iterable[str]) -> list[tuple[str, dict[str, Any]]]:
+    """These keys of the config file's tables for runs, each with its glob."""
+    rules = click.get_current_context().meta.get(_RUNS, [])
+    return [(glob, {key: rule[key] for key in keys if key in rule}) for glob, rule in rules]
+
+
+def candidates(options: dict[str, Any]) -> "Candidates":
+    from ckptd.layouts.candidates import Candidates
+
+    globs = {key: options[key] for key in ("include", "exclude", *_LAYOUT_KEYS)}
+    return Candidates(**globs, by_run=rules_by_run(_LAYOUT_KEYS))
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -160,10 +173,14 @@ def judging(command: _Command) -> _Command:
     """The settings that `serve` and `check` share."""
     allow = "Accept a suspect finding in the runs and tensors that these globs match."
     include = "Judge these names, whatever they look like."
+    checkpoint = "Each directory that matches is one checkpoint."
+    require = "A directory checkpoint is not whole without a match below it."
     for option in (
         setting("--allow", type=AllowRule(), multiple=True, help=allow),
         setting("--exclude", metavar="GLOB", multiple=True, help="Never judge these names."),
         setting("--include", metavar="GLOB", multiple=True, help=include),
+        setting("--require", metavar="GLOB", multiple=True, help=require),
+        setting("--checkpoint", metavar="GLOB", multiple=True, help=checkpoint),
     ):
         command = option(command)
     return command

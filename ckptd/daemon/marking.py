@@ -9,6 +9,7 @@ from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.judge import Judge
+from ckptd.layouts import names
 from ckptd.store import marks, refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
@@ -48,7 +49,12 @@ class Marking:
         rivals = [
             other
             for other in catalog.by_run[kind[0]]
-            if tag in other.tags and other.series != record.series and refs.kind_of(other) == kind
+            if tag in other.tags
+            and names.series_of(other.name) != names.series_of(record.name)
+            and (
+                refs.kind_of(other) == kind
+                or (other.series == record.series and not record.is_member)
+            )
         ]
         await self._set(
             [

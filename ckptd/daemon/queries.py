@@ -10,6 +10,7 @@ from typing import Any
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.judge.judge import Judge
+from ckptd.judge.members import Members
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
 from ckptd.judge.watcher import RootWatcher
@@ -34,6 +35,7 @@ class Queries:
     _ledger: Ledger
     _tracker: Tracker
     _judge: Judge
+    _members: Members
     _cluster: Cluster | None
 
     def __post_init__(self) -> None:
@@ -50,21 +52,24 @@ class Queries:
         await self.informed.wait()
         ref = await self.unalias(ref)
         writing = self._tracker.writing()
+        records = refs.matching(self.catalog, ref)[0]
+        if not all(record.is_member for record in records):
+            records = [r for r in records if not r.is_member or r.tags or r.is_inherited]
         rows = [
             (record.rank, self.catalog.report(record))
-            for record in refs.matching(self.catalog, ref)[0]
+            for record in records
             if record.version or record.name not in writing
         ]
         for name in refs.select(ref, writing):
             stamp, rank = writing[name].checkpoint.stamp, writing[name].rank
             assert rank
             if before := self._catalog.latest(name):
-                rank = max(rank, before.rank._replace(moment_ns=before.rank.moment_ns + 1))
+                rank = rank.after(before.rank)
             report = Report(
                 status=Status.WRITING,
                 name=name,
                 bytes=stamp.size_bytes,
-                step=names.step_of(name),
+                step=writing[name].checkpoint.step,
                 saved_at=stamp.mtime_ns / 1e9,
             )
             rows.append((rank, report))
@@ -74,14 +79,19 @@ class Queries:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
     async def unalias(self, ref: str) -> str:
-        """A ref that is a symlink in a watched directory stands for the name of its target."""
+        """A ref that is a symlink in a watched directory stands for the name of its target.
+
+        One that reaches into a step directory has records for those members from here on.
+        """
         if not ref or "\0" in ref or ref.endswith("/.") or self._catalog.by_run[ref]:
             return ref
         try:
             async with asyncio.timeout(_LINK_SECONDS):  # mirrors are served whatever hangs
-                return str(await self._on_disk(self._follow_links, ref))
+                ref = str(await self._on_disk(self._follow_links, ref))
         except TimeoutError:
             return ref
+        await self._members.provide(ref)
+        return ref
 
     def _follow_links(self, ref: str) -> str:
         if (watcher := self._judge.watcher_of(ref)) is None:
@@ -103,8 +113,7 @@ class Queries:
         path, done = watcher.root.path_of(name), True
         while True:
             await watcher.look(name, insist=True)
-            known_as = self._known_as(name, await self._on_disk(os.path.isfile, path))
-            if record := await self._judge.verdict(known_as, done=done):
+            if record := await self._verdict(name, path, done):
                 if cluster := self._cluster:
                     record = cluster.holdings.whole_of(record) or record
                     await cluster.flush()
@@ -112,6 +121,9 @@ class Queries:
                 return (
                     replace(report, mirrored=True) if self._catalog.is_mirrored(record) else report
                 )
+            if lone := await self._members.lone_in(name, path):
+                name, path = lone, watcher.root.path_of(lone)
+                continue
             if done and await self._on_disk(_holds_something, path):
                 raise NoMatch(
                     f"{name} is a directory, but not one checkpoint. Name the save itself."
@@ -121,6 +133,18 @@ class Queries:
             # Another host's file can take a while to show. It is then judged by the usual rules.
             done = False
             await asyncio.sleep(_MISSING_POLL_SECONDS)
+
+    async def _verdict(self, name: str, path: str, done: bool) -> Record | None:
+        """A member of a step directory has its own verdict, since the rest may be yet to come."""
+        if not self._members.step_above(name):
+            known_as = self._known_as(name, await self._on_disk(os.path.isfile, path))
+            record = await self._judge.verdict(known_as, done=done)
+            if not self._members.step_above(name):
+                return record
+        found = (
+            await self._members.provide(name) if await self._on_disk(os.path.exists, path) else []
+        )
+        return next((record for record in found if record.name == name), None)
 
     def _known_as(self, name: str, is_file: bool) -> str:
         """A directory may be known as `NAME/.`, and a file as a part of the directory above it."""
@@ -178,6 +202,8 @@ class Queries:
             own := self._catalog.find(best.name, best.version)
         ):
             await self._judge.rejudge(own)
+            if own.is_member:
+                await self._members.provide(own.name, mirrored=True)
         if not self.catalog.is_mirrored(best) and self._cluster:
             await self._cluster.ask_to_keep(best)
         for record in refs.choices(self.catalog, ref):

@@ -136,9 +136,7 @@ class Upkeep:
         count = (
             policy.rule_for(series).keep_last if self._cluster and policy.most_bytes is None else 1
         )
-        return [record for record in self._queries.catalog.by_series[series] if record.is_good][
-            :count
-        ]
+        return [record for record in self._queries.catalog.saves(series) if record.is_good][:count]
 
     def _lacks_mirror(self, record: Record) -> bool:
         """And could have one now."""

@@ -12,6 +12,7 @@ from ckptd.daemon.settings import Settings
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.coordinator import Alone, Coordinator
 from ckptd.judge.judge import Judge
+from ckptd.judge.members import Members
 from ckptd.judge.publisher import Publisher
 from ckptd.judge.tracker import Tracker
 from ckptd.judge.webhook import Webhook
@@ -43,7 +44,7 @@ class Parts:
         self.metrics = metrics = Metrics(
             space.usage, catalog, self.roots, lambda: self.tracker.backlog(time.monotonic())
         )
-        patience = Patience(judging.settle_seconds, judging.stall_seconds)
+        patience = Patience(judging.settle_seconds, judging.stall_seconds, judging.learns_stalls)
         self.tracker: Tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
         self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
         publisher = Publisher(ledger, catalog, metrics, self.webhook)
@@ -54,7 +55,8 @@ class Parts:
             *(judging, settings.roots, ledger, self.tracker, metrics),
             *(examiner, publisher, others, tasks),
         )
-        self.queries = queries = Queries(judging, ledger, self.tracker, judge, cluster)
+        members = Members(judging, ledger, self.tracker, judge, examiner)
+        self.queries = queries = Queries(judging, ledger, self.tracker, judge, members, cluster)
         self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics, cluster)
         self.reads = reads = MirrorReads(ledger, queries, upkeep.mend, cluster)
         self.service = Service(queries, reads, ledger, metrics, Outliner(ledger, examiner, upkeep))

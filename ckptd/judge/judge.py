@@ -13,13 +13,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from ckptd.judge import records
+from ckptd.judge import placing, records
 from ckptd.judge.coordinator import Coordinator
+from ckptd.judge.pending import Pending
 from ckptd.judge.publisher import Publisher
 from ckptd.judge.settings import JudgeSettings
-from ckptd.judge.tracker import Pending, Tracker
+from ckptd.judge.tracker import Tracker
 from ckptd.judge.watcher import RootWatcher
-from ckptd.layouts import names
 from ckptd.metrics import Metrics
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
@@ -28,6 +28,7 @@ from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import NoMatch
 from ckptd.types.report import Status
 from ckptd.verify.history import Earlier
+from ckptd.verify.offline import earlier_at
 from ckptd.watch.root import Root
 from ckptd.watch.timing import Writer
 from ckptd.workers.examiner import Examiner
@@ -92,7 +93,7 @@ class Judge:
         while pending:
             while pending.result is None and (pending.busy or pending.fate is Fate.PRESENT):
                 await self.progressed.next.wait()
-            if pending.result:
+            if pending.result or pending.fate is Fate.ABSORBED:
                 return pending.result
             pending = self._tracker.get(name)
         if (record := self._ledger.catalog.latest(name)) and record.source is Fate.PRESENT:
@@ -114,7 +115,7 @@ class Judge:
         if watcher := self.watcher_of(record.name):
             self._tracker.reconsider_shape(record.series)
             self._consider({record.series}, watcher)
-            newest = self._ledger.catalog.by_series[record.series][:1]
+            newest = self._ledger.catalog.saves(record.series)[:1]
             for stale in filter(self._tracker.is_stale, newest):
                 await self.rejudge(stale)
 
@@ -133,7 +134,7 @@ class Judge:
         await watcher.surveyed.wait()
         while queue := tracker.queue(series):
             wake.clear()
-            self._metrics.discovered(names.run_of(queue[0].checkpoint.name))
+            self._metrics.discovered(queue[0].checkpoint.run)
             due = [pending for pending in queue if tracker.due_at(pending) <= time.monotonic()]
             if not due:
                 await until_set(wake, min(map(tracker.due_at, queue)) - time.monotonic())
@@ -167,6 +168,7 @@ class Judge:
         claim = self._coordinator.claim
         async with nullcontext(True) if pending.is_recheck else claim(pending.checkpoint) as answer:
             if isinstance(answer, Record):
+                answer = replace(answer, parts=pending.parts)
                 await self._ledger.publish(answer, None)
                 self._tracker.set_result(pending, answer)
             elif answer:
@@ -179,7 +181,12 @@ class Judge:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
         checkpoint, catalog, started = pending.checkpoint, self._ledger.catalog, time.monotonic()
         self._examiner.space.share_with_trainer(watcher.device)
-        earlier = self._earlier(pending, watcher.root)
+        if rank := await watcher.first_finds.rank_of(pending):
+            self._tracker.restore(pending, rank)
+        earlier, saves = self._earlier(pending, watcher.root), catalog.saves(pending.series)
+        if checkpoint.is_directory and not self._settings.node_local:
+            expected = placing.expected(pending, saves, self._tracker.ranked(pending.series))
+            checkpoint = checkpoint._replace(expected=expected)
         request = records.request_for(checkpoint, earlier, self._settings, self._ledger.policy)
         request = replace(request, may_be_share=self._settings.node_local)
         async with self._examiner.examine(worker, request) as (outcome, staged):
@@ -200,7 +207,7 @@ class Judge:
                 return False
             outcome = await self._examiner.load_test(outcome, staged)
             record, is_news = records.record_after(
-                catalog.latest(checkpoint.name), pending, outcome, self._coordinator.node
+                catalog, pending, outcome, self._coordinator.node
             )
             await self._publisher.publish(
                 record,
@@ -218,22 +225,28 @@ class Judge:
         catalog, rank = self._ledger.catalog, pending.rank
         name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
         assert rank
+
+        def is_before(record: Record) -> bool:
+            if record.name != name:
+                return record.rank < rank
+            is_itself = pending.is_recheck and record.rank.moment_ns >= rank.moment_ns
+            return not is_itself
+
         readable = (
             record
-            for record in catalog.by_series[pending.series]
-            if (record.rank < rank or record.name == name)
-            and record.report.status is Status.VALID
+            for record in filter(is_before, catalog.saves(pending.series))
+            if record.report.status is Status.VALID
             and not record.stamp.same_save(stamp)
             and (catalog.is_mirrored(record) or record.source is Fate.PRESENT)
         )
         last = next(readable, None)
         unjudged = (
-            Earlier(other.checkpoint.path)
+            earlier_at(other.checkpoint)
             for other in self._tracker.ranked(pending.series)
             if other.rank
             and other.rank < rank
             and (last is None or other.rank > last.rank)
-            and not other.is_recheck
+            and not (other.is_recheck or other.is_rotated)
         )
         earlier = list(islice(unjudged, _UNJUDGED_COMPARED))
         if last:

@@ -9,7 +9,7 @@ from ckptd.judge.webhook import Webhook
 from ckptd.metrics import Metrics
 from ckptd.store.catalog import Catalog
 from ckptd.store.ledger import Ledger
-from ckptd.store.record import Fate, Record
+from ckptd.store.record import Record
 from ckptd.types.report import ALARMS, SERVABLE, Status
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Publisher:
         needs_mirror = report.status in SERVABLE or record.is_open_share
         failure = await self._ledger.publish(record, staged if needs_mirror else None)
         if needs_mirror and not catalog.is_mirrored(record):
-            self._metrics.mirror_failed(record.name)
+            self._metrics.mirror_failed(record.run)
             log.error("%s has no mirror: %s.", record.name, failure or mirror_error)
         elif needs_mirror:
             self._metrics.mirrored(catalog.mirror_bytes[record.version])
@@ -54,8 +54,8 @@ class Publisher:
         if is_news:
             messages.verdict(catalog.report(record), seconds := time.monotonic() - started)
             if counts:
-                self._metrics.judged(report, seconds)
-            best = self._ledger.policy.rule_for(record.name).keep_best
+                self._metrics.judged(record.run, report, seconds)
+            best = self._ledger.policy.rule_for(record.step_directory).keep_best
             if best and record.is_good and best.key not in record.scores:
                 log.warning("%s holds no number at '%s', for --keep-best.", record.name, best.key)
 
@@ -63,7 +63,7 @@ class Publisher:
         """A bad save, or the good one that comes after a bad one."""
         if record.report.status is not Status.VALID:
             return record.report.status in ALARMS
-        for other in self._everywhere.by_series[record.series]:
-            if other.report.status in (Status.VALID, *ALARMS) and other.source is not Fate.ABSORBED:
+        for other in self._everywhere.saves(record.series):
+            if other.report.status in (Status.VALID, *ALARMS):
                 return other.report.status in ALARMS and other.rank < record.rank
         return False

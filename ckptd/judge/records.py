@@ -6,15 +6,16 @@ from typing import Any
 
 from blake3 import blake3
 
+from ckptd.judge.pending import Pending
 from ckptd.judge.settings import JudgeSettings
-from ckptd.judge.tracker import Pending
 from ckptd.layouts import membership, names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
+from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
 from ckptd.types.findings import allowances_for
-from ckptd.types.report import Severity, Status
+from ckptd.types.report import SERVABLE, Severity, Status
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
 from ckptd.watch.timing import Look
@@ -23,12 +24,16 @@ from ckptd.watch.timing import Look
 def request_for(
     checkpoint: Checkpoint, earlier: Sequence[Earlier], settings: JudgeSettings, policy: Policy
 ) -> Request:
-    best = policy.rule_for(checkpoint.name).keep_best
+    best = policy.rule_for(checkpoint.step_directory).keep_best
     return Request(
         checkpoint=checkpoint,
         versioned=True,
         earlier=earlier,
-        allowances=allowances_for(names.run_of(checkpoint.name), settings.allowances),
+        allowances=[
+            rule
+            for run in {checkpoint.run, names.run_of(checkpoint.name)}
+            for rule in allowances_for(run, settings.allowances)
+        ],
         score_key=best.key if best else None,
     )
 
@@ -39,32 +44,63 @@ def record_of(
     report = replace(outcome.report, path=None, name=checkpoint.name, saved_at=saved_at)
     digest, scores = outcome.tensor_names_digest, outcome.scores
     return Record(
-        report, rank, checkpoint.stamp, digest, checkpoint.is_directory, scores=scores, **more
+        report,
+        rank,
+        checkpoint.stamp,
+        digest,
+        checkpoint.is_directory,
+        scores=scores,
+        series=checkpoint.series,
+        **more,
     )
 
 
 def record_after(
-    before: Record | None, pending: Pending, outcome: Outcome, node: str
+    catalog: Catalog, pending: Pending, outcome: Outcome, node: str
 ) -> tuple[Record, bool]:
     """The record that follows this node's last on the name, and whether its status is news."""
     assert pending.rank
     checkpoint, rank, former = pending.checkpoint, pending.rank, pending.former
     saved_at: float | None = checkpoint.stamp.mtime_ns / 1e9
-    if before and _is_repeat(before, checkpoint, outcome.report.version):
+    before, parts = catalog.latest(checkpoint.name), _parts_of(catalog, pending)
+    pause = None if pending.is_preexisting or not checkpoint.is_directory else pending.pause_seconds
+    is_repeat = before is not None and _is_repeat(before, pending, outcome.report.version)
+    if before and is_repeat:
+        if before.report.status is Status.VALID:
+            parts, pause = before.parts or parts, before.pause_seconds
+            if (
+                before.version == outcome.report.version
+                and outcome.report.status is Status.SUSPECT
+                and not pending.is_recheck
+            ):
+                outcome = replace(outcome, report=before.report)  # it was compared with later saves
         rank = before.rank._replace(mtime_ns=before.rank.mtime_ns + 1)
         saved_at, former = before.report.saved_at, before
         outcome = replace(outcome, scores=before.scores | outcome.scores)
     elif before:  # a save is newer than the one that it replaced, whatever its mtime says
-        rank = max(rank, rank._replace(moment_ns=before.rank.moment_ns + 1))
-    record = record_of(outcome, checkpoint, rank, saved_at)
+        rank = rank.after(before.rank)
+    record = record_of(outcome, checkpoint, rank, saved_at, parts=parts)
+    record.pause_seconds = pause if record.report.status in SERVABLE else None
+    record.is_inherited = bool(before and is_repeat and before.is_inherited)
     if record.report.status is Status.PARTIAL:
         _describe_share(record, checkpoint, before, node)
     return record, former is None or former.report.status is not record.report.status
 
 
-def _is_repeat(before: Record, checkpoint: Checkpoint, version: str | None) -> bool:
+def _parts_of(catalog: Catalog, pending: Pending) -> frozenset[str]:
+    """In a series of lone checkpoints, what joins one after its verdict is an export."""
+    name, records = pending.checkpoint.name, catalog.by_series[pending.series]
+    own = (r for r in records if r.is_member and r.is_good and r.step_directory == name)
+    others = (r for r in records if r.is_good and not r.is_member and r.step_directory != name)
+    lone, last = next(own, None), next(others, None)
+    is_export = lone and last and last.name != last.step_directory
+    return lone.parts if lone and is_export else pending.parts
+
+
+def _is_repeat(before: Record, pending: Pending, version: str | None) -> bool:
     has_same_bytes = not before.is_gone and before.version == version
-    return has_same_bytes or before.stamp.same_save(checkpoint.stamp)
+    was_added_to = pending.is_recheck and before.report.status in SERVABLE
+    return has_same_bytes or was_added_to or before.stamp.same_save(pending.checkpoint.stamp)
 
 
 def _describe_share(

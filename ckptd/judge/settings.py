@@ -13,6 +13,7 @@ class JudgeSettings:
 
     settle_seconds: float
     stall_seconds: float
+    learns_stalls: bool  # --stall-timeout was not given
     scan_seconds: float
     read_seconds: float
     poll: bool

@@ -6,87 +6,22 @@ checkpoint itself.
 
 from __future__ import annotations
 
-import math
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from weakref import WeakSet
 
-from ckptd.layouts import names
-from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.order import Rank, rank_saves
-from ckptd.layouts.survey import Listing
+from ckptd.judge import placing
+from ckptd.judge.pending import Activity, Clocks, Pending
+from ckptd.layouts import names, order, parts
+from ckptd.layouts.checkpoint import Checkpoint, Listing
+from ckptd.layouts.order import Rank
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import Severity, Status
+from ckptd.types.report import SERVABLE, Severity, Status
 from ckptd.types.stamp import Stamp
-from ckptd.watch.events import Hint
 from ckptd.watch.timing import Look, Patience, Writer
-
-# A file this much older than the clock has been quiet for the excess, even if two hosts disagree.
-_CLOCK_SKEW_SECONDS = 600
-
-
-@dataclass
-class Activity:
-    """The events on one file since its directory was last listed."""
-
-    writer: Writer | None = None
-    modified_since: bool = False
-    closes: int = 0
-
-    def add(self, hint: Hint) -> None:
-        if hint is Hint.MODIFIED:
-            self.modified_since = True
-        else:
-            self.writer = {Hint.CREATED: Writer.APPEARED, Hint.CLOSED: Writer.CLOSED}.get(hint)
-            self.modified_since = False
-            self.closes += hint is Hint.CLOSED
-
-    def writer_now(self, stamp: Stamp) -> Writer | None:
-        """Setting the mtime raises the same event as a write, and often follows the close."""
-        return Writer.OPEN if self.modified_since and stamp.just_written else self.writer
-
-
-@dataclass(eq=False)
-class Pending:
-    """One state of one save. A change to its files makes a new one. Only `Tracker` writes it."""
-
-    checkpoint: Checkpoint
-    writer: Writer
-    quiet_since: float
-    is_preexisting: bool = False  # it was there before this store first watched its directory
-    is_recheck: bool = False  # it has a verdict, and probably the same bytes
-    former: Record | None = None  # a verdict on these same files, perhaps under another name
-    look: Look = Look.PROVEN  # the best case, until it has been examined
-    not_before: float = -math.inf
-    attempts: int = 0
-    rank: Rank | None = None
-    least_moment_ns: int = 0
-    moment_ns: int | None = None  # in place of its mtime
-    busy: bool = False
-    fate: Fate = Fate.PRESENT
-    was_a_save: bool = False  # with a fate: it was not just an earlier stage of its successor
-    result: Record | None = None
-    series: str = field(init=False)
-    home: str = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.series = names.series_of(self.checkpoint.name)
-        self.home = names.home_of(self.checkpoint.name, self.checkpoint.is_directory)
-
-
-@dataclass(frozen=True)
-class Clocks:
-    """The times at which a listing is taken in."""
-
-    now: float  # monotonic
-    wall: float
-    history_ends_ns: int
-    inherits: bool = False  # the store knows this root's name from another directory
-    moment_ns: int | None = None  # in a cluster, for a save that is seen as it is made
-    skew_ns: int = 0  # of this host's clock against the cluster's
 
 
 @dataclass(eq=False)
@@ -99,7 +34,7 @@ class Tracker:
     _catalog: Catalog
     _patience: Patience
     _set_fate: Callable[[Record, Fate], None]
-    _on_skipped: Callable[[str], None]
+    _on_skipped: Callable[[str], None]  # takes the run
 
     def __post_init__(self) -> None:
         self._stale: WeakSet[Record] = WeakSet()
@@ -117,38 +52,41 @@ class Tracker:
             *self._by_home.get(home, ())
         }
 
+    def wanted_in(self, home: str) -> set[str]:
+        return {n for n, p in self._by_home.get(home, {}).items() if p.writer is Writer.DONE}
+
+    def has_parts(self, step_directory: str) -> bool | None:
+        last = self._catalog.last_good(names.series_of(step_directory))
+        return placing.has_parts(last) if last and last.parts else None
+
     def update(
         self, home: str, listing: Listing, activity: Mapping[str, Activity], clocks: Clocks
     ) -> set[str]:
         """Take in a directory as it now is. Returns the series whose schedule may have changed."""
         present = {checkpoint.name: checkpoint for checkpoint in listing.checkpoints}
         inodes = {checkpoint.stamp.inode for checkpoint in listing.checkpoints}
-        formers = {
-            name: self._catalog.judged_as(checkpoint.stamp) for name, checkpoint in present.items()
-        }
+        renamed = {p.checkpoint.stamp.identity: p for p in self._by_home.get(home, {}).values()}
         touched = set()
         for checkpoint in filter(lambda checkpoint: checkpoint.is_directory, listing.checkpoints):
             touched |= self._absorb_parts(home, checkpoint)
         for name in self.known_in(home) - present.keys():
-            touched.add(series := names.series_of(name))
             old = self.get(name)
             is_lost = bool(
-                old and old.checkpoint.stamp.inode not in inodes and series not in listing.data_sets
+                old and old.checkpoint.stamp.inode not in inodes and not listing.data_set
             )
-            self._drop(home, name, Fate.DELETED, is_lost)
-            self.reconsider_shape(series)
+            for series in self._drop(home, name, Fate.DELETED, is_lost):
+                touched.add(series)
+                self.reconsider_shape(series)
         for name, checkpoint in present.items():
-            if pending := self._observe(checkpoint, activity.get(name) or Activity(), clocks):
-                pending.former = formers[name]
+            events, was = activity.get(name) or Activity(), renamed.get(checkpoint.stamp.identity)
+            if pending := self._observe(checkpoint, events, clocks, was):
                 touched.add(pending.series)
         return touched
 
     def absorb(self, home: str, only: set[str] | None = None) -> set[str]:
         """These checkpoints have turned out to be parts of a larger one."""
         absorbed = self.known_in(home) if only is None else self.known_in(home) & only
-        for name in absorbed:
-            self._drop(home, name, Fate.ABSORBED, was_a_save=False)
-        return set(map(names.series_of, absorbed))
+        return {s for name in absorbed for s in self._drop(home, name, Fate.ABSORBED, False)}
 
     def _absorb_parts(self, home: str, checkpoint: Checkpoint) -> set[str]:
         touched = self.absorb(home, {f"{home}/{file.path}" for file in checkpoint.members})
@@ -156,19 +94,22 @@ class Tracker:
             touched |= self.absorb(f"{home}/{below}")
         return touched
 
-    def _drop(self, home: str, name: str, fate: Fate, was_a_save: bool) -> None:
+    def _drop(self, home: str, name: str, fate: Fate, was_a_save: bool) -> set[str]:
         records = [record for record in self._catalog.by_name[name] if record.home == home]
+        touched = {record.series for record in records}
         if (old := self.get(name)) and old.home == home:
             # A directory that is being deleted changes too, but nothing in it becomes newer.
             mtime_ns = old.checkpoint.stamp.mtime_ns
             is_new = all(r.is_foreign or mtime_ns > r.stamp.mtime_ns for r in records)
             self._end(old, fate, was_a_save and is_new)
+            touched.add(old.series)
         for record in records:
             self._set_fate(record, fate)
+        return touched
 
     def reconsider_shape(self, series: str) -> None:
         """Deleting or rejecting the last valid save accepts the new shape of the save after it."""
-        records = self._catalog.by_series[series]
+        records = self._catalog.saves(series)
         last_valid = next((r for r in records if r.report.status is Status.VALID), None)
         for record in records[:1] if last_valid and last_valid.is_disowned else ():
             doubts = {f.code for f in record.report.findings if f.severity is Severity.SUSPECT}
@@ -187,10 +128,13 @@ class Tracker:
         homes, self._stale_homes = self._stale_homes, set()
         return homes
 
-    def _observe(self, checkpoint: Checkpoint, events: Activity, clocks: Clocks) -> Pending | None:
+    def _observe(
+        self, checkpoint: Checkpoint, events: Activity, clocks: Clocks, was: Pending | None
+    ) -> Pending | None:
+        """`was` is the pending save that had these same files, under any name."""
         name, stamp = checkpoint.name, checkpoint.stamp
         old, writer = self.get(name), None if checkpoint.is_directory else events.writer_now(stamp)
-        if old and old.checkpoint.stamp == stamp:
+        if old and old.checkpoint.stamp == stamp and old.checkpoint.depth == checkpoint.depth:
             if writer is None or old.writer in (writer, Writer.DONE):
                 return None
             old.writer, old.quiet_since = writer, clocks.now  # the event came after the change
@@ -201,43 +145,64 @@ class Tracker:
         if record:
             if same or record.source is Fate.PRESENT:
                 self._set_fate(record, Fate.PRESENT if same else Fate.REPLACED)
-            if record.stamp == stamp and not (
+            is_in_place = (
+                record.stamp == stamp and record.step_directory == checkpoint.step_directory
+            )
+            if is_in_place and not (
                 old or record in self._stale or record.report.status is Status.UNREADABLE
             ):
                 return None
         before = old.checkpoint.stamp if old else record.stamp if record else None
         if before and before.size_bytes == stamp.size_bytes:
             for _ in range(events.closes - 1):  # whole saves that came and went between two looks
-                self._on_skipped(name)
+                self._on_skipped(checkpoint.run)
+        if old and old.checkpoint.stamp.same_save(stamp) and not checkpoint.is_directory:
+            writer = writer or old.writer
+        new = self._new(checkpoint, writer or Writer.UNKNOWN, record, clocks)
+        new.pause_seconds = placing.longest_pause(new, old)
+        if was or (old and self._is_old_and_unchanged(old, new)):
+            _succeed(new, was or old)
         if old:
-            if old.checkpoint.stamp.same_save(stamp) and not checkpoint.is_directory:
-                writer = writer or old.writer
             self._end(old, Fate.REPLACED, _is_replaced(old, stamp))
-        return self._add(self._new(checkpoint, writer or Writer.UNKNOWN, same, clocks))
+        return self._add(new)
+
+    def _is_old_and_unchanged(self, old: Pending, new: Pending) -> bool:
+        """A dormant directory that has gained or lost files, but has no new weights of its own."""
+        checkpoint, stamp = new.checkpoint, old.checkpoint.stamp
+        is_same = parts.was_only_added_to(checkpoint, old.parts, stamp) or (
+            checkpoint.is_directory and new.sighting.own.moment_ns <= stamp.made_ns
+        )
+        return is_same and old not in self.queue(old.series)
 
     def _new(
-        self, checkpoint: Checkpoint, writer: Writer, is_recheck: bool, clocks: Clocks
+        self, checkpoint: Checkpoint, writer: Writer, record: Record | None, clocks: Clocks
     ) -> Pending:
-        stamp = checkpoint.stamp
-        pending = Pending(
-            checkpoint, writer, clocks.now, stamp.ctime_ns <= clocks.history_ends_ns, is_recheck
+        stamp, catalog = checkpoint.stamp, self._catalog
+        new = Pending(checkpoint, writer, clocks.now, former=catalog.judged_as(stamp))
+        new.is_preexisting = stamp.ctime_ns <= clocks.history_ends_ns or (
+            record is None and checkpoint.is_plain and self._was_judged_in_parts(checkpoint)
+        )
+        new.is_recheck = record is not None and (
+            record.stamp.same_save(stamp)
+            or (
+                record.report.status in SERVABLE
+                and parts.was_only_added_to(checkpoint, record.parts, record.stamp)
+            )
         )
         if checkpoint.is_filling:
-            pending.look = Look.INCOMPLETE
-        if writer is Writer.UNKNOWN:
-            pending.quiet_since -= max(0, clocks.wall - stamp.ctime_ns / 1e9 - _CLOCK_SKEW_SECONDS)
-        if clocks.moment_ns or clocks.skew_ns:
-            pending.moment_ns = clocks.moment_ns or stamp.mtime_ns - clocks.skew_ns
-        # Neither a clock that ran ahead nor another directory's saves may hide what is saved now.
-        for record in self._catalog.by_series[pending.series]:
-            is_ahead = record.rank.moment_ns / 1e9 > clocks.wall and not (
-                pending.is_preexisting or is_recheck
-            )
-            if (is_ahead and record.stamp.ctime_ns <= stamp.mtime_ns) or (
-                clocks.inherits and record.is_gone
-            ):
-                pending.least_moment_ns = max(pending.least_moment_ns, record.rank.moment_ns + 1)
-        return pending
+            new.look = Look.INCOMPLETE
+        if writer is Writer.UNKNOWN:  # an old file has been quiet, even if two hosts disagree
+            new.quiet_since -= max(0, clocks.wall - (stamp.ctime_ns + order.CLOCK_SKEW_NS) / 1e9)
+        placing.place(new, record, catalog.saves(new.series), clocks)
+        return new
+
+    def _was_judged_in_parts(self, checkpoint: Checkpoint) -> bool:
+        """By the first release. It is history, like a save from before the store."""
+        paths = {
+            p for file in checkpoint.members for p in (file.path, posixpath.dirname(file.path))
+        }
+        found = (self._catalog.latest(f"{checkpoint.name}/{path}") for path in paths)
+        return any(record and record.is_inherited for record in found)
 
     def _add(self, pending: Pending) -> Pending:
         name = pending.checkpoint.name
@@ -292,39 +257,55 @@ class Tracker:
         if pending.result:
             self._remove(pending)
         elif pending.was_a_save:
-            self._on_skipped(pending.checkpoint.name)
+            self._on_skipped(pending.checkpoint.run)
 
     def retry(self, pending: Pending, not_before: float) -> None:
         again = Pending(pending.checkpoint, pending.writer, pending.quiet_since, is_recheck=True)
         again.is_preexisting, again.attempts = pending.is_preexisting, pending.attempts + 1
+        again.rank = pending.rank
         self.postpone(self._add(again), not_before)
 
     def due_at(self, pending: Pending) -> float:
-        quiet = self._patience.quiet_seconds(pending.writer, pending.look)
+        pause = None
+        if pending.checkpoint.is_directory and pending.look is Look.INCOMPLETE:
+            pause = placing.usual_pause(self._catalog.saves(pending.series))
+        quiet = self._patience.quiet_seconds(pending.writer, pending.look, pause)
         return max(pending.quiet_since + quiet, pending.not_before)
+
+    def restore(self, pending: Pending, rank: Rank) -> None:
+        """It has turned out to be a save from before the store, whose times have been changed."""
+        pending.is_preexisting = True
+        pending.take_place(rank)
 
     def ranked(self, series: str) -> list[Pending]:
         """The pending saves of a series, newest first."""
-        saves = self._by_series.get(series, {})
-        ranks = rank_saves((name, p.checkpoint.stamp, p.rank) for name, p in saves.items())
-        for name, rank in ranks.items():
-            ranks[name] = saves[name].rank = rank._replace(
-                moment_ns=max(saves[name].moment_ns or rank.moment_ns, saves[name].least_moment_ns)
-            )
-        return [saves[rank.name] for rank in sorted(ranks.values(), reverse=True)]
+        saves = self._by_series.get(series, {}).values()
+        if new := [pending for pending in saves if pending.rank is None]:
+            sightings = [pending.sighting._replace(rank=pending.rank) for pending in saves]
+            ranks = order.rank_together(sightings, new[0].found_at_ns)
+            for pending in new:
+                rank = ranks[pending.checkpoint.name]
+                moment_ns = max(pending.moment_ns or rank.moment_ns, pending.least_moment_ns)
+                pending.rank = rank._replace(moment_ns=moment_ns)
+        return sorted(saves, key=lambda pending: pending.rank or (), reverse=True)
 
     def queue(self, series: str) -> list[Pending]:
         """Those that are to be judged. History is left alone once a newer save is valid."""
-        records = self._catalog.by_series[series]
+        records = self._catalog.saves(series)
         best = next(
             (r.rank for r in records if r.is_good or r.report.status is Status.PARTIAL), None
         )
 
         def is_dormant(p: Pending) -> bool:
-            asked_for = p.writer is Writer.DONE or p.is_recheck
-            return p.is_preexisting and not asked_for and bool(best and p.rank and p.rank < best)
+            is_history = p.is_preexisting and bool(best and p.rank and p.rank < best)
+            return (is_history or p.is_rotated) and not (p.writer is Writer.DONE or p.is_recheck)
 
         return [pending for pending in self.ranked(series) if not is_dormant(pending)]
+
+    def history(self, root: str) -> list[Pending]:
+        """The saves from before the store that have no verdict."""
+        saves = (p for series in self._by_series for p in self.ranked(series) if p.is_preexisting)
+        return [p for p in saves if p.checkpoint.name.partition("/")[0] == root]
 
     def awake(self) -> list[Pending]:
         return [pending for series in self._by_series for pending in self.queue(series)]
@@ -337,6 +318,12 @@ class Tracker:
         """How many of those are due, and how many are not yet."""
         due = [self.due_at(pending) <= now for pending in self.writing().values()]
         return sum(due), len(due) - sum(due)
+
+
+def _succeed(new: Pending, old: Pending | None) -> None:
+    if old and old.rank:
+        new.is_preexisting, new.is_rotated = old.is_preexisting, old.is_rotated
+        new.take_place(old.rank)
 
 
 def _is_replaced(old: Pending, stamp: Stamp) -> bool:

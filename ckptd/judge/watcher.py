@@ -17,10 +17,13 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ckptd.judge.coordinator import Coordinator
+from ckptd.judge.first_finds import FirstFinds
+from ckptd.judge.pending import Activity, Clocks
 from ckptd.judge.settings import JudgeSettings
-from ckptd.judge.tracker import Activity, Clocks, Tracker
-from ckptd.layouts import names
-from ckptd.layouts.survey import Listing, Surveyor
+from ckptd.judge.tracker import Tracker
+from ckptd.layouts import data_sets, gathering, names
+from ckptd.layouts.checkpoint import Listing
+from ckptd.layouts.survey import Surveyor
 from ckptd.metrics import Metrics
 from ckptd.store.disk import read_watched
 from ckptd.store.ledger import Ledger
@@ -69,7 +72,7 @@ class RootWatcher:
             lambda path: self._settings.candidates.worth_entering(self.root.name_of(path)),
             self._settings.read_seconds,
         )
-        self._surveyor = Surveyor(self._settings.candidates, self.root.path)
+        self.first_finds = FirstFinds(self._ledger.disk, self.root.name)
         self._calls = BlockingCalls(self._take_late)
         self._watching = BlockingCalls[None](
             lambda *_: self._rescan.set()
@@ -91,12 +94,16 @@ class RootWatcher:
         try:
             first = await self._scan()
             await asyncio.to_thread(self._introduce, first.newest_ctime_ns)
+            is_remembered = await asyncio.to_thread(self.first_finds.load) and not self._inherits
             homes = self._ledger.catalog.by_home
             self._nominate(home for home in homes if home.partition("/")[0] == self.root.name)
             await self._list_due()
             self._inherits = False
             self.surveyed.set()
-            await asyncio.gather(self._keep_scanning(), self._keep_listing())
+            jobs = [self._keep_scanning(), self._keep_listing()]
+            if not is_remembered:
+                jobs.append(self.first_finds.remember(self._tracker.history(self.root.name)))
+            await asyncio.gather(*jobs)
         finally:
             self._events.stop()
 
@@ -214,26 +221,34 @@ class RootWatcher:
                 activity = self._activity.pop(directory, {})
                 self._held[directory] = activity, self._askers.pop(directory, [])
         known = {d: self._tracker.known_in(d) for home in batch for d in _lineage(home)}
+        wanted = {directory: self._tracker.wanted_in(directory) for directory in known}
         for directory in batch:
-            known[directory] |= {n for _, n in self._held[directory][1] if not n.endswith("/.")}
-        surveyor, path_of = self._surveyor, self.root.path_of
+            wanted[directory] |= {n for _, n in self._held[directory][1] if not n.endswith("/.")}
+            known[directory] |= wanted[directory]
+        steps = (d for d in known if names.may_be_step(names.leaf_of(d)))
+        has_parts = {d: has for d in steps if (has := self._tracker.has_parts(d)) is not None}
+        surveyor = Surveyor(self._settings.candidates, self.root.path, has_parts=has_parts)
+        path_of = self.root.path_of
         owned = functools.cache(lambda above: surveyor.owns(path_of(above), above, known[above]))
 
         def work(directory: str) -> _Found:
             started = time.thread_time()
             try:
-                found = self._list(directory, known[directory], owned)
+                found = self._covered(directory, owned) or surveyor.listing(
+                    path_of(directory), directory, known[directory], wanted[directory]
+                )
             except OSError as error:
                 return error, 0
             if isinstance(found, str):
                 batch.append(found)
+            elif found.links:
+                found.links = [link for link in found.links if self._leads_out(link)]
             return found, time.thread_time() - started
 
         self._take(await self._calls.run(batch, work))
 
-    def _list(
-        self, directory: str, known: set[str], owned: Callable[[str], set[str]]
-    ) -> Listing | str:
+    def _covered(self, directory: str, owned: Callable[[str], set[str]]) -> Listing | str | None:
+        """An empty listing if it is not watched, or the checkpoint that it is a part of."""
         path = self.root.path_of(directory)
         if directory != self.root.name and not self._settings.candidates.worth_entering(directory):
             return Listing()
@@ -242,7 +257,10 @@ class RootWatcher:
         for above, below in pairwise(_lineage(directory)):
             if below.rpartition("/")[2] in owned(above):
                 return above
-        return self._surveyor.listing(path, directory, known)
+        return None
+
+    def _leads_out(self, link: str) -> bool:
+        return os.path.isdir(link) and not gathering.is_within(link, self.root.path)
 
     def _take_late(self, directory: str, found: _Found) -> None:
         self._take({directory: found})
@@ -251,10 +269,17 @@ class RootWatcher:
 
     def _take(self, listings: dict[str, _Found]) -> None:
         moment_ns, skew_ns = self._coordinator.clocks()
-        if not self.surveyed.is_set():  # what is found at the start may be older than others' saves
+        is_first = not self.surveyed.is_set()
+        if is_first:  # what is found at the start may be older than others' saves
             moment_ns = None
         clocks = Clocks(
-            time.monotonic(), time.time(), self._history_ends_ns, self._inherits, moment_ns, skew_ns
+            time.monotonic(),
+            time.time(),
+            self._history_ends_ns,
+            is_first,
+            self._inherits,
+            moment_ns,
+            skew_ns,
         )
         for directory, (listing, seconds) in listings.items():
             activity, askers = self._held.pop(directory, ({}, []))
@@ -266,6 +291,9 @@ class RootWatcher:
                 self._on_change(self._tracker.absorb(directory), self)
             else:
                 self._remark_on(listing)
+                if self._tracker.get(directory) or self._ledger.catalog.by_name[directory]:
+                    # What was a part of it may now be a checkpoint of its own.
+                    self._nominate(f"{directory}/{below}" for below in listing.subdirectories)
                 self._on_change(self._tracker.update(directory, listing, activity, clocks), self)
             for answer, _ in askers:
                 if not answer.done():
@@ -275,9 +303,9 @@ class RootWatcher:
         self._nominate(self._tracker.stale_homes())
 
     def _remark_on(self, listing: Listing) -> None:
-        for series, files in listing.data_sets.items():
-            self._once(logging.WARNING, names.data_set_note(series, files), series)
-        for link in listing.linked_out:
+        if listing.data_set:
+            self._once(logging.WARNING, data_sets.note(listing.data_set))
+        for link in listing.links:
             self._once(
                 logging.WARNING,
                 f"{link} leads out of the watched directory, and is not followed. To check the "
@@ -288,9 +316,9 @@ class RootWatcher:
         path = self.root.path_of(directory)
         self._once(logging.ERROR, f"Cannot list {path}: {reason(error)}. Saves in it go unchecked.")
 
-    def _once(self, level: int, message: str, key: str | None = None) -> None:
-        if (key or message) not in self._complaints:
-            self._complaints.add(key or message)
+    def _once(self, level: int, message: str) -> None:
+        if message not in self._complaints:
+            self._complaints.add(message)
             log.log(level, "%s", message)
 
 

@@ -1,8 +1,11 @@
 """Which files in a directory tree are worth judging."""
 
+import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 
 from ckptd.formats import foreign, registry
 from ckptd.layouts import filesystem
@@ -24,17 +27,37 @@ class Candidates:
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    checkpoint: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    by_run: Sequence[tuple[str, Mapping[str, Sequence[str]]]] = ()  # either of the last two
+
+    def declared(self, name: str, path: str) -> str:
+        """The --checkpoint glob that makes this directory one checkpoint, if there is one."""
+        globs = (glob.strip("/") for glob in self._for_run("checkpoint", name, path))
+        places = PurePosixPath(name), PurePosixPath(os.path.abspath(path))
+        return next((g for g in globs if g.strip("./") and any(p.match(g) for p in places)), "")
+
+    def required(self, name: str, path: str) -> tuple[str, ...]:
+        return tuple(self._for_run("require", name, path))
+
+    def _for_run(self, key: str, name: str, path: str) -> Sequence[str]:
+        """Without a daemon a run has no name, so a run's glob may match in its path too."""
+        globs: Sequence[str] = getattr(self, key)
+        for run, rule in self.by_run:
+            if key in rule and (matches(name, [run]) or matches(os.path.abspath(path), [run])):
+                globs = rule[key]
+        return globs
 
     def forced(self, name: str) -> bool:
-        return _matches(name, self.include)
+        return matches(name, self.include)
 
     def excluded(self, name: str) -> bool:
-        return _matches(name, self.exclude)
+        return matches(name, self.exclude)
 
     def barred(self, name: str) -> bool:
         if self.excluded(name):
             return True
-        temporary = any(_TEMPORARY.search(part) for part in name.split("/")[1:] if part != ".")
+        temporary = any(is_temporary(part) for part in name.split("/")[1:] if part != ".")
         return (temporary or name.endswith(_FRAGMENTS)) and not self.forced(name)
 
     def named_like_one(self, name: str) -> bool:
@@ -51,6 +74,10 @@ class Candidates:
         return not (self.excluded(directory) if self.include else self.barred(directory))
 
 
-def _matches(name: str, globs: tuple[str, ...]) -> bool:
+def is_temporary(leaf: str) -> bool:
+    return _TEMPORARY.search(leaf) is not None
+
+
+def matches(name: str, globs: Sequence[str]) -> bool:
     """A glob may match any run of the name's parts, such as the file or a directory above it."""
     return any(fnmatchcase(f"/{name}/", f"*/{glob.strip('/')}/*") for glob in globs)

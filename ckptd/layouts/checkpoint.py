@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -27,6 +28,28 @@ class Checkpoint(NamedTuple):
     stamp: Stamp
     files: tuple[File, ...] | None = None  # a directory's members; None for a single file
     is_filling: bool = False  # a writer's temporary file is the newest thing in it
+    is_plain: bool = False  # a directory of no known layout
+    depth: int = 0  # how far below a step directory it lies, as that step's only checkpoint
+    pattern: str = ""  # the user's glob that makes a series of directories with unrelated names
+    required: tuple[str, ...] = ()  # the user's globs, each of which a member must match
+    expected: frozenset[str] | None = None  # the parts that earlier saves show that it should have
+
+    @property
+    def step_directory(self) -> str:
+        """What stands for it in its series: the step directory that it lies in, or itself."""
+        return self.name.rsplit("/", self.depth)[0]
+
+    @property
+    def series(self) -> str:
+        return names.series_of(self.step_directory, self.pattern)
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        return names.progress(self.step_directory)
+
+    @property
+    def run(self) -> str:
+        return names.run_of(self.step_directory)
 
     @property
     def is_directory(self) -> bool:
@@ -35,7 +58,7 @@ class Checkpoint(NamedTuple):
     @property
     def step(self) -> int | None:
         """As its name states it."""
-        return names.step_of(self.name)
+        return names.step_of(self.step_directory)
 
     @property
     def members(self) -> tuple[File, ...]:
@@ -58,3 +81,13 @@ class Checkpoint(NamedTuple):
             max((s.ctime_ns for s in (*(file.stamp for file in files), *temporary)), default=0),
         )
         return cls(name, path, stamp, tuple(files), any(s.mtime_ns >= mtime_ns for s in temporary))
+
+
+@dataclass
+class Listing:
+    """What one directory holds."""
+
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    subdirectories: list[str] = field(default_factory=list)  # those that are no checkpoint's part
+    data_set: str = ""  # the top of the one that some of its files belong to
+    links: list[str] = field(default_factory=list)  # to directories, or to files named as weights

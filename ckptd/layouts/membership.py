@@ -7,7 +7,7 @@ run's output directory too, so only its layout's files and the usual configs and
 import re
 
 from ckptd.formats import foreign
-from ckptd.layouts import kinds, names
+from ckptd.layouts import candidates, kinds, names
 from ckptd.layouts.folder import Folder
 
 _LOG = re.compile(
@@ -16,6 +16,11 @@ _LOG = re.compile(
     re.IGNORECASE,
 )
 _UNFINISHED = re.compile(r"\.tmp\w{6}|.*\.(tmp|part|partial|incomplete)")
+_MARKER = re.compile(
+    r"\.([a-z]+[-_])*(metadata|done|completed?|success|finished|ready|commit(ted)?|checkpoint|ok)"
+    r"([-_][a-z]+)?(\.(json|txt|ya?ml))?",
+    re.IGNORECASE,
+)
 _SUPPORTING = re.compile(
     r".*\.(json|txt|model|py|jinja|ya?ml|toml|md|tiktoken|vocab|bpe|spm|codes|pkl)|(?!(train|val|test|data)\w*(?<!_args)\.).*\.bin|latest|LICENSE"
 )
@@ -23,13 +28,14 @@ _RAW_WEIGHTS = re.compile(r".*\.(bin|distcp)")
 
 
 def is_unfinished(name: str) -> bool:
-    return _UNFINISHED.fullmatch(name) is not None
+    is_temporary = candidates.is_temporary(name) and not name.startswith(".")
+    return is_temporary or _UNFINISHED.fullmatch(name) is not None
 
 
 def is_clutter(name: str) -> bool:
-    """A log, or a dot file that no layout needs."""
+    """A log, or a dot file that is no marker."""
     if name.startswith("."):
-        return name != ".metadata" and not is_unfinished(name)
+        return not (_MARKER.fullmatch(name) or is_unfinished(name))
     return _LOG.fullmatch(name) is not None
 
 
@@ -61,5 +67,5 @@ def own_entries(folder: Folder, *, was_one: bool) -> set[str] | None:
     return own | {
         name
         for name in folder.files
-        if _SUPPORTING.fullmatch(name) or is_unfinished(name) or name == ".metadata"
+        if _SUPPORTING.fullmatch(name) or is_unfinished(name) or _MARKER.fullmatch(name)
     }

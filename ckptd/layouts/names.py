@@ -2,8 +2,6 @@
 
 import re
 
-DATA_SET_FILES = 1000  # a longer series is a data set
-
 _NUMBER = re.compile(
     r"(?P<fixed>(rank|shard|seed|fold)[-_=.]?\d+|\d+-of-\d+|\.t7\Z)"
     r"|((?<==)-)?\d+(\.\d+(?!-of-))?((?<=\d)e[-+]\d+)?|(?<=[-=_])(nan|inf)(?![a-z])",
@@ -16,11 +14,40 @@ _BARE_STEP = re.compile(
 _STEP_DIRECTORY = re.compile(
     r"(.*[-_.])?(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?([-_.].*)?|\d+", re.I | re.A
 )
+_DATED = re.compile(
+    r"((save|snap(shot)?|model)[-_]?)?20\d\d[-_.]?\d\d[-_.]?\d\d([-_T ]\d[-_:.\d]*Z?)?", re.A
+)
+_FILLER = r"(model|checkpoints?|ckpts?|weights|net|saved)"
+_ALIAS = re.compile(
+    rf"({_FILLER}[-_.]?)*(last|latest|best|final)([-_.]?{_FILLER})*(-v\d+)?(\.[a-z.]+)?", re.I
+)
+_SAVES_WORD = re.compile(
+    r"step|iter|epoch|ckpt|checkpoint|model|snapshot|weights|optim|rank|last|latest|best", re.I
+)
 _EPOCH = re.compile(r"(?:epochs?|(?<![a-z])ep?)[-_=.]?(\d{1,18})", re.I | re.A)
 
 
 def is_step_directory(leaf: str) -> bool:
     return _STEP_DIRECTORY.fullmatch(leaf) is not None
+
+
+def may_be_step(leaf: str) -> bool:
+    """A bare number or a date may also name a job, so what the directory holds must decide."""
+    return is_step_directory(leaf) or _DATED.fullmatch(leaf) is not None
+
+
+def is_alias(leaf: str) -> bool:
+    """A name such as `last.pt` or `model_best`, which saves of some series take in turn."""
+    return _ALIAS.fullmatch(leaf) is not None
+
+
+def is_like_a_save(leaf: str) -> bool:
+    return _SAVES_WORD.search(leaf) is not None
+
+
+def step_directory_of(name: str, series: str) -> str:
+    """What stands for a checkpoint in its series: the step directory that it lies in, or itself."""
+    return "/".join(name.split("/")[: series.count("/") + 1])
 
 
 def run_of(name: str) -> str:
@@ -37,10 +64,10 @@ def home_of(name: str, is_directory: bool) -> str:
     return name.removesuffix("/.") if is_directory else run_of(name)
 
 
-def series_of(name: str) -> str:
+def series_of(name: str, pattern: str = "") -> str:
     """The name with `*` for each number that changes from save to save; it doubles as a glob."""
     run, slash, leaf = name.rpartition("/")
-    leaf = _NUMBER.sub(lambda match: match["fixed"] or "*", _escape(leaf))
+    leaf = pattern or _NUMBER.sub(lambda match: match["fixed"] or "*", _escape(leaf))
     return _escape(run) + slash + leaf
 
 
@@ -65,5 +92,10 @@ def progress(name: str) -> tuple[int, ...]:
     return int(epoch[1]) if epoch else -1, -1 if step is None else step, *numbers
 
 
-def data_set_note(series: str, files: int) -> str:
-    return f"Skipping {series}: its {files:,} files look like a data set. --include overrules this."
+def states_progress(leaf: str) -> bool:
+    """Whether it says in words that its number is a step or an epoch."""
+    return bool(_STEP.search(leaf) or re.search(r"epochs?[-_=.]?\d", leaf, re.I))
+
+
+def numbers_in(leaf: str) -> set[int]:
+    return {int(digits) for digits in re.findall(r"\d{1,18}", leaf, re.A)}

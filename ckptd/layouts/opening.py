@@ -13,7 +13,7 @@ from ckptd.formats import foreign, limits, registry
 from ckptd.formats.description import Description, OtherFormat, Refusal, opaque
 from ckptd.formats.pickles import tree
 from ckptd.formats.reader import Reader
-from ckptd.layouts import kinds, names
+from ckptd.layouts import kinds, names, parts
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import LOCAL, FileSystem
 from ckptd.layouts.folder import Folder
@@ -53,8 +53,10 @@ def _open_directory(save: Save) -> None:
     for folder in folders:
         for kind in kinds.KINDS:
             if kind.claims(folder):
-                save.format = save.format or kind.name
+                save.format = save.format or ("directory" if folder.prefix else kind.name)
                 kind.check(save, folder)
+    save.format = save.format or "directory"
+    parts.check(save)
 
     joined = {member for part in save.parts.values() for member in part.members}
     for path, member in save.members.items():

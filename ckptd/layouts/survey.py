@@ -1,4 +1,4 @@
-"""Listing a directory as the checkpoints that it holds, itself among them if it has a layout."""
+"""Listing a directory as the checkpoints that it holds, itself among them if it is one."""
 
 from __future__ import annotations
 
@@ -6,48 +6,51 @@ import contextlib
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from ckptd.layouts import kinds, membership, names
-from ckptd.layouts.candidates import Candidates
-from ckptd.layouts.checkpoint import Checkpoint, File
+from ckptd.layouts import gathering, kinds, membership, names, steps
+from ckptd.layouts.candidates import Candidates, matches
+from ckptd.layouts.checkpoint import Checkpoint, Listing
+from ckptd.layouts.data_sets import DataSets
 from ckptd.layouts.filesystem import LOCAL, DirEntry, FileSystem
 from ckptd.layouts.folder import Folder
+from ckptd.layouts.step_directories import StepDirectories
 from ckptd.types.stamp import Stamp
 
 Entries = Sequence[DirEntry]
 
 _PEEKS = 64  # subdirectories that are looked into, to learn whether there are other checkpoints
+_MANY_FILES = 1000  # in a longer series of images or the like, the first file speaks for all
 
 
 @dataclass
-class Listing:
-    """What one directory holds."""
-
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    subdirectories: list[str] = field(default_factory=list)  # those that are no checkpoint's part
-    data_sets: dict[str, int] = field(default_factory=dict)  # the number of files, by series
-    linked_out: list[str] = field(default_factory=list)  # links to directories that are not watched
-
-
-@dataclass(frozen=True)
 class Surveyor:
-    """`top` is the watched directory. Without one, a link may lead to any weights."""
+    """Remembers what it learns of neighbouring directories, so it serves one pass over a tree.
+
+    `top` is the watched directory. Without one, a link may lead to any weights.
+    """
 
     candidates: Candidates = field(default_factory=Candidates)
     top: str | None = None
     fs: FileSystem = LOCAL
+    joins_steps: bool = True
+    has_parts: Mapping[str, bool] = field(default_factory=dict)  # by step, where verdicts tell
 
-    def listing(self, path: str, name: str, known: Collection[str] = ()) -> Listing:
+    def __post_init__(self) -> None:
+        self._data_sets = DataSets(self.fs)
+        self._steps = StepDirectories(self.fs, self._below, self._whole)
+
+    def listing(
+        self, path: str, name: str, known: Collection[str] = (), wanted: Collection[str] = ()
+    ) -> Listing:
         """One that is gone is empty; one that cannot be read raises OSError.
 
         A `known` name stays a checkpoint whatever its first bytes, or its other files, have become.
+        One that is `wanted` too stays one among the samples of a data set.
         """
-        entries, listing = self.fs.entries(path), Listing()
+        entries, listing, files = self.fs.entries(path), Listing(), []
         own = self._own_entries(path, name, entries, known)
-        series: dict[str, list[DirEntry]] = defaultdict(list)
         for entry in entries:
             child = f"{name}/{entry.name}"
             if own is not None and entry.name in own:
@@ -58,19 +61,19 @@ class Surveyor:
             elif self.candidates.barred(child):
                 continue
             elif entry.is_file(follow_symlinks=False):
-                series[names.series_of(child)].append(entry)
-            elif self.top and os.path.isdir(entry.path) and not _is_within(entry.path, self.top):
-                listing.linked_out.append(entry.path)
-        for glob, files in series.items():
-            self._add_files(listing, name, glob, files, known)
+                files.append(entry)
+            elif os.path.isdir(entry.path) or self.candidates.named_like_one(child):
+                listing.links.append(entry.path)
+        self._add_files(listing, path, name, files, known, wanted)
         if own is not None:
             is_alone = not (
                 listing.checkpoints or self._hold_checkpoints(path, listing.subdirectories)
             )
-            is_root = self.top is not None and "/" not in name
-            suffix = "" if is_alone and not is_root else "/."
+            suffix = "" if is_alone and not self._is_root(name) else "/."
             mine = [entry for entry in entries if entry.name in own]
-            listing.checkpoints.append(self._gather(name + suffix, path + suffix, mine))
+            listing.checkpoints.append(self._directory(name + suffix, path + suffix, mine))
+        if len(listing.checkpoints) == 1:
+            listing.checkpoints = [self._placed(listing.checkpoints[0])]
         return listing
 
     def owns(self, path: str, name: str, known: Collection[str]) -> set[str]:
@@ -88,7 +91,12 @@ class Surveyor:
             if (own := self._own_entries(path, name, entries, ())) is None:
                 return None
             entries = [entry for entry in entries if entry.name in own]
-        return self._gather(name, path, entries)
+        return self._directory(name, path, entries)
+
+    def in_its_series(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Without a daemon, a checkpoint's name is its real path."""
+        path = os.path.realpath(checkpoint.path) + "/." * checkpoint.path.endswith("/.")
+        return self._placed(checkpoint._replace(name=path))
 
     def walk(self, top: str) -> Iterator[tuple[str, Listing | OSError]]:
         """Yield the path and the listing of each directory in a tree."""
@@ -103,67 +111,93 @@ class Surveyor:
                 yield path, listing
                 pending += [(os.path.join(path, s), f"{name}/{s}") for s in listing.subdirectories]
 
+    def _below(self, path: str) -> Iterator[Listing | OSError]:
+        return (listing for _, listing in replace(self, joins_steps=False).walk(path))
+
+    def _whole(self, path: str) -> Checkpoint:
+        return self._directory(os.path.basename(path), path, self.fs.entries(path))
+
+    def _is_root(self, name: str) -> bool:
+        return self.top is not None and "/" not in name
+
     def _own_entries(
         self, path: str, name: str, entries: Entries, known: Collection[str]
     ) -> set[str] | None:
-        entries = [
-            entry for entry in entries if not self.candidates.excluded(f"{name}/{entry.name}")
-        ]
-        return membership.own_entries(
-            self._folder(path, entries), was_one=name in known or f"{name}/." in known
+        entries = [e for e in entries if not self.candidates.excluded(f"{name}/{e.name}")]
+        everything, folder = {entry.name for entry in entries}, self._folder(path, entries)
+        required = self.candidates.required(name, path)
+        if self.joins_steps and self._is_declared(path, name, folder):
+            return everything or None
+        was_one = name in known or f"{name}/." in known
+        may_be_step = self.joins_steps and names.may_be_step(folder.name)
+        if may_be_step and not (self._is_root(name) or any(k.claims(folder) for k in kinds.KINDS)):
+            is_likely = True if was_one or required else self.has_parts.get(name)
+            is_one = self._steps.is_one_checkpoint(os.path.abspath(path), is_likely)
+            return everything if is_one and everything else None
+        own = membership.own_entries(folder, was_one=was_one)
+        return own and own | {entry for entry in everything if matches(entry, required)}
+
+    def _is_declared(self, path: str, name: str, folder: Folder) -> bool:
+        """The glob `*` means each directory in the one that was given, and not that one."""
+        if not self.candidates.declared(name, path) or self._is_root(name):
+            return False
+        below = ((f"{name}/{s}", os.path.join(path, s)) for s in folder.subdirectories)
+        return "/" in name or not any(self.candidates.declared(*each) for each in below)
+
+    def _placed(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The only checkpoint below a step directory is of that directory's series."""
+        name, path = checkpoint.name, os.path.realpath(checkpoint.path)
+        is_own_step = checkpoint.is_directory and (
+            checkpoint.pattern or names.may_be_step(names.leaf_of(name))
         )
+        if not self.joins_steps or is_own_step or name.endswith("/."):
+            return checkpoint
+        for depth in range(1, min(name.count("/") - bool(self.top), steps.DEEPEST) + 1):
+            path = os.path.dirname(path)
+            if names.may_be_step(os.path.basename(path)):
+                return checkpoint._replace(depth=depth * bool(self._steps.held(path)))
+        return checkpoint
 
     def _add_files(
-        self, listing: Listing, run: str, glob: str, files: Entries, known: Collection[str]
+        self,
+        listing: Listing,
+        path: str,
+        run: str,
+        files: Entries,
+        known: Collection[str],
+        wanted: Collection[str],
     ) -> None:
-        if len(files) > names.DATA_SET_FILES:
-            forced = [file for file in files if self.candidates.forced(f"{run}/{file.name}")]
-            if not forced and self.candidates.accepts(
-                f"{run}/{files[0].name}", files[0].path, self.fs
-            ):
-                listing.data_sets[glob] = len(files)
-            files = forced
-        for entry in files:
-            name = f"{run}/{entry.name}"
-            if name in known or self.candidates.accepts(name, entry.path, self.fs):
-                with contextlib.suppress(FileNotFoundError):
-                    stamp = Stamp.of(entry.stat(follow_symlinks=False))
-                    listing.checkpoints.append(Checkpoint(name, entry.path, stamp))
-
-    def _gather(self, name: str, path: str, entries: Entries) -> Checkpoint:
-        files: list[File] = []
-        temporary: list[Stamp] = []
-        pending = [("", entries)]
-        while pending:
-            prefix, entries = pending.pop()
-            for entry in entries:
-                relative = prefix + entry.name
-                if self.candidates.excluded(f"{name}/{relative}") or membership.is_clutter(
-                    entry.name
+        free = [file for file in files if not self.candidates.forced(f"{run}/{file.name}")]
+        listing.data_set, samples = self._data_sets.among(path, free, run.count("/"))
+        skipped = {file.name for file in samples}
+        series: dict[str, list[DirEntry]] = defaultdict(list)
+        for file in files:
+            if file.name not in skipped or f"{run}/{file.name}" in wanted:
+                series[names.series_of(file.name)].append(file)
+        for group in series.values():
+            is_other = len(group) > _MANY_FILES and not self.candidates.accepts(
+                f"{run}/{group[0].name}", group[0].path, self.fs
+            )
+            for entry in group:
+                name = f"{run}/{entry.name}"
+                if (
+                    name in known
+                    or self.candidates.forced(name)
+                    or (not is_other and self.candidates.accepts(name, entry.path, self.fs))
                 ):
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append((f"{relative}/", self.fs.entries(entry.path)))
-                elif not entry.is_symlink() or self._may_follow(entry, path):
                     with contextlib.suppress(FileNotFoundError):
-                        if not stat.S_ISREG((status := entry.stat()).st_mode):
-                            continue
-                        if membership.is_unfinished(entry.name):
-                            temporary.append(Stamp.of(status))
-                        else:
-                            files.append(File(relative, entry.path, Stamp.of(status)))
-        return Checkpoint.of_directory(name, path, files, temporary)
+                        stamp = Stamp.of(entry.stat(follow_symlinks=False))
+                        listing.checkpoints.append(Checkpoint(name, entry.path, stamp))
 
-    def _may_follow(self, link: DirEntry, directory: str) -> bool:
-        if not os.path.isfile(link.path):
-            return False
-        if self.top:
-            return _is_within(link.path, self.top)
-        in_hub_cache = Path(os.path.realpath(link.path)).parent.name == "blobs"
-        return (
-            in_hub_cache
-            or _is_within(link.path, directory)
-            or membership.looks_like_weights(link.name)
+    def _directory(self, name: str, path: str, entries: Entries) -> Checkpoint:
+        required = () if name.endswith("/.") else self.candidates.required(name, path)
+        found = gathering.gather(self.fs, name, path, entries, self.candidates, self.top, required)
+        glob, leaf = self.candidates.declared(name, path), names.leaf_of(name)
+        folder = replace(self._folder(path, entries), known_as=leaf)
+        return found._replace(
+            is_plain=not any(kind.claims(folder) for kind in kinds.KINDS),
+            pattern=glob.rpartition("/")[2] if names.series_of(leaf) == leaf else "",
+            required=required,
         )
 
     def _folder(self, path: str, entries: Entries) -> Folder:
@@ -181,7 +215,3 @@ class Surveyor:
                 ):
                     return True
         return False
-
-
-def _is_within(path: str, top: str) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top))

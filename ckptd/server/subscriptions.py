@@ -6,7 +6,7 @@ import json
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from ckptd.layouts import names
+from ckptd.layouts import steps
 from ckptd.layouts.order import Rank
 from ckptd.server.calls import Backend
 from ckptd.store import refs
@@ -60,7 +60,9 @@ def _current(catalog: Catalog, ref: str, last: Cursor | None) -> Record:
         if last is None:
             raise
     pin = refs.matching(catalog, ref)[1]
-    return refs.choices(catalog, names.series_of(last.rank.name) + f"@{pin}" * bool(pin))[0]
+    known = catalog.by_name[last.rank.name]
+    series = known[0].series if known else steps.series_by_name(last.rank.name)
+    return refs.choices(catalog, series + f"@{pin}" * bool(pin))[0]
 
 
 def _supersedes(catalog: Catalog, ref: str, record: Record, last: Cursor) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from ckptd.layouts import names
 from ckptd.store.marks import Mark
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, Report, Status
@@ -20,18 +19,23 @@ class Index:
 
     def __init__(self) -> None:
         self._groups: dict[str, set[Record]] = {}
+        self._sorted: dict[str, list[Record]] = {}
 
     def __getitem__(self, key: str) -> list[Record]:
-        return newest_first(self._groups.get(key, ()))
+        if key in self._groups and key not in self._sorted:
+            self._sorted[key] = newest_first(self._groups[key])
+        return list(self._sorted.get(key, ()))
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._groups))
 
     def add(self, key: str, record: Record) -> None:
         self._groups.setdefault(key, set()).add(record)
+        self._sorted.pop(key, None)
 
     def remove(self, key: str, record: Record) -> None:
         self._groups[key].remove(record)
+        self._sorted.pop(key, None)
         if not self._groups[key]:
             del self._groups[key]
 
@@ -87,7 +91,7 @@ class Catalog:
         return [
             (self.by_name, record.name),
             (self.by_series, record.series),
-            (self.by_run, names.run_of(record.name)),
+            (self.by_run, record.run),
             (self.by_version, record.version),
             (self.by_home, record.home),
             (self._by_stamp, record.stamp.identity),
@@ -123,15 +127,24 @@ class Catalog:
             rejected=record.is_rejected,
         )
 
+    def saves(self, series: str) -> list[Record]:
+        """Newest first, and without the records of their members."""
+        return [record for record in self.by_series[series] if not record.is_member]
+
     def last_good(self, series: str) -> Record | None:
-        return next((record for record in self.by_series[series] if record.is_good), None)
+        return next((record for record in self.saves(series) if record.is_good), None)
+
+    def whole_of(self, member: Record) -> Record | None:
+        """The last verdict on the step directory that a record's save is a part of."""
+        wholes = self.by_name[member.step_directory] if member.is_member else ()
+        return next((record for record in wholes if not record.is_member), None)
 
     def alarms(self, run: str) -> list[Record]:
         """Each series' newest save that was not deleted, if it is bad and was not rejected."""
         heads: dict[str, Record] = {}
         for record in self.by_run[run]:
             status = record.report.status
-            if (
+            if not record.is_member and (
                 status is Status.VALID
                 or record.is_rejected
                 or (status in ALARMS and not record.is_gone)
@@ -140,5 +153,5 @@ class Catalog:
         return [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
 
     def last_valid_at(self, run: str) -> float | None:
-        valid = (r for r in self.by_run[run] if r.is_good)
+        valid = (r for r in self.by_run[run] if r.is_good and not r.is_member)
         return max((record.report.saved_at or 0 for record in valid), default=None)

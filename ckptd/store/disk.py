@@ -104,6 +104,9 @@ class Disk:
             sync_directory(self.path)
         _write(self._scratch(), path, data)
 
+    def get(self, folder: str, key: str) -> bytes:
+        return self._path_of(folder, key).read_bytes()
+
     def delete(self, folder: str, key: str) -> None:
         self._path_of(folder, key).unlink(missing_ok=True)
 

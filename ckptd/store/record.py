@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from ckptd.layouts import names
+from ckptd.layouts import names, steps
 from ckptd.layouts.order import Rank
 from ckptd.types.report import STATE_FIELDS, Report, Status, report_from_dict
 from ckptd.types.stamp import Stamp
@@ -17,6 +17,12 @@ _PLAIN_FIELDS = {
     "shares": list,
     "is_assembled": bool,
     "not_before_ns": int,
+}
+_LATER_FIELDS = {  # the first release wrote none of these
+    "series": str,
+    "parts": frozenset,
+    "pause_seconds": float,
+    "is_inherited": bool,
 }
 
 
@@ -48,10 +54,26 @@ class Record:
     not_before_ns: int = 0  # a share that replaced another: no share from before this is its fellow
     tags: tuple[str, ...] = ()  # the catalog sets these two from its marks
     is_rejected: bool = False
-    series: str = field(init=False)
+    series: str = ""
+    parts: frozenset[str] = frozenset()  # as it had them when it was first found valid
+    pause_seconds: float | None = None  # the longest while it was written, if that was seen
+    is_inherited: bool = False  # from a release that took each step directory for a run
 
     def __post_init__(self) -> None:
-        self.series = names.series_of(self.name)
+        self.series = self.series or names.series_of(self.name)
+
+    @property
+    def step_directory(self) -> str:
+        return names.step_directory_of(self.name, self.series)
+
+    @property
+    def run(self) -> str:
+        return names.run_of(self.step_directory)
+
+    @property
+    def is_member(self) -> bool:
+        """It is a part of a larger checkpoint, and no save of its own."""
+        return self.source is Fate.ABSORBED
 
     @property
     def name(self) -> str:
@@ -98,6 +120,8 @@ class Record:
             "is_directory": self.is_directory,
             "source": self.source,
             **{key: getattr(self, key) for key in _PLAIN_FIELDS},
+            **{key: getattr(self, key) for key in _LATER_FIELDS},
+            "parts": sorted(self.parts),
         }
         return json.dumps(content).encode()
 
@@ -107,6 +131,8 @@ class Record:
         try:
             content = json.loads(data)
             rank = Rank(**content["rank"])
+            if "series" not in content:
+                content |= {"series": steps.series_by_name(rank.name), "is_inherited": True}
             return cls(
                 report_from_dict(content["report"]),
                 rank._replace(progress=tuple(rank.progress)),
@@ -115,6 +141,11 @@ class Record:
                 content["is_directory"],
                 Fate(content["source"]),
                 **{key: kind(content[key]) for key, kind in _PLAIN_FIELDS.items()},
+                **{
+                    k: kind(content[k])
+                    for k, kind in _LATER_FIELDS.items()
+                    if content.get(k) is not None
+                },
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"bad field {error}") from None

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from ckptd.layouts import names
 from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.marks import TAG
-from ckptd.store.record import Fate, Record
+from ckptd.store.record import Record
 from ckptd.types.errors import AmbiguousRef, NoMatch
 from ckptd.types.report import SERVABLE, Status
 from ckptd.types.text import listing, plural
@@ -59,21 +58,28 @@ def choices(catalog: Catalog, ref: str) -> list[Record]:
         raise NoMatch("The ref is empty. Give a name, a directory above names, or a glob.")
     records, pin = matching(catalog, ref)
     allowed = SERVABLE if _HEX.match(pin) else {Status.VALID}
-    good = [
-        record
-        for record in records
-        if record.report.status in allowed
-        and not (record.is_rejected or record.source is Fate.ABSORBED)
-    ]
+    usable = [r for r in records if r.report.status in allowed and not r.is_rejected]
+    good = [record for record in usable if not record.is_member]
+    if (pin and not good) or all(record.is_member for record in records):
+        good = [r for r in usable if _may_be_served_alone(catalog, r, bool(pin) or r.name == ref)]
     if not good:
         raise NoMatch(_why_none(catalog, ref, records))
     return _of_one_kind(ref, good, pin)
 
 
+def _may_be_served_alone(catalog: Catalog, member: Record, is_named: bool) -> bool:
+    """A glob passes over the members of a bad step, and nothing gives those of a rejected one."""
+    whole = catalog.whole_of(member)
+    return whole is None or whole.is_good or (is_named and not whole.is_rejected)
+
+
 def to_reject(catalog: Catalog, ref: str, *, undo: bool) -> Record:
     """What the ref serves. A name or a version means that save, though it be bad."""
     records, pin = matching(catalog, ref)
-    records = [record for record in records if record.source is not Fate.ABSORBED]
+    if all(record.is_member for record in records):
+        records = [r if r.is_rejected and undo else catalog.whole_of(r) or r for r in records]
+    else:
+        records = [record for record in records if not record.is_member]
     fitting = [record for record in records if record.is_rejected == undo]
     if not pin and not undo and not catalog.by_name[ref]:
         fitting = [record for record in fitting if record.is_good] or fitting
@@ -91,6 +97,9 @@ def _of_one_kind(ref: str, records: list[Record], pin: str) -> list[Record]:
             raise AmbiguousRef(f"{ref} matches several versions: {listing(versions)}.")
         return records
     heads = {record.series: record for record in reversed(records)}
+    fellows = {r.name: r for r in records if r.step_directory == records[0].step_directory}
+    if len(set(map(kind_of, fellows.values()))) > 1:
+        raise AmbiguousRef(f"{ref} covers several files. Choose one: {listing(sorted(fellows))}")
     if len({kind_of(record) for record in heads.values()}) == 1:
         return records
     if ref in heads:  # as a glob, a series can match its neighbours too
@@ -100,7 +109,7 @@ def _of_one_kind(ref: str, records: list[Record], pin: str) -> list[Record]:
 
 def kind_of(record: Record) -> tuple[str, str]:
     """Saves of one kind can stand in for each other, as `last.pt` and `step-9.pt` do."""
-    return names.run_of(record.name), record.tensor_names_digest
+    return record.run, record.tensor_names_digest
 
 
 def _why_none(catalog: Catalog, ref: str, records: list[Record]) -> str:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ckptd.layouts import names
-from ckptd.store.catalog import Catalog
+from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, Status
 
@@ -40,6 +40,7 @@ class Policy:
     most_bytes: int | None = None
 
     def rule_for(self, name: str) -> Rule:
+        """For a step directory, a checkpoint that lies in none, or a series."""
         rule, run = self.usual, names.run_of(name)
         for glob, changes in self.by_run:
             if fnmatchcase(run, glob) or fnmatchcase(run, f"{glob}/*"):
@@ -65,9 +66,11 @@ def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
     saves: dict[str, Record] = {}  # a renamed save counts once, under its present name
     for record in records:
         is_new = record.stamp.identity not in saves or record.source is Fate.PRESENT
-        if is_new and record.source is not Fate.ABSORBED:
+        if is_new and not record.is_member:
             saves[record.stamp.identity] = record
-    good = [record for record in saves.values() if record.is_good]
+    # So does one that was added to.
+    states = {(r.name, r.rank.moment_ns): r for r in reversed(saves.values()) if r.is_good}
+    good = newest_first(states.values())
     suspect = [record for record in saves.values() if record.report.status is Status.SUSPECT]
     shares = [record for record in records if record.is_open_share][: max(2, rule.keep_last)]
     kept = {
@@ -75,9 +78,17 @@ def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
         Worth.RECENT: good[: rule.keep_last],
         Worth.MILESTONE: [record for record in good if _is_milestone(record, rule.keep_every)],
         Worth.BEST: (_best(good, rule.keep_best) if rule.keep_best else []) + shares,
-        Worth.VITAL: good[:1] + [record for record in records if record.tags],
+        Worth.VITAL: good[:1] + [r for r in records if r.tags] + _inherited(records, good, rule),
     }
     return {record.version: worth for worth, group in kept.items() for record in group}
+
+
+def _inherited(records: Sequence[Record], good: list[Record], rule: Rule) -> list[Record]:
+    """An upgrade deletes nothing: steps that were runs of their own stay until new ones come."""
+    old = [r for r in records if r.is_inherited and r.step_directory != r.name]
+    steps = {record.step_directory for record in old}
+    new = {record.step_directory for record in good} - steps
+    return old if len(new) < rule.keep_last else []
 
 
 def _is_milestone(record: Record, every: int) -> bool:
@@ -92,7 +103,7 @@ def _best(records: list[Record], best: Best) -> list[Record]:
 
 def wanted(catalog: Catalog, series: str, policy: Policy) -> dict[str, Worth]:
     mirrored = [record for record in catalog.by_series[series] if catalog.is_mirrored(record)]
-    return worths(mirrored, policy.rule_for(mirrored[0].name)) if mirrored else {}
+    return worths(mirrored, policy.rule_for(mirrored[0].step_directory)) if mirrored else {}
 
 
 def dispensable(catalog: Catalog, policy: Policy) -> list[str]:
@@ -116,4 +127,5 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     replaced = [
         r for r in gone if r.source is Fate.REPLACED and r.shares and r is catalog.latest(r.name)
     ]
-    return [r for r in gone if not (r.tags or r in alarms[:_GONE_ALARMS] or r in replaced)]
+    kept = {*alarms[:_GONE_ALARMS], *replaced}
+    return [r for r in gone if not (r.tags or r in kept or catalog.whole_of(r))]

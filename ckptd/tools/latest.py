@@ -7,61 +7,68 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptd.layouts import names, order
+from ckptd.layouts import names, parts
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
 from ckptd.store import disk, refs
 from ckptd.store.record import Record
+from ckptd.tools.resumable import Head, resumable
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError, reason
 from ckptd.types.report import SERVABLE, Report, Status
 from ckptd.types.text import listing
 from ckptd.verify.history import Earlier
-from ckptd.verify.offline import Checker
+from ckptd.verify.offline import Checker, earlier_at, in_series
 
-_JOINT = "\0"
 _COMPARED = 5  # earlier saves
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 
 
 @dataclass
 class _Option:
     rank: Rank  # its name is the absolute path of the source
     path: str
+    series: str
+    source: Checkpoint | None = None  # None for a mirror
     record: Record | None = None
-    copy_of: str | None = None
+
+    @property
+    def is_rejected(self) -> bool:
+        return bool(self.record and self.record.is_rejected)
+
+    @property
+    def earlier(self) -> Earlier:
+        if self.source:
+            return earlier_at(self.source)
+        return Earlier(self.path, self.record.name if self.record else None, is_deleted=True)
 
 
 def latest(
     where: str, store: str | None, checker: Checker, note: Callable[[str], None]
 ) -> str | None:
     """None if there is no checkpoint yet. Raises if all are bad, or a newer one cannot be read."""
-    options = _sources(where, checker, note)
+    options = [
+        _Option(rank, save.path, save.series, save)
+        for ranked in in_series(_sources(where, checker, note))
+        for rank, save in ranked
+    ]
     if store:
         _add_from_store(options, where, Path(os.path.expanduser(store)))
     series: dict[str, list[_Option]] = defaultdict(list)
     for option in sorted(options, key=lambda option: option.rank, reverse=True):
-        series[names.series_of(_flat(option.rank.name))].append(option)
+        series[option.series].append(option)
 
     passed_over: list[tuple[Rank, Report]] = []
-    heads: dict[str, tuple[_Option, str]] = {}
+    heads: list[Head] = []
     # A model that was saved at the top of a run holds nothing to resume from, so it comes last.
     for at_top in (False, True):
-        for key, saves in series.items():
-            if key.endswith("/.") == at_top and (
-                head := _newest_valid(saves, checker, passed_over)
-            ):
-                heads[key] = head
-        if heads:
-            break
-    if (
-        len({(names.run_of(_flat(option.rank.name)), digest) for option, digest in heads.values()})
-        > 1
-    ):
-        keys = (key.replace(_JOINT, "/") for key in heads)
+        for key, saves in series.items() if not heads else ():
+            if key.endswith("/.") == at_top:
+                heads += _newest_valid(saves, checker, passed_over)
+    best = resumable(heads)
+    if heads and best is None:
+        keys = (head.series for head in heads)
         globs = sorted(key if os.path.isabs(where) else os.path.relpath(key) for key in keys)
         raise AmbiguousRef(f"{where} covers several series. Choose one: {listing(globs, 20)}")
-    best = max(
-        (option for option, _ in heads.values()), key=lambda option: option.rank, default=None
-    )
     newer = [report for rank, report in passed_over if best is None or rank > best.rank]
     for report in newer:
         if report.status is Status.UNREADABLE and not report.rejected:
@@ -72,56 +79,57 @@ def latest(
     for report in newer:
         why = "rejected." if report.rejected else f"{report.status}: {report.findings[0].message}"
         note(f"Passing over {report.path}, which is {why}")
-    if best is None and newer:
+    if best is None and any(report.status is not Status.UNSUPPORTED for report in newer):
         raise BadCheckpoint(f"No checkpoint in {where} is valid.")
+    if best is None and (unknown := [r.path for r in newer] or _archives_in(where, checker)):
+        raise CkptdError(
+            f"{unknown[0]} may be a checkpoint, of a kind that ckptd does not read. If it is "
+            "not, pass it over with --exclude."
+        )
     return best.path if best else None
 
 
-def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[_Option]:
-    found: dict[str, Checkpoint] = {}
-    is_literal = os.path.lexists(where)
-    for path in [where] if is_literal else sorted(glob.glob(where)):
-        if not is_literal and checker.surveyor.candidates.barred(
-            f"./{os.path.basename(path.rstrip('/'))}"
-        ):
-            continue
-        if os.path.isdir(path):
-            series, failures = checker.find(path, note)
-            if failures:
-                raise CkptdError(
-                    f"Cannot search {failures[0].path}. {failures[0].findings[0].message}"
-                )
-            checkpoints = [checkpoint for saves in series for checkpoint in saves]
-        elif os.path.exists(path) and (
-            is_literal or checker.surveyor.candidates.accepts(os.path.basename(path), path)
-        ):
-            checkpoints = list(filter(None, [checker.surveyor.at(path)]))
-        else:
-            continue
-        for checkpoint in checkpoints:  # a link is only another name for its target
-            found.setdefault(_absolute(checkpoint.path), checkpoint)
-    by_series: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in found:
-        by_series[names.series_of(_flat(name))][_flat(name)] = name
-    return [
-        _Option(rank._replace(name=group[flat]), found[group[flat]].path)
-        for group in by_series.values()
-        for flat, rank in order.rank_saves(
-            (f, found[n].stamp, None) for f, n in group.items()
-        ).items()
-    ]
+def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[Checkpoint]:
+    """Links are followed only if nothing else is found: most lead to a base model or to data."""
+    candidates, is_literal = checker.candidates, os.path.lexists(where)
+    paths = [where] if is_literal else sorted(glob.glob(where))
+    if not is_literal:
+        paths = [p for p in paths if not candidates.barred(f"./{os.path.basename(p.rstrip('/'))}")]
+    found: list[Checkpoint] = []
+    seen = set()
+    while paths and not found:
+        links = []
+        for path in paths:
+            if (real := os.path.realpath(path)) in seen:
+                continue
+            seen.add(real)
+            if os.path.islink(path) and not os.path.exists(path):
+                raise CkptdError(f"{path} may lead to a checkpoint, but its target is not there.")
+            if (
+                path == where
+                or os.path.isdir(path)
+                or candidates.accepts(os.path.basename(path), path)
+            ):
+                checkpoints, failures, more = checker.find(path, note)
+                if failures:
+                    cause = failures[0].findings[0].message
+                    raise CkptdError(f"Cannot search {failures[0].path}. {cause}")
+                found += checkpoints
+                links += more
+        paths = links
+    return found
 
 
-def _flat(path: str) -> str:
-    """`step_10/model.pt` as one name, so that it makes a series with `step_20/model.pt`."""
-    parent, leaf = os.path.split(path)
-    step = os.path.basename(parent)
-    is_one = names.is_step_directory(step) and not step.isdecimal() and leaf != "."
-    return parent + _JOINT + leaf if is_one and names.series_of(leaf) == leaf else path
-
-
-def _absolute(path: str) -> str:
-    return os.path.realpath(path) + "/." * path.endswith("/.")
+def _archives_in(where: str, checker: Checker) -> list[str]:
+    """Those that are named as saves are."""
+    found = []
+    for directory, _, files in os.walk(where):
+        for file in files:
+            path = os.path.join(directory, file)
+            is_barred = checker.candidates.barred(f"./{os.path.relpath(path, where)}")
+            if file.endswith(_ARCHIVES) and names.is_like_a_save(file) and not is_barred:
+                found.append(path)
+    return found
 
 
 def _add_from_store(options: list[_Option], where: str, store: Path) -> None:
@@ -143,33 +151,69 @@ def _add_from_store(options: list[_Option], where: str, store: Path) -> None:
             rank, source = record.rank._replace(name=path), sources.get(path)
             if source and source.record is None and record.stamp.mtime_ns == source.rank.mtime_ns:
                 source.rank, source.record = rank._replace(mtime_ns=rank.mtime_ns + 1), record
-            if record.is_good and catalog.is_mirrored(record):
+            is_wanted = not record.is_member or path == os.path.realpath(where)
+            if record.is_good and catalog.is_mirrored(record) and is_wanted:
+                step = names.step_directory_of(record.name, record.series)
+                above = path[: len(path) - len(record.name) + len(step)]
+                series = names.series_of(above, record.series.rpartition("/")[2])
                 options.append(
-                    _Option(rank, str(disk.mirror_path(store, record)), record, copy_of=record.name)
+                    _Option(rank, str(disk.mirror_path(store, record)), series, None, record)
                 )
 
 
 def _newest_valid(
     saves: list[_Option], checker: Checker, passed_over: list[tuple[Rank, Report]]
-) -> tuple[_Option, str] | None:
-    """The option, and the digest of its tensor names."""
+) -> list[Head]:
+    """One head, or none. `saves` are newest first."""
     for index, option in enumerate(saves):
-        if option.record and option.record.is_rejected:
+        if option.record and option.is_rejected:
             report = replace(option.record.report, path=option.path, rejected=True)
             passed_over.append((option.rank, report))
             continue
-        before = [o for o in saves[index + 1 :] if not (o.record and o.record.is_rejected)]
-        older = [Earlier(o.path, o.copy_of, bool(o.copy_of)) for o in before[:_COMPARED]]
-        outcome = checker.examine(
-            option.path, earlier=() if option.record else older, copy_of=option.copy_of
-        )
-        report, digest = outcome.report, outcome.tensor_names_digest
-        # The daemon knew the saves before this one, and the user's allow rules.
+        before = [other for other in saves[index + 1 :] if not other.is_rejected][:_COMPARED]
         judged = option.record.report if option.record else None
-        if judged and judged.status in SERVABLE and report.status in SERVABLE:
+        outcome = checker.examine(
+            option.path,
+            earlier=() if judged else [other.earlier for other in before],
+            copy_of=None if option.source else option.earlier.copy_of,
+            listed=_with_expected(option, before, saves[:index]),
+        )
+        report = outcome.report
+        # The daemon knew the saves before this one, and the user's allow rules.
+        if (
+            judged
+            and report.status in SERVABLE
+            and (judged.status in SERVABLE or _lacked_a_part(judged))
+        ):
             report = replace(judged, path=report.path)
         if report.status is Status.VALID:
-            return option, digest
-        if report.status is not Status.UNSUPPORTED:
+            digest, has_optimizer = outcome.tensor_names_digest, outcome.has_optimizer
+            return [Head(option.rank, option.path, option.series, digest, has_optimizer)]
+        if report.status is not Status.UNSUPPORTED or names.is_like_a_save(
+            names.leaf_of(option.path)
+        ):
             passed_over.append((option.rank, report))
-    return None
+    return []
+
+
+def _lacked_a_part(report: Report) -> bool:
+    return any(item.code == "missing_file" for item in report.findings)
+
+
+def _with_expected(
+    option: _Option, before: list[_Option], later: list[_Option]
+) -> Checkpoint | None:
+    """A valid verdict of the daemon's stands, unless parts have gone since."""
+    save, record = option.source, option.record
+    if save is None or not save.is_directory:
+        return save
+    if record and record.is_good and record.parts:
+        return save._replace(expected=record.parts)
+    earlier = {}
+    for other in reversed(before):
+        if other.record and other.record.parts and other.record.is_good:
+            earlier[other.rank.name] = parts.Before(other.record.parts, True)
+        elif other.source:
+            earlier[other.rank.name] = parts.Before(parts.of(other.source), None)
+    fuller = [parts.and_size(other.source) for other in later if other.source]
+    return save._replace(expected=parts.expected(save, earlier.values(), fuller))

@@ -24,6 +24,11 @@ class Stamp(NamedTuple):
         return self.mtime_ns == self.ctime_ns
 
     @property
+    def made_ns(self) -> int:
+        """Its mtime, unless that was set to a time that had not yet come."""
+        return min(self.mtime_ns, self.ctime_ns or self.mtime_ns)
+
+    @property
     def identity(self) -> str:
         return f"{self.inode} {self.size_bytes} {self.mtime_ns}"
 

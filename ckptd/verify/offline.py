@@ -8,19 +8,23 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.formats.reader import SourceChanged
-from ckptd.layouts import names, order
+from ckptd.layouts import order, parts
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.data_sets import note as data_set_note
+from ckptd.layouts.order import Rank, Sighting
 from ckptd.layouts.survey import Surveyor
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, allowances_for
 from ckptd.types.report import SERVABLE, Report, Status
+from ckptd.types.text import plural
 from ckptd.verify.examine import Outcome, Request, examine, unreadable
 from ckptd.verify.history import Earlier
 
@@ -29,6 +33,14 @@ if TYPE_CHECKING:
 
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 0.1
+
+
+class Found(NamedTuple):
+    """What a search of a tree found."""
+
+    checkpoints: list[Checkpoint]
+    failures: list[Report]  # directories that cannot be listed
+    links: list[str]  # which it did not follow
 
 
 def check(path: str | os.PathLike[str], *, load: bool = False) -> Report:
@@ -51,9 +63,10 @@ class Checker(contextlib.ExitStack):
         candidates: Candidates | None = None,
     ) -> None:
         super().__init__()
-        self.surveyor = Surveyor(candidates or Candidates())
+        self.candidates = candidates or Candidates()
         self._allowances = allowances
-        self._last_valid: dict[str, str] = {}  # by series
+        # By series: its last valid save, if it has one, and each save since.
+        self._judged: dict[str, list[tuple[Checkpoint, Status]]] = defaultdict(list)
         self._loader: Worker | None = None
         if load:
             from ckptd.verify import load_test  # its imports would slow down a plain check
@@ -61,14 +74,21 @@ class Checker(contextlib.ExitStack):
             self._loader = self.enter_context(load_test.new_worker())
 
     def judge(
-        self, path: str, earlier: Sequence[Earlier] = (), *, copy_of: str | None = None
+        self,
+        path: str,
+        earlier: Sequence[Earlier] = (),
+        *,
+        copy_of: str | None = None,
+        listed: Checkpoint | None = None,
     ) -> Outcome:
         if self._loader is None:
-            return self.examine(path, earlier=earlier, copy_of=copy_of)
+            return self.examine(path, earlier=earlier, copy_of=copy_of, listed=listed)
         from ckptd.verify import load_test
 
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-            outcome = self.examine(path, earlier=earlier, mirror_in=Path(scratch), copy_of=copy_of)
+            outcome = self.examine(
+                path, earlier=earlier, mirror_in=Path(scratch), copy_of=copy_of, listed=listed
+            )
             if outcome.manifest:
                 (mirror,) = Path(scratch).iterdir()
                 return replace(outcome, report=load_test.run(self._loader, outcome, mirror))
@@ -85,16 +105,25 @@ class Checker(contextlib.ExitStack):
         mirror_in: Path | None = None,
         swap: bool = False,
         copy_of: str | None = None,
+        listed: Checkpoint | None = None,
     ) -> Outcome:
-        """Look again if the files change meanwhile. The mirror's files go to `mirror_in/files`."""
+        """Look again if the files change meanwhile. The mirror's files go to `mirror_in/files`.
+
+        `listed` is the checkpoint as a search found it, with its place in its series.
+        """
         # A run has no name here, so an allow rule may match any tail of the directory.
-        parts = Path(os.path.abspath(path)).parent.parts
-        runs = ("/".join(parts[start:]) for start in range(len(parts)))
+        above = Path(os.path.abspath(path)).parents
+        places = {above[0].parts, above[listed.depth if listed else 0].parts} if above else set()
+        runs = ("/".join(place[start:]) for place in places for start in range(len(place)))
         allowances = [rule for run in runs for rule in allowances_for(run, self._allowances)]
         into = mirror_in and mirror_in / "files"
-        for _ in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS):
             try:
-                checkpoint = self.surveyor.at(path, copy_of=copy_of)
+                checkpoint = listed
+                if attempt or not listed:
+                    checkpoint = Surveyor(self.candidates).at(path, copy_of=copy_of)
+                if checkpoint and listed:
+                    checkpoint = listed._replace(stamp=checkpoint.stamp, files=checkpoint.files)
             except (OSError, ValueError) as error:
                 return unreadable(path, 0, f"Reading failed: {reason(error)}.")
             if checkpoint is None:
@@ -110,39 +139,65 @@ class Checker(contextlib.ExitStack):
                 time.sleep(_PAUSE_SECONDS)
         return unreadable(path, 0, "It kept changing while it was read.")
 
-    def find(
-        self, directory: str, note: Callable[[str], None]
-    ) -> tuple[list[list[Checkpoint]], list[Report]]:
-        """Each series below a directory, oldest save first, and what cannot be listed."""
-        found, failures = [], []
-        for where, listing in self.surveyor.walk(directory):
+    def find(self, path: str, note: Callable[[str], None]) -> Found:
+        """The checkpoints at or below a path. `DIR/.` is the directory's own checkpoint alone."""
+        found, data_sets = Found([], [], []), set()
+        surveyor = Surveyor(self.candidates)
+        try:
+            is_one = path.endswith("/.") or not os.path.isdir(path)
+            if is_one and (save := surveyor.at(path)):
+                return Found([surveyor.in_its_series(save)], [], [])
+        except (OSError, ValueError) as error:
+            return Found([], [unreadable(path, 0, f"Reading failed: {reason(error)}.").report], [])
+        for where, listing in surveyor.walk(path):
             if isinstance(listing, OSError):
-                failures.append(unreadable(where, 0, f"Listing failed: {reason(listing)}.").report)
+                failure = unreadable(where, 0, f"Listing failed: {reason(listing)}.")
+                found.failures.append(failure.report)
                 continue
-            for glob, files in listing.data_sets.items():
-                note(names.data_set_note(glob, files))
-            found += listing.checkpoints
-        return _in_series(found), failures
+            data_sets.add(listing.data_set)
+            found.checkpoints.extend(map(surveyor.in_its_series, listing.checkpoints))
+            found.links.extend(listing.links)
+        for top in sorted(data_sets - {""}):
+            note(data_set_note(top))
+        return found
 
-    def judge_in_turn(self, path: str, *, in_order: bool = False) -> Report:
-        """Judge a save against the last valid one of its series that came this way before it."""
-        name = os.path.abspath(path)
-        before = self._last_valid.get(series := names.series_of(name))
-        is_later = before is not None and (
-            in_order or names.progress(before) < names.progress(name)
-        )
-        report = self.judge(path, [Earlier(before)] if before and is_later else []).report
-        if report.status is Status.VALID:
-            self._last_valid[series] = name
-        return report
+    def judge_series(
+        self, saves: Sequence[Checkpoint], note: Callable[[str], None]
+    ) -> Iterator[Report]:
+        """Judge each against those before it, here and in earlier calls. They come oldest first."""
+        fullest = parts.and_size(max(saves, key=lambda save: save.stamp.size_bytes))
+        whole = list(dropwhile(lambda save: parts.is_remnant(save, *fullest), saves))
+        if count := len(saves) - len(whole):
+            steps = plural(count, "step")
+            note(f"Skipping what rotation has left of {steps} before {whole[0].path}.")
+        judged = self._judged[whole[0].series]
+        if judged and judged[-1][0].progress >= whole[0].progress:
+            judged.clear()
+        for at, save in enumerate(whole):
+            if save.is_directory:
+                before = (parts.Before.of(parts.of(other), status) for other, status in judged)
+                later = map(parts.and_size, whole[max(at + 1, len(whole) - 2) :])
+                save = save._replace(expected=parts.expected(save, before, later))
+            earlier = [earlier_at(other) for other, status in judged[:1] if status is Status.VALID]
+            report = self.judge(save.path, earlier, listed=save).report
+            if report.status is Status.VALID:
+                judged.clear()
+            judged.append((save, report.status))
+            yield report
 
 
-def _in_series(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
+def earlier_at(save: Checkpoint) -> Earlier:
+    """It may be a checkpoint only by the user's globs, so a plain directory is opened as a copy."""
+    return Earlier(save.path, save.name if save.is_plain else None)
+
+
+def in_series(checkpoints: Iterable[Checkpoint]) -> list[list[tuple[Rank, Checkpoint]]]:
+    """Each series, oldest save first. A save that was found under several paths counts once."""
     series: dict[str, dict[str, Checkpoint]] = defaultdict(dict)
-    for checkpoint in checkpoints:
-        series[names.series_of(checkpoint.name)][checkpoint.name] = checkpoint
+    for save in checkpoints:
+        series[save.series].setdefault(save.name, save)
     ordered = []
     for _, saves in sorted(series.items()):
-        ranks = order.rank_saves((name, save.stamp, None) for name, save in saves.items())
-        ordered.append([saves[rank.name] for rank in sorted(ranks.values())])
+        ranks = order.rank_together(list(map(Sighting.of, saves.values())), time.time_ns())
+        ordered.append([(rank, saves[rank.name]) for rank in sorted(ranks.values())])
     return ordered

@@ -1,11 +1,12 @@
 """How the files and tensors of a save differ from those of an earlier one."""
 
 import math
+import posixpath
 import re
 
 from ckptd.formats.description import Tensor
-from ckptd.layouts import names
-from ckptd.layouts.save import Save
+from ckptd.layouts import names, parts
+from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Severity
 from ckptd.types.text import listing
@@ -14,6 +15,7 @@ from ckptd.verify import roles
 _WRAPPER = re.compile(
     r"(^|(?<=[/.]))(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)[./]"
 )
+_RANK = re.compile(r"rank|states?_\d|consolidated\.\d")
 _STEP_IN_PATH = re.compile(r"(step|iter|epoch)[-_=]?\d+")
 
 
@@ -33,17 +35,18 @@ def changes(before: Save, after: Save) -> list[Finding]:
         finding("structure_changed", f"{path} was in the last valid save, and is gone.", file=path)
         for path in _lost_files(before, after)
     ]
-    old, new = (
-        {steady_name(t.name): t for t in save.tensors if not t.part} for save in (before, after)
-    )
+    old, new = _tensors(before, after), _tensors(after, before)
     if before.is_joined != after.is_joined:  # every name has gained or lost its file's
         return found
+    if _is_unrelated(old, new, after):
+        return []
     differing = [
         name
         for name, tensor in old.items()
         if name not in new or _outline(tensor) != _outline(new[name])
     ]
     model = roles.model_names(list(old.values())) if differing else set()
+    model -= {old[name].name for name in _moved(old, new)}
     mild: dict[str, list[str]] = {"added": [new[name].name for name in new if name not in old]}
     for name in differing:
         was, now = old[name], new.get(name)
@@ -63,27 +66,65 @@ def changes(before: Save, after: Save) -> list[Finding]:
     return found
 
 
-def _lost_files(before: Save, after: Save) -> list[str]:
-    def steady(path: str) -> str:
-        return _STEP_IN_PATH.sub(r"\1", path)
+def _tensors(save: Save, other: Save) -> dict[str, Tensor]:
+    """A file that only one of two directories has is for the check of parts to judge."""
+    own, theirs = save.checkpoint, other.checkpoint
+    paths = [parts.steady(file.path, theirs) for file in theirs.members]
+    alone = set(parts.lacking((parts.steady(path, own) for path in save.members), paths))
+    folders = {posixpath.dirname(file.path) for file in theirs.members}
 
-    if not after.checkpoint.is_directory:
+    def counts(member: Member) -> bool:
+        is_shard = member.is_vouched_for and not _RANK.search(member.path)
+        is_compared = is_shard and posixpath.dirname(member.path) in folders
+        return is_compared or not save.is_joined or member.path not in alone
+
+    return {
+        steady_name(_without_step(tensor.name, save)): tensor
+        for member, description in save.described
+        if counts(member)
+        for tensor in description.tensors
+        if not tensor.part
+    }
+
+
+def _without_step(name: str, save: Save) -> str:
+    """In a joined save, a tensor's name starts with that of its file, such as `model_100`."""
+    file, slash, rest = name.partition("/")
+    if not (save.is_joined and slash):
+        return name
+    return re.sub(r"<\d+>", "", parts.steady(file, save.checkpoint)) + slash + rest
+
+
+def _lost_files(before: Save, after: Save) -> list[str]:
+    """Those that the series has not gone on without."""
+    old, new = before.checkpoint, after.checkpoint
+    if not new.is_directory or after.format == "directory":
         return []
-    now = {steady(file.path) for file in after.checkpoint.members}
-    numbered = {names.series_of(path) for path in now}
-    gone = (
-        m for m in before.members.values() if not m.is_vouched_for and steady(m.path) not in now
+    unvouched = (m for m in before.members.values() if not m.is_vouched_for)
+    paths = {parts.steady(m.path, old): m.path for m in unvouched if not m.path.endswith(".md")}
+    now = [parts.steady(file.path, new) for file in new.members]
+    is_known = new.expected is not None and not new.depth
+    wanted = [p for p in paths if not (is_known and parts.lacking([p], new.expected or ()))]
+    return parts.lacking(wanted, now)
+
+
+def _is_unrelated(old: dict[str, Tensor], new: dict[str, Tensor], after: Save) -> bool:
+    """Models that share no tensor, as `model_1.pt` and `model_2.pt` may, are not of one run."""
+    says_its_step = after.step is not None or names.states_progress(
+        after.checkpoint.step_directory.rpartition("/")[2]
     )
-    # ema_100.pt gives way to ema_200.pt, but nothing takes the place of a rank's file.
-    return [
-        member.path
-        for member in gone
-        if not member.path.endswith(".md")
-        and not (
-            str(before.step or names.step_of(before.checkpoint.name)) in member.path
-            and names.series_of(steady(member.path)) in numbered
-        )
-    ]
+    shared = [name for name in old if name in new]
+    alike = sum(_outline(old[name]) == _outline(new[name]) for name in shared)
+    is_damage = any(_kind(old[name], new[name]) in ("emptied", "flattened") for name in shared)
+    is_whole = any(tensor.storage and tensor.elements for tensor in new.values())
+    return is_whole and not (is_damage or says_its_step) and 2 * alike < min(len(old), len(new))
+
+
+def _moved(old: dict[str, Tensor], new: dict[str, Tensor]) -> set[str]:
+    """A branch that is gone, and is whole under a new key, as ultralytics' `ema` is at the end."""
+    added = {(n.partition("/")[2], _outline(t)[1]) for n, t in new.items() if n not in old}
+    gone = (name for name in old if name not in new and "/" in name)
+    return {name for name in gone if (name.partition("/")[2], _outline(old[name])[1]) in added}
 
 
 def _outline(tensor: Tensor) -> tuple[str, tuple[int, ...], bool]:

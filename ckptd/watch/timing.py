@@ -32,6 +32,7 @@ class Look(IntEnum):
 # A file's times advance in ticks, so a write in the tick of the last look would not show in them.
 _AT_ONCE_SECONDS = 0.02
 _MOMENT_SECONDS = 0.25
+_LEAST_STALL_SECONDS = 30  # a busy file system can hold up any save for several seconds
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,17 @@ class Patience:
 
     settle_seconds: float
     stall_seconds: float
+    learns: bool = False  # the user gave no stall timeout, so a series' own pauses may set it
     grace_seconds: float | None = None  # set once the daemon is stopping
 
-    def quiet_seconds(self, writer: Writer, look: Look) -> float:
+    def quiet_seconds(
+        self, writer: Writer, look: Look, pause_seconds: float | None = None
+    ) -> float:
+        """`pause_seconds` is the longest pause in the series' recent saves, if any was seen."""
         now, settle = _AT_ONCE_SECONDS, max(self.settle_seconds, _AT_ONCE_SECONDS)
         moment, stall = min(_MOMENT_SECONDS, settle), max(self.stall_seconds, _AT_ONCE_SECONDS)
+        if self.learns and pause_seconds is not None:
+            stall = max(_LEAST_STALL_SECONDS, 2 * pause_seconds + settle)
         table = {
             # proven, whole, doubtful, incomplete
             Writer.DONE: (now, now, now, now),

@@ -4,7 +4,8 @@ import pytest
 
 from ckptd.layouts import names
 from ckptd.layouts.candidates import Candidates
-from ckptd.layouts.order import rank_saves
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.order import Sighting, rank_together
 from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Look, Patience, Writer
 
@@ -48,9 +49,10 @@ def test_temporary_names(name, barred):
 
 def order(**mtimes):
     saves = [
-        (f"r/{leaf}.pt", Stamp(0, 1000, int(at * 1e9), 0), None) for leaf, at in mtimes.items()
+        Sighting.of(Checkpoint(f"r/{leaf}.pt", "", Stamp(0, 1000, int(at * 1e9), 0)))
+        for leaf, at in mtimes.items()
     ]
-    return [rank.name[2:-3] for rank in sorted(rank_saves(saves).values())]
+    return [rank.name[2:-3] for rank in sorted(rank_together(saves, None).values())]
 
 
 def test_in_a_copied_tree_the_step_decides():

@@ -1,0 +1,75 @@
+"""Remembering the saves that a store finds at its first start, most of which it never judges.
+
+A judged save that is touched shows by its version that it is the same. These have no version, so
+a few of their bytes stand in for one. Else a `touch` would look like a run that has rolled back.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Sequence
+
+from blake3 import blake3
+
+from ckptd.formats.reader import SourceChanged
+from ckptd.judge.pending import Pending
+from ckptd.layouts import membership
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.filesystem import LOCAL
+from ckptd.layouts.order import Rank
+from ckptd.store.disk import Disk
+
+_FOLDER = "history"
+_MOST_SAVES = 10_000  # of one watched directory
+_FILES, _PLACES, _BYTES = 2, 4, 1024  # a save's largest weights, and what is read of each
+
+
+class FirstFinds:
+    """Owns the fingerprint and moment of each such save of one root. Event loop only."""
+
+    def __init__(self, disk: Disk, root: str) -> None:
+        self._disk, self._root = disk, root
+        self._moments: dict[str, int] = {}  # by fingerprint
+        self._names: set[str] = set()
+
+    def load(self) -> bool:
+        """Blocks. False if the store remembers nothing."""
+        try:
+            content = json.loads(self._disk.get(_FOLDER, self._root))
+            self._moments, self._names = dict(content["moments"]), set(content["names"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+        return True
+
+    async def remember(self, saves: Sequence[Pending]) -> None:
+        for pending in saves[:_MOST_SAVES]:
+            found = await asyncio.to_thread(_fingerprint, pending.checkpoint)
+            if found and pending.rank:
+                self._moments[found] = pending.rank.moment_ns
+                self._names.add(pending.checkpoint.name)
+        data = json.dumps({"moments": self._moments, "names": sorted(self._names)}).encode()
+        with contextlib.suppress(OSError):  # it is tried again at the next start
+            await asyncio.to_thread(self._disk.put, _FOLDER, self._root, data)
+
+    async def rank_of(self, pending: Pending) -> Rank | None:
+        if pending.is_preexisting or pending.checkpoint.name not in self._names:
+            return None
+        moment_ns = self._moments.get(await asyncio.to_thread(_fingerprint, pending.checkpoint))
+        return None if moment_ns is None else pending.sighting.own._replace(moment_ns=moment_ns)
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Empty if it cannot be read."""
+    files = [file for file in checkpoint.members if membership.looks_like_weights(file.path)]
+    digest = blake3(ascii(checkpoint.name).encode())
+    try:
+        for file in sorted(files or checkpoint.members, key=lambda f: -f.stamp.size_bytes)[:_FILES]:
+            with contextlib.closing(LOCAL.open(file.location)) as reader:
+                if not reader.stamp.same_save(file.stamp):
+                    return ""
+                for place in range(1, _PLACES + 1):
+                    end = reader.size_bytes * place // _PLACES
+                    digest.update(reader.read(max(0, end - _BYTES), min(end, _BYTES)))
+    except (OSError, SourceChanged):
+        return ""
+    return digest.hexdigest(12)

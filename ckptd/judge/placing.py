@@ -1,0 +1,89 @@
+"""What a new state of a save owes to its earlier states and to its series. All of it is pure."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from ckptd.judge.pending import Clocks, Pending
+from ckptd.layouts import membership, order, parts
+from ckptd.store.record import Record
+from ckptd.types.report import SERVABLE, Status
+
+_RECENT_SAVES = 5  # whose pauses count
+
+
+def place(new: Pending, record: Record | None, saves: Sequence[Record], clocks: Clocks) -> None:
+    """`record` is the last verdict on its name, and `saves` are its series', newest first."""
+    own, now_ns = new.sighting.own, int(clocks.wall * 1e9)
+    is_same_weights = (
+        record
+        and new.checkpoint.is_directory
+        and (own.moment_ns <= record.stamp.made_ns and not record.is_gone)
+    )
+    if known := (record if new.is_recheck or is_same_weights else None) or new.former:
+        new.take_place(known.rank)
+    if clocks.is_first:
+        new.found_at_ns = now_ns
+    if clocks.moment_ns or clocks.skew_ns:
+        new.moment_ns = clocks.moment_ns or own.moment_ns - clocks.skew_ns
+    if clocks.inherits:  # another directory's saves may not hide this one's
+        gone = (save.rank.moment_ns + 1 for save in saves if save.is_gone)
+        new.least_moment_ns = max(gone, default=0)
+    newer = (s for s in saves[:_RECENT_SAVES] if s.rank > (new.rank or own) and s.name != own.name)
+    new.is_rotated = (
+        new.checkpoint.is_directory
+        and not new.is_recheck
+        and any(
+            parts.lacking(record.parts, new.parts)
+            if record and is_same_weights and record.report.status in SERVABLE
+            else clocks.is_first and not new.is_preexisting and _is_remnant_of(new, save)
+            for save in newer
+        )
+    )
+    if not (new.is_preexisting or new.is_rotated):
+        ranks = (save.rank for save in saves[:1])
+        least = order.least_moment_ns(own, ranks, now_ns, is_new_name=record is None)
+        new.least_moment_ns = max(new.least_moment_ns, least)
+
+
+def _is_remnant_of(new: Pending, save: Record) -> bool:
+    return bool(parts.lacking(save.parts, new.parts)) and not parts.lacking(new.parts, save.parts)
+
+
+def longest_pause(new: Pending, old: Pending | None) -> float:
+    """A file's mtime marks a change, and so does each earlier state that was listed."""
+    since_ns = old.checkpoint.stamp.made_ns if old else 0
+    times = {since_ns, *(file.stamp.made_ns for file in new.checkpoint.members)}
+    gaps = (b - a for a, b in pairwise(sorted(at for at in times if at and at >= since_ns)))
+    return max(old.pause_seconds if old else 0, max(gaps, default=0) / 1e9)
+
+
+def usual_pause(saves: Sequence[Record]) -> float | None:
+    seen = [s.pause_seconds for s in saves if s.pause_seconds is not None][:_RECENT_SAVES]
+    return max(seen, default=None)
+
+
+def has_parts(last_good: Record) -> bool:
+    """Whether a series' steps are of several checkpoints each."""
+    weights = filter(membership.looks_like_weights, last_good.parts)
+    return last_good.name == last_good.step_directory and len(list(weights)) > 1
+
+
+def expected(
+    pending: Pending, saves: Sequence[Record], unjudged: Iterable[Pending]
+) -> frozenset[str] | None:
+    """The parts that a directory should have. None if its series does not tell."""
+    rank, name = pending.rank, pending.checkpoint.name
+    assert rank
+    states = {}
+    for save in reversed(saves):
+        is_valid = save.report.status is Status.VALID
+        if save.parts and (is_valid if save.name == name else save.rank < rank):
+            states[save.name] = save.rank, parts.Before.of(save.parts, save.report.status)
+    later = [(save.parts, save.stamp.size_bytes) for save in saves[:1] if save.rank > rank]
+    for other in unjudged:
+        if other.rank and other.rank > rank:
+            later.append((other.parts, other.checkpoint.stamp.size_bytes))
+        elif other.rank and other is not pending and not other.is_rotated:
+            before = other.rank, parts.Before(other.parts, None)
+            states.setdefault(other.checkpoint.name, before)
+    return parts.expected(pending.checkpoint, (b for _, b in sorted(states.values())), later)

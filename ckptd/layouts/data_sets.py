@@ -1,0 +1,107 @@
+"""Telling the samples of a data set from the saves of a run.
+
+Samples say nothing of a model, in their names or in their first keys, and they come in a crowd:
+many, and far faster than a trainer saves. Both must hold, so no run is lost for its length.
+"""
+
+import contextlib
+import os
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+from ckptd.formats import foreign, registry
+from ckptd.layouts import filesystem, names
+from ckptd.layouts.filesystem import DirEntry, FileSystem
+
+_FEWEST = 32  # more than a run has parts
+_SECONDS_APART = 10  # preprocessing is faster than this, and training between two saves slower
+_PEEKS = 6  # files in a directory, and directories at a level, that are looked into
+_LEVELS = 2  # as in `train/class/subject/`
+
+_SAVES_KEY = re.compile(rb"weight|bias|state_dict|optim|model|epoch|lora_|param|(?<![a-z])step")
+
+_T = TypeVar("_T")
+
+
+class _Sample(NamedTuple):
+    """An estimate of the samples in some directories."""
+
+    files: float
+    mtimes: list[float]  # of those that were looked at
+
+    @property
+    def is_a_crowd(self) -> bool:
+        if self.files < _FEWEST or len(self.mtimes) < 2:
+            return False
+        gap = statistics.median(b - a for a, b in pairwise(sorted(self.mtimes)))
+        return gap * len(self.mtimes) / self.files < _SECONDS_APART
+
+
+class DataSets:
+    """Remembers what it has seen of each directory, so it serves one pass over a tree."""
+
+    def __init__(self, fs: FileSystem) -> None:
+        self._fs = fs
+        self._samples: dict[tuple[str, int], _Sample] = {}
+
+    def among(
+        self, path: str, files: Sequence[DirEntry], levels: int
+    ) -> tuple[str, list[DirEntry]]:
+        """The top of the data set that some of a directory's files belong to, and those files.
+
+        It may reach so many `levels` above the directory.
+        """
+        alike, own = self._alike(files)
+        for level in range(min(levels, _LEVELS) + 1) if alike else ():
+            if (self._below(path, level) if level else own).is_a_crowd:
+                return path, alike
+            path = os.path.dirname(path)
+        return "", []
+
+    def _alike(self, files: Iterable[DirEntry]) -> tuple[list[DirEntry], _Sample]:
+        by_suffix: dict[str, list[DirEntry]] = defaultdict(list)
+        for file in files:
+            if not names.is_like_a_save(file.name):
+                by_suffix[os.path.splitext(file.name)[1]].append(file)
+        alike, mtimes = [], []
+        for group in by_suffix.values():
+            with contextlib.suppress(OSError):
+                if all(map(self._is_a_sample, peeked := _spread(group))):
+                    mtimes += [file.stat().st_mtime for file in peeked]
+                    alike += group
+        return alike, _Sample(len(alike), mtimes)
+
+    def _is_a_sample(self, file: DirEntry) -> bool:
+        head = filesystem.head(self._fs, file.path, registry.HEAD_BYTES)
+        is_tensors = foreign.is_checkpoint_name(file.name) or registry.looks_like_checkpoint(head)
+        return is_tensors and not _SAVES_KEY.search(head)
+
+    def _below(self, path: str, depth: int) -> _Sample:
+        """None are counted unless most directories that are looked into have some."""
+        if (path, depth) not in self._samples:
+            entries: Sequence[DirEntry] = ()
+            with contextlib.suppress(OSError):
+                entries = self._fs.entries(path)
+            below = [e for e in entries if e.is_dir(follow_symlinks=False)]
+            found = _Sample(0, [])
+            if not depth:
+                found = self._alike(e for e in entries if e.is_file(follow_symlinks=False))[1]
+            elif below and not any(names.states_progress(entry.name) for entry in below):
+                each = [self._below(entry.path, depth - 1) for entry in _spread(below)]
+                if 2 * sum(bool(sample.files) for sample in each) > len(each):
+                    files = len(below) * statistics.mean(sample.files for sample in each)
+                    found = _Sample(files, [at for sample in each for at in sample.mtimes[:1]])
+            self._samples[path, depth] = found
+        return self._samples[path, depth]
+
+
+def _spread(items: Sequence[_T]) -> Sequence[_T]:
+    return items[:: max(1, len(items) // _PEEKS)][:_PEEKS]
+
+
+def note(top: str) -> str:
+    return f"Skipping the files in {top} that look like a data set. --include overrules this."

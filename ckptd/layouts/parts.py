@@ -1,0 +1,137 @@
+"""The parts of a directory checkpoint, and which of them the next save must have.
+
+A save's parts are the files that were written together. What comes long after, such as an export or
+an evaluation, is mirrored with it, but says nothing of when it was made or of the saves to come.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ckptd.layouts import candidates, membership, names
+from ckptd.layouts.checkpoint import Checkpoint, File
+from ckptd.layouts.kinds import pretrained
+from ckptd.layouts.save import Save
+from ckptd.types.report import Status
+from ckptd.types.stamp import Stamp
+
+_LATE_NS, _SLOW_NS_PER_BYTE = 60 * 10**9, 100  # a minute, and the time to write it at 10 MB/s
+_SAVES_TO_SETTLE = 3  # so many in a row with the same parts are no accident
+_REMNANT_SHARE = 0.25  # weights alone are a third of a save with Adam, and can be resumed from
+_STEP = re.compile(r"(step|iter|epoch)[-_=]?\d+")
+_NUMBER = re.compile(r"(?P<fixed>(rank|shard|size|of|states?|__\d+)[-_=]?\d+|__\d+)|\d+")
+_ANY_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\d+")
+_OPEN_LAYOUTS = ("pretrained", "peft", "ranks")  # a trainer's own files may lie beside theirs
+
+
+class Before(NamedTuple):
+    """An earlier save of a series."""
+
+    parts: frozenset[str]
+    is_valid: bool | None  # None if only its parts can tell
+
+    @classmethod
+    def of(cls, parts: frozenset[str], status: Status) -> "Before":
+        return cls(parts, None if status is Status.SUSPECT else status is Status.VALID)
+
+
+def written_together(checkpoint: Checkpoint) -> list[File]:
+    """Oldest first. A gap before the first weights is no end: a config may be an old file."""
+    kept: list[File] = []
+    has_weights = False
+    for file in sorted(checkpoint.members, key=lambda file: file.stamp.made_ns):
+        allowed_ns = _LATE_NS + file.stamp.size_bytes * _SLOW_NS_PER_BYTE
+        if has_weights and file.stamp.made_ns - kept[-1].stamp.made_ns > allowed_ns:
+            break
+        if not file.path.endswith(".md"):
+            kept.append(file)
+            has_weights |= membership.looks_like_weights(file.path)
+    return kept
+
+
+def of(checkpoint: Checkpoint) -> frozenset[str]:
+    """Their paths in the step directory, with no step in them."""
+    below = checkpoint.name[len(checkpoint.step_directory) + 1 :]
+    if not checkpoint.is_directory:
+        return frozenset([steady(below, checkpoint)] if below else [])
+    paths = (f"{below}/{file.path}".lstrip("/") for file in written_together(checkpoint))
+    return frozenset(steady(path, checkpoint) for path in paths)
+
+
+def steady(path: str, checkpoint: Checkpoint) -> str:
+    """`ema_100.pt` gives way to `ema_200.pt`, but rank 1's file is not about step 1."""
+    own = names.numbers_in(names.leaf_of(checkpoint.step_directory))
+
+    def without_step(match: re.Match[str]) -> str:
+        is_step = not match["fixed"] and len(match[0]) <= 18 and int(match[0]) in own
+        return f"<{match[0]}>" if is_step else match[0]
+
+    return _NUMBER.sub(without_step, _STEP.sub(r"\1", path))
+
+
+def expected(
+    save: Checkpoint, earlier: Iterable[Before], later: Iterable[tuple[frozenset[str], int]] = ()
+) -> frozenset[str] | None:
+    """What a save should have. `earlier` is oldest first, and `later` gives parts and sizes."""
+    wanted: frozenset[str] = frozenset()
+    last, run = wanted, 0
+    for parts, is_valid in (*earlier, Before(of(save), False)):
+        run, last = 1 if lacking(last, parts) or lacking(parts, last) else run + 1, parts
+        if is_valid or run >= _SAVES_TO_SETTLE or (is_valid is None and not lacking(wanted, parts)):
+            wanted = parts
+    return next((parts for parts, size in later if is_remnant(save, parts, size)), wanted or None)
+
+
+def lacking(wanted: Iterable[str], has: Iterable[str]) -> list[str]:
+    """A number that was a step in either save may have been a mere count in the other."""
+    forms = {form for path in has for form in _forms(path)}
+    return sorted(_forms(path)[0] for path in wanted if forms.isdisjoint(_forms(path)))
+
+
+def _forms(path: str) -> tuple[str, str]:
+    return re.sub(r"<(\d+)>", r"\1", path), re.sub(r"<\d+>", "<>", path)
+
+
+def and_size(checkpoint: Checkpoint) -> tuple[frozenset[str], int]:
+    return of(checkpoint), checkpoint.stamp.size_bytes
+
+
+def is_remnant(save: Checkpoint, later_parts: frozenset[str], later_bytes: int) -> bool:
+    """Whether it is what rotation leaves of a step: some parts of a later one, but not the bulk."""
+    if not save.is_plain or save.stamp.size_bytes > later_bytes * _REMNANT_SHARE:
+        return False
+    return bool(lacking(later_parts, own := of(save))) and not lacking(own, later_parts)
+
+
+def was_only_added_to(save: Checkpoint, parts: frozenset[str], stamp: Stamp) -> bool:
+    """Whether the parts that it had at that stamp are all there, untouched."""
+    untouched = (file.path for file in save.members if file.stamp.ctime_ns <= stamp.ctime_ns)
+    is_whole = save.is_directory and parts and not save.depth
+    return bool(is_whole) and not lacking(parts, (steady(path, save) for path in untouched))
+
+
+def check(save: Save) -> None:
+    """Report what the user's --require, or the series, asks for and the save lacks."""
+    checkpoint = save.checkpoint
+    for glob in checkpoint.required:
+        if not any(candidates.matches(file.path, [glob]) for file in checkpoint.members):
+            save.report("missing_file", f"Nothing matches {glob}, which --require asks for.", None)
+    said = {item.file for item in save.findings if item.code == "missing_file"}
+    for path in _lost(save):
+        is_extra = membership.looks_like_weights(path) and not pretrained.WEIGHTS.fullmatch(path)
+        is_needed = save.format == "directory" or (save.format in _OPEN_LAYOUTS and is_extra)
+        if is_needed and path not in said:
+            save.report("missing_file", f"{path} is missing: the last valid save had it.", path)
+
+
+def _lost(save: Save) -> Iterator[str]:
+    """A layout that states its number of ranks or shards speaks for all files of their kind."""
+    checkpoint = save.checkpoint
+    vouched = {_family(member.path) for member in save.members.values() if member.is_vouched_for}
+    has = [steady(file.path, checkpoint) for file in checkpoint.members]
+    if not checkpoint.depth:
+        yield from (p for p in lacking(checkpoint.expected or (), has) if _family(p) not in vouched)
+
+
+def _family(path: str) -> str:
+    return _ANY_ID.sub("*", _STEP.sub(r"\1", path))
