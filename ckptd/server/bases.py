@@ -27,12 +27,12 @@ class Bases:
     def __init__(self, directories: Iterable[Path], digests: set[bytes]) -> None:
         self._places: dict[bytes, tuple[Mirror, Chunk]] = {}
         for directory in directories:
-            if len(self._places) == len(digests):
+            if not (missing := digests - self._places.keys()):
                 break
             with contextlib.suppress(Rotten, OSError):
-                for chunk in (mirror := Mirror(directory)).all_chunks():
-                    if chunk.digest in digests:
-                        self._places.setdefault(chunk.digest, (mirror, chunk))
+                mirror = Mirror(directory, shared=True)
+                found = filter(None, map(mirror.find, missing))
+                self._places |= {chunk.digest: (mirror, chunk) for chunk in found}
 
     def read(self, digest: bytes) -> bytes | None:
         with contextlib.suppress(KeyError, Rotten, OSError):

@@ -45,8 +45,11 @@ class MirrorReads:
         self.transfers = 0
         self.last_used_at = 0.0
 
-    async def resolve(self, ref: str) -> Record:
-        """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over."""
+    async def resolve(self, ref: str, only: str | None = None) -> Record:
+        """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over.
+
+        With `only`, the mirror's other files are not looked at.
+        """
         self.note_use()
         while True:
             record = await self._backend.resolve(ref)
@@ -55,7 +58,7 @@ class MirrorReads:
                 continue
             directory = self.locate(record.version)
             assert directory
-            if await asyncio.to_thread(mirrors.whole_size, directory) is not None:
+            if await asyncio.to_thread(_looks_whole, directory, only):
                 return record
             await self._mend(record.version, "a file is missing or has the wrong size")
 
@@ -78,17 +81,25 @@ class MirrorReads:
 
     async def consult(self, version: str, question: Callable[[Mirror], _T]) -> _T:
         """Run a blocking function on a mirror, and again if that had to be rebuilt."""
+
+        def ask(directory: Path) -> _T:
+            return question(Mirror(directory, shared=True))
+
+        return await self.attempt(version, lambda directory: asyncio.to_thread(ask, directory))
+
+    async def attempt(self, version: str, work: Callable[[Path], Awaitable[_T]]) -> _T:
+        """Work on a mirror's directory. If that raises `Rotten`, mend it and work once more."""
         if (directory := self.locate(version)) is None:
             raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
         self.lease(version)
         with _as_plain_error(version):
             try:
-                return await asyncio.to_thread(lambda: question(Mirror(directory)))
+                return await work(directory)
             except Rotten as rot:
                 await self._mend(version, str(rot))
                 if not self.has(version):
                     raise
-            return await asyncio.to_thread(lambda: question(Mirror(directory)))
+            return await work(directory)
 
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:
@@ -119,6 +130,18 @@ class MirrorReads:
                     mirror, results = await self.consult(version, lambda m: read_all(m, batch))
             for result in results:
                 yield result
+
+
+def _looks_whole(directory: Path, only: str | None) -> bool:
+    if only is None:
+        return mirrors.whole_size(directory) is not None
+    try:
+        mirror = Mirror(directory, shared=True)
+        if (file := mirror.number_of(only)) is None:
+            return True
+        return (directory / mirrors.FILES / only).stat().st_size == mirror.files[file].size_bytes
+    except (Rotten, OSError):
+        return False
 
 
 def require_within(ranges: Iterable[pb.Range], files: list[MirrorFile]) -> None:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import errno
 import os
-from array import array
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 
 from blake3 import blake3
 
 from ckptd.store import mirrors
+from ckptd.store.chunk_index import ChunkIndex, Recent
 from ckptd.system import page_cache
 from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest
 
-_DIGEST_BYTES = 32
 _BEHIND_BYTES = 8 << 20  # the kernel drops only whole folios
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EIO)
+_recent = Recent()
 
 
 class Rotten(Exception):
@@ -42,13 +40,13 @@ def _damage_is_rot() -> Iterator[None]:
 class Mirror:
     """One thread at a time may use it."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, shared: bool = False) -> None:
+        """A `shared` one takes its files and chunks from memory, if they were lately read."""
         self.directory = directory
         self._open: tuple[int, int] | None = None  # a file's index and its descriptor
-        head = next(self.pages(), Manifest())
-        if not head.files:
-            raise Rotten("its manifest is empty")
-        self.files, self.is_directory = head.files, head.is_directory
+        with _damage_is_rot():
+            self._index = _recent.of(directory) if shared else ChunkIndex(directory)
+        self.files, self.is_directory = self._index.files, self._index.is_directory
 
     def close(self) -> None:
         opened, self._open = getattr(self, "_open", None), None
@@ -61,40 +59,27 @@ class Mirror:
         with _damage_is_rot():
             yield from mirrors.read_manifest(self.directory)
 
-    @cached_property
-    def _table(self) -> list[tuple[array[int], bytearray]]:
-        """For each file, where its chunks start and end, and their digests: 40 bytes a MiB."""
-        table = [(array("Q", [0]), bytearray()) for _ in self.files]
-        for page in self.pages():
-            if page.tensors:
-                break
-            for chunk in page.chunks:
-                if chunk.file not in range(len(table)) or chunk.offset != table[chunk.file][0][-1]:
-                    raise Rotten("its manifest has chunks that do not tile its files")
-                table[chunk.file][0].append(chunk.offset + chunk.size_bytes)
-                table[chunk.file][1].extend(chunk.digest)
-        if [cuts[-1] for cuts, _ in table] != [file.size_bytes for file in self.files]:
-            raise Rotten("its manifest is incomplete")
-        return table
-
     def with_table(self) -> Mirror:
         """Find out now whether the list of chunks is sound."""
-        assert self._table
+        with _damage_is_rot():
+            self._index.table()
         return self
+
+    def number_of(self, path: str) -> int | None:
+        return self._index.numbers.get(path)
 
     def chunks(self, file: int, start: int = 0, end: int | None = None) -> Iterator[Chunk]:
         """Those that overlap a range of a file."""
-        cuts, digests = self._table[file]
-        last = len(cuts) - 1 if end is None else bisect.bisect_left(cuts, end)
-        for n in range(bisect.bisect(cuts, start) - 1, last):
-            digest = bytes(digests[n * _DIGEST_BYTES : (n + 1) * _DIGEST_BYTES])
-            yield Chunk(file, cuts[n], cuts[n + 1] - cuts[n], digest)
+        with _damage_is_rot():
+            return self._index.chunks(file, start, end)
 
-    def all_chunks(self) -> Iterator[Chunk]:
-        return (chunk for file in range(len(self.files)) for chunk in self.chunks(file))
+    def find(self, digest: bytes) -> Chunk | None:
+        with _damage_is_rot():
+            return self._index.find(digest)
 
     def file_digest(self, file: int) -> str:
-        return blake3(self._table[file][1]).hexdigest()
+        with _damage_is_rot():
+            return self._index.file_digest(file)
 
     def descriptor(self, file: int) -> int:
         """It is good until another file is asked for. No link is followed."""
