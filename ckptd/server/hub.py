@@ -1,159 +1,175 @@
 """The Hugging Face Hub's download routes, so that stock clients need no ckptd.
 
-A repo id is a name's first part. A revision is the rest of a ref, `main` for none, or a version.
+A repo id is a name's first part, or its first two. A revision is `main` for the newest, the rest
+of a ref, a tag or a version.
 """
 
-import asyncio
+import contextlib
 import re
-from collections.abc import Awaitable, Callable
-from typing import Any
+import time
+from collections.abc import Collection
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from aiohttp import web
 
+from ckptd.layouts import names
 from ckptd.metrics import Metrics
-from ckptd.server.calls import STALL_SECONDS, Backend
+from ckptd.server.calls import Backend
+from ckptd.server.hub_files import HubFiles
+from ckptd.server.hub_protocol import not_found, refusal
+from ckptd.server.hub_relay import Relay
 from ckptd.server.reads import MirrorReads
+from ckptd.store import refs
+from ckptd.store.marks import TAG
 from ckptd.store.reading import Mirror
+from ckptd.store.record import Fate, Record
 from ckptd.types.errors import AmbiguousRef, CkptdError, NoMatch
-from ckptd.types.text import printable, shorten
 from ckptd.v1.status import Busy
 
 _REPO = r"(?P<repo>[^/]+(/[^/]+)??)"
-_INFO = re.compile(rf"/api/models/{_REPO}(/revision/(?P<revision>.+))?")
-_TREE = re.compile(rf"/api/models/{_REPO}/tree/(?P<revision>[^/]+)(/(?P<path>.*))?")
-_FILE = re.compile(rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+_ROUTES = {
+    "tree": re.compile(rf"/api/models/{_REPO}/tree/(?P<revision>[^/]+)(/(?P<path>.*))?"),
+    "info": re.compile(rf"/api/models/{_REPO}(/revision/(?P<revision>.+))?"),
+    "refs": re.compile(rf"/api/models/{_REPO}/refs"),
+    "commits": re.compile(rf"/api/models/{_REPO}/commits/(?P<revision>.+)"),
+    "file": re.compile(rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)"),
+}
 _VERSION = re.compile(r"[0-9a-f]{40}")
+_SHORT_VERSION = re.compile(r"[0-9a-fA-F]{6,40}")  # a shorter one could be a step that is gone
 
 
-def _refusal(code: str, message: str, version: str = "") -> web.HTTPException:
-    """The code picks the exception that a Hub client raises."""
-    line = shorten(printable(message), 500).encode("ascii", "backslashreplace").decode()
-    headers = {"X-Error-Code": code, "X-Error-Message": line}
-    return web.HTTPNotFound(
-        text=f"{line}\n", headers=headers | ({"X-Repo-Commit": version} if version else {})
-    )
+class _Asked(NamedTuple):
+    route: str
+    repo: str
+    revision: str = ""
+    path: str = ""
+
+
+def _readings(raw_path: str) -> list[_Asked]:
+    """There may be several, as a run may be called `refs`. A revision may hold %2F."""
+    found = []
+    for route, pattern in _ROUTES.items():
+        if match := pattern.fullmatch(raw_path):
+            parts = match.groupdict("").items()
+            found.append(
+                _Asked(route, **{k: unquote(v, errors="surrogateescape") for k, v in parts})
+            )
+    return found
 
 
 class Hub:
-    """Answers from the mirrors, and keeps no state."""
+    """Works out which version a request means. Event loop only."""
 
-    def __init__(self, backend: Backend, reads: MirrorReads, metrics: Metrics) -> None:
-        self._backend = backend
-        self._reads = reads
-        self._metrics = metrics
+    def __init__(
+        self,
+        backend: Backend,
+        reads: MirrorReads,
+        metrics: Metrics,
+        roots: Collection[str] = (),
+        upstream: str | None = None,
+    ) -> None:
+        self._backend, self._reads, self._roots = backend, reads, roots
+        self._files = HubFiles(reads, metrics)
+        self._relay = Relay(upstream) if upstream else None
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get(r"/{rest:[\s\S]+}", self._answer)]
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
-        handlers: dict[re.Pattern[str], Callable[..., Awaitable[web.StreamResponse]]]
-        handlers = {_TREE: self._tree, _INFO: self._info, _FILE: self._file}
-        for pattern, handler in handlers.items():
-            if match := pattern.fullmatch(request.rel_url.raw_path):  # a revision may hold %2F
-                parts = {
-                    k: unquote(v or "", errors="surrogateescape")
-                    for k, v in match.groupdict().items()
-                }
-                try:
-                    version = await self._resolve(parts["repo"], parts["revision"] or "main")
-                    mirror = await self._reads.consult(version, Mirror.with_table)
-                    return await handler(request, mirror, parts)
-                except (NoMatch, AmbiguousRef) as error:
-                    raise _refusal("RevisionNotFound", str(error)) from None
-                except CkptdError as error:
-                    retry = {"Retry-After": "1"} if isinstance(error, Busy) else {}
-                    raise web.HTTPServiceUnavailable(text=f"{error}\n", headers=retry) from None
-        raise web.HTTPNotFound(text="There is no such page.\n")
+        if not (readings := _readings(request.rel_url.raw_path)):
+            raise web.HTTPNotFound(text="There is no such page.\n")
+        try:
+            for asked in readings:
+                if self._has(asked.repo):
+                    return await self._from_the_store(request, asked)
+            asked = readings[0]
+            if self._relay and not await self._is_ours(asked.repo.partition("/")[0]):
+                with self._reads.transfer():
+                    return await self._relay.answer(request, is_file=asked.route == "file")
+            raise not_found("RepoNotFound", f"No checkpoint's name starts with {asked.repo}.")
+        except (NoMatch, AmbiguousRef) as error:
+            raise not_found("RevisionNotFound", str(error)) from None
+        except CkptdError as error:
+            retry = {"Retry-After": "1"} if isinstance(error, Busy) else {}
+            raise refusal(web.HTTPServiceUnavailable, str(error), **retry) from None
 
-    async def _resolve(self, repo: str, revision: str) -> str:
-        if not any(f"{run}/".startswith(f"{repo}/") for run in self._backend.catalog.by_home):
-            raise _refusal("RepoNotFound", f"No checkpoint's name starts with {repo}.")
-        if _VERSION.fullmatch(revision):
-            ref = f"{repo}@{revision}"
-        elif revision == "main" or revision.startswith(("main@", "@")):
-            ref = repo + revision.removeprefix("main")
-        else:
-            ref = f"{repo}/{revision}"
-        return (await self._reads.resolve(ref)).version
+    def _has(self, repo: str) -> bool:
+        return any(f"{home}/".startswith(f"{repo}/") for home in self._backend.catalog.by_home)
 
-    async def _info(self, _: web.Request, mirror: Mirror, parts: dict[str, str]) -> web.Response:
+    async def _is_ours(self, root: str) -> bool:
+        """A run that is mistyped, or has yet to save, must not become a stranger's model."""
+        return root in self._roots or bool(await self._backend.list(root))
+
+    async def _from_the_store(self, request: web.Request, asked: _Asked) -> web.StreamResponse:
+        if asked.route == "refs":
+            return web.json_response(self._refs(asked.repo))
+        ref = await self._ref(asked.repo, asked.revision or "main")
+        if asked.route == "commits":
+            history = self._history(await self._backend.resolve(ref))
+            return web.json_response([_commit(record) for record in history])
+        record = await self._reads.resolve(ref, asked.path if asked.route == "file" else None)
+        mirror = await self._reads.consult(record.version, Mirror.with_table)
+        if asked.route == "info":
+            return await self._info(request, mirror, asked.repo)
+        answer = self._files.tree if asked.route == "tree" else self._files.file
+        return await answer(request, mirror, asked.path)
+
+    async def _ref(self, repo: str, revision: str) -> str:
+        """A name goes before a tag or a short version that is spelled the same."""
+        if _VERSION.fullmatch(revision) or revision.startswith("refs/tags/"):
+            return f"{repo}@{revision.removeprefix('refs/tags/')}"
+        if revision in ("main", "refs/heads/main"):
+            return repo
+        if revision.startswith(("main@", "@")):
+            return repo + revision.removeprefix("main")
+        name, may_be_pin = f"{repo}/{revision}", TAG.match(revision)
+        if (may_be_pin or _SHORT_VERSION.fullmatch(revision)) and not await self._backend.list(
+            name
+        ):
+            return f"{repo}@{revision}"
+        return name
+
+    async def _info(self, request: web.Request, mirror: Mirror, repo: str) -> web.Response:
+        siblings: list[dict[str, Any]]
         siblings = [{"rfilename": file.path, "size": file.size_bytes} for file in mirror.files]
-        return web.json_response(
-            {"id": parts["repo"], "sha": mirror.directory.name, "siblings": siblings}
-        )
+        if request.query.get("blobs", "").lower() in ("true", "1"):
+            entries = await self._files.describe(mirror, list(range(len(siblings))))
+            for sibling, entry in zip(siblings, entries, strict=True):
+                sibling["blobId"] = entry["oid"]
+                if lfs := entry.get("lfs"):
+                    sibling["lfs"] = {"sha256": lfs.pop("oid"), **lfs}
+        return web.json_response({"id": repo, "sha": mirror.directory.name, "siblings": siblings})
 
-    async def _tree(
-        self, request: web.Request, mirror: Mirror, parts: dict[str, str]
-    ) -> web.Response:
-        prefix = f"{parts['path'].strip('/')}/".lstrip("/")
-        is_recursive = request.query.get("recursive", "").lower() in ("true", "1")
-        entries: dict[str, dict[str, Any]] = {}
-        for index, (path, size_bytes) in enumerate(mirror.files):
-            if path.startswith(prefix):
-                step, slash, _ = path.removeprefix(prefix).partition("/")
-                kind, path = (
-                    ("directory", prefix + step) if slash and not is_recursive else ("file", path)
-                )
-                entries[path] = {
-                    "type": kind,
-                    "path": path,
-                    "size": size_bytes,
-                    "oid": _tag(mirror, index),
-                }
-        if not entries:
-            raise _refusal("EntryNotFound", f"There is no {prefix} in this version.")
-        return web.json_response(list(entries.values()))
+    def _refs(self, repo: str) -> dict[str, list[dict[str, str]]]:
+        """Those that lead to a version now."""
+        catalog = self._backend.catalog
+        tags = sorted({tag for record in refs.matching(catalog, repo)[0] for tag in record.tags})
+        wanted = [("branches", "main", "refs/heads/main", repo)]
+        wanted += [("tags", tag, f"refs/tags/{tag}", f"{repo}@{tag}") for tag in tags]
+        found: dict[str, list[dict[str, str]]]
+        found = {"branches": [], "tags": [], "converts": [], "pullRequests": []}
+        for kind, name, git_ref, ref in wanted:
+            with contextlib.suppress(NoMatch, AmbiguousRef):
+                version = refs.choices(catalog, ref)[0].version
+                found[kind].append({"name": name, "ref": git_ref, "targetCommit": version})
+        return found
 
-    async def _file(
-        self, request: web.Request, mirror: Mirror, parts: dict[str, str]
-    ) -> web.StreamResponse:
-        version = mirror.directory.name
-        index = next((n for n, file in enumerate(mirror.files) if file.path == parts["path"]), None)
-        if index is None:
-            raise _refusal(
-                "EntryNotFound", f"There is no {parts['path']} in this version.", version
-            )
-        size_bytes, tag = mirror.files[index].size_bytes, f'"{_tag(mirror, index)}"'
-        headers = {"X-Repo-Commit": version, "ETag": tag, "Accept-Ranges": "bytes"}
-        start, end, status = 0, size_bytes, 200
-        if request.headers.get("If-Range", tag) == tag and (wanted := _range(request, size_bytes)):
-            (start, end), status = wanted, 206
-            headers["Content-Range"] = f"bytes {start}-{end - 1}/{size_bytes}"
-        response = web.StreamResponse(status=status, headers=headers)
-        response.content_type, response.content_length = "application/octet-stream", end - start
-        if request.method == "HEAD":
-            return response
-        ranges = (
-            (index, max(start, c.offset), min(end, c.offset + c.size_bytes) - max(start, c.offset))
-            for c in mirror.chunks(index, start, end)
-        )
-        with self._reads.transfer():
-            try:
-                async for data in self._reads.stream(mirror, ranges, lambda m, r: m.read(*r)):
-                    async with asyncio.timeout(STALL_SECONDS):
-                        await response.prepare(request)
-                        await response.write(data)
-                    self._metrics.served(len(data))
-            except (CkptdError, OSError):
-                if not response.prepared:
-                    raise
-                if request.transport:  # the body stays shorter than its Content-Length
-                    request.transport.abort()
-        return response
+    def _history(self, head: Record) -> list[Record]:
+        """It, and the good saves before it that could stand in for it."""
+        by_version = {head.version: head}
+        for record in self._backend.catalog.by_run[names.run_of(head.name)]:
+            is_earlier = record.rank < head.rank and refs.kind_of(record) == refs.kind_of(head)
+            if is_earlier and record.is_good and record.source is not Fate.ABSORBED:
+                by_version.setdefault(record.version, record)
+        return list(by_version.values())
 
 
-def _tag(mirror: Mirror, file: int) -> str:
-    return mirror.file_digest(file)[:40]
-
-
-def _range(request: web.Request, size_bytes: int) -> tuple[int, int] | None:
-    """A Range header of a kind that is not understood is ignored, as HTTP allows."""
-    match = re.fullmatch(r"bytes=([0-9]{0,19})-([0-9]{0,19})", request.headers.get("Range", ""))
-    if not match or not any(match.groups()):
-        return None
-    start = int(match[1]) if match[1] else max(0, size_bytes - int(match[2]))
-    end = min(int(match[2]) + 1, size_bytes) if all(match.groups()) else size_bytes
-    if start >= end:
-        raise web.HTTPRequestRangeNotSatisfiable(headers={"Content-Range": f"bytes */{size_bytes}"})
-    return start, end
+def _commit(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.version,
+        "authors": [],
+        "date": time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(record.report.saved_at or 0)),
+        "title": record.name,
+        "message": "",
+    }

@@ -18,7 +18,7 @@ from ckptd.types.manifest import Chunk, Manifest
 
 _DIGEST_BYTES = 32
 _CHUNK_COST_BYTES, _FILE_COST_BYTES = 44, 400  # what each takes in memory
-_MOST_KEPT, _MOST_KEPT_BYTES = 1024, 128 << 20  # enough for 3 TB of mirrors
+_MOST_KEPT, _MOST_KEPT_BYTES = 1024, 128 << 20  # enough for 3 TB of large tensors
 
 
 class _Table(NamedTuple):
@@ -53,9 +53,10 @@ class ChunkIndex:
         return len(self.files) * _FILE_COST_BYTES + chunks * _CHUNK_COST_BYTES
 
     def table(self) -> _Table:
-        with self._lock:
-            self._table = self._table or self._read_table()
-            return self._table
+        if self._table is None:
+            with self._lock:
+                self._table = self._table or self._read_table()
+        return self._table
 
     def _read_table(self) -> _Table:
         rows = [(array("Q", [0]), bytearray()) for _ in self.files]
@@ -136,8 +137,14 @@ class Recent:
             if (known := self._kept.get(directory)) and known[0] == identity:
                 self._kept.move_to_end(directory)
                 return known[1]
-        index = ChunkIndex(directory)
+            others = list(self._kept)
+        index, gone = (
+            ChunkIndex(directory),
+            [other for other in others if not os.path.exists(other)],
+        )
         with self._lock:
+            for other in gone:
+                self._kept.pop(other, None)
             if (known := self._kept.pop(directory, None)) and known[0] == identity:
                 index = known[1]  # of a fleet that asks at once, one thread reads the chunks
             cost_bytes = sum(kept.cost_bytes for _, kept in self._kept.values())

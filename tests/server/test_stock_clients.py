@@ -1,6 +1,7 @@
 """Clients that know nothing of ckptd: the Hub's, curl and grpcurl."""
 
 import base64
+import hashlib
 import json
 import os
 import shutil
@@ -9,9 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from daemons import hub_environment
+from daemons import hub_environment, until
 from directories import contents, sharded, write_json
-from saves import diverged, save, weights
+from saves import diverged, flip, save, weights
 
 
 def tool(name):
@@ -44,6 +45,66 @@ def test_snapshot_download_and_hf_download(run, tmp_path):
         assert (paths[0] / file).read_bytes() == (tmp_path / "got" / file).read_bytes() == expected
 
 
+def test_revisions_refs_commits_and_digests(run, tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    for step in (1, 2, 3):
+        write_json(sharded(run / f"step-{step}", step) / "more/a.json", {"step": step})
+    first, second, third = (run.client.wait(run / f"step-{n}").version for n in (1, 2, 3))
+    for tag in ("prod", "step-2"):
+        run.client.tag(f"{run.name}@{first}", tag)
+    run.client.reject(f"{run.name}@{third}")
+    api = hub.HfApi(f"http://{run.daemon.http}", token=False)
+
+    meanings = {"main": second, "prod": first, "refs/tags/step-2": first, first[:7]: first}
+    for revision, version in (meanings | {"step-2": second}).items():
+        assert api.model_info(run.name, revision=revision).sha == version
+    for revision in ("staging", first[:3], "step-3", third[:12]):
+        with pytest.raises(hub.errors.RevisionNotFoundError):
+            api.model_info(run.name, revision=revision)
+    refs = api.list_repo_refs(run.name, include_pull_requests=True)
+    listed = {ref.name: ref.target_commit for ref in refs.branches + refs.tags}
+    assert listed == {"main": second, "prod": first, "step-2": first}
+    for revision, history in [(None, [second, first]), ("prod", [first])]:
+        assert [c.commit_id for c in api.list_repo_commits(run.name, revision=revision)] == history
+
+    for file in api.model_info(run.name, files_metadata=True).siblings:
+        data = (run / "step-2" / file.rfilename).read_bytes()
+        if file.rfilename.endswith(".safetensors"):
+            assert file.lfs.sha256 == hashlib.sha256(data).hexdigest()
+        else:
+            assert file.blob_id == hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+    folders = [e.path for e in api.list_repo_tree(run.name) if isinstance(e, hub.RepoFolder)]
+    assert folders == ["more"]
+
+    def hf(*arguments):
+        environment = hub_environment(run.daemon, tmp_path)
+        return subprocess.run([tool("hf"), *arguments, run.name], env=environment).returncode
+
+    assert hf("download") == hf("cache", "verify") == 0
+    flip(max(tmp_path.glob("hub/**/blobs/*"), key=os.path.getsize), 100)
+    assert hf("cache", "verify") == 1
+
+
+def test_a_sha256_is_worked_out_once_on_demand_and_only_of_sound_bytes(run):
+    def etag(**headers):
+        response, _ = run.daemon.request(f"/{run.name}/resolve/main/a.pt", headers)
+        return response.status, response.headers["ETag"]
+
+    report = run.client.wait(path := save(weights(rows=20_000) | {run.name: 1}, run / "a.pt"))
+    expected = f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"'
+    kept = run.daemon.store / "mirrors" / report.version / "digests/0"
+    _, interim = etag(Range="bytes=0-9")
+    assert interim != expected and not kept.exists()
+
+    run.daemon.rot(report, 3_500_000)
+    assert etag()[0] == 200 and until(lambda: etag() == (200, expected))
+    written_at = kept.stat().st_mtime_ns
+    assert etag(Range="bytes=0-9") == (206, expected)
+    for tag in (interim, expected):
+        assert etag(**{"Range": "bytes=0-9", "If-Range": tag}) == (206, tag)
+    assert kept.stat().st_mtime_ns == written_at
+
+
 def test_curl_resumes_and_never_gets_a_rotten_byte(run, tmp_path):
     report = run.client.wait(path := save(weights(rows=9000) | {run.name: 1}, run / "a.pt"))
     run.client.wait(save(diverged(), run / "a-2.pt"))
@@ -54,6 +115,8 @@ def test_curl_resumes_and_never_gets_a_rotten_byte(run, tmp_path):
     run.daemon.rot(report, 3_500_000)
     assert subprocess.run(curl).returncode == 0 and got.read_bytes() == data
 
+    got.unlink()
+    subprocess.run([*curl, "--head"], check=True)  # or hashing would find the rot before any byte
     got.unlink()
     path.unlink()
     run.daemon.rot(report, 3_500_000)
