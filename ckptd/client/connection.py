@@ -7,7 +7,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
@@ -28,6 +30,7 @@ OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _BULK_CONNECT_SECONDS, _BULK_SECONDS = 1, 10
+_TRIAL_SECONDS = 5
 _SERVICE = "/ckptd.v1.Checkpoints/"
 
 _T = TypeVar("_T")
@@ -56,12 +59,19 @@ _ERRORS = {
 }
 
 
+class _Shown(NamedTuple):
+    """Credentials, as they were at one time."""
+
+    tls: grpc.ChannelCredentials | None
+    metadata: tuple[tuple[str, str], ...]
+
+
 @dataclass(frozen=True)
 class Credentials:
-    """What a client shows to a daemon. `extra` is more metadata for each call."""
+    """What a client shows to a daemon, as its files are now. `extra` is more metadata."""
 
-    tls: grpc.ChannelCredentials | None = None
-    token: str | None = field(default=None, repr=False)
+    _tls: secrets.Renewable[grpc.ChannelCredentials] | None = None
+    _token: secrets.Renewable[str] | None = field(default=None, repr=False)
     extra: tuple[tuple[str, str], ...] = ()
 
     @classmethod
@@ -74,24 +84,43 @@ class Credentials:
     ) -> Credentials:
         if bool(cert) != bool(key):
             raise CkptdError("Mutual TLS needs both a client certificate and its key.")
-        tls = None
-        if ca or cert:
-            roots = secrets.read(ca, "CA") if ca and ca != "system" else None
-            if roots is not None and b"-----BEGIN" not in roots:
-                raise CkptdError(f"{ca} holds no PEM certificate.")
-            pair = (
-                [secrets.read(key, "key"), secrets.read(cert, "certificate")]
-                if cert and key
-                else []
-            )
-            tls = grpc.ssl_channel_credentials(roots, *pair)
-        return cls(tls, secrets.read_token(token) if token else None)
+        wants_tls = ca or cert
+        # The process may change its directory before they are read again.
+        ca, token, cert, key = (
+            Path(os.path.expanduser(path)).absolute() if path else None
+            for path in (None if ca == "system" else ca, token, cert, key)
+        )
+        make_tls = partial(_channel_credentials, ca, cert, key)
+        return cls(
+            secrets.Renewable("certificate", (ca, cert, key), make_tls) if wants_tls else None,
+            secrets.Renewable("token", [token], partial(secrets.read_token, token))
+            if token
+            else None,
+        )
+
+    @property
+    def tls(self) -> grpc.ChannelCredentials | None:
+        return self._tls.renew() if self._tls else None
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (
-            (*self.extra, ("authorization", f"Bearer {self.token}")) if self.token else self.extra
-        )
+        if self._token is None:
+            return self.extra
+        return *self.extra, ("authorization", f"Bearer {self._token.renew()}")
+
+
+def _channel_credentials(
+    ca: FilePath | None, cert: FilePath | None, key: FilePath | None
+) -> grpc.ChannelCredentials:
+    roots = secrets.read(ca, "CA") if ca else None
+    if roots is not None and b"-----BEGIN" not in roots:
+        raise CkptdError(f"{ca} holds no PEM certificate.")
+    pair = [secrets.read(key, "key"), secrets.read(cert, "certificate")] if cert and key else []
+    # gRPC would find a broken file only as it connects. A pipe cannot be read twice.
+    secrets.tls_context(
+        *(path if path and os.path.isfile(path) else None for path in (cert, key, ca))
+    )
+    return grpc.ssl_channel_credentials(roots, *pair)
 
 
 class Connection:
@@ -106,6 +135,7 @@ class Connection:
         self.closed = False
         self.bulk_port: int | None = None  # as the daemon last gave it; 0 once it has failed
         self._credentials = credentials
+        self._shown: _Shown | None = None
         self._channel: grpc.Channel | None = None
         self._calls: set[Any] = set()
         self._lock = threading.Lock()
@@ -123,15 +153,17 @@ class Connection:
         self, method: str, request: Any, response: Any = None, timeout: float | None = None
     ) -> Iterator[Any]:
         """The answers to a call, one or many. Without a `response` type they are bytes."""
+        self._take_renewal()
         with self._lock:
             if self.closed:
                 raise Closed
-            channel = self._channel = self._channel or self._connect()
+            assert self._shown
+            channel = self._channel = self._channel or self._connect(self._shown)
             call = channel.unary_stream(
                 method if method.startswith("/") else _SERVICE + method,
                 type(request).SerializeToString,
                 response and response.FromString,
-            )(request, timeout=timeout, metadata=self._credentials.metadata)
+            )(request, timeout=timeout, metadata=self._shown.metadata)
             self._calls.add(call)
         try:
             yield call
@@ -143,6 +175,20 @@ class Connection:
         finally:
             call.cancel()
             self._calls.discard(call)
+
+    def _take_renewal(self) -> _Shown:
+        """A client's files may be renewed before the daemon's, so the daemon is asked first."""
+        renewed = _Shown(self._credentials.tls, self._credentials.metadata)
+        if self._shown is None:
+            self._shown = renewed
+        if renewed == self._shown or self.closed:
+            return self._shown
+        with self._connect(renewed) as channel, contextlib.suppress(grpc.RpcError):
+            trial: Any = channel.unary_unary(_SERVICE + "Nodes")
+            trial(b"", timeout=_TRIAL_SECONDS, metadata=renewed.metadata)
+            with self._lock:
+                self._shown, self._channel = renewed, None  # calls under way keep the old channel
+        return self._shown
 
     def all(
         self, method: str, request: Any, response: Any, timeout: float | None = None
@@ -161,6 +207,7 @@ class Connection:
         """A `Read` as a stream of bytes. After a failure it is not used again."""
         import http.client
 
+        shown = self._take_renewal()
         host = self.server.rpartition(":")[0].strip("[]")
         connection = http.client.HTTPConnection(host, self.bulk_port, timeout=_BULK_CONNECT_SECONDS)
         try:
@@ -170,7 +217,7 @@ class Connection:
                 "POST",
                 wire.BULK_ROUTE,
                 request.SerializeToString(),
-                dict(self._credentials.metadata),
+                dict(shown.metadata),
             )
             with connection.getresponse() as response:
                 if response.status != 200:
@@ -182,9 +229,9 @@ class Connection:
         finally:
             connection.close()
 
-    def _connect(self) -> grpc.Channel:
-        if tls := self._credentials.tls:
-            return grpc.secure_channel(self.server, tls, OPTIONS)
+    def _connect(self, shown: _Shown) -> grpc.Channel:
+        if shown.tls:
+            return grpc.secure_channel(self.server, shown.tls, OPTIONS)
         return grpc.insecure_channel(self.server, OPTIONS)
 
     def _translate(self, code: grpc.StatusCode, details: str) -> CkptdError:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import hmac
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import grpc
 
 from ckptd.system import secrets
 from ckptd.types.errors import CkptdError
+
+_RENEWAL_SECONDS = 0.5  # files count as renewed once they have been still for so long
+_NOT_ADMIN = "This call needs the admin token, from the daemon's --admin-token-file."
+_NO_ADMIN = (
+    "This call needs an admin token, and the daemon has none. To allow it, start `ckptd serve` "
+    "with --admin-token-file FILE, and give the same file here as --token-file."
+)
 
 
 class Role(IntEnum):
@@ -24,61 +33,109 @@ class Role(IntEnum):
 
 
 @dataclass(frozen=True)
-class Tls:
-    """One certificate, in the forms that the two servers need."""
+class _Certificate:
+    """In the forms that the two servers need."""
 
-    grpc: grpc.ServerCredentials
+    grpc: grpc.ServerCertificateConfiguration
     http: ssl.SSLContext
-    is_mutual: bool
 
     @classmethod
-    def load(cls, cert: str | None, key: str | None, client_ca: str | None) -> Tls | None:
-        if not (cert or key or client_ca):
-            return None
-        if not (cert and key):
-            raise CkptdError("TLS needs both --tls-cert and --tls-key.")
+    def load(cls, cert: str, key: str, client_ca: str | None) -> _Certificate:
         pair = secrets.read(key, "key"), secrets.read(cert, "certificate")
         authority = secrets.read(client_ca, "CA") if client_ca else None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            context.load_cert_chain(cert, key, password="")
-        except ssl.SSLError:
-            raise CkptdError(
-                f"{cert} and {key} are not a PEM certificate and its unencrypted key."
-            ) from None
+        context = secrets.tls_context(cert, key, client_ca)
         if client_ca:
-            try:
-                context.load_verify_locations(client_ca)
-            except ssl.SSLError:
-                raise CkptdError(f"{client_ca} holds no PEM certificate.") from None
             context.verify_mode = ssl.CERT_OPTIONAL  # probes have none; other routes insist
-        credentials = grpc.ssl_server_credentials([pair], authority, authority is not None)
-        return cls(credentials, context, authority is not None)
+        return cls(grpc.ssl_server_certificate_configuration([pair], authority), context)
 
 
-@dataclass(frozen=True)
+class Tls:
+    """Gives each new connection, on either port, the certificate that was last renewed."""
+
+    def __init__(self, cert: str | None, key: str | None, client_ca: str | None) -> None:
+        if not (cert and key):
+            raise CkptdError("TLS needs both --tls-cert and --tls-key.")
+        self.is_mutual = bool(client_ca)
+        self.certificate = secrets.Renewable(
+            "certificate", (cert, key, client_ca), lambda: _Certificate.load(cert, key, client_ca)
+        )
+
+    def for_grpc(self) -> grpc.ServerCredentials:
+        given = self.certificate.value
+
+        def news() -> Any:  # None stands for no change, which the stubs do not know
+            nonlocal given
+            before, given = given, self.certificate.value
+            return None if given is before else given.grpc
+
+        return grpc.dynamic_ssl_server_credentials(given.grpc, news, self.is_mutual)
+
+    def for_http(self) -> ssl.SSLContext:
+        certificate = self.certificate
+
+        class Current(ssl.SSLContext):
+            """asyncio calls this method, and no other, for each connection."""
+
+            def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+                return certificate.value.http.wrap_bio(*arguments, **options)
+
+        return Current(ssl.PROTOCOL_TLS_SERVER)
+
+
 class Access:
-    """The certificates and tokens that both ports use."""
+    """The certificates and tokens that both ports use. Only `keep_renewing` changes them."""
 
-    tls: Tls | None = None
-    token: str | None = field(default=None, repr=False)
-    admin_token: str | None = field(default=None, repr=False)
+    def __init__(
+        self,
+        *,
+        tls_cert: str | None = None,
+        tls_key: str | None = None,
+        tls_client_ca: str | None = None,
+        token_file: str | None = None,
+        admin_token_file: str | None = None,
+    ) -> None:
+        tls_files = tls_cert, tls_key, tls_client_ca
+        self.tls = Tls(*tls_files) if any(tls_files) else None
+        self._tokens: dict[Role, secrets.Renewable[str]] = {}
+        for role, what, path in (
+            (Role.READER, "token", token_file),
+            (Role.ADMIN, "admin token", admin_token_file),
+        ):
+            if path:
+                self._tokens[role] = secrets.Renewable(
+                    what, [path], partial(self._read, role, path)
+                )
 
-    def __post_init__(self) -> None:
-        if self.token and self.token == self.admin_token:
+    def _read(self, role: Role, path: str) -> str:
+        token = secrets.read_token(path)
+        if any(other.value == token for its, other in self._tokens.items() if its is not role):
             raise CkptdError("The admin token must differ from the token that readers have.")
+        return token
+
+    async def keep_renewing(self) -> None:
+        watched: list[secrets.Renewable[Any]] = [*self._tokens.values()]
+        watched += [self.tls.certificate] if self.tls else []
+        while watched:
+            await asyncio.sleep(_RENEWAL_SECONDS)
+            for secret in watched:
+                await asyncio.to_thread(secret.renew, once_settled=True)
+
+    @property
+    def has_admin_token(self) -> bool:
+        return Role.ADMIN in self._tokens
 
     @property
     def is_fit_for_a_network(self) -> bool:
-        return bool(self.tls and self.token)
+        return bool(self.tls) and Role.READER in self._tokens
 
     def role(self, authorization: str) -> Role:
         offered = _token_in(authorization)
-        if self.admin_token and hmac.compare_digest(offered, self.admin_token.encode()):
-            return Role.ADMIN
-        if self.token is None:
-            return Role.READER if self.admin_token else Role.ADMIN
-        return Role.READER if hmac.compare_digest(offered, self.token.encode()) else Role.NOBODY
+        for role, token in self._tokens.items():
+            if hmac.compare_digest(offered, token.value.encode()):
+                return role
+        if Role.READER in self._tokens:
+            return Role.NOBODY
+        return Role.READER if self.has_admin_token else Role.ADMIN
 
 
 def _token_in(authorization: str) -> bytes:
@@ -106,15 +163,13 @@ class Gate(grpc.aio.ServerInterceptor):
         role = self._access.role(dict(details.invocation_metadata or ()).get("authorization", ""))
         if role >= needed:
             return await continuation(details)
+        code, reasons = grpc.StatusCode.PERMISSION_DENIED, []
         if role is Role.NOBODY:
-            refusal = grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong."
-        elif self._access.admin_token:
-            refusal = grpc.StatusCode.PERMISSION_DENIED, "This call needs the admin token."
-        else:
-            why = "This call needs an admin token, and the daemon has no --admin-token-file."
-            refusal = grpc.StatusCode.PERMISSION_DENIED, why
+            code, reasons = grpc.StatusCode.UNAUTHENTICATED, ["The token is missing or wrong."]
+        if needed is Role.ADMIN:
+            reasons.append(_NOT_ADMIN if self._access.has_admin_token else _NO_ADMIN)
 
         async def refuse(_: Any, context: Any) -> None:
-            await context.abort(*refusal)
+            await context.abort(code, " ".join(reasons))
 
         return grpc.stream_stream_rpc_method_handler(refuse)

@@ -91,7 +91,7 @@ async def grpc_server(
     )
     try:
         if access.tls:
-            port = server.add_secure_port(str(address), access.tls.grpc)
+            port = server.add_secure_port(str(address), access.tls.for_grpc())
         else:
             port = server.add_insecure_port(str(address))
     except RuntimeError:
@@ -116,7 +116,7 @@ async def http_server(address: Address, access: Access, app: web.Application) ->
         await runner.setup()
         try:
             await web.SockSite(
-                runner, listener, ssl_context=access.tls.http if access.tls else None
+                runner, listener, ssl_context=access.tls.for_http() if access.tls else None
             ).start()
             yield str(address._replace(port=listener.getsockname()[1]))
         finally:

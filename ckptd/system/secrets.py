@@ -1,15 +1,26 @@
-"""Reading tokens and keys from files. No error shows what a file holds."""
+"""Reading tokens and keys, at first and at each renewal. No error shows what a file holds."""
 
+import logging
 import os
 import re
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ckptd.types.errors import CkptdError, reason
+
+if TYPE_CHECKING:
+    import ssl
 
 _LARGEST_BYTES = 1 << 20
 _TOKEN = re.compile(rb"[!-~]{1,4096}")
 
+FilePath = str | os.PathLike[str]
+_T = TypeVar("_T")
+log = logging.getLogger(__name__)
 
-def read(path: str | os.PathLike[str], what: str) -> bytes:
+
+def read(path: FilePath, what: str) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             return file.read(_LARGEST_BYTES)
@@ -19,8 +30,75 @@ def read(path: str | os.PathLike[str], what: str) -> bytes:
         raise CkptdError(f"Cannot read the {what} file{where}: {reason(error)}.") from None
 
 
-def read_token(path: str | os.PathLike[str]) -> str:
+def read_token(path: FilePath) -> str:
     token = read(path, "token").removeprefix(b"\xef\xbb\xbf").strip()
     if not _TOKEN.fullmatch(token):
         raise CkptdError(f"{path} must hold one token, of printable ASCII with no spaces.")
     return token.decode()
+
+
+def tls_context(
+    cert: FilePath | None, key: FilePath | None, ca: FilePath | None
+) -> "ssl.SSLContext":
+    """For a server. Building it proves that the files are whole, and that the key fits."""
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        if cert and key:
+            context.load_cert_chain(os.path.expanduser(cert), os.path.expanduser(key), password="")
+    except OSError:
+        raise CkptdError(
+            f"{cert} and {key} are not a PEM certificate and its unencrypted key."
+        ) from None
+    try:
+        if ca:
+            context.load_verify_locations(os.path.expanduser(ca))
+    except OSError:
+        raise CkptdError(f"{ca} holds no PEM certificate.") from None
+    return context
+
+
+class Renewable(Generic[_T]):
+    """Owns a value that is made from files, and made again when they change.
+
+    Any thread may read `value`, and call `renew`, which works under `_lock`. Links are followed
+    anew each time, since Kubernetes renews a secret by swapping one. A pipe is read only once.
+    """
+
+    def __init__(self, what: str, paths: Iterable[FilePath | None], make: Callable[[], _T]) -> None:
+        self._what, self._make, self._lock = what, make, threading.Lock()
+        self._paths = [os.path.expanduser(path) for path in paths if path]
+        if not all(map(os.path.isfile, self._paths)):
+            self._paths = []
+        self._made_from = self._last_seen = self._refused = self._state()
+        self.value = make()
+
+    def _state(self) -> list[tuple[int, ...]]:
+        def of(path: str) -> tuple[int, ...]:
+            try:
+                status = os.stat(path)
+            except OSError:
+                return ()
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+        return [of(path) for path in self._paths]
+
+    def renew(self, *, once_settled: bool = False) -> _T:
+        """Blocks. With `once_settled`, a change counts once two calls in a row have seen it."""
+        with self._lock:
+            before, self._last_seen = self._last_seen, (state := self._state())
+            if state == self._made_from or (once_settled and state != before):
+                return self.value
+            try:
+                value = self._make()
+            except CkptdError as error:
+                if state != self._refused:
+                    log.warning("The earlier %s stays in use. %s", self._what, error)
+                self._refused = state
+                return self.value
+            if state == self._state():  # or it may be made of two renewals
+                if value != self.value:
+                    log.info("Read the renewed %s.", self._what)
+                self.value, self._made_from = value, state
+            return self.value

@@ -2,14 +2,16 @@
 
 import base64
 import http.client
+import shutil
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import certificates
 import grpc
 import psutil
 import pytest
-from daemons import Daemon, cli
+from daemons import Daemon, cli, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from loaders import assert_same
 from saves import save, weights
@@ -104,6 +106,79 @@ def test_mutual_tls(serve, runs, keys):
             client(name).ls()
     assert https(daemon, keys, "/metrics", certificate="client")[0] == 200
     assert (https(daemon, keys, "/metrics")[0], https(daemon, keys, "/healthz")[0]) == (403, 200)
+
+
+def mount(directory, source):
+    """As Kubernetes renews a secret: each file is a link through one link, which is swapped."""
+    directory.mkdir(exist_ok=True)
+    (directory / "..new").symlink_to(source)
+    (directory / "..new").replace(directory / "..data")
+    for file in source.iterdir():
+        if not (directory / file.name).is_symlink():
+            (directory / file.name).symlink_to(f"..data/{file.name}")
+
+
+def test_renewed_secrets_take_effect_and_broken_ones_do_not(serve, runs, keys, tmp_path):
+    def client(top):
+        files = {"tls_ca": "ca.pem", "token_file": "reader"}
+        files |= {"client_cert": "client.pem", "client_key": "client.key"}
+        return ckptd.Client(daemon.grpc, **{k: top / name for k, name in files.items()})
+
+    def status(top, token):
+        return https(daemon, top, "/metrics", f"Bearer {token}", "client")[0]
+
+    def said(words):
+        return sum(words in line["message"] for line in daemon.log())
+
+    (new := tmp_path / "new").mkdir()
+    (certificates.issue(new) / "reader").write_text("s3cret-second\n")
+    broken = shutil.copytree(new, tmp_path / "broken")
+    (broken / "server.pem").write_bytes((new / "server.pem").read_bytes()[:300])
+    (broken / "reader").write_text("")
+    for directory in (theirs := tmp_path / "daemon", ours := tmp_path / "client"):
+        mount(directory, keys)
+    flags = ["--tls-client-ca", theirs / "ca.pem", "--token-file", theirs / "reader"]
+    daemon = serve(*tls(theirs), *flags)
+    lasting = client(ours)
+    with pytest.raises(ckptd.Denied, match="`ckptd serve` with --admin-token-file"):
+        lasting.tag("runs/a", "prod")
+
+    mount(theirs, broken)
+    until(lambda: said("earlier certificate stays") and said("earlier token stays"))
+    assert client(keys).ls() == []
+    assert (status(keys, "s3cret-reader"), status(keys, "")) == (200, 401)
+
+    mount(ours, new)  # the client is ahead of the daemon
+    assert lasting.ls() == []
+    mount(theirs, new)
+    until(lambda: said("renewed certificate") and said("renewed token"))
+    assert lasting.ls() == client(new).ls() == []
+    assert (status(new, "s3cret-second"), status(new, "s3cret-reader")) == (200, 401)
+    with pytest.raises(ckptd.Unavailable, match="certificate"):
+        client(keys).ls()
+    assert said("stays in use") == 2 and not said("s3cret")
+
+
+def test_a_watch_outlasts_a_token_that_reaches_the_daemon_first(serve, runs, tmp_path, caplog):
+    for name in ("theirs", "ours"):
+        (tmp_path / name).write_text("first")
+    flags, as_daemon = ["--token-file", tmp_path / "theirs"], {"token_file": tmp_path / "theirs"}
+    daemon = serve(*flags, "--grace", 0, client=as_daemon)
+    daemon.client.wait(save(weights(), runs / "a/step-1.pt"))
+    with (
+        ThreadPoolExecutor() as threads,
+        ckptd.Client(daemon.grpc, token_file=tmp_path / "ours") as client,
+    ):
+        watch = client.watch("runs/a")
+        assert next(watch).step == 1
+        following = threads.submit(next, watch)
+        daemon.stop()
+        (tmp_path / "theirs").write_text("second")
+        daemon = serve(*flags, grpc=daemon.grpc, client=as_daemon)
+        daemon.client.wait(save(weights(1), runs / "a/step-2.pt"))
+        until(lambda: "Waiting for the token" in caplog.text)
+        (tmp_path / "ours").write_text("second")
+        assert following.result(60).step == 2
 
 
 def test_unsafe_or_broken_settings_are_refused(runs, keys):
