@@ -11,6 +11,7 @@ import certificates
 import grpc
 import psutil
 import pytest
+from clusters import holds, judged, step_at
 from daemons import Daemon, cli, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from loaders import assert_same
@@ -213,3 +214,26 @@ def test_requests_past_the_caps_are_refused(run):
             (stub.Read(pb.ReadRequest(ranges=[pb.Range()] * 70_000)), "INVALID_ARGUMENT"),
         ]:
             assert call.code().name == code
+
+
+@pytest.mark.slow
+def test_peers_show_each_other_their_renewed_secrets(node, etcd, keys, tmp_path):
+    def start(name):
+        flags = [*tls(top), "--tls-client-ca", top / "ca.pem", "--token-file", top / "reader"]
+        client = {"tls_ca": top / "ca.pem", "token_file": top / "reader"}
+        client |= {"client_cert": top / "client.pem", "client_key": top / "client.key"}
+        return node(name, *flags, "--etcd", etcd.address, "--replicas", 2, client=client)
+
+    def renewals(daemon):
+        return sum("Read the renewed" in line["message"] for line in daemon.log())
+
+    mount(top := tmp_path / "secret", keys)
+    one, other = start("one"), start("other")
+    first = judged(one, 1)
+    until(lambda: holds(other, first))
+    (new := tmp_path / "new").mkdir()
+    (certificates.issue(new) / "reader").write_text("s3cret-second")
+    mount(top, new)
+    until(lambda: renewals(one) >= 2 and renewals(other) >= 2)
+    second = judged(one, 2)
+    until(lambda: holds(other, second) and step_at(other) == 2)
