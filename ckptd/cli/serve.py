@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 @setting("--tls-client-ca", type=File(), help="Ask clients for a certificate from this CA.")
 @setting("--token-file", type=File(), help="Holds the token that clients must send.")
 @setting("--admin-token-file", type=File(), help="Holds the token for tag, reject and scrub.")
+@setting("--hub-upstream", metavar="URL", help="Relay requests for unknown repos to this hub.")
 @seconds("--settle", 5, "How long a file must stay unchanged to count as finished.")
 @seconds(
     "--stall-timeout",
@@ -115,9 +116,9 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     from ckptd.daemon.settings import Settings
     from ckptd.judge import webhook
     from ckptd.judge.settings import JudgeSettings
-    from ckptd.server.access import Access, Tls
+    from ckptd.server.access import Access
     from ckptd.store.retention import Best, Policy, Rule
-    from ckptd.system import logs, secrets
+    from ckptd.system import logs
     from ckptd.watch.root import Root
 
     def rule(values: dict[str, Any]) -> dict[str, Any]:
@@ -126,11 +127,12 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
 
     if options["webhook"]:
         webhook.require_url(options["webhook"])
-    tokens = (
-        options[key] and secrets.read_token(options[key])
-        for key in ("token_file", "admin_token_file")
+    access = Access(
+        **{
+            key: options[key]
+            for key in ("tls_cert", "tls_key", "tls_client_ca", "token_file", "admin_token_file")
+        }
     )
-    tls = Tls.load(options["tls_cert"], options["tls_key"], options["tls_client_ca"])
     usual = Rule(**rule({key: options[key] for key in ("keep_last", "keep_every", "keep_best")}))
     by_run = [(glob, rule(values)) for glob, values in rules_by_run(RETENTION_KEYS)]
 
@@ -152,7 +154,8 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
             candidates=candidates(options),
             allowances=options["allow"],
         ),
-        access=Access(tls, *tokens),
+        access=access,
+        hub_upstream=options["hub_upstream"],
         cluster=_cluster(options),
         grace_seconds=options["grace"],
         scrub_seconds=options["scrub_interval"],

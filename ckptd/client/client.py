@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ckptd.client import fetch, versions
 from ckptd.client.connection import Closed, Connections, Credentials, FilePath
 from ckptd.client.versions import Version
-from ckptd.types.errors import Timeout, Unavailable
+from ckptd.types.errors import Denied, Timeout, Unavailable
 from ckptd.types.node import Node
 from ckptd.types.report import Report
 from ckptd.types.text import listing, printable
@@ -175,7 +175,7 @@ class Client:
         It goes back only after a rejection or a moved tag. It waits while there is no version,
         and outlasts restarts of a daemon that it has once reached.
         """
-        cursor, reached = "", False
+        cursor, reached, was_denied = "", False, False
         while True:
             for daemon in self._connections.in_turn():
                 request = pb.WatchRequest(ref=wire.escape(ref), cursor=cursor)
@@ -184,11 +184,17 @@ class Client:
                         responses.initial_metadata()
                         reached = reached or not responses.done()
                         for response in responses:
-                            cursor, reached = response.cursor, True
+                            cursor, reached, was_denied = response.cursor, True, False
                             self._connections.prefer(daemon)  # it is sure to know this version
                             yield wire.decode_report(response.report)
                 except Closed:
                     return
+                except Denied as error:
+                    if not cursor:
+                        raise
+                    if not was_denied:  # the daemon's token was renewed, and ours may follow
+                        log.warning("%s Waiting for the token file to be renewed.", error)
+                    was_denied = True
                 except Unavailable as error:
                     failure = error
             if not reached:

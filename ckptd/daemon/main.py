@@ -66,7 +66,9 @@ class Daemon:
         parts, ready = self._parts, asyncio.Event()
         access, store = parts.settings.access, parts.settings.store
         page = Page(parts.queries, parts.ledger, parts.space.usage, lambda: grpc_at, parts.cluster)
-        routes = page.routes() + Hub(parts.queries, parts.reads, parts.metrics).routes()
+        upstream = parts.settings.hub_upstream
+        hub = Hub(parts.queries, parts.reads, parts.metrics, parts.roots, upstream)
+        routes = page.routes() + hub.routes()
         routes += [] if access.tls else Bulk(parts.reads, parts.metrics).routes()
         app = http.application(access, parts.metrics, ready, routes)
         async with (
@@ -81,7 +83,7 @@ class Daemon:
                     *(__version__, grpc_at, "https" if access.tls else "http", http_at, store),
                     extra={"fields": {"event": "listening", "grpc": grpc_at, "http": http_at}},
                 )
-                self._start(parts.ledger.run(), self._get_ready(ready))
+                self._start(parts.ledger.run(), self._get_ready(ready), access.keep_renewing())
                 if parts.cluster:
                     self._join(parts.cluster, grpc_at)
                 if parts.webhook:

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.judge.settings import JudgeSettings
+from ckptd.server import hub_relay
 from ckptd.server.access import Access
 from ckptd.store.retention import Policy
 from ckptd.types.errors import CkptdError
@@ -33,10 +34,13 @@ class Settings:
     scrub_seconds: float
     policy: Policy
     webhook: str | None = field(default=None, repr=False)
+    hub_upstream: str | None = None
     max_read_rate: int | None = None  # in bytes a second
     min_free_bytes: int | None = None
 
     def __post_init__(self) -> None:
+        if self.hub_upstream:
+            hub_relay.require_url(self.hub_upstream)
         for root in self.roots:
             if os.path.exists(root.path) and not os.path.isdir(root.path):
                 raise CkptdError(f"{root.path} is not a directory. Give the one that saves go to.")
