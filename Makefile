@@ -48,7 +48,7 @@ test-gpu: install
 	$(BIN)/pytest -m gpu
 
 soak: install
-	SOAK=1 $(BIN)/pytest -k 'random_moments or partitions'
+	SOAK=1 $(BIN)/pytest -m '' -k 'random_moments or partitions or a_year'
 
 fuzz: install
 	$(BIN)/pip install --quiet --editable '.[fuzz]'

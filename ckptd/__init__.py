@@ -18,9 +18,11 @@ from ckptd.types.errors import (
     Timeout,
     Unavailable,
 )
+from ckptd.types.event import Event
 from ckptd.types.inert import Inert
 from ckptd.types.node import Node
 from ckptd.types.report import Finding, Report, Severity, Status
+from ckptd.types.run import KeptMirror, Run
 
 if TYPE_CHECKING:
     from ckptd.client.asynchronous import AsyncClient
@@ -36,13 +38,16 @@ __all__ = [
     "CkptdError",
     "Client",
     "Denied",
+    "Event",
     "Finding",
     "Guard",
     "Inert",
+    "KeptMirror",
     "Mismatch",
     "NoMatch",
     "Node",
     "Report",
+    "Run",
     "Severity",
     "Status",
     "Timeout",

@@ -122,6 +122,10 @@ class Metrics:
         active[label] = time.time()
         return label
 
+    def forget(self, run: str) -> None:
+        self._active_at.pop(_label(run), None)
+        self._counts.pop(_label(run), None)
+
     def _count(self, run: str, *key: str) -> None:
         self._counts[self.discovered(run)][key] += 1
 

@@ -1,5 +1,7 @@
 """The commands that change what a daemon keeps and serves."""
 
+import json
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
@@ -7,7 +9,7 @@ import click
 from ckptd.cli import output
 from ckptd.cli.remote import with_client
 from ckptd.types.report import Report
-from ckptd.types.text import plural, printable
+from ckptd.types.text import human_size, plural, printable
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
@@ -39,6 +41,69 @@ def reject(client: "Client", ref: str, undo: bool) -> int:
     Given the name of a bad save, it clears that save's alarm.
     """
     _say(client.reject(ref, undo=undo), f"is {'no longer ' * undo}rejected.")
+    return output.FINE
+
+
+@click.command()
+@click.argument("ref")
+@click.option("--undo", is_flag=True, help="Make it suspect again.")
+@with_client
+def accept(client: "Client", ref: str, undo: bool) -> int:
+    """Say that the newest suspect save in REF is fine, so that it becomes valid.
+
+    Its alarm clears, and later saves are compared with it.
+    """
+    _say(client.accept(ref, undo=undo), f"is {'no longer ' * undo}accepted.")
+    return output.FINE
+
+
+@click.command()
+@click.argument("ref")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--force", is_flag=True, help="Forget tagged versions too.")
+@with_client
+def forget(client: "Client", ref: str, yes: bool, force: bool) -> int:
+    """Drop the mirrors, verdicts and alarms of a run or a version. Its own files stay."""
+    if not yes:
+        _show_loss(client.forget(ref, force=force, dry_run=True))
+        try:
+            click.confirm("Forget them?", abort=True, err=True)
+        except click.Abort:
+            output.note("Nothing was forgotten. To forget without being asked, use --yes.")
+            return output.BAD
+    reports = client.forget(ref, force=force)
+    if yes:
+        _show_loss(reports)
+    click.echo(f"Forgot {plural(len(reports), 'save')}.")
+    return output.FINE
+
+
+def _show_loss(reports: list[Report]) -> None:
+    for report in reports:
+        what = "its verdict"
+        if report.mirrored:
+            what = f"its mirror of {human_size(report.bytes)}"
+            what += ", which is the only copy" * (not report.source_exists)
+        _say(report, f"loses {what}.")
+
+
+@click.command()
+@click.argument("ref", default="")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
+@with_client
+def log(client: "Client", ref: str, as_json: bool) -> int:
+    """Show who tagged, rejected, accepted or forgot what, and when, oldest first."""
+    events = client.log(ref)
+    if as_json:
+        click.echo(json.dumps(list(map(asdict, events)), indent=2))
+    elif not events:
+        output.note("Nothing has been tagged, rejected, accepted or forgotten there.")
+    else:
+        rows = [("WHEN", "ACTION", "NAME", "VERSION", "BY")]
+        for event in events:
+            action, version = f"{event.action} {event.tag or ''}", (event.version or "-")[:12]
+            rows.append((output.when(event.at), action, event.name, version, event.by or "-"))
+        output.show_table(rows)
     return output.FINE
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 import click
 
@@ -22,6 +23,10 @@ def exit_status(reports: Iterable[Report]) -> int:
 
 def note(message: str) -> None:
     click.echo(f"ckptd: {printable(message)}", err=True)
+
+
+def when(seconds: float | None) -> str:
+    return f"{datetime.fromtimestamp(seconds or 0):%Y-%m-%d %H:%M:%S}"
 
 
 def coloured(status: Status, width: int = 0) -> str:

@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Callable
 from dataclasses import asdict
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,7 +11,6 @@ import click
 from ckptd.cli import output
 from ckptd.cli.settings import config, setting
 from ckptd.cli.values import File, Seconds
-from ckptd.types.report import Report, Severity
 from ckptd.types.text import human_size
 
 if TYPE_CHECKING:
@@ -44,38 +42,6 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
             return command(client, **arguments)
 
     return connected
-
-
-@click.command()
-@click.argument("ref", default="")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON array of reports.")
-@with_client
-def ls(client: "Client", ref: str, as_json: bool) -> int:
-    """List the versions that the daemon knows, newest first."""
-    reports = client.ls(ref)
-    if as_json:
-        output.show_json(reports)
-    elif reports:
-        _show_table(reports)
-    elif not ref:
-        output.note("The daemon has seen no checkpoint yet.")
-    if ref and not reports:
-        output.note(f"No checkpoint matches {ref}.")
-        return output.BAD
-    return output.FINE
-
-
-def _show_table(reports: list[Report]) -> None:
-    rows = [("NAME", "STATUS".ljust(11), "VERSION", "SIZE".rjust(10), "SAVED", "REMARKS")]
-    for report in reports:
-        grave = (item.code for item in report.findings if item.severity is not Severity.NOTE)
-        remarks = [*dict.fromkeys(grave), *["rejected"] * report.rejected]
-        remarks += [f"@{tag}" for tag in report.tags]
-        remarks += ["mirrored"] * report.mirrored + ["source gone"] * (not report.source_exists)
-        saved = f"{datetime.fromtimestamp(report.saved_at or 0):%Y-%m-%d %H:%M:%S}"
-        version, size = (report.version or "-")[:12].ljust(12), human_size(report.bytes).rjust(10)
-        rows.append((report.name or "", report.status, version, size, saved, ", ".join(remarks)))
-    output.show_table(rows)
 
 
 @click.command()

@@ -43,7 +43,9 @@ if TYPE_CHECKING:
 @setting("--tls-key", type=File(), help="Its key.")
 @setting("--tls-client-ca", type=File(), help="Ask clients for a certificate from this CA.")
 @setting("--token-file", type=File(), help="Holds the token that clients must send.")
-@setting("--admin-token-file", type=File(), help="Holds the token for tag, reject and scrub.")
+@setting(
+    "--admin-token-file", type=File(), help="Holds the token for the calls that change things."
+)
 @setting("--hub-upstream", metavar="URL", help="Relay requests for unknown repos to this hub.")
 @seconds("--settle", 5, "How long a file must stay unchanged to count as finished.")
 @seconds(
@@ -58,6 +60,9 @@ if TYPE_CHECKING:
 @count("--keep-every", 0, "Also keep each save whose step is a multiple of N.", least=0)
 @setting("--keep-best", type=KeepBest(), help="Also keep the N saves with the lowest value at KEY.")
 @setting("--max-store-size", type=Size(), help="Remove the least valuable mirrors beyond this.")
+@seconds(
+    "--forget-after", 0, "Forget an untagged run whose directory is gone for so long; 0 for never."
+)
 @seconds("--scrub-interval", 7 * 86400, "How often each mirror is read again; 0 for never.")
 @seconds(
     "--read-timeout",
@@ -158,6 +163,7 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         hub_upstream=options["hub_upstream"],
         cluster=_cluster(options),
         grace_seconds=options["grace"],
+        forget_seconds=options["forget_after"],
         scrub_seconds=options["scrub_interval"],
         policy=Policy(usual, by_run, options["max_store_size"]),
         webhook=options["webhook"],

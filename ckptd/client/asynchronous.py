@@ -82,6 +82,10 @@ class AsyncClient:
     nodes = _on_a_thread(Client.nodes)
     tag = _on_a_thread(Client.tag)
     reject = _on_a_thread(Client.reject)
+    accept = _on_a_thread(Client.accept)
+    forget = _on_a_thread(Client.forget)
+    runs = _on_a_thread(Client.runs)
+    log = _on_a_thread(Client.log)
     scrub = _on_a_thread(Client.scrub)
 
     async def watch(self, ref: str) -> AsyncIterator[Report]:

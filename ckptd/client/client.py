@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import getpass
 import logging
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,8 +15,10 @@ from ckptd.client import fetch, versions
 from ckptd.client.connection import Closed, Connections, Credentials, FilePath
 from ckptd.client.versions import Version
 from ckptd.types.errors import Denied, Timeout, Unavailable
+from ckptd.types.event import Event
 from ckptd.types.node import Node
 from ckptd.types.report import Report
+from ckptd.types.run import Run
 from ckptd.types.text import listing, printable
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
@@ -75,6 +79,11 @@ class Client:
         """Every version that the daemon knows, and every save under way, newest first."""
         responses = self._ask("List", pb.ListRequest(ref=wire.escape(ref)), pb.ListResponse)
         return [wire.decode_report(response.report) for response in responses]
+
+    def runs(self, ref: str = "") -> list[Run]:
+        """The state of each run, and the room that its mirrors take."""
+        responses = self._ask("Runs", pb.RunsRequest(ref=wire.escape(ref)), pb.RunsResponse)
+        return list(map(wire.decode_run, responses))
 
     def wait(self, name: FilePath, timeout: float | None = None) -> Report:
         """Say that a save is done, and get its verdict. Takes the save's name or its path."""
@@ -208,15 +217,35 @@ class Client:
 
     def tag(self, ref: str, tag: str, *, delete: bool = False) -> Report:
         """Name the ref's version, and keep it."""
-        request = pb.TagRequest(ref=wire.escape(ref), tag=printable(tag), delete=delete)
+        request = pb.TagRequest(ref=wire.escape(ref), tag=printable(tag), delete=delete, by=_who())
         return wire.decode_report(self._ask(_ADMIN + "Tag", request, pb.TagResponse)[0].report)
 
     def reject(self, ref: str, *, undo: bool = False) -> Report:
         """Withdraw the ref's version. Given a bad save's name, clear its alarm."""
-        request = pb.RejectRequest(ref=wire.escape(ref), undo=undo)
+        request = pb.RejectRequest(ref=wire.escape(ref), undo=undo, by=_who())
         return wire.decode_report(
             self._ask(_ADMIN + "Reject", request, pb.RejectResponse)[0].report
         )
+
+    def accept(self, ref: str, *, undo: bool = False) -> Report:
+        """Say that the newest suspect save that the ref covers is fine. It becomes valid."""
+        request = pb.AcceptRequest(ref=wire.escape(ref), undo=undo, by=_who())
+        (response,) = self._ask(_ADMIN + "Accept", request, pb.AcceptResponse)
+        return wire.decode_report(response.report)
+
+    def forget(self, ref: str, *, force: bool = False, dry_run: bool = False) -> list[Report]:
+        """Drop the mirrors and verdicts of all that the ref covers, and give what they were.
+
+        A tagged version needs `force`. With `dry_run`, nothing is dropped.
+        """
+        request = pb.ForgetRequest(ref=wire.escape(ref), force=force, dry_run=dry_run, by=_who())
+        responses = self._ask(_ADMIN + "Forget", request, pb.ForgetResponse)
+        return [wire.decode_report(response.report) for response in responses]
+
+    def log(self, ref: str = "") -> list[Event]:
+        """Who tagged, rejected, accepted or forgot what, oldest first."""
+        responses = self._ask("Log", pb.LogRequest(ref=wire.escape(ref)), pb.LogResponse)
+        return list(map(wire.decode_event, responses))
 
     def scrub(self, ref: str = "") -> list[tuple[Report, str]]:
         """Have the mirrors read again. Gives each one's report, and what was wrong or ""."""
@@ -224,3 +253,11 @@ class Client:
             _ADMIN + "Scrub", pb.ScrubRequest(ref=wire.escape(ref)), pb.ScrubResponse
         )
         return [(wire.decode_report(response.report), response.problem) for response in responses]
+
+
+def _who() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = str(os.getuid())
+    return printable(f"{user}@{socket.gethostname()}")

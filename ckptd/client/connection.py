@@ -251,6 +251,8 @@ class Connection:
                 f"Cannot reach ckptd at {self.server}: check that `ckptd serve` is running, "
                 "that this is its gRPC address, and that both sides use TLS or neither does."
             )
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return CkptdError(f"The daemon at {self.server} is too old for that. Upgrade it.")
         if code is grpc.StatusCode.INTERNAL:  # as when bytes are garbled in transit
             return Unavailable(f"The connection to {self.server} broke: {details}")
         return CkptdError(f"The call to {self.server} failed with {code.name}: {details}")

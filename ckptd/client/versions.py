@@ -1,5 +1,7 @@
 """What a daemon says of a version: its files, who holds it, and the object in it."""
 
+import contextlib
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from ckptd.objects.outline import Outline
 
 _ATTEMPTS = 3
+_RELEASE_SECONDS = 1
 _T = TypeVar("_T")
 
 
@@ -35,19 +38,29 @@ def with_version(
 ) -> _T:
     """If the mirror turns out to have rotted, the ref is resolved again."""
     request = pb.ResolveRequest(ref=wire.escape(ref), omit_tensors=True, omit_chunks=not chunks)
-    rot = None
+    request.reader, rot = uuid.uuid4().hex, None
     for _ in range(_ATTEMPTS):
         try:
             version = connections.ask(lambda daemon: _resolve(connections, daemon, request))
             version.local_path *= local
-            return use(version)
+            result = use(version)
         except Rotted as error:
             rot = error
         except NoMatch:
             if rot is None:
                 raise
             break
+        else:  # after a failure the lease stays, so that the next try can go on
+            _release(version, request.reader)
+            return result
     raise CkptdError(str(rot))
+
+
+def _release(version: Version, reader: str) -> None:
+    request = pb.ReleaseRequest(version=version.report.version, reader=reader)
+    for daemon in version.holders:
+        with contextlib.suppress(CkptdError):  # the lease then runs out by itself
+            daemon.all("Release", request, pb.ReleaseResponse, _RELEASE_SECONDS)
 
 
 def ask_for(daemon: Connection, request: pb.ResolveRequest) -> tuple[pb.ResolveResponse, Manifest]:

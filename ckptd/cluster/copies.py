@@ -93,7 +93,7 @@ class Copies:
         ledger, size_bytes = self._ledger, record.report.bytes
         if record is self._holdings.catalog.last_good(record.series):
             return True
-        used_bytes = ledger.catalog.total_bytes + size_bytes
+        used_bytes = ledger.room.total_bytes + size_bytes
         with contextlib.suppress(OSError):
             is_under_cap = (
                 ledger.policy.most_bytes is None or used_bytes <= ledger.policy.most_bytes

@@ -139,13 +139,14 @@ class Daemon:
                 await asyncio.wait_for(asyncio.gather(*tries), _JOIN_SECONDS)
         parts.queries.informed.set()
         self._start(*(watcher.run() for watcher in parts.judge.watchers.values()))
-        await warming
         for watcher in parts.judge.watchers.values():
             await watcher.surveyed.wait()
-        ready.set()
+        ready.set()  # mirrors can be served before any worker is up
+        await warming
         watched = ", ".join(f"{root.path} as {root.name}" for root in parts.settings.roots)
         log.info("Ready. Watching %s.", watched or "nothing", extra={"fields": {"event": "ready"}})
         self._start(
+            parts.forgetting.keep_forgetting(parts.settings.forget_seconds),
             parts.upkeep.keep_scrubbing(parts.settings.scrub_seconds),
             parts.upkeep.keep_mirroring(parts.settings.judging.scan_seconds),
         )

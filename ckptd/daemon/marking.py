@@ -1,21 +1,22 @@
-"""The daemon's side of tag, reject and scrub."""
+"""The daemon's side of tag, reject, accept and scrub."""
 
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.judge import Judge
-from ckptd.layouts import names
 from ckptd.store import marks, refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
 from ckptd.types.errors import NoMatch
 from ckptd.types.report import Report
+
+_EARLIER_HOLDERS = 3  # of a tag, to which it can fall back
 
 log = logging.getLogger(__name__)
 
@@ -33,59 +34,91 @@ class Marking:
     def scrub(self, ref: str) -> AsyncIterator[tuple[Report, str]]:
         return self._upkeep.scrub(ref)
 
-    async def tag(self, ref: str, tag: str, *, delete: bool) -> Report:
+    async def tag(self, ref: str, tag: str, *, delete: bool, by: str) -> Report:
         marks.require_tag(tag)
         catalog = self._queries.catalog
         if delete:
             covered = refs.matching(catalog, await self._queries.unalias(ref))[0] if ref else []
             if not (holders := [record for record in covered if tag in record.tags]):
                 raise NoMatch(f"Nothing that '{ref}' covers has the tag {tag}.")
-            await self._set([self._mark(record, tag, holds=False) for record in holders])
+            await self.untag(holders, {tag}, by)
             return self._report(holders[0])
         record = await self._queries.resolve(ref)
         if self._cluster and not self._ledger.catalog.is_mirrored(record):
             await self._cluster.ask_to_keep(record)  # until its holder has heard of the tag
-        kind = refs.kind_of(record)
-        rivals = [
-            other
-            for other in catalog.by_run[kind[0]]
-            if tag in other.tags
-            and names.series_of(other.name) != names.series_of(record.name)
-            and (
-                refs.kind_of(other) == kind
-                or (other.series == record.series and not record.is_member)
-            )
-        ]
-        await self._set(
-            [
-                self._mark(record, tag, holds=True),
-                *(self._mark(r, tag, holds=False) for r in rivals),
-            ]
-        )
+        mark = self._mark(record, tag, by=by)
+        rivals = [other for other in catalog.by_run[record.run] if _is_rival(other, record)]
+        moved = {old for old in self._tags_of(rivals) if old.tag == tag}
+        if own := catalog.marks.get(mark.key):
+            moved.add(own)
+        earlier = {
+            (holder.name, holder.save): holder
+            for holder in sorted(holder for old in moved for holder in old.holders)
+            if holder[1:] != (record.name, record.save) and not catalog.is_rejected(*holder[1:])
+        }
+        before = tuple(sorted(earlier.values(), reverse=True)[:_EARLIER_HOLDERS])
+        taken_off = (self._taken_back(old, marks.MOVED) for old in moved if old is not own)
+        await self._set([mark._replace(before=before), *taken_off])
         log.info("%s@%s is now tagged %s.", record.name, record.version[:12], tag)
         return self._report(record)
 
-    async def reject(self, ref: str, *, undo: bool) -> Report:
-        catalog = self._queries.catalog
-        record = refs.to_reject(catalog, await self._queries.unalias(ref), undo=undo)
-        await self._set([self._mark(record, "", holds=not undo)])
+    async def untag(self, records: Sequence[Record], tags: Collection[str], by: str) -> None:
+        await self._set([self._taken_back(m, by) for m in self._tags_of(records) if m.tag in tags])
+
+    def _tags_of(self, records: Sequence[Record]) -> set[Mark]:
+        return {mark for record in records for mark in self._queries.catalog.tags_on(record)}
+
+    async def reject(self, ref: str, *, undo: bool, by: str) -> Report:
+        record = refs.to_reject(self._queries.catalog, await self._queries.unalias(ref), undo=undo)
+        await self._rule_on(record, marks.REJECTION, undo, by)
         state = "no longer rejected" if undo else "rejected"
         log.info("%s@%s is %s.", record.name, record.version[:12], state)
         await self._judge.reconsider(record)
         return self._report(record)
 
+    async def accept(self, ref: str, *, undo: bool, by: str) -> Report:
+        record = refs.to_accept(self._queries.catalog, await self._queries.unalias(ref), undo=undo)
+        await self._rule_on(record, marks.ACCEPTANCE, undo, by)
+        state = "no longer accepted" if undo else "accepted"
+        log.info("%s@%s is %s.", record.name, record.version[:12], state)
+        if own := self._ledger.catalog.find(record.name, record.version):
+            await self._judge.reconsider(own)
+            await self._judge.compare_again(own)
+        return self._report(record)
+
+    async def _rule_on(self, record: Record, kind: str, undo: bool, by: str) -> None:
+        """Undoing takes back what was said of any copy of it too."""
+        if undo:
+            await self._set(
+                [self._taken_back(m, by) for m in self._queries.catalog.marks_on(record, kind)]
+            )
+        else:
+            await self._set([self._mark(record, kind, by=by)._replace(content=record.content)])
+
     def _report(self, record: Record) -> Report:
         catalog = self._queries.catalog
         return catalog.report(catalog.find(record.name, record.version) or record)
 
-    def _mark(self, record: Record, tag: str, *, holds: bool) -> Mark:
-        """It is later than the mark that it replaces, whatever the clock says."""
-        mark = Mark(time.time_ns(), record.name, record.save, tag, holds)
-        known = self._queries.catalog.marks.get(mark.key)
-        return mark._replace(at_ns=max(mark.at_ns, known.at_ns + 1)) if known else mark
+    def _mark(self, record: Record, tag: str, *, by: str) -> Mark:
+        """It is later than every other mark, whatever the clock says."""
+        return Mark(self._next_ns(), record.name, record.save, tag, by=by)
+
+    def _taken_back(self, mark: Mark, by: str) -> Mark:
+        return mark._replace(at_ns=self._next_ns(), holds=False, by=by)
+
+    def _next_ns(self) -> int:
+        latest_ns = max((mark.at_ns for mark in self._queries.catalog.marks.values()), default=0)
+        return max(time.time_ns(), latest_ns + 1)
 
     async def _set(self, batch: list[Mark]) -> None:
         for mark in batch:
             await self._ledger.set_mark(mark)
         if self._cluster:
             await self._cluster.flush()
+
+
+def _is_rival(other: Record, record: Record) -> bool:
+    """Whether one of two saves of a run takes a tag from the other."""
+    if other.is_member and record.is_member:
+        return refs.kind_of(other) == refs.kind_of(record)
+    return other.series == record.series or refs.kind_of(other) == refs.kind_of(record)

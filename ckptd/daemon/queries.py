@@ -197,7 +197,7 @@ class Queries:
                 ) from error
             raise
         if self._catalog.by_version[best.version]:
-            self._ledger.lease(best.version)
+            self._ledger.leases.grant(best.version)
         if not self.catalog.is_mirrored(best) and (
             own := self._catalog.find(best.name, best.version)
         ):
@@ -209,7 +209,7 @@ class Queries:
         for record in refs.choices(self.catalog, ref):
             if self.catalog.is_mirrored(record):
                 if self._catalog.is_mirrored(record):
-                    self._ledger.lease(record.version)
+                    self._ledger.leases.grant(record.version)
                 return record
         raise CkptdError(
             f"{best.name} is {best.report.status}, but has no mirror, and none can be made now. "

@@ -32,6 +32,7 @@ class Settings:
     insecure: bool = False
     grace_seconds: float
     scrub_seconds: float
+    forget_seconds: float
     policy: Policy
     webhook: str | None = field(default=None, repr=False)
     hub_upstream: str | None = None

@@ -141,8 +141,8 @@ class Upkeep:
     def _lacks_mirror(self, record: Record) -> bool:
         """And could have one now."""
         try:
-            return not self._queries.catalog.is_mirrored(record) and (
-                self._examiner.space.shortfall(record.stamp.size_bytes)[0] <= 0
+            return not self._queries.catalog.is_mirrored(record) and self._examiner.space.has_room(
+                record.stamp.size_bytes
             )
         except OSError:
             return False

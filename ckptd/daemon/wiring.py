@@ -5,10 +5,13 @@ import time
 
 from ckptd.cluster.claims import Claims
 from ckptd.cluster.cluster import Cluster
+from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
+from ckptd.daemon.overview import Overview
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.settings import Settings
+from ckptd.daemon.sources import Sources
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.coordinator import Alone, Coordinator
 from ckptd.judge.judge import Judge
@@ -34,7 +37,8 @@ class Parts:
 
     def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
         self.settings, judging = settings, settings.judging
-        self.ledger = ledger = Ledger(disk, settings.policy)
+        sources = Sources(settings.roots, judging.candidates)
+        self.ledger = ledger = Ledger(disk, settings.policy, sources.has)
         self.space = space = Space(ledger, settings.min_free_bytes)
         self.cluster = cluster = (
             Cluster(settings.cluster, ledger, space) if settings.cluster else None
@@ -59,9 +63,18 @@ class Parts:
         self.queries = queries = Queries(judging, ledger, self.tracker, judge, members, cluster)
         self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics, cluster)
         self.reads = reads = MirrorReads(ledger, queries, upkeep.mend, cluster)
-        self.service = Service(queries, reads, ledger, metrics, Outliner(ledger, examiner, upkeep))
-        self.admin = Admin(Marking(ledger, judge, queries, upkeep, cluster), metrics)
+        self.overview, outliner = Overview(ledger, queries), Outliner(ledger, examiner, upkeep)
+        self.service = Service(queries, self.overview, reads, ledger, metrics, outliner)
+        marking = Marking(ledger, judge, queries, upkeep, cluster)
+        self.forgetting = Forgetting(ledger, self.tracker, judge, queries, marking, metrics)
+        self.admin = Admin(marking, self.forgetting, metrics)
         self.assembler = None
         if cluster and cluster.member and judging.node_local:
             self.assembler = Assembler(judging, cluster, examiner, publisher, judge.rejudge)
         metrics.transfers.set_function(lambda: reads.transfers)
+        metrics.add_gauge(
+            "store_over_cap_bytes", "By how much mirrors pass the cap.", ledger.excess_bytes
+        )
+        metrics.add_gauge(
+            "store_damaged_marks", "Marks that cannot be read.", lambda: len(ledger.damaged_marks)
+        )

@@ -8,10 +8,11 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from weakref import WeakValueDictionary
 
 from ckptd.judge import placing, records
 from ckptd.judge.coordinator import Coordinator
@@ -37,6 +38,7 @@ from ckptd.workers.pool import ASKED_FOR, NEW_SAVE, OLD_SAVE
 _AFTER_A_CHANGE_SECONDS = 0.25  # so that a file that is being written is not read again and again
 _ASK_AGAIN_SECONDS = 0.1  # for a save that another node is judging
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
+_REJUDGED = 3  # of the newest saves, after an acceptance
 _UNJUDGED_COMPARED = 3  # each is opened, so a long backlog must not make every verdict slow
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,7 @@ class Judge:
             )
             for root in self._roots
         }
+        self._places: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by run
         self._wakers: dict[str, asyncio.Event] = {}
 
     def watcher_of(self, name: str) -> RootWatcher | None:
@@ -119,6 +122,15 @@ class Judge:
             for stale in filter(self._tracker.is_stale, newest):
                 await self.rejudge(stale)
 
+    async def compare_again(self, record: Record) -> None:
+        """Later saves were judged when this one was suspect, or when it was accepted."""
+        status = Status.SUSPECT if record.as_judged else Status.VALID
+        later = [r for r in self._ledger.catalog.saves(record.series) if r.rank > record.rank]
+        for other in reversed(later[:_REJUDGED]):
+            if other.report.status is status and not other.as_judged:
+                with suppress(NoMatch):
+                    await self.rejudge(other)
+
     def _consider(self, changed: set[str], watcher: RootWatcher) -> None:
         """Work out again what is due in these series."""
         for series in changed:
@@ -140,9 +152,7 @@ class Judge:
                 await until_set(wake, min(map(tracker.due_at, queue)) - time.monotonic())
                 continue
             pending = min(due, key=_urgency)
-            async with self._examiner.pool.turn(
-                (_urgency(pending), -pending.checkpoint.stamp.mtime_ns)
-            ) as worker:
+            async with self._turn(pending) as worker:
                 if pending.fate is not Fate.PRESENT or tracker.due_at(pending) > time.monotonic():
                     continue
                 tracker.begin(pending)
@@ -162,6 +172,19 @@ class Judge:
                 tracker.postpone(pending, time.monotonic() + _AFTER_A_CHANGE_SECONDS)
                 await watcher.look(pending.checkpoint.name)
         del self._wakers[series]
+
+    @asynccontextmanager
+    async def _turn(self, pending: Pending) -> AsyncIterator[Worker]:
+        """Runs take turns for new saves: each has one place in the line, and joins its end."""
+        pool, urgency = self._examiner.pool, _urgency(pending)
+        async with AsyncExitStack() as stack:
+            if urgency == NEW_SAVE:
+                async with self._places.setdefault(pending.checkpoint.run, asyncio.Lock()):
+                    worker = await stack.enter_async_context(pool.turn((NEW_SAVE,)))
+            else:
+                priority = urgency, -pending.checkpoint.stamp.mtime_ns
+                worker = await stack.enter_async_context(pool.turn(priority))
+            yield worker
 
     async def _settle(self, pending: Pending, worker: Worker, watcher: RootWatcher) -> bool:
         """Judge it, or take another node's word for it. True if it has changed."""
@@ -218,6 +241,8 @@ class Judge:
                 counts=not pending.is_preexisting,
             )
             self._tracker.set_result(pending, record)
+            for mark in records.inherited_rejections(catalog, record, checkpoint):
+                await self._ledger.set_mark(mark, must_be_stored=False)
         return False
 
     def _earlier(self, pending: Pending, root: Root) -> list[Earlier]:

@@ -108,7 +108,7 @@ class Members:
             saved_at = member.stamp.mtime_ns / 1e9
             record = records.record_of(outcome, member, rank, saved_at, source=Fate.ABSORBED)
             record.series = whole.series if whole else record.series
-            ledger.lease_briefly(record.version)
+            ledger.leases.renew_briefly(record.version)
             await ledger.publish(record, staged if record.report.status in SERVABLE else None)
         return record
 

@@ -12,6 +12,7 @@ from ckptd.layouts import membership, names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
 from ckptd.store.catalog import Catalog
+from ckptd.store.marks import REJECTION, Mark
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
 from ckptd.types.findings import allowances_for
@@ -73,7 +74,9 @@ def record_after(
                 and outcome.report.status is Status.SUSPECT
                 and not pending.is_recheck
             ):
-                outcome = replace(outcome, report=before.report)  # it was compared with later saves
+                outcome = replace(
+                    outcome, report=before.as_judged or before.report
+                )  # it was compared with later saves
         rank = before.rank._replace(mtime_ns=before.rank.mtime_ns + 1)
         saved_at, former = before.report.saved_at, before
         outcome = replace(outcome, scores=before.scores | outcome.scores)
@@ -81,10 +84,20 @@ def record_after(
         rank = rank.after(before.rank)
     record = record_of(outcome, checkpoint, rank, saved_at, parts=parts)
     record.pause_seconds = pause if record.report.status in SERVABLE else None
-    record.is_inherited = bool(before and is_repeat and before.is_inherited)
+    if before and is_repeat:
+        record.is_inherited, record.content = before.is_inherited, before.content
     if record.report.status is Status.PARTIAL:
         _describe_share(record, checkpoint, before, node)
     return record, former is None or former.report.status is not record.report.status
+
+
+def inherited_rejections(catalog: Catalog, record: Record, checkpoint: Checkpoint) -> list[Mark]:
+    """A step is rejected if a file of it was, while that was a checkpoint of its own."""
+    stamps = {f"{checkpoint.name}/{file.path}": file.stamp for file in checkpoint.files or ()}
+    members = (r for r in catalog.by_series[record.series] if r.is_member and r.is_rejected)
+    same = (r for r in members if r.name in stamps and r.stamp.same_save(stamps[r.name]))
+    marks = [mark for member in same for mark in catalog.marks_on(member, REJECTION)]
+    return [m._replace(name=record.name, save=record.save, content=record.content) for m in marks]
 
 
 def _parts_of(catalog: Catalog, pending: Pending) -> frozenset[str]:

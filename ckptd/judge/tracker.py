@@ -227,6 +227,12 @@ class Tracker:
         if not pending.busy:
             self.release(pending)
 
+    def unjudged(self) -> list[Pending]:
+        return list(self._by_name.values())
+
+    def forget(self, pending: Pending) -> None:
+        self._end(pending, Fate.ABSORBED, was_a_save=False)  # so it gets no verdict, even if busy
+
     def hurry(self, grace_seconds: float) -> None:
         """The daemon is stopping."""
         self._patience = replace(self._patience, grace_seconds=grace_seconds)

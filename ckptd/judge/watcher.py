@@ -95,7 +95,7 @@ class RootWatcher:
             first = await self._scan()
             await asyncio.to_thread(self._introduce, first.newest_ctime_ns)
             is_remembered = await asyncio.to_thread(self.first_finds.load) and not self._inherits
-            homes = self._ledger.catalog.by_home
+            homes = [*self._ledger.catalog.by_home, *self._ledger.forgotten.by_home]
             self._nominate(home for home in homes if home.partition("/")[0] == self.root.name)
             await self._list_due()
             self._inherits = False
@@ -291,6 +291,7 @@ class RootWatcher:
                 self._on_change(self._tracker.absorb(directory), self)
             else:
                 self._remark_on(listing)
+                self._leave_out_forgotten(directory, listing)
                 if self._tracker.get(directory) or self._ledger.catalog.by_name[directory]:
                     # What was a part of it may now be a checkpoint of its own.
                     self._nominate(f"{directory}/{below}" for below in listing.subdirectories)
@@ -301,6 +302,13 @@ class RootWatcher:
         for directory in self._calls.stuck:
             self._held.setdefault(directory, ({}, []))
         self._nominate(self._tracker.stale_homes())
+
+    def _leave_out_forgotten(self, home: str, listing: Listing) -> None:
+        has = self._ledger.forgotten.has
+        self._ledger.note_listed(home, {checkpoint.name for checkpoint in listing.checkpoints})
+        listing.checkpoints = [
+            c for c in listing.checkpoints if not has(home, c.name, c.stamp.identity)
+        ]
 
     def _remark_on(self, listing: Listing) -> None:
         if listing.data_set:

@@ -117,8 +117,10 @@ def check(save: Save) -> None:
         if not any(candidates.matches(file.path, [glob]) for file in checkpoint.members):
             save.report("missing_file", f"Nothing matches {glob}, which --require asks for.", None)
     said = {item.file for item in save.findings if item.code == "missing_file"}
+    families = {_family(file.path) for file in checkpoint.members}
     for path in _lost(save):
         is_extra = membership.looks_like_weights(path) and not pretrained.WEIGHTS.fullmatch(path)
+        is_extra = is_extra and _family(path) not in families
         is_needed = save.format == "directory" or (save.format in _OPEN_LAYOUTS and is_extra)
         if is_needed and path not in said:
             save.report("missing_file", f"{path} is missing: the last valid save had it.", path)

@@ -74,7 +74,9 @@ class MirrorReads:
         self.last_used_at = time.monotonic()
 
     def lease(self, version: str) -> None:
-        (self._ledger.lease_briefly if is_copying.get() else self._ledger.lease)(version)
+        (self._ledger.leases.renew_briefly if is_copying.get() else self._ledger.leases.renew)(
+            version
+        )
 
     async def open(self, version: str) -> Mirror:
         return await self.consult(version, lambda mirror: mirror)

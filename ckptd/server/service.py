@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
@@ -15,20 +15,30 @@ from ckptd.metrics import Metrics
 from ckptd.server import bases, reads, subscriptions
 from ckptd.server.calls import Backend, ClusterBackend, Context, answering, has_metadata, send, text
 from ckptd.server.reads import MirrorReads, Range
-from ckptd.store import mirrors
+from ckptd.store import leases, mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Record
 from ckptd.types.errors import NoMatch, Timeout, Unavailable
+from ckptd.types.event import Event
 from ckptd.types.manifest import CHUNK_BYTES
+from ckptd.types.run import Run
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import delta, wire
 from ckptd.v1.status import FORWARDED, BadRequest, Lost
 
 _MOST_RANGES = 65_536
 _MOST_HOLDERS = 8
+_LONGEST_READER = 64
 _LONGEST_WAIT_SECONDS = 3600
 _ANSWER_SECONDS = 0.2  # kept back from a deadline, so that the answer beats it
+
+
+class Overview(Protocol):
+    """The daemon's side of the calls that sum things up."""
+
+    async def runs(self, ref: str) -> list[Run]: ...
+    async def log(self, ref: str) -> list[Event]: ...
 
 
 @dataclass(eq=False)
@@ -36,6 +46,7 @@ class Service:
     """Owns the count of open watches. Event loop only."""
 
     _backend: Backend
+    _overview: Overview
     _reads: MirrorReads
     _ledger: Ledger
     _metrics: Metrics
@@ -83,6 +94,7 @@ class Service:
 
     async def Resolve(self, request: pb.ResolveRequest, context: Context) -> None:
         async with answering("Resolve", context, self._metrics):
+            leases.reader.set(request.reader[:_LONGEST_READER])
             if request.version:
                 record = next(iter(self._ledger.catalog.by_version[request.version]), None)
                 if record is None:
@@ -134,6 +146,11 @@ class Service:
         is_forwarded = has_metadata(context, FORWARDED)
         return None if self._reads.has(version) or is_forwarded else self._reads.elsewhere
 
+    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        async with answering("Release", context, self._metrics):
+            self._ledger.release(request.version, request.reader[:_LONGEST_READER])
+        return pb.ReleaseResponse()
+
     async def Select(self, request: pb.SelectRequest, context: Context) -> None:
         async with answering("Select", context, self._metrics):
             if elsewhere := self._way_to(request.version, context):
@@ -181,6 +198,16 @@ class Service:
         async with answering("Nodes", context, self._metrics):
             nodes = self._reads.elsewhere.nodes() if self._reads.elsewhere else []
         return pb.NodesResponse(nodes=map(wire.encode_node, nodes))
+
+    async def Runs(self, request: pb.RunsRequest, context: Context) -> None:
+        async with answering("Runs", context, self._metrics):
+            for run in await self._overview.runs(text(request.ref)):
+                await send(context, wire.encode_run(run))
+
+    async def Log(self, request: pb.LogRequest, context: Context) -> None:
+        async with answering("Log", context, self._metrics):
+            for event in await self._overview.log(text(request.ref)):
+                await send(context, wire.encode_event(event))
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         async with answering("Watch", context, self._metrics):

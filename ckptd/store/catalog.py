@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from ckptd.store.marks import Mark
+from ckptd.store.marks import ACCEPTANCE, REJECTION, Mark, Marks
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import ALARMS, Report, Status
+from ckptd.types.report import ALARMS, Report, Severity, Status
 from ckptd.types.stamp import Stamp
 
 
@@ -41,42 +41,60 @@ class Index:
 
 
 class Catalog:
-    """A record is in every index or in none, and its tags and rejection follow the marks.
+    """A record is in every index or in none, and its tags, rejection and status follow the marks.
 
     The `Ledger` writes a node's own catalog, and `Holdings` the cluster's. Event loop only.
     """
 
     def __init__(self, marks_of: "Catalog | None" = None) -> None:
         self.by_name, self.by_series, self.by_run, self.by_version = (Index() for _ in range(4))
-        self.by_home, self._by_stamp = Index(), Index()
+        self.by_home, self.by_content, self._by_stamp = Index(), Index(), Index()
         self.mirror_bytes: dict[str, int] = {}  # by version, for each mirror in the store
-        self.marks: dict[str, Mark] = marks_of.marks if marks_of else {}  # by key
-        self._marks_by_name: dict[str, set[Mark]] = marks_of._marks_by_name if marks_of else {}
+        self._marks: Marks = marks_of._marks if marks_of else Marks()
+        self.marks = self._marks.by_key
 
     def take_mark(self, mark: Mark) -> list[Record]:
         """Returns the records that it may have changed: none, if a later mark is known."""
-        old = self.marks.get(mark.key)
-        if old and old >= mark:
-            return []
-        self.marks[mark.key] = mark
-        if old:
-            self._marks_by_name.get(old.name, set()).discard(old)
-        if mark.holds:
-            self._marks_by_name.setdefault(mark.name, set()).add(mark)
-        records = self.by_name[mark.name] + (self.by_name[old.name] if old else [])
+        records = self.bearing(self._marks.take(mark))
         for record in records:
             self._annotate(record)
         return records
 
-    def _labels(self, name: str, save: str) -> list[str]:
-        return sorted(mark.tag for mark in self._marks_by_name.get(name, ()) if mark.save == save)
+    def bearing(self, subjects: Iterable[str]) -> list[Record]:
+        """The records of these names and contents, and those that their tags may fall back to."""
+        found = {
+            r for subject in subjects for r in self.by_name[subject] + self.by_content[subject]
+        }
+        tags = [mark for record in found for mark in self._marks.tags_naming(record.name)]
+        holders = (holder.name for mark in tags for holder in mark.holders)
+        return list(found.union(*(self.by_name[name] for name in holders)))
+
+    def marks_on(self, record: Record, kind: str) -> list[Mark]:
+        return self._marks.on(kind, record.name, record.save, record.content)
+
+    def tags_on(self, record: Record) -> list[Mark]:
+        return [mark for mark in self._marks.tags_naming(record.name) if mark.tag in record.tags]
 
     def is_rejected(self, name: str, save: str) -> bool:
-        return "" in self._labels(name, save)
+        content = next((r.content for r in self.by_name[name] if r.save == save), "")
+        return bool(self._marks.on(REJECTION, name, save, content))
 
     def _annotate(self, record: Record) -> None:
-        labels = self._labels(record.name, record.save)
-        record.tags, record.is_rejected = tuple(filter(None, labels)), "" in labels
+        """A tag is on its latest holder that is not rejected, and on each rejected one since."""
+        record.rejected_at_ns = max((m.at_ns for m in self.marks_on(record, REJECTION)), default=0)
+        tags, former = {}, []
+        for mark in self._marks.tags_naming(record.name):
+            is_reached = True
+            for at_ns, name, save in mark.holders:
+                if (name, save) == (record.name, record.save) and is_reached:
+                    tags[mark.tag] = at_ns
+                elif (name, save) == (record.name, record.save):
+                    former.append(mark.tag)
+                is_reached = is_reached and self.is_rejected(name, save)
+        record.tags, record.former_tags = dict(sorted(tags.items())), tuple(sorted(former))
+        record.report, record.as_judged = record.as_judged or record.report, None
+        if record.report.status is Status.SUSPECT and self.marks_on(record, ACCEPTANCE):
+            record.report, record.as_judged = _accepted(record.report), record.report
 
     def add(self, record: Record) -> None:
         self._annotate(record)
@@ -94,6 +112,7 @@ class Catalog:
             (self.by_run, record.run),
             (self.by_version, record.version),
             (self.by_home, record.home),
+            (self.by_content, record.content),
             (self._by_stamp, record.stamp.identity),
         ]
 
@@ -111,10 +130,6 @@ class Catalog:
         """A verdict on these very files, under whatever name they had."""
         return next((r for r in self._by_stamp[stamp.identity] if not r.is_foreign), None)
 
-    @property
-    def total_bytes(self) -> int:
-        return sum(self.mirror_bytes.values())
-
     def is_mirrored(self, record: Record) -> bool:
         return record.version in self.mirror_bytes
 
@@ -125,6 +140,7 @@ class Catalog:
             source_exists=record.source in (Fate.PRESENT, Fate.SPREAD),
             tags=list(record.tags),
             rejected=record.is_rejected,
+            accepted=record.as_judged is not None,
         )
 
     def saves(self, series: str) -> list[Record]:
@@ -133,6 +149,10 @@ class Catalog:
 
     def last_good(self, series: str) -> Record | None:
         return next((record for record in self.saves(series) if record.is_good), None)
+
+    def last_mirrored(self, series: str) -> Record | None:
+        """The newest good save that has a mirror."""
+        return next((r for r in self.saves(series) if r.is_good and self.is_mirrored(r)), None)
 
     def whole_of(self, member: Record) -> Record | None:
         """The last verdict on the step directory that a record's save is a part of."""
@@ -155,3 +175,13 @@ class Catalog:
     def last_valid_at(self, run: str) -> float | None:
         valid = (r for r in self.by_run[run] if r.is_good and not r.is_member)
         return max((record.report.saved_at or 0 for record in valid), default=None)
+
+
+def _accepted(report: Report) -> Report:
+    findings = [
+        replace(item, severity=Severity.NOTE, hint="A user has accepted this.")
+        if item.severity is Severity.SUSPECT
+        else item
+        for item in report.findings
+    ]
+    return replace(report, status=Status.VALID, findings=findings)

@@ -84,11 +84,11 @@ class Disk:
             os.close(self._lock)
             self._lock = -1
 
-    def load(self) -> Catalog:
-        catalog, unnamed = read_catalog(self.path)
-        for directory in unnamed:
+    def load(self) -> Contents:
+        contents = read_catalog(self.path)
+        for directory in contents.unnamed:
             shutil.rmtree(directory, ignore_errors=True)
-        return catalog
+        return contents
 
     def write(self, record: Record) -> None:
         self.put("verdicts", f"{record.name}\0{record.version}", record.encode())
@@ -161,6 +161,10 @@ class Disk:
         with contextlib.suppress(OSError):
             (self.mirror(version) / event).touch()
 
+    def unnote(self, version: str, event: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.mirror(version) / event).unlink()
+
     def time_of(self, version: str, event: str) -> float:
         try:
             return os.stat(f"{self.path}/mirrors/{version}/{event}").st_mtime
@@ -198,9 +202,11 @@ def read_watched(store: Path) -> dict[str, Watched]:
     return {watched.name: watched for watched in found}
 
 
-def read_all(store: Path, folder: str, decode: Callable[[bytes], _T]) -> tuple[list[_T], bool]:
-    """What a folder's files hold, and whether each could be read."""
-    found, all_read = [], True
+def read_all(
+    store: Path, folder: str, decode: Callable[[bytes], _T]
+) -> tuple[list[_T], list[Path]]:
+    """What a folder's files hold, and those that cannot be read."""
+    found, damaged = [], []
     for path in store.glob(f"{folder}/*.json"):
         try:
             found.append(decode(path.read_bytes()))
@@ -208,16 +214,24 @@ def read_all(store: Path, folder: str, decode: Callable[[bytes], _T]) -> tuple[l
             continue
         except (OSError, ValueError, TypeError) as error:
             log.warning("Ignoring the damaged %s %s: %s.", folder.rstrip("s"), path, reason(error))
-            all_read = False
-    return found, all_read
+            damaged.append(path)
+    return found, damaged
 
 
-def read_catalog(store: Path) -> tuple[Catalog, list[Path]]:
-    """The catalog, and the mirrors that no verdict names. It needs no lock, and changes nothing."""
+class Contents(NamedTuple):
+    """What a store holds."""
+
+    catalog: Catalog
+    unnamed: list[Path]  # mirrors that no verdict names
+    damaged_marks: list[Path]
+
+
+def read_catalog(store: Path) -> Contents:
+    """It needs no lock, and changes nothing."""
     catalog, unnamed = Catalog(), []
-    marks, _ = read_all(store, "marks", Mark.decode)
+    marks, damaged_marks = read_all(store, "marks", Mark.decode)
     # If a verdict is damaged, a mirror that none names may be the last good one.
-    records, all_read = read_all(store, "verdicts", Record.decode)
+    records, damaged = read_all(store, "verdicts", Record.decode)
     for mark in marks:
         catalog.take_mark(mark)
     for record in records:
@@ -229,7 +243,7 @@ def read_catalog(store: Path) -> tuple[Catalog, list[Path]]:
             catalog.mirror_bytes[directory.name] = size_bytes
         else:
             log.warning("The mirror %s is damaged or unreadable, and is not served.", directory)
-    return catalog, unnamed if all_read else []
+    return Contents(catalog, [] if damaged else unnamed, damaged_marks)
 
 
 def mirror_path(store: Path, record: Record) -> Path:

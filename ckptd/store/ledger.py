@@ -7,22 +7,26 @@ without a mirror, and the write is tried again: alarms must go on when the store
 import asyncio
 import contextlib
 import logging
-import math
 import shutil
 import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 
-from ckptd.store import retention
+from ckptd.store import mirrors, retention, twins
 from ckptd.store.disk import Disk
-from ckptd.store.marks import Mark
+from ckptd.store.forgotten import Forgotten
+from ckptd.store.journal import Journal, event_of
+from ckptd.store.leases import Leases
+from ckptd.store.marks import MOVED, Mark
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
 from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import CkptdError, reason
+from ckptd.types.event import Event
 
-LEASE_SECONDS = 600
-_LEASE_SYNC_SECONDS = 10  # so that a long read does not touch the disk for each chunk
-_BRIEF_LEASE_SECONDS = _RETRY_SECONDS = 3
+_MEND = "Delete it, and give the tag or the rejection again."
+_RETRY_SECONDS = 3
+_REVIEW_SECONDS = 3600  # some reasons to keep a mirror lapse with time alone
 
 log = logging.getLogger(__name__)
 
@@ -49,35 +53,45 @@ class LedgerHooks:
 
 
 class Ledger:
-    """The only writer of the catalog, its records, the marks and the leases. Event loop only.
+    """The only writer of the catalog, its records and marks, the log and what is forgotten.
 
-    It writes to the disk from other threads, one change at a time, under `_writing`.
+    Event loop only. It writes to the disk from other threads, one change at a time, under
+    `_writing`.
     """
 
-    def __init__(self, disk: Disk, policy: Policy) -> None:
-        self.disk = disk
-        self.catalog = disk.load()
-        self.published = Broadcast()  # at each new verdict, tag or rejection
-        self.policy = policy
+    def __init__(
+        self, disk: Disk, policy: Policy, has_source: Callable[[Record], Awaitable[bool]]
+    ) -> None:
+        """`has_source` looks whether a save is still in a watched directory, as it was judged."""
+        self.disk, self.policy, self._has_source = disk, policy, has_source
+        self.catalog, _, self.damaged_marks = disk.load()
+        self.published = Broadcast()  # at each new verdict or mark
         self.hooks = LedgerHooks()
+        self.leases = Leases(disk, self.catalog.mirror_bytes)
+        self.journal, self.forgotten = Journal(disk, self.catalog.marks.values()), Forgotten(disk)
+        self.room = twins.Room()
+        for version in self.catalog.mirror_bytes:
+            self.room.add(version, twins.inodes_of(disk.mirror(version)))
+        self._maybe_tagged = set(self.catalog.mirror_bytes if self.damaged_marks else ())
+        for path in self.damaged_marks:
+            log.error("%s may have been a tag, so no mirror from before now goes. %s", path, _MEND)
         self._writing = asyncio.Lock()
         self._unsaved: set[Record] = set()
         self._untidy = set(self.catalog.by_series)
         self._wake = asyncio.Event()
-        self._copied_at: dict[str, float] = {}
-        # By version: when it was last read, and when the disk was last told so.
-        self._reads = {
-            v: (at := disk.time_of(v, "last-read"), at) for v in self.catalog.mirror_bytes
-        }
 
     async def publish(self, record: Record, staged: Path | None) -> str | None:
         """Store and announce a verdict. Returns the reason if its mirror could not be kept."""
         catalog, version, failure = self.catalog, record.version, None
         async with self._writing:
-            size_bytes = None
+            size_bytes, inodes = None, {}
             try:
                 if staged and not catalog.is_mirrored(record):
                     size_bytes = await asyncio.to_thread(self.disk.install, staged, version)
+                    inodes = await asyncio.to_thread(twins.inodes_of, self.disk.mirror(version))
+                if not record.content and (inodes or catalog.is_mirrored(record)):
+                    mirror = self.disk.mirror(version)
+                    record.content = await asyncio.to_thread(mirrors.read_content, mirror)
                 await asyncio.to_thread(self.disk.write, record)
                 if version:  # it takes the place of a verdict on a part of the file
                     await asyncio.to_thread(self.disk.erase, record.name, "")
@@ -90,6 +104,7 @@ class Ledger:
             else:
                 if size_bytes is not None:
                     catalog.mirror_bytes[version] = size_bytes
+                    self.room.add(version, inodes)
             for earlier in catalog.by_name[record.name]:
                 if earlier.version in (version, ""):
                     catalog.remove(earlier)
@@ -113,7 +128,40 @@ class Ledger:
             for record in self.catalog.take_mark(mark):
                 self._tidy_soon(record)
             self.hooks.marked(mark)
+            if mark.by != MOVED and not (known and known[:5] == mark[:5]):
+                await asyncio.to_thread(self.journal.add, event_of(mark))
         self.published.fire()
+
+    async def forget(
+        self, records: Sequence[Record], unjudged: Collection[tuple[str, str, str]], event: Event
+    ) -> None:
+        """`unjudged` gives the home, name and identity of saves that have no record."""
+        catalog = self.catalog
+        async with self._writing:
+            for home, name, identity in unjudged:
+                self.forgotten.add(home, name, [identity])
+            for record in records:
+                self.forgotten.add(
+                    record.home, record.name, [record.stamp.identity, record.version]
+                )
+            try:
+                await asyncio.to_thread(self.forgotten.store, self.forgotten.changes())
+                for record in records:
+                    if own := catalog.find(record.name, record.version):
+                        catalog.remove(own)
+                        await asyncio.to_thread(self.disk.erase, own.name, own.version)
+                    if catalog.is_mirrored(record) and not catalog.by_version[record.version]:
+                        await (await self._remove_mirror(record.version))
+                    self._tidy_soon(record)
+            except OSError as error:
+                raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
+            await asyncio.to_thread(self.journal.add, event)
+        self.published.fire()
+
+    def note_listed(self, home: str, names: Collection[str]) -> None:
+        """A forgotten save need not be remembered once nothing can bring it back."""
+        if type(self.hooks) is LedgerHooks:
+            self.forgotten.keep_only(home, names)
 
     def set_fate(self, record: Record, source: Fate) -> None:
         if record.source is not source:
@@ -133,30 +181,42 @@ class Ledger:
         """Stop serving a rotten mirror, so that it can be made again."""
         async with self._writing:
             if self.catalog.mirror_bytes.pop(version, None) is not None:
+                self.room.remove(version)
                 await asyncio.to_thread(self.disk.set_aside, version)
                 for record in self.catalog.by_version[version]:
                     self._tidy_soon(record)
 
-    async def make_room(self, size_bytes: int) -> bool:
+    def excess_bytes(self, more_bytes: int = 0) -> int:
+        """By how much the mirrors, with so much more, would pass the cap."""
+        most_bytes = self.policy.most_bytes
+        return 0 if most_bytes is None else max(0, self.room.total_bytes + more_bytes - most_bytes)
+
+    async def make_room(self, size_bytes: int, *, or_less: bool = False) -> bool:
         """Remove the least valuable mirrors, if that is enough to free so much."""
         async with self._writing:
-            versions = self._evictions(size_bytes)
-            if sum(self.catalog.mirror_bytes[version] for version in versions) < size_bytes:
+            versions = await self._evictions(size_bytes)
+            if not or_less and self.room.freed_by(versions) < size_bytes:
                 return False
             await self._evict(versions)
         return True
 
-    def _evictions(self, size_bytes: int) -> list[str]:
-        chosen = []
-        versions = retention.dispensable(self.catalog, self.policy)
+    async def _evictions(self, size_bytes: int) -> list[str]:
+        """A last good mirror goes only if its source is seen to be there."""
+        catalog, chosen = self.catalog, list[str]()
+        versions = retention.dispensable(catalog, self.policy)
         for version in sorted(versions, key=self.hooks.awaits_upload):
-            if size_bytes > 0 and not self._is_leased(version):
+            if self.room.freed_by(chosen) >= size_bytes:
+                break
+            last = [r for r in catalog.by_version[version] if r is catalog.last_mirrored(r.series)]
+            if all([await self._has_source(record) for record in last]):
                 chosen.append(version)
-                size_bytes -= self.catalog.mirror_bytes[version]
+            chosen = [each for each in chosen if not self.is_held(each)]
         return chosen
 
     async def _evict(self, versions: list[str]) -> None:
         for version in versions:
+            if self.is_held(version):
+                continue
             remark = ", though its upload is still due" * self.hooks.awaits_upload(version)
             removal = await self._remove_mirror(version)
             for record in self.catalog.by_version[version]:
@@ -164,25 +224,19 @@ class Ledger:
                 self._tidy_soon(record)
             await removal
 
+    def is_held(self, version: str) -> bool:
+        return self.leases.holds(version) or self.may_be_tagged(version)
+
+    def may_be_tagged(self, version: str) -> bool:
+        """By a mark that cannot be read."""
+        return version in self._maybe_tagged
+
     def lease(self, version: str) -> None:
-        """Keep this version's mirror for the next ten minutes, across a restart too."""
-        now, synced = time.time(), self._reads.get(version, (0, 0.0))[1]
-        if now - synced > _LEASE_SYNC_SECONDS:
-            synced = now
-            asyncio.get_running_loop().run_in_executor(
-                None, self.disk.note_time, version, "last-read"
-            )
-        self._reads[version] = now, synced
+        self.leases.renew(version)
 
-    def lease_briefly(self, version: str) -> None:
-        """For as long as another node keeps reading it."""
-        self._copied_at[version] = time.monotonic()
-
-    def _is_leased(self, version: str) -> bool:
-        if time.monotonic() < self._copied_at.get(version, -math.inf) + _BRIEF_LEASE_SECONDS:
-            return True
-        read, synced = self._reads.get(version, (0.0, 0.0))
-        return time.time() < max(read, synced + _LEASE_SYNC_SECONDS) + LEASE_SECONDS
+    def release(self, version: str, by: str) -> None:
+        self.leases.release(version, by)
+        self._wake.set()
 
     def _tidy_soon(self, record: Record) -> None:
         self.hooks.series_changed(record.series)
@@ -194,10 +248,38 @@ class Ledger:
 
     async def run(self) -> None:
         """Apply retention and save what has changed, for as long as the daemon runs."""
+        await self._learn_contents()
+        reviewed_at = time.monotonic()
         while True:
             self._wake.clear()
+            if self.damaged_marks:
+                await self._read_damaged_marks()
+            if time.monotonic() > reviewed_at + _REVIEW_SECONDS:
+                self._untidy, reviewed_at = set(self.catalog.by_series), time.monotonic()
             await self.tidy()
             await until_set(self._wake, _RETRY_SECONDS)
+
+    async def _learn_contents(self) -> None:
+        """The first release did not record them."""
+        catalog = self.catalog
+        for record in filter(catalog.is_mirrored, catalog.by_content[""]):
+            content = await asyncio.to_thread(
+                mirrors.read_content, self.disk.mirror(record.version)
+            )
+            if record in catalog:
+                catalog.remove(record)
+                record.content = content
+                catalog.add(record)
+                self._amend(record)
+
+    async def _read_damaged_marks(self) -> None:
+        for path in list(self.damaged_marks):
+            with contextlib.suppress(OSError, ValueError):
+                with contextlib.suppress(FileNotFoundError):
+                    await self.set_mark(Mark.decode(await asyncio.to_thread(path.read_bytes)))
+                self.damaged_marks.remove(path)
+        if not self.damaged_marks:
+            self._maybe_tagged.clear()
 
     async def tidy(self) -> None:
         untidy, self._untidy = self._untidy, set()
@@ -205,9 +287,11 @@ class Ledger:
             async with self._writing:
                 await self._retain(series)
         async with self._writing:
-            most_bytes, size_bytes = self.policy.most_bytes, self.catalog.total_bytes
-            if most_bytes is not None and size_bytes > most_bytes:
-                await self._evict(self._evictions(size_bytes - most_bytes))
+            if self.excess_bytes() > 0:
+                await self._evict(await self._evictions(self.excess_bytes()))
+            if changes := self.forgotten.changes():
+                with contextlib.suppress(OSError):  # they are found stale again at the next start
+                    await asyncio.to_thread(self.forgotten.store, changes)
         for record in list(self._unsaved):
             async with self._writing:
                 self._unsaved.discard(record)
@@ -224,7 +308,7 @@ class Ledger:
         mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
         for version in mirrored - wanted:
             sharers = {record.series for record in catalog.by_version[version]} - {series}
-            if self._is_leased(version) or self.hooks.holds_on_to(version):
+            if self.is_held(version) or self.hooks.holds_on_to(version):
                 self._untidy.add(series)
             elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
                 self._untidy |= sharers
@@ -243,8 +327,8 @@ class Ledger:
         self.catalog.mirror_bytes.pop(version, None)
         for series in {record.series for record in self.catalog.by_version[version]}:
             self.hooks.series_changed(series)
-        self._reads.pop(version, None)
-        self._copied_at.pop(version, None)
+        self.room.remove(version)
+        self.leases.drop(version)
         trash = await asyncio.to_thread(self.disk.withdraw, version)
         removal = asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trash, True)
         if trash == self.disk.mirror(version):

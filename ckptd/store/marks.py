@@ -1,4 +1,4 @@
-"""Tags and rejections: what users have said about a save."""
+"""Tags, rejections and acceptances: what users have said about a save."""
 
 from __future__ import annotations
 
@@ -11,6 +11,16 @@ from ckptd.types.errors import CkptdError
 from ckptd.types.text import shorten
 
 TAG = re.compile(r"(?![0-9a-fA-F]+\Z)\w[\w.-]{0,63}\Z", re.ASCII)
+REJECTION, ACCEPTANCE = "", "!"  # in place of a tag
+MOVED = "-"  # in place of who took a tag off: it went to another save
+
+
+class Holder(NamedTuple):
+    """A save that was given a tag."""
+
+    at_ns: int
+    name: str
+    save: str
 
 
 class Mark(NamedTuple):
@@ -19,30 +29,81 @@ class Mark(NamedTuple):
     at_ns: int
     name: str
     save: str  # a record's `save`
-    tag: str  # empty for a rejection
+    tag: str
     holds: bool = True
+    by: str = ""
+    content: str = ""  # a rejection or an acceptance is also on each save with this content
+    before: tuple[Holder, ...] = ()  # the tag's earlier holders, latest first
+
+    @property
+    def is_tag(self) -> bool:
+        return self.tag not in (REJECTION, ACCEPTANCE)
 
     @property
     def key(self) -> str:
-        """A tag is on one save of a series at a time."""
-        if self.tag:
+        """A tag is on one save of a series of names at a time."""
+        if self.is_tag:
             return f"tag\0{names.series_of(self.name)}\0{self.tag}"
-        return f"rejection\0{self.name}\0{self.save}"
+        return f"{'acceptance' if self.tag else 'rejection'}\0{self.name}\0{self.save}"
+
+    @property
+    def holders(self) -> tuple[Holder, ...]:
+        return (Holder(self.at_ns, self.name, self.save), *self.before) if self.holds else ()
 
     def encode(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        """An acceptance has the tag `null`, so that the first release takes it for no mark."""
+        tag = None if self.tag == ACCEPTANCE else self.tag
+        return json.dumps(self._asdict() | {"tag": tag}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Mark:
         """Raise ValueError if the bytes are not a mark."""
         try:
-            content = json.loads(data)
+            content = {"by": "", "content": "", "before": ()} | json.loads(data)
             mark = cls(*(content[field] for field in cls._fields))
+            before = tuple(Holder(int(at), str(name), str(save)) for at, name, save in mark.before)
         except (KeyError, TypeError) as error:
             raise ValueError(f"bad field {error}") from None
-        if list(map(type, mark)) != [int, str, str, str, bool]:
+        mark = mark._replace(tag=ACCEPTANCE if content["tag"] is None else mark.tag, before=before)
+        if list(map(type, mark)) != [int, str, str, str, bool, str, str, tuple]:
             raise ValueError("a field has the wrong type")
         return mark
+
+
+class Marks:
+    """The latest mark of each key, indexed by the saves that it bears on. Event loop only."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, Mark] = {}
+        self._by_subject: dict[str, set[Mark]] = {}  # by name, and by content
+
+    def take(self, mark: Mark) -> set[str]:
+        """Returns the names and contents that it bears on: none, if a later mark is known."""
+        old = self.by_key.get(mark.key)
+        if old and old >= mark:
+            return set()
+        self.by_key[mark.key] = mark
+        for subject in _subjects(old):
+            self._by_subject[subject].discard(old)
+        for subject in _subjects(mark):
+            self._by_subject.setdefault(subject, set()).add(mark)
+        # A rejection moves the tags of its save to their earlier holders.
+        tags = (other for other in self._by_subject.get(mark.name, ()) if other.is_tag)
+        return {mark.name}.union(*map(_subjects, (mark, old, *tags)))
+
+    def on(self, kind: str, name: str, save: str, content: str) -> list[Mark]:
+        """The rejections or acceptances that hold for a save."""
+        named = {mark for mark in self._by_subject.get(name, ()) if mark.save == save}
+        return [mark for mark in named | self._by_subject.get(content, set()) if mark.tag == kind]
+
+    def tags_naming(self, name: str) -> list[Mark]:
+        return [mark for mark in self._by_subject.get(name, ()) if mark.is_tag]
+
+
+def _subjects(mark: Mark | None) -> set[str]:
+    if not (mark and mark.holds):
+        return set()
+    return {*(holder.name for holder in mark.holders), mark.content} - {""}
 
 
 def require_tag(tag: str) -> None:

@@ -6,8 +6,11 @@ The first page lists the files, and tensors come last. Any other page fits in 1 
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+
+from blake3 import blake3
 
 from ckptd.system.durable import sync_directory, sync_tree
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
@@ -85,3 +88,14 @@ def whole_size(directory: Path) -> int | None:
     except (OSError, ValueError):
         return None
     return sum(file.size_bytes for file in files) if whole else None
+
+
+def read_content(directory: Path) -> str:
+    """A digest of a mirror's bytes, whatever its files are called. Empty if it is unreadable."""
+    digest = blake3()
+    try:
+        for page in takewhile(lambda page: not page.tensors, read_manifest(directory)):
+            digest.update(b"".join(chunk.digest for chunk in page.chunks))
+    except (OSError, ValueError):
+        return ""
+    return digest.hexdigest(16)

@@ -23,6 +23,7 @@ _LATER_FIELDS = {  # the first release wrote none of these
     "parts": frozenset,
     "pause_seconds": float,
     "is_inherited": bool,
+    "content": str,
 }
 
 
@@ -52,12 +53,16 @@ class Record:
     shares: list[str] = field(default_factory=list)  # the one that it is, or those it is made of
     is_assembled: bool = False  # a share that has gone into a whole
     not_before_ns: int = 0  # a share that replaced another: no share from before this is its fellow
-    tags: tuple[str, ...] = ()  # the catalog sets these two from its marks
-    is_rejected: bool = False
     series: str = ""
     parts: frozenset[str] = frozenset()  # as it had them when it was first found valid
     pause_seconds: float | None = None  # the longest while it was written, if that was seen
     is_inherited: bool = False  # from a release that took each step directory for a run
+    content: str = ""  # a digest of its bytes, whatever they are called. Empty if it had no mirror
+    # The catalog sets the rest from its marks.
+    tags: dict[str, int] = field(default_factory=dict)  # each with the time that it was given
+    former_tags: tuple[str, ...] = ()  # those that would fall back to it
+    rejected_at_ns: int = 0
+    as_judged: Report | None = None  # set if a user has accepted it, and `report` says valid
 
     def __post_init__(self) -> None:
         self.series = self.series or names.series_of(self.name)
@@ -88,6 +93,10 @@ class Record:
         return self.source in (Fate.DELETED, Fate.ABSORBED)
 
     @property
+    def is_rejected(self) -> bool:
+        return bool(self.rejected_at_ns)
+
+    @property
     def is_disowned(self) -> bool:
         return self.is_gone or self.is_rejected
 
@@ -111,7 +120,8 @@ class Record:
         return self.report.status is Status.PARTIAL and is_current and not self.is_assembled
 
     def encode(self) -> bytes:
-        report = {k: v for k, v in self.report.to_dict().items() if k not in STATE_FIELDS}
+        verdict = (self.as_judged or self.report).to_dict()
+        report = {k: v for k, v in verdict.items() if k not in STATE_FIELDS}
         content = {
             "report": report,
             "rank": self.rank._asdict(),

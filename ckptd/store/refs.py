@@ -33,7 +33,7 @@ def select(ref: str, known: Iterable[str]) -> list[str]:
 
 
 def matching(catalog: Catalog, ref: str) -> tuple[list[Record], str]:
-    """Every record that the ref covers, newest first, and the version or tag that it asks for."""
+    """Every record that the ref covers, newest or last tagged first, and its version or tag."""
 
     def covered(ref: str) -> list[Record]:
         return catalog.by_name[ref] or newest_first(
@@ -45,7 +45,8 @@ def matching(catalog: Catalog, ref: str) -> tuple[list[Record], str]:
         return records, ""
     if _HEX.match(pin):
         return [r for r in covered(base) if r.version.startswith(pin.lower())], pin
-    return [record for record in covered(base) if pin in record.tags], pin
+    tagged = (record for record in covered(base) if pin in record.tags)
+    return sorted(tagged, key=lambda record: record.tags[pin], reverse=True), pin
 
 
 def is_tagged(catalog: Catalog, ref: str) -> bool:
@@ -91,11 +92,28 @@ def to_reject(catalog: Catalog, ref: str, *, undo: bool) -> Record:
     return _of_one_kind(ref, fitting, pin)[0]
 
 
+def to_accept(catalog: Catalog, ref: str, *, undo: bool) -> Record:
+    """The newest suspect save that a ref covers, or the newest accepted one."""
+    records, pin = matching(catalog, ref)
+    records = [catalog.whole_of(record) or record for record in records] if ref else []
+    fitting = [r for r in records if (r.as_judged if undo else r.report.status is Status.SUSPECT)]
+    if not (fitting or undo):  # saying it twice is no error
+        fitting = [record for record in records[:1] if record.as_judged]
+    if fitting:
+        return _of_one_kind(ref, newest_first(fitting), pin)[0]
+    if undo or not records:
+        raise NoMatch(f"No {'accepted' if undo else 'suspect'} save matches '{ref}'.")
+    newest = records[0]
+    raise NoMatch(f"{newest.name} is {newest.report.status}. Only a suspect save can be accepted.")
+
+
 def _of_one_kind(ref: str, records: list[Record], pin: str) -> list[Record]:
     if _HEX.match(pin):
         if len(versions := sorted({record.version for record in records})) > 1:
             raise AmbiguousRef(f"{ref} matches several versions: {listing(versions)}.")
         return records
+    if pin:  # a tag moves from run to run
+        records = [record for record in records if record.run == records[0].run]
     heads = {record.series: record for record in reversed(records)}
     fellows = {r.name: r for r in records if r.step_directory == records[0].step_directory}
     if len(set(map(kind_of, fellows.values()))) > 1:
@@ -126,5 +144,6 @@ def _why_none(catalog: Catalog, ref: str, records: list[Record]) -> str:
         return f"{text}{newest.name}, which was rejected."
     text += f"{newest.name}, which is {newest.report.status}{cause}."
     if newest.report.status is Status.SUSPECT:
-        text += f" To get it anyway, ask for {newest.name}@{newest.version[:12]}"
+        text += " If it is fine, `ckptd accept` it. To get it anyway, ask for "
+        text += f"{newest.name}@{newest.version[:12]}"
     return text

@@ -1,17 +1,23 @@
 """Which mirrors and records are worth keeping. Nothing here deletes anything."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ckptd.layouts import names
+from ckptd.layouts.order import Rank
 from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import ALARMS, Status
+from ckptd.types.report import ALARMS, Severity, Status
 
 _GONE_ALARMS = 10  # bad saves that stay listed after their files have gone
+UNDO_DAYS = 2  # for which a rejected save keeps its mirror
+_BREAKS = {"reset", "diverged"}  # the save before one of these is the way back
+_IDLE_SECONDS, _IDLE_INTERVALS = 3600, 3  # a series that has not saved for both has finished
 
 
 class Best(NamedTuple):
@@ -49,17 +55,27 @@ class Policy:
 
 
 class Worth(IntEnum):
-    """Why a mirror is kept. When room is short, the lowest go first, and `VITAL` never."""
+    """When room is short, the lowest go first, and `VITAL` never."""
 
-    EVIDENCE = 1  # the newest suspect save, and the newest rejected one
-    RECENT = 2
-    MILESTONE = 3
-    BEST = 4
-    VITAL = 5  # the last good one, or tagged
+    FINISHED = 1  # of a series that has ended, and with a source to make it again from
+    EVIDENCE = 2
+    RECENT = 3
+    MILESTONE = 4
+    BEST = 5
+    LAST_GOOD = 6  # with a source
+    VITAL = 7
 
 
-def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
-    """The versions to keep of one series' records, which come newest first.
+class Reason(NamedTuple):
+    """Why some mirrors are kept."""
+
+    worth: Worth
+    words: str
+    records: Sequence[Record]
+
+
+def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
+    """For one series' records, which come newest first.
 
     Pass only those with a mirror, so that neither bad saves nor a full store push out a good one.
     """
@@ -73,14 +89,37 @@ def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
     good = newest_first(states.values())
     suspect = [record for record in saves.values() if record.report.status is Status.SUSPECT]
     shares = [record for record in records if record.is_open_share][: max(2, rule.keep_last)]
-    kept = {
-        Worth.EVIDENCE: suspect[:1] + [record for record in records if record.is_rejected][:1],
-        Worth.RECENT: good[: rule.keep_last],
-        Worth.MILESTONE: [record for record in good if _is_milestone(record, rule.keep_every)],
-        Worth.BEST: (_best(good, rule.keep_best) if rule.keep_best else []) + shares,
-        Worth.VITAL: good[:1] + [r for r in records if r.tags] + _inherited(records, good, rule),
-    }
-    return {record.version: worth for worth, group in kept.items() for record in group}
+    since_ns = time.time_ns() - UNDO_DAYS * 86400 * 10**9
+    rejected = [record for record in records if record.is_rejected]
+    undoable = [record for record in rejected if record.rejected_at_ns > since_ns]
+    milestones = [record for record in good if _is_milestone(record, rule.keep_every)]
+    return [
+        Reason(Worth.EVIDENCE, "newest suspect", suspect[:1]),
+        Reason(Worth.EVIDENCE, "rejected", rejected[:1] + undoable),
+        Reason(Worth.RECENT, "--keep-last", good[: rule.keep_last]),
+        Reason(Worth.MILESTONE, "--keep-every", milestones),
+        Reason(Worth.BEST, "--keep-best", _best(good, rule.keep_best) if rule.keep_best else []),
+        Reason(Worth.BEST, "share", shares),
+        Reason(Worth.BEST, "earlier holder of a tag", [r for r in records if r.former_tags]),
+        Reason(Worth.LAST_GOOD, "last good", good[:1]),
+        Reason(Worth.VITAL, "only copy", _without_source(good[:1] + undoable)),
+        Reason(Worth.VITAL, "tagged", [record for record in records if record.tags]),
+        Reason(Worth.VITAL, "from before the upgrade", _inherited(records, good, rule)),
+    ]
+
+
+def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
+    """The versions to keep."""
+    return _highest(reasons(records, rule))
+
+
+def _highest(found: list[Reason]) -> dict[str, Worth]:
+    ordered = sorted(found, key=lambda reason: reason.worth)
+    return {record.version: reason.worth for reason in ordered for record in reason.records}
+
+
+def _without_source(records: list[Record]) -> list[Record]:
+    return [record for record in records if record.source is not Fate.PRESENT]
 
 
 def _inherited(records: Sequence[Record], good: list[Record], rule: Rule) -> list[Record]:
@@ -101,31 +140,77 @@ def _best(records: list[Record], best: Best) -> list[Record]:
     return scored[: best.how_many]
 
 
-def wanted(catalog: Catalog, series: str, policy: Policy) -> dict[str, Worth]:
+def _breaks(saves: Sequence[Record]) -> dict[Record, Record]:
+    """The last good save before each reset or divergence that nobody has ruled on, and that."""
+    found: dict[Record, Record] = {}
+    last_good = None
+    for record in reversed(saves):
+        verdict = record.as_judged or record.report
+        codes = {item.code for item in verdict.findings if item.severity is Severity.SUSPECT}
+        if last_good and codes & _BREAKS:
+            if not (record.as_judged or record.is_rejected):
+                found[last_good] = record
+            last_good = None
+        last_good = record if record.is_good else last_good
+    return found
+
+
+def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
     mirrored = [record for record in catalog.by_series[series] if catalog.is_mirrored(record)]
-    return worths(mirrored, policy.rule_for(mirrored[0].step_directory)) if mirrored else {}
+    if not mirrored:
+        return []
+    ways_back = list(filter(catalog.is_mirrored, _breaks(catalog.saves(series))))
+    return [
+        *reasons(mirrored, policy.rule_for(mirrored[0].step_directory)),
+        Reason(Worth.MILESTONE, "last before a reset or divergence", ways_back),
+    ]
+
+
+def wanted(catalog: Catalog, series: str, policy: Policy) -> dict[str, Worth]:
+    return _highest(reasons_in(catalog, series, policy))
 
 
 def dispensable(catalog: Catalog, policy: Policy) -> list[str]:
     """The versions that may go to make room, in the order in which they should."""
     worth = dict.fromkeys(catalog.mirror_bytes, 0)
     for series in catalog.by_series:
-        for version, level in wanted(catalog, series, policy).items():
-            worth[version] = max(worth[version], level)
-    return sorted(
-        (version for version, level in worth.items() if level < Worth.VITAL),
-        key=lambda version: (worth[version], [r.rank for r in catalog.by_version[version][:1]]),
+        kept = wanted(catalog, series, policy)
+        saves = [record for record in catalog.by_series[series] if record.version in kept]
+        # While a mirror with no source stays, so does the last good one, which is worth more.
+        has_sources = not _without_source(saves)
+        has_finished = bool(saves) and _has_finished(catalog.saves(series))
+        for record in saves:
+            level = kept[record.version]
+            if has_finished and record.source is Fate.PRESENT and level < Worth.VITAL:
+                level = Worth.FINISHED if has_sources or level < Worth.LAST_GOOD else level
+            worth[record.version] = max(worth[record.version], level)
+
+    def made(version: str) -> list[Rank]:
+        return [record.rank for record in catalog.by_version[version][:1]]
+
+    # The newest of all stays, or a store that is too small would protect nothing.
+    newest = max(
+        (v for v, level in worth.items() if level >= Worth.LAST_GOOD), key=made, default=""
     )
+    versions = (v for v, level in worth.items() if level < Worth.VITAL and v != newest)
+    return sorted(versions, key=lambda version: (worth[version], made(version)))
+
+
+def _has_finished(saves: Sequence[Record]) -> bool:
+    times = [record.rank.moment_ns / 1e9 for record in saves[:2]]
+    interval = max((later - earlier for later, earlier in pairwise(times)), default=0)
+    return bool(times) and time.time() - times[0] > max(_IDLE_SECONDS, _IDLE_INTERVALS * interval)
 
 
 def spent_records(catalog: Catalog, series: str) -> list[Record]:
     """Records with neither a source nor a mirror, other than the last few alarms."""
     records = catalog.by_series[series]
     gone = [r for r in records if r.source is not Fate.PRESENT and not catalog.is_mirrored(r)]
-    alarms = [r for r in gone if r.report.status in ALARMS and r.source is not Fate.ABSORBED]
+    alarms = [r for r in gone if r.report.status in ALARMS and not r.is_member]
     # A share must know of the one that it replaces, and a tag must be able to explain itself.
     replaced = [
         r for r in gone if r.source is Fate.REPLACED and r.shares and r is catalog.latest(r.name)
     ]
-    kept = {*alarms[:_GONE_ALARMS], *replaced}
+    breaks = _breaks(catalog.saves(series)) if alarms else {}
+    kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values()}
     return [r for r in gone if not (r.tags or r in kept or catalog.whole_of(r))]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import shutil
 from collections.abc import AsyncIterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ckptd.types.errors import reason
 from ckptd.types.text import human_size
 
 _USUAL_MIN_FREE_BYTES = 2 << 30
+_TWINS = 16  # mirrors of each kind that are looked into
 
 
 class Usage(NamedTuple):
@@ -44,7 +46,7 @@ class Space:
         with contextlib.suppress(OSError):
             total, _, free = shutil.disk_usage(self._ledger.disk.path)
         mirrors, cap = len(catalog.mirror_bytes), self._ledger.policy.most_bytes
-        return Usage(mirrors, catalog.total_bytes, self._reserved_bytes, free, total, cap)
+        return Usage(mirrors, self._ledger.room.total_bytes, self._reserved_bytes, free, total, cap)
 
     def shortfall(self, size_bytes: int) -> tuple[int, str]:
         """How many bytes are lacking for a mirror of this size, and that in words."""
@@ -57,10 +59,23 @@ class Space:
         words = f"the store has {human_size(usage.free)} free, and must leave {human_size(floor)}"
         return floor + size_bytes + self._reserved_bytes - usage.free, words
 
+    def has_room(self, size_bytes: int) -> bool:
+        """Without removing anything. Raises OSError."""
+        return self.shortfall(size_bytes)[0] <= 0 and not self._ledger.excess_bytes(size_bytes)
+
+    def twins_for(self, run: str) -> list[Path]:
+        """The mirrors that may have some of a new save's files: its run's, then the newest."""
+        catalog = self._ledger.catalog
+        own = [record.version for record in catalog.by_run[run] if catalog.is_mirrored(record)]
+        latest = islice(reversed(catalog.mirror_bytes), _TWINS)
+        return [self._ledger.disk.mirror(v) for v in dict.fromkeys((*own[:_TWINS], *latest))]
+
     @contextlib.asynccontextmanager
     async def staging(self, size_bytes: int) -> AsyncIterator[tuple[Path | None, str | None]]:
         """A directory to build a mirror in, or the reason for having none."""
         directory, why_not = None, None
+        if excess := self._ledger.excess_bytes(self._reserved_bytes + size_bytes):
+            await self._ledger.make_room(excess, or_less=True)  # this one save may pass the cap
         try:
             lacking, words = self.shortfall(size_bytes)
             if lacking > 0 and not await self._ledger.make_room(lacking):

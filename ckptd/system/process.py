@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import math
 import os
 import socket
 import subprocess
@@ -20,11 +21,11 @@ from typing import Any
 
 import psutil
 
+from ckptd.system import priority
 from ckptd.types.errors import reason
 from ckptd.types.text import human_size
 
-# Yields nine tenths of a contended core. At 19, verdicts beside a busy trainer would starve.
-_NICENESS = 10
+_LEVEL_SECONDS = 600  # for which a worker that was started again for want of CPU does not yield
 _START_SECONDS = 600
 _POLL_SECONDS = 0.05
 _ENVIRONMENT = {
@@ -62,6 +63,7 @@ class Worker:
         self._module = module
         self._patience_seconds = patience_seconds
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._yields, self._level_until = False, -math.inf
         self.closed = False
 
     def __enter__(self) -> Worker:
@@ -100,19 +102,54 @@ class Worker:
                 raise WorkerFailed(f"could not start ({reason(error)})") from None
             self._running = process, Connection(ours.detach())
         try:
+            self._yields = False  # nobody gains if it is slow to start
             self._exchange(None, _START_SECONDS, None)
+            self._yield()
         except WorkerFailed:
             self._discard()
             raise
 
-    def call(self, function: str, *args: Any, seconds: float, memory_bytes: int) -> Any:
-        self.warm_up()
-        return self._exchange((function, args), seconds, memory_bytes)
+    def call(
+        self,
+        function: str,
+        *args: Any,
+        seconds: float,
+        memory_bytes: int,
+        yield_seconds: float = math.inf,
+    ) -> Any:
+        """A call that is starved of CPU after `yield_seconds` goes on at the parent's priority.
 
-    def _exchange(self, request: Any, seconds: float, memory_bytes: int | None) -> Any:
+        Without the privilege for that, it raises `WorkerDied`, and the next process has it.
+        """
+        self.warm_up()
+        try:
+            return self._exchange((function, args), seconds, memory_bytes, yield_seconds)
+        finally:
+            self._yield()
+
+    def _yield(self) -> None:
+        if self._running and not self._yields and time.monotonic() > self._level_until:
+            self._yields = True
+            with contextlib.suppress(OSError, psutil.Error):
+                priority.lower(self._running[0].pid)
+
+    def _stop_yielding(self, pid: int) -> None:
+        self._yields = False
+        if not priority.restore(pid):
+            self._level_until = time.monotonic() + _LEVEL_SECONDS
+            raise WorkerDied("got no CPU time")
+
+    def _exchange(
+        self,
+        request: Any,
+        seconds: float,
+        memory_bytes: int | None,
+        yield_seconds: float = math.inf,
+    ) -> Any:
         assert self._running
         process, connection = self._running
-        deadline = time.monotonic() + seconds
+        deadline, yield_until = time.monotonic() + seconds, time.monotonic() + yield_seconds
+        hunger = None
         try:
             if request:
                 connection.send(request)
@@ -123,6 +160,10 @@ class Worker:
                 self.still_seconds = time.monotonic() - moved_at
                 if request and self.still_seconds > self._patience_seconds:
                     raise WorkerHung(f"made no progress for {self._patience_seconds:g} seconds")
+                if self._yields and time.monotonic() > yield_until:
+                    hunger = hunger or priority.Hunger(process.pid)
+                    if hunger.is_starved():
+                        self._stop_yielding(process.pid)
                 if self.closed or time.monotonic() > deadline:
                     raise WorkerFailed(f"gave no answer within {seconds:.0f} seconds")
                 if memory_bytes and _private_bytes(process.pid) > memory_bytes:
@@ -172,7 +213,6 @@ def _exit_with_parent() -> None:
 
 
 def _yield_to_training() -> None:
-    os.nice(_NICENESS)
     with contextlib.suppress(AttributeError, OSError, psutil.Error):
         psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:

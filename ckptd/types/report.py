@@ -65,6 +65,7 @@ class Report:
     source_exists: bool = True
     tags: list[str] = field(default_factory=list)
     rejected: bool = False
+    accepted: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `check --json` and `ls --json` print it."""
@@ -75,7 +76,8 @@ class Report:
         return {"path": path, **rest} if self.name is None else {**identity, **rest, **state}
 
 
-STATE_FIELDS = ("mirrored", "source_exists", "tags", "rejected")  # these change after a verdict
+# These change after a verdict.
+STATE_FIELDS = ("mirrored", "source_exists", "tags", "rejected", "accepted")
 ALARMS = frozenset({Status.INVALID, Status.SUSPECT, Status.UNREADABLE})
 SERVABLE = frozenset({Status.VALID, Status.SUSPECT})
 

@@ -57,7 +57,7 @@ class Finding(_message.Message):
     def __init__(self, code: _Optional[str] = ..., severity: _Optional[_Union[Severity, str]] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ..., file: _Optional[str] = ..., offset: _Optional[int] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("name", "version", "status", "format", "bytes", "tensors", "devices", "step", "checks", "findings", "saved_at", "mirrored", "source_exists", "tags", "rejected")
+    __slots__ = ("name", "version", "status", "format", "bytes", "tensors", "devices", "step", "checks", "findings", "saved_at", "mirrored", "source_exists", "tags", "rejected", "accepted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,7 @@ class Report(_message.Message):
     SOURCE_EXISTS_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
     REJECTED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     status: Status
@@ -88,7 +89,8 @@ class Report(_message.Message):
     source_exists: bool
     tags: _containers.RepeatedScalarFieldContainer[str]
     rejected: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ..., tags: _Optional[_Iterable[str]] = ..., rejected: bool = ...) -> None: ...
+    accepted: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ..., tags: _Optional[_Iterable[str]] = ..., rejected: bool = ..., accepted: bool = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("ref",)
@@ -117,16 +119,30 @@ class WaitResponse(_message.Message):
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class ResolveRequest(_message.Message):
-    __slots__ = ("ref", "omit_tensors", "omit_chunks", "version")
+    __slots__ = ("ref", "omit_tensors", "omit_chunks", "version", "reader")
     REF_FIELD_NUMBER: _ClassVar[int]
     OMIT_TENSORS_FIELD_NUMBER: _ClassVar[int]
     OMIT_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
     ref: str
     omit_tensors: bool
     omit_chunks: bool
     version: str
-    def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ..., omit_chunks: bool = ..., version: _Optional[str] = ...) -> None: ...
+    reader: str
+    def __init__(self, ref: _Optional[str] = ..., omit_tensors: bool = ..., omit_chunks: bool = ..., version: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ("version", "reader")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    reader: str
+    def __init__(self, version: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
+
+class ReleaseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ResolveResponse(_message.Message):
     __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory", "files_blake3", "holders", "grpc_port", "bulk_port")
@@ -284,15 +300,77 @@ class Node(_message.Message):
     mirror_bytes: int
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., release: _Optional[str] = ..., roots: _Optional[_Iterable[str]] = ..., mirrors: _Optional[int] = ..., mirror_bytes: _Optional[int] = ...) -> None: ...
 
+class RunsRequest(_message.Message):
+    __slots__ = ("ref",)
+    REF_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    def __init__(self, ref: _Optional[str] = ...) -> None: ...
+
+class RunsResponse(_message.Message):
+    __slots__ = ("name", "saves", "newest", "last_good", "bad", "bytes", "mirrors")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
+    LAST_GOOD_FIELD_NUMBER: _ClassVar[int]
+    BAD_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    MIRRORS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    saves: int
+    newest: Report
+    last_good: Report
+    bad: _containers.RepeatedCompositeFieldContainer[Report]
+    bytes: int
+    mirrors: _containers.RepeatedCompositeFieldContainer[KeptMirror]
+    def __init__(self, name: _Optional[str] = ..., saves: _Optional[int] = ..., newest: _Optional[_Union[Report, _Mapping]] = ..., last_good: _Optional[_Union[Report, _Mapping]] = ..., bad: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., bytes: _Optional[int] = ..., mirrors: _Optional[_Iterable[_Union[KeptMirror, _Mapping]]] = ...) -> None: ...
+
+class KeptMirror(_message.Message):
+    __slots__ = ("name", "version", "bytes", "own_bytes", "reasons")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    OWN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REASONS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: str
+    bytes: int
+    own_bytes: int
+    reasons: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., bytes: _Optional[int] = ..., own_bytes: _Optional[int] = ..., reasons: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LogRequest(_message.Message):
+    __slots__ = ("ref",)
+    REF_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    def __init__(self, ref: _Optional[str] = ...) -> None: ...
+
+class LogResponse(_message.Message):
+    __slots__ = ("at", "action", "name", "version", "tag", "by")
+    AT_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    at: float
+    action: str
+    name: str
+    version: str
+    tag: str
+    by: str
+    def __init__(self, at: _Optional[float] = ..., action: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[str] = ..., tag: _Optional[str] = ..., by: _Optional[str] = ...) -> None: ...
+
 class TagRequest(_message.Message):
-    __slots__ = ("ref", "tag", "delete")
+    __slots__ = ("ref", "tag", "delete", "by")
     REF_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
     ref: str
     tag: str
     delete: bool
-    def __init__(self, ref: _Optional[str] = ..., tag: _Optional[str] = ..., delete: bool = ...) -> None: ...
+    by: str
+    def __init__(self, ref: _Optional[str] = ..., tag: _Optional[str] = ..., delete: bool = ..., by: _Optional[str] = ...) -> None: ...
 
 class TagResponse(_message.Message):
     __slots__ = ("report",)
@@ -301,14 +379,50 @@ class TagResponse(_message.Message):
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class RejectRequest(_message.Message):
-    __slots__ = ("ref", "undo")
+    __slots__ = ("ref", "undo", "by")
     REF_FIELD_NUMBER: _ClassVar[int]
     UNDO_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
     ref: str
     undo: bool
-    def __init__(self, ref: _Optional[str] = ..., undo: bool = ...) -> None: ...
+    by: str
+    def __init__(self, ref: _Optional[str] = ..., undo: bool = ..., by: _Optional[str] = ...) -> None: ...
 
 class RejectResponse(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class AcceptRequest(_message.Message):
+    __slots__ = ("ref", "undo", "by")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    undo: bool
+    by: str
+    def __init__(self, ref: _Optional[str] = ..., undo: bool = ..., by: _Optional[str] = ...) -> None: ...
+
+class AcceptResponse(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class ForgetRequest(_message.Message):
+    __slots__ = ("ref", "force", "dry_run", "by")
+    REF_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    ref: str
+    force: bool
+    dry_run: bool
+    by: str
+    def __init__(self, ref: _Optional[str] = ..., force: bool = ..., dry_run: bool = ..., by: _Optional[str] = ...) -> None: ...
+
+class ForgetResponse(_message.Message):
     __slots__ = ("report",)
     REPORT_FIELD_NUMBER: _ClassVar[int]
     report: Report

@@ -30,7 +30,7 @@ class CheckpointsStub(object):
 
     A ref is a name, a directory above names, or a glob, and means the newest valid match.
     `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one. `REF@TAG` picks
-    the version that has that tag.
+    the version that was given that tag last, in whichever run, and is not rejected.
 
     If the daemon has a token, send the metadata `authorization: Bearer TOKEN`.
 
@@ -65,6 +65,11 @@ class CheckpointsStub(object):
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveRequest.SerializeToString,
                 response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveResponse.FromString,
                 _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/ckptd.v1.Checkpoints/Release',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ReleaseResponse.FromString,
+                _registered_method=True)
         self.Select = channel.unary_stream(
                 '/ckptd.v1.Checkpoints/Select',
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SelectRequest.SerializeToString,
@@ -85,6 +90,16 @@ class CheckpointsStub(object):
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.NodesRequest.SerializeToString,
                 response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.NodesResponse.FromString,
                 _registered_method=True)
+        self.Runs = channel.unary_stream(
+                '/ckptd.v1.Checkpoints/Runs',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.RunsRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.RunsResponse.FromString,
+                _registered_method=True)
+        self.Log = channel.unary_stream(
+                '/ckptd.v1.Checkpoints/Log',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.LogRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.LogResponse.FromString,
+                _registered_method=True)
 
 
 class CheckpointsServicer(object):
@@ -92,7 +107,7 @@ class CheckpointsServicer(object):
 
     A ref is a name, a directory above names, or a glob, and means the newest valid match.
     `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one. `REF@TAG` picks
-    the version that has that tag.
+    the version that was given that tag last, in whichever run, and is not rejected.
 
     If the daemon has a token, send the metadata `authorization: Bearer TOKEN`.
 
@@ -124,7 +139,14 @@ class CheckpointsServicer(object):
 
     def Resolve(self, request, context):
         """The manifest of a ref's version, in pages. The version is then kept until ten minutes after
-        its last read.
+        its last read, or until it is released.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Says that the reader of a `Resolve` has finished with its version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -159,6 +181,20 @@ class CheckpointsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Runs(self, request, context):
+        """The state of each run that a ref covers, and the room that its mirrors take on this daemon.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Log(self, request, context):
+        """Who tagged, rejected, accepted or forgot what, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CheckpointsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -176,6 +212,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
                     servicer.Resolve,
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveRequest.FromString,
                     response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ResolveResponse.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ReleaseRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ReleaseResponse.SerializeToString,
             ),
             'Select': grpc.unary_stream_rpc_method_handler(
                     servicer.Select,
@@ -197,6 +238,16 @@ def add_CheckpointsServicer_to_server(servicer, server):
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.NodesRequest.FromString,
                     response_serializer=ckptd_dot_v1_dot_ckptd__pb2.NodesResponse.SerializeToString,
             ),
+            'Runs': grpc.unary_stream_rpc_method_handler(
+                    servicer.Runs,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.RunsRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.RunsResponse.SerializeToString,
+            ),
+            'Log': grpc.unary_stream_rpc_method_handler(
+                    servicer.Log,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.LogRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.LogResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'ckptd.v1.Checkpoints', rpc_method_handlers)
@@ -210,7 +261,7 @@ class Checkpoints(object):
 
     A ref is a name, a directory above names, or a glob, and means the newest valid match.
     `REF@HEX` picks a version by a prefix, and is the only way to get a suspect one. `REF@TAG` picks
-    the version that has that tag.
+    the version that was given that tag last, in whichever run, and is not rejected.
 
     If the daemon has a token, send the metadata `authorization: Bearer TOKEN`.
 
@@ -295,6 +346,33 @@ class Checkpoints(object):
             '/ckptd.v1.Checkpoints/Resolve',
             ckptd_dot_v1_dot_ckptd__pb2.ResolveRequest.SerializeToString,
             ckptd_dot_v1_dot_ckptd__pb2.ResolveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ckptd.v1.Checkpoints/Release',
+            ckptd_dot_v1_dot_ckptd__pb2.ReleaseRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.ReleaseResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -413,6 +491,60 @@ class Checkpoints(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def Runs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Checkpoints/Runs',
+            ckptd_dot_v1_dot_ckptd__pb2.RunsRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.RunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Log(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Checkpoints/Log',
+            ckptd_dot_v1_dot_ckptd__pb2.LogRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.LogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class AdminStub(object):
     """The calls that change things. Where the daemon has a token, these need its admin token, and fail
@@ -434,6 +566,16 @@ class AdminStub(object):
                 '/ckptd.v1.Admin/Reject',
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.RejectRequest.SerializeToString,
                 response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.RejectResponse.FromString,
+                _registered_method=True)
+        self.Accept = channel.unary_unary(
+                '/ckptd.v1.Admin/Accept',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.AcceptRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.AcceptResponse.FromString,
+                _registered_method=True)
+        self.Forget = channel.unary_stream(
+                '/ckptd.v1.Admin/Forget',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ForgetRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ForgetResponse.FromString,
                 _registered_method=True)
         self.Scrub = channel.unary_stream(
                 '/ckptd.v1.Admin/Scrub',
@@ -461,6 +603,20 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Accept(self, request, context):
+        """Makes the newest suspect save that a ref covers valid.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Forget(self, request, context):
+        """Drops the mirrors, verdicts and alarms of all that a ref covers. It never touches a source.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Scrub(self, request, context):
         """Reads this daemon's mirrors again, and rebuilds the rotten ones whose sources still exist.
         """
@@ -480,6 +636,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Reject,
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.RejectRequest.FromString,
                     response_serializer=ckptd_dot_v1_dot_ckptd__pb2.RejectResponse.SerializeToString,
+            ),
+            'Accept': grpc.unary_unary_rpc_method_handler(
+                    servicer.Accept,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.AcceptRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.AcceptResponse.SerializeToString,
+            ),
+            'Forget': grpc.unary_stream_rpc_method_handler(
+                    servicer.Forget,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ForgetRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ForgetResponse.SerializeToString,
             ),
             'Scrub': grpc.unary_stream_rpc_method_handler(
                     servicer.Scrub,
@@ -543,6 +709,60 @@ class Admin(object):
             '/ckptd.v1.Admin/Reject',
             ckptd_dot_v1_dot_ckptd__pb2.RejectRequest.SerializeToString,
             ckptd_dot_v1_dot_ckptd__pb2.RejectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Accept(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ckptd.v1.Admin/Accept',
+            ckptd_dot_v1_dot_ckptd__pb2.AcceptRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.AcceptResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Forget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Admin/Forget',
+            ckptd_dot_v1_dot_ckptd__pb2.ForgetRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.ForgetResponse.FromString,
             options,
             channel_credentials,
             insecure,

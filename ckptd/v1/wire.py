@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from blake3 import blake3
 
+from ckptd.types.event import Event
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.types.node import Node
 from ckptd.types.report import Finding, Report, Severity, Status
+from ckptd.types.run import KeptMirror, Run
 from ckptd.v1 import ckptd_pb2 as pb
 
 _ESCAPE = r"x5c|x[89a-f][0-9a-f]|ud[89a-f][0-9a-f]{2}"
@@ -83,6 +85,36 @@ def encode_node(node: Node) -> pb.Node:
 
 def decode_node(message: pb.Node) -> Node:
     return Node(**_values(message) | {"roots": list(map(unescape, message.roots))})
+
+
+def encode_run(run: Run) -> pb.RunsResponse:
+    reports = {
+        "newest": encode_report(run.newest),
+        "last_good": run.last_good and encode_report(run.last_good),
+        "bad": [encode_report(replace(bad, findings=bad.findings[:1])) for bad in run.bad],
+        "mirrors": [_with_names(vars(mirror), escape) for mirror in run.mirrors],
+    }
+    return pb.RunsResponse(**_with_names(vars(run), escape) | reports)
+
+
+def decode_run(message: pb.RunsResponse) -> Run:
+    return Run(
+        name=unescape(message.name),
+        saves=message.saves,
+        newest=decode_report(message.newest),
+        last_good=decode_report(message.last_good) if message.HasField("last_good") else None,
+        bad=list(map(decode_report, message.bad)),
+        bytes=message.bytes,
+        mirrors=[KeptMirror(**_values(mirror)) for mirror in message.mirrors],
+    )
+
+
+def encode_event(event: Event) -> pb.LogResponse:
+    return pb.LogResponse(**_with_names(vars(event), escape))
+
+
+def decode_event(message: pb.LogResponse) -> Event:
+    return Event(**_values(message))
 
 
 def encode_page(page: Manifest) -> pb.ResolveResponse:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ckptd.system.priority import yield_seconds
 from ckptd.system.process import Worker, WorkerDied, WorkerFailed, WorkerHung
 from ckptd.types.findings import finding
 from ckptd.types.report import Report, status_of
@@ -33,7 +34,13 @@ def run(worker: Worker, outcome: Outcome, mirror: Path) -> Report:
 
 def _attempt(worker: Worker, loader: str, path: Path) -> tuple[str, str] | None:
     call = partial(
-        worker.call, "load", loader, str(path), seconds=SECONDS, memory_bytes=MEMORY_BYTES
+        worker.call,
+        "load",
+        loader,
+        str(path),
+        seconds=SECONDS,
+        memory_bytes=MEMORY_BYTES,
+        yield_seconds=yield_seconds(0),
     )
     problem: tuple[str, str] | None
     try:

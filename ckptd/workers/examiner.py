@@ -14,6 +14,7 @@ from typing import Any
 
 from ckptd.store import mirrors
 from ckptd.store.space import Space
+from ckptd.system.priority import yield_seconds
 from ckptd.system.process import Worker, WorkerDied, WorkerFailed
 from ckptd.types.report import SERVABLE
 from ckptd.verify import load_test
@@ -56,10 +57,14 @@ class Examiner:
                 await start(worker)
             await loading
 
-    async def run(self, worker: Worker, size_bytes: int, job: str, *arguments: Any) -> Any:
+    async def run(
+        self, worker: Worker, size_bytes: int, job: str, *arguments: Any, is_awaited: bool = False
+    ) -> Any:
         """Run a function of `jobs` that reads so many bytes. Raises `WorkerFailed`."""
         seconds = _BASE_SECONDS + size_bytes / _SLOWEST_BYTES_PER_SECOND
         call = partial(worker.call, job, *arguments, seconds=seconds, memory_bytes=_MEMORY_BYTES)
+        if is_awaited:
+            call = partial(call, yield_seconds=yield_seconds(size_bytes))
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     @contextlib.asynccontextmanager
@@ -68,11 +73,19 @@ class Examiner:
     ) -> AsyncIterator[tuple[Outcome | None, Path | None]]:
         """Yield the outcome, or None if the source changed, and any staged mirror."""
         size_bytes = request.checkpoint.stamp.size_bytes
+        twins = self.space.twins_for(request.checkpoint.run)
         for is_last_try in (False, True):  # a worker may be killed for reasons of its own
             async with self.space.staging(size_bytes) as (staging, no_room):
                 try:
                     outcome, staged = await self.run(
-                        worker, size_bytes, "examine_into", request, staging, self._rate
+                        worker,
+                        size_bytes,
+                        "examine_into",
+                        request,
+                        staging,
+                        self._rate,
+                        twins,
+                        is_awaited=True,
                     )
                 except WorkerFailed as failure:
                     if isinstance(failure, WorkerDied) and not is_last_try:

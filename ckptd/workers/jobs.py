@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ckptd.formats.reader import SourceChanged
 from ckptd.layouts.filesystem import LocalFiles
-from ckptd.store import mirrors
+from ckptd.store import mirrors, twins
 from ckptd.store.reading import Mirror, Rotten
+from ckptd.system.durable import sync_tree
 from ckptd.types.errors import CkptdError, reason
 from ckptd.verify.examine import Outcome, Request, examine
 from ckptd.workers import outlines
@@ -14,7 +15,7 @@ from ckptd.workers.throttle import ReadRate, Throttle
 
 
 def examine_into(
-    request: Request, directory: Path | None, rate: ReadRate
+    request: Request, directory: Path | None, rate: ReadRate, others: list[Path]
 ) -> tuple[Outcome | None, bool]:
     """Judge a checkpoint, and say whether the directory now holds its whole, synced mirror.
 
@@ -31,6 +32,8 @@ def examine_into(
     try:
         mtimes = {file.path: file.stamp.mtime_ns for file in request.checkpoint.members}
         mirrors.seal(directory, outcome.manifest, mtimes.__getitem__)
+        if twins.link(directory, outcome.manifest.files, others):
+            sync_tree(directory / mirrors.FILES)
     except OSError as error:
         return replace(outcome, manifest=None, mirror_error=reason(error)), False
     return replace(outcome, manifest=None), True

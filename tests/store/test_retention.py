@@ -14,7 +14,7 @@ from saves import cut, diverged, save, weights
 
 import ckptd
 from ckptd.layouts.order import Rank
-from ckptd.store.record import Record
+from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Best, Rule, Worth, worths
 from ckptd.types.stamp import Stamp
 
@@ -58,10 +58,17 @@ def test_no_rule_drops_the_last_good_save_or_a_tagged_one(saves, keep_last):
     for n, (status, is_rejected, is_tagged) in enumerate(saves):
         report = ckptd.Report(status=ckptd.Status(status), version=str(n), step=n)
         records.append(Record(report, Rank(-n, (), 0, f"a/{n}.pt"), Stamp(n, 0, 0, 0), "", False))
-        records[-1].is_rejected, records[-1].tags = is_rejected, ("t",) * is_tagged
+        records[-1].rejected_at_ns, records[-1].tags = (
+            int(is_rejected),
+            {"t": 1} if is_tagged else {},
+        )
     kept = worths(records, Rule(keep_last, 5, Best(1, "loss")))
     good = [record for record in records if record.is_good]
-    assert all(kept[r.version] is Worth.VITAL for r in good[:1] + [r for r in records if r.tags])
+    assert all(kept[record.version] is Worth.VITAL for record in records if record.tags)
+    assert all(kept[record.version] >= Worth.LAST_GOOD for record in good[:1])
+    for record in good[:1]:
+        record.source = Fate.DELETED
+        assert worths(records, Rule(keep_last))[record.version] is Worth.VITAL
     assert all(record.version in kept for record in good[:keep_last])
 
 

@@ -121,3 +121,15 @@ def sliced(directory, state, axis):
         path = directory / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
         safetensors.torch.save_file(halves, path, {"DCP_SHARDING_INFO": json.dumps(places)})
     return directory
+
+
+def by_hand(directory, seed=0, parts=("model.pt", "optim.pt")):
+    """A step directory of no known layout, with just these of its parts."""
+    for part in parts:
+        if part.endswith((".json", "DONE")):
+            write_json(directory / part, {"step": seed})
+        elif "data" in part:
+            save({"position": seed}, directory / part)
+        else:
+            save(adam(seed, seed) if "optim" in part else weights(seed), directory / part)
+    return directory

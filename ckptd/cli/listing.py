@@ -1,0 +1,111 @@
+"""The commands that list what a daemon has."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptd.cli import output
+from ckptd.cli.remote import with_client
+from ckptd.types.report import Report, Severity, Status
+from ckptd.types.run import Run
+from ckptd.types.text import human_size
+
+if TYPE_CHECKING:
+    from ckptd.client.client import Client
+
+
+@click.command()
+@click.argument("ref", default="")
+@click.option("--runs", "by_run", is_flag=True, help="Print one row for each run.")
+@click.option("--bad", is_flag=True, help="Only the saves, or runs, that have an alarm.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
+@with_client
+def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> int:
+    """List the versions that the daemon knows, newest first."""
+    runs = client.runs(ref) if by_run or bad else []
+    reports = [] if by_run else client.ls(ref)
+    is_known = bool(runs or reports)
+    if bad:
+        runs = [run for run in runs if run.bad]
+        wanted = {(report.name, report.version) for run in runs for report in run.bad}
+        reports = [report for report in reports if (report.name, report.version) in wanted]
+    if as_json:
+        click.echo(json.dumps([row.to_dict() for row in (runs if by_run else reports)], indent=2))
+    elif by_run and runs:
+        show_runs(runs)
+    elif reports:
+        _show_saves(reports)
+    elif is_known:
+        output.note("Nothing needs attention.")
+    return _exit_status(ref, is_known, as_json)
+
+
+def _exit_status(ref: str, is_known: bool, as_json: bool) -> int:
+    if ref and not is_known:
+        output.note(f"No checkpoint matches {ref}.")
+        return output.BAD
+    if not (is_known or as_json):
+        output.note("The daemon has seen no checkpoint yet.")
+    return output.FINE
+
+
+def _faults(report: Report) -> list[str]:
+    grave = (item.code for item in report.findings if item.severity is not Severity.NOTE)
+    return list(dict.fromkeys(grave))
+
+
+def _show_saves(reports: list[Report]) -> None:
+    rows = [("NAME", "STATUS".ljust(11), "VERSION", "SIZE".rjust(10), "SAVED", "REMARKS")]
+    for report in reports:
+        remarks = _faults(report) + ["rejected"] * report.rejected + ["accepted"] * report.accepted
+        remarks += [f"@{tag}" for tag in report.tags]
+        remarks += ["mirrored"] * report.mirrored + ["source gone"] * (not report.source_exists)
+        saved = output.when(report.saved_at)
+        version, size = (report.version or "-")[:12].ljust(12), human_size(report.bytes).rjust(10)
+        rows.append((report.name or "", report.status, version, size, saved, ", ".join(remarks)))
+    output.show_table(rows)
+
+
+def show_runs(runs: list[Run]) -> None:
+    rows = [("RUN", "STATUS", "SAVES", "LAST GOOD", "SAVED", "STORED", "REMARKS")]
+    for run in runs:
+        good, saved = "-", "-"
+        if last := run.last_good:
+            good, saved = (last.name or "").removeprefix(f"{run.name}/"), output.when(last.saved_at)
+        remarks = ", ".join(_faults(run.bad[0])) if run.bad else ""
+        rows.append(
+            (
+                run.name,
+                Status(run.status),
+                f"{run.saves:,}",
+                good,
+                saved,
+                human_size(run.bytes),
+                remarks,
+            )
+        )
+    output.show_table(rows)
+
+
+@click.command()
+@click.argument("ref", default="")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array of runs.")
+@with_client
+def du(client: "Client", ref: str, as_json: bool) -> int:
+    """Show the room that each run takes in the store, and why each mirror is kept."""
+    runs = sorted(client.runs(ref), key=lambda run: -run.bytes)
+    if as_json:
+        rows = [{key: asdict(run)[key] for key in ("name", "bytes", "mirrors")} for run in runs]
+        click.echo(json.dumps(rows, indent=2))
+    elif runs:
+        table = [("NAME", "VERSION", "SIZE".rjust(10), "UNSHARED".rjust(10), "KEPT AS")]
+        for run in runs:
+            table.append((run.name, "", human_size(run.bytes).rjust(10), "", ""))
+            for each in run.mirrors:
+                size, own = (human_size(n).rjust(10) for n in (each.bytes, each.own_bytes))
+                leaf, why = each.name.removeprefix(f"{run.name}/"), ", ".join(each.reasons)
+                table.append((f"  {leaf}", each.version[:12], size, own, why or "about to go"))
+        output.show_table(table)
+    return _exit_status(ref, bool(runs), as_json)

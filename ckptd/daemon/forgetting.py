@@ -1,0 +1,122 @@
+"""The daemon's side of `forget` and --forget-after."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptd.daemon.marking import Marking
+from ckptd.daemon.queries import Queries
+from ckptd.judge.judge import Judge
+from ckptd.judge.tracker import Tracker
+from ckptd.metrics import Metrics
+from ckptd.store import refs
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Record
+from ckptd.types.errors import CkptdError, NoMatch
+from ckptd.types.event import Event
+from ckptd.types.report import Report
+
+_LONGEST_PAUSE_SECONDS = 600
+_GONE = ("gone", "runs")  # where the store keeps the time since which each run has been gone
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Forgetting:
+    """Has each owner drop what it holds of some saves. Event loop only."""
+
+    _ledger: Ledger
+    _tracker: Tracker
+    _judge: Judge
+    _queries: Queries
+    _marking: Marking
+    _metrics: Metrics
+
+    async def forget(self, ref: str, *, force: bool, dry_run: bool, by: str) -> list[Report]:
+        if not ref.strip("./"):
+            raise NoMatch("The ref is empty. Name a run or a version.")
+        catalog, ref = self._queries.catalog, await self._queries.unalias(ref)
+        records, pin = refs.matching(catalog, ref)
+        steps = {record.name for record in records}
+        members = (r for series in {r.series for r in records} for r in catalog.by_series[series])
+        records += [r for r in members if r.step_directory in steps and r.name not in steps]
+        unjudged = (
+            [] if pin else refs.select(ref, (p.checkpoint.name for p in self._tracker.unjudged()))
+        )
+        if not (records or unjudged):
+            raise NoMatch(f"No checkpoint matches {ref}.")
+        if (tagged := [record for record in records if record.tags]) and not force:
+            name, tags = tagged[0].name, ", ".join(tagged[0].tags)
+            raise CkptdError(f"{name} is tagged {tags}. Take the tag off, or use --force.")
+        reports = [catalog.report(record) for record in records]
+        if not dry_run:
+            await self._marking.untag(tagged, {tag for r in tagged for tag in r.tags}, by)
+            version = records[0].version if pin else None
+            name = records[0].name if pin else ref
+            await self._drop(
+                records,
+                unjudged,
+                Event(at=time.time(), action="forget", name=name, version=version, by=by),
+            )
+        return reports
+
+    async def _drop(self, records: Sequence[Record], unjudged: Sequence[str], event: Event) -> None:
+        saves = [pending for name in unjudged if (pending := self._tracker.get(name))]
+        for pending in saves:
+            self._tracker.forget(pending)
+        stamps = [(p.home, p.checkpoint.name, p.checkpoint.stamp.identity) for p in saves]
+        await self._ledger.forget(records, stamps, event)
+        self._judge.progressed.fire()
+        for run in {record.run for record in records} | {p.checkpoint.run for p in saves}:
+            if not self._queries.catalog.by_run[run]:
+                self._metrics.forget(run)
+        for record in {record.series: record for record in records}.values():
+            await self._judge.reconsider(record)  # an older save may now be the newest
+        log.info("%s is forgotten.", event.name)
+
+    async def keep_forgetting(self, after_seconds: float) -> None:
+        disk, gone_since = self._ledger.disk, dict[str, float]()
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            gone_since = dict(json.loads(await asyncio.to_thread(disk.get, *_GONE)))
+        while after_seconds:
+            before, now = gone_since, time.time()
+            gone_since = {run: before.get(run, now) for run in await self._gone_runs()}
+            try:
+                if gone_since != before:
+                    await asyncio.to_thread(disk.put, *_GONE, json.dumps(gone_since).encode())
+                for run in (run for run, at in gone_since.items() if now - at >= after_seconds):
+                    records = self._queries.catalog.by_run[run]
+                    if not any(record.tags or record.former_tags for record in records):
+                        event = Event(at=now, action="forget", name=run, by="--forget-after")
+                        await self._drop(records, (), event)
+            except (OSError, CkptdError) as error:
+                log.warning("Cannot forget the runs that are gone: %s", error)
+            await asyncio.sleep(min(after_seconds / 4, _LONGEST_PAUSE_SECONDS))
+
+    async def _gone_runs(self) -> list[str]:
+        catalog, found = self._ledger.catalog, []
+        for run in catalog.by_run:
+            watcher, records = self._judge.watcher_of(run), catalog.by_run[run]
+            has_no_save = bool(records) and all(record.is_gone for record in records)
+            if (
+                watcher
+                and has_no_save
+                and await asyncio.to_thread(_is_gone, watcher.root.path_of(run))
+            ):
+                found.append(run)
+        return found
+
+
+def _is_gone(path: str) -> bool:
+    """One that cannot be looked at may still be there."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False

@@ -1,0 +1,88 @@
+"""The daemon's side of `ls --runs`, `du` and `log`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import takewhile
+
+from ckptd.daemon.queries import Queries
+from ckptd.store import refs, retention
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Record
+from ckptd.types.event import Event
+from ckptd.types.report import ALARMS
+from ckptd.types.run import KeptMirror, Run
+
+
+@dataclass(eq=False)
+class Overview:
+    """Reads the catalog and the log, and writes neither. Event loop only."""
+
+    _ledger: Ledger
+    _queries: Queries
+
+    async def runs(self, ref: str) -> list[Run]:
+        await self._queries.informed.wait()
+        by_run: dict[str, list[Record]] = defaultdict(list)
+        for record in refs.matching(self._queries.catalog, await self._queries.unalias(ref))[0]:
+            by_run[record.run].append(record)
+        return [self._run(name, records) for name, records in sorted(by_run.items())]
+
+    def _run(self, name: str, records: list[Record]) -> Run:
+        catalog = self._queries.catalog
+        saves = [record for record in records if not record.is_member] or records
+        last_good = next((record for record in saves if record.is_good), None)
+        streaks = {
+            record
+            for alarm in catalog.alarms(name)
+            for record in takewhile(lambda r: not r.is_good, catalog.saves(alarm.series))
+        }
+        bad = (r for r in saves if r in streaks and r.report.status in ALARMS and not r.is_rejected)
+        mirrors = self._mirrors(records)
+        return Run(
+            name=name,
+            saves=len(saves),
+            newest=catalog.report(saves[0]),
+            last_good=catalog.report(last_good) if last_good else None,
+            bad=list(map(catalog.report, bad)),
+            bytes=self._ledger.room.taken_by(mirror.version for mirror in mirrors),
+            mirrors=mirrors,
+        )
+
+    def _mirrors(self, records: list[Record]) -> list[KeptMirror]:
+        ledger, catalog = self._ledger, self._ledger.catalog
+        mirrored = {r.version: r for r in records if catalog.is_mirrored(r)}
+        words: dict[str, dict[str, None]] = defaultdict(dict)
+        for series in {r.series for version in mirrored for r in catalog.by_version[version]}:
+            for reason in retention.reasons_in(catalog, series, ledger.policy):
+                for record in reason.records:
+                    words[record.version][reason.words] = None
+        holds = {
+            "being read": ledger.leases.holds,
+            "a mark is damaged": ledger.may_be_tagged,
+            "needed by the cluster": ledger.hooks.holds_on_to,
+        }
+        return [
+            KeptMirror(
+                name=record.name,
+                version=version,
+                bytes=catalog.mirror_bytes[version],
+                own_bytes=ledger.room.freed_by([version]),
+                reasons=[*words[version], *(why for why, does in holds.items() if does(version))],
+            )
+            for version, record in mirrored.items()
+        ]
+
+    async def log(self, ref: str) -> list[Event]:
+        """Oldest first. `REF@TAG` gives the history of that tag."""
+        events, ref = self._ledger.journal.events, await self._queries.unalias(ref)
+        names = {event.name for event in events}
+        base, at, pin = ref.rpartition("@")
+        if (covered := set(refs.select(ref, names))) or not at:
+            found = [event for event in events if event.name in covered]
+        else:
+            covered = set(refs.select(base, names))
+            pinned = (
+                e for e in events if e.tag == pin or (e.version or "").startswith(pin.lower())
+            )
+            found = [event for event in pinned if event.name in covered]
+        return sorted(found, key=lambda event: event.at)

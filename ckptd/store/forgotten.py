@@ -1,0 +1,54 @@
+"""The saves that users have had forgotten, so that they are not found again."""
+
+import json
+from collections.abc import Collection
+
+from ckptd.store.disk import Disk, read_all
+
+_FOLDER = "forgotten"
+
+
+class Forgotten:
+    """Owns their identities and versions, by home and name. `Ledger` writes it."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self.by_home: dict[str, dict[str, list[str]]] = dict(
+            read_all(disk.path, _FOLDER, _decode)[0]
+        )
+        self._unsaved: set[str] = set()
+
+    def has(self, home: str, name: str, save: str) -> bool:
+        return save in self.by_home.get(home, {}).get(name, ())
+
+    def add(self, home: str, name: str, saves: Collection[str]) -> None:
+        known = self.by_home.setdefault(home, {}).setdefault(name, [])
+        known += {*saves} - {"", *known}
+        self._unsaved.add(home)
+
+    def keep_only(self, home: str, names: Collection[str]) -> None:
+        """The others have left the directory."""
+        for name in self.by_home.get(home, {}).keys() - names:
+            del self.by_home[home][name]
+            self._unsaved.add(home)
+
+    def changes(self) -> dict[str, bytes | None]:
+        """What `store` must write, by home."""
+        homes, self._unsaved = self._unsaved, set()
+        found = {home: self.by_home[home] for home in homes}
+        for home in (home for home, saves in found.items() if not saves):
+            del self.by_home[home]
+        return {h: json.dumps([h, saves]).encode() if saves else None for h, saves in found.items()}
+
+    def store(self, changes: dict[str, bytes | None]) -> None:
+        """Blocks."""
+        for home, data in changes.items():
+            if data:
+                self._disk.put(_FOLDER, home, data)
+            else:
+                self._disk.delete(_FOLDER, home)
+
+
+def _decode(data: bytes) -> tuple[str, dict[str, list[str]]]:
+    home, saves = json.loads(data)
+    return str(home), {name: list(ids) for name, ids in dict(saves).items()}

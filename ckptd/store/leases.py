@@ -1,0 +1,71 @@
+"""Which mirrors clients may still be reading."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextvars import ContextVar
+
+from ckptd.store.disk import Disk
+
+LEASE_SECONDS = 600
+_SYNC_SECONDS = 10  # so that a long read does not touch the disk for each chunk
+_BRIEF_SECONDS = 3
+_MOST_READERS = 1000  # of one version; any more count as silent
+_SILENT = ""  # stands for each client that does not say when it has finished
+
+reader = ContextVar("reader", default=_SILENT)  # what the client of this call calls itself
+
+
+class Leases:
+    """Owns the time of each version's last read, and who has asked for it. Event loop only.
+
+    A lease ends ten minutes after the last read, or when each who asked has said that it is done.
+    """
+
+    def __init__(self, disk: Disk, versions: Iterable[str]) -> None:
+        self._disk = disk
+        self._synced_at = {version: disk.time_of(version, "last-read") for version in versions}
+        self._read_at = {v: at + _SYNC_SECONDS for v, at in self._synced_at.items() if at}
+        self._readers = {version: {_SILENT} for version in self._read_at}
+        self._copied_at: dict[str, float] = {}
+
+    def grant(self, version: str) -> None:
+        """To the client of the call under way."""
+        self.renew(version)
+        readers = self._readers.setdefault(version, set())
+        readers.add(reader.get() if len(readers) < _MOST_READERS else _SILENT)
+
+    def renew(self, version: str) -> None:
+        """It outlasts a restart."""
+        now = time.time()
+        if now > self._read_at.get(version, 0) + LEASE_SECONDS:
+            self._readers.pop(version, None)
+        self._read_at[version] = now
+        if now - self._synced_at.get(version, 0) > _SYNC_SECONDS:
+            self._synced_at[version] = now
+            loop = asyncio.get_running_loop()
+            loop.run_in_executor(None, self._disk.note_time, version, "last-read")
+
+    def renew_briefly(self, version: str) -> None:
+        """For as long as another node keeps reading it."""
+        self._copied_at[version] = time.monotonic()
+
+    def release(self, version: str, by: str) -> None:
+        readers = self._readers.get(version, set())
+        readers -= {by} - {_SILENT}
+        if version in self._read_at and not readers:
+            del self._read_at[version]
+            self._synced_at.pop(version, None)
+            asyncio.get_running_loop().run_in_executor(
+                None, self._disk.unnote, version, "last-read"
+            )
+
+    def holds(self, version: str) -> bool:
+        is_copied = version in self._copied_at and (
+            time.monotonic() < self._copied_at[version] + _BRIEF_SECONDS
+        )
+        return is_copied or time.time() < self._read_at.get(version, 0) + LEASE_SECONDS
+
+    def drop(self, version: str) -> None:
+        for index in (self._synced_at, self._read_at, self._readers, self._copied_at):
+            index.pop(version, None)

@@ -1,0 +1,93 @@
+"""A daemon's verdicts on step directories, and on their members."""
+
+import shutil
+
+import pytest
+import torch
+from daemons import until
+from directories import by_hand, pretrained
+from loaders import assert_same
+from saves import codes, save, weights
+
+import ckptd
+from ckptd.watch.timing import Look, Patience, Writer
+
+NESTED = ("actor/model.pt", "actor/optim.pt", ".metadata.json", "data.pt")
+
+
+def judged(run, step, parts=NESTED):
+    return run.client.wait(by_hand(run / f"step_{step}", step + len(run.name) * 1000, parts))
+
+
+def test_a_half_step_alarms_its_run_until_a_whole_one_comes(run, tmp_path):
+    assert judged(run, 1).name == f"{run.name}/step_1"
+    shutil.rmtree(run / "step_1")  # as a trainer that keeps one save does
+    half = judged(run, 2, NESTED[:1])
+    assert (half.status, codes(half)) == ("invalid", {"missing_file"})
+    assert run.metric("alarm", status="invalid") == 1
+    for step in range(3, 7):
+        assert judged(run, step).status == "valid"
+    assert run.metric("alarm") == 0
+    until(lambda: run.mirrored() == ["step_6", "step_5", "step_4"])
+    copy = run.client.fetch(run.name, tmp_path / "copy")
+    assert all((copy / part).exists() for part in NESTED)
+
+
+def test_a_member_is_a_ref_and_has_a_verdict_before_its_step_is_whole(run, tmp_path):
+    judged(run, 1)
+    first = torch.load(run / "step_1/actor/model.pt")
+    save(weights(2), member := run / "step_2/actor/model.pt")
+    report = run.client.wait(member)
+    assert (report.name, report.status) == (f"{run.name}/step_2/actor/model.pt", "valid")
+    assert_same(dict(run.client.load(f"{report.name}@{report.version}")), weights(2))
+    assert run.status("step_2") == "writing" and run.metric("alarm") == 0
+
+    shutil.rmtree(run / "step_1")
+    until(lambda: not run.newest("step_1").source_exists)
+    assert_same(dict(run.client.load(f"{run.name}/step_1/actor/model.pt")), first)
+    assert run.client.wait(run / "step_2").status == "invalid"
+    assert_same(dict(run.client.load(f"{run.name}/step_*/actor/model.pt")), first)
+    assert run.client.reject(f"{run.name}/step_1/actor/model.pt").name == f"{run.name}/step_1"
+    with pytest.raises(ckptd.NoMatch):
+        run.client.load(f"{run.name}/step_1/actor/model.pt")
+
+
+def test_rotating_parts_and_adding_exports_raise_no_alarm_and_keep_the_order(run):
+    for step in (1, 2):
+        judged(run, step)
+    shutil.rmtree(run / "step_1/actor")
+    until(lambda: not run.newest("step_1").source_exists)
+    judged(run, 3)
+    pretrained(run / "step_2/export")
+    assert run.client.wait(run / "step_2").status == "valid"
+    assert run.ls()[0].name == f"{run.name}/step_3"
+    pretrained(run / "step_3/export")
+    assert run.client.wait(run / "step_3").status == "valid"
+    assert judged(run, 4).status == "valid"
+    assert run.failures() == {} and run.metric("checkpoints_total", status="invalid") == 0
+
+
+def test_lone_checkpoints_are_one_series_under_their_own_names(run):
+    for step in range(1, 6):
+        assert judged(run, step, ["model.pt"]).name == f"{run.name}/step_{step}/model.pt"
+        run.client.tag(run.name, "prod")
+    assert [report.step for report in run.ls() if report.tags] == [5]
+    pretrained(run / "step_5/export")
+    assert run.client.wait(run / "step_5").status == "valid"
+    assert judged(run, 6, ["model.pt"]).name == f"{run.name}/step_6/model.pt"
+    until(lambda: "step_1/model.pt" not in run.mirrored())
+
+
+@pytest.mark.parametrize(
+    ("learns", "pause", "seconds"),
+    [(True, None, 300), (True, 0.1, 30), (True, 100, 205), (False, 0.1, 300)],
+)
+def test_a_series_own_pauses_set_its_stall_timeout(learns, pause, seconds):
+    assert Patience(5, 300, learns).quiet_seconds(Writer.UNKNOWN, Look.INCOMPLETE, pause) == seconds
+
+
+@pytest.mark.slow
+def test_a_dead_writer_is_noticed_long_before_the_default_stall_timeout(run):
+    judged(run, 1)
+    by_hand(run / "step_2", 2, NESTED[:2])
+    assert codes(run.becomes("step_2", "invalid")) == {"missing_file"}  # which waits for 60 s

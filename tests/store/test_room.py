@@ -1,0 +1,107 @@
+"""The store's cap, its shared files, `du` and `forget`."""
+
+import json
+import shutil
+
+import grpc
+import pytest
+from daemons import cli, until
+from directories import age
+from loaders import assert_same
+from saves import diverged, save, weights
+
+import ckptd
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import ckptd_pb2_grpc
+
+
+def judged(run, step, leaf="step-{}.pt"):
+    state = {"model": weights(step), "step": step, "run": run.name}
+    return run.client.wait(save(state, run / leaf.format(step)))
+
+
+def test_under_the_cap_finished_runs_give_way_and_only_copies_stay(serve, runs):
+    for trial in range(4):
+        age(save(weights(trial), runs / f"sweep/{trial}x/last.pt"), 86400 * (9 - trial))
+    daemon = serve("--max-store-size", "170KB")  # four saves
+    sweep, live = daemon.run("sweep"), daemon.run("live")
+    until(lambda: len(sweep.mirrored()) == 4)
+    (sweep / "0x/last.pt").unlink()
+    until(lambda: not sweep.newest("0x").source_exists)
+    for step, left in [(1, ["3x", "2x", "0x"]), (2, ["3x", "0x"]), (3, ["0x"]), (4, ["0x"])]:
+        judged(live, step)
+        assert sweep.mirrored() == [f"{trial}/last.pt" for trial in left]
+        live.client.load(live.name)  # a reader that has finished holds nothing back
+        assert daemon.metric("store_bytes") <= 170_000
+    assert_same(dict(daemon.client.load("runs/sweep/1x")), weights(1))
+
+    with grpc.insecure_channel(daemon.grpc) as channel:  # one that does not say so does
+        for step in range(5, 10):
+            request = pb.ResolveRequest(ref=judged(live, step).name)
+            list(ckptd_pb2_grpc.CheckpointsStub(channel).Resolve(request))
+    assert len(live.mirrored()) == 5 and daemon.metric("store_over_cap_bytes") > 0
+    kept = {m.name: m.reasons for run in daemon.client.runs() for m in run.mirrors}
+    assert "only copy" in kept["runs/sweep/0x/last.pt"]
+    assert kept["runs/live/step-5.pt"] == ["being read"]
+
+
+def test_identical_files_are_stored_once_unless_one_has_rotted(run):
+    first = judged(run, 1)
+    for name in ("best.pt", "last.pt"):
+        run.client.wait(shutil.copy(run / "step-1.pt", run / name))
+    (row,) = json.loads(cli("du", run.name, "--json", "--server", run.daemon.grpc).stdout)
+    assert [(m["bytes"], m["own_bytes"]) for m in row["mirrors"]] == [(row["bytes"], 0)] * 3
+    assert run.daemon.rot(first).stat().st_nlink == 3
+    copy = run.client.wait(shutil.copy(run / "step-1.pt", run / "final.pt"))
+    mirror = run.daemon.store / "mirrors" / copy.version / "files/final.pt"
+    assert mirror.stat().st_nlink == 1 and mirror.read_bytes() == (run / "final.pt").read_bytes()
+    assert all(report.mirrored for report, _ in run.client.scrub(run.name))
+    assert not any(problem for _, problem in run.client.scrub(run.name))
+
+
+def test_ls_by_run_and_of_what_needs_attention(run):
+    run.client.wait(save(diverged(), run / "a/step-1.pt"))
+    judged(run, 2, "a/step-{}.pt"), judged(run, 1, "b/step-{}.pt")
+    run.client.wait(save({"model": diverged()}, run / "b/step-2.pt"))
+
+    def ls(*flags):
+        return cli("ls", run.name, *flags, "--server", run.daemon.grpc).stdout
+
+    rows = [line.split()[:4] for line in ls("--runs").splitlines()[1:]]
+    assert rows == [
+        [f"{run.name}/a", "valid", "2", "step-2.pt"],
+        [f"{run.name}/b", "suspect", "2", "step-1.pt"],
+    ]
+    assert [row["name"] for row in json.loads(ls("--bad", "--json"))] == [f"{run.name}/b/step-2.pt"]
+
+
+def test_what_is_forgotten_stays_so_until_it_is_saved_again(serve, runs):
+    age(save(weights(), runs / "a/step-0.pt"), 60)
+    save({"model": weights(1)}, runs / "a/step-1.pt")
+    with serve() as daemon:
+        run, server = daemon.run("a"), ["--server", daemon.grpc]
+        run.client.tag(judged(run, 2).name, "prod")
+        bad = run.client.wait(save({"model": diverged()}, run / "step-3.pt"))
+        assert run.client.forget(f"{run.name}@{bad.version}") == [bad]
+        assert run.metric("alarm") == 0
+        with pytest.raises(ckptd.CkptdError, match="tagged prod"):
+            run.client.forget(run.name)
+        asked = cli("forget", run.name, "--force", *server, input="n\n")
+        assert asked.returncode == 1 and "step-2.pt" in asked.stdout and run.mirrored()
+        assert cli("forget", run.name, "--force", "--yes", *server).returncode == 0
+        assert run.ls() == [] and not list(daemon.store.glob("mirrors/*"))
+        assert run.metric("alarm") is run.metric("checkpoints_total") is None
+    assert len(list((runs / "a").iterdir())) == 4
+
+    daemon = serve("--forget-after", 0.4)
+    run, gone, tagged = (daemon.run(name) for name in ("a", "gone", "tagged"))
+    assert run.ls() == [] and daemon.metric("backlog") == daemon.metric("writing") == 0
+    run.client.wait(save({"model": weights(5)}, run / "step-1.pt"))
+    (run / "step-1.pt").unlink()
+    run.client.tag(judged(tagged, 1).name, "prod")
+    judged(gone, 1)
+    for each in (tagged, gone):
+        shutil.rmtree(each.path)
+    until(lambda: gone.ls() == [])
+    assert run.mirrored() == tagged.mirrored() == ["step-1.pt"]
+    assert [event.by for event in daemon.client.log("runs/gone")] == ["--forget-after"]
