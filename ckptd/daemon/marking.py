@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.judge import Judge
-from ckptd.store import marks, refs
+from ckptd.store import leases, marks, refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
@@ -43,6 +44,7 @@ class Marking:
                 raise NoMatch(f"Nothing that '{ref}' covers has the tag {tag}.")
             await self.untag(holders, {tag}, by)
             return self._report(holders[0])
+        leases.reader.set(reader := uuid.uuid4().hex)
         record = await self._queries.resolve(ref)
         if self._cluster and not self._ledger.catalog.is_mirrored(record):
             await self._cluster.ask_to_keep(record)  # until its holder has heard of the tag
@@ -59,6 +61,7 @@ class Marking:
         before = tuple(sorted(earlier.values(), reverse=True)[:_EARLIER_HOLDERS])
         taken_off = (self._taken_back(old, marks.MOVED) for old in moved if old is not own)
         await self._set([mark._replace(before=before), *taken_off])
+        self._ledger.release(record.version, reader)
         log.info("%s@%s is now tagged %s.", record.name, record.version[:12], tag)
         return self._report(record)
 

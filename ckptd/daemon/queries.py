@@ -53,8 +53,11 @@ class Queries:
         ref = await self.unalias(ref)
         writing = self._tracker.writing()
         records = refs.matching(self.catalog, ref)[0]
-        if not all(record.is_member for record in records):
-            records = [r for r in records if not r.is_member or r.tags or r.is_inherited]
+        records = [
+            r
+            for r in records
+            if not r.is_member or r.tags or r.is_inherited or refs.reaches_into(ref, r)
+        ]
         rows = [
             (record.rank, self.catalog.report(record))
             for record in records

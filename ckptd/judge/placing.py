@@ -8,7 +8,7 @@ from ckptd.layouts import membership, order, parts
 from ckptd.store.record import Record
 from ckptd.types.report import SERVABLE, Status
 
-_RECENT_SAVES = 5  # whose pauses count
+_RECENT_SAVES = 5  # that are looked at
 
 
 def place(new: Pending, record: Record | None, saves: Sequence[Record], clocks: Clocks) -> None:
@@ -71,7 +71,10 @@ def has_parts(last_good: Record) -> bool:
 def expected(
     pending: Pending, saves: Sequence[Record], unjudged: Iterable[Pending]
 ) -> frozenset[str] | None:
-    """The parts that a directory should have. None if its series does not tell."""
+    """The parts that a directory should have. None if its series does not tell.
+
+    Both lists are newest first.
+    """
     rank, name = pending.rank, pending.checkpoint.name
     assert rank
     states = {}
@@ -80,10 +83,10 @@ def expected(
         if save.parts and (is_valid if save.name == name else save.rank < rank):
             states[save.name] = save.rank, parts.Before.of(save.parts, save.report.status)
     later = [(save.parts, save.stamp.size_bytes) for save in saves[:1] if save.rank > rank]
-    for other in unjudged:
-        if other.rank and other.rank > rank:
-            later.append((other.parts, other.checkpoint.stamp.size_bytes))
-        elif other.rank and other is not pending and not other.is_rotated:
-            before = other.rank, parts.Before(other.parts, None)
-            states.setdefault(other.checkpoint.name, before)
+    others = [other for other in unjudged if other is not pending and not other.is_rotated]
+    for other in [o for o in others if o.rank and o.rank > rank][:_RECENT_SAVES]:
+        later.append((other.parts, other.checkpoint.stamp.size_bytes))
+    for other in [o for o in others if o.rank and o.rank < rank][:_RECENT_SAVES]:
+        before = parts.Before(parts.before(other.checkpoint, pending.checkpoint), None)
+        states.setdefault(other.checkpoint.name, (other.rank or rank, before))
     return parts.expected(pending.checkpoint, (b for _, b in sorted(states.values())), later)

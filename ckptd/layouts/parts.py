@@ -6,6 +6,7 @@ an evaluation, is mirrored with it, but says nothing of when it was made or of t
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from ckptd.layouts import candidates, membership, names
@@ -16,6 +17,7 @@ from ckptd.types.report import Status
 from ckptd.types.stamp import Stamp
 
 _LATE_NS, _SLOW_NS_PER_BYTE = 60 * 10**9, 100  # a minute, and the time to write it at 10 MB/s
+_TICK_NS = 500_000_000  # a copy writes several saves' files in any order, but faster than this
 _SAVES_TO_SETTLE = 3  # so many in a row with the same parts are no accident
 _REMNANT_SHARE = 0.25  # weights alone are a third of a save with Adam, and can be resumed from
 _STEP = re.compile(r"(step|iter|epoch)[-_=]?\d+")
@@ -56,6 +58,16 @@ def of(checkpoint: Checkpoint) -> frozenset[str]:
         return frozenset([steady(below, checkpoint)] if below else [])
     paths = (f"{below}/{file.path}".lstrip("/") for file in written_together(checkpoint))
     return frozenset(steady(path, checkpoint) for path in paths)
+
+
+def before(checkpoint: Checkpoint, later: Checkpoint) -> frozenset[str]:
+    """Its parts, less what was put into it after a later save had been made."""
+    files = written_together(checkpoint)
+    since_ns = min((file.stamp.made_ns for file in later.members), default=0)
+    for count, (last, file) in enumerate(pairwise(files), 1):
+        if last.stamp.made_ns + _TICK_NS < since_ns <= file.stamp.made_ns:
+            return of(checkpoint._replace(files=tuple(files[:count])))
+    return of(checkpoint)
 
 
 def steady(path: str, checkpoint: Checkpoint) -> str:

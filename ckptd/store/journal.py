@@ -31,6 +31,11 @@ class Journal:
             with contextlib.suppress(ValueError, TypeError):  # a crash may have cut it
                 self.events.append(Event(**json.loads(line)))
 
+    def has(self, mark: Mark) -> bool:
+        """A mark may come again, mended or by way of a node that knows fewer of its fields."""
+        at, action = mark.at_ns / 1e9, event_of(mark).action
+        return any((e.at, e.action, e.name) == (at, action, mark.name) for e in self.events)
+
     def add(self, event: Event) -> None:
         """Blocks. An event that the disk refuses is written with the next one."""
         self.events.append(event)

@@ -128,7 +128,7 @@ class Ledger:
             for record in self.catalog.take_mark(mark):
                 self._tidy_soon(record)
             self.hooks.marked(mark)
-            if mark.by != MOVED and not (known and known[:5] == mark[:5]):
+            if mark.by != MOVED and not self.journal.has(mark):
                 await asyncio.to_thread(self.journal.add, event_of(mark))
         self.published.fire()
 

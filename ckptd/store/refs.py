@@ -61,11 +61,17 @@ def choices(catalog: Catalog, ref: str) -> list[Record]:
     allowed = SERVABLE if _HEX.match(pin) else {Status.VALID}
     usable = [r for r in records if r.report.status in allowed and not r.is_rejected]
     good = [record for record in usable if not record.is_member]
-    if (pin and not good) or all(record.is_member for record in records):
-        good = [r for r in usable if _may_be_served_alone(catalog, r, bool(pin) or r.name == ref)]
+    if not good:
+        asked = (r for r in usable if pin or reaches_into(ref, r))
+        good = [r for r in asked if _may_be_served_alone(catalog, r, bool(pin) or r.name == ref)]
     if not good:
         raise NoMatch(_why_none(catalog, ref, records))
     return _of_one_kind(ref, good, pin)
+
+
+def reaches_into(ref: str, member: Record) -> bool:
+    """Whether a ref that covers a member does so without covering its step directory."""
+    return not select(ref, [member.step_directory])
 
 
 def _may_be_served_alone(catalog: Catalog, member: Record, is_named: bool) -> bool:

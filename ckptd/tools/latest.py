@@ -214,6 +214,6 @@ def _with_expected(
         if other.record and other.record.parts and other.record.is_good:
             earlier[other.rank.name] = parts.Before(other.record.parts, True)
         elif other.source:
-            earlier[other.rank.name] = parts.Before(parts.of(other.source), None)
+            earlier[other.rank.name] = parts.Before(parts.before(other.source, save), None)
     fuller = [parts.and_size(other.source) for other in later if other.source]
     return save._replace(expected=parts.expected(save, earlier.values(), fuller))

@@ -175,7 +175,9 @@ class Checker(contextlib.ExitStack):
             judged.clear()
         for at, save in enumerate(whole):
             if save.is_directory:
-                before = (parts.Before.of(parts.of(other), status) for other, status in judged)
+                before = (
+                    parts.Before.of(parts.before(other, save), status) for other, status in judged
+                )
                 later = map(parts.and_size, whole[max(at + 1, len(whole) - 2) :])
                 save = save._replace(expected=parts.expected(save, before, later))
             earlier = [earlier_at(other) for other, status in judged[:1] if status is Status.VALID]

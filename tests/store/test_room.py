@@ -76,7 +76,7 @@ def test_ls_by_run_and_of_what_needs_attention(run):
 
 
 def test_what_is_forgotten_stays_so_until_it_is_saved_again(serve, runs):
-    age(save(weights(), runs / "a/step-0.pt"), 60)
+    age(save({"model": weights()}, runs / "a/step-0.pt"), 60)
     save({"model": weights(1)}, runs / "a/step-1.pt")
     with serve() as daemon:
         run, server = daemon.run("a"), ["--server", daemon.grpc]
