@@ -2,6 +2,9 @@
 
 While one buffer's copy is under way, its thread receives and hashes the next chunk. With the CPU as
 the target the steps are the same, but the buffers are not pinned and each copy ends at once.
+
+A new thread's current device is GPU 0. Pinning memory makes a context on the current device, and so
+does leaving a stream, which goes back to that device's. So both happen with the target selected.
 """
 
 import contextlib
@@ -22,13 +25,14 @@ class Ring:
 
     def __init__(self, device: Any, after: Any) -> None:
         """`after` is the stream on which the targets were allocated or last used."""
-        self._stream = None
-        if after is not None:
-            self._stream = torch.cuda.Stream(device)
-            self._stream.wait_stream(after)
-        self._buffers = torch.empty(
-            (_SLOTS, CHUNK_BYTES), dtype=torch.uint8, device="cpu", pin_memory=after is not None
-        )
+        self._device, self._stream = device, None
+        with contextlib.nullcontext() if after is None else torch.cuda.device(device):
+            if after is not None:
+                self._stream = torch.cuda.Stream(device)
+                self._stream.wait_stream(after)
+            self._buffers = torch.empty(
+                (_SLOTS, CHUNK_BYTES), dtype=torch.uint8, device="cpu", pin_memory=after is not None
+            )
         self._events: list[Any] = [None] * _SLOTS
         self._turns = itertools.cycle(range(_SLOTS))
 
@@ -47,7 +51,7 @@ class Ring:
         if self._stream is None:
             yield buffer
             return
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             yield buffer
             self._events[slot] = self._stream.record_event()
 

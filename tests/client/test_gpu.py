@@ -53,6 +53,17 @@ def test_slices_land_on_the_gpu(run, local, dtype):
     assert same(loaded, {key: tensor.to("cuda", dtype) for key, tensor in state.items()})
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second CUDA device")
+def test_loading_onto_gpu_1_makes_no_context_on_gpu_0(run):
+    run.client.wait(sliced(run / "a", weights(rows=50_000), axis=-1))
+    script = (
+        "import sys, ckptd, torch;"
+        "ckptd.Client(sys.argv[1], local=False).load(sys.argv[2], device='cuda:1');"
+        "assert [torch._C._cuda_hasPrimaryContext(n) for n in (0, 1)] == [False, True]"
+    )
+    subprocess.run([sys.executable, "-c", script, run.daemon.grpc, run.name], check=True)
+
+
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_load_into_a_model_on_the_gpu(run, low_memory):
     torch.save(state := new_model().state_dict(), run / "a.pt")
