@@ -15,6 +15,17 @@ from ckptd.types.text import plural, printable
 _select = click.option(
     "--select", metavar="KEY", help="Only this part, such as model or optimizer/state."
 )
+_base = click.option(
+    "--base",
+    metavar="DIR",
+    help="With --to pretrained: the config and tokenizer, if the save lacks them.",
+)
+_dtype = click.option(
+    "--dtype",
+    metavar="DTYPE",
+    callback=lambda context, param, text: casting.named(text),
+    help="Cast floating-point tensors, as to bfloat16.",
+)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _MOST_LISTED = 200
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -56,18 +67,32 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> int:
 def conversion(command: _Command) -> _Command:
     """The options that `convert` and `fetch` share."""
     to = click.option(
-        "--to", type=click.Choice(["torch", "safetensors"]), help="Write one file in this format."
+        "--to",
+        type=click.Choice(["torch", "safetensors", "pretrained"]),
+        help="Write one file in this format, or a directory that from_pretrained and engines open.",
     )
-    dtype = click.option(
-        "--dtype",
-        metavar="DTYPE",
-        callback=lambda context, param, text: casting.named(text),
-        help="Cast floating-point tensors, as to bfloat16.",
-    )
-    return to(_select(dtype(command)))
+    return to(_base(_select(_dtype(command))))
 
 
-def show_left_out(left_out: dict[str, str]) -> None:
+def only_pretrained(command: _Command) -> _Command:
+    """The same for `follow`, which converts to nothing else."""
+    to = click.option(
+        "--to",
+        type=click.Choice(["pretrained"]),
+        help="Make of each version a directory that from_pretrained and engines open.",
+    )
+    return to(_base(_select(_dtype(command))))
+
+
+def require_pretrained(to: str | None, **options: str | None) -> None:
+    given = [name for name, value in options.items() if value is not None]
+    if given and to != "pretrained":
+        raise click.UsageError(f"--{given[0]} needs --to pretrained.", click.get_current_context())
+
+
+def show_remarks(left_out: dict[str, str], notes: list[str]) -> None:
+    for note in notes:
+        output.note(note)
     if left_out:
         output.note(f"Left out {plural(len(left_out), 'thing')} that the new file cannot hold:")
         _list(left_out, err=True, most=_MOST_LISTED)
@@ -81,21 +106,33 @@ def show_left_out(left_out: dict[str, str]) -> None:
     "--byteorder", type=click.Choice(["little", "big"]), help="The source's, where it does not say."
 )
 def convert(
-    src: str, dst: str, to: str | None, select: str | None, dtype: str | None, byteorder: str | None
+    src: str,
+    dst: str,
+    to: str | None,
+    base: str | None,
+    select: str | None,
+    dtype: str | None,
+    byteorder: str | None,
 ) -> int:
     """Write a copy that loads without a GPU: by default the whole, in the same format."""
+    from ckptd.models.directory import Options
     from ckptd.tools import convert
 
-    swap, left_out = byteorder == "big", dict[str, str]()
+    swap, left_out, notes = byteorder == "big", dict[str, str](), list[str]()
+    require_pretrained(to, base=base)
     if dst.endswith(".safetensors") and not src.endswith(".safetensors"):
         to = to or "safetensors"
-    if to or dtype or select is not None:
-        report, left_out = convert.export(src, dst, to=to, select=select, dtype=dtype, swap=swap)
+    if to == "pretrained":
+        report, notes = convert.pretrained(src, dst, Options(base, select, dtype), swap=swap)
+    elif to or dtype or select is not None:
+        report, left_out = convert.export(
+            src, dst, to=to, select=select, dtype=dtype, swap=swap, note=notes.append
+        )
     else:
         report = convert.mirror(src, dst, swap=swap)
     if report.status is not Status.VALID or any(f.code == "cuda_in_code" for f in report.findings):
         output.show(report, err=True)
-    show_left_out(left_out)
+    show_remarks(left_out, notes)
     output.show_path(dst)
     return output.FINE
 

@@ -1,18 +1,23 @@
-"""Fetching a part of a version as one file, in another format or dtype. It needs no torch."""
+"""Fetching a part of a version, in another format or dtype. Only a cast needs torch."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckptd.client import fetch, writing
+from ckptd.client import fetch, transfer, writing
 from ckptd.client.versions import Version, outline_of
 from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Storage
 from ckptd.formats.reader import FileReader, Reader
+from ckptd.models import selecting
+from ckptd.objects import casting
 from ckptd.objects.export import write
 from ckptd.objects.outline import Outline
+from ckptd.system import optional
 from ckptd.system.durable import new_file
 from ckptd.types.errors import CkptdError
+from ckptd.types.manifest import Chunk
 
 
 def export(
@@ -23,27 +28,51 @@ def export(
     to: str | None,
     dtype: str | None,
     progress: bool,
-) -> dict[str, str]:
-    """Returns what the format cannot hold, by name. The pieces gather in sparse files first."""
+) -> tuple[dict[str, str], list[str]]:
+    """Write one file. Returns what it cannot hold, by name, and notes for the user.
+
+    The pieces gather in sparse files first.
+    """
     target = Path(dest)
     if not dest or dest.endswith("/") or (target.exists() and not target.is_file()):
         raise CkptdError(f"'{dest}' is not a file's name. Give the name of the file to write.")
     if to not in (None, "torch", "safetensors"):
-        raise CkptdError(f"The format is torch or safetensors, not '{to}'.")
+        raise CkptdError(f"The format is torch, safetensors or pretrained, not '{to}'.")
     to = to or ("safetensors" if dest.endswith(".safetensors") else "torch")
     outline = outline_of(version, select)
+    if any(casting.target_of(array.dtype, dtype) != array.dtype for array in outline.arrays):
+        optional.require("--dtype", "torch")
+    notes = selecting.notes(select, lambda parent: outline_of(version, parent).root)
     bar = writing.progress_bar(version, outline.pieces, progress)
     with fetch.as_plain_error(dest), fetch.part_directory(target) as part, bar as advance:
         writing.fill(part / "source", version, outline.pieces, advance)
         with (
             new_file(part / "new", target) as file,
-            _arrays(part / "source", version, outline) as arrays,
+            arrays_in(part / "source", version, outline) as arrays,
         ):
-            return write(file, outline.root, arrays, to, dtype, outline.metadata, select)
+            left_out = write(file, outline.root, arrays, to, dtype, outline.metadata, select)
+    return left_out, notes
+
+
+def read_files(version: Version, paths: list[str], earlier: Path | None = None) -> list[bytes]:
+    """Small files of a version, verified. Those that `earlier` has under their names are reused."""
+    files = version.manifest.files
+    contents = {i: bytearray(file.size_bytes) for i, file in enumerate(files) if file.path in paths}
+
+    def deliver(chunk: Chunk, data: memoryview) -> None:
+        contents[chunk.file][chunk.offset : chunk.offset + chunk.size_bytes] = data
+
+    missing = [chunk for chunk in version.manifest.chunks if chunk.file in contents]
+    if earlier:
+        copies = [os.path.join(earlier, os.path.basename(file.path)) for file in files]
+        missing = transfer.from_files(copies, missing, deliver)
+    transfer.from_network(version, transfer.from_store(version, missing, deliver), deliver)
+    by_path = {files[index].path: bytes(data) for index, data in contents.items()}
+    return [by_path[path] for path in paths]
 
 
 @contextlib.contextmanager
-def _arrays(top: Path, version: Version, outline: Outline) -> Iterator[Arrays]:
+def arrays_in(top: Path, version: Version, outline: Outline) -> Iterator[Arrays]:
     readers: dict[int, FileReader] = {}
 
     def locate(storage: Storage) -> tuple[Reader, bool]:

@@ -31,19 +31,20 @@ def fetch(
     Whatever replaces something is synced first, so that not even a power cut loses both.
     """
     manifest = version.manifest
+    names = {file.path for file in manifest.files}
     with as_plain_error(dest):
         target = _target(dest, manifest)
         bases = writing.earlier_paths(earlier or target, manifest)
         sync = sync or target.exists()
         bar = writing.progress_bar(version, manifest.chunks, progress)
         with part_directory(target) as part, bar as advance:
-            for stale in _files_in(part) - {entry.path for entry in manifest.files}:
+            for stale in _files_in(part) - names:
                 (part / stale).unlink()
             writing.fill(part, version, manifest.chunks, advance, bases, to_sync=sync)
             writing.seal(part, manifest, sync=sync)
             if manifest.is_directory:
-                _require_replaceable(target, manifest)
-                _sign(part)
+                require_replaceable(target, names)
+                sign(part)
             new = part if manifest.is_directory else part / manifest.files[0].path
             if not sync:
                 os.rename(new, target)
@@ -67,11 +68,8 @@ def as_plain_error(dest: str) -> Iterator[None]:
 
 def _target(dest: str, manifest: Manifest) -> Path:
     target, file_name = Path(dest), manifest.files[0].path
-    if not dest:
-        raise CkptdError("The destination is empty. Give the path to write to.")
-    if manifest.is_directory:
-        target = target.resolve() if target.is_symlink() or target.name in ("", "..") else target
-        _require_replaceable(target, manifest)
+    if manifest.is_directory or not dest:
+        require_replaceable(target := directory_target(dest), {f.path for f in manifest.files})
         return target
     if target.is_dir() or dest.endswith("/"):
         ours = {file_name, _part_name(target / file_name)}
@@ -86,7 +84,14 @@ def _target(dest: str, manifest: Manifest) -> Path:
     return target
 
 
-def _require_replaceable(target: Path, manifest: Manifest) -> None:
+def directory_target(dest: str) -> Path:
+    if not dest:
+        raise CkptdError("The destination is empty. Give the path to write to.")
+    target = Path(dest)
+    return target.resolve() if target.is_symlink() or target.name in ("", "..") else target
+
+
+def require_replaceable(target: Path, names: set[str]) -> None:
     """A directory is replaced only if it holds just these files, or is as a fetch left it."""
     if not target.is_dir():
         if os.path.lexists(target):
@@ -96,7 +101,7 @@ def _require_replaceable(target: Path, manifest: Manifest) -> None:
         raise CkptdError(
             f"{target} cannot be replaced. Give a path inside it, such as {target}/model."
         )
-    if others := _files_in(target) - {file.path for file in manifest.files}:
+    if others := _files_in(target) - names:
         with contextlib.suppress(OSError, AttributeError):
             if os.getxattr(target, _SIGNATURE) == _signature(target):
                 return
@@ -117,7 +122,7 @@ def _signature(top: Path) -> bytes:
     return blake3(b"\0".join(sorted(map(os.fsencode, _files_in(top))))).digest(16)
 
 
-def _sign(top: Path) -> None:
+def sign(top: Path) -> None:
     with contextlib.suppress(OSError, AttributeError):  # not every file system has attributes
         os.setxattr(top, _SIGNATURE, _signature(top))
 

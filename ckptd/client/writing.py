@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from blake3 import blake3
@@ -53,14 +53,18 @@ def fill(
     earlier_files: Sequence[str] = (),
     *,
     to_sync: bool = False,
+    bases: Mapping[Chunk, Base] | None = None,
 ) -> None:
-    """Keeps what the directory already holds intact. `have` hears of each chunk once it is in."""
+    """Keeps what the directory already holds intact. `have` hears of each chunk once it is in.
+
+    Chunks of an earlier version are looked for in `earlier_files`, unless `bases` has them.
+    """
     paths = [str(top / file.path) for file in version.manifest.files]
 
     def reuse(batch: Sequence[Chunk]) -> list[Chunk]:
         left = []
         for chunk in batch:
-            base = bases.get(chunk)
+            base = known.get(chunk)
             data = base.read() if base and base.digest == chunk.digest else b""
             if data and blake3(data).digest() == chunk.digest:
                 write(chunk, data)
@@ -70,15 +74,17 @@ def fill(
 
     missing = transfer.from_files(paths, wanted, lambda chunk, _: have(chunk))
     write = writer(top, version.manifest, have, to_sync=to_sync)
-    if len(wanted) == len(version.manifest.chunks):
+    if list(wanted) == version.manifest.chunks:
         for path, file in zip(paths, version.manifest.files, strict=True):
             with open(path, "r+b", buffering=0) as opened:
                 reserve(opened.fileno(), file.size_bytes)
     missing = transfer.from_store(version, missing, write)
-    bases: dict[Chunk, Base] = {}
-    if missing and earlier_files and (bases := earlier.match(version.manifest, earlier_files)):
+    known = bases or {}
+    if missing and earlier_files and not known:
+        known = earlier.match(version.manifest, earlier_files)
+    if known:
         missing = transfer.in_parallel(missing, reuse)
-    transfer.from_network(version, missing, write, bases)
+    transfer.from_network(version, missing, write, known)
 
 
 def seal(top: Path, manifest: Manifest, *, sync: bool = True) -> None:

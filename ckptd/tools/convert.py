@@ -1,9 +1,12 @@
-"""`convert`: a CPU mirror, or a part of a checkpoint in another format or dtype."""
+"""`convert`: a CPU mirror, a part of a checkpoint in another format or dtype, or a model."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.layouts.save import Save
+from ckptd.models import directory, selecting
+from ckptd.models.directory import Options
 from ckptd.objects import selection
 from ckptd.objects.export import write
 from ckptd.system.durable import move_into_place, sync_tree
@@ -29,14 +32,41 @@ def mirror(src: str, dst: str, *, swap: bool = False) -> Report:
     return outcome.report
 
 
+def pretrained(src: str, dst: str, options: Options, *, swap: bool) -> tuple[Report, list[str]]:
+    """Write a directory that engines open. Returns the source's report, and notes for the user."""
+    with target.scratch_beside(dst, src, is_directory=True) as scratch:
+        with source.opened(src, swap=swap) as save:
+            report = source.require_sound(save)
+            members = save.members if save.checkpoint.is_directory else {}
+
+            def read(paths: list[str]) -> list[bytes]:
+                readers = (save.reader(members[path].file) for path in paths)
+                return [reader.read(0, reader.size_bytes) for reader in readers]
+
+            root = selection.select(save.root, options.select)
+            planned = directory.plan(root, list(members), read, options)
+            directory.write(scratch / "model", planned, save.arrays)
+        move_into_place(scratch / "model", Path(dst))
+    return report, planned.notes
+
+
 def export(
-    src: str, dst: str, *, to: str | None, select: str | None, dtype: str | None, swap: bool
+    src: str,
+    dst: str,
+    *,
+    to: str | None,
+    select: str | None,
+    dtype: str | None,
+    swap: bool,
+    note: Callable[[str], None] = lambda text: None,
 ) -> tuple[Report, dict[str, str]]:
     """Write one file. Returns the source's report, and what was left out, by name."""
     with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
         report = source.require_sound(save)
         root = selection.select(save.root, select)
         to = to or natural_format(save, dst)
+        for text in selecting.notes(select, lambda parent: selection.select(save.root, parent)):
+            note(text)
         return report, write(file, root, save.arrays, to, dtype, metadata_of(save), select)
 
 

@@ -1,0 +1,103 @@
+"""What lets a converted directory be the base of the next version's deltas.
+
+A delta is taken against the save's own bytes. Most of them lie unchanged in the directory's shards,
+and a list says where. The rest, such as all that was cast, are kept in one file beside the list.
+Each is checked against its digest when it is used, so a damaged or missing base costs only bytes.
+"""
+
+import bisect
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckptd.client.transfer import Base
+from ckptd.formats import dtypes
+from ckptd.formats.description import Storage, Tensor, contiguous_strides
+from ckptd.models import shards
+from ckptd.models.directory import Plan
+from ckptd.models.weights import Weight
+from ckptd.objects.outline import Atlas
+from ckptd.types.manifest import Chunk, Manifest
+
+FILES = _LIST, _REST = ".ckptd/pieces", ".ckptd/rest"
+
+_Run = tuple[int, int, str, int]  # its start and end in a save's file; a shard, and the start there
+
+
+def labelled(planned: Plan, pieces: list[Chunk]) -> dict[Chunk, str]:
+    """The pieces that hold weights, each with a label that its like has in every version."""
+    numbers: dict[Storage, int] = {}
+    for weight in planned.weights:
+        for tensor in weight.tensors:
+            assert tensor.storage
+            numbers.setdefault(tensor.storage, len(numbers))
+    atlas = Atlas(numbers)
+    return {
+        piece: f"{numbers[storage]}+{max(0, piece.offset - (storage.offset or 0))}"
+        for piece in pieces
+        for storage in atlas.storages_in(piece)[:1]
+    }
+
+
+def bases(earlier: Path, labels: dict[Chunk, str]) -> dict[Chunk, Base]:
+    """For each piece, one with its digest; or else the one that it has probably grown out of."""
+    try:
+        held = {
+            label: Base(str(earlier / name), int(offset), int(size), bytes.fromhex(digest))
+            for label, name, offset, size, digest in json.loads((earlier / _LIST).read_bytes())
+        }
+    except (OSError, ValueError, TypeError):
+        return {}
+    by_digest = {base.digest: base for base in held.values()}
+    found = ((p, by_digest.get(p.digest, held.get(label))) for p, label in labels.items())
+    return {piece: base for piece, base in found if base and base.size_bytes == piece.size_bytes}
+
+
+def record(
+    top: Path, planned: Plan, labels: dict[Chunk, str], source: Path, manifest: Manifest
+) -> None:
+    """`top` has been written from the save's files in `source`."""
+    runs, rows = _runs(top, planned), []
+    places: dict[bytes, tuple[str, int]] = {}
+    for piece in labels:
+        before = bisect.bisect(runs[piece.file], piece.offset, key=lambda run: run[0])
+        for start, end, name, at in runs[piece.file][max(0, before - 1) : before]:
+            if piece.offset + piece.size_bytes <= end:
+                places[piece.digest] = name, at + piece.offset - start
+    (top / _LIST).parent.mkdir()
+    with open(top / _REST, "wb") as rest:
+        for piece, label in labels.items():
+            if piece.digest not in places:
+                places[piece.digest] = _REST, rest.tell()
+                rest.write(Base(str(source / manifest.files[piece.file].path), *piece[1:]).read())
+            rows.append([label, *places[piece.digest], piece.size_bytes, piece.digest.hex()])
+    (top / _LIST).write_text(json.dumps(rows, separators=(",", ":")))
+
+
+def _runs(top: Path, planned: Plan) -> dict[int, list[_Run]]:
+    """What the shards hold just as the save does, in order, by the save's file."""
+    runs: dict[int, list[_Run]] = defaultdict(list)
+    for name, weights in planned.shards.items():
+        for key, at in shards.offsets_in(top / name).items():
+            width = dtypes.lookup(weights[key].dtype).size_bytes
+            for first, tensor in _unchanged(weights[key]):
+                if tensor.storage and tensor.storage.offset is not None:
+                    start = tensor.storage.offset + tensor.offset_bytes
+                    run = start, start + tensor.elements * width, name, at + first * width
+                    runs[tensor.storage.file].append(run)
+    for each in runs.values():
+        each.sort()
+    return runs
+
+
+def _unchanged(weight: Weight) -> Iterator[tuple[int, Tensor]]:
+    """Stored tensors that are a run of the weight's elements, each with the index of its first."""
+    first = 0
+    for array in () if weight.compute else weight.sources:
+        for origin, tensor in [((), array)] if isinstance(array, Tensor) else array.slices:
+            is_rows = tensor.shape[1:] == array.shape[1:]
+            if is_rows and tensor.strides == contiguous_strides(tensor.shape):
+                yield first + sum(origin[:1]) * math.prod(array.shape[1:]), tensor
+        first += array.elements

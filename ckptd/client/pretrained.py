@@ -1,0 +1,74 @@
+"""Fetching a version as a directory that engines open, without its optimizer."""
+
+import shutil
+from itertools import takewhile
+from pathlib import Path
+
+from ckptd.client import export, fetch, kept, writing
+from ckptd.client.versions import Version, outline_of
+from ckptd.formats.pickles import tree
+from ckptd.models import directory
+from ckptd.models.directory import Options, Plan
+from ckptd.models.weights import tensors_of
+from ckptd.objects import values
+from ckptd.objects.outline import Outline
+from ckptd.system.durable import swap_into_place
+from ckptd.types.errors import CkptdError
+from ckptd.types.manifest import Chunk
+
+
+def put(
+    version: Version, dest: str, options: Options, *, progress: bool, earlier: Path | None = None
+) -> list[str]:
+    """Put a checked model at `dest`, synced, or leave that as it was. Returns notes for the user.
+
+    The version must have been resolved with its chunks. `earlier` is a directory that this function
+    wrote, to take deltas against; by default, what is at `dest` now.
+    """
+    manifest = version.manifest
+    paths = [file.path for file in manifest.files] * manifest.is_directory
+    outline = outline_of(version, options.select)
+    with fetch.as_plain_error(dest):
+        target = fetch.directory_target(dest)
+        if options.base and target.exists() and target.samefile(options.base):
+            raise CkptdError(f"{dest} is the base itself. Give another directory to write to.")
+        earlier = earlier or target
+        planned = directory.plan(
+            outline.root, paths, lambda wanted: export.read_files(version, wanted, earlier), options
+        )
+        names = {*planned.shards, *planned.files, *kept.FILES}
+        fetch.require_replaceable(target, names)
+        labels = kept.labelled(planned, _pieces(version, outline, planned, options.select))
+        bar = writing.progress_bar(version, list(labels), progress)
+        with fetch.part_directory(target) as part, bar as advance:
+            source, new = part / "source", part / "new"
+            shutil.rmtree(new, ignore_errors=True)
+            writing.fill(source, version, list(labels), advance, bases=kept.bases(earlier, labels))
+            with export.arrays_in(source, version, outline) as arrays:
+                directory.write(new, planned, arrays)
+            if not version.local_path:  # else the next version will not cross a network either
+                kept.record(new, planned, labels, source, manifest)
+            fetch.require_replaceable(target, names)
+            fetch.sign(new)
+            swap_into_place(new, target)
+    return planned.notes
+
+
+def _pieces(version: Version, outline: Outline, planned: Plan, select: str | None) -> list[Chunk]:
+    """Small tensors share pieces with their neighbours, so ask for the weights' branch alone."""
+    wanted = {tensor.storage for weight in planned.weights for tensor in weight.tensors}
+    branches = [
+        name.split("/")[:-1]
+        for name, node, *_ in tree.walk(outline.root)
+        if (array := values.plain_array(node)) is not None
+        and any(tensor.storage in wanted for tensor in tensors_of(array))
+    ]
+    steps = [
+        each[0]
+        for each in takewhile(lambda each: len(set(each)) == 1, zip(*branches, strict=False))
+    ]
+    if not steps:
+        return outline.pieces
+    return outline_of(
+        version, "/".join([*filter(None, [(select or "").strip("/")]), *steps])
+    ).pieces

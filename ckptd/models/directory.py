@@ -1,0 +1,193 @@
+"""`--to pretrained`: from any save, a directory that `from_pretrained`, vLLM and SGLang open.
+
+`plan` settles every name, shape and file from the save's structure alone, so a save that does not
+fit is refused before its weights are read. `write` then streams them, and checks what it wrote.
+"""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from ckptd.formats import dtypes
+from ckptd.formats.arrays import Arrays
+from ckptd.models import companions, finding, shards, zero
+from ckptd.models.companions import CONFIG, Companions, Read
+from ckptd.models.shards import Shards
+from ckptd.models.weights import Weight, has_weight_files, own_weights, stored_in, unwrapped
+from ckptd.system import optional
+from ckptd.system.durable import sync_tree
+from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
+from ckptd.types.report import SERVABLE
+from ckptd.types.text import listing
+from ckptd.verify.offline import check
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a user asks of the directory. Making one refuses what no save could satisfy."""
+
+    base: str | None = None
+    select: str | None = None
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.base is not None:
+            companions.require_base(self.base)
+        if self.dtype and dtypes.lookup(self.dtype).size_bytes == 1:
+            raise CkptdError(f"No engine opens a model that is merely cast to {self.dtype}.")
+
+
+@dataclass
+class Plan:
+    """Everything that a directory will hold."""
+
+    files: dict[str, bytes]
+    shards: Shards = field(default_factory=dict)
+    tied: list[tuple[str, Weight, Weight]] = field(default_factory=list)  # which must be equal
+    notes: list[str] = field(default_factory=list)  # for the user
+
+    @property
+    def weights(self) -> list[Weight]:
+        """All that have to be read."""
+        written = [weight for shard in self.shards.values() for weight in shard.values()]
+        return written + [alias for _, alias, _ in self.tied]
+
+
+def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Plan:
+    """`root` is what `options.select` picked. `read` gives the contents of some of the `paths`."""
+    beside = companions.gather(paths, read, options.select, options.base)
+    stored = stored_in(own_weights(root, paths))
+    is_published = bool(stored) and beside.is_own and has_weight_files(paths)
+    if not is_published:  # under ZeRO-3, a Trainer's own file may hold only placeholders
+        stored = (stored or stored_in(root)) | zero.joined(root)
+    result = Plan(beside.files)
+    if beside.is_adapter:
+        if not is_published:
+            raise CkptdError(
+                f"The save has an adapter's config, but no {shards.ADAPTER} at its top."
+            )
+        result.shards = {shards.ADAPTER: _as_they_are(stored, options.dtype)}
+        result.notes.append("This is an adapter: an engine needs its base model too.")
+    else:
+        _plan_model(result, beside, stored, options, is_published)
+    if options.dtype and any(weight.compute for weight in result.weights):
+        optional.require("--dtype", "torch")
+    if not beside.has_tokenizer:
+        result.notes.append("There is no tokenizer. --base DIR supplies one.")
+    return result
+
+
+def _plan_model(
+    result: Plan,
+    beside: Companions,
+    stored: dict[str, Weight],
+    options: Options,
+    is_published: bool,
+) -> None:
+    config = original = companions.parsed(beside.files, CONFIG)
+    is_quantized = bool(config.get("quantization_config"))
+    if is_quantized and options.dtype:
+        raise CkptdError(
+            "The model is quantized, so --dtype would part its weights from their scales."
+        )
+    if not is_published:
+        optional.require(
+            "Giving this save's weights their published names", "torch", "transformers"
+        )
+    weights = None
+    if not is_quantized and not optional.lacking("torch", "transformers.core_model_loading"):
+        from ckptd.models import architecture
+
+        if architecture.classes_for(config):
+            fit = architecture.fit(
+                config, stored, beside.base_names, is_published=is_published, dtype=options.dtype
+            )
+            weights, result.tied, result.notes = fit.weights, fit.tied, fit.notes
+            config = config | {"architectures": [fit.architecture]}
+            if fit.left_out:
+                result.notes.append(
+                    f"Left out {listing(fit.left_out)}, for which {fit.architecture} has no place."
+                )
+    if weights is None:
+        if not is_published:
+            found = _by_the_base(stored, beside.base_names, config)
+            stored, result.notes = found.weights, found.notes
+        weights = _as_they_are(stored, options.dtype)
+    if not is_quantized and (dtype := options.dtype or _commonest_float(weights.values())):
+        config = companions.with_dtype(config, dtype)
+    if config != original:
+        result.files[CONFIG] = _json(config)
+    result.shards = shards.split(weights)
+    result.files[shards.INDEX] = _json(shards.index_of(result.shards))
+
+
+def _by_the_base(
+    stored: dict[str, Weight], names: list[str], config: dict[str, Any]
+) -> finding.Found:
+    """For a model that transformers cannot build, only the base's weights tell its names."""
+    if not names:
+        raise CkptdError(
+            f"transformers cannot tell the names of this {config.get('model_type')} model: it is "
+            "quantized, has code of its own, or is too new. Give a --base that holds its weights "
+            "or their index."
+        )
+    found = finding.find(stored, set(names))
+    if missing := [name for name in names if name not in found.weights]:
+        raise Mismatch(
+            f"config_mismatch: The save lacks {listing(missing, 3)}, which the base has."
+        )
+    return found
+
+
+def _as_they_are(stored: dict[str, Weight], dtype: str | None) -> dict[str, Weight]:
+    return {unwrapped(key): weight.cast(dtype, key) for key, weight in stored.items()}
+
+
+def _commonest_float(weights: Iterable[Weight]) -> str | None:
+    sizes: Counter[str] = Counter()
+    for weight in weights:
+        if weight.dtype in ("float64", "float32", "float16", "bfloat16"):
+            sizes[weight.dtype] += weight.size_bytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def write(top: Path, planned: Plan, arrays: Arrays) -> None:
+    """Fill a new directory, and raise unless it passes the check. The caller puts it in place."""
+    for names, alias, weight in planned.tied:
+        if alias.sources != weight.sources and _digest(alias, arrays) != _digest(weight, arrays):
+            raise Mismatch(
+                f"config_mismatch: The config ties {names}, but they differ in the save. It needs "
+                "a config in which tie_word_embeddings is false."
+            )
+    top.mkdir()
+    for name, weights in planned.shards.items():
+        shards.write(top / name, weights, arrays)
+    for name, data in planned.files.items():
+        (top / name).parent.mkdir(exist_ok=True)
+        (top / name).write_bytes(data)
+    report = check(top)
+    is_damaged = report.status not in SERVABLE
+    for item in report.findings:
+        if is_damaged or item.code == "config_mismatch":
+            raise BadCheckpoint(f"The model was not written: {item.code}: {item.message}")
+    for name in (*planned.shards, *planned.files):
+        with open(top / name, "rb") as file:
+            os.fsync(file.fileno())
+    sync_tree(top)
+
+
+def _digest(weight: Weight, arrays: Arrays) -> bytes:
+    digest = blake3()
+    for block in weight.blocks(arrays):
+        digest.update(block)
+    return digest.digest()

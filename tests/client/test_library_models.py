@@ -1,0 +1,177 @@
+"""`load_into` on transformers and PEFT models, and `fetch --to pretrained`."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from directories import distributed
+from saves import flip, save
+from servers import Relay
+from tiny_models import KINDS, logits, moments, prefixed, published, randomized, tiny
+
+import ckptd
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_load_into_gives_the_logits_of_from_pretrained(run, caplog, kind):
+    (trained := tiny(kind, 1)).save_pretrained(top := run / "step-1")
+    save(moments(trained), top / "optimizer.pt")
+    run.client.wait(top)
+    expected = logits(type(trained).from_pretrained(top))
+    for low_memory in (False, True):
+        model = tiny(kind, 2)
+        addresses = [p.data_ptr() for p in model.parameters()]
+        run.client.load_into(torch.nn.DataParallel(model), run.name, low_memory=low_memory)
+        assert torch.equal(logits(model), expected)
+        assert addresses == [p.data_ptr() for p in model.parameters()]
+    assert not [record for record in caplog.records if record.name == "ckptd"]
+
+
+def test_live_names_still_load_and_what_is_left_alone_is_named(run, caplog):
+    trained, model = tiny("fused experts", 1), tiny("fused experts", 2)
+    state = prefixed("module.", trained) | {f"extra.{n}": torch.ones(1) for n in range(9)}
+    del state["module.lm_head.weight"]
+    run.client.wait(save(state, run / "a.pt"))
+    run.client.load_into(model, run.name, strict=False)
+    assert all(name in caplog.text for name in ["lm_head.weight", "extra.0", "extra.8"])
+    model.lm_head = trained.lm_head
+    assert torch.equal(logits(model), logits(trained))
+
+
+def test_an_expert_too_few_is_refused_and_another_config_is_told(run, caplog):
+    tiny("fused experts", 1, rms_norm_eps=0.5).save_pretrained(top := run / "step-1")
+    run.client.wait(top)
+    before = logits(model := tiny("fused experts", num_local_experts=12))
+    with pytest.raises(ckptd.Mismatch, match=r"\[11, 16\] in the checkpoint"):
+        run.client.load_into(model, run.name, strict=False)
+    assert torch.equal(logits(model), before)
+    run.client.load_into(tiny("fused experts"), run.name)
+    assert "rms_norm_eps is 1e-05, but 0.5 in the checkpoint" in caplog.text
+
+
+class FourBits(torch.nn.Parameter):
+    """What bitsandbytes' class shows: `data` is a plain tensor, and the scales are attributes."""
+
+    quant_state = None
+
+
+def adapted(seed, kind="plain", method="LoraConfig", **settings):
+    peft = pytest.importorskip("peft")
+    lora = {"target_modules": ["v_proj"]} if method == "LoraConfig" else {}
+    config = getattr(peft, method)(task_type="CAUSAL_LM", **lora | settings)
+    return randomized(peft.get_peft_model(tiny(kind), config), seed)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"modules_to_save": ["lm_head"], "use_dora": True},
+        {"kind": "fused experts", "target_modules": ["w1", "w3", "q_proj"]},
+        {"method": "PromptTuningConfig", "num_virtual_tokens": 3},
+    ],
+    ids=["dora and head", "experts", "prompt"],
+)
+def test_load_into_updates_an_adapter(run, settings):
+    (trained := adapted(1, **settings)).save_pretrained(run / "step-1")
+    run.client.wait(run / "step-1")
+    for low_memory in (False, True):
+        run.client.load_into(model := adapted(2, **settings), run.name, low_memory=low_memory)
+        assert torch.equal(logits(model), logits(trained))
+
+
+def test_an_adapters_scale_follows_it_and_what_cannot_is_refused(run):
+    (trained := adapted(1, lora_alpha=32)).save_pretrained(run / "step-1")
+    run.client.wait(run / "step-1")
+    (merged := adapted(2)).merge_adapter()
+    for model, why in [
+        (adapted(2, use_rslora=True), "use_rslora is False in it and True"),
+        (adapted(2, r=4), r"\[8, 16\] in the checkpoint"),
+        (adapted(2, target_modules=["v_proj", "q_proj"]), "lacks .*q_proj.lora_A"),
+        (adapted(2, modules_to_save=["lm_head"]), "lm_head"),
+        (merged, "unmerge_adapter"),
+    ]:
+        before = logits(model)
+        with pytest.raises(ckptd.Mismatch, match=why):
+            run.client.load_into(model, run.name)
+        assert torch.equal(logits(model), before)
+    (model := adapted(2)).get_base_model().lm_head.weight.__class__ = FourBits  # as in QLoRA
+    run.client.load_into(model, run.name)
+    assert torch.equal(logits(model), logits(trained))
+    (model := tiny()).load_adapter(run / "step-1", adapter_name="ours")
+    run.client.load_into(randomized(model.requires_grad_(False), 2), run.name)
+    assert torch.equal(logits(model), logits(trained))
+
+
+def test_quantized_parameters_are_refused(run):
+    run.client.wait(save(torch.nn.Linear(2, 2).state_dict(), run / "a.pt"))
+    for kind, dtype in [(FourBits, torch.float32), (torch.nn.Parameter, torch.int8)]:
+        (model := torch.nn.Linear(2, 2)).weight = kind(torch.ones(2, 2, dtype=dtype), False)
+        with pytest.raises(ckptd.Mismatch, match=r"Quantized .*: weight"):
+            run.client.load_into(model, run.name, strict=False)
+        assert model.weight.eq(1).all()
+
+
+@pytest.mark.parametrize(("way", "dtype"), [("torch", None), ("dcp", None), ("dcp", "bfloat16")])
+def test_only_weights_cross_the_wire_and_then_only_their_changes(run, tmp_path, way, dtype):
+    def moved_by(step):
+        state = {"model": model.state_dict(), "optimizer": moments(model), "log": "x" * step * 99}
+        top = run / f"step-{step}"
+        run.client.wait(distributed(top, state=state) if way == "dcp" else save(state, f"{top}.pt"))
+        with Relay(run.daemon.grpc) as relay, ckptd.Client(relay.address, local=False) as client:
+            client.fetch(run.name, dest, to="pretrained", base=base, dtype=dtype)
+        opened = type(model).from_pretrained(dest)
+        expected = copy.deepcopy(model).to(getattr(torch, dtype or "float32"))
+        torch.testing.assert_close(opened.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        return relay.passed / size_bytes
+
+    model, dest = tiny(hidden_size=128, intermediate_size=512, vocab_size=3000), tmp_path / "model"
+    size_bytes, base = 4 * model.num_parameters(), published(model, tmp_path / "base")
+    assert 1 < moved_by(1) < 1.02
+    kept_bytes = (dest / ".ckptd/rest").stat().st_size
+    assert kept_bytes > size_bytes * 0.99 if dtype else kept_bytes < size_bytes / 100
+    for parameter in model.parameters():
+        parameter.data.view(torch.int32).view(-1)[::100] += 1
+    assert moved_by(2) < 0.03
+    flip(max(dest.rglob("*"), key=os.path.getsize), size_bytes // 8)
+    assert 0.03 < moved_by(3) < 0.3
+    assert sorted(os.listdir(tmp_path)) == ["base", "model"]
+
+
+def test_a_fetch_that_is_refused_leaves_what_was_there(run, tmp_path):
+    base, dest = published(tiny(), tmp_path / "base"), tmp_path / "model"
+    run.client.wait(save((model := tiny(seed=1)).state_dict(), run / "step-1.pt"))
+    run.client.fetch(run.name, dest, to="pretrained", base=base)
+    for path, why in [(base, "the base itself"), (tmp_path, "holds other things")]:
+        with pytest.raises(ckptd.CkptdError, match=why):
+            run.client.fetch(run.name, path, to="pretrained", base=base)
+    run.client.wait(save(tiny(vocab_size=9).state_dict(), run / "other.pt"))
+    with pytest.raises(ckptd.Mismatch, match="config_mismatch"):
+        run.client.fetch(f"{run.name}/other.pt", dest, to="pretrained", base=base)
+    assert torch.equal(logits(type(model).from_pretrained(dest)), logits(model))
+
+
+def test_without_torch_a_published_model_is_fetched_and_the_rest_say_what_they_need(run, tmp_path):
+    def fetch(leaf, dest, *flags):
+        script = (
+            "import sys; sys.modules.update(torch=None, transformers=None); import ckptd.__main__"
+        )
+        arguments = ["fetch", f"{run.name}/{leaf}", tmp_path / dest, "--server", run.daemon.grpc]
+        command = [sys.executable, "-c", script, *arguments, *flags]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        return done.returncode, done.stderr
+
+    run.client.wait(top := published(model := tiny(seed=1), run / "a"))
+    run.client.wait(save(model.state_dict(), run / "b.pt"))
+    assert fetch("a", "model", "--to", "pretrained", "--no-local") == (0, "")
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path / "model")), logits(model))
+    status, warning = fetch("a", "part.pt", "--select", "model")
+    assert status == 0 and "leaves lm_head.weight behind" in warning
+    for flags in (["--dtype", "bf16"], ["--to", "pretrained", "--base", top]):
+        status, error = fetch("b.pt", "new", *flags)
+        assert status == 2 and "needs torch, which is not installed" in error
