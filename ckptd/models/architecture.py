@@ -24,7 +24,7 @@ from ckptd.types.errors import CkptdError, Mismatch
 from ckptd.types.text import listing, shorten
 
 # What a model may be for, if its config does not say.
-_TASKS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM")
+_TASKS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")
 _NAMES_CODE = re.compile(r"auto_map|.*_implementation.*")  # the latter may name a kernel on the Hub
 
 
@@ -39,7 +39,7 @@ class Fit:
     notes: list[str] = field(default_factory=list)
 
 
-def classes_for(config: dict[str, Any]) -> list[Any]:
+def _classes_for(config: dict[str, Any]) -> list[Any]:
     """Empty if this transformers does not know the model."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -57,18 +57,34 @@ def fit(
     *,
     is_published: bool,
     dtype: str | None,
-) -> Fit:
-    """`base_names` are the keys of the model that training began with, if they are known."""
+) -> Fit | None:
+    """None if transformers has no such model, or cannot build one that is published already.
+
+    `base_names` are the keys of the model that training began with, if they are known.
+    """
     fits, failures = [], []
-    for kind in classes_for(config):
+    for kind in _classes_for(config):
         try:
-            fits.append(_Twin(kind, config, base_names).fit(stored, is_published, dtype))
+            model = _built(kind, config)
+        except Exception as error:  # a config may be odd in any way, or need another library
+            if is_published:
+                return None
+            why = shorten(" ".join(str(error).split()))
+            raise CkptdError(f"transformers cannot build this {kind.__name__}: {why}") from None
+        try:
+            fits.append(_Twin(model, base_names).fit(stored, is_published, dtype))
         except Mismatch as error:
             failures.append(error)
     # Without this, a causal model that lacks its head would pass for the base model.
     if failures and not any(each.left_out == [] and _has_head(each) for each in fits):
         raise failures[0]
-    return min(fits, key=lambda each: len(each.left_out))
+    return min(fits, key=lambda each: len(each.left_out), default=None)
+
+
+def _built(kind: Any, config: dict[str, Any]) -> Any:
+    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_inert(config))
+    with torch.device("meta"):
+        return kind._from_config(parsed, attn_implementation="eager")
 
 
 def _has_head(each: Fit) -> bool:
@@ -76,17 +92,10 @@ def _has_head(each: Fit) -> bool:
 
 
 class _Twin:
-    def __init__(self, kind: Any, config: dict[str, Any], base_names: Collection[str]) -> None:
-        self._name = kind.__name__
-        try:
-            parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_inert(config))
-            with torch.device("meta"):
-                self._model = kind._from_config(parsed, attn_implementation="eager")
-        except Exception as error:
-            why = shorten(" ".join(str(error).split()))
-            raise CkptdError(
-                f"transformers cannot make a {self._name} of the config: {why}"
-            ) from None
+    """A model on the meta device, and its keys both live and as they are published."""
+
+    def __init__(self, model: Any, base_names: Collection[str]) -> None:
+        self._model, self._name = model, type(model).__name__
         conversions.choose_rules(self._model, base_names)
         self._live: State = self._model.state_dict(keep_vars=True)
         published = conversions.to_published(self._model, self._live).results(self._live)
@@ -98,8 +107,8 @@ class _Twin:
         weights = self._once_each(found.weights, result)
         only_live = weights.keys() & self._live.keys() - self._published
         has_old_names = bool(weights.keys() & self._published - self._live.keys())
-        is_published = has_old_names or (is_published and not only_live)
-        due = [k for k in weights if k in (only_live if is_published else self._live)]
+        is_reverted = has_old_names or (is_published and not only_live)
+        due = [k for k in weights if k in (only_live if is_reverted else self._live)]
         result.weights = self._reverted({key: weights.pop(key) for key in due}) | weights
         self._require_whole(result, keep_strays=is_published)
         if dtype:
@@ -148,11 +157,10 @@ class _Twin:
         ]
         problems = [listing(problems, 2)] if problems else []
         problems += [f"the save lacks {listing(missing, 3)}"] if missing else []
+        strays = [] if keep_strays else strays  # engines use some, such as layers that draft
         modules, patterns = {_first(k) for k in live}, {_numberless(k) for k in self._published}
         if inner := [
-            key
-            for key in strays
-            if _numberless(key) in patterns or (_first(key) in modules and not keep_strays)
+            key for key in strays if _numberless(key) in patterns or _first(key) in modules
         ]:
             problems.append(f"the config has no place for {listing(inner, 3)}")
         if problems:

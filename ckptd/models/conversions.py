@@ -104,9 +104,10 @@ def to_published(model: Any, state: State) -> Conversion:
     from transformers.core_model_loading import rename_source_key, revert_weight_conversion
 
     rules = [rule.reverse_transform() for rule in reversed(model._weight_conversions)]
+    _, converters = _sorted_rules(rules)
     groups, alone = defaultdict(list), {}
     for key in state:
-        name, pattern = rename_source_key(key, [], _sorted_rules(rules)[1], reverse=True)
+        name, pattern = rename_source_key(key, [], converters)
         if pattern is None:
             alone[key] = SimpleNamespace(key=key)  # a renaming passes any object through
         else:

@@ -62,10 +62,11 @@ class Plan:
 def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Plan:
     """`root` is what `options.select` picked. `read` gives the contents of some of the `paths`."""
     beside = companions.gather(paths, read, options.select, options.base)
-    stored = stored_in(own_weights(root, paths))
-    is_published = bool(stored) and beside.is_own and has_weight_files(paths)
-    if not is_published:  # under ZeRO-3, a Trainer's own file may hold only placeholders
-        stored = (stored or stored_in(root)) | zero.joined(root)
+    has_own = has_weight_files(paths) and (options.select or "").strip("/") in ("", "model")
+    # Under ZeRO-3, those files may hold only placeholders.
+    stored = stored_in(own_weights(root, paths)) if has_own else {}
+    is_published = bool(stored) and beside.is_own
+    stored = stored or zero.whole(root, stored_in(root))
     result = Plan(beside.files)
     if beside.is_adapter:
         if not is_published:
@@ -104,10 +105,8 @@ def _plan_model(
     if not is_quantized and not optional.lacking("torch", "transformers.core_model_loading"):
         from ckptd.models import architecture
 
-        if architecture.classes_for(config):
-            fit = architecture.fit(
-                config, stored, beside.base_names, is_published=is_published, dtype=options.dtype
-            )
+        names, dtype = beside.base_names, options.dtype
+        if fit := architecture.fit(config, stored, names, is_published=is_published, dtype=dtype):
             weights, result.tied, result.notes = fit.weights, fit.tied, fit.notes
             config = config | {"architectures": [fit.architecture]}
             if fit.left_out:
@@ -134,8 +133,8 @@ def _by_the_base(
     if not names:
         raise CkptdError(
             f"transformers cannot tell the names of this {config.get('model_type')} model: it is "
-            "quantized, has code of its own, or is too new. Give a --base that holds its weights "
-            "or their index."
+            "quantized, has code of its own, or needs a newer transformers. Give a --base that "
+            "holds its weights or their index."
         )
     found = finding.find(stored, set(names))
     if missing := [name for name in names if name not in found.weights]:

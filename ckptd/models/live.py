@@ -58,12 +58,15 @@ def update_of(
     }
     update = Update(targets, Conversion({key: key for key in saved}))
     inner, is_transformers = library_model(model), False
+    live = set(map(unwrapped, targets))
     if adapters := getattr(inner, "peft_config", None):
-        if not any(step in adapters for key in saved for step in key.split(".")):
+        has_live_names = any(
+            adapters.keys() & k.split(".") for k in live & {*map(unwrapped, saved)}
+        )
+        if not has_live_names:
             _for_adapter(update, inner, saved, config_of(ADAPTER_CONFIG))
     elif inner is not None and "transformers.core_model_loading" in sys.modules:  # since 5.0
         is_transformers, config = True, config_of(CONFIG)
-        live = set(map(unwrapped, targets))
         update.conversion = conversions.to_live(inner, live, saved, is_published=bool(config))
         ours = json.loads(inner.config.to_json_string(use_diff=False))
         if changed := _differences(config, ours):
@@ -114,7 +117,7 @@ def _match(update: Update, given: State, excuser: Any, strict: bool) -> None:
     _require_plain(targets, {key: given[source] for key, source in pairs.items()}, given)
     missing = [keys[0] for keys in tied(targets, targets) if not pairs.keys() & keys]
     unexpected = sorted(given.keys() - pairs.values())
-    if excuser is not None:
+    if excuser is not None and (missing or unexpected):
         missing, unexpected = conversions.not_excused(excuser, missing, unexpected)
     problems = [
         f"{key} is {list(given[source].shape)} in the checkpoint and {list(targets[key].shape)} "

@@ -21,18 +21,23 @@ from ckptd.objects import values
 from ckptd.types.errors import CkptdError
 
 _STATES = re.compile(r"(bf16_)?zero_pp_rank_(?P<dp>\d+)_mp_rank_0+_(?P<kind>model|optim)_states")
+_PART = re.compile(r"_model_states\.frozen_param_fragments\.|zero_pp_rank_[1-9]")
 _DEEPEST = 3  # as in actor/global_step5/, or Lightning's checkpoint/
 
 
-def joined(root: Any, prefix: str = "") -> dict[str, Weight]:
-    """By dotted key, in the place of the placeholders in rank 0's `module`."""
+def whole(root: Any, stored: dict[str, Weight]) -> dict[str, Weight]:
+    """What `root` stores, with the parameters in rank 0's `module` and not the ranks' parts."""
+    return {key: w for key, w in stored.items() if not _PART.search(key)} | _joined(root, "")
+
+
+def _joined(root: Any, prefix: str) -> dict[str, Weight]:
     files: dict[str, dict[int, Any]] = {"model": {}, "optim": {}}
     found: dict[str, Weight] = {}
     for key, node in tree.entries(root):
         if match := _STATES.fullmatch(key or ""):
             files[match["kind"]][int(match["dp"])] = node
         elif type(node) is Mapping and prefix.count(".") < _DEEPEST:
-            found |= joined(node, f"{prefix}{key}.")
+            found |= _joined(node, f"{prefix}{key}.")
     models, optimizers = ([nodes[rank] for rank in sorted(nodes)] for nodes in files.values())
     if models:
         weights = _frozen(models) | _trained(models[0], optimizers)
@@ -54,7 +59,7 @@ def _trained(model: Any, optimizers: list[Any]) -> dict[str, Weight]:
         for name, shape in _shapes(group):
             share = -(-math.prod(shape) // len(ranks))
             parts = [part for flats in ranks for part in _run(flats, at, share)]
-            weights[name] = _whole(name, shape, parts)
+            weights[name] = _of_parts(name, shape, parts)
             at += share
     if wrong := {sum(flat.elements for flat in flats) for flats in ranks} - {at}:
         raise _not_understood(
@@ -66,7 +71,7 @@ def _trained(model: Any, optimizers: list[Any]) -> dict[str, Weight]:
 def _frozen(models: list[Any]) -> dict[str, Weight]:
     ranks = [dict(tree.entries(tree.lookup(each, "frozen_param_fragments"))) for each in models]
     return {
-        name: _whole(name, shape, [_flat(rank.get(tree.escape_key(name))) for rank in ranks])
+        name: _of_parts(name, shape, [_flat(rank.get(tree.escape_key(name))) for rank in ranks])
         for name, shape in _shapes(tree.lookup(models[0], "frozen_param_shapes"))
     }
 
@@ -94,7 +99,7 @@ def _run(flats: list[Tensor], start: int, count: int) -> Iterator[Tensor]:
         start -= flat.elements
 
 
-def _whole(name: str, shape: tuple[int, ...], parts: list[Tensor]) -> Weight:
+def _of_parts(name: str, shape: tuple[int, ...], parts: list[Tensor]) -> Weight:
     unpadded = tuple(_run(parts, 0, math.prod(shape)))
     kinds = {part.dtype for part in unpadded}
     if sum(part.elements for part in unpadded) != math.prod(shape) or len(kinds) > 1:

@@ -7,8 +7,9 @@ from pathlib import Path
 from ckptd.layouts.save import Save
 from ckptd.models import directory, selecting
 from ckptd.models.directory import Options
-from ckptd.objects import selection
+from ckptd.objects import casting, selection
 from ckptd.objects.export import write
+from ckptd.system import optional
 from ckptd.system.durable import move_into_place, sync_tree
 from ckptd.tools import source, target
 from ckptd.types.errors import CkptdError
@@ -65,6 +66,8 @@ def export(
         report = source.require_sound(save)
         root = selection.select(save.root, select)
         to = to or natural_format(save, dst)
+        if any(casting.target_of(tensor.dtype, dtype) != tensor.dtype for tensor in save.tensors):
+            optional.require("--dtype", "torch")
         for text in selecting.notes(select, lambda parent: selection.select(save.root, parent)):
             note(text)
         return report, write(file, root, save.arrays, to, dtype, metadata_of(save), select)

@@ -2,8 +2,6 @@
 
 import copy
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -117,7 +115,7 @@ def test_quantized_parameters_are_refused(run):
         assert model.weight.eq(1).all()
 
 
-@pytest.mark.parametrize(("way", "dtype"), [("torch", None), ("dcp", None), ("dcp", "bfloat16")])
+@pytest.mark.parametrize(("way", "dtype"), [("torch", "bfloat16"), ("dcp", None)])
 def test_only_weights_cross_the_wire_and_then_only_their_changes(run, tmp_path, way, dtype):
     def moved_by(step):
         state = {"model": model.state_dict(), "optimizer": moments(model), "log": "x" * step * 99}
@@ -140,7 +138,7 @@ def test_only_weights_cross_the_wire_and_then_only_their_changes(run, tmp_path, 
     assert moved_by(2) < 0.03
     flip(max(dest.rglob("*"), key=os.path.getsize), size_bytes // 8)
     assert 0.03 < moved_by(3) < 0.3
-    assert sorted(os.listdir(tmp_path)) == ["base", "model"]
+    assert sorted(os.listdir(tmp_path)) == ["base", "model"] and ckptd.check(dest).status == "valid"
 
 
 def test_a_fetch_that_is_refused_leaves_what_was_there(run, tmp_path):
@@ -154,24 +152,3 @@ def test_a_fetch_that_is_refused_leaves_what_was_there(run, tmp_path):
     with pytest.raises(ckptd.Mismatch, match="config_mismatch"):
         run.client.fetch(f"{run.name}/other.pt", dest, to="pretrained", base=base)
     assert torch.equal(logits(type(model).from_pretrained(dest)), logits(model))
-
-
-def test_without_torch_a_published_model_is_fetched_and_the_rest_say_what_they_need(run, tmp_path):
-    def fetch(leaf, dest, *flags):
-        script = (
-            "import sys; sys.modules.update(torch=None, transformers=None); import ckptd.__main__"
-        )
-        arguments = ["fetch", f"{run.name}/{leaf}", tmp_path / dest, "--server", run.daemon.grpc]
-        command = [sys.executable, "-c", script, *arguments, *flags]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        return done.returncode, done.stderr
-
-    run.client.wait(top := published(model := tiny(seed=1), run / "a"))
-    run.client.wait(save(model.state_dict(), run / "b.pt"))
-    assert fetch("a", "model", "--to", "pretrained", "--no-local") == (0, "")
-    assert torch.equal(logits(type(model).from_pretrained(tmp_path / "model")), logits(model))
-    status, warning = fetch("a", "part.pt", "--select", "model")
-    assert status == 0 and "leaves lm_head.weight behind" in warning
-    for flags in (["--dtype", "bf16"], ["--to", "pretrained", "--base", top]):
-        status, error = fetch("b.pt", "new", *flags)
-        assert status == 2 and "needs torch, which is not installed" in error

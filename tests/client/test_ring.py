@@ -1,4 +1,4 @@
-"""Which device is current when the ring calls CUDA, with a stand-in for it. See also test_gpu.py."""
+"""Which device is current when the ring calls CUDA, with a stand-in for it."""
 
 import contextlib
 from unittest.mock import Mock

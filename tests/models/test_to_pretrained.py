@@ -84,7 +84,8 @@ SAVES = {
     + [("fused experts", "zero-3")],
 )
 def test_it_holds_what_save_pretrained_writes(tmp_path, export, kind, way):
-    export(SAVES[way](model := tiny(kind, 1), tmp_path), published(tiny(kind), tmp_path / "base"))
+    source = SAVES[way](model := tiny(kind, 1), tmp_path)
+    assert export(source, published(tiny(kind), tmp_path / "base")) == []
     expected = tensors_in(published(model, tmp_path / "expected"))
     assert_close(tensors_in(tmp_path / "out"), expected, rtol=0, atol=0)
     assert_opens_as(tmp_path / "out", model)
@@ -99,6 +100,14 @@ def test_a_saves_own_config_and_tokenizer_come_before_the_bases(tmp_path, export
     assert tensors_in(tmp_path / "out").keys() == tensors_in(top).keys()
     assert (tmp_path / "out/config.json").read_bytes() == (top / "config.json").read_bytes()
     assert not (tmp_path / "out/optimizer.pt").exists()
+
+
+def test_a_pickled_model_that_was_saved_wrapped_loses_its_prefix(tmp_path, export, base):
+    (model := tiny("renamed head", 1)).config.save_pretrained(top := tmp_path / "step-1")
+    save(prefixed("_orig_mod.", model), top / "pytorch_model.bin")
+    export(top, base)
+    assert_opens_as(tmp_path / "out", model)
+    assert "embed_out.weight" in tensors_in(tmp_path / "out")
 
 
 def test_live_names_beside_a_config_without_architectures(tmp_path, export):
