@@ -55,6 +55,10 @@ def gather(paths: Collection[str], read: Read, select: str | None, base: str | N
     files, names = dict(own), list[str]()
     if base is not None:
         theirs, names = _from_base(base)
+        kinds = {
+            str(parsed(each, CONFIG).get("model_type")) for each in (own, theirs) if CONFIG in each
+        }
+        names = names if len(kinds) == 1 else []  # another model may lend its tokenizer
         has_tokenizer = any(map(_VOCABULARY.fullmatch, own))
         for name, data in theirs.items():
             if not (has_tokenizer and _TOKENIZER.fullmatch(name)):
