@@ -1,5 +1,8 @@
-"""`ckptd fetch`."""
+"""`ckptd fetch`, and its `--to pretrained` for `follow`."""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -38,3 +41,32 @@ def fetch(
     else:
         output.show_path(client.fetch(ref, dest))
     return output.FINE
+
+
+def put_model(
+    client: "Client", to: str | None, base: str | None, select: str | None, dtype: str | None
+) -> Callable[[str, Path, Path | None], None] | None:
+    """What puts a ref at a path, given the version before it. None without `--to pretrained`."""
+    require_pretrained(to, base=base, select=select, dtype=dtype)
+    if to is None:
+        return None
+    import logging
+
+    from ckptd.client import pretrained
+    from ckptd.models.directory import Options
+    from ckptd.system import optional
+
+    options, told = Options(base, select, dtype), set[str]()
+    if dtype:
+        optional.require("--dtype", "torch")
+
+    def put(ref: str, path: Path, earlier: Path | None) -> None:
+        get = partial(
+            pretrained.put, dest=str(path), options=options, progress=False, earlier=earlier
+        )
+        for note in client._with_version(ref, get, chunks=True):
+            if note not in told:  # each version would repeat it
+                told.add(note)
+                logging.getLogger("ckptd").warning("%s", note)
+
+    return put
