@@ -84,7 +84,7 @@ def fit(
 def _built(kind: Any, config: dict[str, Any]) -> Any:
     parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_inert(config))
     with torch.device("meta"):
-        return kind._from_config(parsed, attn_implementation="eager")
+        return kind._from_config(parsed, attn_implementation="eager", dtype=None)
 
 
 def _has_head(each: Fit) -> bool:

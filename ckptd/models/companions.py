@@ -15,7 +15,8 @@ from ckptd.types.errors import CkptdError, reason
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 _VOCABULARY = re.compile(
-    r"tokenizer\.json|tekken\.json|[\w-]*vocab[\w.-]*\.(json|txt)|[\w.-]+\.(model(\.v\d+)?|tiktoken|spm)"
+    r"tokenizer\.json|tekken\.json|[\w-]*vocab[\w.-]*\.(json|txt)|[\w.-]+\.(tiktoken|spm)"
+    r"|[\w.-]*(token|piece|spm|bpe)[\w.-]*\.model(\.v\d+)?"
 )
 _TOKENIZER = re.compile(
     rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json"

@@ -61,6 +61,8 @@ class Plan:
 
 def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Plan:
     """`root` is what `options.select` picked. `read` gives the contents of some of the `paths`."""
+    if "model_index.json" in paths and not options.select:
+        raise CkptdError("This is a diffusers pipeline, not one model. Take it without --to.")
     beside = companions.gather(paths, read, options.select, options.base)
     has_own = has_weight_files(paths) and (options.select or "").strip("/") in ("", "model")
     # Under ZeRO-3, those files may hold only placeholders.
@@ -79,6 +81,8 @@ def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Pla
         _plan_model(result, beside, stored, options, is_published)
     if options.dtype and any(weight.compute for weight in result.weights):
         optional.require("--dtype", "torch")
+    if "modules.json" in paths:
+        result.notes.append("Left out the pooling and other modules of sentence-transformers.")
     if not beside.has_tokenizer:
         result.notes.append("There is no tokenizer. --base DIR supplies one.")
     return result

@@ -37,8 +37,9 @@ class Update:
 
 def library_model(model: Any) -> Any:
     """The transformers or PEFT model that this is, or that DDP or torch.compile has wrapped."""
-    while list(model._modules) in (["module"], ["_orig_mod"]):
-        (model,) = model._modules.values()
+    inner = dict(model.named_children()) if isinstance(model, torch.nn.Module) else {}
+    if list(inner) in (["module"], ["_orig_mod"]):
+        return library_model(*inner.values())
     library = sys.modules.get("transformers.modeling_utils")
     is_transformers = library and isinstance(model, library.PreTrainedModel)
     return model if is_transformers or getattr(model, "peft_config", None) else None
@@ -68,7 +69,7 @@ def update_of(
     elif inner is not None and "transformers.core_model_loading" in sys.modules:  # since 5.0
         is_transformers, config = True, config_of(CONFIG)
         update.conversion = conversions.to_live(inner, live, saved, is_published=bool(config))
-        ours = json.loads(inner.config.to_json_string(use_diff=False))
+        ours = json.loads(inner.config.to_json_string(use_diff=False)) if config else {}
         if changed := _differences(config, ours):
             update.warnings.append(f"The model keeps its own config: {listing(changed)}.")
     _match(update, update.conversion.results(saved), inner if is_transformers else None, strict)

@@ -179,6 +179,13 @@ def test_load_into_from_slices(run, low_memory):
     assert equal(model, state)
 
 
+def test_load_into_a_scripted_module(run):
+    trained, model = (torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(2))
+    run.client.wait(save(trained.state_dict(), run / "a.pt"))
+    run.client.load_into(scripted := torch.jit.script(model), run.name)
+    assert equal(scripted, trained.state_dict())
+
+
 def test_a_checkpoint_that_does_not_fit_touches_nothing(run):
     model, other = Tied(), Tied().state_dict()
     before = copy.deepcopy(model.state_dict())

@@ -200,6 +200,14 @@ def test_a_model_with_code_of_its_own_takes_the_bases_names_and_none_of_it_runs(
         export(source, base)
 
 
+def test_a_pipeline_is_not_taken_for_its_text_encoder(tmp_path, export):
+    tiny().save_pretrained(tmp_path / "pipeline/text_encoder")
+    index = {"_class_name": "Pipeline", "text_encoder": ["transformers", "LlamaForCausalLM"]}
+    (tmp_path / "pipeline/model_index.json").write_text(json.dumps(index))
+    with pytest.raises(ckptd.CkptdError, match="diffusers pipeline"):
+        export(tmp_path / "pipeline")
+
+
 def test_an_adapter_stays_an_adapter(tmp_path, export, base):
     peft = pytest.importorskip("peft")
     model = randomized(peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["q_proj"])), 1)
