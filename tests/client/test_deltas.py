@@ -18,6 +18,11 @@ LAYER_BYTES = 2 << 20
 KINDS = [*FORMATS, "dcp"]
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)  # by chance a zero may be drawn, which a nudge would make a NaN
+
+
 def layers():
     return {f"layers.{n}": torch.randn(1024, 1024).bfloat16() for n in range(8)}
 
@@ -37,7 +42,9 @@ def publish(run, state, step, kind="torch-zip"):
         path = distributed(run / f"step-{step}", state=state | extra)
     else:
         path = save(state | extra, run / f"step-{step}.pt", kind)
-    return run.client.wait(path)
+    report = run.client.wait(path)
+    assert report.status == "valid", report.findings
+    return report
 
 
 def moved_by_update(run, dest, state):
