@@ -50,6 +50,8 @@ def _run() -> int:
         return 130
     except OSError as error:
         note(f"{error.filename}: {reason(error)}." if error.filename else f"{reason(error)}.")
+    except ModuleNotFoundError as error:  # as where only the client is installed
+        note(f"This needs {(error.name or str(error)).partition('.')[0]}, which is not installed.")
     except Exception as error:
         if os.environ.get("CKPTD_TRACEBACK"):
             raise

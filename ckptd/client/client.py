@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from ckptd.client import fetch, versions
 from ckptd.client.connection import Closed, Connections, Credentials, FilePath
 from ckptd.client.versions import Version
-from ckptd.types.errors import Denied, Timeout, Unavailable
+from ckptd.system import optional
+from ckptd.types.errors import CkptdError, Denied, Timeout, Unavailable
 from ckptd.types.event import Event
 from ckptd.types.node import Node
 from ckptd.types.report import Report
@@ -106,30 +107,52 @@ class Client:
         select: str | None = None,
         to: str | None = None,
         dtype: Any = None,
+        base: FilePath | None = None,
         progress: bool = True,
     ) -> Path:
         """Put the ref's mirror at `dest`, verified, or leave `dest` as it was. Returns its path.
 
         Only what an earlier version at `dest`, or an interrupted fetch, does not hold is sent.
         With `select`, `to` ("torch" or "safetensors") or `dtype`, it writes one converted file.
+        `to="pretrained"` writes a directory that `from_pretrained` opens, and `base` is a
+        directory with the config and tokenizer, for a save that lacks them.
         The progress bar shows only on a terminal.
         """
         path = os.fsdecode(dest)
-        if select is None and to is None and dtype is None:
+        if select is None and to is None and dtype is None and base is None:
             return self._with_version(
                 ref, lambda v: fetch.fetch(v, path, progress=progress), chunks=True
             )
-        if left_out := self._export(ref, path, select, to, dtype, progress):
-            log.warning("%s", printable(f"{path} cannot hold {listing(list(left_out))}."))
+        left_out, notes = self._export(ref, path, select, to, dtype, base, progress)
+        for note in notes + [f"{path} cannot hold {listing(list(left_out))}."] * bool(left_out):
+            log.warning("%s", printable(note))
         return Path(path)
 
     def _export(
-        self, ref: str, path: str, select: str | None, to: str | None, dtype: Any, progress: bool
-    ) -> dict[str, str]:
+        self,
+        ref: str,
+        path: str,
+        select: str | None,
+        to: str | None,
+        dtype: Any,
+        base: FilePath | None,
+        progress: bool,
+    ) -> tuple[dict[str, str], list[str]]:
+        """Returns what the file cannot hold, by name, and notes for the user."""
         from ckptd.client.export import export
         from ckptd.objects import casting
 
         name = casting.named(dtype)
+        if to == "pretrained":
+            from ckptd.client.pretrained import put
+            from ckptd.models.directory import Options
+
+            options = Options(None if base is None else os.fsdecode(base), select, name)
+            return {}, self._with_version(
+                ref, lambda v: put(v, path, options, progress=progress), chunks=True
+            )
+        if base is not None:
+            raise CkptdError('base needs to="pretrained".')
         return self._with_version(
             ref, lambda v: export(v, path, select=select, to=to, dtype=name, progress=progress)
         )
@@ -142,6 +165,7 @@ class Client:
         `device` is a device, a map from saved devices to new ones, or "original". `dtype` casts
         the floating-point tensors.
         """
+        optional.require("Client.load", "torch")
         from ckptd.client.devices import Devices
         from ckptd.client.load import Loaded
         from ckptd.objects import build, casting
@@ -170,13 +194,13 @@ class Client:
         transfer leaves it with parts of two versions.
         """
         from ckptd.client.into import load_into
+        from ckptd.models.live import library_model
 
         def load(version: Version) -> Report:
-            outline = versions.outline_of(version, select)
-            load_into(model, version, outline, strict=strict, low_memory=low_memory)
+            load_into(model, version, select, strict=strict, low_memory=low_memory)
             return version.report
 
-        return self._with_version(ref, load)
+        return self._with_version(ref, load, chunks=library_model(model) is not None)
 
     def watch(self, ref: str) -> Iterator[Report]:
         """Yield the ref's current version, then newer ones. It may skip to the newest.
