@@ -7,12 +7,16 @@ import sys
 import click
 
 from ckptd._version import __version__
-from ckptd.cli import admin, demo, fetch, follow, listing, offline, remote, serve, tools
+from ckptd.cli import admin, demo, fetch, follow, guide, listing, offline, remote, serve, tools
 from ckptd.cli.output import BAD, COULD_NOT, note
 from ckptd.types.errors import BadCheckpoint, CkptdError, NoMatch, reason
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=guide.Commands,
+    epilog=guide.COMPLETION,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, message="ckptd %(version)s")
 def ckptd() -> None:
     """Check PyTorch checkpoints as they are saved, mirror them for the CPU, and serve them.

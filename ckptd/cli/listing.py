@@ -10,10 +10,12 @@ from ckptd.cli import output
 from ckptd.cli.remote import with_client
 from ckptd.types.report import Report, Severity, Status
 from ckptd.types.run import Run
-from ckptd.types.text import human_size
+from ckptd.types.text import human_size, printable
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
+
+_GRAVITY = {"invalid": 0, "suspect": 1, "unreadable": 2}
 
 
 @click.command()
@@ -34,7 +36,7 @@ def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> in
     if as_json:
         click.echo(json.dumps([row.to_dict() for row in (runs if by_run else reports)], indent=2))
     elif by_run and runs:
-        show_runs(runs)
+        _show_runs(runs)
     elif reports:
         _show_saves(reports)
     elif is_known:
@@ -52,8 +54,13 @@ def _exit_status(ref: str, is_known: bool, as_json: bool) -> int:
 
 
 def _faults(report: Report) -> list[str]:
-    grave = (item.code for item in report.findings if item.severity is not Severity.NOTE)
-    return list(dict.fromkeys(grave))
+    """Each code, with the first file of a directory that has it."""
+    files: dict[str, str | None] = {}
+    for item in report.findings:
+        if item.severity is not Severity.NOTE:
+            is_itself = (report.name or "").endswith(f"/{item.file}")
+            files.setdefault(item.code, None if is_itself else item.file)
+    return [f"{code} ({file})" if file else code for code, file in files.items()]
 
 
 def _show_saves(reports: list[Report]) -> None:
@@ -68,7 +75,7 @@ def _show_saves(reports: list[Report]) -> None:
     output.show_table(rows)
 
 
-def show_runs(runs: list[Run]) -> None:
+def _show_runs(runs: list[Run]) -> None:
     rows = [("RUN", "STATUS", "SAVES", "LAST GOOD", "SAVED", "STORED", "REMARKS")]
     for run in runs:
         good, saved = "-", "-"
@@ -87,6 +94,24 @@ def show_runs(runs: list[Run]) -> None:
             )
         )
     output.show_table(rows)
+
+
+@click.command()
+@click.argument("ref", default="")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array of runs.")
+@with_client
+def status(client: "Client", ref: str, as_json: bool) -> int:
+    """Show each run, worst first, and what is wrong. Exits with 1 while any has an alarm."""
+    runs = sorted(client.runs(ref), key=lambda run: (_GRAVITY.get(run.status, 3), run.name))
+    alarmed = [run for run in runs if run.bad]
+    if as_json:
+        click.echo(json.dumps([run.to_dict() for run in runs], indent=2))
+    elif runs:
+        _show_runs(runs)
+        for run in alarmed:
+            click.echo(f"\n{printable(run.name)} is bad since {output.when(run.bad[-1].saved_at)}:")
+            output.show(run.bad[-1])
+    return max(_exit_status(ref, bool(runs), as_json), output.BAD * bool(alarmed))
 
 
 @click.command()

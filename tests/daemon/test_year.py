@@ -21,7 +21,7 @@ from services import free_ports
 import ckptd
 
 SAVES, RUNS, LIVE = (int(os.environ.get("SOAK_SAVES", 20_000)), 50, 4) if SOAK else (120, 6, 2)
-CAP_BYTES, SAVE_BYTES = 150_000, 6000
+CAP_BYTES, SAVE_BYTES = 30_000 * LIVE, 6000
 KEPT_BY_TRAINER = 3
 
 
