@@ -1,0 +1,97 @@
+"""Who follows what, and whose turn it is to reload.
+
+A group's turns need no lock, even across daemons. A follower takes a ticket by saying `QUEUED`, and
+may go when fewer than `at_once` of its group have a turn or an earlier ticket. Of any followers that
+go together, the one with the last ticket has seen all the others, so they are at most `at_once`.
+A halt is noted before the failed follower's turn is freed, so the next in line sees it.
+"""
+
+import logging
+import time
+from collections.abc import Iterable
+
+from ckptd.metrics import Metrics
+from ckptd.store.board import Board, Halt, Seat, halt_key
+from ckptd.types.fleet import HEARTBEAT_SECONDS, Answer, FollowerStatus, Heartbeat, State
+from ckptd.v1.status import Busy
+
+MOST_FOLLOWERS = 2000
+MOST_HALTS = 1000  # past this the oldest goes: its group has most likely ended
+_NEXT_IN_LINE_SECONDS = 0.2  # those further back ask less often
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    """Decides, and leaves all state to the board. Event loop only."""
+
+    def __init__(self, board: Board, metrics: Metrics) -> None:
+        self._board, self.run = board, board.run
+        metrics.add_gauge("followers", "Followers that are alive.", lambda: len(board.seats))
+        metrics.add_gauge(
+            "followers_behind",
+            "Followers that lack their ref's version.",
+            lambda: sum(seat.status.is_behind for seat in board.seats.values()),
+        )
+        metrics.add_gauge(
+            "followers_failing",
+            "Followers that have an error.",
+            lambda: sum(seat.status.is_failing for seat in board.seats.values()),
+        )
+
+    def followers(self) -> list[FollowerStatus]:
+        """As last heard of, even while etcd is away. Their text is still a stranger's."""
+        statuses = (seat.status for seat in self._board.seats.values())
+        return sorted(statuses, key=lambda status: (status.group, status.host, status.dest))
+
+    async def fresh_followers(self) -> list[FollowerStatus]:
+        await self._board.require_fresh()
+        return self.followers()
+
+    async def hear(self, beat: Heartbeat) -> Answer:
+        board, status = self._board, beat.status
+        await board.require_fresh()
+        if (old := board.seats.get(beat.id)) is None and len(board.seats) >= MOST_FOLLOWERS:
+            raise Busy(f"The daemon has {MOST_FOLLOWERS:,} followers, and takes no more.")
+        if status.group:
+            await self._note_halts(status, beat.superseded)
+        if status.error and not (old and old.status.error == status.error):
+            fields = {"event": "follower_failed", "host": status.host, "ref": status.ref}
+            text = "The follower of %s on %s says: %s"
+            log.warning(text, status.ref, status.host, status.error, extra={"fields": fields})
+        if beat.is_leaving:
+            await board.unseat(beat.id)
+            return Answer()
+        await board.seat(beat.id, status, beat.serial)
+        if status.state is not State.QUEUED:
+            return Answer()
+        if halt := board.halts.get(halt_key(status.group, status.wanted)):
+            return Answer(halted_by=halt.cause)
+        if (seat := board.seats.get(beat.id)) is None or seat.serial != beat.serial:
+            return Answer(again_seconds=_NEXT_IN_LINE_SECONDS)  # it lapsed just now
+        rounds = ahead_of(seat, board.seats.values()) // status.at_once
+        if rounds == 0:
+            return Answer(may_go=True)
+        return Answer(again_seconds=min(rounds * _NEXT_IN_LINE_SECONDS, HEARTBEAT_SECONDS))
+
+    async def _note_halts(self, status: FollowerStatus, superseded: str) -> None:
+        board = self._board
+        halt = board.halts.get(key := halt_key(status.group, superseded))
+        if halt and halt.ref == status.ref:
+            await board.set_halt(key, None)
+        key = halt_key(status.group, status.wanted)
+        if status.state is State.FAILED and key not in board.halts:
+            if len(board.halts) >= MOST_HALTS:
+                await board.set_halt(min(board.halts, key=lambda k: board.halts[k].made_at), None)
+            cause = f"{status.host}: {status.error}"
+            await board.set_halt(key, Halt(status.ref, cause, time.time()))
+            log.warning("The group %s is halted on %s.", status.group, status.wanted[:12])
+
+
+def ahead_of(seat: Seat, seats: Iterable[Seat]) -> int:
+    return sum(
+        other.status.group == seat.status.group
+        and other.is_in_line
+        and (other.status.has_turn or other.ticket < seat.ticket)
+        for other in seats
+    )
