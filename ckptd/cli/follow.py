@@ -1,5 +1,7 @@
-"""`ckptd follow`."""
+"""`ckptd follow` and `ckptd followers`."""
 
+import json
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,39 +10,107 @@ from ckptd.cli import output
 from ckptd.cli.remote import with_client
 from ckptd.cli.settings import setting
 from ckptd.cli.values import File
+from ckptd.types.fleet import LONGEST_GROUP
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
+    from ckptd.client.engines import Engine
 
 
 @click.command()
 @click.argument("ref")
 @click.argument("dest")
+@click.option("--gate", metavar="CMD", help="Take a version only if this succeeds on it.")
 @click.option("--exec", "command", metavar="CMD", help="Run this in a shell after each change.")
 @setting("--vllm", metavar="URL", help="Have this vLLM server reload the weights.")
 @setting("--sglang", metavar="URL", help="Have this SGLang server reload the weights.")
 @setting("--sglang-key-file", type=File(), help="Holds its --admin-api-key.")
+@setting("--group", metavar="NAME", help="Take turns with these followers, and halt with them.")
+@setting(
+    "--at-once",
+    type=click.IntRange(1, 1 << 20),
+    metavar="N",
+    help="How many of the group may reload at a time; 1 by default.",
+)
 @with_client
-def follow(client: "Client", ref: str, dest: str, command: str | None, **servers: Any) -> int:
+def follow(
+    client: "Client",
+    ref: str,
+    dest: str,
+    gate: str | None,
+    command: str | None,
+    group: str | None,
+    at_once: int | None,
+    **servers: Any,
+) -> int:
     """Keep the symlink DEST at the newest valid match of REF, until stopped.
 
-    CMD gets $CKPTD_PATH, $CKPTD_NAME and $CKPTD_VERSION, and is run again until it succeeds.
+    Each CMD gets $CKPTD_PATH, $CKPTD_NAME and $CKPTD_VERSION. A failed --exec is run again until it
+    succeeds, except in a group, which it halts.
     """
     import signal
     import sys
 
     from ckptd.client import reloads
-    from ckptd.client.follow import Follower
-    from ckptd.system import logs, secrets
+    from ckptd.client.follow import Follower, put_mirror
+    from ckptd.client.rollout import Plan
+    from ckptd.system import logs
 
-    key = servers["sglang_key_file"] and secrets.read_token(servers["sglang_key_file"])
-    wanted = [reloads.vllm(servers["vllm"])] if servers["vllm"] else []
-    wanted += [reloads.sglang(servers["sglang"], key)] if servers["sglang"] else []
-    wanted += [reloads.command(command)] if command else []
     if not (ref and dest):
-        raise click.UsageError("REF and DEST cannot be empty.", click.get_current_context())
+        raise _misuse("REF and DEST cannot be empty.")
+    if gate is not None and not gate.strip():
+        raise _misuse("--gate is empty, and would pass every version.")
+    if at_once and group is None:
+        raise _misuse("--at-once needs --group.")
+    if group is not None and not (0 < len(group) <= LONGEST_GROUP and group.isprintable()):
+        raise _misuse(f"--group takes a name of 1 to {LONGEST_GROUP} printable characters.")
+    plan = Plan(
+        put=put_mirror(client),
+        gate=reloads.command("--gate", gate) if gate else None,
+        engines=_engines(**servers),
+        command=reloads.command("--exec", command) if command else None,
+        group=group or "",
+        at_once=at_once or 1,
+    )
     logs.configure(as_json=False)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(output.FINE))
-    for path in Follower(client, ref, dest, wanted).run():
+    for path in Follower(client, ref, dest, plan).run():
         output.show_path(path)
+    return output.FINE
+
+
+def _misuse(message: str) -> click.UsageError:
+    return click.UsageError(message, click.get_current_context())
+
+
+def _engines(vllm: str | None, sglang: str | None, sglang_key_file: str | None) -> "list[Engine]":
+    from ckptd.client.engines import Sglang, Vllm
+    from ckptd.system import secrets
+
+    key = secrets.read_token(sglang_key_file) if sglang_key_file else None
+    engines: list[Engine] = [Vllm(vllm)] if vllm else []
+    return [*engines, Sglang(sglang, key)] if sglang else engines
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
+@with_client
+def followers(client: "Client", as_json: bool) -> int:
+    """List the running `follow` commands, with the version and last error of each."""
+    from ckptd.client.presence import list_followers
+
+    statuses = list_followers(client._connections)
+    if as_json:
+        rows = [{k: v or None for k, v in asdict(status).items()} for status in statuses]
+        click.echo(json.dumps(rows, indent=2))
+    elif not statuses:
+        output.note("Nothing is following this daemon.")
+    else:
+        table = [("HOST", "DEST", "REF", "GROUP", "STATE", "VERSION", "ERROR")]
+        for each in statuses:
+            version = each.version[:12] or "-"
+            version += f" -> {each.wanted[:12]}" * each.is_behind
+            where = each.host, each.dest, each.ref, each.group or "-"
+            table.append((*where, each.state, version, each.error))
+        output.show_table(table)
     return output.FINE

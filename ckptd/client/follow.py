@@ -1,88 +1,145 @@
-"""Keeping a symlink at the newest valid version of a ref.
+"""Keeping a symlink at the newest valid version of a ref, and the engines with it."""
 
-The versions live in a hidden directory beside the link, each under its own digits. The one that the
-link had before is kept too, for whoever is still reading it.
-"""
-
-import contextlib
-import fcntl
 import logging
-import os
-import shutil
+import math
+import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from ckptd.client import fetch
 from ckptd.client.client import Client
-from ckptd.client.reloads import Reload, Update
-from ckptd.system.durable import move_into_place, sync_directory
+from ckptd.client.engines import EngineDown, Unfit
+from ckptd.client.presence import Halted, Presence, TooOld
+from ckptd.client.rollout import GivenUp, Plan, Put, ReloadFailed, Rollout
+from ckptd.client.shelf import Shelf
 from ckptd.types.errors import CkptdError, Unavailable
+from ckptd.types.fleet import FollowerStatus, State
 from ckptd.types.report import Report
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
+_LOOK_SECONDS = 2  # between looks at an engine, which may restart at any time
+_REST = 5  # an engine serves this many times as long as a failed reload took, before the next
 
 log = logging.getLogger(__name__)
 
 
-class Follower:
-    """Owns the link and its versions, by a file lock. Its watching thread only sets `_newest`."""
+def put_mirror(client: Client) -> Put:
+    """The version's own files."""
 
-    def __init__(self, client: Client, ref: str, dest: str, reloads: Sequence[Reload]) -> None:
-        self._client, self._ref, self._reloads = client, ref, reloads
-        self._link = Path(os.path.abspath(dest))
-        self._home = self._link.with_name(f".{self._link.name}.ckptd")
-        self._taken = self._home / "taken"  # links to the last version that every reload took
+    def put(ref: str, path: Path, earlier: Path | None) -> None:
+        get = partial(fetch.fetch, dest=str(path), progress=False, sync=True, earlier=earlier)
+        client._with_version(ref, get, chunks=True)
+
+    return put
+
+
+class Follower:
+    """Decides when to try what, on the main thread. Its watching thread only sets `_newest`."""
+
+    def __init__(self, client: Client, ref: str, dest: str, plan: Plan) -> None:
+        self._client, self._ref, self._plan, self._shelf = client, ref, plan, Shelf(dest)
         self._news = threading.Event()
         self._newest: Report | CkptdError | None = None
-        self._due: list[Reload] = []
-        self._due_for: Report | None = None
+        self._try_at = self._look_at = math.inf
+        self._backoff_seconds = 0.0
+        self._rollout_error = self._engine_error = ""
 
     def run(self) -> Iterator[Path]:
         """Yields each version's path once the link has it and everyone has been told."""
-        with self._ownership():
-            threading.Thread(target=self._watch, daemon=True).start()
-            pause = None
-            while True:
-                if self._news.wait(pause):
-                    pause = None
-                self._news.clear()
-                if isinstance(report := self._newest, CkptdError):
-                    raise report
-                assert report
-                try:
-                    with fetch.as_plain_error(str(self._link)):
-                        path = self._take(report)
-                except CkptdError as error:
-                    pause = (
-                        min(2 * pause, _LONGEST_RETRY_SECONDS) if pause else _FIRST_RETRY_SECONDS
-                    )
-                    log.warning("%s Trying again in %g s.", error, pause)
-                else:
-                    pause = None
+        with self._shelf.ownership() as id:
+            self._look_after_engines()  # before it speaks, which frees a turn that it died with
+            with Presence(self._client._connections, id, self._first_status()) as presence:
+                threading.Thread(target=self._watch, daemon=True).start()
+                yield from self._follow(presence)
+
+    def _first_status(self) -> FollowerStatus:
+        taken = self._shelf.taken
+        return FollowerStatus(
+            host=socket.gethostname(),
+            dest=str(self._shelf.link),
+            ref=self._ref,
+            group=self._plan.group,
+            at_once=self._plan.at_once,
+            name=taken.name if taken else "",
+            version=taken.version if taken else "",
+        )
+
+    def _follow(self, presence: Presence) -> Iterator[Path]:
+        rollout = None
+        while True:
+            seconds = min(self._try_at, self._look_at) - time.monotonic()
+            self._news.wait(None if seconds == math.inf else seconds)
+            self._news.clear()
+            if isinstance(report := self._newest, CkptdError):
+                raise report
+            if report and not (rollout and rollout.report is report):
+                rollout = Rollout(report, self._plan, self._shelf, presence)
+                presence.say(state=State.FETCHING, wanted=report.version or "")
+                self._try_at = self._backoff_seconds = 0
+            if time.monotonic() >= self._look_at:
+                self._look_after_engines()
+                presence.say(error=self._rollout_error or self._engine_error)
+            if rollout and time.monotonic() >= self._try_at:
+                self._try_at = math.inf
+                if path := self._attempt(rollout, presence):
                     yield path
 
-    @contextlib.contextmanager
-    def _ownership(self) -> Iterator[None]:
-        link = self._link
-        with contextlib.ExitStack() as stack:
-            with fetch.as_plain_error(str(link)):
-                is_empty = link.is_dir() and not link.is_symlink() and not os.listdir(link)
-                if os.path.lexists(link) and not link.is_symlink() and not is_empty:
-                    raise CkptdError(f"{link} is in the way. `follow` makes a symlink there.")
-                if is_empty:
-                    link.rmdir()
-                self._home.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(open(self._home / "lock", "a"))
+    def _attempt(self, rollout: Rollout, presence: Presence) -> Path | None:
+        began_at = time.monotonic()
+        try:
+            with fetch.as_plain_error(str(self._shelf.link)):
+                copy = rollout.attempt(lambda: self._newest is not rollout.report)
+        except TooOld:
+            raise
+        except CkptdError as error:
+            state, seconds = self._after(error, time.monotonic() - began_at)
+            self._try_at = time.monotonic() + seconds
+            if seconds == math.inf:
+                log.error("%s Waiting for another version.", error)
+            elif not isinstance(error, Unfit | EngineDown):
+                log.warning("%s Trying again in %.3g s.", error, seconds)
+            elif str(error) != self._rollout_error:
+                log.warning("%s", error)
+            self._rollout_error = str(error)
+            presence.say(state=state, error=str(error))
+            return None
+        if copy:
+            self._rollout_error = ""
+        return copy.path if copy else None
+
+    def _after(self, error: CkptdError, took_seconds: float) -> tuple[State, float]:
+        """The state that a failure leaves, and the time until the next try."""
+        if isinstance(error, Halted | GivenUp):
+            return State.HALTED if isinstance(error, Halted) else State.FAILED, math.inf
+        if isinstance(error, Unfit | EngineDown):
+            state = State.NEEDS_RESTART if isinstance(error, Unfit) else State.RETRYING
+            return state, max(_LOOK_SECONDS / 2, min(_REST * took_seconds, _LOOK_SECONDS))
+        doubled = max(2 * self._backoff_seconds, _FIRST_RETRY_SECONDS)
+        self._backoff_seconds = min(doubled, _LONGEST_RETRY_SECONDS)
+        rest_seconds = _REST * took_seconds if isinstance(error, ReloadFailed) else 0
+        return State.RETRYING, max(self._backoff_seconds, rest_seconds)
+
+    def _look_after_engines(self) -> None:
+        """It needs no daemon and no turn: the engine is not serving what it should."""
+        shelf, began_at, error, seconds = self._shelf, time.monotonic(), "", 0.0
+        for engine in self._plan.engines:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CkptdError(f"Another `follow` is keeping {link}.") from None
-            except OSError:  # some network file systems have no locks
-                pass
-            yield
+                engine.revive(shelf.home, taken := shelf.taken)
+                if taken and taken.path == shelf.current:
+                    engine.catch_up(taken)
+            except EngineDown as failure:
+                error = str(failure)
+            except CkptdError as failure:
+                error = str(failure)
+                seconds = max(_LONGEST_RETRY_SECONDS, _REST * (time.monotonic() - began_at))
+        if error and error not in (self._engine_error, self._rollout_error):
+            log.warning("%s", error)
+        self._engine_error = error
+        if self._plan.engines:
+            self._look_at = time.monotonic() + max(_LOOK_SECONDS, seconds)
 
     def _watch(self) -> None:
         has_complained = False
@@ -101,41 +158,3 @@ class Follower:
                 self._newest = error
                 self._news.set()
                 return
-
-    def _take(self, report: Report) -> Path:
-        leaf = (report.name or "").removesuffix("/.").rpartition("/")[2]
-        if leaf in ("", ".", "..") or not (report.version or "").isalnum():
-            raise CkptdError(f"The daemon announced the impossible name {report.name}.")
-        path = self._home / (report.version or "") / leaf
-        if report is not self._due_for:
-            current = _target_of(self._link)
-            self._clear_all_but(path, current)
-            earlier = path if path.exists() else current
-            get = partial(fetch.fetch, dest=str(path), progress=False, sync=True, earlier=earlier)
-            self._client._with_version(f"{report.name}@{report.version}", get, chunks=True)
-            sync_directory(self._home)
-            self._point(self._link, path)
-            log.info("%s is now %s@%s.", self._link, report.name, (report.version or "")[:12])
-            self._due_for = report
-            self._due = [] if _target_of(self._taken) == current == path else list(self._reloads)
-        while self._due:
-            previous = _target_of(self._taken)
-            self._due[0](Update(report, path, previous if previous and previous.exists() else None))
-            del self._due[0]
-        self._point(self._taken, path)
-        return path
-
-    def _point(self, link: Path, path: Path) -> None:
-        (new := self._home / "new").unlink(missing_ok=True)
-        new.symlink_to(os.path.relpath(path, link.parent))
-        move_into_place(new, link)
-
-    def _clear_all_but(self, *paths: Path | None) -> None:
-        kept = {path.parent for path in (*paths, _target_of(self._taken)) if path}
-        for directory in self._home.iterdir():
-            if directory not in kept and directory.is_dir() and not directory.is_symlink():
-                shutil.rmtree(directory, ignore_errors=True)
-
-
-def _target_of(link: Path) -> Path | None:
-    return Path(os.path.normpath(link.parent / os.readlink(link))) if link.is_symlink() else None

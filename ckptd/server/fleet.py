@@ -8,8 +8,6 @@ from ckptd.types.fleet import Answer, FollowerStatus, Heartbeat
 from ckptd.v1 import fleet_pb2 as pb
 from ckptd.v1 import fleet_pb2_grpc, fleet_wire
 
-NAME = pb.DESCRIPTOR.services_by_name["Fleet"].full_name
-
 
 class Followers(Protocol):
     """The daemon's side of these calls."""

@@ -1,0 +1,245 @@
+"""Reloading vLLM and SGLang so that they go on answering, with a whole model.
+
+Both load in place, and neither undoes a failed load. So a version is compared first with what the
+engine holds, a failure is followed by a load of what it had, and a stop signal waits for the end.
+The engine itself is asked what it holds, because either side may have restarted.
+"""
+
+import contextlib
+import http.client
+import json
+import logging
+import os
+import signal
+import urllib.error
+import urllib.request
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptd.client import fit
+from ckptd.client.reloads import LONGEST_SECONDS, Copy
+from ckptd.types.errors import CkptdError, reason
+from ckptd.types.text import shorten
+
+_ASK_SECONDS = 30
+_NO_ROUTE = (404, 405, 501)
+_UNLABELLED = "default"  # the weight version of a vLLM that has just started
+
+log = logging.getLogger(__name__)
+
+
+class EngineDown(CkptdError):
+    """The engine is not running, or has died. It may be about to start from the link."""
+
+
+class Unfit(CkptdError):
+    """The running engine cannot take the version, and has not been touched."""
+
+
+class Held(NamedTuple):
+    """What an engine has read."""
+
+    sources: list[str]  # the latest first. One may be a Hub id, or a path on another file system
+    is_known: bool = True  # or else the first is only what it was last given
+
+    def visible(self) -> list[Path]:
+        return [Path(source) for source in self.sources if fit.is_model(Path(source))]
+
+
+class Engine(ABC):
+    """Used from the main thread only, where signals arrive."""
+
+    def __init__(self, title: str, url: str, key: str | None = None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise CkptdError(f"--{title.lower()} takes a URL, such as http://127.0.0.1:8000.")
+        self._title, self._url, self._key = title, url.rstrip("/"), key
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    @abstractmethod
+    def _held(self, home: Path, previous: Copy | None) -> Held: ...
+
+    @abstractmethod
+    def _reload(self, copy: Copy, held: Held) -> None: ...
+
+    def revive(self, home: Path, previous: Copy | None) -> None:  # noqa: B027
+        """Finish a reload that was cut short."""
+
+    def prepare(self, copy: Copy, previous: Copy | None) -> Callable[[], None]:
+        """Check the version, and return its reload. Call it before the link moves."""
+        if not (fit.is_model(copy.path) and fit.shapes(copy.path)):
+            raise Unfit(f"{copy} is not a model directory, which {self._title} needs.")
+        held = self._held(copy.path.parents[1], previous)
+        if why := fit.misfit(copy.path, held.visible()):
+            raise Unfit(
+                f"{copy} needs a restart of {self._title}: {why}. "
+                f"It keeps the old version until it is started with {copy.path}"
+            )
+        return partial(self._reload_undisturbed, copy, held)
+
+    def catch_up(self, copy: Copy) -> None:
+        """Give the version back to an engine that has restarted without it."""
+        held = self._held(home := copy.path.parents[1], copy)
+        if held.is_known and held.sources[:1] != [str(copy.path)]:
+            try:
+                self.prepare(copy, copy)()
+                log.info("%s had lost %s, and has it again.", self._title, copy)
+            except Unfit:  # no fault if it was restarted for the version that comes next
+                if not any(path.is_relative_to(home) for path in held.visible()):
+                    raise
+
+    def _reload_undisturbed(self, copy: Copy, held: Held) -> None:
+        if not held.visible():
+            log.warning("Cannot read %s's model, to compare it with %s.", self._title, copy)
+        with _signals_deferred():
+            self._reload(copy, held)
+
+    def _get(self, route: str) -> dict[str, Any]:
+        """Empty if this release of the engine has no such route."""
+        return self._call(route, None, _ASK_SECONDS)
+
+    def _post(self, route: str, **body: Any) -> dict[str, Any]:
+        return self._call(route, json.dumps(body).encode(), LONGEST_SECONDS)
+
+    def _call(self, route: str, data: bytes | None, seconds: float) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self._url + route, data, headers)
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        try:
+            with self._opener.open(request, timeout=seconds) as response:
+                answer = json.loads(response.read() or b"null")
+            return answer if isinstance(answer, dict) else {}
+        except urllib.error.HTTPError as error:
+            with error:
+                if data is None and error.code in (*_NO_ROUTE, 401):
+                    return {}
+                why = f"{error.code} {shorten(error.read(1000).decode(errors='replace'))}"
+            is_down = error.code in (502, 503)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", None) or error
+            why = reason(cause)
+            is_down = isinstance(cause, OSError) and not isinstance(cause, TimeoutError)
+        # An engine that goes down during a reload has been failed by it.
+        kind = EngineDown if is_down and data is None else CkptdError
+        raise kind(f"{self._title} failed at {route}: {why.rstrip('.')}.")
+
+
+class Vllm(Engine):
+    """Labels the engine with each version, and knows whether it may have left it paused."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__("vLLM", url)
+        self._may_be_paused = True  # by the `follow` before this one
+
+    def _held(self, home: Path, previous: Copy | None) -> Held:
+        models = self._get("/v1/models").get("data")
+        first = models[0] if isinstance(models, list) and models else None
+        root = first.get("root") if isinstance(first, dict) else None
+        sources = [_pinned(root, home)] if isinstance(root, str) else []
+        if not (info := self._get("/weight_info")):
+            last = [str(previous.path)] if previous else []
+            return Held(last + sources, is_known=False)
+        if (label := str(info.get("weight_version"))).isalnum():
+            sources = [str(path) for path in home.glob(f"{label}/*") if fit.is_model(path)] + sources
+        return Held(sources)
+
+    def revive(self, home: Path, previous: Copy | None) -> None:
+        if self._may_be_paused and self._get("/is_paused").get("is_paused"):
+            log.warning("vLLM is paused, and may hold a part of a model. Reloading it.")
+            with _signals_deferred():
+                self._restore(self._held(home, previous), home)
+        self._may_be_paused = False
+
+    def _reload(self, copy: Copy, held: Held) -> None:
+        was_paused, self._may_be_paused = self._may_be_paused, True
+        try:
+            # The other modes refuse requests. This one holds them, and drops the old KV cache.
+            self._post("/pause?mode=keep&clear_cache=true")
+        except CkptdError as error:
+            if not was_paused:
+                with contextlib.suppress(CkptdError):
+                    self._resume()
+            raise CkptdError(f"{error} It needs VLLM_SERVER_DEV_MODE=1.") from None
+        try:
+            self._load(str(copy.path), copy.version)
+        except CkptdError as error:
+            try:
+                self._restore(held, copy.path.parents[1])
+            except CkptdError as second:
+                raise CkptdError(f"{error} {second}") from None
+            raise CkptdError(f"{error} It has its earlier model again, not {copy}.") from None
+        self._resume()
+
+    def _restore(self, held: Held, home: Path) -> None:
+        """A request would kill an engine that holds a part of a model, so that one stays paused."""
+        for source in held.sources:
+            path = Path(source)
+            with contextlib.suppress(CkptdError):
+                self._load(source, path.parent.name if path.is_relative_to(home) else _UNLABELLED)
+                break
+        else:
+            raise CkptdError("vLLM loads none of its earlier models, and stays paused. Restart it.")
+        self._resume()
+
+    def _load(self, source: str, label: str) -> None:
+        self._post("/collective_rpc", method="reload_weights", kwargs={"weights_path": source})
+        if self._get("/weight_info"):
+            self._post("/update_weight_version", new_version=label)
+
+    def _resume(self) -> None:
+        self._post("/resume")
+        self._may_be_paused = False
+
+
+class Sglang(Engine):
+    """It holds requests by itself during an update, so it is never paused."""
+
+    def __init__(self, url: str, key: str | None) -> None:
+        super().__init__("SGLang", url, key)
+
+    def _held(self, home: Path, previous: Copy | None) -> Held:
+        info = self._get("/model_info") or self._get("/get_model_info")
+        if isinstance(source := info.get("model_path"), str):
+            return Held([_pinned(source, home)])
+        return Held([str(previous.path)] if previous else [], is_known=False)
+
+    def _reload(self, copy: Copy, held: Held) -> None:
+        try:
+            self._load(model_path=str(copy.path), weight_version=copy.version)
+        except CkptdError:
+            for source in held.sources:  # its own rollback reads the new path again
+                with contextlib.suppress(CkptdError):
+                    self._load(model_path=source)
+            raise
+
+    def _load(self, **body: str) -> None:
+        if (answer := self._post("/update_weights_from_disk", **body)).get("success") is not True:
+            raise CkptdError(f"SGLang did not take the weights: {shorten(json.dumps(answer))}")
+
+
+def _pinned(source: str, home: Path) -> str:
+    """An engine that was started with the link holds the version that the link has now."""
+    with contextlib.suppress(ValueError):
+        return str(home / Path(os.path.realpath(source)).relative_to(os.path.realpath(home)))
+    return source
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    def note(number: int, _: object) -> None:
+        if not arrived:
+            log.info("Stopping when this reload has ended.")
+        arrived.append(number)
+
+    arrived: list[int] = []
+    handlers = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in arrived:
+            signal.raise_signal(each)

@@ -1,0 +1,143 @@
+"""Whether a running engine can take a model directory. A reload reads only tensors, in place."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ckptd.formats import registry
+from ckptd.formats.description import OtherFormat, Refusal
+from ckptd.formats.reader import FileReader
+from ckptd.types.text import listing, shorten
+
+Shapes = dict[str, tuple[int, ...]]
+
+# Keys that say how a model was saved or trained. An engine casts weights to its own dtype.
+_IDLE_KEYS = {
+    *("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config"),
+    *("_attn_implementation_autoset", "dtype", "torch_dtype", "use_cache", "pad_token_id"),
+    *("gradient_checkpointing", "initializer_range", "output_attentions", "output_hidden_states"),
+}
+_IDLE_ENDINGS = ("dropout", "dropout_prob", "_pdrop")
+_SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json")
+_TOKENIZER_PARTS = ("model", "added_tokens", "normalizer", "pre_tokenizer", "post_processor")
+_TEMPLATE, _TOKENIZER = "the chat template", "the tokenizer"
+
+
+def is_model(directory: Path) -> bool:
+    return _json(directory / "config.json") is not None
+
+
+def misfit(new: Path, held: Sequence[Path]) -> str | None:
+    """Why an engine that has read the `held` directories, latest first, must restart for `new`."""
+    if not held or held[0] == new:
+        return None
+    return next(_differences(new, held), None)
+
+
+def _differences(new: Path, held: Sequence[Path]) -> Iterator[str]:
+    before: dict[str, Any] = {_TEMPLATE: {}}
+    for directory in reversed(held):
+        before |= _settings(directory)
+    after = _settings(new)
+    if old_shapes := shapes(held[0]):
+        is_tied = after.get("config.json", {}).get("tie_word_embeddings") is not False
+        yield from _shape_differences(old_shapes, shapes(new), is_tied)
+    for part in after.keys() & before.keys() - set(_SETTINGS):
+        if before[part] != after[part]:
+            yield f"{part} has changed"
+    for file in (file for file in _SETTINGS if file in before and file in after):
+        for key in sorted(before[file].keys() | after[file].keys()):
+            if (was := before[file].get(key)) != (now := after[file].get(key)):
+                values = (shorten(json.dumps(value), 60) for value in (was, now))
+                yield f"{shorten(key)} in {file} has gone from {' to '.join(values)}"
+
+
+def _shape_differences(old: Shapes, new: Shapes, is_tied: bool) -> Iterator[str]:
+    def matters(name: str) -> bool:
+        """Writers differ on whether to save a tied head, and buffers that engines compute."""
+        return not (name.endswith("rotary_emb.inv_freq") or (is_tied and name == "lm_head.weight"))
+
+    for name in sorted(old.keys() & new.keys()):
+        if old[name] != new[name]:
+            yield f"{shorten(name)} has gone from {list(old[name])} to {list(new[name])}"
+    if lost := sorted(filter(matters, old.keys() - new.keys())):
+        yield f"it lacks {listing(lost)}"  # vLLM would only log them, and keep its old ones
+    if added := sorted(filter(matters, new.keys() - old.keys())):
+        yield f"it adds {listing(added)}"
+
+
+def shapes(directory: Path) -> Shapes:
+    """Of the tensors that an engine would read. Empty if there are none."""
+    index = _json(directory / "model.safetensors.index.json") or {}
+    files = list(directory.glob("*.safetensors")) or list(directory.glob("pytorch_model*.bin"))
+    if isinstance(weight_map := index.get("weight_map"), dict):
+        listed = set(map(str, weight_map.values()))
+        files = [path for path in files if path.name in listed]
+    found: Shapes = {}
+    for path in files:
+        try:
+            with FileReader(path) as reader:
+                found |= {t.name: t.shape for t in registry.describe(reader, path.name).tensors}
+        except (OSError, Refusal, OtherFormat):
+            continue
+    return found
+
+
+def _settings(directory: Path) -> dict[str, Any]:
+    """What an engine reads only at its start. A part that the save does not have is left out."""
+    found: dict[str, Any] = {}
+    for file in _SETTINGS:
+        if (content := _json(directory / file)) is not None:
+            found[file] = _flat(content)
+    if (tokenizer := _json(directory / "tokenizer.json")) is not None:
+        found[_TOKENIZER] = [tokenizer.get(part) for part in _TOKENIZER_PARTS]
+    if (templates := _templates(directory)) is not None:
+        found[_TEMPLATE] = templates
+    return found
+
+
+def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Equal for configs that mean the same: a null is as good as no key, and `[2]` as `2`."""
+    flat = {}
+    for key, value in content.items():
+        if key in _IDLE_KEYS or key.endswith(_IDLE_ENDINGS) or value is None:
+            continue
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return flat
+
+
+def _templates(directory: Path) -> dict[str, Any] | None:
+    """By name. transformers has kept them in three places, of which the later win."""
+    found: dict[str, Any] | None = None
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        if (content := _json(directory / file)) is not None:
+            found, template = found or {}, content.get("chat_template")
+            if isinstance(template, list):
+                named = (each for each in template if isinstance(each, dict))
+                found = {str(each.get("name")): each.get("template") for each in named}
+            elif template:
+                found = {"default": template}
+    files = {path.stem: path for path in directory.glob("additional_chat_templates/*.jinja")}
+    for name, path in {"default": directory / "chat_template.jinja", **files}.items():
+        if (text := _text(path)) is not None:
+            found = {**(found or {}), name: text}
+    return found
+
+
+def _text(path: Path) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except (OSError, ValueError):
+        return None
+
+
+def _json(path: Path) -> dict[str, Any] | None:
+    try:
+        content = json.loads(_text(path) or "")
+    except (ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) else None

@@ -1,0 +1,136 @@
+"""Putting one version to use on this host.
+
+The steps are: fetch, wait for a turn, gate, compare with the engines, move the link, reload the
+engines, run the command. A retry goes on from the step that failed.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.client.engines import Engine, EngineDown
+from ckptd.client.presence import Presence
+from ckptd.client.reloads import Command, Copy
+from ckptd.client.shelf import Shelf
+from ckptd.system.durable import sync_directory
+from ckptd.types.errors import CkptdError
+from ckptd.types.fleet import State
+from ckptd.types.report import Report
+
+# Writes the version of a ref at a path: whole, synced, or not at all. The last argument is an earlier
+# result of its own to take chunks from, which may be the same path.
+Put = Callable[[str, Path, Path | None], None]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What the user wants done with each version."""
+
+    put: Put
+    gate: Command | None = None
+    engines: Sequence[Engine] = ()
+    command: Command | None = None
+    group: str = ""
+    at_once: int = 1
+
+
+class GivenUp(CkptdError):
+    """The version is not tried again, and the follower's group is halted."""
+
+
+class ReloadFailed(CkptdError):
+    """An engine's requests have waited for nothing, so the next try should not be soon."""
+
+
+class Rollout:
+    """Knows how far its version has come. Main thread only."""
+
+    def __init__(self, report: Report, plan: Plan, shelf: Shelf, presence: Presence) -> None:
+        self.report, self._plan, self._shelf, self._presence = report, plan, shelf, presence
+        self._copy: Copy | None = None  # once it is here
+        self._has_passed = False
+        self._engines = list(plan.engines)  # that are yet to take it
+
+    def attempt(self, is_superseded: Callable[[], bool]) -> Copy | None:
+        """None if another version came first."""
+        shelf, presence = self._shelf, self._presence
+        copy = self._copy = self._copy or self._fetch()
+        if not ((taken := shelf.taken) and shelf.current == taken.path == copy.path):
+            if self._has_passed:  # so that it takes no turn which it cannot use
+                self._prepare(copy)
+            if is_superseded() or not presence.wait_for_turn(is_superseded):
+                return None
+            self._pass_gate(copy)
+            presence.say(state=State.RELOADING)
+            self._swap(copy)
+        shelf.mark_taken(copy)
+        presence.say(state=State.CURRENT, name=copy.name, version=copy.version, error="")
+        return copy
+
+    def _fetch(self) -> Copy:
+        shelf = self._shelf
+        copy = shelf.place_for(self.report)
+        shelf.make_room_for(copy)
+        earlier = copy.path if copy.path.exists() else shelf.current
+        self._plan.put(f"{copy.name}@{copy.version}", copy.path, earlier)
+        sync_directory(shelf.home)
+        return copy
+
+    def _pass_gate(self, copy: Copy) -> None:
+        taken = self._shelf.taken
+        is_new = copy.path not in (self._shelf.current, taken and taken.path)
+        if self._plan.gate and is_new and not self._has_passed:
+            self._presence.say(state=State.GATING)
+            try:
+                self._plan.gate(copy)
+            except CkptdError as error:
+                raise GivenUp(str(error)) from None
+        self._has_passed = True
+
+    def _prepare(self, copy: Copy) -> list[Callable[[], None]]:
+        try:
+            return [engine.prepare(copy, self._shelf.taken) for engine in self._engines]
+        except EngineDown:  # it may be waiting to start from the link
+            self._point_at(copy)
+            raise
+
+    def _swap(self, copy: Copy) -> None:
+        plan, taken = self._plan, self._shelf.taken
+        reloads = self._prepare(copy)
+        self._point_at(copy)
+        try:
+            for reload in reloads:
+                reload()
+                del self._engines[0]
+            if plan.command:
+                plan.command(copy)
+        except CkptdError as error:
+            if taken and (plan.group or self._engines):
+                self._go_back(taken)
+            if plan.group:
+                raise GivenUp(str(error)) from None
+            raise (ReloadFailed(str(error)) if self._engines else error) from None
+
+    def _go_back(self, taken: Copy) -> None:
+        """An engine that has failed has gone back by itself."""
+        plan, has_command_run = self._plan, not self._engines
+        done = [engine for engine in plan.engines if engine not in self._engines]
+        self._engines = list(plan.engines)
+        with contextlib.suppress(OSError):
+            self._point_at(taken)
+        try:
+            for engine in done:
+                engine.prepare(taken, taken)()
+            if plan.command and has_command_run:
+                plan.command(taken)
+        except CkptdError as error:
+            log.error("Cannot go back to %s. %s", taken, error)
+
+    def _point_at(self, copy: Copy) -> None:
+        if self._shelf.current != copy.path:
+            self._shelf.point_at(copy.path)
+            log.info("%s is now %s.", self._shelf.link, copy)

@@ -1,0 +1,105 @@
+"""A followed link, and the versions behind it.
+
+They live in a hidden directory beside the link, each under its own digits. The one that the link had
+before is kept too, for whoever is still reading it.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from blake3 import blake3
+
+from ckptd.client.fetch import as_plain_error
+from ckptd.client.reloads import Copy
+from ckptd.system.durable import move_into_place, new_file
+from ckptd.types.errors import CkptdError
+from ckptd.types.report import Report
+
+
+class Shelf:
+    """The only writer of the link and its directory, by a file lock. It keeps nothing in memory."""
+
+    def __init__(self, dest: str) -> None:
+        self.link = Path(os.path.abspath(dest))
+        self.home = self.link.with_name(f".{self.link.name}.ckptd")
+        self._taken = self.home / "taken"
+
+    @contextlib.contextmanager
+    def ownership(self) -> Iterator[str]:
+        """Yields the follower's id, which outlasts a restart but not a copy to another host."""
+        link = self.link
+        with contextlib.ExitStack() as stack:
+            with as_plain_error(str(link)):
+                is_empty = link.is_dir() and not link.is_symlink() and not os.listdir(link)
+                if os.path.lexists(link) and not link.is_symlink() and not is_empty:
+                    raise CkptdError(f"{link} is in the way. `follow` makes a symlink there.")
+                if is_empty:
+                    link.rmdir()
+                self.home.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(self.home / "lock", "a"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CkptdError(f"Another `follow` is keeping {link}.") from None
+            except OSError:  # some network file systems have no locks
+                pass
+            if not (secret := self._read("id")):
+                self._note("id", secret := uuid.uuid4().hex)
+            yield blake3(os.fsencode(f"{secret} {socket.gethostname()} {link}")).hexdigest(16)
+
+    @property
+    def current(self) -> Path | None:
+        return _target_of(self.link)
+
+    @property
+    def taken(self) -> Copy | None:
+        """The last version that every engine and command took."""
+        if (path := _target_of(self._taken)) is None or not path.exists():
+            return None
+        return Copy(self._read("name") or path.name, path)
+
+    def place_for(self, report: Report) -> Copy:
+        name, version = report.name or "", report.version or ""
+        leaf = name.removesuffix("/.").rpartition("/")[2]
+        if leaf in ("", ".", "..") or not version.isalnum():
+            raise CkptdError(f"The daemon announced the impossible name {name}.")
+        return Copy(name, self.home / version / leaf)
+
+    def make_room_for(self, copy: Copy) -> None:
+        kept = {path.parent for path in (copy.path, self.current, _target_of(self._taken)) if path}
+        for directory in self.home.iterdir():
+            if directory not in kept and directory.is_dir() and not directory.is_symlink():
+                shutil.rmtree(directory, ignore_errors=True)
+
+    def point_at(self, path: Path) -> None:
+        self._point(self.link, path)
+
+    def mark_taken(self, copy: Copy) -> None:
+        self._note("name", copy.name)
+        self._point(self._taken, copy.path)
+
+    def _point(self, link: Path, path: Path) -> None:
+        (new := self.home / "new").unlink(missing_ok=True)
+        new.symlink_to(os.path.relpath(path, link.parent))
+        move_into_place(new, link)
+
+    def _read(self, note: str) -> str:
+        try:
+            return os.fsdecode((self.home / note).read_bytes())
+        except OSError:
+            return ""
+
+    def _note(self, note: str, text: str) -> None:
+        """Only a listing depends on these, so a full disk is no reason to stop."""
+        with contextlib.suppress(OSError), new_file(self.home / "note", self.home / note) as file:
+            file.write(os.fsencode(text))
+
+
+def _target_of(link: Path) -> Path | None:
+    return Path(os.path.normpath(link.parent / os.readlink(link))) if link.is_symlink() else None
