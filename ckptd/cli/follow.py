@@ -84,7 +84,8 @@ def _misuse(message: str) -> click.UsageError:
 
 
 def _engines(vllm: str | None, sglang: str | None, sglang_key_file: str | None) -> "list[Engine]":
-    from ckptd.client.engines import Sglang, Vllm
+    from ckptd.client.engines import Sglang
+    from ckptd.client.vllm import Vllm
     from ckptd.system import secrets
 
     key = secrets.read_token(sglang_key_file) if sglang_key_file else None

@@ -1,8 +1,8 @@
-"""Reloading vLLM and SGLang so that they go on answering, with a whole model.
+"""Reloading an engine so that it goes on answering, with a whole model.
 
-Both load in place, and neither undoes a failed load. So a version is compared first with what the
-engine holds, a failure is followed by a load of what it had, and a stop signal waits for the end.
-The engine itself is asked what it holds, because either side may have restarted.
+vLLM and SGLang load in place, and neither undoes a failed load. So a version is compared first with
+what the engine holds, a failure is followed by a load of what it had, and a stop signal waits for
+the end. The engine itself is asked what it holds, because either side may have restarted.
 """
 
 import contextlib
@@ -10,23 +10,21 @@ import http.client
 import json
 import logging
 import os
-import signal
 import urllib.error
 import urllib.request
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptd.client import fit
-from ckptd.client.reloads import LONGEST_SECONDS, Copy
+from ckptd.client.reloads import LONGEST_SECONDS, Copy, signals_deferred
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.text import shorten
 
 _ASK_SECONDS = 30
-_NO_ROUTE = (404, 405, 501)
-_UNLABELLED = "default"  # the weight version of a vLLM that has just started
+_NO_ROUTE = (401, 404, 405, 501)  # 401: vLLM's --api-key guards only some routes
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ class Held(NamedTuple):
     is_known: bool = True  # or else the first is only what it was last given
 
     def visible(self) -> list[Path]:
-        return [Path(source) for source in self.sources if fit.is_model(Path(source))]
+        return list(filter(None, map(fit.directory_of, self.sources)))
 
 
 class Engine(ABC):
@@ -93,7 +91,7 @@ class Engine(ABC):
     def _reload_undisturbed(self, copy: Copy, held: Held) -> None:
         if not held.visible():
             log.warning("Cannot read %s's model, to compare it with %s.", self._title, copy)
-        with _signals_deferred():
+        with signals_deferred():
             self._reload(copy, held)
 
     def _get(self, route: str) -> dict[str, Any]:
@@ -114,7 +112,7 @@ class Engine(ABC):
             return answer if isinstance(answer, dict) else {}
         except urllib.error.HTTPError as error:
             with error:
-                if data is None and error.code in (*_NO_ROUTE, 401):
+                if data is None and error.code in _NO_ROUTE:
                     return {}
                 why = f"{error.code} {shorten(error.read(1000).decode(errors='replace'))}"
             is_down = error.code in (502, 503)
@@ -127,73 +125,6 @@ class Engine(ABC):
         raise kind(f"{self._title} failed at {route}: {why.rstrip('.')}.")
 
 
-class Vllm(Engine):
-    """Labels the engine with each version, and knows whether it may have left it paused."""
-
-    def __init__(self, url: str) -> None:
-        super().__init__("vLLM", url)
-        self._may_be_paused = True  # by the `follow` before this one
-
-    def _held(self, home: Path, previous: Copy | None) -> Held:
-        models = self._get("/v1/models").get("data")
-        first = models[0] if isinstance(models, list) and models else None
-        root = first.get("root") if isinstance(first, dict) else None
-        sources = [_pinned(root, home)] if isinstance(root, str) else []
-        if not (info := self._get("/weight_info")):
-            last = [str(previous.path)] if previous else []
-            return Held(last + sources, is_known=False)
-        if (label := str(info.get("weight_version"))).isalnum():
-            sources = [str(path) for path in home.glob(f"{label}/*") if fit.is_model(path)] + sources
-        return Held(sources)
-
-    def revive(self, home: Path, previous: Copy | None) -> None:
-        if self._may_be_paused and self._get("/is_paused").get("is_paused"):
-            log.warning("vLLM is paused, and may hold a part of a model. Reloading it.")
-            with _signals_deferred():
-                self._restore(self._held(home, previous), home)
-        self._may_be_paused = False
-
-    def _reload(self, copy: Copy, held: Held) -> None:
-        was_paused, self._may_be_paused = self._may_be_paused, True
-        try:
-            # The other modes refuse requests. This one holds them, and drops the old KV cache.
-            self._post("/pause?mode=keep&clear_cache=true")
-        except CkptdError as error:
-            if not was_paused:
-                with contextlib.suppress(CkptdError):
-                    self._resume()
-            raise CkptdError(f"{error} It needs VLLM_SERVER_DEV_MODE=1.") from None
-        try:
-            self._load(str(copy.path), copy.version)
-        except CkptdError as error:
-            try:
-                self._restore(held, copy.path.parents[1])
-            except CkptdError as second:
-                raise CkptdError(f"{error} {second}") from None
-            raise CkptdError(f"{error} It has its earlier model again, not {copy}.") from None
-        self._resume()
-
-    def _restore(self, held: Held, home: Path) -> None:
-        """A request would kill an engine that holds a part of a model, so that one stays paused."""
-        for source in held.sources:
-            path = Path(source)
-            with contextlib.suppress(CkptdError):
-                self._load(source, path.parent.name if path.is_relative_to(home) else _UNLABELLED)
-                break
-        else:
-            raise CkptdError("vLLM loads none of its earlier models, and stays paused. Restart it.")
-        self._resume()
-
-    def _load(self, source: str, label: str) -> None:
-        self._post("/collective_rpc", method="reload_weights", kwargs={"weights_path": source})
-        if self._get("/weight_info"):
-            self._post("/update_weight_version", new_version=label)
-
-    def _resume(self) -> None:
-        self._post("/resume")
-        self._may_be_paused = False
-
-
 class Sglang(Engine):
     """It holds requests by itself during an update, so it is never paused."""
 
@@ -203,7 +134,7 @@ class Sglang(Engine):
     def _held(self, home: Path, previous: Copy | None) -> Held:
         info = self._get("/model_info") or self._get("/get_model_info")
         if isinstance(source := info.get("model_path"), str):
-            return Held([_pinned(source, home)])
+            return Held([pinned(source, home)])
         return Held([str(previous.path)] if previous else [], is_known=False)
 
     def _reload(self, copy: Copy, held: Held) -> None:
@@ -220,26 +151,8 @@ class Sglang(Engine):
             raise CkptdError(f"SGLang did not take the weights: {shorten(json.dumps(answer))}")
 
 
-def _pinned(source: str, home: Path) -> str:
+def pinned(source: str, home: Path) -> str:
     """An engine that was started with the link holds the version that the link has now."""
     with contextlib.suppress(ValueError):
         return str(home / Path(os.path.realpath(source)).relative_to(os.path.realpath(home)))
     return source
-
-
-@contextlib.contextmanager
-def _signals_deferred() -> Iterator[None]:
-    def note(number: int, _: object) -> None:
-        if not arrived:
-            log.info("Stopping when this reload has ended.")
-        arrived.append(number)
-
-    arrived: list[int] = []
-    handlers = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for each in arrived:
-            signal.raise_signal(each)

@@ -1,6 +1,7 @@
 """Whether a running engine can take a model directory. A reload reads only tensors, in place."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,18 @@ _TEMPLATE, _TOKENIZER = "the chat template", "the tokenizer"
 
 def is_model(directory: Path) -> bool:
     return _json(directory / "config.json") is not None
+
+
+def directory_of(source: str) -> Path | None:
+    """Where this host has an engine's model, which is a path or a Hub id."""
+    if is_model(Path(source)):
+        return Path(source)
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{caches}/huggingface"
+    cache = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or f"{home}/hub")
+    repo = Path(cache, f"models--{source.replace('/', '--')}")
+    snapshot = repo / "snapshots" / (_text(repo / "refs/main") or "").strip()
+    return snapshot if is_model(snapshot) else None
 
 
 def misfit(new: Path, held: Sequence[Path]) -> str | None:

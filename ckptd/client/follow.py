@@ -18,9 +18,13 @@ from ckptd.client.shelf import Shelf
 from ckptd.types.errors import CkptdError, Unavailable
 from ckptd.types.fleet import FollowerStatus, State
 from ckptd.types.report import Report
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import wire
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
-_LOOK_SECONDS = 2  # between looks at an engine, which may restart at any time
+_LOOK_SECONDS = 5  # between looks at an engine, which may restart at any time
+_RESTART_SECONDS = 1  # while one is awaited: the link should move before the engine reads it
+_ASK_SECONDS = 3
 _REST = 5  # an engine serves this many times as long as a failed reload took, before the next
 
 log = logging.getLogger(__name__)
@@ -44,7 +48,7 @@ class Follower:
         self._news = threading.Event()
         self._newest: Report | CkptdError | None = None
         self._try_at = self._look_at = math.inf
-        self._backoff_seconds = 0.0
+        self._backoff_seconds, self._has_skipped = 0.0, False
         self._rollout_error = self._engine_error = ""
 
     def run(self) -> Iterator[Path]:
@@ -91,7 +95,10 @@ class Follower:
         began_at = time.monotonic()
         try:
             with fetch.as_plain_error(str(self._shelf.link)):
-                copy = rollout.attempt(lambda: self._newest is not rollout.report)
+                copy = rollout.attempt(
+                    partial(self._is_superseded, rollout.report),
+                    partial(self._is_rejected, rollout.report),
+                )
         except TooOld:
             raise
         except CkptdError as error:
@@ -106,9 +113,25 @@ class Follower:
             self._rollout_error = str(error)
             presence.say(state=state, error=str(error))
             return None
+        self._has_skipped = copy is None
         if copy:
             self._rollout_error = ""
         return copy.path if copy else None
+
+    def _is_superseded(self, report: Report) -> bool:
+        """It skips ahead only once in a row, or saves that come quickly would starve it."""
+        if not isinstance(newest := self._newest, Report):
+            return True
+        is_ahead = (newest.saved_at or 0) > (report.saved_at or 0)
+        return newest is not report and not (is_ahead and self._has_skipped)
+
+    def _is_rejected(self, report: Report) -> bool:
+        request = pb.ListRequest(ref=wire.escape(f"{report.name}@{report.version}"))
+        try:
+            responses = self._client._ask("List", request, pb.ListResponse, _ASK_SECONDS)
+        except CkptdError:  # what it last heard stands
+            return False
+        return any(response.report.rejected for response in responses)
 
     def _after(self, error: CkptdError, took_seconds: float) -> tuple[State, float]:
         """The state that a failure leaves, and the time until the next try."""
@@ -116,7 +139,7 @@ class Follower:
             return State.HALTED if isinstance(error, Halted) else State.FAILED, math.inf
         if isinstance(error, Unfit | EngineDown):
             state = State.NEEDS_RESTART if isinstance(error, Unfit) else State.RETRYING
-            return state, max(_LOOK_SECONDS / 2, min(_REST * took_seconds, _LOOK_SECONDS))
+            return state, _RESTART_SECONDS
         doubled = max(2 * self._backoff_seconds, _FIRST_RETRY_SECONDS)
         self._backoff_seconds = min(doubled, _LONGEST_RETRY_SECONDS)
         rest_seconds = _REST * took_seconds if isinstance(error, ReloadFailed) else 0

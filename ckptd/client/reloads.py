@@ -1,15 +1,19 @@
 """A version that has come to this host, and the user's commands that are run for it."""
 
+import contextlib
+import logging
 import os
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.types.errors import CkptdError
 
 LONGEST_SECONDS = 1800  # a large model takes minutes
+
+log = logging.getLogger(__name__)
 
 
 class Copy(NamedTuple):
@@ -39,19 +43,47 @@ def command(flag: str, text: str) -> Command:
             "CKPTD_VERSION": copy.version,
         }
         environment = os.environ | variables
-        with subprocess.Popen(
-            text, shell=True, env=environment, stdin=subprocess.DEVNULL, process_group=0
-        ) as process:
+        with contextlib.ExitStack() as stack:
+            with signals_deferred():  # or a stop could come before there is a process to end
+                process = subprocess.Popen(
+                    text, shell=True, env=environment, stdin=subprocess.DEVNULL, process_group=0
+                )
+                stack.callback(_end, process)
             try:
                 process.wait(LONGEST_SECONDS)
             except subprocess.TimeoutExpired:
                 raise CkptdError(
                     f"The {flag} command took over {LONGEST_SECONDS // 60} minutes on {copy}."
                 ) from None
-            finally:
-                if process.returncode is None:  # it must not outlive `follow`
-                    os.killpg(process.pid, signal.SIGKILL)
         if status := process.returncode:
             raise CkptdError(f"The {flag} command ended with status {status} on {copy}.")
 
     return run
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """It must not outlive `follow`."""
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    def note(number: int, _: object) -> None:
+        if not arrived:
+            log.info("Stopping when this step has ended.")
+        arrived.append(number)
+
+    arrived: list[int] = []
+    stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    heeded = [n for n in stops if signal.getsignal(n) is not signal.SIG_IGN]  # as under nohup
+    handlers = {number: signal.signal(number, note) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in arrived:
+            signal.raise_signal(each)

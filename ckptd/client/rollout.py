@@ -19,8 +19,8 @@ from ckptd.types.errors import CkptdError
 from ckptd.types.fleet import State
 from ckptd.types.report import Report
 
-# Writes the version of a ref at a path: whole, synced, or not at all. The last argument is an earlier
-# result of its own to take chunks from, which may be the same path.
+# Writes the version of a ref at a path: whole, synced, or not at all. The last argument is an
+# earlier result of its own to take chunks from, which may be the same path.
 Put = Callable[[str, Path, Path | None], None]
 
 log = logging.getLogger(__name__)
@@ -55,16 +55,28 @@ class Rollout:
         self._has_passed = False
         self._engines = list(plan.engines)  # that are yet to take it
 
-    def attempt(self, is_superseded: Callable[[], bool]) -> Copy | None:
-        """None if another version came first."""
+    def attempt(
+        self, is_superseded: Callable[[], bool], is_rejected: Callable[[], bool]
+    ) -> Copy | None:
+        """None if it has given way to another version."""
+
+        def require_standing() -> None:
+            """A watch says nothing of a rejection that leaves no version to go back to."""
+            if is_rejected():
+                raise CkptdError(f"{copy} has been rejected.")
+
         shelf, presence = self._shelf, self._presence
         copy = self._copy = self._copy or self._fetch()
         if not ((taken := shelf.taken) and shelf.current == taken.path == copy.path):
             if self._has_passed:  # so that it takes no turn which it cannot use
+                require_standing()
                 self._prepare(copy)
             if is_superseded() or not presence.wait_for_turn(is_superseded):
                 return None
             self._pass_gate(copy)
+            if is_superseded():
+                return None
+            require_standing()
             presence.say(state=State.RELOADING)
             self._swap(copy)
         shelf.mark_taken(copy)
@@ -74,7 +86,7 @@ class Rollout:
     def _fetch(self) -> Copy:
         shelf = self._shelf
         copy = shelf.place_for(self.report)
-        shelf.make_room_for(copy)
+        shelf.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
         earlier = copy.path if copy.path.exists() else shelf.current
         self._plan.put(f"{copy.name}@{copy.version}", copy.path, earlier)
         sync_directory(shelf.home)

@@ -1,7 +1,7 @@
 """A followed link, and the versions behind it.
 
-They live in a hidden directory beside the link, each under its own digits. The one that the link had
-before is kept too, for whoever is still reading it.
+They live in a hidden directory beside the link, each under its own digits. The one that the link
+had before is kept too, for whoever is still reading it.
 """
 
 import contextlib
@@ -62,17 +62,19 @@ class Shelf:
         """The last version that every engine and command took."""
         if (path := _target_of(self._taken)) is None or not path.exists():
             return None
-        return Copy(self._read("name") or path.name, path)
+        name = self._read("name")  # after a crash, it may be that of the version before
+        return Copy(name if _leaf_of(name) == path.name else path.name, path)
 
     def place_for(self, report: Report) -> Copy:
         name, version = report.name or "", report.version or ""
-        leaf = name.removesuffix("/.").rpartition("/")[2]
+        leaf = _leaf_of(name)
         if leaf in ("", ".", "..") or not version.isalnum():
             raise CkptdError(f"The daemon announced the impossible name {name}.")
         return Copy(name, self.home / version / leaf)
 
-    def make_room_for(self, copy: Copy) -> None:
-        kept = {path.parent for path in (copy.path, self.current, _target_of(self._taken)) if path}
+    def make_room_for(self, copy: Copy, *, may_go_back: bool) -> None:
+        taken = _target_of(self._taken) if may_go_back else None
+        kept = {path.parent for path in (copy.path, self.current, taken) if path}
         for directory in self.home.iterdir():
             if directory not in kept and directory.is_dir() and not directory.is_symlink():
                 shutil.rmtree(directory, ignore_errors=True)
@@ -81,8 +83,8 @@ class Shelf:
         self._point(self.link, path)
 
     def mark_taken(self, copy: Copy) -> None:
-        self._note("name", copy.name)
         self._point(self._taken, copy.path)
+        self._note("name", copy.name)
 
     def _point(self, link: Path, path: Path) -> None:
         (new := self.home / "new").unlink(missing_ok=True)
@@ -99,6 +101,10 @@ class Shelf:
         """Only a listing depends on these, so a full disk is no reason to stop."""
         with contextlib.suppress(OSError), new_file(self.home / "note", self.home / note) as file:
             file.write(os.fsencode(text))
+
+
+def _leaf_of(name: str) -> str:
+    return name.removesuffix("/.").rpartition("/")[2]
 
 
 def _target_of(link: Path) -> Path | None:

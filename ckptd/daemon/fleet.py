@@ -1,9 +1,9 @@
 """Who follows what, and whose turn it is to reload.
 
 A group's turns need no lock, even across daemons. A follower takes a ticket by saying `QUEUED`, and
-may go when fewer than `at_once` of its group have a turn or an earlier ticket. Of any followers that
-go together, the one with the last ticket has seen all the others, so they are at most `at_once`.
-A halt is noted before the failed follower's turn is freed, so the next in line sees it.
+may go when fewer than `at_once` of its group have a turn or an earlier ticket. Of any followers
+that go together, the one with the last ticket has seen all the others, so they are at most
+`at_once`. A halt is noted before the failed follower's turn is freed, so the next one sees it.
 """
 
 import logging

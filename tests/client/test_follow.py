@@ -87,31 +87,6 @@ def test_it_refuses_to_replace_a_file(run, tmp_path):
     assert result.returncode == 2 and (tmp_path / "mine").read_text() == "notes"
 
 
-def test_vllm_is_paused_reloaded_and_put_back_after_a_failure(run, tmp_path):
-    def calls():
-        paths = (
-            body.get("kwargs", {}).get("weights_path", route) for route, body, *_ in vllm.posts
-        )
-        return [os.path.basename(path) for path in paths]
-
-    with (
-        Receiver(lambda route, body: (500 if "checkpoint-2" in str(body) else 200, {})) as vllm,
-        following(run.daemon.grpc, run.name, tmp_path / "model", "--vllm", vllm.url) as (_, log),
-    ):
-        first = run.client.wait(pretrained(run / "checkpoint-1", 1))
-        until(lambda: calls() == ["pause?mode=wait", "checkpoint-1", "resume"])
-        assert (
-            vllm.posts[1][0] == "/collective_rpc" and vllm.posts[1][1]["method"] == "reload_weights"
-        )
-        second = run.client.wait(pretrained(run / "checkpoint-2", 2))
-        until(lambda: calls()[3:7] == ["pause?mode=wait", "checkpoint-2", "checkpoint-1", "resume"])
-        for report in (first, second):
-            run.client.reject(report.name)
-        run.client.wait(pretrained(run / "checkpoint-3", state={"fc.bias": torch.ones(2)}))
-        until(lambda: "lacks fc.weight" in log.read_text())
-        assert "checkpoint-3" not in calls()
-
-
 def test_sglang_gets_its_key_and_is_asked_again_until_it_succeeds(run, tmp_path):
     (tmp_path / "key").write_text("s3cret\n")
     version = run.client.wait(pretrained(run / "checkpoint-1")).version

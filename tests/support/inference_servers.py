@@ -1,0 +1,169 @@
+"""A real vLLM, and stand-ins for vLLM and SGLang, all on loopback.
+
+tests/client/test_vllm.py holds the real vLLM and its stand-in to the same behaviour. The stand-in
+for SGLang follows its source, and has not been compared with a running one.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl
+
+from daemons import until
+from language_models import HEAD, call
+from safetensors.torch import load_file
+from services import free_ports
+
+
+@contextlib.contextmanager
+def real_vllm(python, model, scratch):
+    """Yields its URL. `python` is that of an environment which has vLLM."""
+    (port,), environment = free_ports(1), dict(os.environ)
+    environment.pop("PYTHONPATH", None)
+    environment |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(scratch / "vllm")}
+    environment |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    environment |= {"OMP_NUM_THREADS": "1"}
+    for library in Path(python).parents[1].glob("lib/libiomp5.so"):  # CPU builds ask for it
+        environment["LD_PRELOAD"] = str(library)
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
+    command += ["--skip-tokenizer-init", "--enforce-eager"]
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(command, env=environment, process_group=0, cwd=scratch) as process:
+        try:
+            until(lambda: process.poll() is not None or call(f"{url}/health")[0] == 200, 900)
+            assert process.poll() is None
+            yield url
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _tensors(directory):
+    files = Path(directory).glob("*.safetensors")
+    return {name: t.clone() for file in files for name, t in load_file(file).items()}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        route, _, query = self.path.partition("?")
+        fields = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or b"{}")
+        action = getattr(self.server, "on" + route.replace("/", "_"), None)
+        if self.server.is_dead:
+            return  # its process has ended
+        status, reply = action(**fields, **dict(parse_qsl(query))) if action else (404, {})
+        with contextlib.suppress(OSError):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+class _StandIn(ThreadingHTTPServer):
+    """`on_a_b` answers `/a/b`. `while_loading` is called with each path, in mid-reload."""
+
+    def __init__(self, model, root=None, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.root, self._model = root or str(model), model  # a root may be a Hub id
+        self.tensors, self.label, self.loads = _tensors(model), "default", []
+        self.is_dead = self.is_paused = self.is_partial = False
+        self.while_loading = lambda path: None
+        self.can_read = lambda path: True
+        self._core = threading.Condition()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def _read(self, path):
+        """The tensors there, and whether they fit."""
+        self.loads.append(path)
+        self.while_loading(path)
+        new = _tensors(self._model if path == self.root else path) if self.can_read(path) else {}
+        return new, all(t.shape == self.tensors.get(name, t).shape for name, t in new.items())
+
+    def on_v1_completions(self, **_):
+        with self._core:
+            self._core.wait_for(lambda: not self.is_paused)
+            if self.is_partial:
+                self.is_dead = True
+                return 500, {}
+            return 200, {"choices": [{"token_ids": [int(self.tensors[HEAD].sum(1).argmax())]}]}
+
+
+class Vllm(_StandIn):
+    """After a tensor of the wrong shape, one more reload fails, and the next leaves the head."""
+
+    _spoilt_for = 0
+
+    def on_v1_models(self):
+        return 200, {"data": [{"root": self.root}]}
+
+    def on_weight_info(self):
+        with self._core:
+            return 200, {"weight_version": self.label}
+
+    def on_update_weight_version(self, new_version):
+        self.label = new_version
+        return 200, {}
+
+    def on_is_paused(self):
+        with self._core:
+            return 200, {"is_paused": self.is_paused}
+
+    def on_pause(self, mode="abort", clear_cache="true"):
+        assert (mode, clear_cache) == ("keep", "true"), "no other pause is stood in for"
+        with self._core:
+            self.is_paused = True
+        return 200, {}
+
+    def on_resume(self):
+        with self._core:
+            self.is_paused = False
+            self._core.notify_all()
+        return 200, {}
+
+    def on_collective_rpc(self, method, kwargs):
+        assert method == "reload_weights"
+        with self._core:
+            self.is_partial = True
+            new, fits = self._read(kwargs["weights_path"])
+            self._spoilt_for = self._spoilt_for - 1 if fits else 3
+            if not new or self._spoilt_for > 1:
+                return 500, {"error": "the worker failed"}
+            if self._spoilt_for == 1:
+                del new[HEAD]
+            self.tensors, self.is_partial = self.tensors | new, False
+        return 200, {"results": [None]}
+
+
+class Sglang(_StandIn):
+    def on_model_info(self):
+        return 200, {"model_path": self.loaded, "weight_version": self.label}
+
+    def __init__(self, model):
+        self.loaded = str(model)
+        super().__init__(model)
+
+    def on_update_weights_from_disk(self, model_path, weight_version=None):
+        with self._core:
+            new, fits = self._read(model_path)
+            self.is_dead = not fits
+            if not (new and fits):
+                return 400, {"success": False}
+            self.tensors, self.loaded = self.tensors | new, model_path
+            self.label = weight_version or self.label
+        return 200, {"success": True}
