@@ -56,6 +56,19 @@ groups:
         annotations:
           summary: The store on {{ $labels.instance }} has less than 10% of its disk free.
 
+      - alert: CkptdStoreOverCap
+        expr: ckptd_store_over_cap_bytes > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: What the store on {{ $labels.instance }} must keep exceeds --max-store-size.
+
+      - alert: CkptdMarksDamaged
+        expr: ckptd_store_damaged_marks > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A tag or rejection on {{ $labels.instance }} cannot be read.
+
       - alert: CkptdMirrorRotten
         expr: increase(ckptd_rotten_mirrors_total[1h]) > 0
         labels: {severity: warning}
@@ -82,6 +95,22 @@ groups:
         annotations:
           summary: Directories under {{ $labels.root }} cannot be listed.
 
+  - name: ckptd-followers
+    rules:
+      - alert: CkptdFollowersFailing
+        expr: ckptd_followers_failing > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Followers of {{ $labels.instance }} have errors.
+
+      - alert: CkptdFollowersBehind
+        expr: ckptd_followers_behind > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Followers of {{ $labels.instance }} have lacked their version for 30 minutes.
+
   # These metrics exist only with --etcd, --replicas or --remote.
   - name: ckptd-cluster
     rules:
@@ -91,6 +120,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: ckptd on {{ $labels.instance }} cannot reach etcd.
+
+      - alert: CkptdEtcdFull
+        expr: ckptd_etcd_full == 1
+        labels: {severity: critical}
+        annotations:
+          summary: etcd has no space for writes from {{ $labels.instance }}.
 
       - alert: CkptdNodeLost
         expr: |

@@ -294,3 +294,78 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: Uploads from a keep failing.
+
+  - name: a store may be over its cap while a mirror is being read
+    interval: 1m
+    input_series:
+      - series: ckptd_store_over_cap_bytes{instance="a"}
+        values: 9x10 0 9x15 0
+    alert_rule_test:
+      - {eval_time: 26m, alertname: CkptdStoreOverCap, exp_alerts: []}
+      - eval_time: 27m
+        alertname: CkptdStoreOverCap
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: What the store on a must keep exceeds --max-store-size.
+      - {eval_time: 28m, alertname: CkptdStoreOverCap, exp_alerts: []}
+
+  - name: a damaged mark fires until it is mended
+    interval: 1m
+    input_series:
+      - series: ckptd_store_damaged_marks{instance="a"}
+        values: 0 2 0
+    alert_rule_test:
+      - {eval_time: 0m, alertname: CkptdMarksDamaged, exp_alerts: []}
+      - eval_time: 1m
+        alertname: CkptdMarksDamaged
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: A tag or rejection on a cannot be read.
+      - {eval_time: 2m, alertname: CkptdMarksDamaged, exp_alerts: []}
+
+  - name: a full etcd fires at once
+    interval: 1m
+    input_series:
+      - series: ckptd_etcd_full{instance="a"}
+        values: 0 1 0
+    alert_rule_test:
+      - {eval_time: 0m, alertname: CkptdEtcdFull, exp_alerts: []}
+      - eval_time: 1m
+        alertname: CkptdEtcdFull
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations:
+              summary: etcd has no space for writes from a.
+      - {eval_time: 2m, alertname: CkptdEtcdFull, exp_alerts: []}
+
+  - name: a follower may fail for a moment
+    interval: 1m
+    input_series:
+      - series: ckptd_followers_failing{instance="a"}
+        values: 1 0 1x5 0
+    alert_rule_test:
+      - {eval_time: 6m, alertname: CkptdFollowersFailing, exp_alerts: []}
+      - eval_time: 7m
+        alertname: CkptdFollowersFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: Followers of a have errors.
+      - {eval_time: 8m, alertname: CkptdFollowersFailing, exp_alerts: []}
+
+  - name: a rollout gets half an hour
+    interval: 1m
+    input_series:
+      - series: ckptd_followers_behind{instance="a"}
+        values: 4x20 0 1x30 0
+    alert_rule_test:
+      - {eval_time: 51m, alertname: CkptdFollowersBehind, exp_alerts: []}
+      - eval_time: 52m
+        alertname: CkptdFollowersBehind
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: Followers of a have lacked their version for 30 minutes.
+      - {eval_time: 53m, alertname: CkptdFollowersBehind, exp_alerts: []}
