@@ -112,7 +112,7 @@ def _settings(directory: Path) -> dict[str, Any]:
 
 def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Equal for configs that mean the same: a null is as good as no key, and `[2]` as `2`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in content.items():
         if key in _IDLE_KEYS or key.endswith(_IDLE_ENDINGS) or value is None:
             continue
