@@ -9,7 +9,7 @@ PROTO_OUT ?= .
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install install-trainers run demo cluster test test-slow test-large test-gpu soak fuzz
+.PHONY: install install-trainers run demo cluster test test-slow test-large test-gpu test-vllm soak fuzz
 .PHONY: bench bench-scale bench-gpu lint proto proto-check
 
 install: $(VENV)/installed
@@ -46,6 +46,10 @@ test-large: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+test-vllm: install
+	$(if $(VLLM_PYTHON),,$(error Set VLLM_PYTHON to the python of an environment that has vLLM))
+	VLLM_PYTHON="$(abspath $(VLLM_PYTHON))" $(BIN)/pytest -m vllm
 
 soak: install
 	SOAK=1 $(BIN)/pytest -m '' -k 'random_moments or partitions or a_year'

@@ -72,7 +72,9 @@ class Daemon:
         routes += [] if access.tls else Bulk(parts.reads, parts.metrics).routes()
         app = http.application(access, parts.metrics, ready, routes)
         async with (
-            listen.grpc_server(grpc, access, parts.service, parts.admin) as grpc_at,
+            listen.grpc_server(
+                grpc, access, parts.service, parts.admin, parts.fleet_service
+            ) as grpc_at,
             listen.http_server(web, access, app) as http_at,
         ):
             if not access.tls and grpc.host == web.host:
@@ -84,6 +86,7 @@ class Daemon:
                     extra={"fields": {"event": "listening", "grpc": grpc_at, "http": http_at}},
                 )
                 self._start(parts.ledger.run(), self._get_ready(ready), access.keep_renewing())
+                self._start(parts.fleet.run())
                 if parts.cluster:
                     self._join(parts.cluster, grpc_at)
                 if parts.webhook:

@@ -3,8 +3,10 @@
 import asyncio
 import time
 
+from ckptd.cluster.board import EtcdBoard
 from ckptd.cluster.claims import Claims
 from ckptd.cluster.cluster import Cluster
+from ckptd.daemon.fleet import Fleet
 from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
@@ -22,8 +24,10 @@ from ckptd.judge.webhook import Webhook
 from ckptd.metrics import Metrics
 from ckptd.node_local.assembly import Assembler
 from ckptd.server.admin import Admin
+from ckptd.server.fleet import FleetService
 from ckptd.server.reads import MirrorReads
 from ckptd.server.service import Service
+from ckptd.store.board import LocalBoard
 from ckptd.store.disk import Disk
 from ckptd.store.ledger import Ledger
 from ckptd.store.space import Space
@@ -68,6 +72,9 @@ class Parts:
         marking = Marking(ledger, judge, queries, upkeep, cluster)
         self.forgetting = Forgetting(ledger, self.tracker, judge, queries, marking, metrics)
         self.admin = Admin(marking, self.forgetting, metrics)
+        etcd = settings.cluster.etcd if settings.cluster else None
+        self.fleet = Fleet(EtcdBoard(etcd) if etcd else LocalBoard(disk.path), metrics)
+        self.fleet_service = FleetService(self.fleet, metrics)
         self.assembler = None
         if cluster and cluster.member and judging.node_local:
             self.assembler = Assembler(judging, cluster, examiner, publisher, judge.rejudge)
