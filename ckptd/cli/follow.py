@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import output
+from ckptd.cli.fetch import put_model
 from ckptd.cli.remote import with_client
 from ckptd.cli.settings import setting
+from ckptd.cli.tools import only_pretrained
 from ckptd.cli.values import File
 from ckptd.types.fleet import LONGEST_GROUP
 
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     metavar="N",
     help="How many of the group may reload at a time; 1 by default.",
 )
+@only_pretrained
 @with_client
 def follow(
     client: "Client",
@@ -41,6 +44,10 @@ def follow(
     command: str | None,
     group: str | None,
     at_once: int | None,
+    to: str | None,
+    base: str | None,
+    select: str | None,
+    dtype: str | None,
     **servers: Any,
 ) -> int:
     """Keep the symlink DEST at the newest valid match of REF, until stopped.
@@ -65,7 +72,7 @@ def follow(
     if group is not None and not (0 < len(group) <= LONGEST_GROUP and group.isprintable()):
         raise _misuse(f"--group takes a name of 1 to {LONGEST_GROUP} printable characters.")
     plan = Plan(
-        put=put_mirror(client),
+        put=put_model(client, to, base, select, dtype) or put_mirror(client),
         gate=reloads.command("--gate", gate) if gate else None,
         engines=_engines(**servers),
         command=reloads.command("--exec", command) if command else None,

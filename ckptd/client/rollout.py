@@ -15,7 +15,7 @@ from ckptd.client.presence import Presence
 from ckptd.client.reloads import Command, Copy
 from ckptd.client.shelf import Shelf
 from ckptd.system.durable import sync_directory
-from ckptd.types.errors import CkptdError
+from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
 from ckptd.types.fleet import State
 from ckptd.types.report import Report
 
@@ -88,7 +88,10 @@ class Rollout:
         copy = shelf.place_for(self.report)
         shelf.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
         earlier = copy.path if copy.path.exists() else shelf.current
-        self._plan.put(f"{copy.name}@{copy.version}", copy.path, earlier)
+        try:
+            self._plan.put(f"{copy.name}@{copy.version}", copy.path, earlier)
+        except (BadCheckpoint, Mismatch) as error:  # it does not make a model, and never will
+            raise GivenUp(str(error)) from None
         sync_directory(shelf.home)
         return copy
 
