@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 
 from ckptd.layouts import filesystem, names
@@ -24,21 +25,28 @@ class Folder:
     subdirectories: frozenset[str]
     prefix: str = ""  # its path within its checkpoint, with a slash at the end unless empty
     known_as: str = ""  # a mirror's directory is not called what its checkpoint is
+    # Layouts ask about the whole folder for each name in it, so the answers are kept.
+    _matches: dict[re.Pattern[str], list[re.Match[str]]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.known_as or os.path.basename(os.path.abspath(self.path))
 
-    @property
+    @cached_property
     def is_step(self) -> bool:
         """Whether it is named as one save among several, as `checkpoint-500` is."""
         return not self.prefix and names.is_step_directory(self.name)
 
     def matching(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-        return [match for match in map(pattern.fullmatch, sorted(self.files)) if match]
+        if pattern not in self._matches:
+            found = filter(None, map(pattern.fullmatch, self.files))
+            self._matches[pattern] = sorted(found, key=lambda match: match.string)
+        return self._matches[pattern]
 
     def has(self, pattern: re.Pattern[str]) -> bool:
-        return any(map(pattern.fullmatch, self.files))
+        return bool(self.matching(pattern))
 
     def a_sibling_has(self, file: str) -> bool:
         """A save that has only begun shows its layout by the other saves of its series."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from itertools import combinations
+from itertools import combinations, pairwise
 
 from ckptd.formats.description import Sliced, Tensor
 
@@ -33,10 +33,20 @@ def gap(shape: Shape, boxes: Mapping[Shape, Shape]) -> str | None:
     covered, total = sum(math.prod(sizes) for _, sizes in full), math.prod(shape)
     if covered < total:
         return f"cover {covered:,} of its {total:,} elements"
-    pairs = combinations(full, 2) if len(full) <= _MOST_COMPARED else ()
+    pairs = combinations(full, 2) if len(full) <= _MOST_COMPARED and not _is_grid(full) else ()
     if covered == total and any(_overlap(*one, *other) for one, other in pairs):
         return "overlap, and so leave a gap"
     return None
+
+
+def _is_grid(boxes: list[tuple[Shape, Shape]]) -> bool:
+    """Whether all are cut at the same places, so that two with different origins cannot overlap."""
+    axes = zip(*(zip(origin, sizes, strict=True) for origin, sizes in boxes), strict=True)
+    return all(
+        start + size <= following
+        for spans in axes
+        for (start, size), (following, _) in pairwise(sorted(set(spans)))
+    )
 
 
 def _overlap(*corners: Shape) -> bool:

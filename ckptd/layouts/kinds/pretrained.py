@@ -17,7 +17,7 @@ from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Mapping
 from ckptd.layouts import filesystem, names, order
 from ckptd.layouts.folder import Folder
-from ckptd.layouts.kinds import dcp_safetensors
+from ckptd.layouts.kinds import dcp_safetensors, ranks
 from ckptd.layouts.save import Part, Save
 from ckptd.types.text import listing, shorten
 
@@ -70,6 +70,7 @@ def _has_only_begun(folder: Folder) -> bool:
     if (
         "config.json" not in folder.files
         or folder.subdirectories
+        or folder.name == ranks.CONFIGS
         or not all(map(_NO_WEIGHTS.fullmatch, folder.files))
     ):
         return False

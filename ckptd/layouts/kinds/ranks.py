@@ -9,7 +9,8 @@ from ckptd.formats import limits
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.tensors import is_count
 from ckptd.layouts.folder import Folder
-from ckptd.layouts.save import Save
+from ckptd.layouts.joining import Joining, holds_dtensors
+from ckptd.layouts.save import Part, Save
 from ckptd.types.text import listing
 
 _FILE = re.compile(
@@ -18,14 +19,21 @@ _FILE = re.compile(
 _WORLD_SIZE = re.compile(r"(?:world_size[-_]?|[-_]of[-_])(\d{1,6})")
 _SAVE = re.compile(r"last|latest|best|final")
 _NOT_A_PROCESS = re.compile(r"lora|mp_rank_", re.IGNORECASE)
+_RANK = re.compile(r"rank[-_=.]?\d")
+_OF_ONE_AXIS = re.compile(r"(?<![a-z])[a-z]p[-_]?rank")  # such as tp_rank
+CONFIGS = "huggingface"  # where verl puts the model's config and tokenizer, beside the shards
+
+
+def _is_a_ranks(folder: Folder, match: re.Match[str]) -> bool:
+    """Outside a save's own directory, a name with another number in it is one of a series."""
+    rest = _WORLD_SIZE.sub("", f"{match['before']} {match['after']}")
+    return not _NOT_A_PROCESS.search(rest) and (folder.is_step or not re.search(r"\d", rest))
 
 
 def _groups(folder: Folder) -> dict[tuple[str, str], dict[int, str]]:
-    """Outside a save's own directory, a name with another number in it is one of a series."""
     groups: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for match in folder.matching(_FILE):
-        rest = _WORLD_SIZE.sub("", f"{match['before']} {match['after']}")
-        if not _NOT_A_PROCESS.search(rest) and (folder.is_step or not re.search(r"\d", rest)):
+        if _is_a_ranks(folder, match):
             groups[match["before"], match["after"]][int(match["rank"])] = match[0]
     return groups
 
@@ -35,34 +43,55 @@ def claims(folder: Folder) -> bool:
         folder.is_step
         or _SAVE.fullmatch(folder.name)
         or _WORLD_SIZE.search("".join(key))
+        or (folder.prefix and min(files) <= 1)
         or (len(files) > 1 and (min(files) <= 1 or min(files) + 1 in files))
         for key, files in _groups(folder).items()
     )
 
 
 def owns(folder: Folder, name: str) -> bool:
-    return _FILE.fullmatch(name) is not None and any(
-        name in files.values() for files in _groups(folder).values()
-    )
+    if name in folder.subdirectories:
+        return name == CONFIGS
+    return (match := _FILE.fullmatch(name)) is not None and _is_a_ranks(folder, match)
 
 
 def check(save: Save, folder: Folder) -> None:
     for (before, after), files in _groups(folder).items():
         paths = {rank: folder.prefix + file for rank, file in files.items()}
-        described = {
-            path: description for path in paths.values() if (description := save.weights(path))
-        }
+        described = {rank: d for rank, path in paths.items() if (d := save.weights(path))}
         sizes = [int(size) for size in _WORLD_SIZE.findall(before + after)]
         sizes += [
             size for d in described.values() if is_count(size := tree.lookup(d.root, "world_size"))
         ]
+        gaps = {}
+        # With a second rank in the names, these files are only one row of the mesh.
+        if any(map(holds_dtensors, described.values())) and not _RANK.search(f"{before} {after}"):
+            joined = Joining(described)
+            if size := joined.world_size(are_global=not _OF_ONE_AXIS.search(before)):
+                sizes.append(size)
+            members, gaps = [save.members[path] for path in paths.values()], joined.gaps
+            save.parts[_steps(save, folder, before, after)] = Part(joined.root, members)
         digits = min(len(file) for file in files.values()) - len(before + after)
 
         def name(rank: int, before: str = before, after: str = after, digits: int = digits) -> str:
             return f"{folder.prefix}{before}{rank:0{digits}}{after}"
 
         require_all(save, paths, max(sizes, default=0), name, vouch=bool(sizes))
-        agree_on_step(save, {path: description.step for path, description in described.items()})
+        agree_on_step(save, {paths[rank]: d.step for rank, d in described.items()})
+        if len(described) >= max(sizes, default=0):  # else the cause has been reported
+            for tensor, problem in gaps.items():
+                message = f"A rank's share is missing: the slices of tensor '{tensor}' {problem}."
+                save.report("missing_file", message, paths[min(paths)], tensor=tensor)
+
+
+def _steps(save: Save, folder: Folder, before: str, after: str) -> tuple[str, ...]:
+    """The joined files' branch: `model` for `model_world_size_8_rank_0.pt`, at any world size."""
+    above = tuple(folder.prefix.split("/")[:-1])
+    words = re.sub(r"rank[-_=.]?\Z", "", before), after.rpartition(".")[0]
+    stem = "_".join(filter(None, (_WORLD_SIZE.sub("", word).strip("-_.") for word in words)))
+    steps = (*above, stem) if stem else above
+    is_taken = steps in save.parts or stem in folder.subdirectories
+    return (*above, f"{before}*{after}") if is_taken else steps
 
 
 def require_all(

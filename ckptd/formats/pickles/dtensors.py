@@ -1,0 +1,133 @@
+"""Reading a pickled DTensor: its rank's share, and where in the whole tensor that lies."""
+
+import math
+from typing import Any, NamedTuple
+
+from ckptd.formats.description import Tensor
+from ckptd.formats.pickles import tensors, tree
+from ckptd.formats.pickles.nodes import Call, Global
+from ckptd.formats.pickles.tensors import TensorReader, as_counts, is_count
+
+Shape = tuple[int, ...]
+
+_MOST_AXES = 16
+
+
+class Mesh(NamedTuple):
+    """A device mesh, as one rank saw it."""
+
+    shape: Shape
+    coordinate: Shape
+    rank: int | None
+    world_size: int  # of the mesh that it was cut from, where that is stated
+
+
+class Share(NamedTuple):
+    """One rank's part of a DTensor."""
+
+    local: Tensor
+    whole_shape: Shape
+    mesh: Mesh
+    cuts: dict[int, list[int]] | None  # None unless a share is a box, as a partial sum is not
+
+    def origin(self, coordinate: Shape) -> Shape | None:
+        """Where it starts, if it fits this place in the mesh. Each cut is `torch.chunk`'s."""
+        if self.cuts is None:
+            return None
+        origin, sizes = [0] * len(self.whole_shape), list(self.whole_shape)
+        for dimension, axes in self.cuts.items():
+            for axis in axes:
+                step = -(-sizes[dimension] // self.mesh.shape[axis])
+                start = min(step * coordinate[axis], sizes[dimension])
+                origin[dimension] += start
+                sizes[dimension] = min(step, sizes[dimension] - start)
+        fits = self.local.shape == tuple(sizes) or (0 in sizes and not self.local.elements)
+        return tuple(origin) if fits else None
+
+
+def is_dtensor(node: Any) -> bool:
+    if type(node) is not Call or tensors.attributes(node) is None:
+        return False
+    return type(node.args[1]) is Global and node.args[1].name == "DTensor"
+
+
+class ShareReader:
+    """Keeps each mesh that it has read, since a file's tensors have only a few between them."""
+
+    def __init__(self) -> None:
+        self._meshes: dict[int, Mesh | None] = {}
+
+    def read(self, node: Any) -> Share | None:
+        """None for anything but a DTensor with a plain share and a mesh that can be read."""
+        if not is_dtensor(node):
+            return None
+        state = tensors.attributes(node)
+        held = _fields(state[-1] if type(state) is tuple and state else state)  # its slots
+        spec, arguments = _fields(held.get("_spec")), tensors.unwrap(node)[1]
+        if id(mesh_node := spec.get("mesh")) not in self._meshes:
+            self._meshes[id(mesh_node)] = _mesh(_fields(mesh_node))
+        mesh = self._meshes[id(mesh_node)]
+        arrays = TensorReader().read(held.get("_local_tensor"), "")
+        shape = as_counts(arguments[2]) if len(arguments) > 2 else None
+        if mesh is None or shape is None or len(arrays) != 1 or arrays[0].storage is None:
+            return None
+        return Share(arrays[0], shape, mesh, _cuts(len(shape), mesh, spec))
+
+
+def _fields(node: Any) -> dict[str | None, Any]:
+    return dict(tree.children(node))
+
+
+def _items(node: Any) -> list[Any]:
+    return list(node) if type(node) in (list, tuple) else []
+
+
+def _mesh(fields: dict[str | None, Any]) -> Mesh | None:
+    """Older meshes are a tensor of ranks. Newer ones are a layout over their root's ranks."""
+    layout = _fields(fields.get("_layout"))
+    if ranks := TensorReader().read(fields.get("mesh", fields.get("_mesh")), ""):
+        shape = ranks[0].shape
+    else:
+        axes = [_fields(axis).get("shape") for axis in _items(layout.get("axes"))]
+        factors = (as_counts((n,)) or as_counts(n) for n in axes or _items(layout.get("shape")))
+        shape = tuple(0 if f is None else math.prod(f[:_MOST_AXES]) for f in factors)
+    coordinate = as_counts(fields.get("_coordinate_on_dim"))
+    if not coordinate or not len(coordinate) == len(shape) <= _MOST_AXES:
+        return None
+    if any(at >= size for at, size in zip(coordinate, shape, strict=True)):
+        return None
+    rank, everyone = fields.get("_rank"), _items(fields.get("_flatten_rank_map"))
+    return Mesh(shape, coordinate, rank if is_count(rank) else None, len(everyone))
+
+
+def _cuts(dimensions: int, mesh: Mesh, spec: dict[str | None, Any]) -> dict[int, list[int]] | None:
+    """The mesh's axes that cut each dimension, in the order in which they do.
+
+    That is from left to right, but FSDP cuts after tensor parallelism, and says so by a strided
+    shard whose factor is the number of pieces that there were by then.
+    """
+    placements = _items(spec.get("placements"))
+    if len(placements) != len(mesh.shape):
+        return None
+    cuts: dict[int, list[int]] = {}
+    for axis, placement in reversed(list(enumerate(placements))):
+        kind = placement.path.rpartition(".")[2] if type(placement) is Call else ""
+        if kind == "Replicate":
+            continue
+        fields = _fields(placement)
+        dimension, factor = fields.get("dim"), fields.get("split_factor", 1)
+        if kind not in ("Shard", "_StridedShard") or type(dimension) is not int:
+            return None
+        if not -dimensions <= dimension < dimensions:
+            return None
+        axes = cuts.setdefault(dimension % dimensions, [])
+        pieces = [math.prod(mesh.shape[a] for a in axes[:n]) for n in range(len(axes) + 1)]
+        if not is_count(factor) or factor not in pieces:
+            return None
+        axes.insert(pieces.index(factor), axis)
+    for entry in _items(spec.get("shard_order")):  # newer versions may state another order
+        if type(entry) is Call and len(entry.args) == 2 and is_count(entry.args[0]):
+            stated = list(as_counts(entry.args[1]) or ())
+            if sorted(stated) == cuts.get(entry.args[0]):
+                cuts[entry.args[0]] = stated
+    return cuts

@@ -1,0 +1,195 @@
+"""Making one object of the objects that the ranks saved, where those hold DTensors.
+
+A DTensor's shares become one sliced tensor. Whatever else all ranks agree on stands once. What they
+do not agree on, or what cannot be joined, becomes a dict by rank, so that nothing is lost.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from itertools import product
+from typing import Any
+
+from ckptd.formats import recursion
+from ckptd.formats.description import Description, Sliced, Tensor
+from ckptd.formats.pickles import nodes, tree
+from ckptd.formats.pickles.dtensors import Mesh, Shape, Share, ShareReader
+from ckptd.formats.pickles.nodes import Call, Global, Persistent
+from ckptd.layouts import slices
+
+ByRank = dict[int, Any]
+
+# What a share's name has after its DTensor's, as that is pickled with slots or without.
+_LOCAL = ("1/_local_tensor", "_local_tensor")
+
+
+def holds_dtensors(description: Description) -> bool:
+    return any(tensor.name.endswith(_LOCAL) for tensor in description.tensors)
+
+
+class Joining:
+    """Joins the roots as it is built, and renames the descriptions' tensors to match."""
+
+    def __init__(self, described: Mapping[int, Description]) -> None:
+        self.meshes: set[tuple[int, Mesh]] = set()  # each with the number of its file
+        self.gaps: dict[str, str] = {}  # by tensor name; each ends a sentence about its slices
+        self._reader = ShareReader()
+        self._unplaced = {rank: {t.name: t for t in d.tensors} for rank, d in described.items()}
+        self._done: dict[tuple[int, ...], Any] = {}
+        self._once: dict[str, int] = {}  # the rank whose value stands for all, by name
+        self._apart: set[str] = set()
+        self._joined: set[str] = set()
+        weights = (
+            tuple(_mark(t) for t in d.tensors if t.name.endswith(_LOCAL) and not t.in_optimizer)
+            for d in described.values()
+        )
+        self._has_twins = max(Counter(filter(None, weights)).values(), default=0) > 1
+        roots = {rank: described[rank].root for rank in sorted(described)}
+        self.root = recursion.run(self._join("", roots))
+        for rank, tensors in self._unplaced.items():
+            for tensor in tensors.values():
+                self._rename(rank, tensor)
+
+    def _join(self, name: str, held: ByRank) -> recursion.Task:
+        if (key := tuple(map(id, held.values()))) in self._done:
+            return self._done[key]
+        first = next(iter(held.values()))
+        if all(_table(node) is not None for node in held.values()):
+            table = nodes.Mapping()
+            is_ordered = type(first) is Call
+            self._done[key] = Call(first.callee, (), 0, state=first.state) if is_ordered else table
+            if is_ordered:
+                self._done[key].entries = table
+            for step, (own_key, below) in _by_key(held).items():
+                table.flat += [own_key, (yield self._join(_below(name, step), below))]
+        elif _are_sequences_of_branches(held):
+            items = self._done[key] = []
+            for index in range(len(first)):
+                below = {rank: node[index] for rank, node in held.items()}
+                items.append((yield self._join(_below(name, str(index)), below)))
+            self._done[key] = type(first)(items) if type(first) is tuple else items
+        else:
+            self._done[key] = self._leaf(name, held)
+        return self._done[key]
+
+    def _leaf(self, name: str, held: ByRank) -> Any:
+        shares = {rank: share for rank, node in held.items() if (share := self._reader.read(node))}
+        self.meshes |= {(rank, share.mesh) for rank, share in shares.items()}
+        if len(shares) == len(held) and (whole := self._whole(name, shares)):
+            self._joined.add(name)
+            return whole
+        if not shares and len(set(map(_fingerprint, held.values()))) == 1:
+            self._once[name] = min(held)
+            return held[min(held)]
+        self._apart.add(name)
+        return nodes.Mapping([x for rank, node in held.items() for x in (f"rank_{rank}", node)])
+
+    def _whole(self, name: str, shares: dict[int, Share]) -> Sliced | Tensor | None:
+        first = next(iter(shares.values()))
+        if len({(s.local.dtype, s.whole_shape, s.mesh.shape) for s in shares.values()}) > 1:
+            return None
+        origins: dict[int, Shape] = {}
+        marks: dict[Shape, Hashable] = {}
+        for rank, coordinate in self._coordinates(shares).items():
+            origin, mark = shares[rank].origin(coordinate), _mark(shares[rank].local)
+            # Two ranks at one place are of different meshes, and need not hold the same tensor.
+            if origin is None or marks.setdefault(coordinate, mark) != mark:
+                return None
+            origins[rank] = origin
+        boxes = {origins[rank]: s.local.shape for rank, s in shares.items() if s.local.elements}
+        if problem := slices.gap(first.whole_shape, boxes):
+            self.gaps[name] = problem
+        sliced = Sliced(first.local.dtype, first.whole_shape, [])
+        for rank, share in shares.items():
+            named = (self._unplaced[rank].pop(_below(name, rest), None) for rest in _LOCAL)
+            tensor = next(filter(None, named), share.local)
+            if tensor.elements and boxes.pop(origins[rank], None) is not None:
+                slices.add(sliced, name, origins[rank], tensor)
+            else:
+                tensor.name, tensor.part = name, "copy" if tensor.elements else "empty slice"
+        return slices.simplest(sliced)
+
+    def _coordinates(self, shares: dict[int, Share]) -> dict[int, Shape]:
+        """torch takes equal meshes for the same, so a share can carry another rank's.
+
+        A rank resumes from the file with its number, whatever that says. So if the stated places
+        collide, the numbers decide, unless one file is only a copy of another.
+        """
+        stated = {rank: share.mesh.coordinate for rank, share in shares.items()}
+        shape = next(iter(shares.values())).mesh.shape
+        is_full = len(shares) == max(shares) + 1 == math.prod(shape)
+        if len(set(stated.values())) == len(stated) or self._has_twins or not is_full:
+            return stated
+        return dict(enumerate(product(*map(range, shape))))
+
+    def _rename(self, rank: int, tensor: Tensor) -> None:
+        owner = tensor.name
+        while owner and not (owner in self._joined or owner in self._apart or owner in self._once):
+            owner = owner.rpartition("/")[0]
+        if owner in self._joined:
+            tensor.name, tensor.part = owner, "mesh"
+        elif owner in self._apart:
+            rest = tensor.name[len(owner) :].removeprefix("/")
+            tensor.name = _below(owner, f"rank_{rank}/{rest}".removesuffix("/"))
+        elif self._once.get(owner, rank) != rank:
+            tensor.part = tensor.part or "copy"
+
+    def world_size(self, *, are_global: bool) -> int:
+        """How many files the meshes call for. With `are_global`, a number may be a global rank."""
+        sizes = [math.prod(mesh.shape) for _, mesh in self.meshes]
+        if are_global and all(number == mesh.rank for number, mesh in self.meshes):
+            sizes += [mesh.world_size for _, mesh in self.meshes]
+        return max(sizes, default=0)
+
+
+def _below(name: str, step: str) -> str:
+    return f"{name}/{step}" if name else step
+
+
+def _table(node: Any) -> nodes.Mapping | None:
+    if type(node) is Call and node.path == "collections.OrderedDict" and not node.args:
+        return node.entries or nodes.Mapping()
+    return node if type(node) is nodes.Mapping else None
+
+
+def _by_key(held: ByRank) -> dict[str, tuple[Any, ByRank]]:
+    """Each key as it is named, with the key itself and the ranks' values. Stages differ in keys."""
+    found: dict[str, tuple[Any, ByRank]] = {}
+    for rank, node in held.items():
+        table = _table(node) or nodes.Mapping()
+        for key, (step, value) in zip(table.flat[::2], tree.children(table), strict=True):
+            step = step or ""
+            while rank in found.setdefault(step, (key, {}))[1]:  # 1 and "1" have one name
+                step += "'"
+            found[step][1][rank] = value
+    return found
+
+
+def _are_sequences_of_branches(held: ByRank) -> bool:
+    first = next(iter(held.values()))
+    return (
+        type(first) in (list, tuple)
+        and all(type(node) is type(first) and len(node) == len(first) for node in held.values())
+        and any(type(item) in (Call, nodes.Mapping, list, tuple) for item in first)
+    )
+
+
+def _mark(tensor: Tensor) -> Hashable:
+    """Equal for two tensors only if their checksums, or their bytes, say that they are."""
+    storage = tensor.storage
+    content = storage and (storage.inline or (storage if storage.crc is None else storage.crc))
+    return tensor.dtype, tensor.shape, tensor.strides, tensor.offset_bytes, content
+
+
+def _fingerprint(root: Any) -> Hashable:
+    def is_plain(node: Any) -> bool:
+        return type(node) not in (Call, Persistent, Tensor, nodes.Mapping, list, tuple)
+
+    def mark(node: Any, arrays: list[Tensor]) -> Hashable:
+        if type(node) in (Call, Global):
+            return node.path, *map(_mark, arrays)
+        if type(node) is float:
+            return node.hex()  # NaN does not equal itself
+        return node if is_plain(node) else tuple(map(_mark, arrays))
+
+    return tuple((v.name, mark(v.node, v.arrays)) for v in tree.walk(root, is_value=is_plain))
