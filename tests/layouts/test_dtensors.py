@@ -97,7 +97,7 @@ def test_shares_that_carry_another_ranks_mesh_are_placed_by_their_files_numbers(
 
     def files(share, rank):
         meshes.append(share(whole).device_mesh)
-        stale = DTensor.from_local(whole.chunk(2)[rank], meshes[0], [Shard(0)])
+        stale = DTensor.from_local(whole.chunk(2)[rank].clone(), meshes[0], [Shard(0)])
         return {f"rank_{rank}.pt": {"w": stale}}
 
     assert_close(ckptd.load(save_ranks(tmp_path / "step_1", (2,), [Shard(0)], files))["w"], whole)
