@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from ckptd.formats import safetensors, torch_zip
 from ckptd.formats.dcp_metadata import Item
-from ckptd.formats.description import Copy, Description, OtherFormat, Plan, Refusal, truncated
+from ckptd.formats.description import (
+    Copy,
+    Description,
+    OtherFormat,
+    Plan,
+    Refusal,
+    plan_bytes,
+    truncated,
+)
 from ckptd.formats.pickles.tree import unescape_key
 from ckptd.formats.reader import Reader, Window
 from ckptd.types.findings import finding
@@ -104,7 +112,7 @@ def _retagged(item: Item, part: Description, findings: list[Finding]) -> list[tu
     plan = [
         p._replace(offset=p.offset + item.offset) if isinstance(p, Copy) else p for p in part.plan()
     ]
-    spare = item.size_bytes - sum(p.size_bytes if isinstance(p, Copy) else len(p) for p in plan)
+    spare = item.size_bytes - plan_bytes(plan)
     if 0 <= spare < 1 << 15:
         return [(item, [*plan, bytes(spare)])]
     findings.append(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ckptd.formats.reader import Reader
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding
 
@@ -142,6 +143,10 @@ class Copy(NamedTuple):
 Plan = list[bytes | Copy]
 
 
+def plan_bytes(plan: Plan) -> int:
+    return sum(piece.size_bytes if isinstance(piece, Copy) else len(piece) for piece in plan)
+
+
 @dataclass
 class Description:
     """One file's structure. Its format builds it; then a layout may rename its tensors."""
@@ -158,6 +163,7 @@ class Description:
     order_is_known: bool = True
     format: str = ""  # filled in by the registry; empty for a file that is not a checkpoint
     loader: str = ""  # for the load test, if that is not the format's
+    unpacked: Reader | None = None  # what the offsets count in, if the file is compressed whole
 
 
 def opaque(size_bytes: int) -> Description:

@@ -12,8 +12,11 @@ from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.text import listing, shorten
 
 _CHECKPOINT_NAME = re.compile(
-    r"(\.(pt|pth|pth\.tar|ckpt|safetensors|t7|ot)|(pytorch|adapter)_model[-\w]*\.bin)\Z", re.I
+    r"(\.(pt|pth|pth\.tar|ckpt|safetensors|t7|ot|nemo)|(pytorch|adapter)_model[-\w]*\.bin)\Z", re.I
 )
+# Names that weights often have, and other things too. A data set is no checkpoint.
+_LIKELY_NAME = re.compile(r"(?!(train|val|test|data)\w*(?<!_args)\.).*\.(bin|pkl|pickle)", re.I)
+_LFS_POINTER = re.compile(r"version https://(git-lfs|hawser)")
 _OTHER_FORMATS = [
     (rb"GGUF", "gguf", "a GGUF model"),
     (rb"\x89HDF\r\n", "hdf5", "an HDF5 file"),
@@ -45,6 +48,12 @@ def is_checkpoint_name(file_name: str) -> bool:
     return _CHECKPOINT_NAME.search(file_name) is not None
 
 
+def is_pointer_to_weights(head: bytes, file_name: str) -> bool:
+    """A Git LFS pointer, under a name that is not enough by itself to make a file a checkpoint."""
+    is_pointer = _LFS_POINTER.match(head[:64].decode("latin-1"))
+    return bool(is_pointer and _LIKELY_NAME.fullmatch(file_name.rpartition("/")[2]))
+
+
 def explain(reader: Reader, head: bytes, file_name: str) -> Refusal | OtherFormat:
     size = reader.size_bytes
     if not any(head) and _is_all_zeros(reader):
@@ -56,7 +65,7 @@ def explain(reader: Reader, head: bytes, file_name: str) -> Refusal | OtherForma
             return OtherFormat(format, what)
     if reader.read(max(0, size - 8), 8) == _TENSORFLOW_FOOTER:
         return OtherFormat("tensorflow", "a TensorFlow checkpoint")
-    named = is_checkpoint_name(file_name)
+    named = is_checkpoint_name(file_name) or is_pointer_to_weights(head, file_name)
     if _PICKLE_OPENING.match(head):
         return _explain_pickle(reader, named)
     if not named:
@@ -110,7 +119,7 @@ def _explain_pickle(reader: Reader, named: bool) -> Refusal | OtherFormat:
 
 def explain_text(text: str, file_name: str) -> Refusal | OtherFormat:
     lines = [line.strip() for line in text.strip().splitlines()]
-    if re.match(r"version https://(git-lfs|hawser)", lines[0]):
+    if _LFS_POINTER.match(lines[0]):
         message = "This is a Git LFS pointer, not the file that it points to."
         return damage("not_a_checkpoint", message, offset=0, hint="Run `git lfs pull`.")
     site_file = file_name.endswith(".pth") and all(map(_SITE_LINE.match, lines))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Callable
@@ -42,6 +44,32 @@ class Window:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._reader.read_into(self._offset + offset, buffer)
+
+
+class Chain:
+    """Bytes and readers end to end, seen as one source."""
+
+    def __init__(self, pieces: list[bytes | Reader]) -> None:
+        self._pieces = pieces
+        sizes = (len(piece) if isinstance(piece, bytes) else piece.size_bytes for piece in pieces)
+        self._starts = list(itertools.accumulate(sizes, initial=0))
+        self.size_bytes = self._starts[-1]
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        buffer = bytearray(max(0, min(size_bytes, self.size_bytes - offset)))
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            index = bisect.bisect(self._starts, offset) - 1
+            piece, at = self._pieces[index], offset - self._starts[index]
+            count = min(len(buffer), self._starts[index + 1] - offset)
+            if isinstance(piece, bytes):
+                buffer[:count] = piece[at : at + count]
+            else:
+                piece.read_into(at, buffer[:count])
+            buffer, offset = buffer[count:], offset + count
 
 
 class FileReader:

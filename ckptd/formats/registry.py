@@ -1,9 +1,20 @@
 """Recognising a file by its content and handing it to its format."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from ckptd.formats import foreign, safetensors, torch7, torch_legacy, torch_tar, torch_zip, zip_read
+from ckptd.formats import (
+    foreign,
+    nemo_tar,
+    safetensors,
+    sb3_zip,
+    torch7,
+    torch_legacy,
+    torch_tar,
+    torch_zip,
+    zip_read,
+)
 from ckptd.formats.description import Description, Refusal, damage, truncated
 from ckptd.formats.reader import Reader
 from ckptd.types.errors import CkptdError
@@ -20,9 +31,22 @@ class Format(NamedTuple):
     matches: Callable[[bytes], bool]  # given the first HEAD_BYTES
     describe: Callable[[Reader, str], Description]  # given the file's name too
     announces: Callable[[bytes], bool] | None = None  # stricter, where `matches` is too wide
+    suffix: str = ""  # that the name must have, where the first bytes cannot tell
+
+
+def _describe_member(reader: Reader, file_name: str) -> Description:
+    """A file in an archive, whose loader hands it to `torch.load`."""
+    head = reader.read(0, HEAD_BYTES)
+    for format in (torch_zip, torch_legacy):
+        if format.matches(head):
+            description: Description = format.describe(reader, file_name)
+            return description
+    raise _explain_unknown(reader, head, file_name)
 
 
 FORMATS = [
+    Format("nemo", nemo_tar.matches, partial(nemo_tar.describe, _describe_member), suffix=".nemo"),
+    Format("sb3-zip", sb3_zip.matches, partial(sb3_zip.describe, _describe_member)),
     Format("torch-zip", torch_zip.matches, torch_zip.describe, torch_zip.announces),
     Format("torch-legacy", torch_legacy.matches, torch_legacy.describe),
     Format("safetensors", safetensors.matches, safetensors.describe),
@@ -34,8 +58,14 @@ _MAGICS = (zip_read.LOCAL_MAGIC, *torch_legacy.MAGICS, *torch_tar.MAGICS, *torch
 _TORCH_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
 
 
-def looks_like_checkpoint(head: bytes) -> bool:
-    return any((format.announces or format.matches)(head) for format in FORMATS)
+def looks_like_checkpoint(head: bytes, file_name: str = "") -> bool:
+    return foreign.is_pointer_to_weights(head, file_name) or any(
+        (format.announces or format.matches)(head) for format in _formats_for(file_name)
+    )
+
+
+def _formats_for(file_name: str) -> list[Format]:
+    return [format for format in FORMATS if file_name.lower().endswith(format.suffix)]
 
 
 def describe(reader: Reader, file_name: str, *, swap: bool = False) -> Description:
@@ -44,7 +74,7 @@ def describe(reader: Reader, file_name: str, *, swap: bool = False) -> Descripti
     With `swap`, the file is taken to be big-endian, and its plan makes it little-endian.
     """
     head = reader.read(0, HEAD_BYTES)
-    format = next((format for format in FORMATS if format.matches(head)), None)
+    format = next((format for format in _formats_for(file_name) if format.matches(head)), None)
     try:
         if format is None:
             raise _explain_unknown(reader, head, file_name)

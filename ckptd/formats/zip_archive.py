@@ -140,7 +140,7 @@ class Archive:
         def member(name: str) -> zip_write.Member:
             if name in literals:
                 crc = zlib_ng.crc32(literals[name]) if self.checksummed else 0
-                return zip_write.Member(self._top + name, crc, literals[name])
+                return zip_write.Member(self._top + name, crc, [literals[name]])
             record, storage = self.records[name], storages.get(name)
             copy, crc = (
                 Copy(record.offset, record.size_bytes, record.deflated_bytes is not None),
@@ -149,7 +149,7 @@ class Archive:
             if swap and storage and storage.tensors:
                 copy = copy._replace(swap_bytes=dtypes.lookup(storage.tensors[0].dtype).word_bytes)
                 crc = self._swapped_crc(storage, copy.swap_bytes) if self.checksummed else 0
-            return zip_write.Member(record.name, crc, copy)
+            return zip_write.Member(record.name, crc, [copy])
 
         order = dict.fromkeys([*_BEFORE_STORAGES, *storages, *self.records])
         return zip_write.lay_out(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptd.formats import zip_read as z
-from ckptd.formats.description import Copy, Plan
+from ckptd.formats.description import Plan, plan_bytes
 
 _UTF8_NAME, _HAS_DESCRIPTOR = 0x0800, 0x0008
 
@@ -19,7 +19,7 @@ class Member(NamedTuple):
 
     name: str
     crc: int
-    content: bytes | Copy
+    content: Plan
 
 
 class Layout:
@@ -58,8 +58,8 @@ class Layout:
 def lay_out(members: Iterable[Member], alignment: int) -> Plan:
     layout, plan = Layout(alignment), Plan()
     for name, crc, content in members:
-        size = content.size_bytes if isinstance(content, Copy) else len(content)
-        plan += [layout.header(name, size), content, layout.trailer(name, size, crc)]
+        size = plan_bytes(content)
+        plan += [layout.header(name, size), *content, layout.trailer(name, size, crc)]
     return [*plan, layout.ending()]
 
 

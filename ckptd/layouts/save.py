@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ckptd.formats import json_file, registry
@@ -80,7 +81,14 @@ class Save:
         while self._readers:
             self._readers.popitem()[1].close()
 
-    def reader(self, file: File) -> OpenFile:
+    def reader(self, file: File) -> Reader:
+        """The bytes that the offsets in the file's description count in."""
+        member = self.members.get(file.path)
+        unpacked = member.description.unpacked if member and member.description else None
+        opened = self.open(file)  # before a pass's threads ask for it
+        return unpacked or opened
+
+    def open(self, file: File) -> OpenFile:
         """It stays open until some dozens of others have been asked for."""
         if file not in self._readers:
             if len(self._readers) >= _OPEN_FILES:
@@ -107,7 +115,7 @@ class Save:
         member = self.members[path]
         if member.description is None and member.refusal is None:
             try:
-                member.description = how(self.reader(member.file), posixpath.basename(path))
+                member.description = how(_Reopening(self, member.file), posixpath.basename(path))
             except Refusal as refusal:
                 member.refusal = refusal
                 if self.lenient:
@@ -161,6 +169,20 @@ class Save:
             own += member.description.findings if member.description else []
             found += [replace(item, file=member.path) for item in own]
         return found
+
+
+class _Reopening:
+    """A description reads on when it plans its mirror, by when its file may have been closed."""
+
+    def __init__(self, save: Save, file: File) -> None:
+        self._open = partial(save.open, file)
+        self.size_bytes = self._open().size_bytes
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        return self._open().read(offset, size_bytes)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._open().read_into(offset, buffer)
 
 
 def _remains(refusal: Refusal) -> Description | None:

@@ -11,14 +11,17 @@ import collections
 import contextlib
 import os
 import pickle
+import tarfile
 import types
 import warnings
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
 import safetensors
 import torch
 
+from ckptd.formats import nemo_tar
 from ckptd.formats.pickles.nodes import modern_path
 from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT
 
@@ -180,6 +183,34 @@ def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
                 torch.load(view, device, _restricted_pickle(stand_ins), weights_only=False)
 
 
+def _load_member(file: Any, stand_ins: dict[str, type]) -> None:
+    """A torch file in an archive. Not by `torch.load`, which would run one that is TorchScript."""
+    restricted, serialization = _restricted_pickle(stand_ins), torch.serialization
+    with serialization.skip_data():
+        if serialization._is_zipfile(file):
+            serialization._load(torch._C.PyTorchFileReader(file), None, restricted)
+        else:
+            serialization._legacy_load(file, None, restricted, encoding="latin1")
+
+
+def _load_sb3(path: str, stand_ins: dict[str, type]) -> None:
+    from torch.distributed.checkpoint import utils
+
+    with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+        for info in archive.infolist():
+            if info.filename.endswith(".pth"):
+                # A member's own `seek` would read all that it passes over. The mirror's are stored.
+                archive.open(info).close()  # leaves the file at the member's first byte
+                _load_member(utils._create_file_view(file, file.tell(), info.file_size), stand_ins)
+
+
+def _load_nemo(path: str, stand_ins: dict[str, type]) -> None:
+    with tarfile.open(path, "r:") as archive:
+        for info in archive:
+            if info.isreg() and os.path.basename(info.name) == nemo_tar.WEIGHTS:
+                _load_member(archive.extractfile(info), stand_ins)
+
+
 def _load_safetensors(path: str, stand_ins: dict[str, type]) -> None:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
@@ -197,6 +228,8 @@ _LOADERS: dict[str, Callable[[str, dict[str, type]], None]] = {
     "torchscript": _load_torchscript,
     "safetensors": _load_safetensors,
     "dcp": _load_dcp,
+    "sb3-zip": _load_sb3,
+    "nemo": _load_nemo,
 }
 
 

@@ -9,11 +9,14 @@ import shutil
 import zipfile
 from collections import OrderedDict
 
+import archives
 import directories
+import dtensors
 import numpy as np
 import torch
 from old_writers import lua, save_t7, save_tar
 from saves import rezip, save
+from torch.distributed.tensor import Replicate, Shard
 
 import ckptd
 from ckptd.tools import convert, diff, inspection, salvage
@@ -52,6 +55,13 @@ def _dcp(top):
     return directories.distributed(top, state={"model": _state(), "list": [1, torch.ones(1)]})
 
 
+def _dtensors(top):
+    def files(share, rank):
+        return {f"rank_{rank}.pt": {"w": share(torch.ones(3, 2)), "list": [_tensors()]}}
+
+    return dtensors.save_ranks(top / "a", (1, 2), [Replicate(), Shard(0)], files)
+
+
 # For each: what writes the seed, and the file or zip record in it that the bytes replace.
 TARGETS = {
     "zip": (lambda top: save(_state(), top / "a.pt", device="cuda:0"), None),
@@ -71,25 +81,36 @@ TARGETS = {
     "trainer-state": (lambda top: directories.trainer(top / "checkpoint-1"), "trainer_state.json"),
     "dcp-metadata": (lambda top: _dcp(top / "a"), ".metadata"),
     "dcp-shard": (lambda top: _dcp(top / "a"), "__0_0.distcp"),
+    "sb3": (lambda top: archives.sb3(top / "a.zip", _tensors()), None),
+    "deflated-sb3": (
+        lambda top: archives.sb3(top / "a.zip", _tensors(), compression=zipfile.ZIP_DEFLATED),
+        None,
+    ),
+    "nemo": (lambda top: archives.nemo(top / "a.nemo", _tensors()), None),
+    "gzipped-nemo": (lambda top: archives.nemo(top / "a.nemo", _tensors(), compression="gz"), None),
+    "snapshot": (lambda top: archives.snapshot(top / "a", _tensors()), ".snapshot_metadata"),
+    "dtensors": (_dtensors, "rank_1.pt/data.pkl"),
 }
 
 
 class Target:
     def __init__(self, name, top):
-        write, self.part = TARGETS[name]
+        write, part = TARGETS[name]
         self.path, self.out = write(top), top / "out"
-        if self.part and self.path.is_file():
-            with zipfile.ZipFile(self.path) as archive:
-                self.seed = archive.read(f"{archive.namelist()[0].split('/')[0]}/{self.part}")
+        self.file, self.record = self.path / (part or ""), None
+        if self.file.parent.is_file():
+            self.file, self.record = self.file.parent, self.file.name
+            with zipfile.ZipFile(self.file) as archive:
+                self.seed = archive.read(f"{archive.namelist()[0].split('/')[0]}/{self.record}")
         else:
-            self.seed = (self.path / (self.part or "")).read_bytes()
+            self.seed = self.file.read_bytes()
 
     def run(self, data):
         """Nothing may raise but ckptd's own errors, and what is valid has a valid mirror."""
-        if self.part and self.path.is_file():
-            rezip(self.path, lambda name, old: data if name == self.part else old)
+        if self.record:
+            rezip(self.file, lambda name, old: data if name == self.record else old)
         else:
-            (self.path / (self.part or "")).write_bytes(data)
+            self.file.write_bytes(data)
         shutil.rmtree(self.out, ignore_errors=True)
         path, report = str(self.path), ckptd.check(self.path)
         with contextlib.suppress(ckptd.CkptdError):

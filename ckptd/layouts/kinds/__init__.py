@@ -13,6 +13,7 @@ from ckptd.layouts.kinds import (
     pipeline,
     pretrained,
     ranks,
+    snapshot,
     trainers,
 )
 from ckptd.layouts.save import Save
@@ -32,6 +33,7 @@ def _named(pattern: re.Pattern[str]) -> Callable[[Folder, str], bool]:
 
 
 KINDS = [
+    Kind("torchsnapshot", snapshot.claims, snapshot.check, _named(snapshot.OWN)),
     Kind("trainer", trainers.is_trainers, trainers.check_trainer, _named(trainers.OWN)),
     Kind("accelerate", trainers.is_accelerates, trainers.check_accelerate, _named(trainers.OWN)),
     Kind("diffusers", pipeline.claims, pipeline.check, pipeline.owns),
