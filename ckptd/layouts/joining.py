@@ -51,7 +51,7 @@ class Joining:
                 self._rename(rank, tensor)
 
     def _join(self, name: str, held: ByRank) -> recursion.Task:
-        if (key := tuple(map(id, held.values()))) in self._done:
+        if (key := (*held, *map(id, held.values()))) in self._done:
             return self._done[key]
         first = next(iter(held.values()))
         if all(_table(node) is not None for node in held.values()):

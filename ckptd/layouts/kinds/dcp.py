@@ -68,7 +68,7 @@ def check(save: Save, folder: Folder) -> None:
             save.members[path].is_vouched_for = True
             if description := save.describe(path, partial(dcp_shard.describe, items)):
                 held |= description.root
-    save.ignore([path for path in shards if path not in paths], "which the metadata does not name")
+    save.ignore(sorted(set(shards) - set(paths)), "which the metadata does not name")
 
     items_by_key: dict[str, list[Item]] = defaultdict(list)
     for item in metadata.items:

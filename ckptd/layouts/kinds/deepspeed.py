@@ -1,7 +1,9 @@
 """DeepSpeed: model states for each model-parallel rank, and ZeRO's optimizer shards."""
 
 import re
+from collections import defaultdict
 from functools import partial
+from itertools import product
 from typing import Any
 
 from ckptd.formats import limits
@@ -15,6 +17,9 @@ from ckptd.layouts.save import Save
 _STATES = re.compile(
     r"(?P<bf16>bf16_)?(zero_pp_rank_(?P<dp>\d{1,6})_)?mp_rank_(?P<mp>\d{1,6})_(?P<kind>model|optim)_states\.pt"
 )
+_EXPERT = re.compile(r"(?P<expert>(?P<layer>layer_\d+_)?expert_\d+)_mp_rank_\d+_model_states\.pt")
+_LAYER = re.compile(r"layer_\d+(?P<ending>(-\w+)*-model_states\.pt)")
+_OF_A_LAYER = re.compile(r"(\d{1,6})\.")
 OWN = re.compile(r".*_(model|optim)_states\.pt|layer_\d+-.*\.pt|checkpoint")
 
 
@@ -46,23 +51,67 @@ def check(save: Save, folder: Folder) -> None:
     models_are_sharded = any(m["kind"] == "model" and m["dp"] for m in found)
     bf16 = "bf16_" if any(match["bf16"] for match in found) else ""
 
+    shards: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
+    for m in found:
+        if m["dp"]:
+            shards[m["kind"], int(m["mp"])][int(m["dp"])] = folder.prefix + m[0]
     for index in range(mp):
         if not models_are_sharded:
             save.require(f"{folder.prefix}mp_rank_{index:02}_model_states.pt", "it holds the model")
         for kind in ["model"] * models_are_sharded + ["optim"] * bool(has_shards):
-            here = (m for m in found if m["kind"] == kind and m["dp"] and int(m["mp"]) == index)
-            paths = {int(m["dp"]): folder.prefix + m[0] for m in here}
             ranks.require_all(
                 save,
-                paths,
+                shards[kind, index],
                 max(dp, 1),
                 partial(_file_name, folder.prefix + bf16 * (kind == "optim"), index, kind),
             )
+    _require_experts(save, folder, model)
+    _require_layers(save, folder, models)
     ranks.agree_on_step(
         save, {folder.prefix + n: d.step for n, d in described.items() if n not in optimizers}
     )
     steps = {folder.prefix + name: _optimizer_step(save, d) for name, d in optimizers.items()}
     ranks.agree_on_step(save, steps, is_the_saves=False)  # it leaves out the steps that overflowed
+
+
+def _require_experts(save: Save, folder: Folder, model: Any) -> None:
+    """`num_experts` has a count for each MoE layer. Old saves have one file for all layers."""
+    stated = tree.lookup(model, "num_experts")
+    counts = [n for n in (stated if type(stated) is list else [stated]) if is_count(n)]
+    limits.enforce("The number of files", sum(counts), limits.FILES)
+    found = folder.matching(_EXPERT)
+    is_old = type(stated) is not list or any(match["layer"] is None for match in found)
+    layers = (
+        {"": max(counts, default=0)} if is_old else {f"layer_{i}_": n for i, n in enumerate(counts)}
+    )
+    due = {f"{layer}expert_{n}": None for layer, count in layers.items() for n in range(count)}
+    here = {match["expert"] for match in found}
+    for expert in due:
+        if expert not in here:
+            path = f"{folder.prefix}{expert}_mp_rank_00_model_states.pt"
+            save.require(path, "the model's num_experts counts this expert")
+    # Which tensor-parallel ranks save an expert is not stated.
+    for match in found if len(found) == len(here) else ():
+        if match["expert"] in due:
+            save.weights(folder.prefix + match[0])
+
+
+def _require_layers(save: Save, folder: Folder, models: list[Description]) -> None:
+    """A pipeline's stage saves no `module`. Under ZeRO, `param_shapes` names its trained layers."""
+    layers: set[int] = set()
+    for model in models:
+        fields = dict(tree.entries(model.root))
+        groups = fields.get("param_shapes") if fields.get("module", ()) is None else None
+        for group in groups if type(groups) is list else ():
+            matches = (_OF_A_LAYER.match(name or "") for name, _ in tree.children(group))
+            layers |= {int(match[1]) for match in matches if match}
+    # With tensor parallelism, each layer has a file for each rank.
+    endings = sorted({match["ending"] for match in folder.matching(_LAYER)}) or ["-model_states.pt"]
+    limits.enforce("The number of files", len(layers) * len(endings), limits.FILES)
+    for layer, ending in product(sorted(layers), endings):
+        path = f"{folder.prefix}layer_{layer:02}{ending}"
+        if save.require(path, "a stage's param_shapes names this layer"):
+            save.weights(path)
 
 
 def _file_name(prefix: str, mp: int, kind: str, dp: int) -> str:

@@ -1,10 +1,10 @@
-"""Megatron-LM: a subdirectory for each model-parallel rank, or DCP with `metadata.json` last."""
+"""Megatron-LM: a subdirectory for each model-parallel rank, or DCP."""
 
 import re
 from collections.abc import Sequence
 from itertools import product
 
-from ckptd.formats import limits
+from ckptd.formats import dcp_metadata, limits
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.tensors import is_count
 from ckptd.layouts.folder import Folder
@@ -14,6 +14,7 @@ from ckptd.layouts.save import Save
 _RANK = re.compile(r"mp_rank_(\d\d)(_\d\d\d)?(_\d\d\d)?")
 OWN = re.compile(rf"{_RANK.pattern}|common\.pt")
 _MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
+_COMMON = ("args", "checkpoint_version", "iteration")
 
 
 def claims(folder: Folder) -> bool:
@@ -26,10 +27,10 @@ def claims(folder: Folder) -> bool:
 def check(save: Save, folder: Folder) -> None:
     present = sorted(filter(_RANK.fullmatch, folder.subdirectories))
     if not present:
-        if dcp.claims(folder):
-            save.require(folder.prefix + "metadata.json", "Megatron writes it after the shards")
-        else:
+        if not dcp.claims(folder):
             save.require(folder.prefix + ".metadata", "there is only common.pt")
+        elif not _is_plain_dcp(save, folder):
+            save.require(folder.prefix + "metadata.json", "Megatron writes it after the shards")
         return
 
     def model_file(rank: str) -> str:
@@ -52,7 +53,21 @@ def check(save: Save, folder: Folder) -> None:
             and has_optimizer
         ):
             save.require(f"{folder.prefix}{rank}/distrib_optim.pt", "the other ranks have one")
+    for path in (f"{folder.prefix}{rank}/distrib_optim.pt" for rank in present):
+        if path in save.members and len(present) > 1:
+            save.members[path].is_vouched_for = True
     ranks.agree_on_step(save, {path: description.step for path, description in described.items()})
+
+
+def _is_plain_dcp(save: Save, folder: Folder) -> bool:
+    """`torch_dcp` and `fsdp_dtensor` have no marker. `torch_dist` keeps these items elsewhere."""
+    if "common.pt" in folder.files:
+        return False
+    if ".metadata" not in folder.files:
+        return True  # or it cannot be told, and DCP's own check says what is missing
+    description = save.describe(folder.prefix + ".metadata", dcp_metadata.describe)
+    entries = description.root.entries.values() if description else ()
+    return description is None or any(entry.path[0] in _COMMON for entry in entries)
 
 
 def _expected_ranks(present: list[str], *stated: object) -> list[str]:
@@ -79,8 +94,7 @@ def _by_axis(present: list[str], numbers: list[list[int]], sizes: list[int]) -> 
     absent = (
         (axis, n)
         for axis, size in enumerate(sizes)
-        for n in range(size)
-        if all(rank[axis] != n for rank in numbers)
+        for n in sorted(set(range(size)) - {rank[axis] for rank in numbers})
     )
     return [_name([n if i == axis else 0 for i in range(len(sizes))]) for axis, n in absent]
 

@@ -4,6 +4,7 @@ A directory can hold its weights several ways at once. Only those that the stock
 are judged and mirrored.
 """
 
+import json
 import os
 import posixpath
 import re
@@ -18,7 +19,7 @@ from ckptd.formats.pickles.nodes import Mapping
 from ckptd.layouts import filesystem, names, order
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import dcp_safetensors, ranks
-from ckptd.layouts.save import Part, Save
+from ckptd.layouts.save import Member, Part, Save
 from ckptd.types.text import listing, shorten
 
 _STEM = r"(?P<stem>model|pytorch_model|diffusion_pytorch_model|adapter_model)"
@@ -35,6 +36,8 @@ _COMPANIONS = re.compile(
 _NO_WEIGHTS = re.compile(r"\..*|.*\.(json|txt|model|md|jinja|py)")
 _TEMPORARY = re.compile(r"\.tmp\w{6}")
 _SAVED_BY_A_LIBRARY = re.compile(rb'"(transformers_version|_diffusers_version)"')
+_PEFT_KEYS = {"peft_type", "base_model_name_or_path", "target_modules", "r"}
+_MAY_BE_EMPTY = re.compile(r"(^|\.)(bias|_\w+|\w*(dummy|buffer|cache|mask|index|indices)\w*)$")
 _SAMPLES, _SAMPLE_ELEMENTS = 64, 1024
 
 
@@ -46,9 +49,18 @@ class _Way(NamedTuple):
 
 
 def is_adapter(folder: Folder) -> bool:
-    return "adapter_config.json" in folder.files or any(
-        m["stem"] == "adapter_model" for m in folder.matching(WEIGHTS)
-    )
+    if any(match["stem"] == "adapter_model" for match in folder.matching(WEIGHTS)):
+        return True
+    return "adapter_config.json" in folder.files and not _is_anothers(folder)
+
+
+def _is_anothers(folder: Folder) -> bool:
+    """mlx-lm, among others, gives its own settings the name of PEFT's config."""
+    try:
+        config = json.loads(folder.head("adapter_config.json"))
+    except (ValueError, RecursionError):
+        return "adapters.safetensors" in folder.files
+    return type(config) is dict and bool(config) and not config.keys() & _PEFT_KEYS
 
 
 def is_model(folder: Folder) -> bool:
@@ -124,9 +136,8 @@ def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
         files = _check_index(save, folder, ways[picked]) if picked.is_sharded else ways[picked][:1]
         descriptions = [description for path in files if (description := save.weights(path))]
         for way in others:
-            _check_passed_over(
-                save, files, descriptions, [p for p in ways[way] if p not in files], way, picked
-            )
+            passed_over = sorted(set(ways[way]) - set(files))
+            _check_passed_over(save, files, descriptions, passed_over, way, picked)
         for path in files:
             _check_placeholders(save, path)
 
@@ -173,7 +184,8 @@ def _check_index(save: Save, folder: Folder, paths: list[str]) -> list[str]:
     for key, file in weight_map.items():
         keys_by_shard[file].append(key)
 
-    shards, holders = [], {}
+    shards: dict[str, Member] = {}
+    holders = {}
     for file, keys in sorted(keys_by_shard.items()):
         path = folder.prefix + posixpath.normpath(file)
         if posixpath.isabs(file) or ".." in file.replace("\\", "/").split("/"):
@@ -185,7 +197,7 @@ def _check_index(save: Save, folder: Folder, paths: list[str]) -> list[str]:
                 hint=hint,
             )
         elif path not in shards and save.require(path, f"the index puts {listing(keys, 2)} in it"):
-            shards.append(path)
+            shards[path] = save.members[path]
             if (description := save.weights(path)) and not save.members[path].refusal:
                 held = {tree.unescape_key(key or "") for key, _ in tree.entries(description.root)}
                 if absent := [key for key in keys if key not in held]:
@@ -212,8 +224,8 @@ def _check_index(save: Save, folder: Folder, paths: list[str]) -> list[str]:
     if not weight_map:
         save.report("no_weights", f"{index} lists no tensors.", index)
     save.ignore([path for path in present if path not in shards], "which the index does not name")
-    save.markers.append((save.members[index], [save.members[path] for path in shards]))
-    return shards
+    save.markers.append((save.members[index], list(shards.values())))
+    return list(shards)
 
 
 def _check_passed_over(
@@ -287,9 +299,26 @@ def _check_placeholders(save: Save, path: str) -> None:
     if member.description is None or member.refusal:
         return
     tensors = member.description.tensors
-    hollow = [t.name for t in tensors if t.is_placeholder and not t.name.endswith("_extra_state")]
+    hollow = _hollow(tensors)
     if not tensors:
         save.report("no_weights", f"{path} holds no tensors.", path)
     elif hollow:
         message = f"In {path}, {listing(hollow, 3)} have shape [0] or are on the meta device."
         save.report("no_weights", message, path, tensor=hollow[0])
+
+
+def _hollow(tensors: list[Tensor]) -> list[str]:
+    """The placeholders, unless they are only the empty buffers that a healthy model may have.
+
+    e3nn gives a module that has no weights of its own an empty `weight`, beside its `output_mask`.
+    """
+    e3nn = {t.name.rpartition(".")[0] for t in tensors if t.name.endswith("output_mask")}
+    hollow = [
+        t
+        for t in tensors
+        if t.is_placeholder
+        and not t.name.endswith("_extra_state")
+        and not (t.storage and t.name.rpartition(".")[0] in e3nn)
+    ]
+    is_lost = any(t.storage is None or not _MAY_BE_EMPTY.search(t.name) for t in hollow)
+    return [t.name for t in hollow] if is_lost or 2 * len(hollow) > len(tensors) else []
