@@ -4,6 +4,10 @@ from ckptd.formats.description import Refusal
 from ckptd.types.findings import finding
 
 PICKLE_BYTES = 512 << 20
+OBJECT_BYTES = 1280 << 20  # the memory for one pickle and its objects, as estimated
+OBJECT_BYTES_PER_RECORD = (
+    4 << 10
+)  # more, since a record in its zip is a tensor that is really there
 ZIP_DIRECTORY_BYTES = 512 << 20
 TENSORS = 4_000_000
 INDEX_BYTES = 512 << 20
@@ -15,5 +19,9 @@ DIMENSIONS = 1_024
 
 def enforce(what: str, amount: int, limit: int) -> None:
     if amount > limit:
-        message = f"{what} is at least {amount:,}, and ckptd reads at most {limit:,}."
-        raise Refusal(finding("limit_exceeded", message))
+        raise exceeded(what, amount, limit)
+
+
+def exceeded(what: str, amount: int, limit: int) -> Refusal:
+    message = f"{what} is at least {amount:,}, and ckptd reads at most {limit:,}."
+    return Refusal(finding("limit_exceeded", message))

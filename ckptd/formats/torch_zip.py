@@ -141,7 +141,8 @@ def _parse(archive: Archive, folders: list[str], swap: bool) -> tuple[dict[str, 
                 except Refusal as fault:
                     mismatch.opcodes = fault.opcodes
             raise
-        return parse_record((opcodes.swap_operands(data) or data) if mend else data, offset)
+        data = (opcodes.swap_operands(data) or data) if mend else data
+        return parse_record(data, offset, len(archive.records))
 
     try:
         return {folder: parse(folder, False) for folder in folders}, False

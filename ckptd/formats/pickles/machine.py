@@ -10,9 +10,11 @@ import codecs
 import io
 import pickle as op
 import pickletools
+import re
 import struct
 from typing import Any
 
+from ckptd.formats import limits
 from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent, Pickle, Text, class_of
 
 _OPCODES = {ord(info.code): info for info in pickletools.opcodes}
@@ -25,6 +27,20 @@ _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+# The bytes of memory that an opcode's result takes, as a node and in the walk over the nodes,
+# rounded up from what CPython 3.11 needs. The text of a string is counted apart.
+_COSTS_BY_NAME = {
+    r"EMPTY_SET|FROZENSET|INST|OBJ": 640,
+    r"(STACK_)?GLOBAL|EXT\d|.*(UNICODE|STRING).*|(EMPTY_)?DICT|REDUCE|NEWOBJ.*": 256,
+    r"(EMPTY_)?LIST|TUPLE\d?|.*PERSID|BUILD|FRAME|.*PUT|MEMOIZE": 160,
+    r"MARK|.*BYTE.*|.*FLOAT|LONG\d?|(BIN)?INT2?": 64,
+    r".*": 24,
+}
+_COSTS = [
+    next(cost for names, cost in _COSTS_BY_NAME.items() if re.fullmatch(names, name))
+    for name in (_OPCODES[code].name if code in _OPCODES else "" for code in range(256))
+]
+_RECALLED_TEXT_BYTES = 96  # its span, and its places in lists
 
 (_BINPUT, _LONG_BINPUT, _MEMOIZE, _BINGET, _LONG_BINGET, _BININT1, _BINUNICODE) = (
     op.BINPUT + op.LONG_BINPUT + op.MEMOIZE + op.BINGET + op.LONG_BINGET + op.BININT1
@@ -56,9 +72,17 @@ class _Fault(Exception):
     pass
 
 
-def parse(data: bytes, start: int = 0) -> Pickle:
-    """Parse the pickle that begins at `start`, or raise `BadPickle`."""
-    return _Machine(data, start).run()
+def parse(data: bytes, start: int = 0, *, records: int = 0) -> Pickle:
+    """Parse the pickle that begins at `start`, or raise `BadPickle`, or `Refusal` past the limit.
+
+    `records` is the number of records in the zip that holds it.
+    """
+    most = limits.OBJECT_BYTES + records * limits.OBJECT_BYTES_PER_RECORD
+    # The data is there twice, since its strings are copied.
+    pickle = _Machine(data, start, most - 2 * len(data)).run()
+    if pickle is None:  # raised from here, so that no traceback keeps the objects alive
+        raise limits.exceeded("The memory in bytes for the pickle's objects", most + 1, most)
+    return pickle
 
 
 def _text(value: str, start: int, end: int, literal: Text | None = None) -> str:
@@ -70,19 +94,22 @@ def _text(value: str, start: int, end: int, literal: Text | None = None) -> str:
 
 
 class _Machine:
-    def __init__(self, data: bytes, start: int) -> None:
+    def __init__(self, data: bytes, start: int, room_bytes: int) -> None:
         self.out = Pickle(data, start)
+        self.room_bytes = room_bytes
         self.stream = io.BytesIO(data)
         self.stack: list[Any] = []
         self.below_marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
 
-    def run(self) -> Pickle:
+    def run(self) -> Pickle | None:
+        """None if it runs out of room."""
         out, memo, stack = self.out, self.memo, self.stack
         data, at = out.data, out.start
         try:
-            while True:
+            while self.room_bytes > 0:
                 code = data[at]
+                self.room_bytes -= _COSTS[code]
                 if code == _LONG_BINPUT:
                     memo[_U32(data, at + 1)[0]] = stack[-1]
                     at += 5
@@ -144,6 +171,7 @@ class _Machine:
                     stack = self.stack
         except (_Fault, EOFError, LookupError, ValueError, struct.error) as error:
             raise self.explain(error, at) from None
+        return None
 
     def explain(self, error: Exception, at: int) -> BadPickle:
         due = self.bytes_due(at)
@@ -180,6 +208,7 @@ class _Machine:
             return value
         text: Any = _text(value, start, end, value if value.literal is None else value.literal)
         self.out.recalled.append(text)
+        self.room_bytes -= text.__sizeof__() + _RECALLED_TEXT_BYTES
         return text
 
     def call(self, callee: Any, args: Any, at: int, *, allocates_only: bool = False) -> Call:

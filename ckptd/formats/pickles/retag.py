@@ -1,8 +1,8 @@
 """Rewriting a pickle's devices to the CPU, opcode by opcode.
 
-Only opcodes that push a device are replaced, and none that touches the memo is added or removed.
-So unknown classes pass through untouched, memo numbering holds under every protocol, and a file
-that `weights_only=True` accepted stays acceptable.
+Only opcodes that push a device, or give a GPU's generator its state, are replaced, and none that
+touches the memo is added or removed. So unknown classes pass through untouched, memo numbering
+holds under every protocol, and a file that `weights_only=True` accepted stays acceptable.
 
 The memo can make one string both a device and the user's data. Each use is rewritten by itself:
 a recalled device becomes a literal "cpu", and where the first, memoised use changes, its other
@@ -17,6 +17,7 @@ import re
 import struct
 from typing import Any
 
+from ckptd.formats.pickles import generators
 from ckptd.formats.pickles.nodes import Call, Global, Pickle, Text, as_bytes
 from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT, is_storage_id, unwrap
 from ckptd.types.findings import finding
@@ -64,6 +65,8 @@ def to_cpu(pickle: Pickle, *more: Any) -> bytes:
             rewrite(args[DEVICE_ARGUMENT[path]], "cpu")
         elif path.startswith("torch.cuda."):
             rewrite_class(call.callee)
+    for at, seed in generators.on_a_gpu(pickle):
+        edits[at] = (at, at + 1, generators.reseeding(seed) + op.BUILD)
 
     for use in pickle.recalled:
         memoised = texts.get(use.literal.start) if use.literal is not None else None

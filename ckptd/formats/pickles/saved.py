@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptd.formats import dtypes, limits
 from ckptd.formats.description import Refusal, Storage, Tensor, damage, truncated
-from ckptd.formats.pickles import machine, opcodes, retag, safety, tree
+from ckptd.formats.pickles import generators, machine, opcodes, retag, safety, tree
 from ckptd.formats.pickles.nodes import Global, Pickle, class_of
 from ckptd.formats.pickles.tensors import TensorReader, View, device_name, is_count, is_storage_id
 from ckptd.formats.reader import Reader
@@ -39,7 +39,7 @@ def interpret(pickle: Pickle, *, legacy: bool, base: int = 0) -> SavedObject:
 def summarise(pickle: Pickle, storages: dict[str, View], base: int) -> SavedObject:
     """The same, for a pickle whose persistent ids are already bound."""
     tensors = tree.find_tensors(pickle.root, base)
-    notes = retag.embedded_gpu_notes(pickle)
+    notes = retag.embedded_gpu_notes(pickle) + generators.notes(pickle)
     foreign = {g.path for g in pickle.globals if g.path.partition(".")[0] not in _ALWAYS_THERE}
     if foreign:
         message = f"The file pickles code that is not torch's: {listing(sorted(foreign))}."
@@ -88,10 +88,10 @@ def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, View]:
     return storages
 
 
-def parse_record(data: bytes, base: int) -> Pickle:
+def parse_record(data: bytes, base: int, records: int = 0) -> Pickle:
     """Parse a pickle whose bytes are known to be all there."""
     try:
-        return _vetted(machine.parse(data), base)
+        return _vetted(machine.parse(data, records=records), base)
     except machine.BadPickle as error:
         raise _malformed(error, base) from None
 

@@ -33,8 +33,9 @@ _STEP_HOLDERS = (
     "metadata",
     "extra_state",
 )
-# A container that stands in two places is named in both, until this many extra visits are spent.
-_REVISITS = 1_000_000
+# A container that stands in two places is named in both, while that costs at most this many visits
+# and so many more for each first visit. Containers that share their parts can have endless names.
+_REVISITS, _REVISITS_PER_VISIT, _MOST_REVISITS = 50_000, 8, 1_000_000
 
 Child = tuple[str | None, Any]  # the step that it adds to the name, and the node
 
@@ -91,31 +92,40 @@ def walk(
         name = prefix if key is None else key if prefix is None else f"{prefix}/{key}"
         limits.enforce("The length of a tensor's name", len(name or ""), limits.NAME_CHARS)
         inside = in_optimizer or (is_optimizer and key == "state")
+        if (repeated := id(node) in seen) and _is_container(node):
+            if revisits <= 0:
+                continue
+            revisits -= 1 + _width(node) + len(name or "") // 64
 
         arrays = reader.read(node, name or "")
         if arrays or is_value or type(node) is Sliced:
             yield Visit(name or "", node, arrays, inside)
         if arrays:
             node = attributes(node) if type(node) is Call else None
-        if type(node) not in _BRANCHES or id(node) in ancestors or (is_value and is_value(node)):
+            repeated = id(node) in seen
+        if type(node) not in _BRANCHES or id(node) in ancestors:
             continue
-        repeated = id(node) in seen
-        if repeated and (revisits <= 0 or not _is_container(node)):
+        if repeated and (arrays or not _is_container(node)):
             continue
-        if repeated:
-            revisits -= 1 + _width(node) + len(name or "") // 64
-        seen.add(id(node))
-        if below := [c for c in children(node) if is_value or type(c[1]) in _BRANCHES]:
+        if not repeated:
+            seen.add(id(node))
+            revisits = min(revisits + _REVISITS_PER_VISIT * _width(node), _MOST_REVISITS)
+        if is_value and is_value(node):
+            continue
+        below: Iterable[Child] = (c for c in children(node) if is_value or type(c[1]) in _BRANCHES)
+        optimizer = False
+        if type(node) not in (list, tuple):
+            below = list(below)
             optimizer = {"state", "param_groups"} <= {key for key, _ in below}
-            ancestors.add(id(node))
-            levels.append((iter(below), name, inside, optimizer, id(node)))
-            limits.enforce("The depth of nesting", len(levels), limits.NESTING)
+        ancestors.add(id(node))
+        levels.append((iter(below), name, inside, optimizer, id(node)))
+        limits.enforce("The depth of nesting", len(levels) - 1, limits.NESTING)
 
 
 def _is_container(node: Any) -> bool:
     if type(node) is Call:
         return node.path in DICT_CLASSES
-    return not (type(node) is Mapping and node.named_once)
+    return type(node) in (list, tuple) or (type(node) is Mapping and not node.named_once)
 
 
 def entries(node: Any) -> list[Child]:
