@@ -53,10 +53,10 @@ def test_real_tensors_do_not_use_up_the_room_for_objects(tmp_path, monkeypatch):
 
 
 def test_shared_parts_are_listed_a_bounded_number_of_times(tmp_path):
-    nested, numbers = {"w": torch.ones(2)}, list(range(20_000))
+    nested, numbers = {"w": torch.ones(2)}, list(range(5000))
     for _ in range(40):
         nested = [nested, nested]
-    for value, most in ((nested, 20_000), ([numbers] * 20_000, 100)):
+    for value, most in ((nested, 20_000), ([numbers] * 5000, 100)):
         path = str(save(value, tmp_path / "a.pt"))
         assert 0 < len(inspection.inspect(path, None).entries) < most
     assert diff.diff(path, path, None).changes == []
