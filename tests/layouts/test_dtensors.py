@@ -67,6 +67,16 @@ def test_shares_in_a_subfolder_are_joined_and_counted_once(tmp_path):
     assert report.tensors == 3 + 3 + 2 * 3 + 4  # rank_0.pt, the model, Adam, each rank's generator
 
 
+def test_the_daemon_serves_whole_tensors(run, tmp_path):
+    step = actor(tmp_path / "global_step_1/actor", (2, 2), [Replicate(), Shard(0)], model()).parent
+    save({"batches": 1}, step / "data.pt")
+    step.rename(run / step.name)
+    assert "load" in run.becomes(step.name, "valid").checks
+    assert_close(run.client.load(run.name, select="actor/model"), model(), **EXACT)
+    fetched = run.client.fetch(run.name, tmp_path / "model.pt", select="actor/model")
+    assert_close(torch.load(fetched), model(), **EXACT)
+
+
 def test_what_the_ranks_disagree_on_is_kept_for_each(tmp_path):
     def more(share, rank):
         mesh = share(torch.ones(2)).device_mesh

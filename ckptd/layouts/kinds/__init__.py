@@ -33,7 +33,7 @@ def _named(pattern: re.Pattern[str]) -> Callable[[Folder, str], bool]:
 
 
 KINDS = [
-    Kind("torchsnapshot", snapshot.claims, snapshot.check, _named(snapshot.OWN)),
+    Kind("torchsnapshot", snapshot.claims, snapshot.check, snapshot.owns),
     Kind("trainer", trainers.is_trainers, trainers.check_trainer, _named(trainers.OWN)),
     Kind("accelerate", trainers.is_accelerates, trainers.check_accelerate, _named(trainers.OWN)),
     Kind("diffusers", pipeline.claims, pipeline.check, pipeline.owns),

@@ -110,8 +110,8 @@ def _require_layers(save: Save, folder: Folder, models: list[Description]) -> No
     limits.enforce("The number of files", len(layers) * len(endings), limits.FILES)
     for layer, ending in product(sorted(layers), endings):
         path = f"{folder.prefix}layer_{layer:02}{ending}"
-        if save.require(path, "a stage's param_shapes names this layer"):
-            save.weights(path)
+        # They are not vouched for: a frozen layer is not named, and only an earlier save shows it.
+        save.require(path, "a stage's param_shapes names this layer")
 
 
 def _file_name(prefix: str, mp: int, kind: str, dp: int) -> str:
