@@ -66,7 +66,7 @@ class Candidates:
     def accepts(self, name: str, path: str, fs: FileSystem = LOCAL) -> bool:
         return not self.barred(name) and (
             self.named_like_one(name)
-            or registry.looks_like_checkpoint(filesystem.head(fs, path, registry.HEAD_BYTES))
+            or registry.looks_like_checkpoint(filesystem.head(fs, path, registry.HEAD_BYTES), name)
         )
 
     def worth_entering(self, directory: str) -> bool:
