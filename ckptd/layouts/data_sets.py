@@ -19,6 +19,7 @@ from ckptd.layouts.filesystem import DirEntry, FileSystem
 
 _FEWEST = 32  # more than a run has parts
 _SECONDS_APART = 10  # preprocessing is faster than this, and training between two saves slower
+_SHORTEST_BYTES = 64  # before any key
 _PEEKS = 6  # files in a directory, and directories at a level, that are looked into
 _LEVELS = 2  # as in `train/class/subject/`
 
@@ -70,14 +71,18 @@ class DataSets:
         alike, mtimes = [], []
         for group in by_suffix.values():
             with contextlib.suppress(OSError):
-                if all(map(self._is_a_sample, peeked := _spread(group))):
+                peeked = _spread(group)
+                if all(self._is_a_sample(file, len(group)) for file in peeked):
                     mtimes += [file.stat().st_mtime for file in peeked]
                     alike += group
         return alike, _Sample(len(alike), mtimes)
 
-    def _is_a_sample(self, file: DirEntry) -> bool:
+    def _is_a_sample(self, file: DirEntry, fellows: int) -> bool:
+        """An empty or damaged file shows nothing, and is taken for one only in a crowd."""
         head = filesystem.head(self._fs, file.path, registry.HEAD_BYTES)
-        is_tensors = foreign.is_checkpoint_name(file.name) or registry.looks_like_checkpoint(head)
+        is_tensors = (len(head) > _SHORTEST_BYTES and registry.looks_like_checkpoint(head)) or (
+            fellows >= _FEWEST and foreign.is_checkpoint_name(file.name)
+        )
         return is_tensors and not _SAVES_KEY.search(head)
 
     def _below(self, path: str, depth: int) -> _Sample:

@@ -14,11 +14,9 @@ from typing import NamedTuple
 
 from ckptd.layouts import membership, parts
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.types.stamp import Stamp
+from ckptd.types.stamp import copy_ns
 
 CLOCK_SKEW_NS = 600 * 10**9  # two hosts' clocks may disagree by so much
-_COPY_GAP_NS = 900_000_000
-_COPY_NS_PER_BYTE = 10  # 100 MB/s
 
 
 class Rank(NamedTuple):
@@ -49,15 +47,6 @@ class Sighting(NamedTuple):
         return cls(own, save.stamp.size_bytes)
 
 
-def is_clearly_later(stamp: Stamp, other: Stamp) -> bool:
-    """Later by more than it takes to copy it."""
-    return stamp.mtime_ns - other.mtime_ns > _copy_ns(stamp.size_bytes)
-
-
-def _copy_ns(size_bytes: int) -> int:
-    return _COPY_GAP_NS + size_bytes * _COPY_NS_PER_BYTE
-
-
 def rank_together(saves: Collection[Sighting], now_ns: int | None) -> dict[str, Rank]:
     """Rank saves of one series. `now_ns` is None if they were seen as they were made."""
     believed = [s.own for s in saves if not now_ns or s.own.mtime_ns <= now_ns + CLOCK_SKEW_NS]
@@ -70,7 +59,7 @@ def rank_together(saves: Collection[Sighting], now_ns: int | None) -> dict[str, 
 
     groups: list[list[tuple[int, Sighting]]] = []
     for at_ns, save in sorted(((made_ns(s), s) for s in saves), key=lambda pair: pair[0]):
-        if not groups or at_ns - groups[-1][-1][0] > _copy_ns(save.size_bytes):
+        if not groups or at_ns - groups[-1][-1][0] > copy_ns(save.size_bytes):
             groups.append([])
         groups[-1].append((at_ns, save))
     ranks = {}

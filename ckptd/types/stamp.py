@@ -35,3 +35,11 @@ class Stamp(NamedTuple):
     def same_save(self, other: Stamp) -> bool:
         """True if only the name, owner or mode can differ between the two."""
         return self[:3] == other[:3]
+
+    def is_clearly_after(self, other: Stamp) -> bool:
+        return self.mtime_ns - other.mtime_ns > copy_ns(self.size_bytes)
+
+
+def copy_ns(size_bytes: int) -> int:
+    """How long a copy of such a file may take: under a second, and its bytes at 100 MB/s."""
+    return 900_000_000 + size_bytes * 10

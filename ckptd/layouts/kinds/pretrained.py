@@ -16,7 +16,7 @@ from ckptd.formats import limits
 from ckptd.formats.description import Description, OtherFormat, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Mapping
-from ckptd.layouts import filesystem, names, order
+from ckptd.layouts import filesystem, names
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import dcp_safetensors, ranks
 from ckptd.layouts.save import Member, Part, Save
@@ -241,9 +241,7 @@ def _check_passed_over(
     if picked and weights:
         stamps = [save.members[path].file.stamp for path in picked]
         newest = max(stamps, key=lambda stamp: stamp.mtime_ns)
-        is_later = any(
-            order.is_clearly_later(save.members[path].file.stamp, newest) for path in weights
-        )
+        is_later = any(save.members[path].file.stamp.is_clearly_after(newest) for path in weights)
         # transformers deletes old shards when it saves one file, but not the other way round.
         left_behind = (
             way.is_sharded
