@@ -1,0 +1,167 @@
+"""`ckptd run`."""
+
+import contextlib
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ckptd.cli import offline, output, remote, serve
+from ckptd.cli.settings import count, setting
+from ckptd.cli.values import Directory
+from ckptd.types.errors import CkptdError
+
+_TYPED, _COMMAND = "run.typed", "run.command"
+_CREDENTIALS = ("tls_ca", "token_file", "client_cert", "client_key")
+_OTHER_DEFAULTS = {
+    "store": "one for each DIR, in $XDG_STATE_HOME/ckptd-jobs",
+    "grpc": "a free port",
+    "http": "a free port",
+}
+_NAME_CHARACTERS = 40  # of DIR's, in its store's name
+
+
+class _Wrapper(click.Command):
+    """Takes `serve`'s options too, and leaves all that follows `--` to the user's command."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.params += [p for p in remote.ls.params if p.name in _CREDENTIALS]
+        for param in map(copy.copy, serve.serve.params):
+            if isinstance(param, click.Option) and param.name not in _CREDENTIALS:
+                if param.name in _OTHER_DEFAULTS:
+                    param.default, param.show_default = None, _OTHER_DEFAULTS[param.name]
+                self.params.append(param)
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["DIR", "[OPTIONS]", "--", "COMMAND..."]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ours, ctx.meta[_COMMAND] = args[:split], args[split + 1 :]
+        if not (ctx.meta[_COMMAND] or {*ours} & {*ctx.help_option_names}):
+            raise click.UsageError("Give DIR, then `--`, then the command to run.", ctx)
+        ctx.meta[_TYPED] = self.make_parser(ctx).parse_args(list(ours))[0]
+        return super().parse_args(ctx, ours)
+
+
+@click.command(cls=_Wrapper)
+@click.argument("directory", metavar="DIR", type=Directory())
+@count("--restarts", 0, "Run the command again after a failure, up to N times.", least=0)
+@setting("--stop-on-bad", is_flag=True, help="End the command when a save is invalid or suspect.")
+@setting("--server", metavar="HOST:PORT[,...]", help="Use this daemon, and start none.")
+def run(directory: str, server: str | None, **options: Any) -> int:
+    """Run a training command, with a daemon that watches DIR.
+
+    In COMMAND, {latest} becomes the newest valid save. While there is none, that argument is left
+    out, and so is the option before a bare {latest}:
+
+    \b
+        ckptd run out -- python train.py --resume={latest}
+
+    The exit status is the command's, or 1 if all saves are bad or --stop-on-bad has acted.
+    """
+    import psutil
+
+    from ckptd.client.connection import Credentials
+    from ckptd.job.command import PLACEHOLDER
+    from ckptd.job.daemon import OwnDaemon
+    from ckptd.job.job import Job, Plan
+
+    context = click.get_current_context()
+    command, typed = context.meta[_COMMAND], _typed_for_serve(context)
+    if PLACEHOLDER in command[0]:
+        raise click.UsageError(f"The command's first word cannot hold {PLACEHOLDER}.", context)
+    directory = _absolute(directory)
+    if os.path.exists(directory) and not os.path.isdir(directory):
+        raise CkptdError(f"{directory} is not a directory. Give the one that saves go to.")
+    store = Path(_absolute(options["store"] or _usual_store(directory, options["node_local"])))
+    credentials = _credentials(options, is_own_daemon=not server)
+    Credentials.load(*map(credentials.get, _CREDENTIALS))  # refuse a wrong file before training
+    daemon = None
+    if not server:
+        arguments = [directory, *typed, f"--store={store}", *_addresses(options)]
+        as_json = options["log_format"] == "json"
+        daemon = OwnDaemon(arguments, os.environ, store, _note, as_json, options["advertise"])
+    elif idle := _idle_flags(typed):
+        _note(f"The daemon at {server} has its own settings, so it ignores {', '.join(idle)}.")
+    plan = Plan(
+        directory=directory,
+        store=store,
+        command=command,
+        variables=psutil.Process().environ(),  # as it was, before ckptd set gRPC's variables
+        credentials=credentials,
+        server=server,
+        has_peers=bool(options["etcd"] or options["remote"]),
+        restarts=options["restarts"],
+        stop_on_bad=options["stop_on_bad"],
+        grace_seconds=options["grace"],
+    )
+    with offline._checker(options) as checker:
+        return Job(plan, daemon, checker, _note).run()
+
+
+def _note(message: str) -> None:
+    with contextlib.suppress(OSError):  # a terminal that has hung up must not end the job
+        output.note(message)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _usual_store(directory: str, is_node_local: bool) -> str:
+    """Nodes often share a home directory, and with `--node-local` each needs a store of its own."""
+    from blake3 import blake3
+
+    real = os.path.realpath(directory)
+    digest = blake3(os.fsencode(real + f"\0{os.uname().nodename}" * is_node_local)).hexdigest(6)
+    state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return f"{state_home}/ckptd-jobs/{os.path.basename(real)[:_NAME_CHARACTERS]}-{digest}"
+
+
+def _typed_for_serve(context: click.Context) -> list[str]:
+    """The daemon reads the variables and the config file itself, and applies its own defaults."""
+    words = []
+    for param in serve.serve.params:
+        if context.get_parameter_source(param.name or "") is not ParameterSource.COMMANDLINE:
+            continue
+        value = context.meta[_TYPED][param.name]
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, bool):
+                words.append((param.opts if each else param.secondary_opts)[0])
+            else:
+                words.append(f"{param.opts[0]}={each}")
+    return words
+
+
+def _idle_flags(typed: list[str]) -> list[str]:
+    """Those that only a daemon of the job's own would use."""
+    used = {param.opts[0] for param in (*offline.latest.params, *remote.ls.params)} | {"--grace"}
+    return sorted({word.partition("=")[0] for word in typed} - used)
+
+
+def _addresses(options: dict[str, Any]) -> list[str]:
+    """Those that the user chose, wherever that was."""
+    chosen = {f"--{key}": options[key] for key in ("grpc", "http") if options[key]}
+    for flag, text in chosen.items():
+        from ckptd.server.listen import Address
+
+        is_secure = bool(options["tls_cert"] and options["token_file"])
+        Address.parse(flag, text, may_be_public=options["insecure"] or is_secure)
+    return [f"{flag}={text}" for flag, text in chosen.items()]
+
+
+def _credentials(options: dict[str, Any], *, is_own_daemon: bool) -> dict[str, str]:
+    """For the job's clients and the command's, which may change its directory."""
+    files = {key: options[key] for key in _CREDENTIALS}
+    if is_own_daemon and options["tls_cert"]:
+        files["tls_ca"] = files["tls_ca"] or options["tls_cert"]
+    return {
+        key: file if (key, file) == ("tls_ca", "system") else _absolute(file)
+        for key, file in files.items()
+        if file
+    }
