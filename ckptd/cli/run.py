@@ -100,7 +100,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         stop_on_bad=options["stop_on_bad"],
         grace_seconds=options["grace"],
     )
-    with offline._checker(options) as checker:
+    with offline.checker_for(options) as checker:
         return Job(plan, daemon, checker, _note).run()
 
 

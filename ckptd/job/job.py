@@ -58,7 +58,7 @@ class Job:
         self._resume = Resume(plan.directory, plan.store, self._checker, self._note)
         self._remote = self._client() if plan.server else None
         read = (
-            FromServer(self._remote, plan.directory, self._checker.surveyor)
+            FromServer(self._remote, plan.directory, self._checker.candidates)
             if self._remote
             else FromStore(plan.store, plan.directory)
         )

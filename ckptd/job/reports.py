@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptd.client.client import Client
+from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.survey import Surveyor
 from ckptd.store import disk
 from ckptd.types.report import Report, Status
@@ -43,12 +44,13 @@ class FromStore:
             n: os.path.realpath(w.directory) for n, w in disk.read_watched(self._store).items()
         }
         reports = []
-        for name, records in catalog.by_name.items():
+        for name in catalog.by_name:
             root, _, below = name.partition("/")
             if root in roots and Path(roots[root], below).is_relative_to(top):
                 reports += [
                     replace(catalog.report(record), saved_at=record.stamp.mtime_ns / 1e9)
-                    for record in records
+                    for record in catalog.by_name[name]
+                    if not record.is_member
                 ]
         return reports
 
@@ -59,7 +61,7 @@ class FromServer:
 
     _client: Client
     _directory: str
-    _surveyor: Surveyor
+    _candidates: Candidates
 
     def __post_init__(self) -> None:
         self._rewritten: dict[tuple[Path, float], Report] = {}
@@ -75,7 +77,7 @@ class FromServer:
     def _as_now(self, report: Report) -> Report:
         path = source_of(report, self._directory)
         try:
-            save = self._surveyor.at(str(path)) if path else None
+            save = Surveyor(self._candidates).at(str(path)) if path else None
         except OSError:  # it is being rotated away
             return report
         if path is None or save is None or save.stamp.size_bytes != report.bytes:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import glob
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from typing import IO
 
 from ckptd.client.client import Client
 from ckptd.job.reports import source_of
-from ckptd.layouts import names
 from ckptd.store import disk
 from ckptd.tools.latest import latest
 from ckptd.types.errors import BadCheckpoint, CkptdError, Denied, Timeout, Unavailable, reason
@@ -74,8 +74,7 @@ class Resume:
         if path and (own is None or own.status is Status.WRITING):
             return path
         if own:
-            series = names.series_of(own.name or "")
-            fellows = [r for r in reports if names.series_of(r.name or "") == series]
+            fellows = [report for report in reports if _series(report) == _series(own)]
             reports = fellows if any(map(_is_good, fellows)) else reports
             if not _is_good(own):
                 self._note(f"Passing over {path}, which is {_state(own)}.")
@@ -145,6 +144,11 @@ class Resume:
             self._note(f"The command wrote to {folder / 'copy'}, so that is kept.")
         else:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _series(report: Report) -> str:
+    """A report does not name its series, and a step's number may be in a directory's name."""
+    return re.sub(r"\d+", "*", report.name or "")
 
 
 def _is_good(report: Report) -> bool:

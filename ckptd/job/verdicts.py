@@ -100,8 +100,7 @@ class Verdicts:
         judged = {report.saved_at for report in self.saves()} | self._before_command
         if not os.path.isdir(self._directory):
             return
-        series, _ = checker.find(self._directory, lambda _: None)
-        for save in (save for saves in series for save in saves):
+        for save in checker.find(self._directory, lambda _: None).checkpoints:
             if (saved_at := save.stamp.mtime_ns / 1e9) not in judged:
                 seconds = grace_seconds + save.stamp.size_bytes / _SLOWEST_BYTES_PER_SECOND
                 try:

@@ -2,6 +2,7 @@
 
 Arguments: the library, the output directory, the last step, the step at whose save the process is
 killed, and the checkpoint to resume from. After each save it waits for a line on stdin.
+Under `ckptd run`, only a run that starts from scratch is killed.
 """
 
 import contextlib
@@ -111,7 +112,8 @@ def run_dcp(out, last, fatal, resume):
 
     rank = int(os.environ["RANK"])
     out = out.replace("RANK", str(rank))  # as on machines with disks of their own
-    dist.init_process_group("gloo", f"file://{os.environ['RENDEZVOUS']}", rank=rank, world_size=2)
+    meeting = "env://" if dist.is_torchelastic_launched() else f"file://{os.environ['RENDEZVOUS']}"
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=2)
     model = torch.nn.Linear(16, 9)
     fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
     optimizer, step = torch.optim.Adam(model.parameters()), 0
@@ -177,6 +179,8 @@ def train(library, out, scratch, last, fatal=0, resume=""):
 
 
 if __name__ == "__main__":
-    library, out, last, fatal, resume = sys.argv[1:]
+    library, out, last, fatal, resume = [*sys.argv[1:], ""][:5]
+    if os.environ.get("CKPTD_LATEST"):
+        fatal = 0
     torch.manual_seed(0)
     globals()[f"run_{library}"](out, int(last), int(fatal), resume or None)

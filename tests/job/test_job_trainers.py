@@ -1,0 +1,34 @@
+"""Real trainers under `ckptd run`, each killed in the middle of its third save."""
+
+import re
+import sys
+
+import pytest
+import real_trainers
+from daemons import CKPTD
+from jobs import Job
+
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+@pytest.mark.parametrize(
+    ("library", "launcher", "resumes_from"),
+    [
+        ("lightning", [], r"(last|epoch=0-step=2)\.ckpt"),
+        pytest.param("transformers", [], "checkpoint-2", marks=pytest.mark.slow),
+        pytest.param("dcp", TORCHRUN, "step-2", marks=pytest.mark.slow),
+    ],
+)
+def test_a_trainer_that_is_killed_in_mid_save_resumes(tmp_path, library, launcher, resumes_from):
+    pytest.importorskip("torch" if library == "dcp" else library)
+    trainer = [sys.executable, *launcher, real_trainers.__file__, library, "out", "4", "3"]
+    command = [*CKPTD, "run", "out", "--restarts", "1", "--", *trainer, "{latest}"]
+    variables = {"RENDEZVOUS": f"{tmp_path}/x", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    with Job(tmp_path, command, env=variables) as job:
+        assert job.process.wait(170) == 0
+        assert re.findall(r"^saved (\d)", "\n".join(job.lines()), re.M) == list("1234")
+        assert re.search(rf"ckptd: Resuming from \S+/out/{resumes_from}\.\n", job.errors())
+        assert re.search(
+            r"1 invalid.* 1 restart\. The last valid one is out/\S*(4|last)", job.errors()
+        )
