@@ -13,18 +13,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 from daemons import CKPTD, until
 from saves import cut, save, weights
 
 from ckptd.cli.serve import serve
+from ckptd.verify import load_test
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SHAPES = ["base", "cluster"]
 SETTINGS = {param.envvar: param for param in serve.params}
 # After its grace time, the daemon takes up to 2 s more for its last writes.
 LAST_WRITES_SECONDS = 2
+LARGEST_CHECK_BYTES = 2 << 30
 USUAL_STOP_SECONDS = SETTINGS["CKPTD_GRACE"].default + LAST_WRITES_SECONDS
 
 
@@ -120,6 +123,11 @@ def test_the_sidecar_cannot_harm_or_hold_back_the_trainer(shape):
     assert sidecar["restartPolicy"] == "Always"
     assert not sidecar.keys() & {"startupProbe", "readinessProbe"}
     assert sidecar["resources"]["limits"].keys() == {"cpu", "memory"}
+    (trainer,) = pod["containers"]
+    cores = [float(each["resources"]["requests"]["cpu"]) for each in (sidecar, trainer)]
+    assert cores[0] * 4 <= cores[1]  # the kernel shares a busy node's time in this ratio
+    memory_bytes = int(sidecar["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
+    assert memory_bytes > load_test.MEMORY_BYTES + 2 * LARGEST_CHECK_BYTES
     mounts = {mount["name"]: mount for mount in sidecar["volumeMounts"]}
     assert mounts["checkpoints"]["readOnly"]
 
@@ -205,24 +213,23 @@ class SlurmJob:
             (top / "bin" / name).chmod(0o755)
         save(weights(3), top / "last.pt")
 
-    def start(self):
+    def start(self, *arguments):
         environment = os.environ | {
             "PATH": f"{self._top}/bin:{os.environ['PATH']}",
-            "CKPTD_GRPC": "127.0.0.1:0",
-            "CKPTD_HTTP": "127.0.0.1:0",
             "CKPTD_MIN_FREE": "0",
             "CKPTD_SETTLE": "0.5",
         }
-        command = ["bash", DEPLOY / "train.sbatch", self.out.name, "trainer", "--fast"]
+        command = ["bash", DEPLOY / "train.sbatch", self.out.name, "trainer", "--fast", *arguments]
         options = {"cwd": self._top, "env": environment, "start_new_session": True}
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, **options)
+            self.process = psutil.Popen(command, stdin=subprocess.PIPE, stderr=log, **options)
         self._stack.enter_context(self.process)
         self._stack.callback(self.signal_all, signal.SIGKILL)
 
     def signal_all(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (*self.process.children(recursive=True), self.process):
+                process.send_signal(number)
 
     def log(self):
         return self._log.read_text()
@@ -243,23 +250,22 @@ def job(tmp_path):
 
 
 def test_slurm_starts_afresh_and_mirrors_the_last_save_before_it_ends(job, tmp_path):
-    job.start()
-    until(lambda: "Ready." in job.log())
+    job.start("--init={latest}")
     assert job.finish() == 7
     assert job.arguments() == ["--fast"]
     assert list((tmp_path / "my out.ckptd/mirrors").rglob("step-3.pt"))
-    assert "Stopped." in job.log()
+    assert "1 save judged: 1 valid." in job.log()
 
 
 def test_slurm_resumes_from_the_last_good_save_and_is_cancelled_cleanly(job):
     good = save(weights(1), job.out / "step-1.pt")
     cut(save(weights(2), job.out / "step-2.pt"))
     job.start()
-    until(lambda: "Ready." in job.log() and job.arguments())
+    until(job.arguments)
     job.signal_all(signal.SIGTERM)  # as scancel does
     assert job.finish() == 7
     assert job.arguments() == ["--fast", "--resume", str(good)]
-    assert "Stopped." in job.log() and "exited with status" not in job.log()
+    assert "1 save judged: 1 valid." in job.log() and "has died" not in job.log()
 
 
 def test_slurm_does_not_train_over_saves_that_are_all_bad(job):

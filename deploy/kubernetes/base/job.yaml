@@ -41,9 +41,11 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 4
           resources:
-            requests: {cpu: 500m, memory: 1Gi}
-            # Above the 8 GiB at which ckptd itself ends a load test.
-            limits: {cpu: "4", memory: 10Gi}
+            # docs/deploy.md gives the reasons. Beside a busy trainer, the request is all the CPU
+            # that ckptd gets, and a check takes about a second of it for each GiB.
+            requests: {cpu: "1", memory: 1Gi}
+            # Above what a load test (8 GiB) and two checks (2 GiB each) may take together.
+            limits: {cpu: "4", memory: 13Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -59,6 +61,8 @@ spec:
           image: trainer
           command: [python, train.py, --out, /checkpoints/gpt]
           resources:
+            # Containers share the CPU by their requests. With none, the trainer yields to ckptd.
+            requests: {cpu: "8", memory: 32Gi}
             limits: {nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false

@@ -56,8 +56,9 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: 7421, scheme: HTTPS}
           resources:
-            requests: {cpu: 500m, memory: 1Gi}
-            limits: {cpu: "4", memory: 10Gi}
+            # It judges nothing, so it has no load worker. Two workers may outline a save at once.
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {cpu: "4", memory: 5Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
