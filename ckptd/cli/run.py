@@ -29,7 +29,7 @@ class _Wrapper(click.Command):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.params += [p for p in remote.ls.params if p.name in _CREDENTIALS]
+        self.params += [p for p in remote.wait.params if p.name in _CREDENTIALS]
         for param in map(copy.copy, serve.serve.params):
             if isinstance(param, click.Option) and param.name not in _CREDENTIALS:
                 if param.name in _OTHER_DEFAULTS:
@@ -140,7 +140,7 @@ def _typed_for_serve(context: click.Context) -> list[str]:
 
 def _idle_flags(typed: list[str]) -> list[str]:
     """Those that only a daemon of the job's own would use."""
-    used = {param.opts[0] for param in (*offline.latest.params, *remote.ls.params)} | {"--grace"}
+    used = {param.opts[0] for param in (*offline.latest.params, *remote.wait.params)} | {"--grace"}
     return sorted({word.partition("=")[0] for word in typed} - used)
 
 

@@ -50,7 +50,8 @@ def finder(request, run, tmp_path):
 
 
 def saved(run, *steps):
-    paths = [save(weights(step), run / f"step-{step}.pt") for step in steps]
+    """Each has contents of its own, since a rejection follows them into other runs."""
+    paths = [save({**weights(n), "run": run.name}, run / f"step-{n}.pt") for n in steps]
     assert all(run.client.wait(path).mirrored for path in paths)
     return paths
 
