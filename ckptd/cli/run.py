@@ -42,7 +42,7 @@ class _Wrapper(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
         ours, ctx.meta[_COMMAND] = args[:split], args[split + 1 :]
-        if not (ctx.meta[_COMMAND] or {*ours} & {*ctx.help_option_names}):
+        if not (ctx.meta[_COMMAND] or ctx.resilient_parsing or {*ours} & {*ctx.help_option_names}):
             raise click.UsageError("Give DIR, then `--`, then the command to run.", ctx)
         ctx.meta[_TYPED] = self.make_parser(ctx).parse_args(list(ours))[0]
         return super().parse_args(ctx, ours)

@@ -180,3 +180,8 @@ def test_a_command_that_does_not_exist_is_not_restarted(run, tmp_path):
     flags = ["--server", run.daemon.grpc, "--restarts", "2"]
     with Job(tmp_path, [*CKPTD, "run", run.path, *flags, "--", "./absent"]) as job:
         assert job.status() == 127 and job.errors().count("Cannot run ./absent") == 1
+
+
+def test_a_shell_completes_its_options():
+    words = {"_CKPTD_COMPLETE": "bash_complete", "COMP_WORDS": "ckptd run out --rest"}
+    assert cli(env=words | {"COMP_CWORD": "3"}).stdout == "plain,--restarts\n"
