@@ -92,7 +92,7 @@ def test_bad_reads_are_refused(run, channel):
                 )
             )
         assert failure.value.code() == code
-    assert run.daemon.metric("grpc_requests_total", method="Read", code="OUT_OF_RANGE") >= 2
+    until(lambda: run.daemon.metric("grpc_requests_total", method="Read", code="OUT_OF_RANGE") >= 2)
 
 
 def test_health_reflection_and_probes(run, channel):

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import grpc
 import pytest
 import torch
 from daemons import cli, until
@@ -10,6 +11,8 @@ from loaders import assert_same
 from saves import codes, cut, diverged, save, weights
 
 import ckptd
+from ckptd.v1.ckptd_pb2 import ResolveRequest
+from ckptd.v1.ckptd_pb2_grpc import CheckpointsStub
 
 
 def test_keep_last_counts_valid_saves_in_each_series(serve, runs):
@@ -36,10 +39,11 @@ def test_the_last_good_save_outlives_its_source_and_any_number_of_bad_ones(serve
     assert_same(torch.load(run.client.fetch(run.name, tmp_path / "got")), weights())
 
 
-def test_a_version_that_was_just_read_is_kept_across_a_restart(serve, runs, tmp_path):
+def test_a_version_that_was_just_read_is_kept_across_a_restart(serve, runs):
     run = serve("--keep-last", 1).run("a")
     run.client.wait(save(weights(), run / "step-1.pt"))
-    run.client.fetch(run.name, tmp_path / "got")
+    with grpc.insecure_channel(run.daemon.grpc) as channel:  # it does not say when it is done
+        list(CheckpointsStub(channel).Resolve(ResolveRequest(ref=run.name)))
     run.daemon.stop()
     run = serve("--keep-last", 1).run("a")
     for step in (2, 3):
