@@ -40,6 +40,16 @@ _SUSPECT_HINTS = {
     "zeroed": "A write was probably lost by the file system. Save again, or use --allow if the "
     "zeros are meant to be there.",
     "no_weights": "If this should hold a model, gather its real weights before saving.",
+    "config_mismatch": "An export or a merge probably dropped or renamed weights, or the config is "
+    "another model's. Save the unwrapped model again with save_pretrained.",
+    "outlier": "Training does not give such values. A bit probably flipped in GPU or host memory, "
+    "or a conversion failed. Resume from the last good save, and test that machine.",
+    "diverged": "The learning rate may be too high, or the optimizer's state was damaged in a "
+    "resume. Resume from the last good save, or `ckptd accept` this one.",
+    "reset": "A resume probably did not load everything, as with strict=False or a wrong path. "
+    "Resume again from the last good save, or `ckptd accept` this one if the restart is meant.",
+    "untrained": "The optimizer probably holds other parameters than the adapter's, or no gradient "
+    "reaches them. Check requires_grad, and build the optimizer after the adapter.",
 }
 _UNREADABLE_HINTS = {
     "io_error": "This says nothing about the contents. Check the path, the mount, and that ckptd "

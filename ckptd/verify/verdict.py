@@ -9,7 +9,7 @@ from blake3 import blake3
 from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import Allowance, condense
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, status_of
-from ckptd.verify import rules
+from ckptd.verify import model_config, rules
 from ckptd.verify.history import History
 from ckptd.verify.single_pass import Observations
 
@@ -29,6 +29,7 @@ def decide(
     if seen and status_of(findings) in SERVABLE and all(f.code != "byte_order" for f in findings):
         checks.append("values")
         findings += rules.value_findings(save, seen, history.finite_before)
+        findings += model_config.mismatches(save)
         findings += history.findings()
     version = version_of(seen) if any(each.digest for each in seen.values()) else None
     return replace(_report(save, findings, allowances), checks=checks, version=version)
