@@ -54,10 +54,9 @@ def _pair(config: dict[str, Any], shapes: Shapes, module: str) -> Iterator[Fault
     ):
         yield down, f"The config has use_dora = true, but {module} has no magnitude vector."
     rank = config.get("r")
-    # Either of these gives modules ranks of their own.
-    if type(rank) is int and not (config.get("rank_pattern") or config.get("target_parameters")):
-        if shapes[down][:1] != (rank,):
-            yield down, f"The config has r = {rank}, but {down} has shape {list(shapes[down])}."
+    has_one_rank = not (config.get("rank_pattern") or config.get("target_parameters"))
+    if type(rank) is int and has_one_rank and shapes[down][:1] != (rank,):
+        yield down, f"The config has r = {rank}, but {down} has shape {list(shapes[down])}."
 
 
 def _gap(modules: set[str]) -> Iterator[Fault]:

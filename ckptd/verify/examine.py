@@ -19,9 +19,11 @@ from ckptd.layouts.save import Member, Save
 from ckptd.system import memory
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, finding
+from ckptd.types.history import Figures
 from ckptd.types.manifest import Manifest
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, Status, status_of
-from ckptd.verify import byte_order, holes, roles, rules, scores, single_pass, structure
+from ckptd.verify import byte_order, figures, holes, roles, rules, scores, single_pass, structure
+from ckptd.verify.drift import Drift, Past
 from ckptd.verify.history import Earlier, History
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.single_pass import Observations
@@ -37,6 +39,8 @@ class Request:
     versioned: bool = False
     mirror_into: Path | None = None  # an empty directory, of use only if a manifest comes back
     earlier: Sequence[Earlier] = ()
+    past: Sequence[Past] = ()  # the whole series before it, oldest first
+    measured: bool = False  # the outcome is to have figures and a sketch
     allowances: Sequence[Allowance] = ()
     score_key: str | None = None
     may_be_share: bool = False  # other nodes may hold the rest of it
@@ -56,6 +60,8 @@ class Outcome:
     is_open_ended: bool = False  # nothing in it states its number of ranks
     scores: dict[str, float] = field(default_factory=dict)
     has_optimizer: bool = False
+    figures: Figures | None = None
+    sketch: bytes | None = None  # for `Past`
 
 
 def examine(request: Request) -> Outcome:
@@ -103,8 +109,13 @@ def examine_open(save: Save, request: Request) -> Outcome:
                 seen[member] = observe_member(save, member, digest=request.versioned, mirror=writer)
                 if status_of(seen[member].findings) is Status.INVALID:
                     mirror.abandon()
+    drift = Drift(save, request.past)
     with History(save, request.earlier) as history:
-        report = decide(save, seen, history, request.allowances)
+        report = decide(save, seen, history, drift, request.allowances)
+    measured = sketch = None
+    if request.measured and "values" in report.checks:
+        measured = figures.measure(save, seen, drift.sketch, drift.previous)
+        sketch = drift.sketch.encode()
     score = None
     if request.score_key and "values" in report.checks:
         score = scores.find(save, request.score_key)
@@ -130,6 +141,8 @@ def examine_open(save: Save, request: Request) -> Outcome:
         save.is_open_ended,
         {request.score_key: score} if request.score_key and score is not None else {},
         any(map(roles.is_optimizers, save.tensors)),
+        measured,
+        sketch,
     )
 
 
@@ -154,7 +167,8 @@ def _is_share(save: Save) -> bool:
 def _examine_share(save: Save, request: Request) -> Outcome:
     """A sound share is copied as it is, so that the whole has the same version as on one disk."""
     save.findings = [item for item in save.findings if item.code != "missing_file"]
-    outcome = examine_open(save, replace(request, mirror_into=None, earlier=(), versioned=False))
+    alone = replace(request, earlier=(), past=(), measured=False)
+    outcome = examine_open(save, replace(alone, mirror_into=None, versioned=False))
     if outcome.report.status not in SERVABLE:
         return outcome
     for member in (members := [Member(file) for file in save.checkpoint.members]):

@@ -9,18 +9,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckptd.formats import dtypes
-from ckptd.formats.description import OtherFormat, Refusal, Tensor
-from ckptd.formats.pickles import tree
-from ckptd.formats.reader import SourceChanged
+from ckptd.formats.description import Tensor
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Save
 from ckptd.layouts.survey import Surveyor
 from ckptd.types.findings import finding
 from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
-from ckptd.verify import roles, rules, single_pass, structure
+from ckptd.verify import counters, roles, rules, single_pass, structure
+from ckptd.verify.drift import TROUBLE
 
-_TROUBLE = (OSError, SourceChanged, OtherFormat, Refusal)  # an earlier save may go at any time
 _GLANCE_BYTES = 256
 # A shard this much newer than its index was not just slow to arrive.
 _LATE_SECONDS, _SLOW_BYTES_PER_SECOND = 300, 10 << 20
@@ -47,7 +45,7 @@ class History(contextlib.ExitStack):
     def _opened(self) -> list[tuple[Earlier, Save]]:
         opened = []
         for earlier in self._earlier:
-            with contextlib.suppress(*_TROUBLE):
+            with contextlib.suppress(*TROUBLE):
                 if checkpoint := Surveyor(fs=self._save.fs).at(
                     earlier.path, copy_of=earlier.copy_of
                 ):
@@ -68,14 +66,14 @@ class History(contextlib.ExitStack):
                 baseline = save
         if baseline:
             yield from structure.changes(baseline, self._save)
-        with contextlib.suppress(*_TROUBLE):  # if it was this save that changed, the caller sees it
+        with contextlib.suppress(*TROUBLE):  # if it was this save that changed, the caller sees it
             yield from _unchanged(self._opened[0][1], self._save)
 
     def finite_before(self, tensor_names: set[str]) -> set[str]:
         """Which of these tensors were finite in an earlier save. Reads only their bytes."""
         finite: set[str] = set()
         for _, save in self._opened if tensor_names else ():
-            with contextlib.suppress(*_TROUBLE):
+            with contextlib.suppress(*TROUBLE):
                 finite |= _finite(save, tensor_names - finite)
         return finite
 
@@ -138,7 +136,7 @@ def _unchanged(before: Save, after: Save) -> Iterator[Finding]:
         _same(before, a, after, b, most) for most in (_GLANCE_BYTES, None) for a, b in pairs
     ):
         return
-    steps = _step(before), _step(after)
+    steps = counters.stated_step(before), counters.stated_step(after)
     has_both = any(map(roles.is_optimizers, new.values())) and roles.model_names(list(new.values()))
     if has_both and steps[0] is not None and steps[1] is not None and steps[1] > steps[0]:
         message = (
@@ -173,14 +171,3 @@ def _same(before: Save, a: Tensor, after: Save, b: Tensor, most_bytes: int | Non
         == after.arrays.read(b, b.offset_bytes + at, n)
         for at, n in ((at, min(CHUNK_BYTES, size - at)) for at in range(0, size, CHUNK_BYTES))
     )
-
-
-def _step(save: Save) -> float | None:
-    if save.step is not None:
-        return save.step
-    counters = (
-        t
-        for t in save.tensors
-        if t.name.rpartition("/")[2] in tree.STEP_KEYS and not roles.is_optimizers(t)
-    )
-    return next((save.arrays.scalar(tensor) for tensor in counters), None)

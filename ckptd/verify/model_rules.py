@@ -1,5 +1,6 @@
 """What a transformers or diffusers config implies about the names and shapes of its weights."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -203,15 +204,16 @@ def _widths(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     inner = _stated(config, r"\w*(intermediate|ffn)\w*")
     top = _stated({k: v for k, v in config.items() if type(v) is int}, r"\w+")
     heads = {k: top[k] for k in ("num_key_value_heads", "head_dim") if k in top}
-    is_uniform = sum(re.search(r"head_dim|key_value_heads", k) is not None for k in config) == 2
+    # Some layers may have heads of another size or number, under keys of their own.
+    alike = [key for key in config if re.search(r"head_dim|key_value_heads", key)]
+    is_uniform = len(heads) == len(alike) == 2
     for match in filter(None, map(_DECODER_PROJECTION.fullmatch, shapes)):
         key, rows = match[0], shapes[match[0]][:1]
         if match[1] == "up_proj" and "intermediate_size" in top:
             if rows not in [(size,) for size in inner.values()]:
                 yield key, f"{_says(inner)}, but {key} has shape {list(shapes[key])}."
-        elif match[1] == "k_proj" and len(heads) == 2 and is_uniform:
-            if rows != (top["num_key_value_heads"] * top["head_dim"],):
-                yield key, f"{_says(heads)}, but {key} has shape {list(shapes[key])}."
+        elif match[1] == "k_proj" and is_uniform and rows != (math.prod(heads.values()),):
+            yield key, f"{_says(heads)}, but {key} has shape {list(shapes[key])}."
 
 
 def _scales(shapes: Shapes, dtypes: Mapping[str, str]) -> Iterator[Fault]:

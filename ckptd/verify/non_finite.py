@@ -1,11 +1,13 @@
-"""Finding NaN and Inf in raw bytes, through integer views.
+"""Finding NaN, Inf and the largest value in raw bytes, through integer views.
 
-Two integer maxima tell whether a block holds any. Only then are they located and matched against
-the tensors, since a storage may hold garbage where no tensor looks.
+Two integer maxima give a block's largest magnitude, and so tell whether it holds NaN or Inf. Only
+then are they located and matched against the tensors, since a storage may hold garbage where no
+tensor looks.
 """
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,17 +36,25 @@ class Tally:
     nans: int
     infinities: int
     first_byte: int  # within the storage
+    has_positive: bool  # masks hold only -inf
 
     def add(self, later: Tally) -> None:
         self.nans += later.nans
         self.infinities += later.infinities
+        self.has_positive |= later.has_positive
 
 
-def tally(pieces: list[Piece], big_endian: bool) -> Iterator[tuple[Tensor, Tally]]:
+# The bits of a storage's largest magnitude, when it is read as one type of float.
+Peak = tuple[tuple[Storage, FloatBits], int]
+
+
+def scan(pieces: list[Piece], big_endian: bool) -> tuple[list[Peak], list[tuple[Tensor, Tally]]]:
+    peaks: list[Peak] = []
+    tallies: list[tuple[Tensor, Tally]] = []
     by_type: dict[FloatBits, list[Piece]] = defaultdict(list)
     for piece in pieces:
         for dtype in {tensor.dtype for tensor in piece.storage.tensors}:
-            if bits := dtypes.lookup(dtype).floats:
+            if (bits := dtypes.lookup(dtype).floats) and len(piece.data) >= bits.width_bytes:
                 alike = by_type[bits]
                 if not alike or alike[-1] is not piece:
                     alike.append(piece)
@@ -52,23 +62,39 @@ def tally(pieces: list[Piece], big_endian: bool) -> Iterator[tuple[Tensor, Tally
         trimmed = [p.data[: len(p.data) - len(p.data) % bits.width_bytes] for p in alike]
         # Testing many small storages as one block saves a numpy call for each.
         joined = trimmed[0] if len(trimmed) == 1 else b"".join(trimmed)
-        if _has_any(_words(joined, bits, big_endian), bits):
+        words = _words(joined, bits, big_endian)
+        if bits.infinity is None:
+            has_any = any((words == pattern).any() for pattern in bits.nans)
+        else:
+            tops = _tops(words, [len(data) // bits.width_bytes for data in trimmed])
+            peaks += (((p.storage, bits), top) for p, top in zip(alike, tops, strict=True))
+            has_any = max(tops) >= bits.infinity
+        if has_any:
             for piece, data in zip(alike, trimmed, strict=True):
-                yield from _locate(piece, _words(data, bits, big_endian), bits)
+                tallies += _locate(piece, _words(data, bits, big_endian), bits)
+    return peaks, tallies
+
+
+def magnitude(top: int, dtype: str) -> float:
+    """The number that a peak's bits stand for."""
+    if dtype == "bfloat16":
+        top, dtype = top << 16, "float32"
+    code = {"float16": "<e", "float32": "<f", "float64": "<d"}[dtype]
+    return float(struct.unpack(code, top.to_bytes(struct.calcsize(code), "little"))[0])
 
 
 def _words(data: bytes | memoryview, bits: FloatBits, big_endian: bool) -> NDArray[Any]:
     return np.frombuffer(data, f"{'>' if big_endian else '<'}u{bits.width_bytes}")
 
 
-def _has_any(words: NDArray[Any], bits: FloatBits) -> bool:
-    if not words.size:
-        return False
-    if bits.infinity is None:
-        return any((words == pattern).any() for pattern in bits.nans)
-    signed = words.view(words.dtype.str.replace("u", "i"))
-    sign = 1 << (8 * bits.width_bytes - 1)
-    return int(signed.max()) >= bits.infinity or int(words.max()) >= sign | bits.infinity
+def _tops(words: NDArray[Any], lengths: list[int]) -> list[int]:
+    """The largest magnitude in each of these stretches, none of which is empty."""
+    unsigned = (1 << (8 * words.itemsize - 1)) - 1
+    if len(lengths) == 1:  # a negative number is the largest as unsigned, a positive one as signed
+        signed = words.view(words.dtype.str.replace("u", "i"))
+        return [max(int(signed.max()), int(words.max()) & unsigned)]
+    starts = np.cumsum([0, *lengths[:-1]])
+    return list(np.maximum.reduceat(words & words.dtype.type(unsigned), starts).tolist())
 
 
 def _locate(piece: Piece, words: NDArray[Any], bits: FloatBits) -> Iterator[tuple[Tensor, Tally]]:
@@ -94,7 +120,11 @@ def _locate(piece: Piece, words: NDArray[Any], bits: FloatBits) -> Iterator[tupl
         inside = _covers(tensor, (offsets[low:high] - tensor.offset_bytes) // dtype.size_bytes)
         if total := int(inside.sum()):
             nans = int((is_nan[low:high] & inside).sum())
-            yield tensor, Tally(nans, total - nans, int(offsets[low + inside.argmax()]))
+            has_positive = bool((words[where[low:high][inside]] == bits.infinity).any())
+            yield (
+                tensor,
+                Tally(nans, total - nans, int(offsets[low + inside.argmax()]), has_positive),
+            )
 
 
 def _covers(tensor: Tensor, positions: NDArray[Any]) -> NDArray[np.bool_]:

@@ -14,6 +14,17 @@ _MODEL_KEY = re.compile(
 )
 _WEIGHT = re.compile(r"(weight|bias|running_mean|running_var)[^/.]*$")
 _RANDOM = re.compile(r"(^|[/_.])(rng|random)[_/]|(^|[/_.])rng$", re.IGNORECASE)
+_WEIGHT_LEAF = re.compile(
+    r"(\w*proj_)?weights?(\d+|_\w+)?|kernel|\w*(embed(ding)?s?|proj(ection)?)|lora_\w+"
+    r"|_?flat_param\w*|[wW]\d*|W_\w+|original\d?"
+)
+_BIAS_LEAF = re.compile(r"(in_proj_)?bias(_\w+)?")
+# Numbers that have a weight's shape, or even its name, but a range of their own.
+_NOT_LEARNED = re.compile(
+    r"mask[^/.]*$|[._](scales?(_inv|_2)?|zero_point|amax\w*)$|observer|activation_post_process"
+    r"|grad(s|ients?)?(?![a-z])|fisher|importance|momentum|variance|replay"
+)
+_FEWEST_ELEMENTS = 32  # under a name that says little
 
 
 def is_moment(tensor: Tensor) -> bool:
@@ -27,6 +38,37 @@ def is_optimizers(tensor: Tensor) -> bool:
 
 def is_random_state(tensor: Tensor) -> bool:
     return _RANDOM.search(tensor.name.replace("model_optim_rng", "")) is not None
+
+
+def _leaf(tensor: Tensor) -> str:
+    return tensor.name.rpartition("/")[2].rpartition(".")[2]
+
+
+def is_weight(tensor: Tensor) -> bool:
+    leaf = _leaf(tensor)
+    fewest = 2 if leaf == "weight" else _FEWEST_ELEMENTS
+    is_named = _WEIGHT_LEAF.fullmatch(leaf) and not _NOT_LEARNED.search(tensor.name)
+    return bool(is_named) and tensor.elements >= fewest
+
+
+def is_learned(tensor: Tensor) -> bool:
+    """A weight or a bias, though a mask too may be called a bias."""
+    return is_weight(tensor) or (tensor.elements > 1 and bool(_BIAS_LEAF.fullmatch(_leaf(tensor))))
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    """FSDP's flat parameters count, being mostly matrices."""
+    is_wide = len(tensor.shape) > 1 and tensor.elements >= _FEWEST_ELEMENTS
+    return is_weight(tensor) and (is_wide or "flat_param" in tensor.name)
+
+
+def numbers_of_a_model(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """The model's tensors, but for masks and the like. None if nothing is named like a weight."""
+    names = model_names(tensors)
+    found = {
+        t for t in tensors if t.name in names and t.elements > 1 and not _NOT_LEARNED.search(t.name)
+    }
+    return found if any(map(is_weight, found)) else set()
 
 
 def model_names(tensors: Sequence[Tensor]) -> set[str]:

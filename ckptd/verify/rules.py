@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from ckptd.formats import dtypes
 from ckptd.formats.description import Description, Storage, Tensor
 from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Severity
 from ckptd.types.text import listing, plural
-from ckptd.verify import roles
+from ckptd.verify import roles, samples
 from ckptd.verify.non_finite import Tally
 from ckptd.verify.single_pass import Observations
 
@@ -58,10 +60,16 @@ def value_findings(
     doubtful = {
         t.name for t, tally in tallies.items() if _cause(t, tally) is None and t.elements > 1
     }
-    newly_infinite = baseline(doubtful & roles.model_names(save.tensors)) if doubtful else set()
+    doubtful &= roles.model_names(save.tensors) if doubtful else set()
+    causes = {
+        t.name: " It is a weight, not a mask. A cast to float16 overflows above 65,504."
+        for t, tally in tallies.items()
+        if t.name in doubtful and _is_infinite_weight(save, t, tally)
+    }
+    causes |= dict.fromkeys(baseline(doubtful), " It was finite in an earlier save.")
     has_content = any(storage.tensors for each in seen.values() for storage in each.not_blank)
     for member, description in save.described:
-        own = list(_non_finite(seen[member], newly_infinite))
+        own = list(_non_finite(seen[member], causes))
         # Among other files, one whose checksums vouch for its zeros is an optimizer's first state.
         if not (has_content and description.checksummed):
             own += zeroed(description, seen[member])
@@ -70,11 +78,11 @@ def value_findings(
         yield from (replace(item, file=member.path) for item in own)
 
 
-def _non_finite(seen: Observations, newly_infinite: set[str]) -> Iterator[Finding]:
+def _non_finite(seen: Observations, causes: Mapping[str, str]) -> Iterator[Finding]:
     for tensor, tally in seen.non_finite.items():
         cause = _cause(tensor, tally)
-        if cause is None and tensor.name in newly_infinite:
-            cause = " It was finite in an earlier save."
+        if cause is None:
+            cause = causes.get(tensor.name)
         counts = ((tally.nans, "NaN"), (tally.infinities, "Inf"))
         held = " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
         message = f"{_capital(tensor.label)} has {held} in {plural(tensor.elements, 'element')}."
@@ -96,6 +104,16 @@ def _cause(tensor: Tensor, tally: Tally) -> str | None:
     if tally.infinities and (roles.is_moment(tensor) or (tensor.in_optimizer and several)):
         return " It is optimizer state."
     return None
+
+
+def _is_infinite_weight(save: Save, tensor: Tensor, tally: Tally) -> bool:
+    """A bias may ban tokens or positions with -inf, and a mask holds nothing else but zeros."""
+    if not (roles.is_learned(tensor) and samples.can_take(tensor)):
+        return False
+    if tally.has_positive or not roles.is_weight(tensor):
+        return tally.has_positive
+    sample = samples.take(save, tensor)
+    return bool(sample[np.isfinite(sample)].any())
 
 
 def zeroed(description: Description, seen: Observations) -> Iterator[Finding]:

@@ -18,13 +18,14 @@ import numpy as np
 from blake3 import blake3
 from zlib_ng import zlib_ng
 
-from ckptd.formats import chunks, content, zip_read
+from ckptd.formats import chunks, content, dtypes, zip_read
 from ckptd.formats.description import Description, Storage, Tensor
+from ckptd.formats.dtypes import FloatBits
 from ckptd.formats.reader import Reader
 from ckptd.system.cores import usable_cores
 from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.report import Finding
-from ckptd.verify import holes, non_finite
+from ckptd.verify import holes, non_finite, samples
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.non_finite import Piece, Tally
 
@@ -41,10 +42,18 @@ class Observations:
     crcs: dict[Storage, int] = field(default_factory=dict)
     undecodable: list[Storage] = field(default_factory=list)
     non_finite: dict[Tensor, Tally] = field(default_factory=dict)
+    peaks: dict[tuple[Storage, FloatBits], int] = field(default_factory=dict)
     not_blank: set[Storage] = field(default_factory=set)  # those with a byte other than zero
     holes: list[holes.Hole] = field(default_factory=list)
     digest: bytes | None = None  # of the whole source
     findings: list[Finding] = field(default_factory=list)
+
+    def peak(self, tensor: Tensor) -> float:
+        """The largest magnitude in the tensor's whole storage. 0 unless it is of plain floats."""
+        bits = dtypes.lookup(tensor.dtype).floats
+        if not (tensor.storage and bits and tensor.dtype in samples.FLOATS):
+            return 0
+        return non_finite.magnitude(self.peaks.get((tensor.storage, bits), 0), tensor.dtype)
 
 
 @dataclass
@@ -52,6 +61,7 @@ class _Batch:
     crcs: list[tuple[Storage, int, int]] = field(default_factory=list)  # with the size covered
     undecodable: list[Storage] = field(default_factory=list)
     non_finite: list[tuple[Tensor, Tally]] = field(default_factory=list)
+    peaks: list[non_finite.Peak] = field(default_factory=list)
     zero_runs: list[holes.Run] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
 
@@ -94,6 +104,8 @@ class _Pass:
             for tensor, tally in batch.non_finite:
                 if seen.non_finite.setdefault(tensor, tally) is not tally:
                     seen.non_finite[tensor].add(tally)
+            for key, top in batch.peaks:
+                seen.peaks[key] = max(top, seen.peaks.get(key, 0))
             seen.undecodable += batch.undecodable
             finder.add(batch.zero_runs)
             whole.update(b"".join(batch.digests))
@@ -175,7 +187,9 @@ class _Pass:
                 batch.crcs.append((storage, zlib_ng.crc32(data), len(data)))
             if storage not in not_blank and (any(data[:8]) or np.frombuffer(data, np.uint8).max()):
                 not_blank.add(storage)
-        batch.non_finite += non_finite.tally(pieces, self.description.big_endian)
+        peaks, tallies = non_finite.scan(pieces, self.description.big_endian)
+        batch.peaks += peaks
+        batch.non_finite += tallies
 
 
 def _in_order(tasks: Iterable[Callable[[], _Batch]], threads: int) -> Iterator[_Batch]:

@@ -9,18 +9,23 @@ from blake3 import blake3
 from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import Allowance, condense
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, status_of
-from ckptd.verify import model_config, rules
+from ckptd.types.text import printable
+from ckptd.verify import model_config, outliers, rules
+from ckptd.verify.drift import Drift
 from ckptd.verify.history import History
 from ckptd.verify.single_pass import Observations
+
+_WRONG_WEIGHTS = ("config_mismatch", "diverged", "non_finite", "outlier", "reset", "untrained")
 
 
 def decide(
     save: Save,
     seen: Mapping[Member, Observations],
     history: History,
+    drift: Drift,
     allowances: Sequence[Allowance],
 ) -> Report:
-    """`seen` has every member, or none if the save was not worth reading. Only `history` reads."""
+    """`seen` has every member, or none if the save was not worth reading."""
     findings = save.all_findings() + [item for each in seen.values() for item in each.findings]
     checks = ["structure"] + ["crc"] * any(
         m.description and m.description.checksummed for m in seen
@@ -29,10 +34,21 @@ def decide(
     if seen and status_of(findings) in SERVABLE and all(f.code != "byte_order" for f in findings):
         checks.append("values")
         findings += rules.value_findings(save, seen, history.finite_before)
-        findings += model_config.mismatches(save)
+        findings += [*outliers.findings(save, seen), *model_config.mismatches(save)]
         findings += history.findings()
+        grave = [item for item in findings if item.severity is not Severity.NOTE]
+        findings += drift.findings({f.tensor for f in grave if f.code in ("non_finite", "outlier")})
+        findings = [_with_last_good(item, drift) for item in findings]
     version = version_of(seen) if any(each.digest for each in seen.values()) else None
     return replace(_report(save, findings, allowances), checks=checks, version=version)
+
+
+def _with_last_good(item: Finding, drift: Drift) -> Finding:
+    if item.code not in _WRONG_WEIGHTS or item.severity is Severity.NOTE or not drift.last_good:
+        return item
+    return replace(
+        item, message=f"{item.message} The last good save is {printable(drift.last_good)}."
+    )
 
 
 def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]) -> Report:

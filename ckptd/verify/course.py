@@ -1,0 +1,200 @@
+"""The course that a series' weights have taken, and how a new save departs from it. All pure.
+
+A course is the last few saves that were in range. A diverged save never joins it, so the verdict
+holds until the weights come back. A reset does, so the run can go on from there. So does any save
+that is known to be valid, which is how accepting one works. docs/findings.md gives the reason for
+each threshold.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptd.types.stamp import Stamp
+from ckptd.verify.sketch import Sketch, rms
+
+LENGTH = 4
+
+_GROWTH = 20
+_ABOVE_PEERS, _ABOVE_PEERS_AT_FIRST = 5, 20
+_RELATED, _UNRELATED = 0.8, 0.2
+_MOST_GROWTH_IN_A_RESET = 2
+_MOST_LONGER_INTERVAL = 10
+_FEWEST_FOR_A_COSINE = 32
+_FEWEST_COUNTED_STEPS = 10
+_COPY_GAP_NS, _COPY_NS_PER_BYTE = 100_000_000, 10  # 100 MB/s
+
+
+class Point(NamedTuple):
+    """One save on a course."""
+
+    name: str
+    sketch: Sketch
+    stamp: Stamp
+    is_good: bool = True  # false for a reset that nobody has accepted
+    judged_ns: int | None = None
+
+
+class Growth(NamedTuple):
+    """A matrix that is out of range."""
+
+    key: str
+    since: Point
+    peers: float
+
+
+class Restart(NamedTuple):
+    """How a save fails to follow from the last. The key is a matrix's, or an optimizer's."""
+
+    key: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Course:
+    """Oldest first."""
+
+    points: tuple[Point, ...] = ()
+    floor: int = 0  # the points before this one no longer set the range
+
+    def then(self, point: Point, *, is_vouched_for: bool) -> Course:
+        if not (is_vouched_for or point.sketch.is_sound):
+            return self
+        is_beyond = bool(self.growths(point.sketch))
+        if not is_vouched_for:
+            if is_beyond:
+                return self
+            point = point._replace(is_good=not self.restarts(point.sketch))
+        points = (*self.points, point)
+        dropped = max(0, len(points) - LENGTH)
+        floor = len(self.points) if is_beyond or not point.is_good else self.floor
+        return Course(points[dropped:], max(0, floor - dropped))
+
+    def growths(self, now: Sketch) -> list[Growth]:
+        """Against several saves, so that creeping shows. The first may be an initialisation."""
+        points = self.points[self.floor :]
+        factor = _ABOVE_PEERS if len(self.points) > 1 else _ABOVE_PEERS_AT_FIRST
+        found: dict[str, Growth] = {}
+        for point in reversed(points[1:] or points):
+            before = point.sketch.rms
+            if not (sizes := [size for size in before.values() if size > 0]):
+                continue
+            peers = statistics.median_high(sizes)
+            for key, size in now.rms.items():
+                if key in before and size > max(_GROWTH * before[key], factor * peers):
+                    found.setdefault(key, Growth(key, point, peers))
+        if found and any(self._new_weights(now)):
+            return []
+        return sorted(found.values(), key=lambda growth: -now.rms[growth.key])
+
+    def restarts(self, now: Sketch) -> list[Restart]:
+        return [*self._new_weights(now), *self._new_optimizers(now)]
+
+    def leading_to(self, now: Sketch) -> list[Point]:
+        """Without those that a rollback has left behind."""
+        kept: list[Point] = []
+        for point in (*self.points, Point("", now, Stamp(0, 0, 0, 0))):
+            while kept and _advanced(kept[-1].sketch, point.sketch) is False:
+                kept.pop()
+            kept.append(point)
+        return kept[:-1]
+
+    def why_unsure(self, now: Point) -> str | None:
+        """What keeps a restart from being more than a note."""
+        *_, last = points = self.leading_to(now.sketch)
+        if _advanced(last.sketch, now.sketch) is None:
+            return "Nothing in the save or its name shows that the step advanced."
+        if last.judged_ns is not None and last.judged_ns <= now.stamp.mtime_ns:
+            return None
+        stamps = [point.stamp for point in (*points, now)]
+        is_in_order = all(a.ctime_ns <= b.ctime_ns for a, b in pairwise(stamps))
+        had_time = all(
+            b.mtime_ns - a.mtime_ns > _COPY_GAP_NS + b.size_bytes * _COPY_NS_PER_BYTE
+            for a, b in pairwise(stamps[-3:])
+        )
+        if is_in_order and had_time:
+            return None
+        return "By their times, these saves were copied here, and may be of different runs."
+
+    def _new_weights(self, now: Sketch) -> Iterator[Restart]:
+        sketches = [point.sketch for point in self.leading_to(now)][-3:]
+        if len(sketches) < 2 or not (cosines := _cosines(last := sketches[-1], now)):
+            return
+        if (closeness := statistics.median_low(cosines.values())) >= _UNRELATED:
+            return
+        earlier = [_cosines(a, b) for a, b in pairwise(sketches)]
+        # A matrix that was frozen says nothing of how fast it moves.
+        usual = [statistics.median_low(each.values()) for each in earlier if each]
+        if not usual or min(usual) < _RELATED or _is_a_leap(sketches[-2], last, now):
+            return
+        if (
+            statistics.median_high(now.rms[k] / last.rms[k] for k in cosines)
+            > _MOST_GROWTH_IN_A_RESET
+        ):
+            return
+        keys = [key for key, cosine in cosines.items() if abs(cosine) < _UNRELATED] or [*cosines]
+        yield Restart(
+            keys[0],
+            f"{len(keys):,} of {len(now.rms):,} weight matrices are unrelated to the last save's, "
+            f"such as '{name_in(keys[0])}'. The median cosine is {closeness:.2f}, and between "
+            f"the saves before it was {usual[-1]:.2f}.",
+        )
+
+    def _new_optimizers(self, now: Sketch) -> Iterator[Restart]:
+        sketches = [point.sketch for point in self.leading_to(now)][-2:]
+        for name, new in now.optimizers.items():
+            seen = [sketch.optimizers[name] for sketch in sketches if name in sketch.optimizers]
+            if not sketches or len(seen) < len(sketches) or (old := seen[-1]).is_blank:
+                continue
+            if len(seen) > 1 and old.steps and old.steps <= (seen[0].steps or 0):
+                continue  # this run builds a new optimizer again and again
+            if new.moments not in (0, old.moments):
+                continue  # other parameters train now, as after unfreezing
+            label = f"The optimizer in '{name}'" if name else "The optimizer"
+            if new.is_blank:
+                yield Restart(name, f"{label} had a state in the last save, and now has none.")
+            elif old.steps and new.steps is not None:
+                was_in_step = sketches[-1].step == old.steps >= _FEWEST_COUNTED_STEPS
+                if new.steps < old.steps or (was_in_step and now.step == old.steps + new.steps):
+                    counts = f"{new.steps:,} steps, and had {old.steps:,} in the last save"
+                    yield Restart(name, f"{label} has started again: it counts {counts}.")
+
+
+def name_in(key: str) -> str:
+    return key.rpartition(" [")[0]
+
+
+def _advanced(before: Sketch, after: Sketch) -> bool | None:
+    if before.step is not None and after.step is not None:
+        return after.step > before.step
+    if before.progress != after.progress:
+        return after.progress > before.progress
+    pairs = (
+        (o.steps, after.optimizers.get(name, o).steps) for name, o in before.optimizers.items()
+    )
+    return any(old and new and new > old for old, new in pairs) or None
+
+
+def _is_a_leap(first: Sketch, second: Sketch, third: Sketch) -> bool:
+    """Saves at steps 1 and 2 are close however fast the weights move."""
+    if first.step is None or second.step is None or third.step is None:
+        return False
+    return third.step - second.step > _MOST_LONGER_INTERVAL * (second.step - first.step)
+
+
+def _cosines(before: Sketch, after: Sketch) -> dict[str, float]:
+    """Of the matrices that changed, over the places that pruning has left in both."""
+    found = {}
+    for key in (key for key in after.rms if key in before.rms):
+        old, new = before.tensors[key].values, after.tensors[key].values
+        both = (old != 0) & (new != 0) & np.isfinite(old) & np.isfinite(new)
+        if both.sum() >= _FEWEST_FOR_A_COSINE and not np.array_equal(old, new):
+            old, new = old[both], new[both]
+            found[key] = float(old.dot(new)) / len(old) / rms(old) / rms(new)
+    return found

@@ -1,0 +1,63 @@
+"""A tensor's values at fixed places, which are the same for any dtype and any strides."""
+
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptd.formats import arrays, dtypes
+from ckptd.formats.description import Tensor, contiguous_strides
+from ckptd.formats.reader import SourceChanged
+from ckptd.layouts.save import Save
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+ELEMENTS = 256
+
+_RUN_ELEMENTS = 16  # of a large tensor, where each place costs a read
+_LARGE_ELEMENTS = 1 << 16
+_NEAR_ELEMENTS = 4096  # places this close share a read
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples fall in step with no row length
+
+
+def take(save: Save, tensor: Tensor) -> NDArray[np.float64]:
+    """The tensor has a storage, some elements, and a dtype in `FLOATS`."""
+    offsets = _places(tensor.elements)
+    if tensor.strides != contiguous_strides(tensor.shape):
+        rest, offsets = offsets, np.zeros_like(offsets)
+        for size, stride in zip(tensor.shape[::-1], tensor.strides[::-1], strict=True):
+            if size > 1:
+                rest, index = np.divmod(rest, size)
+                offsets += index * stride
+    width = dtypes.lookup(tensor.dtype).size_bytes
+    order = np.argsort(offsets)
+    offsets = offsets[order]
+    cuts = [0, *(np.flatnonzero(np.diff(offsets) > _NEAR_ELEMENTS) + 1).tolist(), len(offsets)]
+    words = np.empty(len(offsets), f"<u{width}")
+    for low, high in pairwise(cuts):
+        first = int(offsets[low])
+        size_bytes = (int(offsets[high - 1]) - first + 1) * width
+        data = save.arrays.read(tensor, tensor.offset_bytes + first * width, size_bytes)
+        if len(data) < size_bytes:
+            raise SourceChanged
+        words[order[low:high]] = np.frombuffer(data, words.dtype)[offsets[low:high] - first]
+    values: NDArray[np.float64] = arrays.to_numbers(words.tobytes(), tensor.dtype)
+    return values
+
+
+def can_take(tensor: Tensor) -> bool:
+    """An expanded view may claim any number of elements, and is no weight."""
+    is_held = tensor.storage is not None and tensor.dtype in FLOATS
+    return is_held and 0 < tensor.elements <= tensor.span_elements
+
+
+@lru_cache(256)
+def _places(elements: int) -> NDArray[Any]:
+    if elements <= ELEMENTS:
+        return np.arange(elements)
+    run = _RUN_ELEMENTS if elements > _LARGE_ELEMENTS else 1
+    index = np.arange(ELEMENTS // run)
+    stretch = elements / len(index)
+    starts = (index * stretch + (index * _GOLDEN + 0.5) % 1 * (stretch - run)).astype(np.int64)
+    return (starts[:, None] + np.arange(run)).ravel()

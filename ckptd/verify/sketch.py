@@ -1,0 +1,104 @@
+"""All that later saves need to know of a save: a sample of each weight, and its counters.
+
+It comes from a few small reads, not from the pass, so it is the same whether the save is being
+judged, or is only an earlier one that has no verdict.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptd.formats.description import Tensor
+from ckptd.layouts.save import Save
+from ckptd.types.text import shorten
+from ckptd.verify import counters, outliers, roles, samples, structure
+from ckptd.verify.counters import Optimizer
+
+_MOST_TENSORS = 1024  # so that a sketch holds at most 1 MiB of values
+_FORMAT = 1  # another choice of places needs another number
+
+
+class Sampled(NamedTuple):
+    """One tensor's sample."""
+
+    values: NDArray[np.float64]
+    elements: int
+    is_matrix: bool
+
+
+@dataclass(eq=False)
+class Sketch:
+    """Never changed once it is made. A key is a steady name with the shape."""
+
+    tensors: dict[str, Sampled]
+    step: int | None
+    progress: list[int]
+    optimizers: dict[str, Optimizer]
+
+    @cached_property
+    def rms(self) -> dict[str, float]:
+        """Of each weight matrix."""
+        return {key: rms(t.values) for key, t in self.tensors.items() if t.is_matrix}
+
+    @cached_property
+    def is_sound(self) -> bool:
+        return all(value < outliers.HUGE / samples.ELEMENTS for value in self.rms.values())
+
+    def encode(self) -> bytes:
+        table = [(key, len(t.values), t.elements, t.is_matrix) for key, t in self.tensors.items()]
+        head = json.dumps([_FORMAT, self.step, self.progress, self.optimizers, table]).encode()
+        return head + b"\n" + b"".join(t.values.astype("<f4").data for t in self.tensors.values())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Sketch:
+        """Raise ValueError if another release wrote it."""
+        head, _, rest = data.partition(b"\n")
+        format, step, progress, optimizers, table = json.loads(head)
+        if format != _FORMAT:
+            raise ValueError(f"a sketch of format {format}")
+        values, at, tensors = np.frombuffer(rest, "<f4").astype(np.float64), 0, {}
+        for key, count, elements, is_matrix in table:
+            tensors[key] = Sampled(values[at : (at := at + count)], elements, is_matrix)
+        return cls(tensors, step, progress, {k: Optimizer(*o) for k, o in optimizers.items()})
+
+
+def rms(values: NDArray[np.float64]) -> float:
+    return float(np.sqrt(values.dot(values) / len(values)))
+
+
+def chosen(save: Save) -> dict[str, Tensor]:
+    """By key, in the save's order. Of too many, matrices come first, and a hash picks the rest."""
+    tensors = save.tensors
+    model = roles.numbers_of_a_model(tensors)
+    found = {
+        f"{shorten(structure.steady_name(t.name), 300)} {list(t.shape[:8])}": t
+        for t in tensors
+        if t in model and not t.part and samples.can_take(t)
+    }
+    if len(found) <= _MOST_TENSORS:
+        return found
+    ranked = sorted(
+        found, key=lambda k: (not roles.is_matrix(found[k]), zlib.crc32(ascii(k).encode()))
+    )
+    kept = set(ranked[:_MOST_TENSORS])
+    return {key: tensor for key, tensor in found.items() if key in kept}
+
+
+def of(save: Save) -> Sketch:
+    with np.errstate(over="ignore", invalid="ignore"):  # rounded as `encode` would
+        tensors = {
+            key: Sampled(
+                samples.take(save, t).astype(np.float32).astype(np.float64),
+                t.elements,
+                roles.is_matrix(t),
+            )
+            for key, t in chosen(save).items()
+        }
+    return Sketch(tensors, counters.step(save), counters.progress(save), counters.optimizers(save))
