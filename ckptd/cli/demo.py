@@ -5,7 +5,7 @@ import click
 
 @click.command()
 def demo() -> None:
-    """Train a small model beside a daemon, damage a save, and fetch the last good one."""
+    """Train a small model beside a daemon, damage a save, diverge, and roll back."""
     from ckptd.cli import demo_run
 
     demo_run.run()

@@ -9,13 +9,14 @@ from pathlib import Path
 import click
 import torch
 
-from ckptd.cli import output
+from ckptd.cli import history, output
 from ckptd.cli.child import child_daemon
 from ckptd.client.client import Client
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Status
 
 _STEPS = (100, 200, 300)
+_BUG = "The demo did not go as it should. This is a bug in ckptd."
 
 
 def run() -> None:
@@ -31,9 +32,7 @@ def run() -> None:
             model, inputs = _new_model(), torch.randn(256, 16)
             optimizer = torch.optim.Adam(model.parameters())
             for step in range(1, _STEPS[-1] + 1):
-                optimizer.zero_grad()
-                (model(inputs) - inputs.sin()).square().mean().backward()
-                optimizer.step()
+                _train(model, optimizer, inputs)
                 if step in _STEPS:
                     path = top / f"runs/demo/step-{step}.pt"
                     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
@@ -55,9 +54,47 @@ def run() -> None:
             fetched = torch.load(client.fetch("runs/demo", top / "model.pt", progress=False))
             model.load_state_dict(fetched["model"])
             if report.status is not Status.INVALID or not torch.equal(model(inputs), expected):
-                raise CkptdError("The demo did not go as it should. This is a bug in ckptd.")
+                raise CkptdError(_BUG)
             click.echo(f"torch.load gives step {fetched['step']}, with the same outputs as before.")
+            _diverge_and_roll_back(client, top)
     _heading("Now watch your own run:  ckptd serve DIR")
+
+
+def _diverge_and_roll_back(client: Client, top: Path) -> None:
+    _heading("5. Another run's learning rate jumps after step 300. Its save loads, and has no NaN.")
+    (folder := top / "runs/spike").mkdir()
+    model, inputs = _new_model(), torch.randn(256, 16)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def train_and_save(step: int) -> Status:
+        for _ in range(100):
+            _train(model, optimizer, inputs)
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        torch.save(state, path := folder / f"step-{step}.pt")
+        output.show(report := client.wait(path))
+        return report.status
+
+    statuses = [train_and_save(step) for step in _STEPS]
+    optimizer.param_groups[0]["lr"] = 10
+    statuses.append(train_and_save(400))
+
+    _heading("6. Roll back to the newest good save, and train on")
+    saved = torch.load(client.fetch("runs/spike", top / "resume.pt", progress=False))
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    click.echo(f"Resuming from step {saved['step']}.")
+    statuses += [train_and_save(saved["step"] + more) for more in (100, 200)]
+
+    _heading("7. The run's health:  ckptd history runs/spike")
+    history.show(client.history("runs/spike"))
+    if statuses != [*[Status.VALID] * 3, Status.SUSPECT, *[Status.VALID] * 2]:
+        raise CkptdError(_BUG)
+
+
+def _train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor) -> None:
+    optimizer.zero_grad()
+    (model(inputs) - inputs.sin()).square().mean().backward()
+    optimizer.step()
 
 
 def _new_model() -> torch.nn.Sequential:

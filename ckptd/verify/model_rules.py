@@ -15,15 +15,17 @@ _WRAPPER = re.compile(
     r"^module\.|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 LAYER = re.compile(r"((?:[^.\d][^.]*\.)*?(?:layers?|h|blocks?))\.(\d{1,6})\.(.+)")
-_MAIN_STACK = re.compile(
-    r"((model|transformer|gpt_neox|bert|roberta|distilbert|vit|backbone|language_model)\.)*"
-    r"((en|de)coder\.)?\w+"
+# The way from the top of a model to its text or only part. BERT's kin each have a name for it.
+_TRUNK = (
+    r"((model|transformer|gpt_neox|backbone|language_model|text_model|distilbert|vit)\.)*"
+    r"(\w+\.(?=encoder\.layer(\.|$)|embeddings\.word_))?"
 )
+_MAIN_STACK = re.compile(rf"{_TRUNK}((en|de)coder\.)?\w+")
 _EXPERT = re.compile(r"(.*\.experts)\.(?:expert_)?(\d{1,6})\..+")
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _EMBEDDING = re.compile(
-    r"((model|transformer|gpt_neox|bert|roberta|distilbert)\.)?(language_model\.(model\.)?)?"
-    r"(decoder\.|embeddings\.)?(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight"
+    rf"{_TRUNK}(decoder\.|embeddings\.)?"
+    r"(embed_tokens|wte|(word|tok)_embeddings|embed_in|shared|(?<=backbone\.)embeddings)\.weight"
 )
 _HEAD = re.compile(r"(language_model\.)?(lm_head|embed_out)\.weight")
 _WITH_A_HEAD = re.compile(r"\w+(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
@@ -96,6 +98,11 @@ def _stated(config: dict[str, Any], keys: str) -> dict[str, int]:
     return found
 
 
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    part = config.get("text_config")
+    return part if type(part) is dict else config
+
+
 def _says(stated: Mapping[str, int]) -> str:
     return "The config has " + listing([f"{key} = {value}" for key, value in stated.items()], 3)
 
@@ -106,9 +113,9 @@ def _layers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     attending = set()
     for match in filter(None, map(LAYER.fullmatch, shapes)):
         stacks[match[1]].add(int(match[2]))
-        if re.match(r"(layer\.0\.SelfA|(self_)?a)tt(n|ention)\.|mixer\.", match[3]):
+        if re.match(r"(layer\.0\.SelfA|(self_)?a)tt(n|ention)\.|mixer\.|mamba\.", match[3]):
             attending.add(match[1])
-    depths = _stated(config, _DEPTH)
+    depths = {k: n for k, n in _stated(_text_config(config), _DEPTH).items() if "." not in k}
     # Layers that predict further tokens are stored after the others, and may be left out.
     extra = max(_stated(config, r"\w*(nextn|mtp)\w*").values(), default=0)
     for stack in sorted(attending):
@@ -127,10 +134,7 @@ def _layers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
 
 
 def _is_depth_of(stack: str, key: str) -> bool:
-    *parts, leaf = key.split(".")
-    if parts != ["text_config"] * len(parts):
-        return False
-    side = re.search(r"(en|de)coder", leaf)
+    side = re.search(r"(en|de)coder", key)
     return not side or side[0] in stack
 
 
@@ -170,10 +174,11 @@ def _head(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     if not (type(classes) is list and classes and _WITH_A_HEAD.fullmatch(str(classes[0]))):
         return
     sizes = set(_stated(config, "vocab_size").values())
-    tables = [key for key, shape in shapes.items() if len(shape) > 1 and sizes & set(shape)]
+    outer = [key for key in shapes if not re.search(r"layers\.\d|vis(ion|ual)", key)]
+    tables = [key for key in outer if len(shapes[key]) > 1 and sizes & set(shapes[key])]
     embeddings = list(filter(_EMBEDDING.fullmatch, shapes))
-    has_head = any(re.search(r"head|embed_out|output_proj|^output", key) for key in shapes)
-    is_untied = config.get("tie_word_embeddings") is False
+    has_head = any(re.search(r"head|embed_out|output_proj|^output", key) for key in outer)
+    is_untied = all(c.get("tie_word_embeddings") is False for c in (config, _text_config(config)))
     if is_untied and embeddings and len(tables) < 2 and not has_head:
         yield (
             "lm_head.weight",
@@ -190,7 +195,12 @@ def _head(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
 
 
 def _embeddings(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
-    sizes, widths = _stated(config, r"\w*vocab_size"), _stated(config, _WIDTH)
+    # A config may leave out what has its default value, and then says nothing of it.
+    own = _text_config(config)
+    sizes = _stated(config, r"\w*vocab_size") if "vocab_size" in own else {}
+    widths = (
+        _stated(config, _WIDTH) if own.keys() & {"hidden_size", "d_model", "n_embd", "dim"} else {}
+    )
     for key, shape in shapes.items():
         if _EMBEDDING.fullmatch(key) or _HEAD.fullmatch(key):
             for stated, found in ((sizes, shape[:1]), (widths, shape[1:])):

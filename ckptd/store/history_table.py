@@ -1,0 +1,165 @@
+"""The SQLite file in the store's `history/` folder. Every method blocks, on one thread.
+
+It holds a row for each save, with the figures of its layers. The newest few of a series also
+have a sketch, which the next save is compared with.
+"""
+
+import json
+import logging
+import os
+import sqlite3
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptd.layouts.order import Rank
+from ckptd.types.history import HistoryRow, Layer
+from ckptd.types.stamp import Stamp
+
+MOST_ROWS = 1000  # of one run
+_MOST_SKETCHES = 32  # of one run
+_SKETCHES = 4  # of a series' newest saves, and as many of those that it may go on from
+
+_SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = TRUNCATE;
+CREATE TABLE IF NOT EXISTS saves (
+    id INTEGER PRIMARY KEY, run BLOB, series BLOB, name BLOB, version TEXT, identity TEXT,
+    place TEXT, summary TEXT, layers BLOB, sketch BLOB
+);
+CREATE INDEX IF NOT EXISTS by_run ON saves (run);
+CREATE INDEX IF NOT EXISTS by_series ON saves (series);
+CREATE INDEX IF NOT EXISTS by_name ON saves (name);
+"""
+
+log = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    """A row, and what places its save in a series."""
+
+    row: HistoryRow
+    rank: Rank
+    stamp: Stamp
+    judged_ns: int | None = None
+    sketch: bytes | None = None
+
+
+class HistoryTable:
+    """Owns the connection. The store's lock keeps other daemons out. Raises `sqlite3.Error`."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        path = folder / "saves.sqlite"
+        try:
+            self._open(path)
+        except sqlite3.DatabaseError as error:
+            self._db.close()
+            if isinstance(error, sqlite3.OperationalError):  # a full disk is no damage
+                raise
+            log.warning("The history %s is damaged (%s), and starts again.", path, error)
+            path.replace(folder / "damaged.sqlite")
+            self._open(path)
+
+    def _open(self, path: Path) -> None:
+        # Some cluster file systems have no locks.
+        self._db = sqlite3.connect(f"{path.absolute().as_uri()}?vfs=unix-none", uri=True)
+        self._db.executescript(_SCHEMA)
+
+    def add(self, run: str, entry: Entry) -> None:
+        """It replaces the row of the same files, or of the same bytes under the same name."""
+        row, key = entry.row, os.fsencode(run)
+        same = "run = ? AND (identity = ? OR (name = ? AND version = ?))"
+        name, layers = os.fsencode(row.name), [tuple(vars(layer).values()) for layer in row.layers]
+        with self._db:
+            arguments = key, entry.stamp.identity, name, row.version
+            self._db.execute(f"DELETE FROM saves WHERE {same}", arguments)
+            self._db.execute(
+                "INSERT INTO saves VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (
+                    *(key, os.fsencode(row.series), name, row.version, entry.stamp.identity),
+                    *(json.dumps([entry.rank, entry.stamp, entry.judged_ns]), _summary(row)),
+                    *(zlib.compress(json.dumps(layers).encode()), entry.sketch),
+                ),
+            )
+            self._prune(key)
+
+    def _prune(self, run: bytes) -> None:
+        """A save whose sketch is needed keeps its row, however many bad ones have followed."""
+        query = "SELECT id, place, length(sketch) FROM saves WHERE run = ?"
+        rows = self._db.execute(query, [run]).fetchall()
+        rows.sort(key=lambda row: json.loads(row[1])[0], reverse=True)
+        newest: Counter[str] = Counter()
+        sound: Counter[str] = Counter()
+        kept: set[int] = set()
+        for number in [row[0] for row in rows if row[2]]:
+            row = self._select("id = ?", number)[0].row
+            newest[row.series] += 1
+            sound[row.series] += row.can_be_followed
+            is_needed = row.can_be_followed and sound[row.series] <= _SKETCHES
+            if len(kept) < _MOST_SKETCHES and (is_needed or newest[row.series] <= _SKETCHES):
+                kept.add(number)
+            else:
+                self._db.execute("UPDATE saves SET sketch = NULL WHERE id = ?", [number])
+        others = [row[:1] for row in rows if row[0] not in kept]
+        self._db.executemany("DELETE FROM saves WHERE id = ?", others[MOST_ROWS - len(kept) :])
+
+    def amend(self, row: HistoryRow) -> None:
+        """Store a new status."""
+        with self._db:
+            arguments = _summary(row), os.fsencode(row.name), row.version
+            self._db.execute(
+                "UPDATE saves SET summary = ? WHERE name = ? AND version = ?", arguments
+            )
+
+    def drop(self, *, run: str | None, name: str | None, version: str | None) -> None:
+        """The rows that match all of those that are given."""
+        given = {"run": run and os.fsencode(run), "name": name and os.fsencode(name)}
+        match = {k: v for k, v in (given | {"version": version}).items() if v is not None}
+        with self._db:
+            where = " AND ".join(f"{column} = :{column}" for column in match)
+            self._db.execute(f"DELETE FROM saves WHERE {where}", match)
+
+    def names(self) -> list[str]:
+        return [
+            os.fsdecode(name) for (name,) in self._db.execute("SELECT DISTINCT name FROM saves")
+        ]
+
+    def named(self, names: Iterable[str], *, layers: bool) -> list[Entry]:
+        return [e for n in names for e in self._select("name = ?", os.fsencode(n), layers=layers)]
+
+    def sketched(self, series: str) -> list[Entry]:
+        return self._select("series = ? AND length(sketch)", os.fsencode(series), sketch=True)
+
+    def newest(self, run: str | None = None) -> dict[str, Entry]:
+        """The newest save that has figures, of one run or of each."""
+        query = "SELECT DISTINCT run FROM saves"
+        runs = [os.fsencode(run)] if run else [key for (key,) in self._db.execute(query)]
+        found = {os.fsdecode(key): self._select("run = ? AND length(sketch)", key) for key in runs}
+        return {run: max(all, key=lambda e: e.rank) for run, all in found.items() if all}
+
+    def _select(
+        self, where: str, value: Any, *, layers: bool = False, sketch: bool = False
+    ) -> list[Entry]:
+        more = f"{'layers' if layers else 'NULL'}, {'sketch' if sketch else 'NULL'}"
+        query = f"SELECT place, summary, {more} FROM saves WHERE {where}"
+        return [_entry(*columns) for columns in self._db.execute(query, [value])]
+
+
+def _summary(row: HistoryRow) -> str:
+    return json.dumps(vars(replace(row, layers=[])))
+
+
+def _entry(place: str, summary: str, layers: bytes | None, sketch: bytes | None) -> Entry:
+    try:
+        (moment_ns, progress, *rest), stamp, judged_ns = json.loads(place)
+        row = HistoryRow.from_dict(json.loads(summary))
+        if layers:
+            row = replace(row, layers=[Layer(*v) for v in json.loads(zlib.decompress(layers))])
+        return Entry(row, Rank(moment_ns, tuple(progress), *rest), Stamp(*stamp), judged_ns, sketch)
+    except (ValueError, TypeError, KeyError, zlib.error) as error:
+        raise sqlite3.DataError(f"a row is damaged: {error}") from None
