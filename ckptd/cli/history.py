@@ -39,7 +39,7 @@ def history(client: "Client", ref: str, as_json: bool, **options: Any) -> int:
     if rows is None:
         from ckptd.tools.history import rows_in
 
-        with offline.new_checker(options) as checker:
+        with offline.checker_for(options) as checker:
             rows = rows_in(ref, checker, output.note)
     if as_json:
         click.echo(json.dumps([row.to_dict() for row in rows], indent=2))

@@ -11,11 +11,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from ckptd.layouts import names
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.history_table import Entry, HistoryTable
-from ckptd.store.record import Fate, Record
+from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.history import Figures, HistoryRow, codes_of
 from ckptd.types.report import Status
@@ -64,9 +63,9 @@ class HistoryBook:
         self.newest = {run: entry.row for run, entry in found.items()}
 
     async def add(self, record: Record, figures: Figures | None, sketch: bytes | None) -> None:
-        if record.report.status in _NO_SAVES:
+        if record.report.status in _NO_SAVES or record.is_member:
             return
-        run, row = names.run_of(record.name), HistoryRow.of(record.report, record.series, figures)
+        run, row = record.run, HistoryRow.of(record.report, record.series, figures)
         began = (row.saved_at or 0) - (row.save_seconds or 0)
         others = (r for r in self._catalog.by_name[record.name] if r.version != record.version)
         if any((other.report.saved_at or 0) >= began for other in others):
@@ -110,7 +109,7 @@ class HistoryBook:
             for record in records
             if not ({record.stamp.identity, record.version} & known)
             and record.report.status not in _NO_SAVES
-            and record.source is not Fate.ABSORBED
+            and not record.is_member
         ]
         if not entries:
             raise NoMatch(f"No save that has been judged matches '{ref}'.")
@@ -130,7 +129,8 @@ class HistoryBook:
         for entry in entries:
             row = entry.row
             record = self._catalog.find(row.name, row.version or "")
-            if record and record.source is Fate.ABSORBED:  # it was only a part of a save
+            if record and record.is_member:
+                await self._try(partial(HistoryTable.drop, name=row.name))
                 continue
             is_rejected = self._catalog.is_rejected(row.name, row.version or entry.stamp.identity)
             row = replace(row, rejected=is_rejected)

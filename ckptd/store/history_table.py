@@ -116,7 +116,9 @@ class HistoryTable:
                 "UPDATE saves SET summary = ? WHERE name = ? AND version = ?", arguments
             )
 
-    def drop(self, *, run: str | None, name: str | None, version: str | None) -> None:
+    def drop(
+        self, *, run: str | None = None, name: str | None = None, version: str | None = None
+    ) -> None:
         """The rows that match all of those that are given."""
         given = {"run": run and os.fsencode(run), "name": name and os.fsencode(name)}
         match = {k: v for k, v in (given | {"version": version}).items() if v is not None}

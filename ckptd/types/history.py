@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ckptd.types.report import Report, Severity, Status
@@ -65,7 +65,7 @@ class HistoryRow:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> HistoryRow:
         layers = [Layer(**layer) for layer in data["layers"]]
-        return cls(**data | {"status": Status(data["status"]), "layers": layers})
+        return replace(cls(**data), status=Status(data["status"]), layers=layers)
 
     def to_dict(self) -> dict[str, Any]:
         """The row as `history --json` prints it."""

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ckptd.formats.description import Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.tensors import is_count
-from ckptd.layouts import names
 from ckptd.layouts.save import Save
 from ckptd.verify import roles, samples
 
@@ -47,7 +46,7 @@ def step(save: Save) -> int | None:
 def progress(save: Save) -> list[int]:
     """What orders saves that state no step: the epoch within, then the numbers in the name."""
     epoch = next((node for key, node in tree.children(save.root) if key == "epoch"), None)
-    return [epoch if is_count(epoch) else -1, *names.progress(save.checkpoint.name)]
+    return [int(epoch or 0) if is_count(epoch) else -1, *save.checkpoint.progress]
 
 
 def optimizers(save: Save) -> dict[str, Optimizer]:

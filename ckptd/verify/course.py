@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,7 +22,8 @@ from ckptd.verify.sketch import Sketch, rms
 LENGTH = 4
 
 _GROWTH = 20
-_ABOVE_PEERS, _ABOVE_PEERS_AT_FIRST = 5, 20
+_ABOVE_PEERS, _SETTLED = 5, 1.5
+_EARLY, _EARLY_LEEWAY = 4, 10
 _RELATED, _UNRELATED = 0.8, 0.2
 _MOST_GROWTH_IN_A_RESET = 2
 _MOST_LONGER_INTERVAL = 10
@@ -62,14 +63,16 @@ class Course:
 
     points: tuple[Point, ...] = ()
     floor: int = 0  # the points before this one no longer set the range
+    is_wary: bool = False  # the last save diverged, or some are skipped, so nothing is excused
 
     def then(self, point: Point, *, is_vouched_for: bool) -> Course:
-        if not (is_vouched_for or point.sketch.is_sound):
+        if is_vouched_for:
+            is_beyond = bool(replace(self, is_wary=True).growths(point.sketch))
+        elif not point.sketch.is_sound:
             return self
-        is_beyond = bool(self.growths(point.sketch))
-        if not is_vouched_for:
-            if is_beyond:
-                return self
+        elif is_beyond := bool(self.growths(point.sketch)):
+            return replace(self, is_wary=True)
+        else:
             point = point._replace(is_good=not self.restarts(point.sketch))
         points = (*self.points, point)
         dropped = max(0, len(points) - LENGTH)
@@ -77,21 +80,31 @@ class Course:
         return Course(points[dropped:], max(0, floor - dropped))
 
     def growths(self, now: Sketch) -> list[Growth]:
-        """Against several saves, so that creeping shows. The first may be an initialisation."""
-        points = self.points[self.floor :]
-        factor = _ABOVE_PEERS if len(self.points) > 1 else _ABOVE_PEERS_AT_FIRST
+        """Against several saves, so that creeping shows, but not those from the run's start."""
+        if not self.points:
+            return []
+        points, last = self.points[self.floor :], self.points[-1].sketch
+        is_early = last.step is not None and (now.step or 0) > _EARLY * last.step
+        leeway = _EARLY_LEEWAY if is_early and not self.is_wary else 1
         found: dict[str, Growth] = {}
         for point in reversed(points[1:] or points):
             before = point.sketch.rms
-            if not (sizes := [size for size in before.values() if size > 0]):
+            sizes = [size for size in before.values() if size > 0]
+            if not sizes or 2 * (point.sketch.step or 0) < (last.step or 0):
                 continue
             peers = statistics.median_high(sizes)
-            for key, size in now.rms.items():
-                if key in before and size > max(_GROWTH * before[key], factor * peers):
+            for key in (key for key in now.rms if key in before):
+                least = peers * (_ABOVE_PEERS if self._is_settled(key) else _GROWTH)
+                if now.rms[key] > leeway * max(_GROWTH * before[key], least):
                     found.setdefault(key, Growth(key, point, peers))
         if found and any(self._new_weights(now)):
             return []
         return sorted(found.values(), key=lambda growth: -now.rms[growth.key])
+
+    def _is_settled(self, key: str) -> bool:
+        """It has been training, and has found its size."""
+        sizes = [point.sketch.rms.get(key, 0) for point in self.points[-2:]]
+        return self.is_wary or (sizes[0] != sizes[-1] and sizes[-1] < _SETTLED * sizes[0])
 
     def restarts(self, now: Sketch) -> list[Restart]:
         return [*self._new_weights(now), *self._new_optimizers(now)]
@@ -100,7 +113,7 @@ class Course:
         """Without those that a rollback has left behind."""
         kept: list[Point] = []
         for point in (*self.points, Point("", now, Stamp(0, 0, 0, 0))):
-            while kept and _advanced(kept[-1].sketch, point.sketch) is False:
+            while kept and advanced(kept[-1].sketch, point.sketch) is False:
                 kept.pop()
             kept.append(point)
         return kept[:-1]
@@ -108,7 +121,7 @@ class Course:
     def why_unsure(self, now: Point) -> str | None:
         """What keeps a restart from being more than a note."""
         *_, last = points = self.leading_to(now.sketch)
-        if _advanced(last.sketch, now.sketch) is None:
+        if advanced(last.sketch, now.sketch) is None:
             return "Nothing in the save or its name shows that the step advanced."
         if last.judged_ns is not None and last.judged_ns <= now.stamp.mtime_ns:
             return None
@@ -170,7 +183,8 @@ def name_in(key: str) -> str:
     return key.rpartition(" [")[0]
 
 
-def _advanced(before: Sketch, after: Sketch) -> bool | None:
+def advanced(before: Sketch, after: Sketch) -> bool | None:
+    """None if nothing tells."""
     if before.step is not None and after.step is not None:
         return after.step > before.step
     if before.progress != after.progress:

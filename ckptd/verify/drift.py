@@ -35,11 +35,14 @@ class Standing(Enum):
     UNJUDGED = auto()
     GOOD = auto()
     RESTART = auto()  # its only fault is `reset`, so the run may go on from it
+    DIVERGED = auto()
     BAD = auto()
 
     @classmethod
     def of(cls, row: HistoryRow) -> Standing:
-        return cls.GOOD if row.is_good else cls.RESTART if row.can_be_followed else cls.BAD
+        if row.can_be_followed:
+            return cls.GOOD if row.is_good else cls.RESTART
+        return cls.DIVERGED if "diverged" in row.codes and not row.rejected else cls.BAD
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,17 @@ class Past:
     """An earlier save of the series: its stored sketch, or else where it can be read."""
 
     name: str
-    path: str | None
     standing: Standing = Standing.UNJUDGED
-    copy_of: str | None = None  # the name, if the path is a mirror's
+    path: str | None = None
+    is_copy: bool = False  # all that is at the path belongs to it
+    depth: int = 0  # as a `Checkpoint`'s
     sketch: bytes | None = None
     stamp: Stamp | None = None  # of the source; needed with a sketch or a mirror
     judged_ns: int | None = None
+
+    @classmethod
+    def of(cls, save: Checkpoint, standing: Standing = Standing.UNJUDGED) -> Past:
+        return cls(save.name, standing, save.path, save.is_plain, save.depth)
 
 
 class Drift:
@@ -67,32 +75,34 @@ class Drift:
 
     @property
     def previous(self) -> Sketch | None:
-        """Of the save before, whatever its verdict, unless its numbers are beyond comparing."""
+        """Of the save before, whatever its verdict, but for NaN and what a rollback has undone."""
         points = map(self._point, reversed(self._past[-course.LENGTH :]))
-        return next((p.sketch for p in points if p and p.sketch.is_sound), None)
+        sound = (point.sketch for point in points if point and point.sketch.is_sound)
+        return next((s for s in sound if course.advanced(s, self.sketch) is not False), None)
 
     @cached_property
     def _course(self) -> Course:
-        past = [each for each in self._past if each.standing is not Standing.BAD]
+        told = [each for each in self._past if each.standing is not Standing.BAD]
+        past = [each for each in told if each.standing is not Standing.DIVERGED]
         known = [n for n, each in enumerate(past) if each.standing is not Standing.UNJUDGED]
         at = known[-course.LENGTH] if len(known) >= course.LENGTH else 0
         taken, stride = Course(), 1
         while at < len(past):
             if point := self._point(past[at]):
-                is_vouched_for = past[at].standing is not Standing.UNJUDGED
-                # What was skipped may have grown soundly, so only two neighbours are compared.
-                base = taken if stride == 1 else Course(taken.points[-1:] * 2)
-                following = base.then(point, is_vouched_for=is_vouched_for)
-                if following is not base:
-                    taken = following
-                elif stride > 1 and taken.points[-1].name == past[at - stride].name:
+                # What was skipped may have grown soundly, so only neighbours can raise an alarm.
+                base = taken if stride == 1 else Course(taken.points[-1:] * 2, is_wary=True)
+                after = base.then(point, is_vouched_for=at in known[-course.LENGTH :])
+                if stride == 1 or not after.is_wary:
+                    taken = after
+                elif point.sketch.is_sound and not taken.is_wary:
                     at, stride = at - stride + stride // 2, stride // 2
                     continue
             # A long backlog is crossed in halves, but no save with a verdict is skipped.
             stop = next((n for n in known if n > at), len(past) - course.LENGTH)
             stride = max(1, (stop - at) // 2) if taken.points else 1
             at += stride
-        return taken
+        is_held = bool(told) and told[-1].standing is Standing.DIVERGED
+        return replace(taken, is_wary=True) if is_held else taken
 
     def _point(self, past: Past) -> Point | None:
         is_good = past.standing is not Standing.RESTART
@@ -101,15 +111,16 @@ class Drift:
                 stored = Sketch.decode(past.sketch)
                 return Point(past.name, stored, past.stamp, is_good, past.judged_ns)
         with contextlib.suppress(*TROUBLE):
-            surveyor = Surveyor(fs=self._save.fs)
-            checkpoint = surveyor.at(past.path, copy_of=past.copy_of) if past.path else None
+            surveyor, copy_of = Surveyor(fs=self._save.fs), past.name if past.is_copy else None
+            found = surveyor.at(past.path, copy_of=copy_of) if past.path else None
+            checkpoint = found and found._replace(name=past.name, depth=past.depth)
             if checkpoint and (read := self._read(checkpoint)):
                 stamp = past.stamp or checkpoint.stamp
                 return Point(past.name, read, stamp, is_good, past.judged_ns)
         return None
 
     def _read(self, checkpoint: Checkpoint) -> Sketch | None:
-        if known := _recent.get((checkpoint.path, checkpoint.stamp)):
+        if known := _recent.get((checkpoint.name, checkpoint.stamp)):
             return known
         with open_save(checkpoint, fs=self._save.fs) as save:
             if status_of(save.all_findings()) not in SERVABLE:
@@ -148,7 +159,7 @@ def _label(point: Point) -> str:
 
 
 def _remember(checkpoint: Checkpoint, made: Sketch) -> Sketch:
-    _recent[checkpoint.path, checkpoint.stamp] = made
+    _recent[checkpoint.name, checkpoint.stamp] = made
     for key in list(_recent)[:-_CACHED]:
         _recent.pop(key, None)
     return made

@@ -213,7 +213,7 @@ def _widths(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     """The inner widths of a Llama-like decoder."""
     inner = _stated(config, r"\w*(intermediate|ffn)\w*")
     top = _stated({k: v for k, v in config.items() if type(v) is int}, r"\w+")
-    heads = {k: top[k] for k in ("num_key_value_heads", "head_dim") if k in top}
+    heads: dict[str, int] = {k: top[k] for k in ("num_key_value_heads", "head_dim") if k in top}
     # Some layers may have heads of another size or number, under keys of their own.
     alike = [key for key in config if re.search(r"head_dim|key_value_heads", key)]
     is_uniform = len(heads) == len(alike) == 2

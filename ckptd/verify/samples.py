@@ -60,4 +60,4 @@ def _places(elements: int) -> NDArray[Any]:
     index = np.arange(ELEMENTS // run)
     stretch = elements / len(index)
     starts = (index * stretch + (index * _GOLDEN + 0.5) % 1 * (stretch - run)).astype(np.int64)
-    return (starts[:, None] + np.arange(run)).ravel()
+    return np.ravel(starts[:, None] + np.arange(run))

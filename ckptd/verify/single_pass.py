@@ -27,7 +27,7 @@ from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.report import Finding
 from ckptd.verify import holes, non_finite, samples
 from ckptd.verify.mirror import MirrorWriter
-from ckptd.verify.non_finite import Piece, Tally
+from ckptd.verify.non_finite import Peak, Piece, Tally
 
 _BATCH_BYTES = 8 << 20
 _MOST_THREADS = 8
@@ -61,7 +61,7 @@ class _Batch:
     crcs: list[tuple[Storage, int, int]] = field(default_factory=list)  # with the size covered
     undecodable: list[Storage] = field(default_factory=list)
     non_finite: list[tuple[Tensor, Tally]] = field(default_factory=list)
-    peaks: list[non_finite.Peak] = field(default_factory=list)
+    peaks: list[Peak] = field(default_factory=list)
     zero_runs: list[holes.Run] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from ckptd.tools.history import rows_in
 from courses import state, verdicts, write
 from daemons import cli, until
 from saves import codes, cut, save
@@ -15,6 +14,7 @@ import ckptd
 from ckptd.layouts.order import Rank
 from ckptd.store import history_table
 from ckptd.store.history_table import Entry, HistoryTable
+from ckptd.tools.history import rows_in
 from ckptd.types.history import HistoryRow
 from ckptd.types.stamp import Stamp
 from ckptd.verify.offline import Checker
@@ -97,9 +97,9 @@ def test_the_table_is_bounded_and_keeps_the_last_good_sketches(tmp_path, monkeyp
         table.add("r", entry(step, "valid" if step <= 6 else "suspect"))
     assert sorted(e.row.step for e in table.sketched("r/*")) == [3, 4, 5, 6, 27, 28, 29, 30]
     assert len(table.names()) == 12
-    table.drop(run=None, name=None, version="30")
+    table.drop(version="30")
     assert table.newest()["r"].row == entry(29, "suspect").row
-    table.drop(run="r", name=None, version=None)
+    table.drop(run="r")
     assert table.names() == []
 
 

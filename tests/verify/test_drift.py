@@ -54,6 +54,11 @@ def test_a_matrix_that_starts_near_zero_may_catch_up(tmp_path):
     assert verdicts(tmp_path) == [""] * 3
 
 
+def test_a_save_from_the_start_of_a_run_says_little_of_its_range(tmp_path):
+    write(tmp_path, [state(1), state(2), state(100, scale=30), state(200, scale=40)])
+    assert verdicts(tmp_path) == [""] * 4
+
+
 def test_an_allowed_divergence_becomes_the_range(tmp_path):
     write(tmp_path, SOUND + [state(step, scale=100) for step in (40, 50)])
     assert verdicts(tmp_path, allowances=[Allowance("diverged", tensor="*.1.*")]) == [""] * 5

@@ -14,8 +14,13 @@ from safetensors.torch import load_file, save_file
 import ckptd
 from ckptd.verify import adapter_rules, model_rules
 
-SIZES = dict(vocab_size=100, hidden_size=32, intermediate_size=48, num_hidden_layers=4)
-SIZES |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=8, tie_word_embeddings=False)
+SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
+SIZES |= {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "tie_word_embeddings": False,
+}
 UP = "model.layers.1.mlp.up_proj"
 
 

@@ -59,7 +59,7 @@ class Language(nn.Module):
 
     def __init__(self, lora=False):
         super().__init__()
-        sizes = dict(vocab_size=64, n_embd=32, n_layer=2, n_head=2, n_positions=16)
+        sizes = {"vocab_size": 64, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16}
         self.lm = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
         if lora:
             self.lm = peft.get_peft_model(self.lm, peft.LoraConfig(r=4))
@@ -87,15 +87,15 @@ def adam(rate):
 
 
 RECIPES = {
-    "warm-up": dict(warm_up=100, optimizer=adam(1e-2)),
-    "high rate": dict(optimizer=adam(3e-2)),
-    "very high rate": dict(optimizer=adam(0.1), warm_up=40),
-    "pruning": dict(prune_at=(50, 90)),
-    "unfreezing": dict(unfreeze_at=50),
-    "EMA": dict(ema=True, optimizer=adam(1e-2)),
-    "LoRA": dict(build=lambda: Language(lora=True), warm_up=100, optimizer=adam(3e-2)),
-    "SGD": dict(build=Images, optimizer=lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)),
-    "RMSprop": dict(build=Images, optimizer=lambda p: torch.optim.RMSprop(p, 1e-2)),
+    "warm-up": {"warm_up": 100, "optimizer": adam(1e-2)},
+    "high rate": {"optimizer": adam(3e-2)},
+    "very high rate": {"optimizer": adam(0.1), "warm_up": 40},
+    "pruning": {"prune_at": (50, 90)},
+    "unfreezing": {"unfreeze_at": 50},
+    "EMA": {"ema": True, "optimizer": adam(1e-2)},
+    "LoRA": {"build": lambda: Language(lora=True), "warm_up": 100, "optimizer": adam(3e-2)},
+    "SGD": {"build": Images, "optimizer": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)},
+    "RMSprop": {"build": Images, "optimizer": lambda p: torch.optim.RMSprop(p, 1e-2)},
 }
 
 

@@ -1,0 +1,29 @@
+"""`history` of a directory, with no daemon."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from ckptd.types.errors import CkptdError, NoMatch
+from ckptd.types.history import HistoryRow
+from ckptd.types.report import Status
+from ckptd.verify.offline import Checker, in_series
+
+
+def rows_in(directory: str, checker: Checker, note: Callable[[str], None]) -> list[HistoryRow]:
+    """Each series in turn, oldest save first, with the verdicts of `check`."""
+    found = checker.find(directory, note)
+    if found.failures:
+        failure = found.failures[0]
+        raise CkptdError(f"Cannot search {failure.path}. {failure.findings[0].message}")
+    rows = []
+    for ranked in in_series(found.checkpoints):
+        for save, outcome in checker.outcomes([save for _, save in ranked], note, measured=True):
+            report = replace(outcome.report, saved_at=save.stamp.mtime_ns / 1e9)
+            row = HistoryRow.of(report, save.series, outcome.figures)
+            if "*" not in os.path.basename(save.series):  # its file may be as old as the run
+                row = replace(row, save_seconds=None)
+            rows += [row] * (row.status is not Status.UNSUPPORTED)
+    if not rows:
+        raise NoMatch(f"There is no checkpoint in {directory}.")
+    return rows
