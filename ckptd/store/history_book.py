@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 
 
 class HistoryBook:
-    """The only writer of `history/`, which it reaches on a thread of its own. Event loop only.
+    """The only writer of `figures/`, which it reaches on a thread of its own. Event loop only.
 
     While the catalog knows a save, a row takes its status from there. No verdict waits for a
     history that cannot be read or written.
     """
 
     def __init__(self, store: Path, catalog: Catalog) -> None:
-        self._folder, self._catalog = store / "history", catalog
+        self._folder, self._catalog = store / "figures", catalog
         self._thread = ThreadPoolExecutor(1, "ckptd-history")
         self.newest: dict[str, HistoryRow] = {}  # by run, the last save with figures; no layers
 
@@ -115,13 +115,16 @@ class HistoryBook:
             raise NoMatch(f"No save that has been judged matches '{ref}'.")
         return [entry.row for entry in sorted(entries, key=lambda entry: entry.rank)]
 
-    async def forget(
-        self, *, run: str | None = None, name: str | None = None, version: str | None = None
-    ) -> None:
-        """Drop the rows that match all that is given, which must be something."""
-        assert run or name or version
-        await self._ask(lambda table: table.drop(run=run, name=name, version=version))
+    async def forget(self, ref: str, version: str | None = None) -> None:
+        """Drop the rows of the names that a ref without a pin covers, or of one version of them."""
+        assert ref
+        await self._try(lambda table: table.drop(refs.select(ref, table.names()), version))
         await self.load()
+
+    async def forget_run(self, run: str) -> None:
+        """Unlike a ref, this spares the runs below it."""
+        await self._try(lambda table: table.drop_run(run))
+        self.newest.pop(run, None)
 
     async def _current(self, entries: list[Entry]) -> list[Entry]:
         """With what has been said of each since, which is stored for when its verdict has gone."""
@@ -130,7 +133,7 @@ class HistoryBook:
             row = entry.row
             record = self._catalog.find(row.name, row.version or "")
             if record and record.is_member:
-                await self._try(partial(HistoryTable.drop, name=row.name))
+                await self._try(partial(HistoryTable.drop, names=[row.name]))
                 continue
             is_rejected = self._catalog.is_rejected(row.name, row.version or entry.stamp.identity)
             row = replace(row, rejected=is_rejected)

@@ -1,4 +1,4 @@
-"""The SQLite file in the store's `history/` folder. Every method blocks, on one thread.
+"""The SQLite file in the store's `figures/` folder. Every method blocks, on one thread.
 
 It holds a row for each save, with the figures of its layers. The newest few of a series also
 have a sketch, which the next save is compared with.
@@ -116,15 +116,14 @@ class HistoryTable:
                 "UPDATE saves SET summary = ? WHERE name = ? AND version = ?", arguments
             )
 
-    def drop(
-        self, *, run: str | None = None, name: str | None = None, version: str | None = None
-    ) -> None:
-        """The rows that match all of those that are given."""
-        given = {"run": run and os.fsencode(run), "name": name and os.fsencode(name)}
-        match = {k: v for k, v in (given | {"version": version}).items() if v is not None}
+    def drop(self, names: Iterable[str], version: str | None = None) -> None:
+        query = "DELETE FROM saves WHERE name = ? AND coalesce(?, version) IS version"
         with self._db:
-            where = " AND ".join(f"{column} = :{column}" for column in match)
-            self._db.execute(f"DELETE FROM saves WHERE {where}", match)
+            self._db.executemany(query, [(os.fsencode(name), version) for name in names])
+
+    def drop_run(self, run: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM saves WHERE run = ?", [os.fsencode(run)])
 
     def names(self) -> list[str]:
         return [

@@ -42,7 +42,7 @@ def test_one_name_saved_over_and_over_with_one_mirror_and_a_restart(serve, runs)
 
 
 def test_the_daemon_agrees_with_check_and_its_history_outlasts_the_files(run):
-    paths = write(run / "backlog", STORY[:13])
+    paths = write(run / "backlog", [state(n, 2, 100 if n > 30 else 1) for n in range(10, 140, 10)])
     assert codes(run.client.wait(paths[-1])) == {"diverged"}
     for path in write(run / "aged", STORY):
         run.client.wait(path)
@@ -61,6 +61,19 @@ def test_the_daemon_agrees_with_check_and_its_history_outlasts_the_files(run):
     assert (printed[-1]["status"], printed[-1]["weight_rms"]) == ("invalid", None)
     with pytest.raises(ckptd.NoMatch):
         run.client.history(f"{run.name}/nothing")
+
+
+def test_later_saves_are_compared_with_an_accepted_one_and_forget_drops_the_rows(run):
+    reports = [run.client.wait(save(each, run / "last.pt")) for each in STORY[:4]]
+    run.client.accept(f"{run.name}/last.pt")
+    assert run.client.wait(save(STORY[4], run / "last.pt")).status == "valid"
+    assert [row.status for row in run.client.history(run.name)] == ["valid"] * 5
+    run.client.forget(f"{run.name}@{reports[3].version}")
+    assert [row.step for row in run.client.history(run.name)] == [10, 20, 30, 50]
+    run.client.forget(run.name)
+    with pytest.raises(ckptd.NoMatch):
+        run.client.history(run.name)
+    assert run.metric("weight_rms") is None
 
 
 def test_the_command_on_a_directory(tmp_path):
@@ -97,9 +110,9 @@ def test_the_table_is_bounded_and_keeps_the_last_good_sketches(tmp_path, monkeyp
         table.add("r", entry(step, "valid" if step <= 6 else "suspect"))
     assert sorted(e.row.step for e in table.sketched("r/*")) == [3, 4, 5, 6, 27, 28, 29, 30]
     assert len(table.names()) == 12
-    table.drop(version="30")
+    table.drop(table.names(), "30")
     assert table.newest()["r"].row == entry(29, "suspect").row
-    table.drop(run="r")
+    table.drop_run("r")
     assert table.names() == []
 
 

@@ -4,9 +4,9 @@ import os
 import time
 
 import torch
-from ckptd.tools.history import rows_in
 from saves import save
 
+from ckptd.tools.history import rows_in
 from ckptd.tools.latest import latest
 from ckptd.verify.offline import Checker
 
