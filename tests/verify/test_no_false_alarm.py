@@ -29,6 +29,7 @@ SAVES_AT = (0, 1, 2, 10, 20, 40, 60, 80, 100, 120, 200)
 WRONG_WEIGHTS = {"config_mismatch", "outlier", "non_finite", "untrained"}
 
 
+@pytest.mark.timeout(3600)
 def test_every_architecture(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     classes, built, alarms = architectures.classes(), 0, {}
