@@ -19,6 +19,7 @@ from ckptd.types.errors import (
     Unavailable,
 )
 from ckptd.types.event import Event
+from ckptd.types.history import HistoryRow
 from ckptd.types.inert import Inert
 from ckptd.types.node import Node
 from ckptd.types.report import Finding, Report, Severity, Status
@@ -41,6 +42,7 @@ __all__ = [
     "Event",
     "Finding",
     "Guard",
+    "HistoryRow",
     "Inert",
     "KeptMirror",
     "Mismatch",

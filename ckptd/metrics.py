@@ -7,6 +7,7 @@ cannot see the first step of a counter that appears with it.
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter as Tally
 from collections import defaultdict
@@ -25,6 +26,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ckptd._version import __version__
 from ckptd.store.catalog import Catalog
+from ckptd.store.history_book import HistoryBook
 from ckptd.store.space import Usage
 from ckptd.types.findings import FAILURE_CODES
 from ckptd.types.report import ALARMS, Report, Severity, Status
@@ -56,7 +58,9 @@ class Metrics:
         catalog: Catalog,
         roots: Sequence[str],
         backlog: Callable[[], tuple[int, int]],
+        history: HistoryBook,
     ) -> None:
+        self._history = history
         self._usage = usage
         self._catalog = catalog
         self._roots = roots
@@ -178,7 +182,7 @@ class Metrics:
 
     def snapshot(self) -> CollectorRegistry:
         """Everything as it is now, fit to be encoded on another thread."""
-        families = [*self._run_counters(), *self._run_gauges(), *self._totals()]
+        families = [*self._run_counters(), *self._run_gauges(), *self._weights(), *self._totals()]
         registry = CollectorRegistry(auto_describe=False)
         registry.register(_Fixed([*families, *self._registry.collect()]))
         return registry
@@ -216,6 +220,16 @@ class Metrics:
         yield _gauge(
             "last_valid_timestamp_seconds", "When the newest valid save was made.", last_valid
         )
+
+    def _weights(self) -> Iterator[Metric]:
+        """Of the runs that have a label of their own, since these figures do not add up."""
+        rows = {_label(run): row for run, row in self._history.newest.items()}
+        for name, text in (
+            ("weight_rms", "The RMS of the weight matrices in the newest save."),
+            ("update_ratio", "Their change since the save before, over their size."),
+        ):
+            values = {run: getattr(rows[run], name) for run in rows.keys() & self._active_at}
+            yield _gauge(name, text, {r: math.nan if v is None else v for r, v in values.items()})
 
     def _totals(self) -> Iterator[Metric]:
         due, writing = self._backlog()

@@ -7,7 +7,20 @@ import sys
 import click
 
 from ckptd._version import __version__
-from ckptd.cli import admin, demo, fetch, follow, guide, listing, offline, remote, run, serve, tools
+from ckptd.cli import (
+    admin,
+    demo,
+    fetch,
+    follow,
+    guide,
+    history,
+    listing,
+    offline,
+    remote,
+    run,
+    serve,
+    tools,
+)
 from ckptd.cli.output import BAD, COULD_NOT, note
 from ckptd.types.errors import BadCheckpoint, CkptdError, NoMatch, reason
 
@@ -25,7 +38,7 @@ def ckptd() -> None:
     """
 
 
-for _module in (run, serve, demo, offline, tools, listing, remote, fetch, follow, admin):
+for _module in (run, serve, demo, offline, tools, listing, history, remote, fetch, follow, admin):
     for _value in vars(_module).values():
         if isinstance(_value, click.Command):
             ckptd.add_command(_value)

@@ -79,6 +79,7 @@ class AsyncClient:
     fetch = _on_a_thread(Client.fetch)
     load = _on_a_thread(Client.load)
     load_into = _on_a_thread(Client.load_into)
+    history = _on_a_thread(Client.history)
     nodes = _on_a_thread(Client.nodes)
     tag = _on_a_thread(Client.tag)
     reject = _on_a_thread(Client.reject)

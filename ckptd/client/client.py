@@ -17,12 +17,13 @@ from ckptd.client.versions import Version
 from ckptd.system import optional
 from ckptd.types.errors import CkptdError, Denied, Timeout, Unavailable
 from ckptd.types.event import Event
+from ckptd.types.history import HistoryRow
 from ckptd.types.node import Node
 from ckptd.types.report import Report
 from ckptd.types.run import Run
 from ckptd.types.text import listing, printable
 from ckptd.v1 import ckptd_pb2 as pb
-from ckptd.v1 import wire
+from ckptd.v1 import history_pb2, history_wire, wire
 
 _RECONNECT_SECONDS = 0.5
 _SHORTEST_WAIT_SECONDS = 0.25  # enough to ask for a verdict that is already there
@@ -233,6 +234,13 @@ class Client:
             if not reached:
                 raise failure
             time.sleep(_RECONNECT_SECONDS)
+
+    def history(self, ref: str) -> list[HistoryRow]:
+        """The figures of each save that the ref covers, oldest first. They outlast the save."""
+        request, response = history_pb2.RowsRequest(ref=wire.escape(ref)), history_pb2.RowsResponse
+        return list(
+            map(history_wire.decode, self._ask("/ckptd.v1.History/Rows", request, response))
+        )
 
     def nodes(self) -> list[Node]:
         """The members of the daemon's cluster. There are none without etcd."""

@@ -15,6 +15,7 @@ from ckptd.judge.judge import Judge
 from ckptd.judge.tracker import Tracker
 from ckptd.metrics import Metrics
 from ckptd.store import refs
+from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch
@@ -37,6 +38,7 @@ class Forgetting:
     _queries: Queries
     _marking: Marking
     _metrics: Metrics
+    _history: HistoryBook
 
     async def forget(self, ref: str, *, force: bool, dry_run: bool, by: str) -> list[Report]:
         if not ref.strip("./"):
@@ -64,6 +66,7 @@ class Forgetting:
                 unjudged,
                 Event(at=time.time(), action="forget", name=name, version=version, by=by),
             )
+            await self._history.forget(name, version)
         return reports
 
     async def _drop(self, records: Sequence[Record], unjudged: Sequence[str], event: Event) -> None:
@@ -95,6 +98,7 @@ class Forgetting:
                     if not any(record.tags or record.former_tags for record in records):
                         event = Event(at=now, action="forget", name=run, by="--forget-after")
                         await self._drop(records, (), event)
+                        await self._history.forget_run(run)
             except (OSError, CkptdError) as error:
                 log.warning("Cannot forget the runs that are gone: %s", error)
             await asyncio.sleep(min(after_seconds / 4, _LONGEST_PAUSE_SECONDS))

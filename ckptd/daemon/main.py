@@ -70,10 +70,12 @@ class Daemon:
         hub = Hub(parts.queries, parts.reads, parts.metrics, parts.roots, upstream)
         routes = page.routes() + hub.routes()
         routes += [] if access.tls else Bulk(parts.reads, parts.metrics).routes()
+        history = parts.history_service
+        await parts.history.load()
         app = http.application(access, parts.metrics, ready, routes)
         async with (
             listen.grpc_server(
-                grpc, access, parts.service, parts.admin, parts.fleet_service
+                grpc, access, parts.service, parts.admin, parts.fleet_service, history
             ) as grpc_at,
             listen.http_server(web, access, app) as http_at,
         ):

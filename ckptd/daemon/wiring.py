@@ -25,10 +25,12 @@ from ckptd.metrics import Metrics
 from ckptd.node_local.assembly import Assembler
 from ckptd.server.admin import Admin
 from ckptd.server.fleet import FleetService
+from ckptd.server.history import HistoryService
 from ckptd.server.reads import MirrorReads
 from ckptd.server.service import Service
 from ckptd.store.board import LocalBoard
 from ckptd.store.disk import Disk
+from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.space import Space
 from ckptd.watch.timing import Patience
@@ -49,8 +51,10 @@ class Parts:
         )
         catalog = cluster.holdings.catalog if cluster else ledger.catalog
         self.roots = [root.name for root in settings.roots]
+        self.history = history = HistoryBook(disk.path, catalog)
         self.metrics = metrics = Metrics(
-            space.usage, catalog, self.roots, lambda: self.tracker.backlog(time.monotonic())
+            *(space.usage, catalog, self.roots),
+            *(lambda: self.tracker.backlog(time.monotonic()), history),
         )
         patience = Patience(judging.settle_seconds, judging.stall_seconds, judging.learns_stalls)
         self.tracker: Tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
@@ -61,7 +65,7 @@ class Parts:
         others: Coordinator = Claims(cluster) if cluster else Alone()
         self.judge = judge = Judge(
             *(judging, settings.roots, ledger, self.tracker, metrics),
-            *(examiner, publisher, others, tasks),
+            *(examiner, publisher, others, tasks, history),
         )
         members = Members(judging, ledger, self.tracker, judge, examiner)
         self.queries = queries = Queries(judging, ledger, self.tracker, judge, members, cluster)
@@ -70,14 +74,19 @@ class Parts:
         self.overview, outliner = Overview(ledger, queries), Outliner(ledger, examiner, upkeep)
         self.service = Service(queries, self.overview, reads, ledger, metrics, outliner)
         marking = Marking(ledger, judge, queries, upkeep, cluster)
-        self.forgetting = Forgetting(ledger, self.tracker, judge, queries, marking, metrics)
+        self.forgetting = Forgetting(
+            ledger, self.tracker, judge, queries, marking, metrics, history
+        )
         self.admin = Admin(marking, self.forgetting, metrics)
         etcd = settings.cluster.etcd if settings.cluster else None
         self.fleet = Fleet(EtcdBoard(etcd) if etcd else LocalBoard(disk.path), metrics)
         self.fleet_service = FleetService(self.fleet, metrics)
+        self.history_service = HistoryService(history, queries, metrics)
         self.assembler = None
         if cluster and cluster.member and judging.node_local:
-            self.assembler = Assembler(judging, cluster, examiner, publisher, judge.rejudge)
+            self.assembler = Assembler(
+                judging, cluster, examiner, publisher, judge.rejudge, history
+            )
         metrics.transfers.set_function(lambda: reads.transfers)
         metrics.add_gauge(
             "store_over_cap_bytes", "By how much mirrors pass the cap.", ledger.excess_bytes

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from weakref import WeakValueDictionary
 
-from ckptd.judge import placing, records
+from ckptd.judge import past, placing, records
 from ckptd.judge.coordinator import Coordinator
 from ckptd.judge.pending import Pending
 from ckptd.judge.publisher import Publisher
@@ -22,6 +22,7 @@ from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
 from ckptd.judge.watcher import RootWatcher
 from ckptd.metrics import Metrics
+from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
 from ckptd.system.process import Worker
@@ -60,6 +61,7 @@ class Judge:
     _publisher: Publisher
     _coordinator: Coordinator
     _tasks: asyncio.TaskGroup
+    _history: HistoryBook
 
     def __post_init__(self) -> None:
         self.progressed = Broadcast()  # when any pending save may have ended
@@ -211,7 +213,14 @@ class Judge:
             expected = placing.expected(pending, saves, self._tracker.ranked(pending.series))
             checkpoint = checkpoint._replace(expected=expected)
         request = records.request_for(checkpoint, earlier, self._settings, self._ledger.policy)
-        request = replace(request, may_be_share=self._settings.node_local)
+        assert pending.rank
+        before = await past.before(
+            *(pending.series, pending.rank, checkpoint.stamp, self._history, self._ledger),
+            *(watcher.root.path_of, self._tracker.ranked(pending.series)),
+        )
+        request = replace(
+            request, may_be_share=self._settings.node_local, past=before, measured=True
+        )
         async with self._examiner.examine(worker, request) as (outcome, staged):
             if outcome is None:
                 return True
@@ -232,6 +241,7 @@ class Judge:
             record, is_news = records.record_after(
                 catalog, pending, outcome, self._coordinator.node
             )
+            await self._history.add(record, outcome.figures, outcome.sketch)
             await self._publisher.publish(
                 record,
                 staged,

@@ -19,7 +19,7 @@ from ckptd.cluster import keys
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.copies import in_order_for
 from ckptd.cluster.holdings import Holding
-from ckptd.judge import records
+from ckptd.judge import past, records
 from ckptd.judge.publisher import Publisher
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
@@ -27,6 +27,7 @@ from ckptd.layouts import names
 from ckptd.layouts.survey import Surveyor
 from ckptd.node_local.gathering import Gathering
 from ckptd.node_local.shares import of_the_newest_save
+from ckptd.store.history_book import HistoryBook
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import CkptdError, reason
@@ -53,6 +54,7 @@ class Assembler:
     _examiner: Examiner
     _publisher: Publisher
     _rejudge: Callable[[Record], Awaitable[None]]
+    _history: HistoryBook
 
     def __post_init__(self) -> None:
         self._settings, self._cluster, self._ledger = (
@@ -175,6 +177,8 @@ class Assembler:
         request = records.request_for(
             checkpoint, [earlier] if earlier else [], self._settings, self._ledger.policy
         )
+        saves = await past.before(series, rank, checkpoint.stamp, self._history, self._ledger)
+        request = replace(request, past=saves, measured=True)
         async with (
             self._examiner.pool.turn(AFTER_NEW_SAVES) as worker,
             self._examiner.examine(worker, request) as (outcome, staged),
@@ -201,6 +205,7 @@ class Assembler:
             record = records.record_of(
                 outcome, checkpoint, rank, saved_at, source=Fate.SPREAD, is_foreign=True, shares=ids
             )
+            await self._history.add(record, outcome.figures, outcome.sketch)
             await self._publisher.publish(
                 record, staged, outcome.mirror_error, started=started, is_news=True, counts=True
             )

@@ -17,12 +17,13 @@ from grpc_reflection.v1alpha import reflection
 from ckptd.server.access import Access, Gate
 from ckptd.server.admin import Admin
 from ckptd.server.fleet import FleetService
+from ckptd.server.history import HistoryService
 from ckptd.server.service import Service
 from ckptd.types.errors import CkptdError, reason
-from ckptd.v1 import ckptd_pb2, ckptd_pb2_grpc, fleet_pb2_grpc
+from ckptd.v1 import ckptd_pb2, ckptd_pb2_grpc, fleet_pb2_grpc, history_pb2_grpc
 
 _SERVICES = [service.full_name for service in ckptd_pb2.DESCRIPTOR.services_by_name.values()]
-_SERVICES += ["ckptd.v1.Fleet"]
+_SERVICES += ["ckptd.v1.Fleet", "ckptd.v1.History"]
 _MOST_CALLS = 4096
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two daemons would silently share the port
@@ -75,7 +76,12 @@ class Address(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def grpc_server(
-    address: Address, access: Access, service: Service, admin: Admin, fleet: FleetService
+    address: Address,
+    access: Access,
+    service: Service,
+    admin: Admin,
+    fleet: FleetService,
+    history: HistoryService,
 ) -> AsyncIterator[str]:
     """Yields the address, with the port that the system chose if it was 0."""
     address.bind().close()  # grpc would not say why a port cannot be had
@@ -85,6 +91,7 @@ async def grpc_server(
     service.add_to(server)
     ckptd_pb2_grpc.add_AdminServicer_to_server(admin, server)
     fleet_pb2_grpc.add_FleetServicer_to_server(fleet, server)
+    history_pb2_grpc.add_HistoryServicer_to_server(history, server)
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     for name in _SERVICES:

@@ -11,11 +11,13 @@ from ckptd.layouts import names, parts
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
 from ckptd.store import disk, refs
-from ckptd.store.record import Record
+from ckptd.store.record import Fate, Record
 from ckptd.tools.resumable import Head, resumable
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError, reason
+from ckptd.types.history import HistoryRow
 from ckptd.types.report import SERVABLE, Report, Status
 from ckptd.types.text import listing
+from ckptd.verify.drift import Past, Standing
 from ckptd.verify.history import Earlier
 from ckptd.verify.offline import Checker, earlier_at, in_series
 
@@ -40,6 +42,19 @@ class _Option:
         if self.source:
             return earlier_at(self.source)
         return Earlier(self.path, self.record.name if self.record else None, is_deleted=True)
+
+    @property
+    def past(self) -> list[Past]:
+        """Nothing for a mirror whose source is listed too."""
+        standing = Standing.UNJUDGED
+        if self.record:
+            report = replace(self.record.report, rejected=self.is_rejected)
+            standing = Standing.of(HistoryRow.of(report, self.series, None))
+        if self.source:
+            return [Past.of(self.source, standing)]
+        assert self.record
+        mirror = Past(self.rank.name, standing, self.path, True, stamp=self.record.stamp)
+        return [mirror] * (self.record.source is not Fate.PRESENT)
 
 
 def latest(
@@ -177,6 +192,7 @@ def _newest_valid(
             earlier=() if judged else [other.earlier for other in before],
             copy_of=None if option.source else option.earlier.copy_of,
             listed=_with_expected(option, before, saves[:index]),
+            past=() if judged else [p for o in reversed(saves[index + 1 :]) for p in o.past],
         )
         report = outcome.report
         # The daemon knew the saves before this one, and the user's allow rules.

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,8 +24,10 @@ from ckptd.layouts.order import Rank, Sighting
 from ckptd.layouts.survey import Surveyor
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, allowances_for
+from ckptd.types.history import HistoryRow
 from ckptd.types.report import SERVABLE, Report, Status
 from ckptd.types.text import plural
+from ckptd.verify.drift import Past, Standing
 from ckptd.verify.examine import Outcome, Request, examine, unreadable
 from ckptd.verify.history import Earlier
 
@@ -67,6 +70,7 @@ class Checker(contextlib.ExitStack):
         self._allowances = allowances
         # By series: its last valid save, if it has one, and each save since.
         self._judged: dict[str, list[tuple[Checkpoint, Status]]] = defaultdict(list)
+        self._past: dict[str, list[Past]] = defaultdict(list)  # by series, every save so far
         self._loader: Worker | None = None
         if load:
             from ckptd.verify import load_test  # its imports would slow down a plain check
@@ -80,15 +84,17 @@ class Checker(contextlib.ExitStack):
         *,
         copy_of: str | None = None,
         listed: Checkpoint | None = None,
+        past: Sequence[Past] = (),
+        measured: bool = False,
     ) -> Outcome:
+        look = partial(self.examine, path, earlier=earlier, copy_of=copy_of, listed=listed)
+        look = partial(look, past=past, measured=measured)
         if self._loader is None:
-            return self.examine(path, earlier=earlier, copy_of=copy_of, listed=listed)
+            return look()
         from ckptd.verify import load_test
 
         with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-            outcome = self.examine(
-                path, earlier=earlier, mirror_in=Path(scratch), copy_of=copy_of, listed=listed
-            )
+            outcome = look(mirror_in=Path(scratch))
             if outcome.manifest:
                 (mirror,) = Path(scratch).iterdir()
                 return replace(outcome, report=load_test.run(self._loader, outcome, mirror))
@@ -106,6 +112,8 @@ class Checker(contextlib.ExitStack):
         swap: bool = False,
         copy_of: str | None = None,
         listed: Checkpoint | None = None,
+        past: Sequence[Past] = (),
+        measured: bool = False,
     ) -> Outcome:
         """Look again if the files change meanwhile. The mirror's files go to `mirror_in/files`.
 
@@ -132,6 +140,7 @@ class Checker(contextlib.ExitStack):
                 )
             try:
                 request = Request(checkpoint=checkpoint, earlier=earlier, allowances=allowances)
+                request = replace(request, past=past, measured=measured, versioned=measured)
                 return examine(replace(request, mirror_into=into, swap=swap))
             except SourceChanged:
                 if into:
@@ -165,14 +174,20 @@ class Checker(contextlib.ExitStack):
         self, saves: Sequence[Checkpoint], note: Callable[[str], None]
     ) -> Iterator[Report]:
         """Judge each against those before it, here and in earlier calls. They come oldest first."""
+        return (outcome.report for _, outcome in self.outcomes(saves, note))
+
+    def outcomes(
+        self, saves: Sequence[Checkpoint], note: Callable[[str], None], *, measured: bool = False
+    ) -> Iterator[tuple[Checkpoint, Outcome]]:
         fullest = parts.and_size(max(saves, key=lambda save: save.stamp.size_bytes))
         whole = list(dropwhile(lambda save: parts.is_remnant(save, *fullest), saves))
         if count := len(saves) - len(whole):
             steps = plural(count, "step")
             note(f"Skipping what rotation has left of {steps} before {whole[0].path}.")
-        judged = self._judged[whole[0].series]
+        judged, past = self._judged[whole[0].series], self._past[whole[0].series]
         if judged and judged[-1][0].progress >= whole[0].progress:
             judged.clear()
+            past.clear()
         for at, save in enumerate(whole):
             if save.is_directory:
                 before = (
@@ -181,11 +196,13 @@ class Checker(contextlib.ExitStack):
                 later = map(parts.and_size, whole[max(at + 1, len(whole) - 2) :])
                 save = save._replace(expected=parts.expected(save, before, later))
             earlier = [earlier_at(other) for other, status in judged[:1] if status is Status.VALID]
-            report = self.judge(save.path, earlier, listed=save).report
+            outcome = self.judge(save.path, earlier, listed=save, past=past, measured=measured)
+            report = outcome.report
+            past.append(Past.of(save, Standing.of(HistoryRow.of(report, save.series, None))))
             if report.status is Status.VALID:
                 judged.clear()
             judged.append((save, report.status))
-            yield report
+            yield save, outcome
 
 
 def earlier_at(save: Checkpoint) -> Earlier:

@@ -203,4 +203,5 @@ def test_the_installed_command_runs_the_demo(tmp_path):
         [command, "demo"], capture_output=True, text=True, cwd=tmp_path, check=True
     )
     assert "step-300.pt: invalid" in result.stdout and "torch.load gives step 200" in result.stdout
+    assert "step-400.pt: suspect" in result.stdout and "Resuming from step 300" in result.stdout
     assert cli("--version").stdout == f"ckptd {ckptd.__version__}\n"
