@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import threading
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
@@ -92,7 +93,7 @@ def _refs(context: click.Context, typed: str) -> list[str]:
     found: set[str] = set()
 
     def ask() -> None:
-        files = {
+        files: dict[str, Any] = {
             k: context.params.get(k) for k in ("tls_ca", "token_file", "client_cert", "client_key")
         }
         with (
