@@ -11,6 +11,7 @@ from urllib.parse import quote, urlsplit
 
 import obstore
 
+from ckptd.system import aws_profile
 from ckptd.types.errors import CkptdError
 from ckptd.types.text import shorten
 
@@ -49,16 +50,30 @@ class ObjectStore:
                     "allow_http": any(value.startswith("http://") for value in endpoints),
                     "timeout": timedelta(seconds=120),  # it covers a part's body too
                 },
-                "retry_config": {"max_retries": 3, "retry_timeout": timedelta(seconds=20)},
+                "retry_config": {
+                    "max_retries": 10,  # as the library has it; S3 answers 503 while it scales up
+                    "backoff": {
+                        "init_backoff": timedelta(seconds=0.1),
+                        "max_backoff": timedelta(seconds=4),
+                        "base": 2,
+                    },
+                    "retry_timeout": timedelta(seconds=20),
+                },
             }
         self._opened: Any = None
+
+    def _open(self) -> Any:
+        options = self._options
+        if self.url.startswith("s3:") and aws_profile.applies():
+            options = options | aws_profile.store_options()
+            if options.get("endpoint", "").startswith("http://"):
+                options["client_options"] = options["client_options"] | {"allow_http": True}
+        return obstore.store.from_url(quote(self.url, "/:@%"), **options)
 
     @contextlib.contextmanager
     def _store(self) -> Iterator[Any]:
         try:
-            self._opened = self._opened or obstore.store.from_url(
-                quote(self.url, "/:@%"), **self._options
-            )
+            self._opened = self._opened or self._open()
             yield self._opened
         except (FileNotFoundError, CkptdError):
             raise
