@@ -1,4 +1,8 @@
-"""Keeping the object store in step: what is due there, what may go, and what others have put."""
+"""Keeping the object store in step: what is due there, what may go, and what others have put.
+
+Each series uploads in a task of its own, and the marks and the index have another, so that nothing
+waits behind a slow upload but the later saves of its series.
+"""
 
 import asyncio
 import logging
@@ -8,16 +12,19 @@ from dataclasses import dataclass, replace
 
 from ckptd.cluster.bucket import Bucket, key_of
 from ckptd.cluster.holdings import REMOTE, Holding, Holdings
+from ckptd.cluster.trouble import Trouble, noted
 from ckptd.store import retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Record
-from ckptd.system.waiting import until_set
+from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import CkptdError, reason
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
 _SWEEP_SECONDS = 6 * 3600
+_MOST_AT_ONCE = 8  # each holds a thread, and a few parts in memory
+_SPARE_MIRRORS = 2  # beyond --keep-last, that a series keeps only for their uploads
 
 log = logging.getLogger(__name__)
 
@@ -37,24 +44,39 @@ class Uploads:
         self.first_try = asyncio.Event()
         self.due: dict[str, dict[str, tuple[Record, float]]] = {}  # by series and key; since when
         self._index: dict[str, Holding | Mark | None] = {}
+        self._troubles: dict[str | None, Trouble] = {}  # by series; None for the index
+        self._senders: set[str] = set()  # the series that have a task
+        self._sending: dict[str, str] = {}  # the key of the upload under way, by series
+        self._behind_since: dict[str, tuple[int, float]] = {}  # by series; with its newest there
         self._untidy: set[str] = set()
+        self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._indexing = asyncio.Lock()
         self._wake = asyncio.Event()
+        self._hurried = Broadcast()
         self._longest_retry_seconds: float = _LONGEST_RETRY_SECONDS
+
+    @property
+    def trouble(self) -> Trouble | None:
+        return min(self._troubles.values(), key=lambda each: each.since, default=None)
 
     def awaits(self, version: str) -> bool:
         records = self._ledger.catalog.by_version[version]
         return any(key_of(record) in self.due.get(record.series, ()) for record in records)
 
     def lag_seconds(self) -> float:
-        since = (at for each in self.due.values() for _, at in each.values())
-        return time.time() - min(since, default=time.time()) if self.due else 0
+        """A save that was skipped counts until a later one is there."""
+        since = [at for each in self.due.values() for _, at in each.values()]
+        since += [at for _, at in self._behind_since.values()]
+        return time.time() - min(since) if since else 0
 
     def unsent_marks(self) -> list[Mark]:
         there = {item for item in self._index.values() if isinstance(item, Mark)}
         return [mark for mark in self._ledger.catalog.marks.values() if mark not in there]
 
     def wake(self, *, hurry: bool = False) -> None:
-        self._longest_retry_seconds = 1 if hurry else self._longest_retry_seconds
+        if hurry:
+            self._longest_retry_seconds = 1
+            self._hurried.fire()
         self._wake.set()
 
     def _there(self, series: str) -> dict[str, int]:
@@ -69,17 +91,32 @@ class Uploads:
         worths = retention.worths(records, rule)
         return [record for record in records if record.version in worths]
 
+    def _candidates(self, series: str) -> set[str]:
+        """The mirrors here, but for those that later saves have superseded before their turn."""
+        local, sending = self._ledger.catalog, self._sending.get(series)
+        here = [r for r in local.by_series[series] if r.is_good and local.is_mirrored(r)]
+        rule = self._ledger.policy.rule_for(series)
+        room = rule.keep_last + _SPARE_MIRRORS - (sending is not None)
+        waiting = [record for record in here if key_of(record) != sending]
+        worths = retention.worths(waiting, replace(rule, keep_last=room))
+        return {key_of(r) for r in here if r.version in worths or key_of(r) == sending}
+
     def consider(self, series: str) -> None:
-        local, there, before = self._ledger.catalog, self._there(series), self.due.pop(series, {})
-        here = {key_of(r) for r in local.by_series[series] if r.is_good and local.is_mirrored(r)}
+        there, before, now = self._there(series), self.due.pop(series, {}), time.time()
+        here = self._candidates(series)
         due = {
-            key: (record, before[key][1] if key in before else time.time())
+            key: (record, before[key][1] if key in before else now)
             for record in self._kept(series, here | there.keys())
             # The same bytes may have been saved again, after others.
             if (key := key_of(record)) in here and there.get(key, -1) < record.rank.moment_ns
         }
+        if (key := self._sending.get(series, "")) in before and key in here:
+            due.setdefault(key, before[key])
+        behind, newest_ns = self._behind_since.pop(series, None), max(there.values(), default=0)
         if due:
             self.due[series] = due
+            is_stuck = behind and behind[0] == newest_ns
+            self._behind_since[series] = behind if behind and is_stuck else (newest_ns, now)
         if due.keys() - before.keys():
             self._wake.set()
         if before.keys() - due.keys():
@@ -99,67 +136,104 @@ class Uploads:
         mend: Callable[[str, str], Awaitable[None]],
         on_failure: Callable[[], None],
     ) -> None:
+        def next_of(series: str) -> Record | None:
+            mine = (r for r, at in self.due.get(series, {}).values() if is_my_turn(r, at))
+            return max(mine, key=lambda record: record.rank, default=None)
+
+        async def keep_sending(series: str) -> None:
+            pause = 0.0
+            while next_of(series):
+                try:
+                    async with self._turns:
+                        if record := next_of(series):
+                            await self._send(record, mend)
+                    pause = 0
+                    self._troubles.pop(series, None)
+                except (CkptdError, OSError) as error:
+                    pause = self._after_failure(series, error, pause)
+                    on_failure()
+                    await until_set(self._hurried.next, pause)
+            self._troubles.pop(series, None)
+            self._senders.remove(series)
+
         pause, swept_at = 0.0, 0.0
-        while True:
-            self._wake.clear()
-            try:
-                await self._read_index()
-                self.first_try.set()
-                await self._send_due(is_my_turn, mend)
-                await self._retain()
-                if time.time() > swept_at + _SWEEP_SECONDS:
-                    await asyncio.to_thread(self.bucket.sweep)
-                    swept_at = time.time()
-                pause = 0
-            except (CkptdError, OSError) as error:
-                pause = min(2 * pause or _FIRST_RETRY_SECONDS, self._longest_retry_seconds)
-                log.error("%s. Trying again in %g s.", reason(error).rstrip("."), pause)
-                on_failure()
-                self.first_try.set()
-            await until_set(self._wake, pause or interval_seconds)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._wake.clear()
+                try:
+                    await self._read_index()
+                    self.first_try.set()
+                    for series in filter(next_of, self.due.keys() - self._senders):
+                        self._senders.add(series)
+                        tasks.create_task(keep_sending(series))
+                    for mark in self.unsent_marks():
+                        await asyncio.to_thread(self.bucket.put_mark, mark)
+                        self._wake.set()
+                    await self._retain()
+                    if time.time() > swept_at + _SWEEP_SECONDS and not self._sending:
+                        async with self._indexing:  # an upload may take up an abandoned one
+                            await asyncio.to_thread(self.bucket.sweep)
+                        swept_at = time.time()
+                    pause = 0
+                    self._troubles.pop(None, None)
+                except (CkptdError, OSError) as error:
+                    pause = self._after_failure(None, error, pause)
+                    on_failure()
+                    self.first_try.set()
+                await until_set(self._wake, pause or interval_seconds)
+
+    def _after_failure(self, series: str | None, error: Exception, pause: float) -> float:
+        """Returns the next pause."""
+        why = reason(error).rstrip(".")
+        pause = min(2 * pause or _FIRST_RETRY_SECONDS, self._longest_retry_seconds)
+        log.error("%s. Trying again in %g s.", why, pause)
+        self._troubles[series] = noted(self._troubles.get(series), self.bucket.url, why)
+        return pause
 
     async def _read_index(self) -> None:
         await asyncio.to_thread(self.bucket.is_ckptds)
-        before, now = self._index, await asyncio.to_thread(self.bucket.index, dict(self._index))
-        for path in now.keys() - before.keys():  # first, so that nothing rejected is ever served
-            if isinstance(mark := now[path], Mark):
-                await self._ledger.set_mark(mark)
-        self._index, touched = now, set()
-        for path in now.keys() ^ before.keys():
-            item = now.get(path)
-            touched |= self._holdings.hear(path, item if isinstance(item, Holding) else None)
-        self._on_change(touched)
+        async with self._indexing:  # or a listing from before an upload's end would undo it
+            before = self._index
+            now = await asyncio.to_thread(self.bucket.index, dict(before))
+            for path in now.keys() - before.keys():  # first, so nothing rejected is ever served
+                if isinstance(mark := now[path], Mark):
+                    await self._ledger.set_mark(mark)
+            self._index, touched = now, set()
+            for path in now.keys() ^ before.keys():
+                item = now.get(path)
+                touched |= self._holdings.hear(path, item if isinstance(item, Holding) else None)
+            self._on_change(touched)
 
-    async def _send_due(
-        self,
-        is_my_turn: Callable[[Record, float], bool],
-        mend: Callable[[str, str], Awaitable[None]],
-    ) -> None:
-        for mark in self.unsent_marks():
-            await asyncio.to_thread(self.bucket.put_mark, mark)
-            self._wake.set()
-        while mine := [
-            r for each in self.due.values() for r, at in each.values() if is_my_turn(r, at)
-        ]:
-            record = max(mine, key=lambda record: record.rank)
-            try:
-                mirror = await asyncio.to_thread(Mirror, self._ledger.disk.mirror(record.version))
-                path, holding = await asyncio.to_thread(self.bucket.upload, record, mirror)
-            except Rotten as rot:
-                await mend(record.version, str(rot))
-                continue
+    async def _send(self, record: Record, mend: Callable[[str, str], Awaitable[None]]) -> None:
+        series = record.series
+        try:
+            async with self._indexing:  # not while its objects may be being removed
+                self._sending[series] = key_of(record)
+            mirror = await asyncio.to_thread(Mirror, self._ledger.disk.mirror(record.version))
+            path, holding = await asyncio.to_thread(self.bucket.upload, record, mirror)
             log.info("%s@%s is in %s.", record.name, record.version[:12], self.bucket.url)
-            self._index[path] = holding
-            self._untidy.add(record.series)
-            self._on_change(self._holdings.hear(path, holding))
+            async with self._indexing:
+                self._index[path] = holding
+                self._holdings.hear(path, holding)
+            self._untidy.add(series)
+            self._wake.set()
+        except Rotten as rot:
+            await mend(record.version, str(rot))
+        finally:
+            self._sending.pop(series, None)
+            self._on_change({series})
 
     async def _retain(self) -> None:
         """Only the node that has just added to a series removes from it."""
-        for series in list(self._untidy) if not self._is_paused() else ():
+        untidy = set() if self._is_paused() else set(self._untidy)
+        if untidy:
             await self._read_index()  # another node may have tagged one meanwhile
-            kept = {key_of(record) for record in self._kept(series, set(self._there(series)))}
-            for holding in self._holdings.in_series(series):
-                if holding.node == REMOTE and key_of(holding.record) not in kept:
-                    await asyncio.to_thread(self.bucket.remove, holding.record)
-                    self._wake.set()
-            self._untidy.remove(series)
+        for series in untidy:
+            async with self._indexing:
+                kept = {key_of(record) for record in self._kept(series, set(self._there(series)))}
+                kept.add(self._sending.get(series, ""))
+                for holding in self._holdings.in_series(series):
+                    if holding.node == REMOTE and key_of(holding.record) not in kept:
+                        await asyncio.to_thread(self.bucket.remove, holding.record)
+                        self._wake.set()
+                self._untidy.remove(series)
