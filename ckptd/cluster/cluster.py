@@ -19,12 +19,13 @@ from ckptd.cluster import keys
 from ckptd.cluster.copies import Copies
 from ckptd.cluster.etcd import Entry
 from ckptd.cluster.etcd_member import EtcdMember
+from ckptd.cluster.fan_out import FanOut
 from ckptd.cluster.holdings import REMOTE, Holding, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.pulls import Pulls
 from ckptd.cluster.roster import Roster
 from ckptd.cluster.settings import ClusterSettings
-from ckptd.layouts import names
+from ckptd.cluster.trouble import Trouble
 from ckptd.store import retention
 from ckptd.store.ledger import Ledger, LedgerHooks
 from ckptd.store.marks import Mark
@@ -32,6 +33,7 @@ from ckptd.store.record import Fate, Record
 from ckptd.store.space import Space
 from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
+from ckptd.types.report import Status
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
@@ -62,10 +64,11 @@ class Cluster(LedgerHooks):
             self.uploads = uploads.Uploads(
                 remote, keep, ledger, self.holdings, self._refresh, self.is_paused
             )
+        self._fan_out = fan_out = FanOut(settings, ledger.catalog, self.holdings, roster)
         self.pulls = Pulls(
-            ledger, space, self.holdings, roster, self._peers, self.member, self.uploads
+            ledger, space, self.holdings, roster, fan_out, self._peers, self.member, self.uploads
         )
-        self.copies = Copies(settings, ledger, space, self.holdings, roster, self.pulls)
+        self.copies = Copies(settings, ledger, space, self.holdings, roster, self.pulls, fan_out)
         self._announced: dict[str, set[str]] = {}  # this node's keys, by series
         self._marks: asyncio.Queue[Mark] = asyncio.Queue()  # heard, and not yet stored
         ledger.hooks = self
@@ -78,10 +81,19 @@ class Cluster(LedgerHooks):
     def is_connected(self) -> bool:
         return bool(self.member and self.member.is_connected)
 
+    def troubles(self) -> list[Trouble]:
+        """With etcd and with the object store. Empty while all is well."""
+        return [part.trouble for part in (self.member, self.uploads) if part and part.trouble]
+
     def introduce(self, address: str, roots: list[str], *, is_node_local: bool) -> None:
         if self.member:
             node = Node(id=self.node, address=address, release=__version__, roots=roots)
-            extra = {"is_node_local": is_node_local, "remote": self.settings.remote}
+            extra = {
+                "is_node_local": is_node_local,
+                "remote": self.settings.remote,
+                "pull": list(self.settings.pull),
+                "has_inbox": True,
+            }
             self.member.want(keys.node(self.node), json.dumps(asdict(node) | extra).encode())
 
     async def flush(self) -> None:
@@ -92,27 +104,30 @@ class Cluster(LedgerHooks):
     # What the ledger tells and asks.
 
     def series_changed(self, series: str) -> None:
-        catalog = self.ledger.catalog
-        if self.member:
-            announced = set()
-            for record in catalog.by_series[series]:
-                if not record.is_assembled:
-                    announced.add(key := keys.save(self.node, record))
-                    size_bytes = catalog.mirror_bytes.get(record.version)
-                    holding = Holding(self.node, record, size_bytes, self.settings.replicas)
-                    self.member.want(key, holding.encode())
-            for key in self._announced.pop(series, set()) - announced:
-                self.member.want(key, None)
-            if announced:
-                self._announced[series] = announced
         self._refresh({series}, is_own=True)
+
+    def _announce(self, series: str) -> None:
+        """All but the shares, which `node_local` sends to the node that needs them."""
+        if self.member is None:
+            return
+        catalog, announced = self.ledger.catalog, set()
+        for record in catalog.by_series[series]:
+            if record.report.status is not Status.PARTIAL and not self._fan_out.is_quiet(record):
+                announced.add(key := keys.save(self.node, record))
+                size_bytes = catalog.mirror_bytes.get(record.version)
+                holding = Holding(self.node, record, size_bytes, self.settings.replicas)
+                self.member.want(key, holding.encode())
+        for key in self._announced.pop(series, set()) - announced:
+            self.member.want(key, None)
+        if announced:
+            self._announced[series] = announced
 
     def marked(self, mark: Mark) -> None:
         if self.member:
             self.member.want_for_good(keys.mark(mark), mark.encode())
         if self.uploads:
             self.uploads.wake()
-        self._refresh({names.series_of(mark.name)})
+        self._refresh({record.series for record in self.holdings.catalog.by_name[mark.name]})
 
     def surplus(self, series: str) -> set[str]:
         if not self.member:
@@ -140,7 +155,7 @@ class Cluster(LedgerHooks):
             return record.source is Fate.PRESENT and not self.holdings.whole_of(record)
         return any(
             other.is_open_share and size_bytes is not None and other.shares[0] in record.shares
-            for _, other, size_bytes, _ in self.holdings.in_series(record.series)
+            for _, other, size_bytes, *_ in self.holdings.in_series(record.series)
         )
 
     def is_paused(self) -> bool:
@@ -153,22 +168,25 @@ class Cluster(LedgerHooks):
     # What the others announce.
 
     def _hear(self, entries: list[Entry]) -> None:
-        touched: set[str] = set()
+        touched, has_new_pullers = set[str](), False
         for key, value, _, _ in entries:
-            kind, _, rest = key.partition("/")
+            kind, node = keys.parse(key)
             try:
                 if kind == "nodes":
-                    self.roster.hear(rest, value)
+                    pulled = self.roster.pulls.get(node)
+                    self.roster.hear(node, value)
                     touched |= set(self.copies.lacking)
-                elif kind == "saves" and (node := rest.partition("/")[0]) != self.node:
+                    has_new_pullers |= bool(pulled or self.roster.pulls.get(node))
+                elif kind == "saves" and node != self.node:
+                    holding = Holding.decode(node, value) if value else None
                     touched |= self.holdings.hear(
-                        key, Holding.decode(node, value) if value else None
+                        key, holding and holding._replace(is_public=keys.is_public(key))
                     )
                 elif kind == "marks" and value:
                     self._hear_mark(Mark.decode(value))
             except (ValueError, LookupError, TypeError, CkptdError) as error:
                 log.warning("Ignoring the key %s in etcd: %s.", key, error)
-        self._refresh(touched)
+        self._refresh(touched | (self._fan_out.series() if has_new_pullers else set()))
 
     def _hear_mark(self, mark: Mark) -> None:
         known = self.ledger.catalog.marks.get(mark.key)
@@ -184,6 +202,8 @@ class Cluster(LedgerHooks):
     def _refresh(self, changed: set[str], *, is_own: bool = False) -> None:
         for series in changed:
             self.holdings.refresh(series)
+            if self._fan_out.consider(series) or is_own:
+                self._announce(series)
             self.copies.consider(series)
             if self.uploads:
                 self.uploads.consider(series)
@@ -199,7 +219,27 @@ class Cluster(LedgerHooks):
         return self._peers.forward(self.addresses(version), method, request)
 
     def arriving(self, version: str, ranges: Sequence[pb.Range]) -> AsyncIterator[bytes] | None:
-        return arrival.read(ranges) if (arrival := self.pulls.arrivals.get(version)) else None
+        if arrival := self.pulls.arrivals.get(version):
+            return arrival.read(ranges)
+        is_known = self.holdings.catalog.by_version[version]
+        is_due = any(record.version == version for record in self._fan_out.due())
+        is_expected = is_due or (self.settings.pull and not is_known)
+        return self._once_arriving(version, ranges) if is_expected else None
+
+    async def _once_arriving(
+        self, version: str, ranges: Sequence[pb.Range]
+    ) -> AsyncIterator[bytes]:
+        """A node below this one in a fan-out may be the quicker to hear of a version."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NEWS_SECONDS):
+                while version not in self.pulls.arrivals:
+                    await self.roster.changed.next.wait()
+        if arrival := self.pulls.arrivals.get(version):
+            messages = arrival.read(ranges)
+        else:
+            messages = self.forward("Read", pb.ReadRequest(version=version, ranges=ranges), version)
+        async for message in messages:
+            yield message
 
     async def bring(self, record: Record) -> None:
         self.ledger.lease(record.version)

@@ -3,18 +3,16 @@
 import asyncio
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from blake3 import blake3
-
+from ckptd.cluster.fan_out import FanOut
 from ckptd.cluster.holdings import REMOTE, Holdings
 from ckptd.cluster.pulls import Pulls
-from ckptd.cluster.roster import Roster
+from ckptd.cluster.roster import Roster, in_order_for
 from ckptd.cluster.settings import ClusterSettings
-from ckptd.store import refs, retention
+from ckptd.store import retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
 from ckptd.store.space import Space
@@ -27,11 +25,6 @@ _RETRY_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
-def in_order_for(series: str, nodes: set[str]) -> list[str]:
-    """Every node works out the same order, and a series' versions go to the same nodes."""
-    return sorted(nodes, key=lambda node: blake3(os.fsencode(node + series)).digest())
-
-
 @dataclass(eq=False)
 class Copies:
     """Owns the list of kept versions that have too few copies. Event loop only."""
@@ -42,6 +35,7 @@ class Copies:
     _holdings: Holdings
     _roster: Roster
     _pulls: Pulls
+    _fan_out: FanOut
 
     def __post_init__(self) -> None:
         # By series and version: the record, its holders, the copies wanted, and since when.
@@ -56,6 +50,8 @@ class Copies:
             if record.is_good and record.version in wanted:
                 holdings = [h for h in self._holdings.of(record.version) if h.node != REMOTE]
                 holders = {h.node for h in holdings if h.size_bytes is not None}
+                if self._fan_out.is_quiet(record):  # so that all nodes count alike
+                    holders.discard(self._roster.node)
                 count = max([self._settings.replicas, *(h.replicas for h in holdings)])
                 if 0 < len(holders) < count:
                     since = (
@@ -101,18 +97,13 @@ class Copies:
             return is_under_cap and self._space.shortfall(size_bytes)[0] <= 0
         return False
 
-    def _pulls_due(self) -> list[Record]:
-        catalog, heads = self._holdings.catalog, dict[str, Record]()
-        for ref in self._settings.pull:
-            for record in refs.matching(catalog, ref)[0]:
-                if record.is_good and catalog.is_mirrored(record):
-                    heads.setdefault(f"{ref}\0{record.series}", record)
-        return [r for r in heads.values() if not self._ledger.catalog.is_mirrored(r)]
-
     async def run(self, is_connected: Callable[[], bool]) -> None:
         while True:
             change = self._roster.changed.next
-            due = self._pulls_due() + (self._replicas_due() if is_connected() else [])
+            replicas = self._replicas_due() if is_connected() else []
+            for record in replicas:
+                self._fan_out.speak_up(record)
+            due = self._fan_out.due() + replicas
             has_failed = False
             for record in sorted(due, key=lambda record: record.rank, reverse=True):
                 try:

@@ -6,30 +6,45 @@ one endpoint.
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import json
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 import aiohttp
 
+from ckptd.cluster.clock import ClockOffset
 from ckptd.system import secrets
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.text import shorten
 
 _CALL_SECONDS = 3
 _PAGE_KEYS = 2000
+_PROGRESS_SECONDS = 4  # between requests for a sign of life on a watch
+_SILENCE_SECONDS = 3 * _PROGRESS_SECONDS
 _ENDPOINT = re.compile(r"(https?://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}/?")
 
 
 class EtcdError(Exception):
     """etcd did not answer, or refused. The text says which."""
+
+
+class EtcdFull(EtcdError):
+    """Its quota is used up, and it takes no key or lease until an operator has made room."""
+
+
+class Span(NamedTuple):
+    """The keys from `start` up to, but without, `end`. Both are without the prefix."""
+
+    start: str
+    end: str
 
 
 class Entry(NamedTuple):
@@ -85,7 +100,7 @@ class Etcd:
     """Talks to one endpoint. After an error, make another."""
 
     def __init__(self, settings: EtcdSettings, url: str, session: aiohttp.ClientSession) -> None:
-        self.skew_seconds = 0.0  # how far this host's clock is ahead of etcd's, within a second
+        self.clock = ClockOffset()
         self._settings, self._url, self._session = settings, url, session
         self._headers = {"Grpc-Metadata-Hasleader": "true"}  # a member that is cut off says so
         self._all = {
@@ -96,6 +111,11 @@ class Etcd:
     def _key(self, key: str) -> str:
         return _text((self._settings.prefix + key).encode())
 
+    def _range(self, span: Span | None) -> dict[str, str]:
+        return (
+            {"key": self._key(span.start), "range_end": self._key(span.end)} if span else self._all
+        )
+
     def _entry(self, kv: dict[str, Any], *, is_deleted: bool = False) -> Entry:
         key = (
             base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._settings.prefix)
@@ -103,21 +123,22 @@ class Etcd:
         value = None if is_deleted else base64.b64decode(kv.get("value", ""))
         return Entry(key, value, int(kv.get("create_revision", 0)), int(kv["mod_revision"]))
 
-    def _post(self, route: str, body: dict[str, Any], seconds: float | None) -> Any:
+    def _post(self, route: str, body: Any, seconds: float | None, **headers: str) -> Any:
         return self._session.post(
             f"{self._url}/v3/{route}",
-            json=body,
-            headers=self._headers,
+            data=body,
+            headers={"Content-Type": "application/json", **self._headers, **headers},
             ssl=self._settings.tls or True,
             timeout=aiohttp.ClientTimeout(total=seconds),
             allow_redirects=False,
         )
 
     async def _call(self, route: str, seconds: float = _CALL_SECONDS, **body: Any) -> Any:
+        asked_at = time.time()
         with _as_etcd_error():
-            async with self._post(route, body, seconds) as response:
+            async with self._post(route, _line(body), seconds) as response:
                 if date := response.headers.get("Date"):
-                    self.skew_seconds = time.time() - parsedate_to_datetime(date).timestamp() - 0.5
+                    self.clock.take(asked_at, parsedate_to_datetime(date).timestamp(), time.time())
                 return _result(await response.read())
 
     async def log_in(self) -> None:
@@ -135,9 +156,9 @@ class Etcd:
     async def revoke(self, lease: str) -> None:
         await self._call("lease/revoke", ID=lease)
 
-    async def everything(self) -> tuple[list[Entry], int]:
+    async def everything(self, span: Span | None = None) -> tuple[list[Entry], int]:
         """And the revision that they are from."""
-        entries, body = list[Entry](), {**self._all, "limit": _PAGE_KEYS}
+        entries, body = list[Entry](), {**self._range(span), "limit": _PAGE_KEYS}
         while True:
             page = await self._call("kv/range", 5 * _CALL_SECONDS, **body)
             entries += map(self._entry, page.get("kvs", ()))
@@ -168,21 +189,42 @@ class Etcd:
         answer = await self._call("kv/txn", compare=compare, success=operations)
         return int(answer["header"]["revision"]) if answer.get("succeeded") else None
 
-    async def changes(self, after: int) -> AsyncIterator[list[Entry]]:
-        body = {"create_request": {**self._all, "start_revision": after + 1}}
+    async def changes(self, after: int, span: Span | None = None) -> AsyncIterator[list[Entry]]:
+        """Raises `EtcdError` too if the connection goes silent, as when a NAT has forgotten it."""
+
+        async def requests() -> AsyncIterator[bytes]:
+            # Not from `after + 1`: etcd need not report progress on a revision that is yet to come.
+            yield _line({"create_request": {**self._range(span), "start_revision": after}})
+            while True:
+                await asyncio.sleep(_PROGRESS_SECONDS)
+                yield _line({"progress_request": {}})
+
         with _as_etcd_error():
-            async with self._post("watch", body, None) as response:
+            # Go's HTTP server answers before a request has ended only with `Connection: close`.
+            response = await _soon(self._post("watch", requests(), None, Connection="close"))
+            with contextlib.closing(response):
                 pending = b""
-                async for data in response.content.iter_any():
+                while data := await _soon(response.content.readany()):
                     *lines, pending = (pending + data).split(b"\n")
                     for result in map(_result, lines):
                         if result.get("canceled"):
                             raise EtcdError(result.get("cancel_reason") or "the watch fell behind")
-                        yield [
+                        entries = (
                             self._entry(event["kv"], is_deleted=event.get("type") == "DELETE")
                             for event in result.get("events", ())
-                        ]
+                        )
+                        if news := [entry for entry in entries if entry.modified > after]:
+                            yield news
         raise EtcdError("the watch ended")
+
+
+async def _soon(answer: Awaitable[Any]) -> Any:
+    async with asyncio.timeout(_SILENCE_SECONDS):  # Python 3.11's wait_for can lose a cancellation
+        return await answer
+
+
+def _line(message: dict[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
 
 
 def _text(data: bytes) -> str:
@@ -193,7 +235,8 @@ def _result(data: bytes) -> Any:
     answer = json.loads(data.partition(b"\n")[0])
     if "error" in answer or "code" in answer:
         error = answer.get("error") or answer
-        raise EtcdError(shorten(str(error.get("message") if isinstance(error, dict) else error)))
+        message = shorten(str(error.get("message") if isinstance(error, dict) else error))
+        raise (EtcdFull if "database space exceeded" in message else EtcdError)(message)
     return answer.get("result", answer)
 
 

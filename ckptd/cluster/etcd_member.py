@@ -8,16 +8,22 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import random
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
 import aiohttp
 
-from ckptd.cluster.etcd import Entry, Etcd, EtcdError, EtcdSettings
+from ckptd.cluster import keys
+from ckptd.cluster.clock import ClockOffset
+from ckptd.cluster.etcd import Entry, Etcd, EtcdError, EtcdFull, EtcdSettings, Span
+from ckptd.cluster.trouble import Trouble, noted
 from ckptd.system.waiting import Broadcast, until_set
 
 LEASE_SECONDS = 10
-_RETRY_SECONDS = 0.5
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 3
+_LONGEST_RETRY_WHEN_FULL_SECONDS = 30  # only an operator can end that
 _KEYS_A_WRITE = 32
 _PROMPT_SECONDS = 1  # no verdict waits longer than this for etcd
 
@@ -27,7 +33,7 @@ log = logging.getLogger(__name__)
 class EtcdMember:
     """The only writer of this node's keys in etcd. Event loop only.
 
-    `on_entries` hears of every change, this node's own among them.
+    `on_entries` hears of every change to the public keys and to this node's inbox.
     """
 
     def __init__(
@@ -36,10 +42,13 @@ class EtcdMember:
         self.entries: dict[str, Entry] = {}
         self.heard = Broadcast()  # at each change of the entries, or of the connection
         self.first_try = asyncio.Event()
-        self.skew_seconds = 0.0
+        self.clock = ClockOffset()
+        self.trouble: Trouble | None = None
+        self.is_full = False
         self._settings, self._node, self._on_entries = settings, node, on_entries
         self._session: tuple[Etcd, str] | None = None  # with its lease
-        self._revision = 0
+        self._revision = 0  # of the public keys
+        self._unheard_claims: set[str] = set()
         self._wanted: dict[str, bytes] = {}
         self._lasting: dict[str, bytes] = {}  # with no lease
         self._dirty: dict[str, None] = {}
@@ -75,23 +84,30 @@ class EtcdMember:
                 while self.is_connected and (self._dirty or self._is_writing):
                     await self.heard.next.wait()
 
-    async def claim(self, key: str) -> bool:
-        """False if another node has the key. When in doubt, this node does the work too."""
+    async def claim(self, key: str, *, in_doubt: bool = True) -> bool:
+        """False if another node has the key. In doubt, it is usually best to do the work too."""
         if self._session is None:
-            return True
+            return in_doubt
         etcd, lease = self._session
         value, known = self._node.encode(), self.entries.get(key)
         if known and known.value != value:
             return False
+        if not keys.is_public(key):
+            self._unheard_claims.add(key)
         with contextlib.suppress(EtcdError, TimeoutError):
-            async with asyncio.timeout(_PROMPT_SECONDS):
+            async with asyncio.timeout(_PROMPT_SECONDS if in_doubt else None):
                 since = known.modified if known else 0
-                if (
-                    revision := await etcd.write({key: value}, lease, unchanged_since=since)
-                ) is None:
+                revision = await etcd.write({key: value}, lease, unchanged_since=since)
+                if revision is None:
+                    if key not in self._dirty:  # else it is this node's last, yet to be deleted
+                        self._unheard_claims.discard(key)
                     return False
-                await self._catch_up(revision)
-        return True
+                if keys.is_public(key):
+                    await self._catch_up(revision)
+                return True
+        if not in_doubt:
+            self.release(key)
+        return in_doubt
 
     def release(self, key: str) -> None:
         self._touch(key)
@@ -107,54 +123,78 @@ class EtcdMember:
                 await session[0].revoke(session[1])
 
     async def run(self) -> None:
-        complaint = None
+        pause = 0.0
         async with aiohttp.ClientSession() as http:
             for url in itertools.cycle(self._settings.urls):
+                started = time.monotonic()
                 try:
                     await self._attend(Etcd(self._settings, url, http), url)
                 except* EtcdError as group:
-                    if self._session or complaint is None:
-                        complaint = group.exceptions[0]
-                        log.error("Cannot use etcd at %s: %s. Going on alone.", url, complaint)
+                    self._complain(url, group.exceptions[0])
+                if self._session and time.monotonic() > started + LEASE_SECONDS:
+                    pause = 0
                 self._session = None
                 self.first_try.set()
                 self.heard.fire()
-                await asyncio.sleep(_RETRY_SECONDS)
+                most = _LONGEST_RETRY_WHEN_FULL_SECONDS if self.is_full else _LONGEST_RETRY_SECONDS
+                pause = min(2 * pause or _FIRST_RETRY_SECONDS, most)
+                # A pause is for a round of the endpoints, and nodes must not all return at once.
+                await asyncio.sleep(pause / len(self._settings.urls) * random.uniform(0.75, 1))
+
+    def _complain(self, url: str, error: BaseException) -> None:
+        is_full, why = isinstance(error, EtcdFull), str(error)
+        if is_full:
+            why += ". Compact and defragment it, then disarm its alarm"
+        if self.trouble is None or is_full > self.is_full:
+            log.error("Cannot use etcd at %s: %s. Going on alone.", url, why)
+        self.is_full |= is_full
+        self.trouble = noted(self.trouble, "etcd", f"{url}: {why}")
 
     async def _attend(self, etcd: Etcd, url: str) -> None:
         await etcd.log_in()
-        entries, self._revision = await etcd.everything()
-        self._session = etcd, await etcd.grant(LEASE_SECONDS)
-        log.info("Joined the cluster through %s.", url)
-        gone = self.entries.keys() - {entry.key for entry in entries}
-        self._take([*(Entry(key, None, 0, 0) for key in gone), *entries])
-        for key in (*self._wanted, *self._lasting):  # each must move to the new lease
-            self._touch(key)
-        self.first_try.set()
+        lease = await etcd.grant(LEASE_SECONDS)  # first, since a full etcd refuses it
+        self.is_full = False
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_writing(*self._session))
-            tasks.create_task(self._keep_lease(*self._session))
-            async for changes in etcd.changes(self._revision):
-                self._revision = max([self._revision, *(entry.modified for entry in changes)])
-                self._take(changes)
+            tasks.create_task(self._keep_lease(etcd, lease))
+            entries, self._revision = await etcd.everything(keys.PUBLIC)
+            mail, mail_revision = await etcd.everything(inbox := keys.inbox(self._node))
+            self._session, self.clock, self.trouble = (etcd, lease), etcd.clock, None
+            log.info("Joined the cluster through %s.", url)
+            gone = self.entries.keys() - {entry.key for entry in (*entries, *mail)}
+            self._take([*(Entry(key, None, 0, 0) for key in gone), *entries, *mail])
+            for key in (*self._wanted, *self._lasting):  # each must move to the new lease
+                self._touch(key)
+            self.first_try.set()
+            tasks.create_task(self._keep_writing(etcd, lease))
+            tasks.create_task(self._keep_hearing(etcd, keys.PUBLIC, self._revision))
+            tasks.create_task(self._keep_hearing(etcd, inbox, mail_revision))
+
+    async def _keep_hearing(self, etcd: Etcd, span: Span, revision: int) -> None:
+        async for changes in etcd.changes(revision, span):
+            if span == keys.PUBLIC:
+                self._revision = changes[-1].modified
+            self._take(changes)
 
     def _take(self, entries: list[Entry]) -> None:
         for entry in entries:
             self.entries[entry.key] = entry
             if entry.value is None:
                 del self.entries[entry.key]
-            is_mine = entry.key.split("/")[1:2] == [self._node]
+            is_mine = keys.parse(entry.key)[1] == self._node
             if (is_mine and entry.value != self._wanted.get(entry.key)) or (
                 entry.value is None and entry.key in self._lasting
             ):
                 self._touch(entry.key)
+            if entry.key == keys.node(self._node) and entry.value is None:
+                for key in self._wanted:  # what it has sent to others has surely gone too
+                    self._touch(key)
         self._on_entries(entries)
         self.heard.fire()
 
     async def _keep_lease(self, etcd: Etcd, lease: str) -> NoReturn:
         while True:
-            self.skew_seconds = etcd.skew_seconds
-            await asyncio.sleep(LEASE_SECONDS / 5)
+            # At any fraction of a second, which `ClockOffset` needs.
+            await asyncio.sleep(LEASE_SECONDS / 5 + random.uniform(-0.5, 0.5))
             await etcd.renew(lease)
 
     async def _keep_writing(self, etcd: Etcd, lease: str) -> NoReturn:
@@ -170,16 +210,19 @@ class EtcdMember:
                 self.heard.fire()
 
     async def _write_some(self, etcd: Etcd, lease: str) -> None:
-        keys = list(itertools.islice(self._dirty, _KEYS_A_WRITE))
-        for key in keys:
+        batch = list(itertools.islice(self._dirty, _KEYS_A_WRITE))
+        for key in batch:
             del self._dirty[key]
         changes = {
             key: self._wanted.get(key)
-            for key in keys
+            for key in batch
             if key in self._wanted or (key not in self._lasting and self._is_mine(key))
         }
+        self._unheard_claims.difference_update(batch)
         revision = await etcd.write(changes, lease) if changes else None
-        for key in self._lasting.keys() & keys:
+        if not any(map(keys.is_public, changes)):
+            revision = None
+        for key in self._lasting.keys() & batch:
             known = self.entries.get(key)
             if not (known and known.value == self._lasting[key]):
                 since = known.modified if known else 0
@@ -191,6 +234,5 @@ class EtcdMember:
 
     def _is_mine(self, key: str) -> bool:
         known = self.entries.get(key)
-        return key.split("/")[1:2] == [self._node] or bool(
-            known and known.value == self._node.encode()
-        )
+        is_claimed = key in self._unheard_claims or (known and known.value == self._node.encode())
+        return keys.parse(key)[1] == self._node or bool(is_claimed)

@@ -16,6 +16,15 @@ REMOTE = "remote"
 _FINDINGS_SENT = 5
 
 
+class Sighting(NamedTuple):
+    """What a node has seen of its share, by its own clock. A time that it does not know is 0."""
+
+    offset_ns: int = 0  # how far that clock is ahead of etcd's
+    began_ns: int = 0  # when it first saw the share being written
+    seen_ns: int = 0  # when it last made sure that nothing has been saved over it
+    deleted_ns: int = 0
+
+
 class Holding(NamedTuple):
     """One node's, or the object store's, word on one save."""
 
@@ -23,13 +32,17 @@ class Holding(NamedTuple):
     record: Record
     size_bytes: int | None  # of its mirror there, if it has one
     replicas: int = 1  # the copies that its node asks for
+    sighting: Sighting | None = None  # for a share, but not from the first release
+    is_public: bool = True  # else it was sent to this node alone
 
     def encode(self) -> bytes:
         report = self.record.report
         brief = replace(
             self.record, report=replace(report, findings=report.findings[:_FINDINGS_SENT])
         )
-        extra = {"size_bytes": self.size_bytes, "replicas": self.replicas}
+        extra: dict[str, object] = {"size_bytes": self.size_bytes, "replicas": self.replicas}
+        if self.sighting:
+            extra["sighting"] = self.sighting._asdict()
         return json.dumps(json.loads(brief.encode()) | extra, separators=(",", ":")).encode()
 
     @classmethod
@@ -40,7 +53,14 @@ class Holding(NamedTuple):
         is_version = len(record.version) in (0, 40) and not record.version.strip("0123456789abcdef")
         if not (is_version and isinstance(size_bytes, int | None) and isinstance(replicas, int)):
             raise ValueError("a field has the wrong form")
-        return cls(node, record, size_bytes, replicas)
+        sighting = None
+        if seen := content.get("sighting"):
+            if not (
+                isinstance(seen, dict) and all(type(seen.get(f)) is int for f in Sighting._fields)
+            ):
+                raise ValueError("its sighting has the wrong form")
+            sighting = Sighting(*(seen[field] for field in Sighting._fields))
+        return cls(node, record, size_bytes, replicas, sighting)
 
 
 class Holdings:
@@ -71,6 +91,10 @@ class Holdings:
     def in_series(self, series: str) -> list[Holding]:
         return self._holdings.get(series, [])
 
+    def named(self, name: str) -> list[Holding]:
+        series = {record.series for record in self.catalog.by_name[name]}
+        return [h for each in series for h in self.in_series(each) if h.record.name == name]
+
     def of(self, version: str) -> list[Holding]:
         """Whether or not they have its mirror."""
         series = {record.series for record in self.catalog.by_version[version]}
@@ -97,7 +121,7 @@ class Holdings:
             for s in h.record.shares
         }
         saves: dict[tuple[str, str], list[Record]] = defaultdict(list)
-        for _, record, _, _ in holdings:
+        for _, record, *_ in holdings:
             self.latest_moment_ns = max(self.latest_moment_ns, record.rank.moment_ns)
             is_share = record.report.status is Status.PARTIAL
             if not is_share or (record.is_open_share and not judged.issuperset(record.shares)):
@@ -108,9 +132,11 @@ class Holdings:
             catalog.add(merged)
         for version in versions:
             catalog.mirror_bytes.pop(version, None)
-            for holding in self.of(version):
-                if holding.size_bytes is not None:
-                    catalog.mirror_bytes[version] = holding.size_bytes
+        listed = {version: catalog.by_version[version] for version in versions}
+        for each in {record.series for records in listed.values() for record in records}:
+            for _, record, size_bytes, *_ in self.in_series(each):
+                if size_bytes is not None and listed.get(record.version):
+                    catalog.mirror_bytes[record.version] = size_bytes
 
     def whole_of(self, share: Record) -> Record | None:
         """The verdict on the checkpoint that a share has gone into."""

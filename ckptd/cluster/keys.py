@@ -1,12 +1,44 @@
-"""The keys in etcd, below the prefix. A key whose second part is a node's id is that node's."""
+"""The keys in etcd, below the prefix. A key whose second part is a node's id is that node's.
+
+Every node hears of the keys that sort before `~`, so a save may make only a few of those. What each
+node has to say of it goes to the one node that needs to know, under `~NODE/`.
+"""
 
 import os
 
 from blake3 import blake3
 
+from ckptd.cluster.etcd import Span
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
+
+PUBLIC = Span("", "~")
+
+
+def inbox(node: str) -> Span:
+    return Span(f"~{node}/", f"~{node}0")
+
+
+def is_public(key: str) -> bool:
+    return not key.startswith("~")
+
+
+def addressed(key: str, recipient: str) -> str:
+    """A node's key, for one other node only."""
+    kind, sender, rest = key.split("/", 2)
+    return f"~{recipient}/{sender}/{kind}/{rest}"
+
+
+def parse(key: str) -> tuple[str, str]:
+    """Its kind and its second part, whether or not it is addressed."""
+    first, second, third, *_ = *key.split("/"), "", ""
+    return first if is_public(key) else third, second
+
+
+def unheard(key: str) -> str:
+    """A claim that no node is told of."""
+    return f"~{key}"
 
 
 def _digest(text: str) -> str:
@@ -27,6 +59,14 @@ def mark(mark: Mark) -> str:
 
 def claim(checkpoint: Checkpoint) -> str:
     return f"claims/{_digest(f'{checkpoint.name} {checkpoint.stamp.identity}')}"
+
+
+def gatherer(name: str) -> str:
+    return unheard(f"gathers/{_digest(name)}")
+
+
+def question(node: str, name: str) -> str:
+    return f"asks/{node}/{_digest(name)}"
 
 
 def pull(node: str, version: str) -> str:

@@ -1,7 +1,8 @@
 """Copying a version into this node's store, from other nodes or from the object store.
 
-Nodes that fetch one version at once form a binary tree, in the order in which etcd heard of them.
-Each passes chunks on as they arrive, so the trainer's node sends the version once.
+Nodes that fetch one version at once form a binary tree: by `FanOut` if it has a place for them,
+else in the order in which etcd heard of them. Each passes chunks on as they arrive, so the
+trainer's node sends the version once.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from ckptd.client.versions import Version, ask_for
 from ckptd.cluster import keys
 from ckptd.cluster.arrival import Arrival
 from ckptd.cluster.etcd_member import EtcdMember
+from ckptd.cluster.fan_out import FanOut
 from ckptd.cluster.holdings import REMOTE, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.roster import Roster
@@ -48,6 +50,7 @@ class Pulls:
     _space: Space
     _holdings: Holdings
     _roster: Roster
+    _fan_out: FanOut
     _peers: Peers
     _member: EtcdMember | None
     _uploads: Uploads | None
@@ -67,6 +70,7 @@ class Pulls:
             await ledger.publish(copy, None)
             return
         self.arrivals[version] = arrival = Arrival(ledger.disk.mirror(version))
+        self._roster.changed.fire()
         try:
             size_bytes = self._holdings.catalog.mirror_bytes.get(version, record.report.bytes)
             async with self._space.staging(size_bytes) as (arrival.staging, why_not):
@@ -92,7 +96,7 @@ class Pulls:
         try:
             if not self._roster.addresses(record.version):
                 raise CkptdError(f"No node holds a mirror of {record.name} now.")
-            near, far = await self._sources(record.version)
+            near, far = await self._sources(record)
             earlier = self._earlier(record)
             await asyncio.to_thread(self._from_peers, record, arrival, staging, near, far, earlier)
         except CkptdError:
@@ -110,9 +114,11 @@ class Pulls:
         )
         return True
 
-    async def _sources(self, version: str) -> tuple[list[str], list[str]]:
+    async def _sources(self, record: Record) -> tuple[list[str], list[str]]:
         """Those to read from at once, and those to fall back on; the last of these hold it all."""
-        roster, ahead = self._roster, list[str]()
+        roster, version, ahead = self._roster, record.version, list[str]()
+        if above := self._fan_out.above(record):
+            return above[:1], [*above[1:], *roster.addresses(version)]
         if member := self._member:
             member.want(keys.pull(roster.node, version), b"1")
             await member.flush()

@@ -1,9 +1,12 @@
 """The members of the cluster, and which of them to turn to for a version."""
 
 import json
+import os
 import random
 import time
 from dataclasses import replace
+
+from blake3 import blake3
 
 from ckptd.cluster.holdings import Holding, Holdings
 from ckptd.cluster.peers import Peers
@@ -12,6 +15,11 @@ from ckptd.system.waiting import Broadcast
 from ckptd.types.node import Node
 
 _STAND_IN_SECONDS = 600  # after which any holder sends an upload that is still due
+
+
+def in_order_for(series: str, nodes: set[str]) -> list[str]:
+    """Every node works out the same order, and a series' versions go to the same nodes."""
+    return sorted(nodes, key=lambda node: blake3(os.fsencode(node + series)).digest())
 
 
 class Roster:
@@ -23,12 +31,16 @@ class Roster:
         self.members: dict[str, Node] = {}
         self.last_addresses: dict[str, str] = {}  # of those that have left too
         self.gatherers: set[str] = set()  # the members that have --node-local
+        self.pulls: dict[str, frozenset[str]] = {}  # each member's --pull
+        self._without_inbox: set[str] = set()  # the members of the first release
         self._remotes: dict[str, str | None] = {}  # by member
         self._remote, self._holdings, self._peers = remote, holdings, peers
 
     def hear(self, node: str, value: bytes | None) -> None:
         self.members.pop(node, None)
+        self.pulls.pop(node, None)
         self.gatherers.discard(node)
+        self._without_inbox.discard(node)
         if value:
             content = json.loads(value)
             self._peers.connection(address := str(content["address"]))
@@ -38,23 +50,38 @@ class Roster:
             )
             self.last_addresses[node], self._remotes[node] = address, content.get("remote")
             self.gatherers |= {node} if content.get("is_node_local") else set()
+            self._without_inbox |= set() if content.get("has_inbox") else {node}
+            self.pulls[node] = frozenset(map(str, content.get("pull", ())))
+
+    def watchers(self, name: str) -> set[str]:
+        """The members that watch a directory with the name of this checkpoint's root."""
+        root = name.partition("/")[0]
+        return {node for node, member in self.members.items() if root in member.roots}
+
+    def have_inboxes(self, nodes: set[str]) -> bool:
+        return self._without_inbox.isdisjoint(nodes)
+
+    def are_all_local(self, name: str) -> bool:
+        """Whether all who watch its root have --node-local, and are past the first release."""
+        watchers = self.watchers(name)
+        return watchers <= self.gatherers and self.have_inboxes(watchers)
 
     def is_my_turn_to_upload(self, record: Record, due_since: float) -> bool:
+        """Its maker; else the first copy in the series' order, which is one that all know of."""
         rivals = [
-            (holding.record.source is Fate.ELSEWHERE, holding.node)
+            holding
             for holding in self._holdings.of(record.version)
             if holding.size_bytes is not None
             and (holding.node == self.node or self._remotes.get(holding.node) == self._remote)
         ]
-        return (
-            min(rivals, default=(0, self.node))[1] == self.node
-            or time.time() > due_since + _STAND_IN_SECONDS
-        )
+        makers = {h.node for h in rivals if h.record.source is not Fate.ELSEWHERE}
+        order = sorted(makers) or in_order_for(record.series, {h.node for h in rivals})
+        return order[:1] in ([], [self.node]) or time.time() > due_since + _STAND_IN_SECONDS
 
     def nodes(self) -> list[Node]:
         sizes: dict[str, dict[str, int]] = {node: {} for node in self.members}
         for series in self._holdings.catalog.by_series:
-            for node, record, size_bytes, _ in self._holdings.in_series(series):
+            for node, record, size_bytes, *_ in self._holdings.in_series(series):
                 if node in sizes and size_bytes is not None:
                     sizes[node][record.version] = size_bytes
         counted = (

@@ -1,7 +1,8 @@
 """--node-local: putting the nodes' shares of a checkpoint together, and judging the whole.
 
-Of the nodes that hold a share, one gathers the others' and judges them as one directory. A share
-that has gone into a sound whole is closed, so it can never be joined to a later save's shares.
+`Exchange` brings word of the shares to one of their nodes, `joining` says which of them belong
+together, and that node gathers those and judges them as one directory. A share that has gone into a
+sound whole is closed, so it can never be joined to a later save's shares.
 """
 
 from __future__ import annotations
@@ -11,27 +12,25 @@ import contextlib
 import logging
 import shutil
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from weakref import WeakSet
 
-from ckptd.cluster import keys
 from ckptd.cluster.cluster import Cluster
-from ckptd.cluster.copies import in_order_for
 from ckptd.cluster.holdings import Holding
 from ckptd.judge import past, records
+from ckptd.judge.judge import Judge
 from ckptd.judge.publisher import Publisher
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
-from ckptd.layouts import names
 from ckptd.layouts.survey import Surveyor
+from ckptd.node_local import evidence, joining
+from ckptd.node_local.exchange import Exchange
 from ckptd.node_local.gathering import Gathering
-from ckptd.node_local.shares import of_the_newest_save
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.record import Fate, Record
-from ckptd.system.waiting import Broadcast, until_set
+from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.report import SERVABLE, Severity, Status, status_of
+from ckptd.types.report import Finding, Severity, Status, status_of
 from ckptd.types.text import listing
 from ckptd.verify.examine import Outcome
 from ckptd.verify.history import Earlier
@@ -41,6 +40,7 @@ from ckptd.workers.pool import AFTER_NEW_SAVES
 
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 2
+_ANSWER_SECONDS = 30  # beyond --stall-timeout, for a node to confirm its share
 
 log = logging.getLogger(__name__)
 
@@ -53,101 +53,86 @@ class Assembler:
     _cluster: Cluster
     _examiner: Examiner
     _publisher: Publisher
-    _rejudge: Callable[[Record], Awaitable[None]]
     _history: HistoryBook
+    _local_judge: Judge
+    _tracker: Tracker
 
     def __post_init__(self) -> None:
-        self._settings, self._cluster, self._ledger = (
-            self._settings,
-            self._cluster,
-            self._cluster.ledger,
-        )
+        self._ledger = self._cluster.ledger
+        self._exchange = Exchange(self._cluster, self._look)
         self._offered: WeakSet[Record] = WeakSet()
         self._gatherings: dict[str, Gathering] = {}  # by name
 
-    def open_shares(self) -> list[Record]:
-        """This node's, newest first, but for those whose whole has a verdict."""
-        catalog, holdings = self._ledger.catalog, self._cluster.holdings
-        held = (
-            record for version in catalog.mirror_bytes for record in catalog.by_version[version]
-        )
-        shares = [record for record in held if record.is_open_share]
-        for share in shares:
-            whole = holdings.whole_of(share)
-            if whole and whole.report.status in SERVABLE and holdings.catalog.is_mirrored(whole):
-                self._ledger.set_assembled(share, True)
-        return sorted((s for s in shares if not s.is_assembled), key=lambda s: s.rank, reverse=True)
-
     def is_awaited(self) -> bool:
-        return any(self._cluster.holdings.whole_of(share) is None for share in self.open_shares())
-
-    async def tell_of_writes(self, tracker: Tracker, progressed: Broadcast) -> None:
-        """A share that is still being written is not missing, however slow it is."""
-        member, told = self._cluster.member, set[str]()
-        assert member
-        while True:
-            change = progressed.next
-            awake = (pending.checkpoint for pending in tracker.writing().values())
-            now = {keys.writing(self._cluster.node, c.name) for c in awake if c.is_directory}
-            for key in now ^ told:
-                member.want(key, b"1" if key in now else None)
-            told = now
-            await change.wait()
-
-    def _is_being_written(self, name: str) -> bool:
-        member = self._cluster.member
-        return bool(
-            member
-            and any(keys.writing(n, name) in member.entries for n in self._cluster.roster.gatherers)
-        )
+        shares = self._exchange.open_shares()
+        return any(self._cluster.holdings.whole_of(share) is None for share in shares)
 
     async def run(self) -> None:
+        await asyncio.gather(self._exchange.run(), self._follow_writes(), self._keep_gathering())
+
+    async def _follow_writes(self) -> None:
+        while True:
+            change = self._local_judge.progressed.next
+            self._note_writing()
+            await change.wait()
+
+    def _note_writing(self) -> None:
+        awake = (pending.checkpoint for pending in self._tracker.writing().values())
+        self._exchange.note_writing({each.name for each in awake if each.is_directory})
+
+    async def _look(self, name: str) -> None:
+        if watcher := self._local_judge.watcher_of(name):
+            await watcher.look(name)
+            self._note_writing()
+
+    async def _keep_gathering(self) -> None:
         while True:
             change = self._cluster.roster.changed.next
             with contextlib.suppress(CkptdError):
                 await self._offer_again()
-            mine = {
-                share.name: shares
-                for share in self.open_shares()
-                if (shares := self._to_join(share))
-            }
-            for name in self._gatherings.keys() - mine.keys():
+            mine = [own for own in self._exchange.open_shares() if self._to_judge(own)]
+            for name in self._gatherings.keys() - {own.name for own in mine}:
                 await asyncio.to_thread(shutil.rmtree, self._gatherings.pop(name).directory, True)
-            for name, shares in mine.items() if self._cluster.is_connected else ():
+            for own in mine if self._cluster.is_connected else ():
                 try:
-                    await self._attend(name, shares)
+                    await self._attend(own)
                 except (CkptdError, OSError) as error:
-                    log.warning("Cannot gather the shares of %s: %s", name, reason(error))
+                    log.warning("Cannot gather the shares of %s: %s", own.name, reason(error))
                     await asyncio.sleep(_RETRY_SECONDS)
             await until_set(change, _TICK_SECONDS if mine else None)
 
-    def _to_join(self, own: Record) -> list[Holding]:
+    def _to_judge(self, own: Record) -> dict[str, Holding]:
         """Each node's newest share, if it falls to this node to judge them now."""
         cluster = self._cluster
+        if self._exchange.gatherer_of(own.name, own.series) != cluster.node:
+            return {}
         named = [h for h in cluster.holdings.in_series(own.series) if h.record.name == own.name]
         newest = {
             h.node: h for h in sorted(named, key=lambda h: h.record.rank) if not h.record.is_foreign
         }
         if any(h.record.source is Fate.PRESENT and not h.record.shares for h in newest.values()):
-            return []  # a node's files are bad, or whole by themselves, and have their verdict
-        shares = of_the_newest_save(
-            cluster.holdings, (h for h in newest.values() if h.record.is_open_share)
-        )
-        if not any(share.record is own for share in shares):
-            return []
-        mirrored = {h.record.version: h for h in shares if h.size_bytes is not None}
-        if {h.record.version for h in shares} - mirrored.keys():  # a full store is no missing file
-            return []
-        whole, ids = cluster.holdings.whole_of(own), {h.record.shares[0] for h in shares}
-        is_judged = (
-            whole and ids <= set(whole.shares) and whole.rank >= max(h.record.rank for h in shares)
-        )
-        holders = {h.node for h in shares if h.size_bytes is not None}
-        is_mine = in_order_for(own.series, holders)[:1] == [cluster.node]
-        return shares if is_mine and not is_judged else []
+            return {}  # a node's files are bad, or whole by themselves, and have their verdict
+        shares = {node: h for node, h in newest.items() if h.record.is_open_share}
+        if cluster.node not in shares or shares[cluster.node].record is not own:
+            return {}
+        shares[cluster.node] = self._exchange.holding_of(own)
+        mirrored = {h.record.version for h in shares.values() if h.size_bytes is not None}
+        if {
+            h.record.version for h in shares.values()
+        } - mirrored:  # a full store is no missing file
+            return {}
+        whole, ids = cluster.holdings.whole_of(own), {h.record.shares[0] for h in shares.values()}
+        return {} if whole and ids <= set(whole.shares) else shares
 
-    async def _attend(self, name: str, shares: list[Holding]) -> None:
-        wanted = {(share.node, share.record.version): share for share in shares}
+    async def _attend(self, own: Record) -> None:
+        if not (shares := self._to_judge(own)):
+            return
+        name, stall_seconds = own.name, self._settings.stall_seconds
+        ruling = joining.rule(
+            list(map(evidence.share_of, shares.values())), int(stall_seconds * 1e9)
+        )
+        together = (shares[share.node] for share in ruling.together)
+        wanted = {(share.node, share.record.version): share for share in together}
         gathering = self._gatherings.get(name)
         if gathering and gathering.shares.keys() - wanted.keys():  # one has been replaced, or lost
             await asyncio.to_thread(shutil.rmtree, self._gatherings.pop(name).directory, True)
@@ -155,19 +140,38 @@ class Assembler:
             directory = await asyncio.to_thread(self._ledger.disk.new_staging)
             self._gatherings[name] = Gathering(directory, self._cluster, self._examiner.space)
         gathering = self._gatherings[name]
-        for key in wanted.keys() - gathering.shares.keys():
-            await gathering.add(wanted[key])
-        if gathering.due_at <= time.monotonic() and not self._is_being_written(name):
-            await self._judge(name, gathering)
+        if missing := wanted.keys() - gathering.shares.keys():
+            for key in missing:
+                await gathering.add(wanted[key])
+            self._cluster.roster.changed.fire()  # to rule again, on what has been heard meanwhile
+            return
+        gathering.note(share.record.shares[0] for share in shares.values())
+        if gathering.due_at > time.monotonic() or self._exchange.is_being_written(name):
+            return
+        if ruling.sure_at_ns and ruling.unconfirmed:
+            quiet_seconds = time.monotonic() - gathering.changed_at
+            if quiet_seconds > _TICK_SECONDS:  # all nodes hear each question
+                self._exchange.ask(name, ruling.sure_at_ns)
+            overdue_seconds = (self._exchange.now_ns() - ruling.sure_at_ns) / 1e9
+            if min(quiet_seconds, overdue_seconds) < stall_seconds + _ANSWER_SECONDS:
+                return
+        await self._judge(own, [share.record for share in shares.values()], ruling, gathering)
 
-    async def _judge(self, name: str, gathering: Gathering) -> None:
-        started, catalog = time.monotonic(), self._ledger.catalog
-        shares = [share.record for share in gathering.shares.values()]
+    async def _judge(
+        self, own: Record, shares: list[Record], ruling: joining.Ruling, gathering: Gathering
+    ) -> None:
+        """The verdict is on all the shares, though only those that belong together are gathered."""
+        name, series, started, catalog = (
+            own.name,
+            own.series,
+            time.monotonic(),
+            self._ledger.catalog,
+        )
         checkpoint = await asyncio.to_thread(
             Surveyor().at, str(gathering.directory / "files"), copy_of=name
         )
         assert checkpoint
-        rank, series = max(share.rank for share in shares), names.series_of(name)
+        rank = max(share.rank for share in shares)
         rank = rank._replace(mtime_ns=rank.mtime_ns + 1)
         held = (r for r in catalog.by_series[series] if r.is_good and catalog.is_mirrored(r))
         before = next((record for record in held if record.rank < rank), None)
@@ -187,19 +191,26 @@ class Assembler:
                 gathering.postpone(time.monotonic() + self._settings.scan_seconds)
                 return
             gathering.postpone(gathering.changed_at + self._settings.stall_seconds)
-            may_grow = records.look_of(
-                outcome, checkpoint, is_overwrite=False
-            ) is Look.INCOMPLETE or (
+            lacks_files = (
+                records.look_of(outcome, checkpoint, is_overwrite=False) is Look.INCOMPLETE
+            )
+            is_mixed = not ruling.may_join or (
+                (lacks_files or outcome.is_open_ended) and bool(evidence.leftovers(ruling))
+            )
+            may_grow = (lacks_files or is_mixed) or (
                 outcome.is_open_ended and not before and self._has_silent_nodes(name, gathering)
             )
             if may_grow and gathering.due_at > time.monotonic():
                 return
-            if may_grow and any(share.source is Fate.DELETED for share in shares):
+            if may_grow and any(share.deleted_ns for share in ruling.together):
                 self._skip(name)
                 return
-            outcome = self._with_nodes(
-                await self._examiner.load_test(outcome, staged), series, gathering
-            )
+            if is_mixed:
+                doubt = evidence.mixed_save(ruling, self._cluster.roster.last_addresses)
+                outcome = _with_findings(outcome, [doubt], version=None)
+            else:
+                outcome = await self._examiner.load_test(outcome, staged)
+                outcome = self._with_nodes(outcome, series, gathering)
             saved_at = max(share.report.saved_at or 0 for share in shares)
             ids = sorted({share.shares[0] for share in shares})
             record = records.record_of(
@@ -238,13 +249,12 @@ class Assembler:
                 seconds = abs((own.report.saved_at or 0) - (other.report.saved_at or 0))
                 if seconds < self._settings.stall_seconds and own not in self._offered:
                     self._ledger.set_assembled(own, False, store=False)
-                    await self._rejudge(own)
+                    await self._local_judge.rejudge(own)
                     self._offered.add(catalog.latest(other.name) or own)
 
     def _has_silent_nodes(self, name: str, gathering: Gathering) -> bool:
         """Where nothing states the number of ranks, any node with its root may have more."""
-        root, members = name.partition("/")[0], self._cluster.roster.members
-        watchers = {node for node in self._cluster.roster.gatherers if root in members[node].roots}
+        watchers = self._cluster.roster.watchers(name) & self._cluster.roster.gatherers
         return bool(watchers - {node for node, _ in gathering.shares})
 
     def _with_nodes(self, outcome: Outcome, series: str, gathering: Gathering) -> Outcome:
@@ -262,6 +272,9 @@ class Assembler:
                 remark = f" The file is from {gathering.files[item.file][0]}."
                 item = replace(item, message=item.message + remark)
             findings.append(item)
-        return replace(
-            outcome, report=replace(outcome.report, findings=findings, status=status_of(findings))
-        )
+        return _with_findings(outcome, findings, outcome.report.version)
+
+
+def _with_findings(outcome: Outcome, findings: list[Finding], version: str | None) -> Outcome:
+    report = replace(outcome.report, findings=findings, status=status_of(findings), version=version)
+    return replace(outcome, report=report)

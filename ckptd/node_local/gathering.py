@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from blake3 import blake3
@@ -28,6 +29,13 @@ class Gathering:
         self.files: dict[str, tuple[str, bytes]] = {}  # the address, and digests
         self.clashes: list[Finding] = []
         self.due_at = self.changed_at = 0.0
+        self._ids: set[str] = set()
+
+    def note(self, ids: Iterable[str]) -> None:
+        """Of every share under the name. A change calls for a new look, whatever the bytes."""
+        if (ids := set(ids)) != self._ids:
+            self._ids = ids
+            self.due_at = self.changed_at = time.monotonic()
 
     def postpone(self, until: float) -> None:
         self.due_at = until

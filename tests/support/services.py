@@ -47,7 +47,8 @@ class Server:
 
 
 class Etcd(Server):
-    def __init__(self, directory, host="127.0.0.1", keys=None):
+    def __init__(self, directory, host="127.0.0.1", keys=None, quota_bytes=0):
+        self.quota_bytes = quota_bytes  # 0 for etcd's own
         self.directory, self.keys, (port, self.peer_port) = directory, keys, free_ports(2)
         self.address = f"{host}:{port}"
         self.url, self.flags = f"http{'s' * bool(keys)}://{self.address}", ["--etcd", self.address]
@@ -56,6 +57,7 @@ class Etcd(Server):
         command = [program("etcd"), "--data-dir", self.directory, "--listen-client-urls", self.url]
         command += ["--advertise-client-urls", self.url]
         command += ["--listen-peer-urls", f"http://127.0.0.1:{self.peer_port}"]
+        command += ["--quota-backend-bytes", str(self.quota_bytes)]
         if self.keys:
             command += [
                 "--cert-file",
