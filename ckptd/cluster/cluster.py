@@ -127,7 +127,8 @@ class Cluster(LedgerHooks):
             self.member.want_for_good(keys.mark(mark), mark.encode())
         if self.uploads:
             self.uploads.wake()
-        self._refresh({record.series for record in self.holdings.catalog.by_name[mark.name]})
+        records = self.holdings.catalog.bearing({mark.name, mark.content} - {""})
+        self._refresh({record.series for record in records})
 
     def surplus(self, series: str) -> set[str]:
         if not self.member:

@@ -16,7 +16,7 @@ REMOTE = "remote"
 _FINDINGS_SENT = 5
 
 
-class Sighting(NamedTuple):
+class ShareSighting(NamedTuple):
     """What a node has seen of its share, by its own clock. A time that it does not know is 0."""
 
     offset_ns: int = 0  # how far that clock is ahead of etcd's
@@ -32,7 +32,7 @@ class Holding(NamedTuple):
     record: Record
     size_bytes: int | None  # of its mirror there, if it has one
     replicas: int = 1  # the copies that its node asks for
-    sighting: Sighting | None = None  # for a share, but not from the first release
+    sighting: ShareSighting | None = None  # for a share, but not from the first release
     is_public: bool = True  # else it was sent to this node alone
 
     def encode(self) -> bytes:
@@ -56,10 +56,11 @@ class Holding(NamedTuple):
         sighting = None
         if seen := content.get("sighting"):
             if not (
-                isinstance(seen, dict) and all(type(seen.get(f)) is int for f in Sighting._fields)
+                isinstance(seen, dict)
+                and all(type(seen.get(f)) is int for f in ShareSighting._fields)
             ):
                 raise ValueError("its sighting has the wrong form")
-            sighting = Sighting(*(seen[field] for field in Sighting._fields))
+            sighting = ShareSighting(*(seen[field] for field in ShareSighting._fields))
         return cls(node, record, size_bytes, replicas, sighting)
 
 

@@ -216,6 +216,7 @@ class Assembler:
             record = records.record_of(
                 outcome, checkpoint, rank, saved_at, source=Fate.SPREAD, is_foreign=True, shares=ids
             )
+            record.series = series
             await self._history.add(record, outcome.figures, outcome.sketch)
             await self._publisher.publish(
                 record, staged, outcome.mirror_error, started=started, is_news=True, counts=True

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-from ckptd.cluster.holdings import Holding, Sighting
+from ckptd.cluster.holdings import Holding, ShareSighting
 from ckptd.node_local.joining import Piece, Ruling, Share
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Severity
@@ -19,7 +19,7 @@ def share_of(holding: Holding) -> Share:
     """A share of the first release has only the time of its last file."""
     record, (offset_ns, began_ns, seen_ns, deleted_ns) = (
         holding.record,
-        holding.sighting or Sighting(),
+        holding.sighting or ShareSighting(),
     )
     written = record.written or {"a share": [0, record.stamp.mtime_ns, 0]}
     if record.not_before_ns and not record.written:  # halfway back to the one that it replaced

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from ckptd.cluster import keys
 from ckptd.cluster.cluster import Cluster
-from ckptd.cluster.holdings import Holding, Sighting
+from ckptd.cluster.holdings import Holding, ShareSighting
 from ckptd.cluster.roster import in_order_for
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import until_set
@@ -35,7 +35,7 @@ class Exchange:
         assert cluster.member
         self._cluster, self._member, self._look = cluster, cluster.member, look
         self._node, self._roster, self._holdings = cluster.node, cluster.roster, cluster.holdings
-        self._sightings: WeakKeyDictionary[Record, Sighting] = WeakKeyDictionary()
+        self._sightings: WeakKeyDictionary[Record, ShareSighting] = WeakKeyDictionary()
         self._offsets: WeakKeyDictionary[Record, int] = WeakKeyDictionary()
         self._writing: set[str] = set()
         self._began_ns: dict[str, int] = {}
@@ -93,7 +93,7 @@ class Exchange:
 
     def holding_of(self, share: Record) -> Holding:
         """One of this node's, as the others hear of it."""
-        sighting = self._sightings.get(share) or Sighting(
+        sighting = self._sightings.get(share) or ShareSighting(
             began_ns=self._began_ns.get(share.name, 0)
         )
         if share.source is Fate.DELETED and not sighting.deleted_ns:

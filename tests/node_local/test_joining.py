@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ckptd.cluster.holdings import Holding, Sighting
+from ckptd.cluster.holdings import Holding, ShareSighting
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.order import Rank
 from ckptd.node_local import evidence, joining
@@ -36,7 +36,7 @@ class Node:
         checkpoint = Checkpoint.of_directory(NAME, NAME, files, [])
         version = str({path: content for path, (_, content) in self.files.items()})
         report = Report(status=Status.PARTIAL, name=NAME, version=version)
-        rank = Rank.of(NAME, checkpoint.stamp.mtime_ns, checkpoint.stamp)
+        rank = Rank(checkpoint.stamp.mtime_ns, (100,), checkpoint.stamp.mtime_ns, NAME)
         record = Record(report, rank, checkpoint.stamp, "", True)
         share.describe(record, checkpoint, self.record, self.name)
         self.record = Record.decode(record.encode())
@@ -44,7 +44,7 @@ class Node:
 
     def says(self, seen=10**6, record=None, **times):
         local = {f"{key}_ns": ns(at + self.offset) for key, at in (times | {"seen": seen}).items()}
-        sighting = Sighting(int((self.offset + self.error) * 1e9), **local)
+        sighting = ShareSighting(int((self.offset + self.error) * 1e9), **local)
         return evidence.share_of(Holding(self.name, record or self.record, 1, 1, sighting))
 
 

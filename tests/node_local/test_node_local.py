@@ -1,5 +1,6 @@
 """Each node has only its own ranks' files."""
 
+import os
 import shutil
 
 import pytest
@@ -194,3 +195,23 @@ def test_a_slow_rank_is_not_a_missing_one(etcd, node, tmp_path):
     spread(pair, "step-1", deepspeed, tmp_path, nodes=[1])
     pair[0].run("a").becomes("step-1", "valid")
     assert total(pair, "failures_total") == 0
+
+
+def test_a_share_from_before_a_restart_is_a_mixed_save_until_it_is_saved_again(etcd, node):
+    def write(rank, attempt):
+        value = {"w": torch.full((9,), attempt), "world_size": 2}
+        return save(value, pair[rank].runs / f"a/step-1/rank_{rank}.pt")
+
+    pair = [node(name, *etcd.flags, "--node-local", "--stall-timeout", 2) for name in "ab"]
+    os.utime(write(0, 1.0), (86400, 86400))
+    write(1, 2.0)
+    found = until(
+        lambda: [f for r in pair[1].client.ls() for f in r.findings if f.code == "mixed_save"]
+    )
+    assert f"rank_0.pt on {pair[0].grpc} at 1970-01-02 00:00:00 UTC" in found[0].message
+    assert f"rank_1.pt on {pair[1].grpc}" in found[0].message
+    with pytest.raises(ckptd.CkptdError):
+        pair[0].client.load("runs/a")
+    write(0, 3.0), write(1, 3.0)
+    pair[0].run("a").becomes("step-1", "valid")
+    assert {part["w"][0].item() for part in pair[0].client.load("runs/a").values()} == {3}

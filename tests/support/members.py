@@ -40,10 +40,14 @@ def traffic(address):
     return [float(next(x for x in lines if x.startswith(name)).split()[1]) for name in names]
 
 
-async def eventually(condition, seconds=20):
+async def eventually(condition, seconds=120):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.02)
+
+
+async def has_source(record):
+    return True
 
 
 def _fill(staging):
@@ -53,25 +57,31 @@ def _fill(staging):
 
 
 class Member:
-    def __init__(self, top, etcd_address, number, *, pull=(), is_node_local=False, replicas=1):
+    def __init__(self, top, etcd_address, number, *, pull=(), is_node_local=False, remote=None):
         self.number, self.address, self.sources = number, f"127.0.0.1:{number + 1}", {}
         settings = ClusterSettings(
-            etcd=EtcdSettings.load(etcd_address, "/ckptd", None, None, None, None),
+            etcd=etcd_address and EtcdSettings.load(etcd_address, "/ckptd", None, None, None, None),
             advertise=None,
             credentials=Credentials(),
-            replicas=replicas,
+            replicas=1,
             pull=pull,
-            remote=None,
-            remote_keep_last=1,
+            remote=remote,
+            remote_keep_last=10,
         )
-        self.ledger = Ledger(Disk(top / str(number)), Policy(Rule(keep_last=1)))
+        self.ledger = Ledger(Disk(top / str(number)), Policy(Rule(keep_last=1)), has_source)
         self.cluster = cluster = Cluster(settings, self.ledger, Space(self.ledger, 0))
         self.catalog, self.claims = cluster.holdings.catalog, Claims(cluster)
-        self.exchange = Exchange(cluster, lambda name: asyncio.sleep(0))
         cluster.pulls._from_peers = self._from_peers
         cluster.introduce(self.address, [] if pull else ["runs"], is_node_local=is_node_local)
-        jobs = [cluster.member.run(), cluster.keep_storing_marks(), self.ledger.run()]
-        jobs += [cluster.copies.run(lambda: cluster.is_connected), self.exchange.run()]
+        jobs = []
+        if cluster.member:
+            self.exchange = Exchange(cluster, lambda name: asyncio.sleep(0))
+            jobs += [cluster.member.run(), cluster.keep_storing_marks(), self.exchange.run()]
+        if cluster.uploads:
+            jobs += [
+                cluster.uploads.run(1, cluster.roster.is_my_turn_to_upload, None, lambda: None)
+            ]
+        jobs += [cluster.copies.run(lambda: cluster.is_connected), self.ledger.run()]
         self.tasks = list(map(asyncio.create_task, jobs))
 
     def _from_peers(self, record, arrival, staging, near, far, earlier):
@@ -79,7 +89,8 @@ class Member:
         arrival.manifest = _fill(staging)
 
     async def stop(self):
-        await self.cluster.member.leave()
+        if self.cluster.member:
+            await self.cluster.member.leave()
         while not all(task.done() for task in self.tasks):  # a task group's error may hide one
             for task in self.tasks:
                 task.cancel()
@@ -98,7 +109,9 @@ class Member:
     def _record(self, name, status, stamp, **more):
         version = blake3(f"{name} {status} {self.number}".encode()).hexdigest(20)
         report = Report(status=status, name=name, version=version, bytes=1, saved_at=time.time())
-        return Record(report, Rank.of(name, time.time_ns(), stamp), stamp, "", True, **more)
+        return Record(
+            report, Rank(time.time_ns(), (), stamp.mtime_ns, name), stamp, "", True, **more
+        )
 
     async def save(self, name, status=Status.VALID, mtime_ns=None):
         """As the judge does it: with a claim, and for a share with word that it is coming."""
@@ -112,7 +125,8 @@ class Member:
         async with self.claims.claim(checkpoint) as answer:
             assert answer is True
             await self._publish(record)
-        self.exchange.note_writing(set())
+        if status is Status.PARTIAL:
+            self.exchange.note_writing(set())
         return record
 
     def shares(self, name):

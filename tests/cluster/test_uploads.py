@@ -1,0 +1,71 @@
+"""The order of uploads, against a directory whose uploads of one run can be held up."""
+
+import asyncio
+import json
+import threading
+import time
+
+import pytest
+from members import Member, eventually
+
+from ckptd.cluster.bucket import Bucket
+from ckptd.store.marks import Mark
+from ckptd.system.object_store import RemoteError
+
+
+def test_nothing_waits_behind_a_slow_upload_and_superseded_saves_are_skipped(tmp_path, monkeypatch):
+    started, may_end, upload = [], threading.Event(), Bucket.upload
+
+    def held_up(bucket, record, mirror):
+        started.append(record.name)
+        if "slow" in record.name:
+            assert may_end.wait(60)
+        return upload(bucket, record, mirror)
+
+    def there(folder):
+        paths = (tmp_path / "bucket/.ckptd" / folder).glob("*.json")
+        return [json.loads(path.read_text()) for path in paths]
+
+    async def main():
+        member = Member(tmp_path, None, 0, remote=f"file://{tmp_path}/bucket")
+        uploads, catalog = member.cluster.uploads, member.ledger.catalog
+        try:
+            await member.save("runs/slow/step-1")
+            await eventually(lambda: started)
+            began = time.time()
+            for step in range(2, 8):
+                await member.save(f"runs/slow/step-{step}")
+            await eventually(lambda: len(catalog.mirror_bytes) == 3)  # --keep-last + 2
+            assert time.time() - began <= uploads.lag_seconds()
+            quick = await member.save("runs/quick/step-1")
+            await member.ledger.set_mark(Mark(1, quick.name, quick.save, "prod"))
+            await eventually(lambda: there("manifests") and there("marks"))
+        finally:
+            may_end.set()
+        await eventually(lambda: not uploads.due)
+        assert [name for name in started if "slow" in name] == [
+            f"runs/slow/step-{step}" for step in (1, 7, 6)
+        ]
+        assert uploads.lag_seconds() == 0
+        await member.stop()
+
+    monkeypatch.setattr(Bucket, "upload", held_up)
+    asyncio.run(main())
+
+
+def test_a_bucket_that_refuses_uploads_is_in_trouble_until_it_takes_them(tmp_path):
+    def refuse(*_):
+        raise RemoteError("Access denied.")
+
+    async def main(patch):
+        member = Member(tmp_path, None, 0, remote=(url := f"file://{tmp_path}/bucket"))
+        await member.save("runs/a/step-1")
+        await eventually(member.cluster.troubles)
+        assert member.cluster.troubles()[0][:2] == (url, "Access denied")
+        patch.undo()
+        await eventually(lambda: not (member.cluster.uploads.due or member.cluster.troubles()))
+        await member.stop()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Bucket, "upload", refuse)
+        asyncio.run(main(patch))
