@@ -17,8 +17,14 @@ from daemons import Daemon, until
 from harness import scratch
 from services import Etcd
 
+from ckptd.cluster import etcd as client
+from ckptd.cluster import etcd_member
+
 
 async def without_workers(top, etcd, count, mode):
+    # One event loop does the work of them all, so it must not take its own delays for etcd's.
+    client._CALL_SECONDS, client._PROGRESS_SECONDS, client._SILENCE_SECONDS = 120, 120, 360
+    etcd_member.LEASE_SECONDS = 600
     options = [{"is_node_local": True}] * count
     save = partial(members.save_in_shares, spread_seconds=1.1)  # so that all must confirm
     if mode == "--pull":

@@ -133,10 +133,10 @@ class Etcd:
             allow_redirects=False,
         )
 
-    async def _call(self, route: str, seconds: float = _CALL_SECONDS, **body: Any) -> Any:
+    async def _call(self, route: str, seconds: float | None = None, **body: Any) -> Any:
         asked_at = time.time()
         with _as_etcd_error():
-            async with self._post(route, _line(body), seconds) as response:
+            async with self._post(route, _line(body), seconds or _CALL_SECONDS) as response:
                 if date := response.headers.get("Date"):
                     self.clock.take(asked_at, parsedate_to_datetime(date).timestamp(), time.time())
                 return _result(await response.read())

@@ -40,6 +40,7 @@ from ckptd.workers.pool import AFTER_NEW_SAVES
 
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 2
+_NEWS_SECONDS = 2  # for a new gatherer to hear from the other nodes
 _ANSWER_SECONDS = 30  # beyond --stall-timeout, for a node to confirm its share
 
 log = logging.getLogger(__name__)
@@ -146,7 +147,10 @@ class Assembler:
             self._cluster.roster.changed.fire()  # to rule again, on what has been heard meanwhile
             return
         gathering.note(share.record.shares[0] for share in shares.values())
-        if gathering.due_at > time.monotonic() or self._exchange.is_being_written(name):
+        if self._exchange.is_being_written(name):
+            gathering.touch()
+            return
+        if gathering.due_at > time.monotonic():
             return
         if ruling.sure_at_ns and ruling.unconfirmed:
             quiet_seconds = time.monotonic() - gathering.changed_at
@@ -190,7 +194,9 @@ class Assembler:
             if outcome is None or outcome.report.status is Status.UNREADABLE:
                 gathering.postpone(time.monotonic() + self._settings.scan_seconds)
                 return
-            gathering.postpone(gathering.changed_at + self._settings.stall_seconds)
+            gathering.postpone(
+                gathering.changed_at + max(self._settings.stall_seconds, _NEWS_SECONDS)
+            )
             lacks_files = (
                 records.look_of(outcome, checkpoint, is_overwrite=False) is Look.INCOMPLETE
             )
@@ -200,7 +206,7 @@ class Assembler:
             may_grow = (lacks_files or is_mixed) or (
                 outcome.is_open_ended and not before and self._has_silent_nodes(name, gathering)
             )
-            if may_grow and gathering.due_at > time.monotonic():
+            if may_grow and (gathering.due_at > time.monotonic() or self._has_news(own, gathering)):
                 return
             if may_grow and any(share.deleted_ns for share in ruling.together):
                 self._skip(name)
@@ -221,6 +227,11 @@ class Assembler:
             await self._publisher.publish(
                 record, staged, outcome.mirror_error, started=started, is_news=True, counts=True
             )
+
+    def _has_news(self, own: Record, gathering: Gathering) -> bool:
+        """While it was being examined, more may have come, or another node have taken over."""
+        ids = {share.record.shares[0] for share in self._to_judge(own).values()}
+        return ids != gathering.ids or self._exchange.is_being_written(own.name)
 
     def _skip(self, name: str) -> None:
         """It was deleted before it was whole, which is no failure."""

@@ -29,13 +29,16 @@ class Gathering:
         self.files: dict[str, tuple[str, bytes]] = {}  # the address, and digests
         self.clashes: list[Finding] = []
         self.due_at = self.changed_at = 0.0
-        self._ids: set[str] = set()
+        self.ids: set[str] = set()
 
     def note(self, ids: Iterable[str]) -> None:
         """Of every share under the name. A change calls for a new look, whatever the bytes."""
-        if (ids := set(ids)) != self._ids:
-            self._ids = ids
-            self.due_at = self.changed_at = time.monotonic()
+        if (ids := set(ids)) != self.ids:
+            self.ids = ids
+            self.touch()
+
+    def touch(self) -> None:
+        self.due_at = self.changed_at = time.monotonic()
 
     def postpone(self, until: float) -> None:
         self.due_at = until
@@ -44,7 +47,7 @@ class Gathering:
         if share.size_bytes is not None:  # else another node has the same files
             await self._gather(share.node, share.record.version, share.size_bytes)
         self.shares[share.node, share.record.version] = share
-        self.due_at = self.changed_at = time.monotonic()
+        self.touch()
 
     async def _gather(self, node: str, version: str, size_bytes: int) -> None:
         if (member := self._cluster.roster.members.get(node)) is None:

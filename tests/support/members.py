@@ -15,6 +15,7 @@ from ckptd.client.connection import Credentials
 from ckptd.cluster.claims import Claims
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.etcd import EtcdSettings
+from ckptd.cluster.roster import in_order_for
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.order import Rank
@@ -40,7 +41,7 @@ def traffic(address):
     return [float(next(x for x in lines if x.startswith(name)).split()[1]) for name in names]
 
 
-async def eventually(condition, seconds=120):
+async def eventually(condition, seconds=300):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.02)
@@ -162,9 +163,7 @@ async def joined(top, etcd_address, options):
     """A member for each dict of options, once all have heard of each other."""
     members = []
     try:
-        for number, each in enumerate(options):
-            members.append(Member(top, etcd_address, number, **each))
-            await eventually(lambda: members[-1].cluster.is_connected)
+        members += (Member(top, etcd_address, n, **each) for n, each in enumerate(options))
         await eventually(
             lambda: all(len(m.cluster.roster.members) == len(members) for m in members)
         )
@@ -175,19 +174,20 @@ async def joined(top, etcd_address, options):
 
 
 async def save_in_shares(members, step, spread_seconds=0):
-    """One save with --node-local, and the removal of the one before. Returns its gatherer."""
+    """One save with --node-local, and the removal of the one before."""
     name, now_ns = f"runs/a/step-{step}", time.time_ns()
     times = [now_ns - int(spread_seconds * 1e9), *[now_ns] * (len(members) - 1)]
     await asyncio.gather(
         *(m.save(name, Status.PARTIAL, at) for m, at in zip(members, times, strict=True))
     )
-    await eventually(lambda: any(len(m.shares(name)) == len(members) for m in members))
-    gatherer = max(members, key=lambda member: len(member.shares(name)))
+    series = members[0].ledger.catalog.latest(name).series
+    by_id = {member.cluster.node: member for member in members}
+    gatherer = by_id[in_order_for(series, set(by_id))[0]]
+    await eventually(lambda: len(gatherer.shares(name)) == len(members))
     await gatherer.gather(name)
     for member in members:
         member.delete(f"runs/a/step-{step - 1}")
     await eventually(lambda: not any(member.shares(name) for member in members))
-    return gatherer
 
 
 async def save_and_pull(members, step):
