@@ -66,6 +66,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--daemons", nargs="*", type=int, default=[3, 12])
     parser.add_argument("--members", nargs="*", type=int, default=[3, 12, 200])
+    parser.add_argument("--modes", nargs="*", default=["node-local", "pull"])
     arguments = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -77,7 +78,7 @@ def main():
     print(
         "| Mode | Members | Events | For each member | kB for each member |\n|---|---|---|---|---|"
     )
-    for mode in ("--node-local", "--pull"):
+    for mode in (f"--{name}" for name in arguments.modes):
         for kind, count, measure in ways:
             with scratch() as top, Etcd(top / "etcd") as etcd:
                 events, size = measure(top, etcd, count, mode)

@@ -22,7 +22,7 @@ from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import until_set
 from ckptd.types.report import SERVABLE
 
-_CLAIM_AGAIN_SECONDS = 2
+_HEAD_START_SECONDS = 1  # for the first node, since a change of gatherer costs a round of events
 
 
 class Exchange:
@@ -149,7 +149,7 @@ class Exchange:
             elif gatherer:
                 wanted[keys.addressed(keys.save(node, share), gatherer)] = holding.encode()
             elif holding.size_bytes is not None:
-                errands[name] = partial(self._claim, name)
+                errands[name] = partial(self._claim, share)
             if gatherer and (at_ns := self._unanswered(holding, gatherer)):
                 errands[name] = partial(self._confirm, share, at_ns)
         for name in self._writing:
@@ -188,11 +188,11 @@ class Exchange:
         nodes = roster.watchers(name) & roster.gatherers
         return in_order_for(series, nodes & usual or nodes)[:1] == [self._node]
 
-    async def _claim(self, name: str) -> None:
-        if await self._member.claim(keys.gatherer(name), in_doubt=False):
-            self._claimed.add(name)
-            return
-        await until_set(self._member.heard.next, _CLAIM_AGAIN_SECONDS)
+    async def _claim(self, share: Record) -> None:
+        await asyncio.sleep(_HEAD_START_SECONDS)
+        is_needed = share.is_open_share and not self.gatherer_of(share.name, share.series)
+        if is_needed and await self._member.claim(keys.gatherer(share.name), in_doubt=False):
+            self._claimed.add(share.name)
 
     def _unanswered(self, holding: Holding, gatherer: str) -> int | None:
         entry = self._member.entries.get(keys.question(gatherer, holding.record.name))
