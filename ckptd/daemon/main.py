@@ -107,9 +107,10 @@ class Daemon:
         address = cluster.settings.advertise or address
         cluster.introduce(address, parts.roots, is_node_local=parts.settings.judging.node_local)
         self._start(cluster.copies.run(lambda: cluster.is_connected))
-        if cluster.member:
-            self._start(cluster.member.run(), cluster.keep_storing_marks())
+        if member := cluster.member:
+            self._start(member.run(), cluster.keep_storing_marks())
             metrics.add_gauge("etcd_up", "1 while etcd answers.", lambda: cluster.is_connected)
+            metrics.add_gauge("etcd_full", "1 while etcd is out of space.", lambda: member.is_full)
             metrics.add_gauge(
                 "cluster_nodes", "Members last heard of.", lambda: len(cluster.roster.members)
             )
@@ -130,10 +131,7 @@ class Daemon:
                 )
             )
         if parts.assembler:
-            self._start(
-                parts.assembler.run(),
-                parts.assembler.tell_of_writes(parts.tracker, parts.judge.progressed),
-            )
+            self._start(parts.assembler.run())
 
     async def _get_ready(self, ready: asyncio.Event) -> None:
         parts = self._parts

@@ -85,7 +85,7 @@ class Parts:
         self.assembler = None
         if cluster and cluster.member and judging.node_local:
             self.assembler = Assembler(
-                judging, cluster, examiner, publisher, judge.rejudge, history
+                judging, cluster, examiner, publisher, history, judge, self.tracker
             )
         metrics.transfers.set_function(lambda: reads.transfers)
         metrics.add_gauge(

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from blake3 import blake3
-
 from ckptd.judge.pending import Pending
 from ckptd.judge.settings import JudgeSettings
-from ckptd.layouts import membership, names
+from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
+from ckptd.store import share
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import REJECTION, Mark
 from ckptd.store.record import Fate, Record
@@ -87,7 +86,7 @@ def record_after(
     if before and is_repeat:
         record.is_inherited, record.content = before.is_inherited, before.content
     if record.report.status is Status.PARTIAL:
-        _describe_share(record, checkpoint, before, node)
+        share.describe(record, checkpoint, before, node)
     return record, former is None or former.report.status is not record.report.status
 
 
@@ -114,25 +113,6 @@ def _is_repeat(before: Record, pending: Pending, version: str | None) -> bool:
     has_same_bytes = not before.is_gone and before.version == version
     was_added_to = pending.is_recheck and before.report.status in SERVABLE
     return has_same_bytes or was_added_to or before.stamp.same_save(pending.checkpoint.stamp)
-
-
-def _describe_share(
-    record: Record, checkpoint: Checkpoint, before: Record | None, node: str
-) -> None:
-    weights = [f for f in checkpoint.members if membership.looks_like_weights(f.path)]
-    files = weights or list(checkpoint.members)
-    # A file that is added later, such as a log of results, does not make it another save.
-    stamps = ascii((checkpoint.name, [(file.path, *file.stamp[:3]) for file in files]))
-    record.shares = [f"{node}/{blake3(stamps.encode()).hexdigest(6)}"]
-    if before is None:
-        return
-    record.not_before_ns = before.not_before_ns
-    if before.shares and (before.shares == record.shares or before.version == record.version):
-        record.shares, record.is_assembled = before.shares, before.is_assembled
-    elif before.report.status is not Status.UNREADABLE and all(
-        f.stamp.mtime_ns > before.stamp.mtime_ns for f in files
-    ):
-        record.not_before_ns = (before.rank.moment_ns + record.rank.moment_ns) // 2
 
 
 def look_of(outcome: Outcome, checkpoint: Checkpoint, *, is_overwrite: bool) -> Look:

@@ -24,6 +24,7 @@ _LATER_FIELDS = {  # the first release wrote none of these
     "pause_seconds": float,
     "is_inherited": bool,
     "content": str,
+    "written": dict,
 }
 
 
@@ -58,6 +59,7 @@ class Record:
     pause_seconds: float | None = None  # the longest while it was written, if that was seen
     is_inherited: bool = False  # from a release that took each step directory for a run
     content: str = ""  # a digest of its bytes, whatever they are called. Empty if it had no mirror
+    written: dict[str, list[int]] = field(default_factory=dict)  # of a share: see `share.py`
     # The catalog sets the rest from its marks.
     tags: dict[str, int] = field(default_factory=dict)  # each with the time that it was given
     former_tags: tuple[str, ...] = ()  # those that would fall back to it
