@@ -23,7 +23,7 @@ from ckptd.system.waiting import Broadcast
 from ckptd.types.fleet import HEARTBEAT_SECONDS, SILENT_SECONDS, FollowerStatus
 from ckptd.v1.status import Busy
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 4
 _ECHO_SECONDS = 3  # for a write to come back through the watch
 _PING_SECONDS = 5
 
@@ -37,11 +37,11 @@ class _Lease:
 
 
 class EtcdBoard(Board):
-    """Has a watch of its own, below `fleet/`. Only that watch changes `seats` and `halts`."""
+    """Has a watch of its own, below `~fleet/`. Only that watch changes `seats` and `halts`."""
 
     def __init__(self, settings: EtcdSettings) -> None:
         super().__init__()
-        self._settings = replace(settings, prefix=f"{settings.prefix}fleet/")
+        self._settings = replace(settings, prefix=f"{settings.prefix}~fleet/")
         self._etcd: Etcd | None = None
         self._revision = 0
         self._leases: dict[str, _Lease] = {}  # by follower id
@@ -50,15 +50,17 @@ class EtcdBoard(Board):
         self._is_lagging = False
 
     async def run(self) -> None:
+        pause = _RETRY_SECONDS
         async with aiohttp.ClientSession() as http:
             for url in itertools.cycle(self._settings.urls):
                 try:
                     await self._attend(Etcd(self._settings, url, http))
                 except* EtcdError:  # the cluster's member logs the outage
                     pass
+                pause = _RETRY_SECONDS if self._etcd else min(2 * pause, _LONGEST_RETRY_SECONDS)
                 self._etcd = None
                 self._first_try.set()
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(pause)
 
     async def _attend(self, etcd: Etcd) -> None:
         await etcd.log_in()
@@ -97,7 +99,7 @@ class EtcdBoard(Board):
                         self.seats[key] = Seat.from_json(content, entry.modified)
                         self._leases[key] = lease
             except UNREADABLE as error:
-                log.warning("Ignoring the key fleet/%s in etcd: %s.", entry.key, error)
+                log.warning("Ignoring the key ~fleet/%s in etcd: %s.", entry.key, error)
         self._heard.fire()
 
     async def require_fresh(self) -> None:

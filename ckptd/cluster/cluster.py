@@ -51,7 +51,7 @@ class Cluster(LedgerHooks):
     def __init__(self, settings: ClusterSettings, ledger: Ledger, space: Space) -> None:
         self.settings, self.ledger = settings, ledger
         self.node = ledger.disk.node_id()
-        self.holdings = Holdings(self.node, ledger.catalog)
+        self.holdings = Holdings(self.node, ledger.catalog, ledger.forgotten)
         self.member = EtcdMember(settings.etcd, self.node, self._hear) if settings.etcd else None
         self._peers = Peers(settings.credentials)
         self.roster = roster = Roster(self.node, settings.remote, self.holdings, self._peers)
@@ -127,7 +127,8 @@ class Cluster(LedgerHooks):
             self.member.want_for_good(keys.mark(mark), mark.encode())
         if self.uploads:
             self.uploads.wake()
-        records = self.holdings.catalog.bearing({mark.name, mark.content} - {""})
+        subjects = {mark.name, mark.content, *(holder.name for holder in mark.before)} - {""}
+        records = self.holdings.catalog.bearing(subjects)
         self._refresh({record.series for record in records})
 
     def surplus(self, series: str) -> set[str]:

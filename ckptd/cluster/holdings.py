@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptd.store.catalog import Catalog
+from ckptd.store.forgotten import Forgotten
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import SERVABLE, Status
 
@@ -36,10 +37,9 @@ class Holding(NamedTuple):
     is_public: bool = True  # else it was sent to this node alone
 
     def encode(self) -> bytes:
-        report = self.record.report
-        brief = replace(
-            self.record, report=replace(report, findings=report.findings[:_FINDINGS_SENT])
-        )
+        report = self.record.as_judged or self.record.report
+        report = replace(report, findings=report.findings[:_FINDINGS_SENT])
+        brief = replace(self.record, report=report, as_judged=None, parts=frozenset())
         extra: dict[str, object] = {"size_bytes": self.size_bytes, "replicas": self.replicas}
         if self.sighting:
             extra["sighting"] = self.sighting._asdict()
@@ -67,10 +67,10 @@ class Holding(NamedTuple):
 class Holdings:
     """Owns the others' saves, and the catalog that merges them with ours. Event loop only."""
 
-    def __init__(self, node: str, local: Catalog) -> None:
+    def __init__(self, node: str, local: Catalog, forgotten: Forgotten) -> None:
         self.catalog = Catalog(marks_of=local)
         self.latest_moment_ns = 0  # of any save that has been heard of
-        self._node, self._local = node, local
+        self._node, self._local, self._forgotten = node, local, forgotten
         self._foreign: dict[str, dict[str, Holding]] = defaultdict(dict)  # by series, then by key
         self._series_by_key: dict[str, str] = {}
         self._holdings: dict[str, list[Holding]] = {}  # by series
@@ -106,7 +106,10 @@ class Holdings:
         holdings = [
             Holding(self._node, r, sizes.get(r.version)) for r in self._local.by_series[series]
         ]
-        holdings += self._foreign.get(series, {}).values()
+        for holding in self._foreign.get(series, {}).values():
+            record = holding.record
+            if not self._forgotten.has(record.home, record.name, record.save):
+                holdings.append(holding)
         versions = {h.record.version for h in (*self.in_series(series), *holdings)}
         self._holdings[series] = holdings
         if not holdings:
