@@ -1,12 +1,17 @@
 """All that layouts ask of the place where checkpoints lie."""
 
 import contextlib
+import glob
 import os
-from collections.abc import Sequence
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Protocol
 
+from ckptd.formats.object_reader import ObjectReader, Ranges
 from ckptd.formats.reader import AfterRead, FileReader, Reader, SourceChanged
+from ckptd.system import places, prefixes
 from ckptd.types.stamp import Stamp
 
 
@@ -40,6 +45,11 @@ class FileSystem(Protocol):
 
     def stat(self, path: str) -> os.stat_result: ...
     def open(self, path: str) -> OpenFile: ...
+    def ensure_answered(self, path: str, *, deep: bool) -> None:
+        """Raise again an outage in a directory, which a glance may have taken for absence.
+
+        Without `deep`, it does not matter whether the files of its subdirectories could be read.
+        """
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,60 @@ class LocalFiles:
     def open(self, path: str) -> OpenFile:
         return FileReader(path, self.after_read)
 
+    def ensure_answered(self, path: str, *, deep: bool) -> None:
+        pass
+
 
 LOCAL = LocalFiles()
+
+
+class Files:
+    """This host's files, and the objects that URLs name.
+
+    It remembers what it has listed of an object store, so it serves one pass.
+    """
+
+    def __init__(
+        self,
+        local: FileSystem = LOCAL,
+        spend: Callable[[int], None] | None = None,
+        listings: prefixes.Listings | None = None,
+    ) -> None:
+        """`spend` is told the size of each range of an object that has been fetched."""
+        self._local, self._ranges = local, Ranges(spend)
+        self._listings = listings or prefixes.Listings()
+
+    def __reduce__(self) -> tuple[type, tuple[FileSystem]]:
+        """Another process makes a pass of its own."""
+        return Files, (self._local,)
+
+    @classmethod
+    def for_tree(cls, top: str) -> "Files":
+        """For a pass over all that lies below a path, which an object store lists in one go."""
+        files = cls()
+        if places.is_url(top := places.absolute(top)):
+            files._listings.take_tree(top, prefixes.objects_below(top))
+        return files
+
+    def entries(self, path: str) -> Sequence[DirEntry]:
+        if places.is_url(path):
+            return list(self._listings.children(path).values())
+        return self._local.entries(path)
+
+    def stat(self, path: str) -> os.stat_result:
+        return self._listings.entry(path).stat() if places.is_url(path) else self._local.stat(path)
+
+    def open(self, path: str) -> OpenFile:
+        if places.is_url(path):
+            return ObjectReader(self._listings.entry(path, is_object=True), self._ranges)
+        return self._local.open(path)
+
+    def ensure_answered(self, path: str, *, deep: bool) -> None:
+        for failures, any_depth in ((self._listings.failures, True), (self._ranges.failures, deep)):
+            for url, error in list(failures.items()):
+                below = places.below(path, url)
+                if below is not None and (any_depth or "/" not in below):
+                    raise error
 
 
 def exists(fs: FileSystem, path: str) -> bool:
@@ -70,6 +132,39 @@ def exists(fs: FileSystem, path: str) -> bool:
         return bool(fs.stat(path))
     except OSError:
         return False
+
+
+def is_directory(fs: FileSystem, path: str) -> bool:
+    try:
+        return stat.S_ISDIR(fs.stat(path).st_mode)
+    except OSError:
+        return False
+
+
+def matching(fs: FileSystem, pattern: str) -> list[str]:
+    """The paths that a glob matches, or the one that is literally so named."""
+    if not places.is_url(pattern):
+        return [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern))
+    with contextlib.suppress(FileNotFoundError):
+        fs.stat(pattern)
+        return [pattern]
+    if not glob.has_magic(places.split(pattern)[1]):
+        return []
+    above, _, leaf = places.absolute(pattern).rpartition("/")
+    homes = matching(fs, above)
+    return sorted(e.path for home in homes for e in fs.entries(home) if fnmatchcase(e.name, leaf))
+
+
+def files_below(fs: FileSystem, top: str) -> Iterator[str]:
+    """Links to directories are not followed, and one that cannot be listed is passed over."""
+    pending = [top]
+    while pending:
+        with contextlib.suppress(OSError):
+            for entry in fs.entries(pending.pop()):
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                else:
+                    yield entry.path
 
 
 def head(fs: FileSystem, path: str, size_bytes: int) -> bytes:

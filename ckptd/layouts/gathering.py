@@ -10,6 +10,7 @@ from ckptd.layouts import membership
 from ckptd.layouts.candidates import Candidates, matches
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.filesystem import DirEntry, FileSystem
+from ckptd.system import places
 from ckptd.types.stamp import Stamp
 
 
@@ -58,4 +59,4 @@ def _may_follow(link: DirEntry, directory: str, top: str | None) -> bool:
 
 
 def is_within(path: str, top: str) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(top))
+    return places.below(top, path) is not None

@@ -13,9 +13,10 @@ from ckptd.layouts import gathering, kinds, membership, names, steps
 from ckptd.layouts.candidates import Candidates, matches
 from ckptd.layouts.checkpoint import Checkpoint, Listing
 from ckptd.layouts.data_sets import DataSets
-from ckptd.layouts.filesystem import LOCAL, DirEntry, FileSystem
+from ckptd.layouts.filesystem import DirEntry, Files, FileSystem
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.step_directories import StepDirectories
+from ckptd.system import places
 from ckptd.types.stamp import Stamp
 
 Entries = Sequence[DirEntry]
@@ -33,7 +34,7 @@ class Surveyor:
 
     candidates: Candidates = field(default_factory=Candidates)
     top: str | None = None
-    fs: FileSystem = LOCAL
+    fs: FileSystem = field(default_factory=Files)
     joins_steps: bool = True
     has_parts: Mapping[str, bool] = field(default_factory=dict)  # by step, where verdicts tell
 
@@ -74,33 +75,38 @@ class Surveyor:
             listing.checkpoints.append(self._directory(name + suffix, path + suffix, mine))
         if len(listing.checkpoints) == 1:
             listing.checkpoints = [self._placed(listing.checkpoints[0])]
+        self._ensure_answered(path)
         return listing
 
     def owns(self, path: str, name: str, known: Collection[str]) -> set[str]:
         """The entries of a directory that are parts of it, if it is a checkpoint."""
-        return self._own_entries(path, name, self.fs.entries(path), known) or set()
+        own = self._own_entries(path, name, self.fs.entries(path), known)
+        self._ensure_answered(path)
+        return own or set()
 
     def at(self, path: str, *, copy_of: str | None = None) -> Checkpoint | None:
         """The checkpoint that a user means by a path. All that is in a copy belongs to it."""
         status = self.fs.stat(path)
-        name = copy_of or os.path.basename(os.path.abspath(path))
+        name = copy_of or os.path.basename(places.absolute(path))
         if not stat.S_ISDIR(status.st_mode):
             return Checkpoint(name, path, Stamp.of(status))
         entries = self.fs.entries(path)
         if not copy_of:
-            if (own := self._own_entries(path, name, entries, ())) is None:
+            own = self._own_entries(path, name, entries, ())
+            self._ensure_answered(path)
+            if own is None:
                 return None
             entries = [entry for entry in entries if entry.name in own]
         return self._directory(name, path, entries)
 
     def in_its_series(self, checkpoint: Checkpoint) -> Checkpoint:
         """Without a daemon, a checkpoint's name is its real path."""
-        path = os.path.realpath(checkpoint.path) + "/." * checkpoint.path.endswith("/.")
+        path = places.real(checkpoint.path) + "/." * checkpoint.path.endswith("/.")
         return self._placed(checkpoint._replace(name=path))
 
     def walk(self, top: str) -> Iterator[tuple[str, Listing | OSError]]:
         """Yield the path and the listing of each directory in a tree."""
-        pending = [(top.rstrip("/") or "/", os.path.basename(os.path.abspath(top)))]
+        pending = [(top.rstrip("/") or "/", os.path.basename(places.absolute(top)))]
         while pending:
             path, name = pending.pop()
             try:
@@ -110,6 +116,10 @@ class Surveyor:
             else:
                 yield path, listing
                 pending += [(os.path.join(path, s), f"{name}/{s}") for s in listing.subdirectories]
+
+    def _ensure_answered(self, path: str) -> None:
+        """What a step directory is depends on all the files below it."""
+        self.fs.ensure_answered(path, deep=names.may_be_step(os.path.basename(path)))
 
     def _below(self, path: str) -> Iterator[Listing | OSError]:
         return (listing for _, listing in replace(self, joins_steps=False).walk(path))
@@ -132,7 +142,7 @@ class Surveyor:
         may_be_step = self.joins_steps and names.may_be_step(folder.name)
         if may_be_step and not (self._is_root(name) or any(k.claims(folder) for k in kinds.KINDS)):
             is_likely = True if was_one or required else self.has_parts.get(name)
-            is_one = self._steps.is_one_checkpoint(os.path.abspath(path), is_likely)
+            is_one = self._steps.is_one_checkpoint(places.absolute(path), is_likely)
             return everything if is_one and everything else None
         own = membership.own_entries(folder, was_one=was_one)
         return own and own | {entry for entry in everything if matches(entry, required)}
@@ -146,7 +156,7 @@ class Surveyor:
 
     def _placed(self, checkpoint: Checkpoint) -> Checkpoint:
         """The only checkpoint below a step directory is of that directory's series."""
-        name, path = checkpoint.name, os.path.realpath(checkpoint.path)
+        name, path = checkpoint.name, places.real(checkpoint.path)
         is_own_step = checkpoint.is_directory and (
             checkpoint.pattern or names.may_be_step(names.leaf_of(name))
         )

@@ -1,0 +1,148 @@
+"""Reading an object by ranges, each on the condition that it is still the one that was listed.
+
+A request takes as long as some megabytes do. So a large read, or a run of small ones that lie
+close together, takes whole blocks and has the next ones fetched meanwhile. Any other takes pages.
+"""
+
+import errno
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ckptd.formats.reader import SourceChanged
+from ckptd.system import prefixes
+from ckptd.system.prefixes import Entry
+from ckptd.types.stamp import Stamp
+
+BLOCK_BYTES = 8 << 20
+_PAGE_BYTES = 128 << 10  # most often it holds a zip's whole directory
+_HEAD_BYTES, _HEADS = 2048, 8192  # by which each listing of a directory tells what its files are
+_AHEAD = 8  # blocks
+_KEPT = {BLOCK_BYTES: 3 * _AHEAD, _PAGE_BYTES: 256}  # a pass has up to 8 threads, a block apart
+_CLOSE_BYTES, _RUN = 1 << 20, 4
+
+_fetchers = ThreadPoolExecutor(_AHEAD, "ckptd-ranges")
+
+_Range = tuple[Entry, int, int]  # with its size, and its number among those of that size
+
+
+def _fetch(entry: Entry, start: int, size_bytes: int) -> memoryview:
+    data = prefixes.read(entry, start, min(start + size_bytes, entry.size_bytes or 0))
+    if data is None:
+        raise SourceChanged
+    return data
+
+
+@functools.lru_cache(_HEADS)
+def _head(entry: Entry) -> bytes:
+    return bytes(_fetch(entry, 0, _HEAD_BYTES))
+
+
+class Ranges:
+    """Owns the ranges that one pass has lately read of any object. Any thread may use it."""
+
+    def __init__(self, spend: Callable[[int], None] | None = None) -> None:
+        self.failures: dict[str, OSError] = {}  # by object, unless it was only refused
+        self._spend = spend
+        self._lock = threading.Lock()
+        self._kept: dict[int, OrderedDict[_Range, Future[memoryview]]] = {
+            size_bytes: OrderedDict() for size_bytes in _KEPT
+        }
+
+    def has(self, which: _Range) -> bool:
+        return which in self._kept[which[1]]
+
+    def get(self, which: _Range) -> memoryview:
+        """What no other thread has begun to fetch, the caller's does."""
+        future = self._future(which)[0]
+        self._fill(which, future)
+        return future.result()
+
+    def ask_for(self, which: _Range) -> None:
+        future, is_new = self._future(which)
+        if is_new:
+            _fetchers.submit(lambda: self.has(which) and self._fill(which, future))
+
+    def drop(self, entry: Entry) -> None:
+        with self._lock:
+            for kept in self._kept.values():
+                for which in [which for which in kept if which[0] == entry]:
+                    del kept[which]
+
+    def _future(self, which: _Range) -> tuple[Future[memoryview], bool]:
+        with self._lock:
+            kept, new = self._kept[which[1]], Future[memoryview]()
+            future = kept.setdefault(which, new)
+            kept.move_to_end(which)
+            if len(kept) > _KEPT[which[1]]:
+                kept.popitem(last=False)
+        return future, future is new
+
+    def _fill(self, which: _Range, future: Future[memoryview]) -> None:
+        with self._lock:
+            if future.running() or future.done():
+                return
+            future.set_running_or_notify_cancel()
+        entry, size_bytes, number = which
+        try:
+            data = _fetch(entry, number * size_bytes, size_bytes)
+            if self._spend:
+                self._spend(len(data))
+        except BaseException as error:  # whoever waits for it raises it
+            future.set_exception(error)
+        else:
+            future.set_result(data)
+
+
+class ObjectReader:
+    """One object, as it was listed. Its threads share a guess at the next read, with no lock."""
+
+    def __init__(self, entry: Entry, ranges: Ranges) -> None:
+        self.stamp = Stamp.of(entry.stat())
+        self.size_bytes = self.stamp.size_bytes
+        self._entry, self._ranges = entry, ranges
+        self._last_miss = self._close_misses = 0
+
+    def close(self) -> None:
+        self._ranges.drop(self._entry)
+
+    def ensure_unchanged(self) -> None:
+        """Each range has been checked. To be replaced afterwards leaves them as good as before."""
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        buffer = bytearray(max(0, min(size_bytes, self.size_bytes - offset)))
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if buffer and offset + len(buffer) > self.size_bytes:
+            raise SourceChanged  # as a file that is shorter than it was
+        is_large = len(buffer) > 2 * _PAGE_BYTES
+        try:
+            while buffer:
+                data = self._starting_at(offset, len(buffer), is_large)[: len(buffer)]
+                buffer[: len(data)] = data
+                buffer, offset = buffer[len(data) :], offset + len(data)
+        except OSError as error:
+            if error.errno != errno.EACCES:
+                self._ranges.failures[self._entry.path] = error
+            raise
+
+    def _starting_at(self, offset: int, size_bytes: int, is_large: bool) -> memoryview:
+        entry, ranges = self._entry, self._ranges
+        if offset + size_bytes <= _HEAD_BYTES:
+            return memoryview(_head(entry))[offset:]
+        number, page = offset // BLOCK_BYTES, (entry, _PAGE_BYTES, offset // _PAGE_BYTES)
+        if not (is_large or ranges.has((entry, BLOCK_BYTES, number))):
+            if not ranges.has(page):
+                is_close = 0 < offset - self._last_miss <= _CLOSE_BYTES
+                self._last_miss, self._close_misses = offset, is_close * (self._close_misses + 1)
+            if ranges.has(page) or self._close_misses < _RUN:
+                return ranges.get(page)[offset % _PAGE_BYTES :]
+        if ranges.has((entry, BLOCK_BYTES, number - 1)):
+            last = min(number + _AHEAD, (self.size_bytes - 1) // BLOCK_BYTES)
+            for later in range(number + 1, last + 1):
+                ranges.ask_for((entry, BLOCK_BYTES, later))
+        return ranges.get((entry, BLOCK_BYTES, number))[offset % BLOCK_BYTES :]
