@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ckptd.system import places
 from ckptd.types.findings import SUSPECT_CODES, Allowance
 
 if TYPE_CHECKING:
@@ -68,11 +69,16 @@ class Directory(_Type):
     """A directory, or NAME=DIR. In the file, a relative one starts where the file is."""
 
     name = "dir"
-    envvar_list_splitter = os.pathsep
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """As PATH is split, but not after a URL's scheme."""
+        return re.split(f"{os.pathsep}(?!//)", rv)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         if not value or "\0" in value:
             self.fail("a path cannot be empty.", param, ctx)
+        if param and param.name == "store" and places.is_url(value):
+            self.fail("a store is a directory. For an object store, use --remote.", param, ctx)
         return str(value)
 
 

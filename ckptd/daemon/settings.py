@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.judge.settings import JudgeSettings
 from ckptd.server import hub_relay
 from ckptd.server.access import Access
 from ckptd.store.retention import Policy
+from ckptd.system import places
 from ckptd.types.errors import CkptdError
 from ckptd.watch.root import Root
 
@@ -50,9 +51,8 @@ class Settings:
                     f"The store {self.store} is inside the watched directory {root.path}, "
                     "where ckptd never writes. Choose another --store."
                 )
-            remote = (self.cluster and self.cluster.remote) or ""
-            if remote.startswith("file://") and root.locate(unquote(urlsplit(remote).path)):
-                raise CkptdError(f"{remote} is inside {root.path}, where ckptd never writes.")
+            if self.cluster and self.cluster.remote:
+                self._require_apart(self.cluster.remote, root)
             if any(
                 Root("", str(self.store / own)).locate(root.path) is not None
                 for own in ("mirrors", "staging")
@@ -64,4 +64,16 @@ class Settings:
             if one.name == other.name:
                 raise CkptdError(
                     f"Two directories are named '{one.name}'. Name them with NAME=DIR."
+                )
+
+    def _require_apart(self, remote: str, root: Root) -> None:
+        """Uploads go below the remote, under each root's name."""
+        top = places.without_file_scheme(remote) if remote.startswith("file:") else unquote(remote)
+        if root.locate(top):
+            raise CkptdError(f"{remote} is inside {root.path}, where ckptd never writes.")
+        for name in (each.name for each in self.roots):
+            if places.below(f"{top}/{name}", root.path) is not None:
+                raise CkptdError(
+                    f"Uploads to {remote} would go into {root.path}, where ckptd never writes. "
+                    "Give --remote a prefix of its own."
                 )

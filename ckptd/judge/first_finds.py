@@ -15,7 +15,7 @@ from ckptd.formats.reader import SourceChanged
 from ckptd.judge.pending import Pending
 from ckptd.layouts import membership
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.filesystem import LOCAL
+from ckptd.layouts.filesystem import Files
 from ckptd.layouts.order import Rank
 from ckptd.store.disk import Disk
 
@@ -42,8 +42,9 @@ class FirstFinds:
         return True
 
     async def remember(self, saves: Sequence[Pending]) -> None:
+        fs = Files()
         for pending in saves[:_MOST_SAVES]:
-            found = await asyncio.to_thread(_fingerprint, pending.checkpoint)
+            found = await asyncio.to_thread(_fingerprint, pending.checkpoint, fs)
             if found and pending.rank:
                 self._moments[found] = pending.rank.moment_ns
                 self._names.add(pending.checkpoint.name)
@@ -54,17 +55,18 @@ class FirstFinds:
     async def rank_of(self, pending: Pending) -> Rank | None:
         if pending.is_preexisting or pending.checkpoint.name not in self._names:
             return None
-        moment_ns = self._moments.get(await asyncio.to_thread(_fingerprint, pending.checkpoint))
+        found = await asyncio.to_thread(_fingerprint, pending.checkpoint, Files())
+        moment_ns = self._moments.get(found)
         return None if moment_ns is None else pending.sighting.own._replace(moment_ns=moment_ns)
 
 
-def _fingerprint(checkpoint: Checkpoint) -> str:
+def _fingerprint(checkpoint: Checkpoint, fs: Files) -> str:
     """Empty if it cannot be read."""
     files = [file for file in checkpoint.members if membership.looks_like_weights(file.path)]
     digest = blake3(ascii(checkpoint.name).encode())
     try:
         for file in sorted(files or checkpoint.members, key=lambda f: -f.stamp.size_bytes)[:_FILES]:
-            with contextlib.closing(LOCAL.open(file.location)) as reader:
+            with contextlib.closing(fs.open(file.location)) as reader:
                 if not reader.stamp.same_save(file.stamp):
                     return ""
                 for place in range(1, _PLACES + 1):

@@ -23,6 +23,7 @@ from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
 from ckptd.layouts import data_sets, gathering, names
 from ckptd.layouts.checkpoint import Listing
+from ckptd.layouts.filesystem import Files
 from ckptd.layouts.survey import Surveyor
 from ckptd.metrics import Metrics
 from ckptd.store.disk import read_watched
@@ -31,6 +32,7 @@ from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
 from ckptd.watch.blocking import BlockingCalls
 from ckptd.watch.events import EventSource, Hint, identity
+from ckptd.watch.prefix import PrefixScanner
 from ckptd.watch.root import Root
 from ckptd.watch.scan import Scan, Scanner
 
@@ -67,7 +69,7 @@ class RootWatcher:
         self.device: int | None = None
         self._loop = asyncio.get_running_loop()
         self._events = EventSource(self.root.path, self._take_hint)
-        self._scanner = Scanner(
+        self._scanner = (PrefixScanner if self.root.is_prefix else Scanner)(
             self.root.path,
             lambda path: self._settings.candidates.worth_entering(self.root.name_of(path)),
             self._settings.read_seconds,
@@ -97,7 +99,8 @@ class RootWatcher:
             is_remembered = await asyncio.to_thread(self.first_finds.load) and not self._inherits
             homes = [*self._ledger.catalog.by_home, *self._ledger.forgotten.by_home]
             self._nominate(home for home in homes if home.partition("/")[0] == self.root.name)
-            await self._list_due()
+            await self._list_due(Files(listings=None if self._askers else first.listings))
+            del first  # it holds every object of a prefix
             self._inherits = False
             self.surveyed.set()
             jobs = [self._keep_scanning(), self._keep_listing()]
@@ -170,7 +173,7 @@ class RootWatcher:
         while True:
             started = time.monotonic()
             scan = await self._scan()
-            ended, interval = time.monotonic(), self._settings.scan_seconds
+            ended, interval = time.monotonic(), self._settings.scan_seconds * scan.intervals
             await asyncio.sleep(min(interval, _REST_FACTOR * (ended - started)))
             if self._events.is_live:
                 interval = max(interval, min(scan.cpu_seconds / _IDLE_SHARE, 6 * interval))
@@ -188,16 +191,19 @@ class RootWatcher:
         self._rescan.clear()
         started = time.monotonic()
         self._identity = await asyncio.to_thread(identity, self.root.path)
-        if not self._settings.poll:
+        if not (self._settings.poll or self.root.is_prefix):
             await self._watching.run([""], lambda _: self._events.ensure(self._identity))
         scan = await self._scanner.scan()
         self._nominate(map(self.root.name_of, scan.changed))
         for directory, error in scan.errors.items():
             self._cannot_list(self.root.name_of(directory), error)
-        if not (self._identity or scan.errors):
+        if self.root.is_prefix and not scan.errors:
+            self._note_recovery()
+        exists = bool(self._identity) and not scan.is_empty
+        if not (exists or scan.errors):
             self._once(logging.INFO, f"Waiting for {self.root.path} to be created.")
         self.device = await asyncio.to_thread(_device_of, self.root.path)
-        seconds, exists = time.monotonic() - started, bool(self._identity)
+        seconds = time.monotonic() - started
         self._metrics.scanned(
             self.root.name, seconds, len(scan.errors), self._events.is_live, exists
         )
@@ -206,12 +212,12 @@ class RootWatcher:
     async def _keep_listing(self) -> None:
         while True:
             self._wake.clear()
-            await self._list_due()
+            await self._list_due(Files())
             with self._lock:
                 due = min((at for d, at in self._due.items() if d not in self._held), default=None)
             await until_set(self._wake, due and due - time.monotonic())
 
-    async def _list_due(self) -> None:
+    async def _list_due(self, fs: Files) -> None:
         now = time.monotonic()
         self._not_before = {d: at for d, at in self._not_before.items() if at > now}
         with self._lock:
@@ -227,7 +233,7 @@ class RootWatcher:
             known[directory] |= wanted[directory]
         steps = (d for d in known if names.may_be_step(names.leaf_of(d)))
         has_parts = {d: has for d in steps if (has := self._tracker.has_parts(d)) is not None}
-        surveyor = Surveyor(self._settings.candidates, self.root.path, has_parts=has_parts)
+        surveyor = Surveyor(self._settings.candidates, self.root.path, fs, has_parts=has_parts)
         path_of = self.root.path_of
         owned = functools.cache(lambda above: surveyor.owns(path_of(above), above, known[above]))
 
@@ -323,6 +329,13 @@ class RootWatcher:
     def _cannot_list(self, directory: str, error: OSError) -> None:
         path = self.root.path_of(directory)
         self._once(logging.ERROR, f"Cannot list {path}: {reason(error)}. Saves in it go unchecked.")
+
+    def _note_recovery(self) -> None:
+        """An object store comes back, and its next outage is news again."""
+        outage = f"Cannot list {self.root.path}: "
+        if over := {message for message in self._complaints if message.startswith(outage)}:
+            self._complaints -= over
+            log.info("%s can be listed again.", self.root.path)
 
     def _once(self, level: int, message: str) -> None:
         if message not in self._complaints:

@@ -11,6 +11,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
+from ckptd.system import places
 from ckptd.types.errors import reason
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ class EventSource(events.FileSystemEventHandler):
 
 def identity(root: str) -> tuple[str, int] | None:
     """A directory's real path and inode, or None if it is not there."""
+    if places.is_url(root):
+        return root, 0
     try:
         return os.path.realpath(root), os.stat(root).st_ino
     except OSError:

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
+from ckptd.system import places
+from ckptd.system.object_store import ObjectStore
 from ckptd.types.errors import CkptdError
 
 
 @dataclass(frozen=True)
 class Root:
-    """A watched directory, and the first part of the names in it."""
+    """A watched directory or prefix in an object store, and the first part of the names in it."""
 
     name: str
     path: str
 
     @classmethod
     def parse(cls, text: str) -> Root:
-        """`DIR` or `NAME=DIR`. A directory that exists may have `=` in its own name."""
+        """`[NAME=]DIR` or `[NAME=]URL`. A directory that exists may have `=` in its own name."""
         name, equals, path = text.partition("=")
-        if not equals or "/" in name or os.path.isdir(text):
-            name, path = os.path.basename(os.path.abspath(os.path.expanduser(text))), text
+        if is_unnamed := not equals or "/" in name or os.path.isdir(text):
+            path = text
+        if places.is_url(path):
+            ObjectStore(path, create=False)  # refuses other schemes, and credentials
+        place = places.absolute(os.path.expanduser(places.without_file_scheme(path)))
+        name = os.path.basename(place) if is_unnamed else name
         if not path or name in ("", ".", ".."):
             raise CkptdError(f"'{text}' lacks a name or a directory. Write it as NAME=DIR.")
-        return cls(name, os.path.abspath(os.path.expanduser(path)))
+        return cls(name, place)
+
+    @property
+    def is_prefix(self) -> bool:
+        return places.is_url(self.path)
 
     def name_of(self, relative_path: str) -> str:
         return f"{self.name}/{relative_path}" if relative_path else self.name
@@ -34,9 +43,5 @@ class Root:
 
     def locate(self, path: str) -> str | None:
         """The name of whatever a path leads to, if that is in this directory."""
-        real, top = Path(os.path.realpath(path)), os.path.realpath(self.path)
-        return (
-            "/".join((self.name, *real.relative_to(top).parts))
-            if real.is_relative_to(top)
-            else None
-        )
+        below = places.below(self.path, path)
+        return None if below is None else self.name_of(below)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckptd.system.prefixes import Listings
 from ckptd.watch.blocking import BlockingCalls
 
 
@@ -18,6 +19,9 @@ class Scan:
     errors: dict[str, OSError] = field(default_factory=dict)  # by directory
     newest_ctime_ns: int = 0
     cpu_seconds: float = 0
+    intervals: float = 1  # until the next scan
+    is_empty: bool = False  # a prefix with no objects, which is as near as it comes to not existing
+    listings: Listings | None = None  # what it has learnt of a prefix, to spare the first survey
 
 
 class _Glance(NamedTuple):
