@@ -77,8 +77,8 @@ class Directory(_Type):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         if not value or "\0" in value:
             self.fail("a path cannot be empty.", param, ctx)
-        if param and param.name == "store" and places.is_url(value):
-            self.fail("a store is a directory. For an object store, use --remote.", param, ctx)
+        if param and param.name != "watch" and places.is_url(value):
+            self.fail(f"'{value}' is a URL, and only a path will do here.", param, ctx)
         return str(value)
 
 

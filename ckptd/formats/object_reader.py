@@ -63,7 +63,7 @@ class Ranges:
     def ask_for(self, which: _Range) -> None:
         future, is_new = self._future(which)
         if is_new:
-            _fetchers.submit(lambda: self.has(which) and self._fill(which, future))
+            _fetchers.submit(self._fill_if_kept, which, future)
 
     def drop(self, entry: Entry) -> None:
         with self._lock:
@@ -79,6 +79,10 @@ class Ranges:
             if len(kept) > _KEPT[which[1]]:
                 kept.popitem(last=False)
         return future, future is new
+
+    def _fill_if_kept(self, which: _Range, future: Future[memoryview]) -> None:
+        if self.has(which):
+            self._fill(which, future)
 
     def _fill(self, which: _Range, future: Future[memoryview]) -> None:
         with self._lock:
