@@ -1,29 +1,33 @@
 """Reading an object by ranges, each on the condition that it is still the one that was listed.
 
 A request takes as long as some megabytes do. So a large read, or a run of small ones that lie
-close together, takes whole blocks and has the next ones fetched meanwhile. Any other takes pages.
+close together, takes whole blocks and has the next ones fetched meanwhile. Any other takes pages,
+unless it was announced with `expect`, which fetches many small spots at once.
 """
 
 import errno
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 
-from ckptd.formats.reader import SourceChanged
+from ckptd.formats.reader import Reader, SourceChanged
 from ckptd.system import prefixes
 from ckptd.system.prefixes import Entry
 from ckptd.types.stamp import Stamp
 
 BLOCK_BYTES = 8 << 20
 _PAGE_BYTES = 128 << 10  # most often it holds a zip's whole directory
+_SPOT_BYTES = 4096
 _HEAD_BYTES, _HEADS = 2048, 8192  # by which each listing of a directory tells what its files are
 _AHEAD = 8  # blocks
-_KEPT = {BLOCK_BYTES: 3 * _AHEAD, _PAGE_BYTES: 256}  # a pass has up to 8 threads, a block apart
+# A pass has up to 8 threads, each a block ahead of the last.
+_KEPT = {BLOCK_BYTES: 3 * _AHEAD, _PAGE_BYTES: 128, _SPOT_BYTES: 4096}
 _CLOSE_BYTES, _RUN = 1 << 20, 4
 
-_fetchers = ThreadPoolExecutor(_AHEAD, "ckptd-ranges")
+_fetchers = ThreadPoolExecutor(2 * _AHEAD, "ckptd-ranges")
 
 _Range = tuple[Entry, int, int]  # with its size, and its number among those of that size
 
@@ -115,6 +119,17 @@ class ObjectReader:
     def ensure_unchanged(self) -> None:
         """Each range has been checked. To be replaced afterwards leaves them as good as before."""
 
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        entry, has = self._entry, self._ranges.has
+        if self.size_bytes <= BLOCK_BYTES:  # a few requests bring all of it
+            return
+        for offset, size_bytes in islice(ranges, _KEPT[_SPOT_BYTES] // 2):
+            is_held = any(has((entry, size, offset // size)) for size in (BLOCK_BYTES, _PAGE_BYTES))
+            if not is_held and 0 < size_bytes <= _SPOT_BYTES:
+                for at in (offset, offset + size_bytes - 1):
+                    if at < self.size_bytes:
+                        self._ranges.ask_for((entry, _SPOT_BYTES, at // _SPOT_BYTES))
+
     def read(self, offset: int, size_bytes: int) -> bytes:
         buffer = bytearray(max(0, min(size_bytes, self.size_bytes - offset)))
         self.read_into(offset, memoryview(buffer))
@@ -140,6 +155,9 @@ class ObjectReader:
             return memoryview(_head(entry))[offset:]
         number, page = offset // BLOCK_BYTES, (entry, _PAGE_BYTES, offset // _PAGE_BYTES)
         if not (is_large or ranges.has((entry, BLOCK_BYTES, number))):
+            spot = entry, _SPOT_BYTES, offset // _SPOT_BYTES
+            if size_bytes <= _SPOT_BYTES and ranges.has(spot):
+                return ranges.get(spot)[offset % _SPOT_BYTES :]
             if not ranges.has(page):
                 is_close = 0 < offset - self._last_miss <= _CLOSE_BYTES
                 self._last_miss, self._close_misses = offset, is_close * (self._close_misses + 1)
@@ -150,3 +168,9 @@ class ObjectReader:
             for later in range(number + 1, last + 1):
                 ranges.ask_for((entry, BLOCK_BYTES, later))
         return ranges.get((entry, BLOCK_BYTES, number))[offset % BLOCK_BYTES :]
+
+
+def expect(reader: Reader, ranges: Iterable[tuple[int, int]]) -> None:
+    """Announce small, scattered reads by offset and size. Only an object gains by it."""
+    if announce := getattr(reader, "expect", None):
+        announce(ranges)

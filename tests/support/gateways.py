@@ -2,7 +2,7 @@
 
 import http.client
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -18,6 +18,8 @@ class Call(NamedTuple):
 
 class Gateway(ThreadingHTTPServer):
     """`before` sees each call first, and may return a status with which to refuse it."""
+
+    request_queue_size = 128
 
     def __init__(self, s3):
         super().__init__(("127.0.0.1", 0), _Relay)
@@ -65,6 +67,22 @@ class _Relay(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _relay
+
+
+class Together:
+    """A `before` that holds some of the reads of one size until they are all under way."""
+
+    def __init__(self, gateway, size_bytes, numbers):
+        self.gateway, self.size_bytes, self.numbers = gateway, size_bytes, numbers
+        self.have_met = False
+        self.barrier = threading.Barrier(len(numbers), timeout=30)
+
+    def __call__(self, call):
+        alike = [each for each in self.gateway.calls if each.size_bytes == self.size_bytes]
+        if any(call is each for each in alike[self.numbers.start : self.numbers.stop]):
+            with suppress(threading.BrokenBarrierError):
+                self.barrier.wait()
+                self.have_met = True
 
 
 class Prefix:

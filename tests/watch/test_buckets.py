@@ -14,7 +14,7 @@ import directories
 import pytest
 import torch
 from daemons import cli, until
-from gateways import Gateway, Prefix
+from gateways import Gateway, Prefix, Together
 from loaders import assert_same
 from saves import cut, diverged, flip, save, weights
 from services import program
@@ -118,17 +118,10 @@ def test_any_range_reads_right_and_a_large_object_is_read_once_in_parallel(
     path = save(weights(rows=90_000), tmp_path / "large.pt")
     url, data, chance = prefix.put("large.pt", path), path.read_bytes(), random.Random(0)
     assert len(data) > 5 * BLOCK_BYTES
-    later_blocks = threading.Barrier(3, timeout=60)
-
-    def hold_until_three_are_asked_for(call):
-        blocks = [c for c in gateway.calls if c.size_bytes == BLOCK_BYTES]
-        if any(call is block for block in blocks[1:4]):
-            later_blocks.wait()
-
-    gateway.before = hold_until_three_are_asked_for
-    assert ckptd.check(url).status == "valid" and not later_blocks.broken
+    gateway.before = together = Together(gateway, BLOCK_BYTES, range(1, 4))
+    assert ckptd.check(url).status == "valid" and together.have_met
     assert len(data) <= sum(call.size_bytes for call in gateway.calls) < len(data) + (1 << 20)
-    assert gateway.count("GET") <= len(data) // BLOCK_BYTES + 7
+    assert gateway.count("GET") <= len(data) // BLOCK_BYTES + 12
 
     gateway.reset()
     with closing(Files().open(url)) as reader:
@@ -141,10 +134,15 @@ def test_any_range_reads_right_and_a_large_object_is_read_once_in_parallel(
             assert reader.read(at, size) == data[at : at + size]
 
 
-def test_many_small_tensors_do_not_cost_a_request_each(prefix, gateway, tmp_path):
-    state = {f"layer{n}.weight": torch.full((30_000,), n + 1.0) for n in range(200)}
+def test_many_tensors_do_not_cost_a_round_trip_each(prefix, gateway, tmp_path):
+    state = {f"layer{n}.weight": torch.full((30_000,), n + 1.0) for n in range(100)}
+    url = prefix.put("dcp", directories.distributed(tmp_path / "dcp", state=state))
+    assert ckptd.check(url).status == "valid" and gateway.count("GET") <= 24
+
+    gateway.reset()
+    gateway.before = together = Together(gateway, 4096, range(8))
     assert ckptd.check(prefix.put("a.pt", save(state, tmp_path / "a.pt"))).status == "valid"
-    assert gateway.count("GET") <= 16
+    assert together.have_met and gateway.count("GET") <= 120
 
 
 def test_an_object_that_is_replaced_during_the_read_is_looked_at_again(prefix, gateway, tmp_path):
