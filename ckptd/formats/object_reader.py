@@ -104,14 +104,24 @@ class Ranges:
             future.set_result(data)
 
 
+class _Misses(threading.local):
+    """Each thread's own run of small reads that found nothing at hand."""
+
+    last_offset = in_a_row = 0
+
+    def add(self, offset: int) -> None:
+        is_close = 0 < offset - self.last_offset <= _CLOSE_BYTES
+        self.last_offset, self.in_a_row = offset, self.in_a_row + 1 if is_close else 0
+
+
 class ObjectReader:
-    """One object, as it was listed. Its threads share a guess at the next read, with no lock."""
+    """One object, as it was listed. Any thread may read it."""
 
     def __init__(self, entry: Entry, ranges: Ranges) -> None:
         self.stamp = Stamp.of(entry.stat())
         self.size_bytes = self.stamp.size_bytes
         self._entry, self._ranges = entry, ranges
-        self._last_miss = self._close_misses = 0
+        self._misses = _Misses()
 
     def close(self) -> None:
         self._ranges.drop(self._entry)
@@ -159,9 +169,8 @@ class ObjectReader:
             if size_bytes <= _SPOT_BYTES and ranges.has(spot):
                 return ranges.get(spot)[offset % _SPOT_BYTES :]
             if not ranges.has(page):
-                is_close = 0 < offset - self._last_miss <= _CLOSE_BYTES
-                self._last_miss, self._close_misses = offset, is_close * (self._close_misses + 1)
-            if ranges.has(page) or self._close_misses < _RUN:
+                self._misses.add(offset)
+            if ranges.has(page) or self._misses.in_a_row < _RUN:
                 return ranges.get(page)[offset % _PAGE_BYTES :]
         if ranges.has((entry, BLOCK_BYTES, number - 1)):
             last = min(number + _AHEAD, (self.size_bytes - 1) // BLOCK_BYTES)

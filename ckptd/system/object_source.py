@@ -8,20 +8,21 @@ from typing import Any
 
 from obstore import exceptions
 
-from ckptd.system.object_store import ObjectStore, RemoteError
+from ckptd.system.object_store import ObjectStore
+from ckptd.types.errors import CkptdError
 
 Item = dict[str, Any]  # the library's description of an object
 
 _REQUEST = re.compile(r".* in [0-9.]+.?s(, after \d+ retries.*?)? +- ")  # differs at each failure
 
 
-def is_denied(error: RemoteError) -> bool:
+def is_denied(error: CkptdError) -> bool:
     """The library has a class for a denied read, but not for a denied listing."""
     cause = error.__context__
     return isinstance(cause, exceptions.PermissionDeniedError) or "403 Forbidden" in str(cause)
 
 
-def _why(error: RemoteError) -> str:
+def _why(error: CkptdError) -> str:
     """The same words for the same trouble, with no request's id or duration."""
     text = str(error.__context__ or error).partition("\n\nDebug source")[0]
     why = _REQUEST.sub("", text.replace("\n", " "))
@@ -41,7 +42,7 @@ class ObjectSource(ObjectStore):
                 yield store
         except FileNotFoundError:  # an empty prefix is an empty listing, so it has not gone
             raise OSError(errno.EIO, "The bucket does not exist", url) from None
-        except RemoteError as error:
+        except CkptdError as error:
             number = errno.EACCES if is_denied(error) else errno.EIO
             raise OSError(number, _why(error), url) from None
 
