@@ -1,6 +1,5 @@
 """The commands that judge checkpoints with no daemon."""
 
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,16 +8,13 @@ import click
 from ckptd.cli import output
 from ckptd.cli.settings import candidates, config, judging, setting
 from ckptd.cli.values import Directory
+from ckptd.system.places import is_url
 from ckptd.types.report import Report
 
 if TYPE_CHECKING:
     from ckptd.verify.offline import Checker
 
 _NONE_YET = 3
-
-
-def _is_url(text: str) -> bool:
-    return re.match(r"[a-z0-9]+://", text) is not None
 
 
 def checker_for(options: dict[str, Any], load: bool = False) -> "Checker":
@@ -34,7 +30,7 @@ def checker_for(options: dict[str, Any], load: bool = False) -> "Checker":
 @judging
 @config
 def check(paths: tuple[str, ...], as_json: bool, load: bool, **options: Any) -> int:
-    """Judge checkpoints without a daemon. A plain directory is searched for them."""
+    """Judge checkpoints without a daemon. A plain directory or prefix is searched for them."""
     reports: list[Report] = []
     status = output.FINE
     with checker_for(options, load) as checker:
@@ -53,11 +49,14 @@ def check(paths: tuple[str, ...], as_json: bool, load: bool, **options: Any) -> 
 
 
 def _judge(checker: "Checker", path: str) -> Iterator[Report]:
-    if _is_url(path):
-        from ckptd.cluster import urls
+    if not is_url(path):
+        return _search(checker, path)
+    from ckptd.cluster import urls
 
-        yield from urls.check(path, checker, lambda copy: _judge(checker, copy))
-        return
+    return urls.check(path, checker, lambda plain: _search(checker, plain))
+
+
+def _search(checker: "Checker", path: str) -> Iterator[Report]:
     from ckptd.verify.offline import in_series
 
     found = checker.find(path, output.note)
@@ -76,15 +75,13 @@ def latest(where: str, store: str | None, **options: Any) -> int:
 
     Exit status: 3 if there is none yet, 1 if all are bad, 2 if a newer one cannot be read.
     """
-    if _is_url(where):
-        from ckptd.cluster import urls
-
-        path = urls.latest(where, output.note)
+    if is_url(where):
+        from ckptd.cluster.urls import latest
     else:
         from ckptd.tools.latest import latest
 
-        with checker_for(options) as checker:
-            path = latest(where, store, checker, output.note)
+    with checker_for(options) as checker:
+        path = latest(where, store, checker, output.note)
     if path is None:
         output.note(f"There is no checkpoint in {where} yet.")
         return _NONE_YET

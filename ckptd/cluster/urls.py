@@ -1,4 +1,4 @@
-"""`check` and `latest` on an object store."""
+"""`check` and `latest` on a URL: what --remote has uploaded, or else what a trainer has saved."""
 
 import shutil
 import tempfile
@@ -8,13 +8,17 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ckptd.client import writing
-from ckptd.cluster.bucket import OWN, Bucket, path_of
+from ckptd.cluster.bucket import Bucket, path_of
 from ckptd.cluster.holdings import Holding
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Rotten
 from ckptd.store.record import Record
+from ckptd.system import places
+from ckptd.system.object_source import is_denied
+from ckptd.system.object_store import RemoteError
+from ckptd.tools import latest as plain
 from ckptd.types.errors import BadCheckpoint, CkptdError
 from ckptd.types.findings import finding
 from ckptd.types.report import Report, Status
@@ -22,6 +26,7 @@ from ckptd.types.text import human_size
 from ckptd.verify.offline import Checker
 
 _DAMAGED = "The object was changed or removed after its upload. Use another version."
+_VERSION = "[0-9a-f]" * 40  # the directory that holds an upload's files
 
 
 def _find_top(url: str) -> tuple[Bucket, str] | None:
@@ -31,9 +36,18 @@ def _find_top(url: str) -> tuple[Bucket, str] | None:
     for count in range(len(steps), 3 if url.startswith("file:") else 2, -1):
         top = "/".join(steps[:count])
         exists = not top.startswith("file:") or Path(urlsplit(top).path).is_dir()
-        if exists and (bucket := Bucket(top, create=False)).is_ckptds():
+        if exists and _is_ckptds(bucket := Bucket(top, create=False)):
             return bucket, "/".join(steps[count:])
     return None
+
+
+def _is_ckptds(bucket: Bucket) -> bool:
+    try:
+        return bucket.is_ckptds()
+    except RemoteError as error:
+        if is_denied(error):  # a policy may allow no more than the trainer's prefix
+            return False
+        raise
 
 
 def _catalog(bucket: Bucket) -> Catalog:
@@ -53,15 +67,22 @@ def _as_ref(catalog: Catalog, path: str) -> str:
     return next((f"{record.name}@{record.version}" for record in exact), path or "*")
 
 
-def latest(url: str, note: Callable[[str], None]) -> str | None:
+def latest(
+    where: str, store: str | None, checker: Checker, note: Callable[[str], None]
+) -> str | None:
+    if found := _find_top(where):
+        catalog = _catalog(found[0])
+        if refs.matching(catalog, ref := _as_ref(catalog, found[1]))[0]:
+            return _latest_upload(where, found[0], catalog, ref, note)
+        exclude = (*checker.candidates.exclude, _VERSION)  # one with no manifest is not whole
+        checker.candidates = replace(checker.candidates, exclude=exclude)
+    return plain.latest(places.without_file_scheme(where), store, checker, note)
+
+
+def _latest_upload(
+    url: str, bucket: Bucket, catalog: Catalog, ref: str, note: Callable[[str], None]
+) -> str:
     """The objects are counted and measured, not read."""
-    if (found := _find_top(url)) is None:
-        if not url.startswith("file:"):
-            Bucket(url).listing(OWN)  # a bucket that does not exist is an error, not a fresh start
-        return None
-    bucket, catalog = found[0], _catalog(found[0])
-    if not refs.matching(catalog, ref := _as_ref(catalog, found[1]))[0]:
-        return None
     for record in refs.choices(catalog, ref):
         try:
             bucket.require_files(record, bucket.manifest_of(record))
@@ -73,14 +94,14 @@ def latest(url: str, note: Callable[[str], None]) -> str | None:
 
 
 def check(url: str, checker: Checker, judge: Callable[[str], Iterator[Report]]) -> Iterator[Report]:
-    """Each checkpoint is downloaded to a temporary directory. `judge` takes a path."""
+    """Each upload is downloaded to a temporary directory. `judge` takes any other place."""
     records: list[Record] = []
     if found := _find_top(url):
         catalog = _catalog(found[0])
         records = refs.matching(catalog, _as_ref(catalog, found[1]))[0]
         yield from (_check_upload(found[0], record, checker) for record in reversed(records))
     if not records:
-        yield from _check_plain(url, judge)
+        yield from judge(places.without_file_scheme(url))
 
 
 def _check_upload(bucket: Bucket, record: Record, checker: Checker) -> Report:
@@ -100,28 +121,6 @@ def _check_upload(bucket: Bucket, record: Record, checker: Checker) -> Report:
             )
         path = top if manifest.is_directory else top / manifest.files[0].path
         return replace(checker.judge(str(path), copy_of=record.name).report, path=url)
-
-
-def _check_plain(url: str, judge: Callable[[str], Iterator[Report]]) -> Iterator[Report]:
-    if url.startswith("file:"):
-        yield from judge(urlsplit(url).path)
-        return
-    parts = urlsplit(url)
-    bucket, path = Bucket(f"{parts.scheme}://{parts.netloc}"), parts.path.strip("/")
-    sizes = {key: item["size"] for key, item in bucket.listing(path or None).items()}
-    if path and not sizes and (size_bytes := bucket.size_of(path)) is not None:
-        sizes = {path: size_bytes}
-    with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
-        _require_room(scratch, sum(sizes.values()))
-        for key, size_bytes in sizes.items():
-            if ".." not in key.split("/") and not any(
-                k.startswith(f"{key}/") for k in sizes if not size_bytes
-            ):
-                (target := Path(scratch, key.lstrip("/"))).parent.mkdir(parents=True, exist_ok=True)
-                with target.open("wb") as file:
-                    file.writelines(bucket.blocks(key, size_bytes))
-        for report in judge(str(Path(scratch, path))) if sizes else ():
-            yield replace(report, path=bucket.url + (report.path or "").removeprefix(scratch))
 
 
 def _require_room(scratch: str, size_bytes: int) -> None:
