@@ -10,6 +10,7 @@ import click
 
 from ckptd.cli.output import note
 from ckptd.cli.values import AllowRule, Directory, Seconds
+from ckptd.system import places
 from ckptd.types.errors import CkptdError, reason
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def _anchored(text: str, base: Path, *, named: bool) -> str:
     name, equals, path = text.partition("=")
     if not (named and equals) or "/" in name or (base / text).is_dir():
         name, equals, path = "", "", text
-    return name + equals + str(base / os.path.expanduser(path))
+    return text if places.is_url(path) else name + equals + str(base / os.path.expanduser(path))
 
 
 def _load(context: click.Context, _: click.Parameter, path: str | None) -> None:

@@ -13,11 +13,13 @@ from ckptd.daemon.marking import Marking
 from ckptd.daemon.queries import Queries
 from ckptd.judge.judge import Judge
 from ckptd.judge.tracker import Tracker
+from ckptd.layouts.filesystem import Files
 from ckptd.metrics import Metrics
 from ckptd.store import refs
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
+from ckptd.system import places
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.event import Event
 from ckptd.types.report import Report
@@ -120,7 +122,7 @@ class Forgetting:
 def _is_gone(path: str) -> bool:
     """One that cannot be looked at may still be there."""
     try:
-        os.lstat(path)
+        Files().stat(path) if places.is_url(path) else os.lstat(path)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     return False

@@ -14,16 +14,18 @@ from ckptd.judge.members import Members
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
 from ckptd.judge.watcher import RootWatcher
-from ckptd.layouts import names
+from ckptd.layouts import filesystem, names
+from ckptd.layouts.filesystem import Files
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
+from ckptd.system import places
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report, Status
 from ckptd.types.text import listing
 
-_MISSING_POLL_SECONDS = 0.2
+_MISSING_POLL_SECONDS, _PAID_POLL_SECONDS = 0.2, 1
 _LINK_SECONDS = 2
 
 
@@ -98,7 +100,7 @@ class Queries:
 
     def _follow_links(self, ref: str) -> str:
         if (watcher := self._judge.watcher_of(ref)) is None:
-            return (self._locate(ref) if os.path.isabs(ref) else None) or ref
+            return (self._locate(ref) if places.is_absolute(ref) else None) or ref
         for name in dict.fromkeys((ref, ref.rpartition("@")[0] or ref)):
             if os.path.lexists(path := watcher.root.path_of(name)):
                 return (self._locate(path) or name) + ref[len(name) :]
@@ -114,6 +116,7 @@ class Queries:
             self._settings.settle_seconds if seconds is None else seconds
         )
         path, done = watcher.root.path_of(name), True
+        pause = _PAID_POLL_SECONDS if watcher.root.is_prefix else _MISSING_POLL_SECONDS
         while True:
             await watcher.look(name, insist=True)
             if record := await self._verdict(name, path, done):
@@ -131,22 +134,20 @@ class Queries:
                 raise NoMatch(
                     f"{name} is a directory, but not one checkpoint. Name the save itself."
                 )
-            if time.monotonic() + _MISSING_POLL_SECONDS >= give_up_at:
+            if time.monotonic() + pause >= give_up_at:
                 raise NoMatch(f"{name} does not exist: ckptd sees no checkpoint at {path}.")
             # Another host's file can take a while to show. It is then judged by the usual rules.
             done = False
-            await asyncio.sleep(_MISSING_POLL_SECONDS)
+            await asyncio.sleep(pause)
 
     async def _verdict(self, name: str, path: str, done: bool) -> Record | None:
         """A member of a step directory has its own verdict, since the rest may be yet to come."""
         if not self._members.step_above(name):
-            known_as = self._known_as(name, await self._on_disk(os.path.isfile, path))
+            known_as = self._known_as(name, await self._on_disk(_is_file, path))
             record = await self._judge.verdict(known_as, done=done)
             if not self._members.step_above(name):
                 return record
-        found = (
-            await self._members.provide(name) if await self._on_disk(os.path.exists, path) else []
-        )
+        found = await self._members.provide(name) if await self._on_disk(_exists, path) else []
         return next((record for record in found if record.name == name), None)
 
     def _known_as(self, name: str, is_file: bool) -> str:
@@ -162,7 +163,8 @@ class Queries:
 
     def _identify(self, name: str, path: str) -> tuple[str, RootWatcher]:
         named = watcher.root.path_of(name) if (watcher := self._judge.watcher_of(name)) else ""
-        paths = [p for p in (path, named) if os.path.isabs(p) and "\0" not in p]
+        path = places.without_file_scheme(name) if places.is_url(name) else path
+        paths = [p for p in (path, named) if places.is_absolute(p) and "\0" not in p]
         for option in sorted(
             paths, key=lambda p: (not os.path.exists(p), p != named and not os.path.exists(p))
         ):
@@ -220,8 +222,16 @@ class Queries:
         )
 
 
+def _exists(path: str) -> bool:
+    return filesystem.exists(Files(), path)
+
+
+def _is_file(path: str) -> bool:
+    return filesystem.exists(fs := Files(), path) and not filesystem.is_directory(fs, path)
+
+
 def _holds_something(path: str) -> bool:
     try:
-        return bool(os.listdir(path))
+        return bool(Files().entries(path))
     except OSError:
         return False

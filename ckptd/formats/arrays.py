@@ -3,14 +3,14 @@
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ckptd.formats import content, dtypes
+from ckptd.formats import content, dtypes, object_reader
 from ckptd.formats.description import Sliced, Storage, Tensor, damage
 from ckptd.formats.reader import Reader, SourceChanged
 from ckptd.formats.zip_read import Undecodable
@@ -32,6 +32,11 @@ class Arrays:
         if self._unpacked:
             self._unpacked[1].close()
             self._unpacked = None
+
+    def expect(self, tensor: Tensor, ranges: Iterable[tuple[int, int]]) -> None:
+        """Announce the starts and sizes of several reads."""
+        if (storage := tensor.storage) and (at := storage.offset) and storage.packed_bytes is None:
+            object_reader.expect(self._locate(storage)[0], ((at + s, n) for s, n in ranges))
 
     def read(self, tensor: Tensor, start: int, size_bytes: int) -> bytes:
         """Bytes of the tensor's storage, little-endian."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
-from ckptd.formats import limits
+from ckptd.formats import limits, object_reader
 from ckptd.formats.description import Refusal, damage
 from ckptd.formats.reader import Reader
 from ckptd.types.manifest import CHUNK_BYTES
@@ -136,8 +136,9 @@ def locate(
     reader: Reader, records: list[Record], directory_offset: int
 ) -> Iterator[tuple[Record, Refusal]]:
     """Find where each record's data starts. Yields those that are damaged or overlap another."""
-    at = 0
-    for record in sorted(records, key=lambda record: record.header_offset):
+    at, records = 0, sorted(records, key=lambda record: record.header_offset)
+    object_reader.expect(reader, ((r.header_offset, LOCAL.size + len(r.name)) for r in records))
+    for record in records:
         name, where = encode_name(record.name), record.header_offset
         header = reader.read(where, LOCAL.size + len(name))
         if not header.startswith(LOCAL_MAGIC) or header[LOCAL.size :] != name or not name:

@@ -19,6 +19,7 @@ from ckptd.layouts.checkpoint import Checkpoint, Listing
 from ckptd.layouts.order import Rank
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
+from ckptd.system import places
 from ckptd.types.report import SERVABLE, Severity, Status
 from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Look, Patience, Writer
@@ -191,7 +192,9 @@ class Tracker:
         )
         if checkpoint.is_filling:
             new.look = Look.INCOMPLETE
-        if writer is Writer.UNKNOWN:  # an old file has been quiet, even if two hosts disagree
+        # An old file has been quiet, even if two hosts disagree. But an object's time is that at
+        # which its upload began.
+        if writer is Writer.UNKNOWN and (clocks.is_first or not places.is_url(checkpoint.path)):
             new.quiet_since -= max(0, clocks.wall - (stamp.ctime_ns + order.CLOCK_SKEW_NS) / 1e9)
         placing.place(new, record, catalog.saves(new.series), clocks)
         return new

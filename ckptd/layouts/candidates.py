@@ -1,6 +1,5 @@
 """Which files in a directory tree are worth judging."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import PurePosixPath
 from ckptd.formats import foreign, registry
 from ckptd.layouts import filesystem
 from ckptd.layouts.filesystem import LOCAL, FileSystem
+from ckptd.system import places
 
 _TEMPORARY = re.compile(
     r"\A(\.|tmp-checkpoint-|tmp[a-z0-9_]{8}\Z)"
@@ -34,8 +34,8 @@ class Candidates:
     def declared(self, name: str, path: str) -> str:
         """The --checkpoint glob that makes this directory one checkpoint, if there is one."""
         globs = (glob.strip("/") for glob in self._for_run("checkpoint", name, path))
-        places = PurePosixPath(name), PurePosixPath(os.path.abspath(path))
-        return next((g for g in globs if g.strip("./") and any(p.match(g) for p in places)), "")
+        forms = PurePosixPath(name), PurePosixPath(places.absolute(path))
+        return next((g for g in globs if g.strip("./") and any(p.match(g) for p in forms)), "")
 
     def required(self, name: str, path: str) -> tuple[str, ...]:
         return tuple(self._for_run("require", name, path))
@@ -44,7 +44,7 @@ class Candidates:
         """Without a daemon a run has no name, so a run's glob may match in its path too."""
         globs: Sequence[str] = getattr(self, key)
         for run, rule in self.by_run:
-            if key in rule and (matches(name, [run]) or matches(os.path.abspath(path), [run])):
+            if key in rule and (matches(name, [run]) or matches(places.absolute(path), [run])):
                 globs = rule[key]
         return globs
 

@@ -10,6 +10,7 @@ from itertools import islice
 
 from ckptd.layouts import filesystem, names
 from ckptd.layouts.filesystem import FileSystem
+from ckptd.system import places
 
 _SIBLINGS = 8  # how many are looked into
 _SMALL_FILE_BYTES = 1 << 20
@@ -32,7 +33,7 @@ class Folder:
 
     @cached_property
     def name(self) -> str:
-        return self.known_as or os.path.basename(os.path.abspath(self.path))
+        return self.known_as or os.path.basename(places.absolute(self.path))
 
     @cached_property
     def is_step(self) -> bool:
@@ -50,7 +51,7 @@ class Folder:
 
     def a_sibling_has(self, file: str) -> bool:
         """A save that has only begun shows its layout by the other saves of its series."""
-        parent, series = os.path.dirname(os.path.abspath(self.path)), names.series_of(self.name)
+        parent, series = os.path.dirname(places.absolute(self.path)), names.series_of(self.name)
         if self.prefix or series == self.name:
             return False
         try:

@@ -15,7 +15,7 @@ from ckptd.formats.pickles import tree
 from ckptd.formats.reader import Reader
 from ckptd.layouts import kinds, names, parts
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.filesystem import LOCAL, FileSystem
+from ckptd.layouts.filesystem import Files, FileSystem
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.save import Part, Save, join_name
 
@@ -25,10 +25,14 @@ _PICKLED = re.compile(r".*\.(bin|pkl)")
 
 @contextlib.contextmanager
 def open_save(
-    checkpoint: Checkpoint, *, fs: FileSystem = LOCAL, swap: bool = False, lenient: bool = False
+    checkpoint: Checkpoint,
+    *,
+    fs: FileSystem | None = None,
+    swap: bool = False,
+    lenient: bool = False,
 ) -> Iterator[Save]:
     """Damage shows in the save's findings. Raises OSError, `SourceChanged` and `OtherFormat`."""
-    with Save(checkpoint, fs, lenient) as save:
+    with Save(checkpoint, fs or Files(), lenient) as save:
         if checkpoint.is_directory:
             try:
                 _open_directory(save)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from ckptd.layouts import membership, parts
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.types.stamp import copy_ns
 
 CLOCK_SKEW_NS = 600 * 10**9  # two hosts' clocks may disagree by so much
 
@@ -35,7 +34,7 @@ class Sighting(NamedTuple):
     """A save's rank by its own times alone, and any rank that it has been given."""
 
     own: Rank
-    size_bytes: int
+    copy_ns: int
     rank: Rank | None = None
 
     @classmethod
@@ -44,7 +43,7 @@ class Sighting(NamedTuple):
         weights = [file for file in files if membership.looks_like_weights(file.path)] or files
         made_ns = weights[-1].stamp.made_ns if weights else save.stamp.made_ns
         own = Rank(made_ns, save.progress, save.stamp.mtime_ns, save.name)
-        return cls(own, save.stamp.size_bytes)
+        return cls(own, save.stamp.copy_ns)
 
 
 def rank_together(saves: Collection[Sighting], now_ns: int | None) -> dict[str, Rank]:
@@ -59,7 +58,7 @@ def rank_together(saves: Collection[Sighting], now_ns: int | None) -> dict[str, 
 
     groups: list[list[tuple[int, Sighting]]] = []
     for at_ns, save in sorted(((made_ns(s), s) for s in saves), key=lambda pair: pair[0]):
-        if not groups or at_ns - groups[-1][-1][0] > copy_ns(save.size_bytes):
+        if not groups or at_ns - groups[-1][-1][0] > save.copy_ns:
             groups.append([])
         groups[-1].append((at_ns, save))
     ranks = {}

@@ -65,7 +65,7 @@ def before(checkpoint: Checkpoint, later: Checkpoint) -> frozenset[str]:
     files = written_together(checkpoint)
     since_ns = min((file.stamp.made_ns for file in later.members), default=0)
     for count, (last, file) in enumerate(pairwise(files), 1):
-        if last.stamp.made_ns + _TICK_NS < since_ns <= file.stamp.made_ns:
+        if last.stamp.made_ns + last.stamp.rounding_ns + _TICK_NS < since_ns <= file.stamp.made_ns:
             return of(checkpoint._replace(files=tuple(files[:count])))
     return of(checkpoint)
 

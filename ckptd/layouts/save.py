@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ckptd.formats import json_file, registry
+from ckptd.formats import json_file, object_reader, registry
 from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Description, OtherFormat, Refusal, Storage, Tensor
 from ckptd.formats.pickles.tree import escape_key
@@ -183,6 +183,9 @@ class _Reopening:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._open().read_into(offset, buffer)
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        object_reader.expect(self._open(), ranges)
 
 
 def _remains(refusal: Refusal) -> Description | None:

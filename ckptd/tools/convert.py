@@ -1,9 +1,9 @@
 """`convert`: a CPU mirror, a part of a checkpoint in another format or dtype, or a model."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ckptd.layouts.filesystem import Files, is_directory
 from ckptd.layouts.save import Save
 from ckptd.models import directory, selecting
 from ckptd.models.directory import Options
@@ -19,7 +19,7 @@ from ckptd.verify.offline import Checker
 
 def mirror(src: str, dst: str, *, swap: bool = False) -> Report:
     """Write the same files, in the same format, with every storage on the CPU."""
-    with target.scratch_beside(dst, src, is_directory=os.path.isdir(src)) as scratch:
+    with target.scratch_beside(dst, src, is_directory=is_directory(Files(), src)) as scratch:
         outcome = Checker().examine(src, mirror_in=scratch, swap=swap)
         source.refuse_unless_sound(outcome.report)
         if outcome.manifest is None:

@@ -1,17 +1,18 @@
 """`latest`: the checkpoint that a job should resume from."""
 
-import glob
 import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptd.layouts import names, parts
+from ckptd.layouts import filesystem, names, parts
 from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.filesystem import Files
 from ckptd.layouts.order import Rank
 from ckptd.store import disk, refs
 from ckptd.store.record import Fate, Record
+from ckptd.system import places
 from ckptd.tools.resumable import Head, resumable
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError, reason
 from ckptd.types.history import HistoryRow
@@ -82,7 +83,7 @@ def latest(
     best = resumable(heads)
     if heads and best is None:
         keys = (head.series for head in heads)
-        globs = sorted(key if os.path.isabs(where) else os.path.relpath(key) for key in keys)
+        globs = sorted(key if places.is_absolute(where) else os.path.relpath(key) for key in keys)
         raise AmbiguousRef(f"{where} covers several series. Choose one: {listing(globs, 20)}")
     newer = [report for rank, report in passed_over if best is None or rank > best.rank]
     for report in newer:
@@ -106,24 +107,27 @@ def latest(
 
 def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[Checkpoint]:
     """Links are followed only if nothing else is found: most lead to a base model or to data."""
-    candidates, is_literal = checker.candidates, os.path.lexists(where)
-    paths = [where] if is_literal else sorted(glob.glob(where))
-    if not is_literal:
+    candidates, fs = checker.candidates, Files()
+    try:
+        paths = filesystem.matching(fs, where)
+    except OSError as error:
+        raise CkptdError(f"Cannot search {where}: {reason(error)}.") from None
+    if paths != [where]:
         paths = [p for p in paths if not candidates.barred(f"./{os.path.basename(p.rstrip('/'))}")]
     found: list[Checkpoint] = []
     seen = set()
     while paths and not found:
         links = []
         for path in paths:
-            if (real := os.path.realpath(path)) in seen:
+            if (real := places.real(path)) in seen:
                 continue
             seen.add(real)
             if os.path.islink(path) and not os.path.exists(path):
                 raise CkptdError(f"{path} may lead to a checkpoint, but its target is not there.")
             if (
                 path == where
-                or os.path.isdir(path)
-                or candidates.accepts(os.path.basename(path), path)
+                or filesystem.is_directory(fs, path)
+                or candidates.accepts(os.path.basename(path), path, fs)
             ):
                 checkpoints, failures, more = checker.find(path, note)
                 if failures:
@@ -138,12 +142,11 @@ def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[
 def _archives_in(where: str, checker: Checker) -> list[str]:
     """Those that are named as saves are."""
     found = []
-    for directory, _, files in os.walk(where):
-        for file in files:
-            path = os.path.join(directory, file)
-            is_barred = checker.candidates.barred(f"./{os.path.relpath(path, where)}")
-            if file.endswith(_ARCHIVES) and names.is_like_a_save(file) and not is_barred:
-                found.append(path)
+    for path in filesystem.files_below(Files(), where):
+        file = os.path.basename(path)
+        is_barred = checker.candidates.barred(f"./{os.path.relpath(path, where)}")
+        if file.endswith(_ARCHIVES) and names.is_like_a_save(file) and not is_barred:
+            found.append(path)
     return found
 
 
@@ -156,17 +159,17 @@ def _add_from_store(options: list[_Option], where: str, store: Path) -> None:
     except OSError as error:
         raise CkptdError(f"Cannot read the store {store}: {reason(error)}.") from None
     by_path = {
-        os.path.realpath(watched[root].directory) + name.removeprefix(root): name
+        places.real(watched[root].directory) + name.removeprefix(root): name
         for name in catalog.by_name
         if (root := name.partition("/")[0]) in watched
     }
     sources = {option.rank.name: option for option in options}
-    for path in refs.select(os.path.realpath(where), by_path):
+    for path in refs.select(places.real(where), by_path):
         for record in catalog.by_name[by_path[path]]:
             rank, source = record.rank._replace(name=path), sources.get(path)
             if source and source.record is None and record.stamp.mtime_ns == source.rank.mtime_ns:
                 source.rank, source.record = rank._replace(mtime_ns=rank.mtime_ns + 1), record
-            is_wanted = not record.is_member or path == os.path.realpath(where)
+            is_wanted = not record.is_member or path == places.real(where)
             if record.is_good and catalog.is_mirrored(record) and is_wanted:
                 step = names.step_directory_of(record.name, record.series)
                 above = path[: len(path) - len(record.name) + len(step)]

@@ -29,6 +29,11 @@ class Stamp(NamedTuple):
         return min(self.mtime_ns, self.ctime_ns or self.mtime_ns)
 
     @property
+    def rounding_ns(self) -> int:
+        """An object store, like some file systems, keeps whole seconds only."""
+        return 10**9 if self.just_written and not self.mtime_ns % 10**9 else 0
+
+    @property
     def identity(self) -> str:
         return f"{self.inode} {self.size_bytes} {self.mtime_ns}"
 
@@ -37,9 +42,9 @@ class Stamp(NamedTuple):
         return self[:3] == other[:3]
 
     def is_clearly_after(self, other: Stamp) -> bool:
-        return self.mtime_ns - other.mtime_ns > copy_ns(self.size_bytes)
+        return self.mtime_ns - other.mtime_ns > self.copy_ns
 
-
-def copy_ns(size_bytes: int) -> int:
-    """How long a copy of such a file may take: under a second, and its bytes at 100 MB/s."""
-    return 900_000_000 + size_bytes * 10
+    @property
+    def copy_ns(self) -> int:
+        """How long a copy of it may seem to take: under a second, and its bytes at 100 MB/s."""
+        return 900_000_000 + self.size_bytes * 10 + self.rounding_ns

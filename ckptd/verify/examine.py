@@ -13,7 +13,7 @@ from blake3 import blake3
 from ckptd.formats.description import Description, OtherFormat, opaque
 from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.filesystem import LOCAL, FileSystem
+from ckptd.layouts.filesystem import Files, FileSystem
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Member, Save
 from ckptd.system import memory
@@ -35,7 +35,7 @@ class Request:
     """What to judge, and against what. It is pickled for a worker."""
 
     checkpoint: Checkpoint
-    fs: FileSystem = LOCAL
+    fs: FileSystem = field(default_factory=Files)
     versioned: bool = False
     mirror_into: Path | None = None  # an empty directory, of use only if a manifest comes back
     earlier: Sequence[Earlier] = ()

@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.formats.reader import SourceChanged
-from ckptd.layouts import order, parts
+from ckptd.layouts import filesystem, order, parts
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.data_sets import note as data_set_note
+from ckptd.layouts.filesystem import Files
 from ckptd.layouts.order import Rank, Sighting
 from ckptd.layouts.survey import Surveyor
+from ckptd.system import places
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, allowances_for
 from ckptd.types.history import HistoryRow
@@ -120,9 +122,9 @@ class Checker(contextlib.ExitStack):
         `listed` is the checkpoint as a search found it, with its place in its series.
         """
         # A run has no name here, so an allow rule may match any tail of the directory.
-        above = Path(os.path.abspath(path)).parents
-        places = {above[0].parts, above[listed.depth if listed else 0].parts} if above else set()
-        runs = ("/".join(place[start:]) for place in places for start in range(len(place)))
+        above = Path(places.absolute(path)).parents
+        homes = {above[0].parts, above[listed.depth if listed else 0].parts} if above else set()
+        runs = ("/".join(place[start:]) for place in homes for start in range(len(place)))
         allowances = [rule for run in runs for rule in allowances_for(run, self._allowances)]
         into = mirror_in and mirror_in / "files"
         for attempt in range(_ATTEMPTS):
@@ -151,9 +153,9 @@ class Checker(contextlib.ExitStack):
     def find(self, path: str, note: Callable[[str], None]) -> Found:
         """The checkpoints at or below a path. `DIR/.` is the directory's own checkpoint alone."""
         found, data_sets = Found([], [], []), set()
-        surveyor = Surveyor(self.candidates)
         try:
-            is_one = path.endswith("/.") or not os.path.isdir(path)
+            surveyor = Surveyor(self.candidates, fs=Files.for_tree(path))
+            is_one = path.endswith("/.") or not filesystem.is_directory(surveyor.fs, path)
             if is_one and (save := surveyor.at(path)):
                 return Found([surveyor.in_its_series(save)], [], [])
         except (OSError, ValueError) as error:

@@ -35,6 +35,8 @@ def take(save: Save, tensor: Tensor) -> NDArray[np.float64]:
     offsets = offsets[order]
     cuts = [0, *(np.flatnonzero(np.diff(offsets) > _NEAR_ELEMENTS) + 1).tolist(), len(offsets)]
     words = np.empty(len(offsets), f"<u{width}")
+    places = (tensor.offset_bytes + int(offsets[low]) * width for low in cuts[:-1])
+    save.arrays.expect(tensor, ((at, _RUN_ELEMENTS * width) for at in places if len(cuts) > 2))
     for low, high in pairwise(cuts):
         first = int(offsets[low])
         size_bytes = (int(offsets[high - 1]) - first + 1) * width

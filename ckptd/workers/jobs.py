@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.reader import SourceChanged
-from ckptd.layouts.filesystem import LocalFiles
+from ckptd.layouts.filesystem import Files, LocalFiles
 from ckptd.store import mirrors, twins
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.system.durable import sync_tree
@@ -24,7 +24,8 @@ def examine_into(
     """
     into = directory and directory / mirrors.FILES
     try:
-        outcome = examine(replace(request, fs=LocalFiles(Throttle(rate)), mirror_into=into))
+        fs = Files(LocalFiles(Throttle(rate)), rate.spend)
+        outcome = examine(replace(request, fs=fs, mirror_into=into))
     except SourceChanged:
         return None, False
     if not (directory and outcome.manifest):
