@@ -59,7 +59,7 @@ class Marking:
             if holder[1:] != (record.name, record.save) and not catalog.is_rejected(*holder[1:])
         }
         before = tuple(sorted(earlier.values(), reverse=True)[:_EARLIER_HOLDERS])
-        taken_off = (self._taken_back(old, marks.MOVED) for old in moved if old is not own)
+        taken_off = (self._taken_back(old, marks.IMPLIED) for old in moved if old is not own)
         await self._set([mark._replace(before=before), *taken_off])
         self._ledger.release(record.version, reader)
         log.info("%s@%s is now tagged %s.", record.name, record.version[:12], tag)
@@ -74,6 +74,8 @@ class Marking:
     async def reject(self, ref: str, *, undo: bool, by: str) -> Report:
         record = refs.to_reject(self._queries.catalog, await self._queries.unalias(ref), undo=undo)
         await self._rule_on(record, marks.REJECTION, undo, by)
+        for member in self._queries.catalog.members_of(record):  # so that their tags fall back
+            await self._rule_on(member, marks.REJECTION, undo, marks.IMPLIED)
         state = "no longer rejected" if undo else "rejected"
         log.info("%s@%s is %s.", record.name, record.version[:12], state)
         await self._judge.reconsider(record)

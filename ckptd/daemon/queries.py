@@ -95,7 +95,7 @@ class Queries:
                 ref = str(await self._on_disk(self._follow_links, ref))
         except TimeoutError:
             return ref
-        await self._members.provide(ref)
+        await self._members.provide(refs.without_version(ref))
         return ref
 
     def _follow_links(self, ref: str) -> str:
@@ -147,7 +147,9 @@ class Queries:
             record = await self._judge.verdict(known_as, done=done)
             if not self._members.step_above(name):
                 return record
-        found = await self._members.provide(name) if await self._on_disk(_exists, path) else []
+        if not await self._on_disk(_exists, path):
+            return None
+        found = await self._members.provide(name, is_to_be_read=False)
         return next((record for record in found if record.name == name), None)
 
     def _known_as(self, name: str, is_file: bool) -> str:

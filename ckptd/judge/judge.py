@@ -281,7 +281,7 @@ class Judge:
             if other.rank
             and other.rank < rank
             and (last is None or other.rank > last.rank)
-            and not (other.is_recheck or other.is_rotated)
+            and not (other.is_recheck or other.has_shrunk)
         )
         earlier = list(islice(unjudged, _UNJUDGED_COMPARED))
         if last:

@@ -43,7 +43,9 @@ class Members:
                 return step
         return None
 
-    async def provide(self, ref: str, *, mirrored: bool = False) -> list[Record]:
+    async def provide(
+        self, ref: str, *, mirrored: bool = False, is_to_be_read: bool = True
+    ) -> list[Record]:
         """Judge the members that a ref covers, in the step that it names or its newest good one."""
         step = self.step_above(ref) or self._newest_step(ref)
         if step is None or (watcher := self._judge.watcher_of(step)) is None:
@@ -56,7 +58,10 @@ class Members:
         for place in places:
             held = await asyncio.to_thread(self._held, place, step)
             if chosen := refs.select(below, held)[:_MOST_AT_ONCE]:
-                return [await self._verdict(held[path], whole, mirrored) for path in chosen]
+                return [
+                    await self._verdict(held[path], whole, mirrored, is_to_be_read)
+                    for path in chosen
+                ]
         return []
 
     async def lone_in(self, step: str, path: str) -> str | None:
@@ -88,7 +93,9 @@ class Members:
                     found[below] = each._replace(name=f"{step}/{below}", depth=depth, required=())
         return found
 
-    async def _verdict(self, member: Checkpoint, whole: Record | None, mirrored: bool) -> Record:
+    async def _verdict(
+        self, member: Checkpoint, whole: Record | None, mirrored: bool, is_to_be_read: bool
+    ) -> Record:
         catalog, ledger = self._catalog, self._ledger
         for known in catalog.by_name[member.name]:
             if known.stamp.same_save(member.stamp) and (catalog.is_mirrored(known) or not mirrored):
@@ -108,7 +115,8 @@ class Members:
             saved_at = member.stamp.mtime_ns / 1e9
             record = records.record_of(outcome, member, rank, saved_at, source=Fate.ABSORBED)
             record.series = whole.series if whole else record.series
-            ledger.leases.renew_briefly(record.version)
+            if is_to_be_read:
+                ledger.leases.renew_briefly(record.version)
             await ledger.publish(record, staged if record.report.status in SERVABLE else None)
         return record
 

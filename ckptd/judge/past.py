@@ -53,7 +53,7 @@ async def before(
         if not (wanted := wanted - (not is_bad)):
             break
     for other in pending:
-        if other.rank and other.rank < rank and not (other.is_recheck or other.is_rotated):
+        if other.rank and other.rank < rank and not (other.is_recheck or other.has_shrunk):
             save = other.checkpoint
             found.setdefault(save.stamp.identity, (other.rank, Past.of(save)))
     return [past for _, past in sorted(found.values(), key=lambda pair: pair[0])]

@@ -45,7 +45,7 @@ class Pending:
     quiet_since: float
     is_preexisting: bool = False  # it was there before this store first watched its directory
     is_recheck: bool = False  # it has a verdict, and probably the same weights
-    is_rotated: bool = False  # it is an old step, and its trainer has removed parts of it
+    has_shrunk: bool = False  # parts have been removed from it, as rotation does to old steps
     former: Record | None = None  # a verdict on these same files, perhaps under another name
     look: Look = Look.PROVEN  # the best case, until it has been examined
     not_before: float = -math.inf

@@ -11,15 +11,23 @@ from ckptd.types.report import SERVABLE, Status
 _RECENT_SAVES = 5  # that are looked at
 
 
-def place(new: Pending, record: Record | None, saves: Sequence[Record], clocks: Clocks) -> None:
-    """`record` is the last verdict on its name, and `saves` are its series', newest first."""
-    own, now_ns = new.sighting.own, int(clocks.wall * 1e9)
-    is_same_weights = (
-        record
-        and new.checkpoint.is_directory
-        and (own.moment_ns <= record.stamp.made_ns and not record.is_gone)
+def place(
+    new: Pending,
+    old: Pending | None,
+    record: Record | None,
+    saves: Sequence[Record],
+    clocks: Clocks,
+) -> None:
+    """`old` and `record` are its name's last state and verdict. `saves` are newest first."""
+    own, now_ns, is_directory = (
+        new.sighting.own,
+        int(clocks.wall * 1e9),
+        new.checkpoint.is_directory,
     )
-    if known := (record if new.is_recheck or is_same_weights else None) or new.former:
+    same = (
+        record if record and not record.is_gone and own.moment_ns <= record.stamp.made_ns else None
+    )
+    if known := (record if new.is_recheck or (same and is_directory) else None) or new.former:
         new.take_place(known.rank)
     if clocks.is_first:
         new.found_at_ns = now_ns
@@ -28,18 +36,19 @@ def place(new: Pending, record: Record | None, saves: Sequence[Record], clocks: 
     if clocks.inherits:  # another directory's saves may not hide this one's
         gone = (save.rank.moment_ns + 1 for save in saves if save.is_gone)
         new.least_moment_ns = max(gone, default=0)
-    newer = (s for s in saves[:_RECENT_SAVES] if s.rank > (new.rank or own) and s.name != own.name)
-    new.is_rotated = (
-        new.checkpoint.is_directory
-        and not new.is_recheck
-        and any(
-            parts.lacking(record.parts, new.parts)
-            if record and is_same_weights and record.report.status in SERVABLE
-            else clocks.is_first and not new.is_preexisting and _is_remnant_of(new, save)
-            for save in newer
+    if is_directory and not new.is_recheck:
+        had = set(same.parts if same and same.report.status in SERVABLE else ())
+        if old and own.moment_ns <= old.checkpoint.stamp.made_ns:
+            had |= old.parts
+            new.has_shrunk = old.has_shrunk
+        newer = (
+            save for save in saves[:_RECENT_SAVES] if save.rank > own and save.name != own.name
         )
-    )
-    if not (new.is_preexisting or new.is_rotated):
+        is_found_so = clocks.is_first and not new.is_preexisting
+        new.has_shrunk |= bool(parts.lacking(had, new.parts)) or (
+            is_found_so and any(_is_remnant_of(new, save) for save in newer)
+        )
+    if not (new.is_preexisting or new.has_shrunk):
         ranks = (save.rank for save in saves[:1])
         least = order.least_moment_ns(own, ranks, now_ns, is_new_name=record is None)
         new.least_moment_ns = max(new.least_moment_ns, least)
@@ -47,6 +56,17 @@ def place(new: Pending, record: Record | None, saves: Sequence[Record], clocks: 
 
 def _is_remnant_of(new: Pending, save: Record) -> bool:
     return bool(parts.lacking(save.parts, new.parts)) and not parts.lacking(new.parts, save.parts)
+
+
+def lone_before(new: Pending, records: Iterable[Record]) -> Record | None:
+    """The verdict on an old step's only checkpoint, if something has now been put beside that."""
+    name, is_old = new.checkpoint.name, False
+    stamps = {f"{name}/{file.path}": file.stamp for file in new.checkpoint.files or ()}
+    for record in records:
+        if is_old and record.name in stamps and record.stamp.same_save(stamps[record.name]):
+            return record
+        is_old = is_old or record.step_directory != name
+    return None
 
 
 def longest_pause(new: Pending, old: Pending | None) -> float:
@@ -83,7 +103,7 @@ def expected(
         if save.parts and (is_valid if save.name == name else save.rank < rank):
             states[save.name] = save.rank, parts.Before.of(save.parts, save.report.status)
     later = [(save.parts, save.stamp.size_bytes) for save in saves[:1] if save.rank > rank]
-    others = [other for other in unjudged if other is not pending and not other.is_rotated]
+    others = [other for other in unjudged if other is not pending and not other.has_shrunk]
     for other in [o for o in others if o.rank and o.rank > rank][:_RECENT_SAVES]:
         later.append((other.parts, other.checkpoint.stamp.size_bytes))
     for other in [o for o in others if o.rank and o.rank < rank][:_RECENT_SAVES]:

@@ -196,7 +196,9 @@ class Tracker:
         # which its upload began.
         if writer is Writer.UNKNOWN and (clocks.is_first or not places.is_url(checkpoint.path)):
             new.quiet_since -= max(0, clocks.wall - (stamp.ctime_ns + order.CLOCK_SKEW_NS) / 1e9)
-        placing.place(new, record, catalog.saves(new.series), clocks)
+        placing.place(new, self.get(checkpoint.name), record, catalog.saves(new.series), clocks)
+        if lone := record is None and placing.lone_before(new, catalog.by_series[new.series]):
+            new.take_place(lone.rank)
         return new
 
     def _was_judged_in_parts(self, checkpoint: Checkpoint) -> bool:
@@ -305,11 +307,18 @@ class Tracker:
             (r.rank for r in records if r.is_good or r.report.status is Status.PARTIAL), None
         )
 
+        saves = self.ranked(series)
+        ranks = [*(p.rank for p in saves[:1] if p.rank), *(r.rank for r in records[:1])]
+        if not saves:
+            return []
+        newest = max(ranks)
+
         def is_dormant(p: Pending) -> bool:
             is_history = p.is_preexisting and bool(best and p.rank and p.rank < best)
-            return (is_history or p.is_rotated) and not (p.writer is Writer.DONE or p.is_recheck)
+            is_rotated = p.has_shrunk and p.checkpoint.name != newest.name
+            return (is_history or is_rotated) and not (p.writer is Writer.DONE or p.is_recheck)
 
-        return [pending for pending in self.ranked(series) if not is_dormant(pending)]
+        return [pending for pending in saves if not is_dormant(pending)]
 
     def history(self, root: str) -> list[Pending]:
         """The saves from before the store that have no verdict."""
@@ -331,7 +340,7 @@ class Tracker:
 
 def _succeed(new: Pending, old: Pending | None) -> None:
     if old and old.rank:
-        new.is_preexisting, new.is_rotated = old.is_preexisting, old.is_rotated
+        new.is_preexisting, new.has_shrunk = old.is_preexisting, new.has_shrunk or old.has_shrunk
         new.take_place(old.rank)
 
 

@@ -5,6 +5,7 @@ many, and far faster than a trainer saves. Both must hold, so no run is lost for
 """
 
 import contextlib
+import math
 import os
 import re
 import statistics
@@ -23,7 +24,11 @@ _SHORTEST_BYTES = 64  # before any key
 _PEEKS = 6  # files in a directory, and directories at a level, that are looked into
 _LEVELS = 2  # as in `train/class/subject/`
 
-_SAVES_KEY = re.compile(rb"weight|bias|state_dict|optim|model|epoch|lora_|param|(?<![a-z])step")
+_SAVES_KEY = re.compile(
+    rb"(?<![a-z_])(weight|bias|param|step)|_parameters|global_step|state_dict|optim|model|epoch"
+    rb"|lora_|actor|critic|policy"
+)
+_LEAST_STRIDE = 10  # samples are counted one by one, and steps go in strides
 
 _T = TypeVar("_T")
 
@@ -70,6 +75,8 @@ class DataSets:
                 by_suffix[os.path.splitext(file.name)[1]].append(file)
         alike, mtimes = [], []
         for group in by_suffix.values():
+            if _go_in_strides(group):
+                continue
             with contextlib.suppress(OSError):
                 peeked = _spread(group)
                 if all(self._is_a_sample(file, len(group)) for file in peeked):
@@ -102,6 +109,12 @@ class DataSets:
                     found = _Sample(files, [at for sample in each for at in sample.mtimes[:1]])
             self._samples[path, depth] = found
         return self._samples[path, depth]
+
+
+def _go_in_strides(files: Sequence[DirEntry]) -> bool:
+    steps = (names.step_of(file.name) for file in files[: 2 * _FEWEST])
+    numbers = [step for step in steps if step is not None]
+    return len(numbers) > _PEEKS and math.gcd(*numbers) >= _LEAST_STRIDE
 
 
 def _spread(items: Sequence[_T]) -> Sequence[_T]:

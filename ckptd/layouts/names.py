@@ -15,7 +15,15 @@ _STEP_DIRECTORY = re.compile(
     r"(.*[-_.])?(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?([-_.].*)?|\d+", re.I | re.A
 )
 _DATED = re.compile(
-    r"((save|snap(shot)?|model)[-_]?)?20\d\d[-_.]?\d\d[-_.]?\d\d([-_T ]\d[-_:.\d]*Z?)?", re.A
+    r"((save|snap(shot)?|backup|model)[-_]?)?20\d\d[-_.]?\d\d[-_.]?\d\d([-_T ]\d[-_:.\d]*Z?)?", re.A
+)
+_PURE_STEP = re.compile(
+    r"(global_?)?(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?", re.I | re.A
+)
+_OTHER_STEP = re.compile(
+    r"(checkpoints?|ckpts?|chkpt|snap(shot)?|save|update|round|episode|ep|it|steps?|epoch)"
+    r"[-_=.]?\d+k?(-ba\d+)?|model[-_]?\d{2,}k?|\d+k|\d+k?[-_]?(steps?|iters?|updates?)",
+    re.I | re.A,
 )
 _FILLER = r"(model|checkpoints?|ckpts?|weights|net|saved)"
 _ALIAS = re.compile(
@@ -32,8 +40,13 @@ def is_step_directory(leaf: str) -> bool:
 
 
 def may_be_step(leaf: str) -> bool:
-    """A bare number or a date may also name a job, so what the directory holds must decide."""
-    return is_step_directory(leaf) or _DATED.fullmatch(leaf) is not None
+    """Some of these names may also be a job's, so what the directory holds must decide."""
+    return is_step_directory(leaf) or bool(_DATED.fullmatch(leaf) or _OTHER_STEP.fullmatch(leaf))
+
+
+def is_surely_a_step(leaf: str) -> bool:
+    """As `step_50` is, but not `resnet_epoch_50`."""
+    return _PURE_STEP.fullmatch(leaf) is not None
 
 
 def is_alias(leaf: str) -> bool:

@@ -5,11 +5,12 @@ an evaluation, is mirrored with it, but says nothing of when it was made or of t
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from ckptd.layouts import candidates, membership, names
+from ckptd.layouts import candidates, membership
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.kinds import pretrained
 from ckptd.layouts.save import Save
@@ -20,9 +21,13 @@ _LATE_NS, _SLOW_NS_PER_BYTE = 60 * 10**9, 100  # a minute, and the time to write
 _TICK_NS = 500_000_000  # a copy writes several saves' files in any order, but faster than this
 _SAVES_TO_SETTLE = 3  # so many in a row with the same parts are no accident
 _REMNANT_SHARE = 0.25  # weights alone are a third of a save with Adam, and can be resumed from
-_STEP = re.compile(r"(step|iter|epoch)[-_=]?\d+")
-_NUMBER = re.compile(r"(?P<fixed>(rank|shard|size|of|states?|__\d+)[-_=]?\d+|__\d+)|\d+")
-_ANY_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\d+")
+_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{8,}\b|\d+(\.\d+)?")
+_FOR_PEOPLE = re.compile(
+    r"\.(md|png|jpe?g|gif|svg|pdf|html|wav|mp4)\Z|(\A|/)(eval|score|sample)[^/]*(\.(json|txt)\Z|/)"
+)
+_TO_RESUME = re.compile(
+    r"(\A|[-_/])(optim|opt[-_.]|rank[-_]?\d|rng|scheduler|scaler)"
+)  # however late
 _OPEN_LAYOUTS = ("pretrained", "peft", "ranks")  # a trainer's own files may lie beside theirs
 
 
@@ -43,21 +48,19 @@ def written_together(checkpoint: Checkpoint) -> list[File]:
     has_weights = False
     for file in sorted(checkpoint.members, key=lambda file: file.stamp.made_ns):
         allowed_ns = _LATE_NS + file.stamp.size_bytes * _SLOW_NS_PER_BYTE
-        if has_weights and file.stamp.made_ns - kept[-1].stamp.made_ns > allowed_ns:
-            break
-        if not file.path.endswith(".md"):
+        is_late = has_weights and file.stamp.made_ns - kept[-1].stamp.made_ns > allowed_ns
+        if not _FOR_PEOPLE.search(file.path) and (not is_late or _TO_RESUME.search(file.path)):
             kept.append(file)
             has_weights |= membership.looks_like_weights(file.path)
     return kept
 
 
 def of(checkpoint: Checkpoint) -> frozenset[str]:
-    """Their paths in the step directory, with no step in them."""
+    """Their paths in the step directory."""
     below = checkpoint.name[len(checkpoint.step_directory) + 1 :]
     if not checkpoint.is_directory:
-        return frozenset([steady(below, checkpoint)] if below else [])
-    paths = (f"{below}/{file.path}".lstrip("/") for file in written_together(checkpoint))
-    return frozenset(steady(path, checkpoint) for path in paths)
+        return frozenset([below] if below else [])
+    return frozenset(f"{below}/{file.path}".lstrip("/") for file in written_together(checkpoint))
 
 
 def before(checkpoint: Checkpoint, later: Checkpoint) -> frozenset[str]:
@@ -68,17 +71,6 @@ def before(checkpoint: Checkpoint, later: Checkpoint) -> frozenset[str]:
         if last.stamp.made_ns + last.stamp.rounding_ns + _TICK_NS < since_ns <= file.stamp.made_ns:
             return of(checkpoint._replace(files=tuple(files[:count])))
     return of(checkpoint)
-
-
-def steady(path: str, checkpoint: Checkpoint) -> str:
-    """`ema_100.pt` gives way to `ema_200.pt`, but rank 1's file is not about step 1."""
-    own = names.numbers_in(names.leaf_of(checkpoint.step_directory))
-
-    def without_step(match: re.Match[str]) -> str:
-        is_step = not match["fixed"] and len(match[0]) <= 18 and int(match[0]) in own
-        return f"<{match[0]}>" if is_step else match[0]
-
-    return _NUMBER.sub(without_step, _STEP.sub(r"\1", path))
 
 
 def expected(
@@ -95,13 +87,17 @@ def expected(
 
 
 def lacking(wanted: Iterable[str], has: Iterable[str]) -> list[str]:
-    """A number that was a step in either save may have been a mere count in the other."""
-    forms = {form for path in has for form in _forms(path)}
-    return sorted(_forms(path)[0] for path in wanted if forms.isdisjoint(_forms(path)))
+    """A new name may take the place of one old one that differs in its numbers alone.
 
-
-def _forms(path: str) -> tuple[str, str]:
-    return re.sub(r"<(\d+)>", r"\1", path), re.sub(r"<\d+>", "<>", path)
+    So `ema_100.pt` gives way to `ema_200.pt`, but nothing takes the place of a lost rank's file.
+    """
+    old, new = set(wanted), set(has)
+    successors, gone = Counter(map(family_of, new - old)), []
+    for path in sorted(old - new):
+        successors[family := family_of(path)] -= 1
+        if successors[family] < 0:
+            gone.append(path)
+    return gone
 
 
 def and_size(checkpoint: Checkpoint) -> tuple[frozenset[str], int]:
@@ -119,7 +115,7 @@ def was_only_added_to(save: Checkpoint, parts: frozenset[str], stamp: Stamp) -> 
     """Whether the parts that it had at that stamp are all there, untouched."""
     untouched = (file.path for file in save.members if file.stamp.ctime_ns <= stamp.ctime_ns)
     is_whole = save.is_directory and parts and not save.depth
-    return bool(is_whole) and not lacking(parts, (steady(path, save) for path in untouched))
+    return bool(is_whole) and parts.issubset(untouched)
 
 
 def check(save: Save) -> None:
@@ -129,10 +125,10 @@ def check(save: Save) -> None:
         if not any(candidates.matches(file.path, [glob]) for file in checkpoint.members):
             save.report("missing_file", f"Nothing matches {glob}, which --require asks for.", None)
     said = {item.file for item in save.findings if item.code == "missing_file"}
-    families = {_family(file.path) for file in checkpoint.members}
+    families = {family_of(file.path) for file in checkpoint.members}
     for path in _lost(save):
         is_extra = membership.looks_like_weights(path) and not pretrained.WEIGHTS.fullmatch(path)
-        is_extra = is_extra and _family(path) not in families
+        is_extra = is_extra and family_of(path) not in families
         is_needed = save.format == "directory" or (save.format in _OPEN_LAYOUTS and is_extra)
         if is_needed and path not in said:
             save.report("missing_file", f"{path} is missing: the last valid save had it.", path)
@@ -141,11 +137,13 @@ def check(save: Save) -> None:
 def _lost(save: Save) -> Iterator[str]:
     """A layout that states its number of ranks or shards speaks for all files of their kind."""
     checkpoint = save.checkpoint
-    vouched = {_family(member.path) for member in save.members.values() if member.is_vouched_for}
-    has = [steady(file.path, checkpoint) for file in checkpoint.members]
+    vouched = {family_of(member.path) for member in save.members.values() if member.is_vouched_for}
+    has = [file.path for file in checkpoint.members]
     if not checkpoint.depth:
-        yield from (p for p in lacking(checkpoint.expected or (), has) if _family(p) not in vouched)
+        yield from (
+            p for p in lacking(checkpoint.expected or (), has) if family_of(p) not in vouched
+        )
 
 
-def _family(path: str) -> str:
-    return _ANY_ID.sub("*", _STEP.sub(r"\1", path))
+def family_of(path: str) -> str:
+    return _ID.sub("*", path)

@@ -9,6 +9,7 @@ from ckptd.layouts import names
 DEEPEST = 4  # how far below its step directory a lone checkpoint may lie
 
 _HOLDS_SAVES = re.compile(r"checkpoints|ckpts|saves|snapshots|lightning_logs|version_\d+", re.I)
+_DAY = re.compile(r"20\d\d[-_.]\d\d[-_.]\d\d")
 _OF_A_JOB = re.compile(r"\.hydra|wandb|events\.out\..*")
 
 
@@ -20,18 +21,21 @@ def is_a_run(leaf: str, held: Collection[str], entries: Collection[str] = ()) ->
     own_numbers, is_named_a_step = names.numbers_in(leaf), not _is_bare(leaf)
     if not is_named_a_step and any(map(_OF_A_JOB.fullmatch, entries)):
         return True
+    if _DAY.fullmatch(leaf) and any("/" in path for path in held):  # as Hydra's `DAY/TIME/` is
+        return True
+    is_sure = names.is_surely_a_step(leaf)
     numbered: dict[str, set[str]] = defaultdict(set)
     for path in held:
         above = ""
         for part in path.split("/"):
-            if names.is_alias(part):
+            if names.is_alias(part) and not is_sure:
                 return True
             if _is_numbered(part) and not own_numbers & names.numbers_in(part):
                 numbered[above + names.series_of(part)].add(part)
             if not is_named_a_step and (numbered or _HOLDS_SAVES.fullmatch(part)):
                 return True
             above += f"{part}/"
-    return any(map(_is_a_series, numbered.values()))
+    return any(_is_a_series(leaves, is_sure) for leaves in numbered.values())
 
 
 def _is_bare(leaf: str) -> bool:
@@ -42,10 +46,10 @@ def _is_numbered(leaf: str) -> bool:
     return names.step_of(leaf) is not None or names.states_progress(leaf) or names.may_be_step(leaf)
 
 
-def _is_a_series(leaves: set[str]) -> bool:
+def _is_a_series(leaves: set[str], is_in_a_step: bool) -> bool:
     """`model_0.pt` and `model_1.pt` are two ranks, but `model_100.pt` and `model_200.pt` steps."""
     numbers = {names.step_of(leaf) or 0 for leaf in leaves}
-    is_a_count = max(numbers) <= len(leaves)
+    is_a_count = is_in_a_step or max(numbers) <= len(leaves)
     return len(leaves) > 1 and (not is_a_count or any(map(names.states_progress, leaves)))
 
 

@@ -139,13 +139,25 @@ class Surveyor:
         if self.joins_steps and self._is_declared(path, name, folder):
             return everything or None
         was_one = name in known or f"{name}/." in known
-        may_be_step = self.joins_steps and names.may_be_step(folder.name)
+        may_be_step = self.joins_steps and (
+            names.may_be_step(folder.name) or names.is_alias(folder.name)
+        )
         if may_be_step and not (self._is_root(name) or any(k.claims(folder) for k in kinds.KINDS)):
             is_likely = True if was_one or required else self.has_parts.get(name)
             is_one = self._steps.is_one_checkpoint(places.absolute(path), is_likely)
+            is_one = is_one and not self._holds_samples(path, name, entries)
             return everything if is_one and everything else None
         own = membership.own_entries(folder, was_one=was_one)
         return own and own | {entry for entry in everything if matches(entry, required)}
+
+    def _holds_samples(self, path: str, name: str, entries: Entries) -> bool:
+        """As a numbered folder for each sample does."""
+        files = [entry for entry in entries if entry.is_file(follow_symlinks=False)]
+        if not names.leaf_of(name).isdecimal() or self.candidates.forced(name):
+            return False
+        if any(names.is_like_a_save(file.name) for file in files):
+            return False
+        return bool(self._data_sets.among(path, files, name.count("/"))[0])
 
     def _is_declared(self, path: str, name: str, folder: Folder) -> bool:
         """The glob `*` means each directory in the one that was given, and not that one."""

@@ -137,7 +137,7 @@ class Catalog:
         return replace(
             record.report,
             mirrored=self.is_mirrored(record),
-            source_exists=record.source in (Fate.PRESENT, Fate.SPREAD),
+            source_exists=(self.whole_of(record) or record).source in (Fate.PRESENT, Fate.SPREAD),
             tags=list(record.tags),
             rejected=record.is_rejected,
             accepted=record.as_judged is not None,
@@ -153,6 +153,9 @@ class Catalog:
     def last_mirrored(self, series: str) -> Record | None:
         """The newest good save that has a mirror."""
         return next((r for r in self.saves(series) if r.is_good and self.is_mirrored(r)), None)
+
+    def members_of(self, step: Record) -> list[Record]:
+        return [record for record in self.by_series[step.series] if self.whole_of(record) is step]
 
     def whole_of(self, member: Record) -> Record | None:
         """The last verdict on the step directory that a record's save is a part of."""

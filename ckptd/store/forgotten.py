@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from pathlib import Path
 
 from ckptd.store.disk import Disk, read_all
 
@@ -13,9 +14,7 @@ class Forgotten:
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self.by_home: dict[str, dict[str, list[str]]] = dict(
-            read_all(disk.path, _FOLDER, _decode)[0]
-        )
+        self.by_home: dict[str, dict[str, list[str]]] = dict(read_forgotten(disk.path))
         self._unsaved: set[str] = set()
 
     def has(self, home: str, name: str, save: str) -> bool:
@@ -47,6 +46,10 @@ class Forgotten:
                 self._disk.put(_FOLDER, home, data)
             else:
                 self._disk.delete(_FOLDER, home)
+
+
+def read_forgotten(store: Path) -> list[tuple[str, dict[str, list[str]]]]:
+    return read_all(store, _FOLDER, _decode)[0]
 
 
 def _decode(data: bytes) -> tuple[str, dict[str, list[str]]]:

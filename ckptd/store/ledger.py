@@ -17,7 +17,7 @@ from ckptd.store.disk import Disk
 from ckptd.store.forgotten import Forgotten
 from ckptd.store.journal import Journal, event_of
 from ckptd.store.leases import Leases
-from ckptd.store.marks import MOVED, Mark
+from ckptd.store.marks import IMPLIED, Mark
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
 from ckptd.system.waiting import Broadcast, until_set
@@ -128,7 +128,7 @@ class Ledger:
             for record in self.catalog.take_mark(mark):
                 self._tidy_soon(record)
             self.hooks.marked(mark)
-            if mark.by != MOVED and not self.journal.has(mark):
+            if mark.by != IMPLIED and not self.journal.has(mark):
                 await asyncio.to_thread(self.journal.add, event_of(mark))
         self.published.fire()
 

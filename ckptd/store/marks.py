@@ -12,7 +12,7 @@ from ckptd.types.text import shorten
 
 TAG = re.compile(r"(?![0-9a-fA-F]+\Z)\w[\w.-]{0,63}\Z", re.ASCII)
 REJECTION, ACCEPTANCE = "", "!"  # in place of a tag
-MOVED = "-"  # in place of who took a tag off: it went to another save
+IMPLIED = "-"  # in place of who gave the order: it follows from another mark, and is not logged
 
 
 class Holder(NamedTuple):

@@ -49,6 +49,11 @@ def matching(catalog: Catalog, ref: str) -> tuple[list[Record], str]:
     return sorted(tagged, key=lambda record: record.tags[pin], reverse=True), pin
 
 
+def without_version(ref: str) -> str:
+    base, at, pin = ref.rpartition("@")
+    return base if at and _HEX.match(pin) else ref
+
+
 def is_tagged(catalog: Catalog, ref: str) -> bool:
     return TAG.match(matching(catalog, ref)[1]) is not None
 
@@ -71,7 +76,7 @@ def choices(catalog: Catalog, ref: str) -> list[Record]:
 
 def reaches_into(ref: str, member: Record) -> bool:
     """Whether a ref that covers a member does so without covering its step directory."""
-    return not select(ref, [member.step_directory])
+    return member.step_directory == member.name or not select(ref, [member.step_directory])
 
 
 def _may_be_served_alone(catalog: Catalog, member: Record, is_named: bool) -> bool:
@@ -84,7 +89,7 @@ def to_reject(catalog: Catalog, ref: str, *, undo: bool) -> Record:
     """What the ref serves. A name or a version means that save, though it be bad."""
     records, pin = matching(catalog, ref)
     if all(record.is_member for record in records):
-        records = [r if r.is_rejected and undo else catalog.whole_of(r) or r for r in records]
+        records = [catalog.whole_of(record) or record for record in records]
     else:
         records = [record for record in records if not record.is_member]
     fitting = [record for record in records if record.is_rejected == undo]

@@ -124,7 +124,7 @@ def _without_source(records: list[Record]) -> list[Record]:
 
 def _inherited(records: Sequence[Record], good: list[Record], rule: Rule) -> list[Record]:
     """An upgrade deletes nothing: steps that were runs of their own stay until new ones come."""
-    old = [r for r in records if r.is_inherited and r.step_directory != r.name]
+    old = [r for r in records if r.is_inherited and (r.is_member or r.step_directory != r.name)]
     steps = {record.step_directory for record in old}
     new = {record.step_directory for record in good} - steps
     return old if len(new) < rule.keep_last else []

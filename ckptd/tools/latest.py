@@ -11,6 +11,7 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
 from ckptd.layouts.order import Rank
 from ckptd.store import disk, refs
+from ckptd.store.forgotten import read_forgotten
 from ckptd.store.record import Fate, Record
 from ckptd.system import places
 from ckptd.tools.resumable import Head, resumable
@@ -84,7 +85,10 @@ def latest(
     if heads and best is None:
         keys = (head.series for head in heads)
         globs = sorted(key if places.is_absolute(where) else os.path.relpath(key) for key in keys)
-        raise AmbiguousRef(f"{where} covers several series. Choose one: {listing(globs, 20)}")
+        raise AmbiguousRef(
+            f"{where} covers several series. Choose one: {listing(globs, 20)}. "
+            "If they are the saves of one run, say so with --checkpoint."
+        )
     newer = [report for rank, report in passed_over if best is None or rank > best.rank]
     for report in newer:
         if report.status is Status.UNREADABLE and not report.rejected:
@@ -164,12 +168,22 @@ def _add_from_store(options: list[_Option], where: str, store: Path) -> None:
         if (root := name.partition("/")[0]) in watched
     }
     sources = {option.rank.name: option for option in options}
+    identities = {option.source.stamp.identity for option in options if option.source}
+    forgotten = {name: saves for _, each in read_forgotten(store) for name, saves in each.items()}
+    for name, saves in forgotten.items():
+        if (root := name.partition("/")[0]) in watched and any(
+            catalog.is_rejected(name, s) for s in saves
+        ):
+            option = sources.get(places.real(watched[root].directory) + name.removeprefix(root))
+            if option and option.source and option.source.stamp.identity in saves:
+                options.remove(option)
     for path in refs.select(places.real(where), by_path):
         for record in catalog.by_name[by_path[path]]:
             rank, source = record.rank._replace(name=path), sources.get(path)
             if source and source.record is None and record.stamp.mtime_ns == source.rank.mtime_ns:
                 source.rank, source.record = rank._replace(mtime_ns=rank.mtime_ns + 1), record
-            is_wanted = not record.is_member or path == places.real(where)
+            is_renamed = source is None and record.stamp.identity in identities
+            is_wanted = not (record.is_member or is_renamed) or path == places.real(where)
             if record.is_good and catalog.is_mirrored(record) and is_wanted:
                 step = names.step_directory_of(record.name, record.series)
                 above = path[: len(path) - len(record.name) + len(step)]

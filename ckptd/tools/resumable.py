@@ -7,8 +7,12 @@ from typing import NamedTuple
 from ckptd.layouts import names
 from ckptd.layouts.order import Rank
 
-_STAND_IN = re.compile(r"(?<![a-z])(last|latest|best|final|export(ed)?|merged|hf)(?![a-z])", re.I)
-_OF_ONE_RUN = re.compile(r"version_\d+|lightning_logs|checkpoints?|ckpts?|weights|saves")
+_STAND_IN = re.compile(
+    r"(?<![a-z])(last|latest|best|final|export(ed)?|merged|hf|ema)(?![a-z])", re.I
+)
+_OF_ONE_RUN = re.compile(
+    r"version_\d+|lightning_logs|checkpoints?|ckpts?|weights|saves|epoch[-_=]?\d+"
+)
 
 
 class Head(NamedTuple):

@@ -7,7 +7,6 @@ judged, or is only an earlier one that has no verdict.
 from __future__ import annotations
 
 import json
-import re
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptd.formats.description import Tensor
-from ckptd.layouts import parts
 from ckptd.layouts.save import Save
 from ckptd.types.text import shorten
 from ckptd.verify import counters, outliers, roles, samples, structure
@@ -77,10 +75,10 @@ def rms(values: NDArray[np.float64]) -> float:
 
 def chosen(save: Save) -> dict[str, Tensor]:
     """By key, in the save's order. Of too many, matrices come first, and a hash picks the rest."""
-    tensors = save.tensors
+    tensors, steady = save.tensors, structure.steady_names(save)
     model = roles.numbers_of_a_model(tensors)
     found = {
-        f"{shorten(_steady(t.name, save), 300)} {list(t.shape[:8])}": t
+        f"{shorten(steady(t.name), 300)} {list(t.shape[:8])}": t
         for t in tensors
         if t in model and not t.part and samples.can_take(t)
     }
@@ -103,13 +101,6 @@ def of(save: Save) -> Sketch:
             )
             for key, t in chosen(save).items()
         }
-    optimizers = {_steady(name, save): each for name, each in counters.optimizers(save).items()}
+    steady = structure.steady_names(save)
+    optimizers = {steady(name): each for name, each in counters.optimizers(save).items()}
     return Sketch(tensors, counters.step(save), counters.progress(save), optimizers)
-
-
-def _steady(name: str, save: Save) -> str:
-    """In a joined save, a name starts with that of a file, which may be `model_100`."""
-    file, slash, rest = name.partition("/")
-    if save.is_joined:
-        file = re.sub(r"<\d+>", "", parts.steady(file, save.checkpoint))
-    return structure.steady_name(file + slash + rest)

@@ -3,6 +3,8 @@
 import math
 import posixpath
 import re
+from collections import defaultdict
+from collections.abc import Callable
 
 from ckptd.formats.description import Tensor
 from ckptd.layouts import names, parts
@@ -16,6 +18,7 @@ _WRAPPER = re.compile(
     r"(^|(?<=[/.]))(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)[./]"
 )
 _RANK = re.compile(r"rank|states?_\d|consolidated\.\d")
+_NUMBER, _IS_RANK = re.compile(r"(\d+)"), re.compile(r"(rank|states?|consolidated)[-_.]?\Z")
 _STEP_IN_PATH = re.compile(r"(step|iter|epoch)[-_=]?\d+")
 
 
@@ -68,10 +71,8 @@ def changes(before: Save, after: Save) -> list[Finding]:
 
 def _tensors(save: Save, other: Save) -> dict[str, Tensor]:
     """A file that only one of two directories has is for the check of parts to judge."""
-    own, theirs = save.checkpoint, other.checkpoint
-    paths = [parts.steady(file.path, theirs) for file in theirs.members]
-    alone = set(parts.lacking((parts.steady(path, own) for path in save.members), paths))
-    folders = {posixpath.dirname(file.path) for file in theirs.members}
+    alone, name_of = set(parts.lacking(save.members, other.members)), steady_names(save)
+    folders = set(map(posixpath.dirname, other.members))
 
     def counts(member: Member) -> bool:
         is_shard = member.is_vouched_for and not _RANK.search(member.path)
@@ -79,7 +80,7 @@ def _tensors(save: Save, other: Save) -> dict[str, Tensor]:
         return is_compared or not save.is_joined or member.path not in alone
 
     return {
-        steady_name(_without_step(tensor.name, save)): tensor
+        name_of(tensor.name): tensor
         for member, description in save.described
         if counts(member)
         for tensor in description.tensors
@@ -87,25 +88,45 @@ def _tensors(save: Save, other: Save) -> dict[str, Tensor]:
     }
 
 
-def _without_step(name: str, save: Save) -> str:
-    """In a joined save, a tensor's name starts with that of its file, such as `model_100`."""
-    file, slash, rest = name.partition("/")
-    if not (save.is_joined and slash):
-        return name
-    return re.sub(r"<\d+>", "", parts.steady(file, save.checkpoint)) + slash + rest
+def steady_names(save: Save) -> Callable[[str], str]:
+    """In a joined save, a tensor's name starts with its file's, which may hold the step.
+
+    A number that tells two files of one save apart, or that is a rank, is no step.
+    """
+    families: dict[str, set[str]] = defaultdict(set)
+    for path in save.members if save.is_joined else ():
+        file = posixpath.splitext(path)[0].partition("/")[0]
+        families[parts.family_of(file)].add(file)
+    steady = {}
+    for files in families.values():
+        columns = zip(*(_NUMBER.split(file) for file in files), strict=False)
+        same = {at for at, column in enumerate(columns) if at % 2 and len(set(column)) == 1}
+        for file in files:
+            pieces = _NUMBER.split(file)
+            is_step = (
+                at in same and not _IS_RANK.search(pieces[at - 1]) for at in range(len(pieces))
+            )
+            steady[file] = "".join(p for p, goes in zip(pieces, is_step, strict=True) if not goes)
+
+    def name_of(name: str) -> str:
+        file, slash, rest = name.partition("/")
+        return steady_name(steady.get(file, file) + slash + rest)
+
+    return name_of
 
 
 def _lost_files(before: Save, after: Save) -> list[str]:
     """Those that the series has not gone on without."""
-    old, new = before.checkpoint, after.checkpoint
+    new = after.checkpoint
     if not new.is_directory or after.format == "directory":
         return []
-    unvouched = (m for m in before.members.values() if not m.is_vouched_for)
-    paths = {parts.steady(m.path, old): m.path for m in unvouched if not m.path.endswith(".md")}
-    now = [parts.steady(file.path, new) for file in new.members]
-    is_known = new.expected is not None and not new.depth
-    wanted = [p for p in paths if not (is_known and parts.lacking([p], new.expected or ()))]
-    return parts.lacking(wanted, now)
+    was = {file.path for file in parts.written_together(before.checkpoint)}
+    has = [file.path for file in new.members]
+    gone = [path for path in parts.lacking(was, has) if path in before.members]
+    if new.expected is not None and not new.depth:
+        wanted = set(map(parts.family_of, parts.lacking(new.expected, has)))
+        gone = [path for path in gone if parts.family_of(path) in wanted]
+    return [path for path in gone if not before.members[path].is_vouched_for]
 
 
 def _is_unrelated(old: dict[str, Tensor], new: dict[str, Tensor], after: Save) -> bool:

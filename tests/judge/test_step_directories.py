@@ -67,6 +67,27 @@ def test_rotating_parts_and_adding_exports_raise_no_alarm_and_keep_the_order(run
     assert run.failures() == {} and run.metric("checkpoints_total", status="invalid") == 0
 
 
+def test_a_step_may_lose_its_optimizer_just_before_or_after_the_next_is_saved(run):
+    run.client.wait(by_hand(run / "step_1", 1, NESTED))
+    (run / "step_1/actor/optim.pt").unlink()
+    by_hand(run / "step_2", 2, NESTED)
+    run.becomes("step_2", "valid")
+    by_hand(run / "step_3", 3, NESTED)
+    (run / "step_2/actor/optim.pt").unlink()
+    run.becomes("step_3", "valid")
+    assert [report.status for report in run.ls()] == ["valid"] * 3 and run.failures() == {}
+
+
+def test_a_tag_on_a_member_falls_back_when_its_step_is_rejected(run):
+    for step in (1, 2):
+        by_hand(run / f"step_{step}", 9100 + step)
+        run.client.tag(f"{run.client.wait(run / f'step_{step}').name}/model.pt", "prod")
+    run.client.reject(f"{run.name}@prod")
+    assert_same(dict(run.client.load(f"{run.name}@prod")), weights(9101))
+    run.client.reject(f"{run.name}/step_2", undo=True)
+    assert_same(dict(run.client.load(f"{run.name}@prod")), weights(9102))
+
+
 def test_lone_checkpoints_are_one_series_under_their_own_names(run):
     for step in range(1, 6):
         assert judged(run, step, ["model.pt"]).name == f"{run.name}/step_{step}/model.pt"
@@ -76,6 +97,9 @@ def test_lone_checkpoints_are_one_series_under_their_own_names(run):
     assert run.client.wait(run / "step_5").status == "valid"
     assert judged(run, 6, ["model.pt"]).name == f"{run.name}/step_6/model.pt"
     until(lambda: "step_1/model.pt" not in run.mirrored())
+    pretrained(run / "step_4/export")
+    run.client.wait(run / "step_4")
+    assert run.ls()[0].step == 6
 
 
 @pytest.mark.parametrize(

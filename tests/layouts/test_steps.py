@@ -45,6 +45,8 @@ def newest(top, **globs):
         "global_step_{}",
         "{}000",
         "epoch={}",
+        "snapshot_{}",
+        "{}00_steps",
         "2026-03-0{}_10-00-00",
         "checkpoint_2026-03-0{}",
     ],
@@ -78,6 +80,32 @@ def test_parts_may_have_their_step_in_their_names(tmp_path):
         by_hand(tmp_path / f"step_{step}", step, [f"model_{step}.pt", f"optim_{step}.pt"])
     by_hand(tmp_path / "step_3", 3, ["model_3.pt"])
     assert list(statuses(tmp_path).values()) == ["valid", "valid", "invalid"]
+
+
+def test_parts_may_have_other_numbers_that_change_and_pictures_are_none(tmp_path):
+    for epoch in (1, 2, 3):
+        step = by_hand(
+            tmp_path / f"epoch_{epoch}", epoch, [f"model_{epoch}70.pt", f"optim_{epoch}70.pt"]
+        )
+        for count in range(4 - epoch):
+            (step / f"sample_{epoch}{count}.png").write_bytes(b"picture")
+    assert set(statuses(tmp_path).values()) == {"valid"} and newest(tmp_path) == "epoch_3"
+
+
+def test_an_optimizer_is_a_part_however_long_it_takes_to_come(tmp_path):
+    age(by_hand(tmp_path / "step_1", 1), 1000)
+    age(tmp_path / "step_1/model.pt", 500)
+    by_hand(tmp_path / "step_2", 2, ["model.pt"])
+    assert newest(tmp_path) == "step_1"
+
+
+def test_last_and_best_directories_are_checkpoints_too(tmp_path):
+    for count, name in enumerate(("step_1", "best", "last")):
+        age(by_hand(tmp_path / name, count), 600 - 60 * count)
+    save(weights(), tmp_path / "step_1/final/model.pt")
+    assert statuses(tmp_path).keys() == {"step_1", "best", "last"}
+    shutil.rmtree(tmp_path / "step_1/final")
+    assert newest(tmp_path) == "last"
 
 
 def test_a_run_that_goes_on_with_fewer_parts_is_valid_by_its_third_save(tmp_path):
@@ -122,6 +150,8 @@ def test_what_rotation_leaves_of_a_step_is_no_checkpoint(tmp_path):
         ("1234567", ["last.pt", "best.pt"], True),
         ("2026-03-01", ["step_5/model.pt"], True),
         ("lr3_epoch_50", ["model_100.pt", "model_200.pt"], True),
+        ("2026-03-01", ["10-00-00/model.pt"], True),
+        ("step_10", ["model.pt", "best.pt", "model_8.pt", "model_16.pt"], False),
         ("100", ["model.pt", "optim_100.pt"], False),
         ("step_10", ["model_0.pt", "model_1.pt"], False),
         ("step_10", ["0/model.pt", "1/model.pt"], False),
@@ -225,7 +255,8 @@ def copies(source, paths):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["sample_{n}.pt", "{n:x}f.pt", "class_{group}/{n}.pt", "{group}/x/{n}.pt"]
+    "pattern",
+    ["sample_{n}.pt", "{n:x}f.pt", "class_{group}/{n}.pt", "{group}/x/{n}.pt", "{group}/{n}.pt"],
 )
 def test_a_data_set_is_skipped_with_one_note_and_a_run_in_it_is_not(tmp_path, pattern):
     sample = save({"image": torch.rand(4), "label": 1}, tmp_path / "sample.pt")
@@ -248,3 +279,5 @@ def test_a_run_is_never_a_data_set(tmp_path):
     for count, path in enumerate(reversed(paths)):
         os.utime(path, (time.time() - 60 * count,) * 2)
     assert newest(tmp_path / "b") == "q_99.pt"
+    copies(table, (tmp_path / f"c/{step}.pt" for step in range(0, 5000, 100)))
+    assert newest(tmp_path / "c") == "4900.pt"

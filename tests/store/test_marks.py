@@ -37,6 +37,12 @@ def test_a_rejection_follows_the_contents(run):
     assert step_of(run) == 2 and not any(report.rejected for report in run.ls())
 
 
+def test_latest_passes_over_a_rejected_save_that_was_forgotten(run):
+    judged(run, 1)
+    run.client.forget(run.client.reject(judged(run, 2).name).name)
+    assert cli("latest", run.path, "--store", run.daemon.store).stdout == f"{run / 'step-1.pt'}\n"
+
+
 def test_a_rejected_directory_stays_rejected_when_it_is_added_to(run):
     step = by_hand(run / "step_1", 7001)
     run.client.reject(run.client.wait(step).name)
