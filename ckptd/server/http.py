@@ -10,10 +10,8 @@ from ckptd.metrics import Metrics
 from ckptd.server.access import Access, Role
 
 _PROBES = ("/healthz", "/readyz")
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
-    "X-Content-Type-Options": "nosniff",
-}
+_HEADERS = {"X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin"}
+_ONLY_DATA = "default-src 'none'; sandbox"  # a file from a checkpoint may hold HTML
 
 
 def application(
@@ -33,6 +31,7 @@ def application(
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
+        response.headers.setdefault("Content-Security-Policy", _ONLY_DATA)
 
     async def scrape(request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))

@@ -1,0 +1,54 @@
+"""Reading a query, and cutting a list into pages."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+from urllib.parse import parse_qs
+
+from aiohttp import web
+
+from ckptd.types import links
+from ckptd.types.text import printable
+
+_T = TypeVar("_T")
+_MOST_WORDS = 8
+
+
+class Query:
+    """Any field may be missing or senseless, and then has its default."""
+
+    def __init__(self, request: web.Request, path: str) -> None:
+        fields = parse_qs(request.rel_url.raw_query_string, errors="surrogateescape")
+        self._path, self._fields = path, {key: values[0] for key, values in fields.items()}
+        self._words = self["q"].casefold().split()[:_MOST_WORDS]
+
+    def __getitem__(self, key: str) -> str:
+        return self._fields.get(key, "")
+
+    def number(self, key: str) -> int:
+        return int(self[key]) if re.fullmatch("[0-9]{1,9}", self[key]) else 0
+
+    def matches(self, *texts: str) -> bool:
+        """Whether each word of the search is in one of these, as the page spells them."""
+        text = printable(" ".join(texts)).casefold()
+        return all(word in text for word in self._words)
+
+    def link(self, **changes: str | int | None) -> str:
+        """To this view, with some fields changed."""
+        known = ("run", "name", "version", "q", "under", "series", "heat", "upto", "page", "files")
+        return links.view(self._path, **{key: self[key] for key in known} | changes)
+
+
+class Page(Generic[_T]):
+    """The page that a query's field asks for, or the last one. They count from 0."""
+
+    def __init__(self, items: Sequence[_T], size: int, query: Query, field: str = "page") -> None:
+        self.total, self.last = len(items), max(0, math.ceil(len(items) / size) - 1)
+        self.number = min(query.number(field), self.last)
+        self.start = self.number * size
+        self.items = items[self.start : self.start + size]
+        self._query, self._field = query, field
+
+    def link(self, number: int) -> str:
+        return self._query.link(**{self._field: number})

@@ -1,0 +1,101 @@
+"""A run: its alarms, its plots, its heat map, its saves and its log."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from aiohttp import web
+
+from ckptd.server.page import heat, plots, saves
+from ckptd.server.page.overview import room_of
+from ckptd.server.page.paging import Page, Query
+from ckptd.server.page.saves import RunSaves, Save
+from ckptd.server.page.source import Source
+from ckptd.types.errors import CkptdError
+from ckptd.types.history import Layer
+from ckptd.types.text import printable
+
+_SAVES_A_PAGE = 50
+_MOST_EVENTS = 100
+_MOST_SERIES = 30
+
+
+class RunView:
+    """One request for it. Event loop only, but for `finish`."""
+
+    template = "run.html"
+
+    def __init__(self, source: Source, runs: RunSaves, query: Query) -> None:
+        self._source, self._runs, self._query = source, runs, query
+        writing, run = source.writing(), query["run"]
+        if not (source.catalog.by_run[run] or run in writing):
+            # An alert has the name as its label spells it.
+            run = next((each for each in source.catalog.by_run if printable(each) == run), run)
+        self._run, self._writing = run, writing.get(run, [])
+
+    def state(self) -> object:
+        events = self._source.ledger.journal.events
+        return saves.fingerprint(self._source.catalog, self._run), self._writing, events[-1:]
+
+    async def values(self) -> dict[str, Any]:
+        source, run, query = self._source, self._run, self._query
+        self._saves = found = await self._runs.whole(run)
+        if not (found.listed or self._writing):
+            raise web.HTTPNotFound(text=f"The daemon knows of no run named {printable(run)}.")
+        counts = Counter(save.series for save in found.listed)
+        incidents = {each.bad[0].series: each for each in found.incidents}
+        choices = list(dict.fromkeys([*incidents, *(name for name, _ in counts.most_common())]))
+        chosen = query["series"] if query["series"] in counts else "".join(choices[:1])
+        self._series = series = [s for s in reversed(found.listed) if s.series == chosen]
+        incident = incidents.get(chosen)
+        end = heat.window_end(series, incident.bad[0] if incident else None, query.number("upto"))
+        self._window = series[max(0, end - heat.WIDTH) : end]
+        self._layers = await layers_of(source, self._window)
+        onset = None
+        if incident:
+            pair = [incident.bad[0], incident.last_good or incident.bad[0]]
+            onset = heat.onset(pair, await layers_of(source, pair))
+        names = {save.name for save in found.listed}
+        events = [
+            event
+            for event in reversed(source.ledger.journal.events)
+            if event.name in names or run in (event.name, event.name.rpartition("/")[0])
+        ]
+        return {
+            "run": run,
+            "saves": found,
+            "writing": self._writing,
+            "room_bytes": room_of(source, run),
+            "choices": choices[:_MOST_SERIES],
+            "series": chosen,
+            "onset": onset,
+            "earlier": end - heat.WIDTH if end > heat.WIDTH else None,
+            "later": end + heat.WIDTH if end < len(series) else None,
+            "events": events[:_MOST_EVENTS],
+            "event_count": len(events),
+        }
+
+    def finish(self) -> dict[str, Any]:
+        query, listed = self._query, self._saves.listed
+        if query["q"]:
+            listed = [
+                s for s in listed if query.matches(s.label, s.key, s.state, *s.tags, *s.codes)
+            ]
+        measure = query["heat"] if query["heat"] in heat.MEASURES else next(iter(heat.MEASURES))
+        axis = plots.axis(self._series) if self._series else None
+        return {
+            "page": Page(listed, _SAVES_A_PAGE, query),
+            "axis": axis,
+            "plots": [plots.plot(each, axis) for each in plots.MEASURES] if axis else [],
+            "measure": measure,
+            "heat": heat.heat_map(self._window, self._layers, measure),
+        }
+
+
+async def layers_of(source: Source, wanted: Sequence[Save]) -> list[list[Layer]]:
+    """Empty for a save that has none. `RunSaves` logs a history that cannot be read."""
+    found = {}
+    with contextlib.suppress(CkptdError):
+        found = await source.history.layers([(s.name, s.key) for s in wanted if s.figures])
+    return [found.get((save.name, save.key), []) for save in wanted]

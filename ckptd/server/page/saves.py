@@ -1,0 +1,193 @@
+"""A run's saves, from its verdicts and its history together, and where its trouble began.
+
+A verdict goes some time after its save has been rotated away, while the history keeps it. So only
+the two together know the first bad save of a long streak.
+"""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile, takewhile
+from typing import NamedTuple
+
+from ckptd.layouts.order import Rank
+from ckptd.server.page.source import Source
+from ckptd.store.catalog import Catalog
+from ckptd.store.history_table import MOST_ROWS, Entry
+from ckptd.store.record import Fate, Record
+from ckptd.types import links
+from ckptd.types.errors import CkptdError
+from ckptd.types.findings import CODES, finding
+from ckptd.types.history import HistoryRow
+from ckptd.types.report import ALARMS, SERVABLE, Finding, Report, Severity, Status
+
+RECENT = 30
+_KEPT_SAVES = 30_000
+_SOURCES = (Fate.PRESENT, Fate.SPREAD)
+
+log = logging.getLogger(__name__)
+
+
+class Save(NamedTuple):
+    """One save as it stood at one moment, fit to be read on any thread."""
+
+    rank: Rank
+    key: str  # as `Record.save`
+    run: str
+    series: str
+    report: Report
+    figures: HistoryRow | None
+    is_rejected: bool
+    tags: tuple[str, ...] = ()
+    is_accepted: bool = False
+    is_mirrored: bool = False
+    has_source: bool = False
+    has_verdict: bool = False  # or else only the history knows it
+
+    @property
+    def name(self) -> str:
+        return self.rank.name
+
+    @property
+    def label(self) -> str:
+        return self.name.removeprefix(f"{self.run}/").removesuffix("/.")
+
+    @property
+    def link(self) -> str:
+        return links.to_save(self.name, self.key)
+
+    @property
+    def state(self) -> str:
+        return "rejected" if self.is_rejected else self.report.status.value
+
+    @property
+    def is_good(self) -> bool:
+        return self.report.status is Status.VALID and not self.is_rejected
+
+    @property
+    def is_bad(self) -> bool:
+        return self.report.status in ALARMS and not self.is_rejected
+
+    @property
+    def can_be_fetched(self) -> bool:
+        is_there = self.is_mirrored or self.has_source
+        return is_there and self.report.status in SERVABLE and not self.is_rejected
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [item for item in self.report.findings if item.severity is not Severity.NOTE]
+
+    @property
+    def codes(self) -> list[str]:
+        return list(dict.fromkeys(item.code for item in self.faults))
+
+
+class Incident(NamedTuple):
+    """A series' alarm."""
+
+    bad: list[Save]  # oldest first
+    last_good: Save | None
+    way_back: Save | None  # the newest good save that can still be fetched
+
+
+class Saves(NamedTuple):
+    """Of one run."""
+
+    listed: list[Save]  # newest first
+    incidents: list[Incident]
+
+    @property
+    def last_good(self) -> Save | None:
+        if self.incidents:
+            return self.incidents[0].last_good
+        return next((save for save in self.listed if save.is_good), None)
+
+
+def fingerprint(catalog: Catalog, run: str) -> int:
+    """It changes with whatever is shown of a run's saves."""
+    mirrors = catalog.mirror_bytes
+    return hash(
+        tuple(
+            (r.rank, r.report.status, r.source, r.rejected_at_ns, r.version in mirrors, *r.tags)
+            for r in catalog.by_run[run]
+        )
+    )
+
+
+class RunSaves:
+    """Owns a cache of the runs last shown. Event loop only."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._kept: OrderedDict[tuple[str, int], tuple[int, Saves]] = OrderedDict()
+
+    async def whole(self, run: str) -> Saves:
+        return await self._of(run, MOST_ROWS)
+
+    async def recent(self, run: str) -> Saves:
+        """With enough of the history to show the last few saves, and the start of any alarm."""
+        saves = await self._of(run, RECENT)
+        if all(each.last_good and each.last_good.figures for each in saves.incidents):
+            return saves
+        return await self.whole(run)
+
+    async def _of(self, run: str, most_rows: int) -> Saves:
+        catalog, kept, key = self._source.catalog, self._kept, (run, most_rows)
+        state = fingerprint(catalog, run)
+        if key not in kept or kept[key][0] != state:
+            try:
+                entries = await self._source.history.of_run(run, most_rows)
+            except CkptdError as error:
+                log.error("%s", error)
+                entries = []
+            listed = sorted(_merged(catalog, run, entries), key=lambda s: s.rank, reverse=True)
+            kept[key] = state, Saves(listed, [_incident(listed, r) for r in catalog.alarms(run)])
+        kept.move_to_end(key)
+        while len(kept) > 1 and sum(len(each.listed) for _, each in kept.values()) > _KEPT_SAVES:
+            kept.popitem(last=False)
+        return kept[key][1]
+
+
+def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | None) -> Save:
+    series = f"{record.series} (parts)" if record.is_member else record.series
+    return Save(
+        *(record.rank, record.save, run, series, record.report, figures),
+        *(record.is_rejected, tuple(record.tags), record.as_judged is not None),
+        *(catalog.is_mirrored(record), record.source in _SOURCES, True),
+    )
+
+
+def _merged(catalog: Catalog, run: str, entries: Sequence[Entry]) -> Iterator[Save]:
+    left = {(e.row.name, e.row.version or e.stamp.identity): e for e in entries}
+    for record in catalog.by_run[run]:
+        entry = left.pop((record.name, record.save), None)
+        if not record.is_member or record.tags or record.is_inherited:
+            yield of_record(catalog, record, run, entry.row if entry else None)
+    for (name, key), (row, rank, *_) in left.items():
+        yield Save(rank, key, run, row.series, _report_of(row), row, catalog.is_rejected(name, key))
+
+
+def _report_of(row: HistoryRow) -> Report:
+    message = "Its details went with the save."
+    return Report(
+        status=row.status,
+        name=row.name,
+        version=row.version,
+        step=row.step,
+        bytes=row.bytes,
+        saved_at=row.saved_at,
+        findings=[
+            finding(code, message, severity=Severity(row.status))
+            for code in row.codes
+            if code in CODES and row.status in ALARMS
+        ],
+    )
+
+
+def _incident(listed: Sequence[Save], head: Record) -> Incident:
+    series = (save for save in listed if save.series == head.series)
+    before = list(dropwhile(lambda s: (s.name, s.key) != (head.name, head.save), series))
+    bad = [save for save in takewhile(lambda s: not s.is_good, before) if save.is_bad]
+    good = [save for save in before if save.is_good]
+    fetchable = (save for save in good if save.can_be_fetched)
+    return Incident(bad[::-1], good[0] if good else None, next(fetchable, None))

@@ -1,0 +1,54 @@
+"""What the page needs of the daemon."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from ckptd.server.page.reach import Reach
+from ckptd.server.page.tensors import Contents
+from ckptd.store.catalog import Catalog
+from ckptd.store.history_book import HistoryBook
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Record
+from ckptd.store.space import Usage
+from ckptd.types.fleet import FollowerStatus
+from ckptd.types.manifest import MirrorFile
+from ckptd.types.node import Node
+
+
+class Trouble(NamedTuple):
+    """Something that is wrong with the daemon itself."""
+
+    title: str
+    detail: str
+    remedy: str
+    since: float | None = None
+
+
+class Original(NamedTuple):
+    """The trainer's own files of a save. It is empty if they are no longer as they were judged."""
+
+    files: Sequence[MirrorFile] = ()
+    contents: Contents | None = None
+    is_being_read: bool = False
+
+
+class Source(Protocol):
+    """Event loop only. Nothing here changes the daemon."""
+
+    catalog: Catalog  # the cluster's, if there is one
+    ledger: Ledger
+    history: HistoryBook
+    reach: Reach
+
+    def usage(self) -> Usage: ...
+    def troubles(self) -> list[Trouble]: ...
+    def nodes(self) -> list[Node]: ...
+    def followers(self) -> list[FollowerStatus]: ...
+
+    def writing(self) -> Mapping[str, list[str]]:
+        """By run, the names of the saves that have no verdict yet."""
+
+    def path_of(self, record: Record) -> str | None:
+        """Of the trainer's own file or directory, if this node has it."""
+
+    async def original(self, record: Record) -> Original: ...

@@ -1,0 +1,164 @@
+"""A save's tensors, whole and counted once. Reading a manifest blocks."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from operator import mul
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.formats import dtypes
+from ckptd.server.page import words
+from ckptd.store import mirrors
+from ckptd.system import memory
+from ckptd.types.manifest import MirrorFile, TensorEntry
+
+_NUMBER = re.compile(r"[0-9]+")
+_STEP = re.compile(r"[^./]*[./]")
+
+
+@dataclass(slots=True, eq=False)
+class Whole:
+    """A tensor with its slices or helper arrays. `joined` makes it, and nothing changes it."""
+
+    name: str
+    pieces: list[TensorEntry] = field(default_factory=list)
+    own_bytes: int = 0  # those that no other tensor has been charged for
+    shares_with: str | None = None
+
+    @property
+    def first(self) -> TensorEntry:
+        return self.pieces[0]
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.first.whole_shape or self.first.shape)
+
+    @property
+    def form(self) -> str:
+        return f"{self.first.dtype} {self.shape}"
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(size_of, self.pieces))
+
+
+@dataclass(eq=False)
+class Contents:
+    """A save's files and tensors. Nothing changes it."""
+
+    files: list[MirrorFile]
+    tensors: list[Whole]  # in the order in which they were saved
+    by_name: dict[str, Whole]
+    bytes_by_device: Counter[str]
+
+    @cached_property
+    def in_order(self) -> list[Whole]:
+        """By name, with layer 2 before layer 10."""
+        return sorted(self.tensors, key=lambda w: _NUMBER.sub(lambda n: n[0].zfill(12), w.name))
+
+
+class Branch(NamedTuple):
+    """The tensors whose names start alike."""
+
+    prefix: str
+    label: str
+    tensors: int
+    size_bytes: int
+
+
+def size_of(entry: TensorEntry) -> int:
+    return dtypes.lookup(entry.dtype).bits * math.prod(entry.shape) // 8
+
+
+def is_dense(entry: TensorEntry) -> bool:
+    """Whether its elements fill one range of bytes, in whatever order."""
+    span = 1 + sum(map(mul, entry.shape, entry.strides)) - sum(entry.strides)
+    return entry.offset is not None and span == math.prod(entry.shape)
+
+
+@lru_cache(4)  # a mirror never changes, and a view needs two
+def of_mirror(directory: Path) -> Contents:
+    """Raises OSError, or ValueError if the manifest is damaged."""
+    with memory.without_collection(), open(directory / mirrors.MANIFEST, "rb") as lines:
+        pages = [mirrors.parse_page(line) for line in lines if not line.startswith(b'{"chunks"')]
+        files = [file for page in pages for file in page.files]
+        return joined(files, (entry for page in pages for entry in page.tensors))
+
+
+def joined(files: list[MirrorFile], entries: Iterable[TensorEntry]) -> Contents:
+    tensors: list[Whole] = []
+    by_name: dict[str, Whole] = {}
+    places: set[tuple[object, ...]] = set()
+    for entry in entries:
+        if entry.whole_shape:
+            if (place := (entry.name, *entry.origin, *entry.shape)) in places:
+                continue  # several ranks have saved this slice
+            places.add(place)
+        whole = by_name.get(entry.name)
+        if whole is None or not (entry.part or whole.first.part or entry.whole_shape):
+            by_name[entry.name] = whole = Whole(entry.name)
+            tensors.append(whole)
+        whole.pieces.insert(len(whole.pieces) if entry.part else 0, entry)
+    return Contents(files, tensors, by_name, _charge(tensors))
+
+
+def _charge(tensors: Sequence[Whole]) -> Counter[str]:
+    """Each byte counts once, for the first and largest of the tensors that hold it."""
+    by_device: Counter[str] = Counter()
+    pieces = [(entry, size_of(entry), whole) for whole in tensors for entry in whole.pieces]
+    pieces.sort(key=lambda piece: (piece[0].file, piece[0].offset or 0, -piece[1]))
+    reached: dict[int, tuple[int, Whole]] = {}  # by file
+    views: dict[tuple[object, ...], Whole] = {}
+    for entry, size, whole in pieces:
+        holder, start = whole, entry.offset or 0
+        end, last = reached.get(entry.file, (0, whole))
+        if entry.device == "meta":
+            size = 0
+        elif is_dense(entry):
+            holder = last if start < end else whole
+            if size := max(0, start + size - max(start, end)):
+                reached[entry.file] = max(start, end) + size, whole
+        elif entry.offset is not None:
+            key = entry.file, start, tuple(entry.shape), tuple(entry.strides)
+            holder = last if start < end else views.setdefault(key, whole)
+            held = math.prod(n for n, step in zip(entry.shape, entry.strides, strict=True) if step)
+            size = dtypes.lookup(entry.dtype).bits * held // 8 if holder is whole else 0
+        whole.own_bytes += size
+        by_device[entry.device] += size
+        if holder is not whole:
+            whole.shares_with = holder.name
+    return by_device
+
+
+def branches(tensors: Sequence[Whole]) -> tuple[str, list[Branch]]:
+    """What their names all start with, and the branches just below that have several."""
+    stem = words.common_branch([whole.name for whole in tensors])
+    counts: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for whole in tensors:
+        if step := _STEP.match(whole.name, len(stem)):
+            counts[step[0]] += 1
+            sizes[step[0]] += whole.own_bytes
+    several = ((label, count) for label, count in counts.items() if count > 1)
+    return stem, [Branch(stem + label, label, count, sizes[label]) for label, count in several]
+
+
+def trail(prefix: str) -> Iterator[tuple[str, str]]:
+    """Each step of a prefix, with the prefix up to it."""
+    return ((step[0], prefix[: step.end()]) for step in _STEP.finditer(prefix))
+
+
+def differences(before: Contents, after: Contents) -> list[tuple[str, str]]:
+    """The name of each tensor that came, went or changed its form, and what happened to it."""
+    old, new = before.by_name, after.by_name
+    found = [(name, f"removed; it was {old[name].form}") for name in old if name not in new]
+    for name, whole in new.items():
+        if name not in old:
+            found.append((name, f"added, as {whole.form}"))
+        elif (old[name].first.dtype, old[name].shape) != (whole.first.dtype, whole.shape):
+            found.append((name, f"was {old[name].form}, and is {whole.form}"))
+    return found

@@ -1,0 +1,131 @@
+"""The status page's arithmetic, with no browser and no daemon."""
+
+import math
+import socket
+from collections import Counter
+
+import pytest
+from aiohttp.test_utils import make_mocked_request
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ckptd.layouts.order import Rank
+from ckptd.server.page import heat, plots, tensors, views
+from ckptd.server.page.commands import Commands
+from ckptd.server.page.paging import Page, Query
+from ckptd.server.page.reach import Reach
+from ckptd.server.page.saves import Save
+from ckptd.store import mirrors
+from ckptd.types.errors import CkptdError
+from ckptd.types.history import Figures, HistoryRow, Layer
+from ckptd.types.manifest import Manifest, TensorEntry
+from ckptd.types.report import Report, Status
+
+
+def shown(index, step=None, value=1.0, status=Status.VALID, name=None, **more):
+    name = name or f"runs/a/{index}.pt"
+    report = Report(status=status, name=name, step=step, bytes=index, version="ab" * 20)
+    row = HistoryRow.of(report, "", Figures(weight_rms=value, update_ratio=value))
+    return Save(Rank(index, (), 0, name), str(index), "runs/a", "", report, row, False, **more)
+
+
+figures = st.none() | st.just(0.0) | st.floats(0, 1.7e308)
+
+
+@given(st.lists(st.tuples(st.none() | st.integers(), figures), min_size=1, max_size=8))
+def test_any_figures_are_plotted_within_the_frame(rows):
+    series = [shown(index, *row) for index, row in enumerate(rows)]
+    axis = plots.axis(series)
+    for plot in (plots.plot(measure, axis) for measure in plots.MEASURES):
+        places = [at for point in plot.points for at in (point.column.x, point.y)]
+        assert all(0 <= at <= 100 for at in (*places, *(t.at for t in plot.ticks + axis.ticks)))
+    layers = [[Layer("w", value, value, 0, value)] for _, value in rows]
+    drawn = heat.heat_map(series, layers, "rms")
+    assert len(drawn.broken) + "".join(drawn.cells.values()).count("M") == len(rows)
+
+
+def test_a_long_run_is_thinned_but_keeps_its_spike_its_tag_and_where_it_went_bad():
+    series = [shown(n, n, 50 if n == 123 else 1, tags=("prod",) * (n == 777)) for n in range(4001)]
+    series += [shown(n, n, None, Status.SUSPECT) for n in range(4001, 5000)]
+    steps = {column.save.report.step for column in plots.axis(series).columns}
+    assert len(steps) < 200 and {0, 123, 777, 4000, 4001, 4999} <= steps
+    end = heat.window_end(series, series[4001], 0)
+    assert end - heat.WIDTH < 4000 < 4001 < end
+
+
+def test_the_line_breaks_at_a_rollback_and_at_a_missing_figure():
+    rows = [(1, 1), (2, 2), (3, 3), (2, 2), (3, 2), (4, None), (5, 2)]
+    axis = plots.axis([shown(index, *row) for index, row in enumerate(rows)])
+    assert [word[0] for word in plots.plot(plots.MEASURES[0], axis).line.split()[::2]] == [
+        *"MLLMLM"
+    ]
+
+
+def test_each_byte_of_a_storage_counts_once(tmp_path):
+    def entry(name, offset, shape, strides, device="cpu"):
+        return TensorEntry(name, "", "uint8", shape, strides, device, 0, offset, False, (), ())
+
+    entries = [entry("view", 10, (20,), (1,)), entry("flat", 0, (100,), (1,))]
+    entries += [entry("q", 100, (4, 2), (4, 1)), entry("k", 102, (4, 2), (4, 1))]
+    entries += [entry("q again", 100, (4, 2), (4, 1)), entry("expanded", 200, (1000, 3), (0, 1))]
+    entries += [entry("nowhere", None, (50,), (1,), "meta")]
+    (tmp_path / mirrors.FILES).mkdir()
+    mirrors.seal(tmp_path, Manifest(tensors=entries), math.floor)
+    contents = tensors.of_mirror(tmp_path)
+    assert contents.bytes_by_device == Counter(cpu=100 + 16 + 3)
+    shared = {whole.name: whole.shares_with for whole in contents.tensors if whole.shares_with}
+    assert shared == {"view": "flat", "q again": "q"}
+
+
+def test_a_slice_that_several_ranks_saved_counts_once():
+    slices = [("slice at [2]", 2), ("", 0), ("slice at [0]", 0)]
+    entries = [
+        TensorEntry("w", part, "uint8", (2,), (1,), "cpu", rank, 0, False, (4,), (origin,))
+        for rank, (part, origin) in enumerate(slices)
+    ]
+    (whole,) = tensors.joined([], entries).tensors
+    assert (whole.shape, whole.size_bytes, whole.own_bytes) == ([4], 4, 4)
+
+
+def test_pages_reach_every_item_and_keep_the_search():
+    def page(link):
+        return Page(range(501), 50, Query(make_mocked_request("GET", f"/{link}"), "./"))
+
+    first = page("?run=a%FF&q=x")
+    assert first.link(10) == "./?run=a%FF&q=x&page=10"
+    assert [n for each in range(11) for n in page(first.link(each)).items] == list(range(501))
+
+
+@pytest.mark.parametrize(
+    ("grpc", "headers", "server"),
+    [
+        ("0.0.0.0:1", {"Host": "trainer:2"}, "trainer:1"),
+        ("0.0.0.0:1", {"Host": "proxy"}, f"{socket.gethostname()}:1"),
+        ("0.0.0.0:1", {"Host": "proxy:2", "X-Forwarded-For": "x"}, f"{socket.gethostname()}:1"),
+        ("127.0.0.1:1", {"Host": "trainer:2"}, "127.0.0.1:1"),
+    ],
+)
+def test_a_command_names_the_daemon_and_never_a_proxy(grpc, headers, server):
+    reach = Reach(grpc, "0.0.0.0:2", None, None, {})
+    assert reach.server(make_mocked_request("GET", "/", headers)) == server
+
+
+def test_commands_follow_the_daemons_secrets():
+    save = shown(1, name="-x/a b.pt", is_mirrored=True, has_verdict=True)
+    files = {"token_file": "/t", "tls_cert": "/c", "tls_key": "/k", "tls_client_ca": "/ca"}
+    _, fetch, reject = Commands("h:1", files).of(save, None, None)
+    assert fetch.text == (
+        'ckptd fetch --server h:1 --token-file "${CKPTD_TOKEN_FILE:-/t}" '
+        '--tls-ca "${CKPTD_TLS_CA:-/c}" --client-cert "${CKPTD_CLIENT_CERT:-/c}" '
+        """--client-key "${CKPTD_CLIENT_KEY:-/k}" -- '-x/a b.pt@abababababab' './a b.pt'"""
+    )
+    assert not reject.text and "--admin-token-file" in reject.purpose
+
+
+@pytest.mark.parametrize(
+    "url", ["proxy/x", "ftp://h/", "http://me:s3cret@h/", "http://h/?a", "http://h/{x}", "http://["]
+)
+def test_a_bad_external_url_is_refused_without_being_shown(url):
+    with pytest.raises(CkptdError, match="--external-url") as refusal:
+        views.prefix_of(url)
+    assert "s3cret" not in str(refusal.value)
