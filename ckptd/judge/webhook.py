@@ -23,6 +23,7 @@ from ckptd.metrics import Metrics
 from ckptd.store.disk import Disk, read_all
 from ckptd.store.record import Record
 from ckptd.system.waiting import until_set
+from ckptd.types import links
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import ALARMS
 from ckptd.types.text import printable
@@ -58,10 +59,16 @@ class Webhook:
         self._url = url
         self._disk = disk
         self._metrics = metrics
+        self._page_url = ""
+        self.failure: str | None = None  # why the last try failed
         stored, _ = read_all(disk.path, _FOLDER, _decode)
         self.due = deque(sorted(stored, key=lambda post: post["time"]))
         self._added, self._hurry = asyncio.Event(), asyncio.Event()
         metrics.webhook_backlog.set_function(lambda: len(self.due))
+
+    def link_to(self, page_url: str) -> None:
+        """The page's address is known only once its port is open."""
+        self._page_url = page_url
 
     async def prepare(self, record: Record) -> dict[str, Any]:
         report = record.report
@@ -72,11 +79,13 @@ class Webhook:
             else f"{report.name} is valid. Saves are good again."
         )
         identity = repr((record.name, record.save, record.stamp, report.status))
+        url = self._page_url + links.to_save(record.name, record.save)
         post: dict[str, Any] = {
             "id": blake3(identity.encode()).hexdigest(16),
             "event": "bad_save" if is_bad else "recovered",
             "time": time.time(),
-            "text": html.escape(f"ckptd: {printable(text)}", quote=False),  # as Slack asks
+            "text": html.escape(f"ckptd: {printable(text)} {url}", quote=False),  # as Slack asks
+            "url": url,
             "report": report.to_dict(),
         }
         with contextlib.suppress(OSError):  # a full store must not silence it
@@ -117,11 +126,13 @@ class Webhook:
             try:
                 async with session.post(self._url, json=post, allow_redirects=False) as response:
                     if response.status < 300:
+                        self.failure = None
                         return
                     why = f"it answered {response.status}"
                     refused += response.status in _REFUSALS
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 why = type(error).__name__  # its text would have the URL
+            self.failure = why
             self._metrics.webhook_failures.inc()
             if refused == _MOST_REFUSED:
                 log.error("Dropping a post that the webhook keeps refusing (%s).", why)

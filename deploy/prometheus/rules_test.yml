@@ -17,6 +17,7 @@ tests:
           - exp_labels: {severity: critical, instance: a, run: runs/gpt, status: invalid}
             exp_annotations:
               summary: The newest save of runs/gpt is corrupt or incomplete.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 2m, alertname: CkptdSaveInvalid, exp_alerts: []}
       - eval_time: 12m
         alertname: CkptdSaveInvalid
@@ -24,6 +25,7 @@ tests:
           - exp_labels: {severity: critical, instance: a, run: runs/gpt, status: invalid}
             exp_annotations:
               summary: The newest save of runs/gpt is corrupt or incomplete.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 14m, alertname: CkptdSaveInvalid, exp_alerts: []}
 
   - name: suspect fires on a first save, resolves at a good one, and outlasts the daemon
@@ -40,6 +42,7 @@ tests:
           - exp_labels: {severity: critical, instance: a, run: runs/gpt, status: suspect}
             exp_annotations:
               summary: The newest save of runs/gpt loads, but its contents look wrong.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 2m, alertname: CkptdSaveSuspect, exp_alerts: []}
       - eval_time: 12m
         alertname: CkptdSaveSuspect
@@ -47,6 +50,7 @@ tests:
           - exp_labels: {severity: critical, instance: a, run: runs/gpt, status: suspect}
             exp_annotations:
               summary: The newest save of runs/gpt loads, but its contents look wrong.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 14m, alertname: CkptdSaveSuspect, exp_alerts: []}
 
   - name: unreadable fires on a first save, resolves at a good one, and outlasts the daemon
@@ -63,6 +67,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, run: runs/gpt, status: unreadable}
             exp_annotations:
               summary: The newest save of runs/gpt could not be read.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 2m, alertname: CkptdSaveUnreadable, exp_alerts: []}
       - eval_time: 12m
         alertname: CkptdSaveUnreadable
@@ -70,6 +75,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, run: runs/gpt, status: unreadable}
             exp_annotations:
               summary: The newest save of runs/gpt could not be read.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 14m, alertname: CkptdSaveUnreadable, exp_alerts: []}
 
   - name: no good save fires after two hours and ends after a day, but spares a resumed run
@@ -93,6 +99,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, run: runs/gpt}
             exp_annotations:
               summary: There has been no good save of runs/gpt for two hours.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 1441m, alertname: CkptdNoGoodSave, exp_alerts: []}
 
   - name: down ignores a restart, a job that ended and other targets
@@ -127,6 +134,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, run: runs/gpt}
             exp_annotations:
               summary: Saves of runs/gpt could not be mirrored.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 20m, alertname: CkptdMirrorsFailing, exp_alerts: []}
       - eval_time: 31m
         alertname: CkptdMirrorsFailing
@@ -134,6 +142,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, run: runs/gpt}
             exp_annotations:
               summary: Saves of runs/gpt could not be mirrored.
+              page: http://a/?run=runs%2Fgpt
       - {eval_time: 50m, alertname: CkptdMirrorsFailing, exp_alerts: []}
 
   - name: a store is nearly full below a tenth free
@@ -151,6 +160,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: The store on a has less than 10% of its disk free.
+              page: http://a/
 
   - name: a rotten mirror fires for an hour
     interval: 1m
@@ -165,6 +175,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: A mirror on a was damaged after it was stored.
+              page: http://a/
       - {eval_time: 65m, alertname: CkptdMirrorRotten, exp_alerts: []}
 
   - name: a backlog fires while it grows, but not in a burst or while it drains
@@ -184,6 +195,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: Saves come faster than ckptd on a judges them.
+              page: http://a/
 
   - name: a webhook may fail once
     interval: 1m
@@ -198,6 +210,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: The webhook does not accept posts from a.
+              page: http://a/
 
   - name: scan errors must last
     interval: 1m
@@ -212,6 +225,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, root: runs}
             exp_annotations:
               summary: Directories under runs cannot be listed.
+              page: http://a/
 
   - name: etcd may be away for a moment
     interval: 1m
@@ -226,6 +240,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: ckptd on a cannot reach etcd.
+              page: http://a/
 
   - name: a lost node fires once for the cluster, whatever a node that is cut off believes
     interval: 1m
@@ -265,6 +280,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: ckptd on a knows of versions with too few copies.
+              page: http://a/
 
   - name: an upload may take 15 minutes
     interval: 1m
@@ -279,6 +295,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: An upload from a has been due for over 15 minutes.
+              page: http://a/
       - {eval_time: 17m, alertname: CkptdUploadsLagging, exp_alerts: []}
 
   - name: an upload may be retried
@@ -294,6 +311,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: Uploads from a keep failing.
+              page: http://a/
 
   - name: a store may be over its cap while a mirror is being read
     interval: 1m
@@ -308,6 +326,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: What the store on a must keep exceeds --max-store-size.
+              page: http://a/
       - {eval_time: 28m, alertname: CkptdStoreOverCap, exp_alerts: []}
 
   - name: a damaged mark fires until it is mended
@@ -323,6 +342,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: A tag or rejection on a cannot be read.
+              page: http://a/
       - {eval_time: 2m, alertname: CkptdMarksDamaged, exp_alerts: []}
 
   - name: a full etcd fires at once
@@ -338,6 +358,7 @@ tests:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations:
               summary: etcd has no space for writes from a.
+              page: http://a/
       - {eval_time: 2m, alertname: CkptdEtcdFull, exp_alerts: []}
 
   - name: a follower may fail for a moment
@@ -353,6 +374,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: Followers of a have errors.
+              page: http://a/
       - {eval_time: 8m, alertname: CkptdFollowersFailing, exp_alerts: []}
 
   - name: a rollout gets half an hour
@@ -368,4 +390,5 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: Followers of a have lacked their version for 30 minutes.
+              page: http://a/
       - {eval_time: 53m, alertname: CkptdFollowersBehind, exp_alerts: []}
