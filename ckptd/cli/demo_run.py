@@ -3,13 +3,14 @@
 import contextlib
 import http.client
 import os
+import signal
 import tempfile
 from pathlib import Path
 
 import click
 import torch
 
-from ckptd.cli import history, output
+from ckptd.cli import demo_stay, history, output
 from ckptd.cli.child import child_daemon
 from ckptd.client.client import Client
 from ckptd.types.errors import CkptdError
@@ -19,7 +20,7 @@ _STEPS = (100, 200, 300)
 _BUG = "The demo did not go as it should. This is a bug in ckptd."
 
 
-def run() -> None:
+def run(*, stay: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="ckptd-demo-") as scratch:
         top = Path(scratch)
         (top / "runs/demo").mkdir(parents=True)
@@ -57,6 +58,8 @@ def run() -> None:
                 raise CkptdError(_BUG)
             click.echo(f"torch.load gives step {fetched['step']}, with the same outputs as before.")
             _diverge_and_roll_back(client, top)
+            if stay:
+                _stay(client, top, grpc, metrics)
     _heading("Now watch your own run:  ckptd serve DIR")
 
 
@@ -89,6 +92,16 @@ def _diverge_and_roll_back(client: Client, top: Path) -> None:
     history.show(client.history("runs/spike"))
     if statuses != [*[Status.VALID] * 3, Status.SUSPECT, *[Status.VALID] * 2]:
         raise CkptdError(_BUG)
+
+
+def _stay(client: Client, top: Path, grpc: str, http: str) -> None:
+    _heading(f"8. Explore the page:  http://{http}/")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        click.echo("It fills as three more runs train.")
+        healthy = demo_stay.fill(client, top / "runs")
+        click.echo(f"One goes on saving. For commands, use --server {grpc}. Ctrl-C ends the demo.")
+        demo_stay.keep_training(healthy)
 
 
 def _train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor) -> None:
