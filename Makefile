@@ -63,6 +63,7 @@ bench: install
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/page.py
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

@@ -27,7 +27,11 @@ def child_daemon(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
         line = ""
         for line in process.stderr or ():
             if (event := daemon.event_in(line)) and event.get("event") == "listening":
-                yield event["grpc"], event["http"]
+                # A pipe that nobody reads would fill up, and stop the daemon.
+                threading.Thread(target=all, args=[process.stderr], daemon=True).start()
+                assert process.stdin
+                with process.stdin:  # closing it ends the daemon, and so frees the log's pipe
+                    yield event["grpc"], event["http"]
                 return
         raise CkptdError(f"The daemon did not start: {line.strip()}")
 

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     default="127.0.0.1:7421",
     help="Where the status page, metrics and probes are served.",
 )
+@setting("--external-url", metavar="URL", help="Where people reach the page, as through a proxy.")
 @setting("--insecure", is_flag=True, help="Listen beyond loopback without TLS and a token.")
 @setting("--tls-cert", type=File(), help="A PEM certificate chain, for both ports.")
 @setting("--tls-key", type=File(), help="Its key.")
@@ -147,6 +148,8 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         store=Path(os.path.abspath(os.path.expanduser(store or f"{state_home}/ckptd"))),
         grpc=options["grpc"],
         http=options["http"],
+        external_url=options["external_url"],
+        advertise=options["advertise"],
         insecure=options["insecure"],
         judging=JudgeSettings(
             settle_seconds=options["settle"],

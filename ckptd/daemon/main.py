@@ -13,12 +13,13 @@ from typing import Any
 from ckptd._version import __version__
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon import stopping
+from ckptd.daemon.page_source import PageSource
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.wiring import Parts
 from ckptd.server import http, listen
 from ckptd.server.bulk import Bulk
 from ckptd.server.hub import Hub
-from ckptd.server.page import Page
+from ckptd.server.page.views import StatusPage
 from ckptd.store.disk import Disk
 from ckptd.system import memory
 
@@ -65,10 +66,10 @@ class Daemon:
     async def run(self, grpc: listen.Address, web: listen.Address, stop: asyncio.Event) -> None:
         parts, ready = self._parts, asyncio.Event()
         access, store = parts.settings.access, parts.settings.store
-        page = Page(parts.queries, parts.ledger, parts.space.usage, lambda: grpc_at, parts.cluster)
+        page = StatusPage(source := PageSource(parts, ready))
         upstream = parts.settings.hub_upstream
         hub = Hub(parts.queries, parts.reads, parts.metrics, parts.roots, upstream)
-        routes = page.routes() + hub.routes()
+        routes = page.routes(parts.settings.external_url) + hub.routes()
         routes += [] if access.tls else Bulk(parts.reads, parts.metrics).routes()
         history = parts.history_service
         await parts.history.load()
@@ -79,6 +80,7 @@ class Daemon:
             ) as grpc_at,
             listen.http_server(web, access, app) as http_at,
         ):
+            source.listening(grpc_at, http_at)
             if not access.tls and grpc.host == web.host:
                 parts.service.offer_bulk(*(int(at.rpartition(":")[2]) for at in (grpc_at, http_at)))
             with contextlib.closing(parts.examiner):
@@ -92,6 +94,7 @@ class Daemon:
                 if parts.cluster:
                     self._join(parts.cluster, grpc_at)
                 if parts.webhook:
+                    parts.webhook.link_to(source.reach.page_url)
                     self._start(parts.webhook.run())
                 await stop.wait()
                 await stopping.stop(parts)

@@ -13,6 +13,7 @@ from ckptd.cluster.settings import ClusterSettings
 from ckptd.judge.settings import JudgeSettings
 from ckptd.server import hub_relay
 from ckptd.server.access import Access
+from ckptd.server.page import views
 from ckptd.store.retention import Policy
 from ckptd.system import places
 from ckptd.types.errors import CkptdError
@@ -36,11 +37,15 @@ class Settings:
     forget_seconds: float
     policy: Policy
     webhook: str | None = field(default=None, repr=False)
+    external_url: str | None = None
+    advertise: str | None = None
     hub_upstream: str | None = None
     max_read_rate: int | None = None  # in bytes a second
     min_free_bytes: int | None = None
 
     def __post_init__(self) -> None:
+        if self.external_url:
+            views.prefix_of(self.external_url)
         if self.hub_upstream:
             hub_relay.require_url(self.hub_upstream)
         for root in self.roots:

@@ -59,7 +59,7 @@ class Parts:
         patience = Patience(judging.settle_seconds, judging.stall_seconds, judging.learns_stalls)
         self.tracker: Tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
         self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
-        publisher = Publisher(ledger, catalog, metrics, self.webhook)
+        self.publisher = publisher = Publisher(ledger, catalog, metrics, self.webhook)
         rate = ReadRate(disk.path / "pace", settings.max_read_rate)
         self.examiner = examiner = Examiner(space, judging.read_seconds, rate)
         others: Coordinator = Claims(cluster) if cluster else Alone()

@@ -27,6 +27,7 @@ class Publisher:
         self._ledger, self._everywhere = ledger, everywhere
         self._metrics, self._webhook = metrics, webhook
         self.skipped = metrics.skipped
+        self.unmirrored: tuple[Record, str] | None = None  # and why; until a mirror is made again
 
     async def publish(
         self,
@@ -47,7 +48,9 @@ class Publisher:
         if needs_mirror and not catalog.is_mirrored(record):
             self._metrics.mirror_failed(record.run)
             log.error("%s has no mirror: %s.", record.name, failure or mirror_error)
+            self.unmirrored = record, str(failure or mirror_error)
         elif needs_mirror:
+            self.unmirrored = None
             self._metrics.mirrored(catalog.mirror_bytes[record.version])
         if self._webhook and post:
             self._webhook.send(post)

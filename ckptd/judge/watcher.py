@@ -67,6 +67,7 @@ class RootWatcher:
     def __post_init__(self) -> None:
         self.surveyed = asyncio.Event()  # the whole tree has been listed once
         self.device: int | None = None
+        self.blind_spots: list[str] = []  # what the last scan could not list, and why
         self._loop = asyncio.get_running_loop()
         self._events = EventSource(self.root.path, self._take_hint)
         self._scanner = (PrefixScanner if self.root.is_prefix else Scanner)(
@@ -200,7 +201,9 @@ class RootWatcher:
         if self.root.is_prefix and not scan.errors:
             self._note_recovery()
         exists = bool(self._identity) and not scan.is_empty
+        self.blind_spots = [f"{self.root.name_of(d)} ({reason(e)})" for d, e in scan.errors.items()]
         if not (exists or scan.errors):
+            self.blind_spots = [f"{self.root.path} (it does not exist)"]
             self._once(logging.INFO, f"Waiting for {self.root.path} to be created.")
         self.device = await asyncio.to_thread(_device_of, self.root.path)
         seconds = time.monotonic() - started

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import hmac
+import os
 import ssl
 from dataclasses import dataclass
 from enum import IntEnum
@@ -96,6 +97,9 @@ class Access:
     ) -> None:
         tls_files = tls_cert, tls_key, tls_client_ca
         self.tls = Tls(*tls_files) if any(tls_files) else None
+        given = dict(zip(("tls_cert", "tls_key", "tls_client_ca"), tls_files, strict=True))
+        given |= {"token_file": token_file, "admin_token_file": admin_token_file}
+        self.files = {k: os.path.abspath(os.path.expanduser(v)) for k, v in given.items() if v}
         self._tokens: dict[Role, secrets.Renewable[str]] = {}
         for role, what, path in (
             (Role.READER, "token", token_file),

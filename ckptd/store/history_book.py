@@ -16,7 +16,7 @@ from ckptd.store.catalog import Catalog
 from ckptd.store.history_table import Entry, HistoryTable
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch, reason
-from ckptd.types.history import Figures, HistoryRow, codes_of
+from ckptd.types.history import Figures, HistoryRow, Layer, codes_of
 from ckptd.types.report import Status
 
 _MOST_NAMES = 5000  # in one answer
@@ -114,6 +114,14 @@ class HistoryBook:
         if not entries:
             raise NoMatch(f"No save that has been judged matches '{ref}'.")
         return [entry.row for entry in sorted(entries, key=lambda entry: entry.rank)]
+
+    async def of_run(self, run: str, most: int) -> list[Entry]:
+        """The rows last added, as they were stored, and without layers."""
+        return await self._ask(lambda table: table.of_run(run, most))
+
+    async def layers(self, saves: list[tuple[str, str]]) -> dict[tuple[str, str], list[Layer]]:
+        """For each name and version."""
+        return await self._ask(lambda table: {save: table.layers(*save) for save in saves})
 
     async def forget(self, ref: str, version: str | None = None) -> None:
         """Drop the rows of the names that a ref without a pin covers, or of one version of them."""

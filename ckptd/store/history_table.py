@@ -133,6 +133,13 @@ class HistoryTable:
     def named(self, names: Iterable[str], *, layers: bool) -> list[Entry]:
         return [e for n in names for e in self._select("name = ?", os.fsencode(n), layers=layers)]
 
+    def of_run(self, run: str, most: int) -> list[Entry]:
+        return self._select("run = ? ORDER BY id DESC LIMIT ?", os.fsencode(run), most)
+
+    def layers(self, name: str, version: str) -> list[Layer]:
+        found = self._select("name = ? AND version = ?", os.fsencode(name), version, layers=True)
+        return found[0].row.layers if found else []
+
     def sketched(self, series: str) -> list[Entry]:
         return self._select("series = ? AND length(sketch)", os.fsencode(series), sketch=True)
 
@@ -144,11 +151,11 @@ class HistoryTable:
         return {run: max(all, key=lambda e: e.rank) for run, all in found.items() if all}
 
     def _select(
-        self, where: str, value: Any, *, layers: bool = False, sketch: bool = False
+        self, where: str, *values: Any, layers: bool = False, sketch: bool = False
     ) -> list[Entry]:
         more = f"{'layers' if layers else 'NULL'}, {'sketch' if sketch else 'NULL'}"
         query = f"SELECT place, summary, {more} FROM saves WHERE {where}"
-        return [_entry(*columns) for columns in self._db.execute(query, [value])]
+        return [_entry(*columns) for columns in self._db.execute(query, values)]
 
 
 def _summary(row: HistoryRow) -> str:

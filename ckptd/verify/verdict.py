@@ -63,7 +63,9 @@ def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]
             and f.severity is Severity.NOTE
         }
         findings = [
-            f for f in findings if f.severity is not Severity.NOTE or notes.get(f.code, f) is f
+            _naming_its_file(f)
+            for f in findings
+            if f.severity is not Severity.NOTE or notes.get(f.code, f) is f
         ]
     only_file = None if checkpoint.is_directory else checkpoint.members[0].path
     return Report(
@@ -76,6 +78,14 @@ def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]
         step=checkpoint.step if save.step is None else save.step,
         findings=[replace(item, file=item.file or only_file) for item in condense(findings)],
     )
+
+
+def _naming_its_file(item: Finding) -> Finding:
+    """A format knows of one file, and calls it "the file"."""
+    file = printable(item.file or "")
+    if item.severity is Severity.NOTE or file in item.message:
+        return item
+    return replace(item, message=f"{file}: {item.message}")
 
 
 def version_of(seen: Mapping[Member, Observations]) -> str:

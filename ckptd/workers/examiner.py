@@ -34,7 +34,7 @@ class Examiner:
     """Owns the load worker. Event loop only; each call to a worker blocks one of its threads."""
 
     def __init__(self, space: Space, patience_seconds: float, rate: ReadRate) -> None:
-        self.space, self._rate = space, rate
+        self.space, self.rate = space, rate
         rate.reset()
         self.pool = Pool("ckptd.workers.jobs", patience_seconds)
         self._loader, self._loading = load_test.new_worker(), asyncio.Lock()
@@ -83,7 +83,7 @@ class Examiner:
                         "examine_into",
                         request,
                         staging,
-                        self._rate,
+                        self.rate,
                         twins,
                         is_awaited=True,
                     )

@@ -4,13 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.formats.reader import SourceChanged
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files, LocalFiles
 from ckptd.store import mirrors, twins
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.system.durable import sync_tree
 from ckptd.types.errors import CkptdError, reason
+from ckptd.types.manifest import TensorEntry
 from ckptd.verify.examine import Outcome, Request, examine
-from ckptd.workers import outlines
+from ckptd.workers import outlines, tensor_lists
 from ckptd.workers.throttle import ReadRate, Throttle
 
 
@@ -47,6 +49,10 @@ def scrub(directory: Path) -> str:
     except Rotten as rot:
         return str(rot)
     return ""
+
+
+def list_tensors(checkpoint: Checkpoint, rate: ReadRate) -> list[TensorEntry]:
+    return tensor_lists.entries_of(checkpoint, Files(LocalFiles(Throttle(rate)), rate.spend))
 
 
 def outline(directory: Path, name: str, select: str) -> bytes | Rotten | CkptdError:

@@ -147,6 +147,8 @@ def test_a_new_runs_first_bad_save_is_announced_and_a_good_one_resolves_it(monit
     alert, *_ = until(lambda: monitoring.received(run, "firing"))
     assert alert["labels"]["alertname"] == "CkptdSaveInvalid"
     assert run.name in alert["annotations"]["summary"]
+    status, page = run.daemon.get(alert["annotations"]["page"].partition(run.daemon.http)[2])
+    assert status == 200 and "First bad save" in page and f"<h1>{run.name}" in page
     assert not monitoring.received(run, "resolved")
 
     save(weights(), run / "step-2.pt")
