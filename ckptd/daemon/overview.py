@@ -12,6 +12,8 @@ from ckptd.types.event import Event
 from ckptd.types.report import ALARMS
 from ckptd.types.run import KeptMirror, Run
 
+_Words = defaultdict[str, dict[str, None]]  # by version, each reason once and in order
+
 
 @dataclass(eq=False)
 class Overview:
@@ -25,9 +27,20 @@ class Overview:
         by_run: dict[str, list[Record]] = defaultdict(list)
         for record in refs.matching(self._queries.catalog, await self._queries.unalias(ref))[0]:
             by_run[record.run].append(record)
-        return [self._run(name, records) for name, records in sorted(by_run.items())]
+        words = self._reasons({record.version for each in by_run.values() for record in each})
+        return [self._run(name, records, words) for name, records in sorted(by_run.items())]
 
-    def _run(self, name: str, records: list[Record]) -> Run:
+    def _reasons(self, versions: set[str]) -> _Words:
+        """Several series may share a version, and each may have a reason to keep it."""
+        catalog, words = self._ledger.catalog, _Words(dict)
+        mirrored = versions & catalog.mirror_bytes.keys()
+        for series in {r.series for version in mirrored for r in catalog.by_version[version]}:
+            for reason in retention.reasons_in(catalog, series, self._ledger.policy):
+                for record in reason.records:
+                    words[record.version][reason.words] = None
+        return words
+
+    def _run(self, name: str, records: list[Record], words: _Words) -> Run:
         catalog = self._queries.catalog
         saves = [record for record in records if not record.is_member] or records
         last_good = next((record for record in saves if record.is_good), None)
@@ -37,7 +50,7 @@ class Overview:
             for record in takewhile(lambda r: not r.is_good, catalog.saves(alarm.series))
         }
         bad = (r for r in saves if r in streaks and r.report.status in ALARMS and not r.is_rejected)
-        mirrors = self._mirrors(records)
+        mirrors = self._mirrors(records, words)
         return Run(
             name=name,
             saves=len(saves),
@@ -48,14 +61,9 @@ class Overview:
             mirrors=mirrors,
         )
 
-    def _mirrors(self, records: list[Record]) -> list[KeptMirror]:
+    def _mirrors(self, records: list[Record], words: _Words) -> list[KeptMirror]:
         ledger, catalog = self._ledger, self._ledger.catalog
         mirrored = {r.version: r for r in records if catalog.is_mirrored(r)}
-        words: dict[str, dict[str, None]] = defaultdict(dict)
-        for series in {r.series for version in mirrored for r in catalog.by_version[version]}:
-            for reason in retention.reasons_in(catalog, series, ledger.policy):
-                for record in reason.records:
-                    words[record.version][reason.words] = None
         holds = {
             "being read": ledger.leases.holds,
             "a mark is damaged": ledger.may_be_tagged,
