@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
 
 from ckptd.system import secrets
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
 from ckptd.v1 import wire
+
+if TYPE_CHECKING:
+    import ssl
 
 OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # or even loopback would go through $http_proxy
@@ -59,10 +62,17 @@ _ERRORS = {
 }
 
 
+class _Tls(NamedTuple):
+    """Whom to trust and which certificate to show, in the forms that the two ports need."""
+
+    grpc: grpc.ChannelCredentials
+    https: ssl.SSLContext | None  # None if a file is a pipe, which cannot be read twice
+
+
 class _Shown(NamedTuple):
     """Credentials, as they were at one time."""
 
-    tls: grpc.ChannelCredentials | None
+    tls: _Tls | None
     metadata: tuple[tuple[str, str], ...]
 
 
@@ -70,7 +80,7 @@ class _Shown(NamedTuple):
 class Credentials:
     """What a client shows to a daemon, as its files are now. `extra` is more metadata."""
 
-    _tls: secrets.Renewable[grpc.ChannelCredentials] | None = None
+    _tls: secrets.Renewable[_Tls] | None = None
     _token: secrets.Renewable[str] | None = field(default=None, repr=False)
     extra: tuple[tuple[str, str], ...] = ()
 
@@ -90,7 +100,7 @@ class Credentials:
             Path(os.path.expanduser(path)).absolute() if path else None
             for path in (None if ca == "system" else ca, token, cert, key)
         )
-        make_tls = partial(_channel_credentials, ca, cert, key)
+        make_tls = partial(_read_tls, ca, cert, key)
         return cls(
             secrets.Renewable("certificate", (ca, cert, key), make_tls) if wants_tls else None,
             secrets.Renewable("token", [token], partial(secrets.read_token, token))
@@ -100,7 +110,10 @@ class Credentials:
 
     @property
     def tls(self) -> grpc.ChannelCredentials | None:
-        return self._tls.renew() if self._tls else None
+        return self._tls.renew().grpc if self._tls else None
+
+    def now(self) -> _Shown:
+        return _Shown(self._tls.renew() if self._tls else None, self.metadata)
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -109,18 +122,17 @@ class Credentials:
         return *self.extra, ("authorization", f"Bearer {self._token.renew()}")
 
 
-def _channel_credentials(
-    ca: FilePath | None, cert: FilePath | None, key: FilePath | None
-) -> grpc.ChannelCredentials:
+def _read_tls(ca: FilePath | None, cert: FilePath | None, key: FilePath | None) -> _Tls:
     roots = secrets.read(ca, "CA") if ca else None
     if roots is not None and b"-----BEGIN" not in roots:
         raise CkptdError(f"{ca} holds no PEM certificate.")
     pair = [secrets.read(key, "key"), secrets.read(cert, "certificate")] if cert and key else []
-    # gRPC would find a broken file only as it connects. A pipe cannot be read twice.
-    secrets.tls_context(
-        *(path if path and os.path.isfile(path) else None for path in (cert, key, ca))
-    )
-    return grpc.ssl_channel_credentials(roots, *pair)
+    files = [path if path and os.path.isfile(path) else None for path in (cert, key, ca)]
+    https = secrets.tls_context(*files, for_client=True)  # gRPC finds a broken file only later
+    if not ca:
+        https.load_default_certs()
+    has_all = files == [cert, key, ca]
+    return _Tls(grpc.ssl_channel_credentials(roots, *pair), https if has_all else None)
 
 
 class Connection:
@@ -178,7 +190,7 @@ class Connection:
 
     def _take_renewal(self) -> _Shown:
         """A client's files may be renewed before the daemon's, so the daemon is asked first."""
-        renewed = _Shown(self._credentials.tls, self._credentials.metadata)
+        renewed = self._credentials.now()
         if self._shown is None:
             self._shown = renewed
         if renewed == self._shown or self.closed:
@@ -198,8 +210,7 @@ class Connection:
 
     def offer_bulk(self, grpc_port: int, bulk_port: int) -> None:
         """If the port is not the one dialled, a proxy is in the way, and is not gone around."""
-        is_direct = self.server.endswith(f":{grpc_port}") and not self._credentials.tls
-        if is_direct and bulk_port and self.bulk_port != 0:
+        if self.server.endswith(f":{grpc_port}") and bulk_port and self.bulk_port != 0:
             self.bulk_port = bulk_port
 
     @contextlib.contextmanager
@@ -213,6 +224,10 @@ class Connection:
         try:
             connection.connect()
             connection.sock.settimeout(_BULK_SECONDS)
+            if shown.tls:
+                if not shown.tls.https:
+                    raise ConnectionError
+                connection.sock = shown.tls.https.wrap_socket(connection.sock, server_hostname=host)
             connection.request(
                 "POST",
                 wire.BULK_ROUTE,
@@ -231,7 +246,7 @@ class Connection:
 
     def _connect(self, shown: _Shown) -> grpc.Channel:
         if shown.tls:
-            return grpc.secure_channel(self.server, shown.tls, OPTIONS)
+            return grpc.secure_channel(self.server, shown.tls.grpc, OPTIONS)
         return grpc.insecure_channel(self.server, OPTIONS)
 
     def _translate(self, code: grpc.StatusCode, details: str) -> CkptdError:

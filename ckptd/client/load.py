@@ -24,7 +24,7 @@ from ckptd.types.manifest import Chunk
 def receive(version: Version, placement: Placement) -> None:
     try:
         missing = transfer.from_store(version, placement.begin(), placement.deliver)
-        transfer.from_network(version, missing, placement.deliver)
+        transfer.from_network(version, missing, placement.deliver, home=placement.home)
     finally:
         placement.settle()
     placement.finish()
@@ -57,7 +57,7 @@ class Loaded:
             self._storages = _mapped(
                 version, outline, [t for t in firsts.values() if self._is_as_stored(t)]
             )
-        placement = Placement(outline)
+        placement = Placement(outline, is_unseen=True)
         try:
             for storage, tensor in firsts.items():
                 if storage not in self._storages:

@@ -31,8 +31,9 @@ class _Window(NamedTuple):
 class Placement:
     """Owns the windows that bytes go to. All are added before `begin`; then any thread delivers."""
 
-    def __init__(self, outline: Outline) -> None:
-        self._outline = outline
+    def __init__(self, outline: Outline, *, is_unseen: bool = False) -> None:
+        """`is_unseen` says that nobody gets the targets unless every chunk has been checked."""
+        self._outline, self._is_unseen = outline, is_unseen
         self._windows: dict[Storage, list[_Window]] = defaultdict(list)
         self._atlas = Atlas(())
         self._afterwards: list[tuple[Any, Any]] = []  # a target and its source
@@ -83,6 +84,17 @@ class Placement:
                 self._place(storage, at, memoryview(storage.inline or b"")[at : at + CHUNK_BYTES])
         self._atlas = Atlas(self._windows)
         return self._outline.pieces_of(self._windows)
+
+    def home(self, piece: Chunk) -> memoryview | None:
+        """The one place that takes the whole piece as it is, if that may hold unchecked bytes."""
+        storages = self._atlas.storages_in(piece)
+        if not self._is_unseen or len(storages) != 1 or storages[0] in self._outline.big_endian:
+            return None
+        window, *others = self._windows[storages[0]]
+        at = piece.offset - (storages[0].offset or 0) - window.start_bytes
+        if others or window.raw is None or not 0 <= at <= len(window.raw) - piece.size_bytes:
+            return None
+        return memoryview(window.raw)[at : at + piece.size_bytes]
 
     def deliver(self, piece: Chunk, data: memoryview) -> None:
         for storage in self._atlas.storages_in(piece):

@@ -32,6 +32,8 @@ _PATIENCE_SECONDS = 30  # with daemons that go away in mid-transfer
 _RECONNECT_SECONDS = 0.25
 
 Deliver = Callable[[Chunk, memoryview], None]  # called from several threads at once
+# Where a chunk may be received before it is checked. It is then not passed to `Deliver`.
+Home = Callable[[Chunk], memoryview | None]
 
 
 class Base(NamedTuple):
@@ -108,8 +110,9 @@ def from_network(
     wanted: Iterable[Chunk],
     deliver: Deliver,
     bases: Mapping[Chunk, Base] | None = None,
+    home: Home = lambda chunk: None,
 ) -> None:
-    _Transfer(version, wanted, deliver, bases or {}).run()
+    _Transfer(version, wanted, deliver, bases or {}, home).run()
 
 
 class _Transfer:
@@ -119,10 +122,12 @@ class _Transfer:
         wanted: Iterable[Chunk],
         deliver: Deliver,
         bases: Mapping[Chunk, Base],
+        home: Home,
     ) -> None:
         self._version = version
         self._deliver = deliver
         self._bases = bases
+        self._home = home
         self._todo = deque(wanted)
         self._daemons = [*version.holders, *version.fallbacks]
         self._given_up: set[Connection] = set()
@@ -225,17 +230,19 @@ class _Transfer:
             for chunk in list(batch):
                 if daemon.closed or self._error:
                     raise Closed
-                if body.readinto(data := buffer[: chunk.size_bytes]) < chunk.size_bytes:
+                home = self._home(chunk)
+                if body.readinto(data := home or buffer[: chunk.size_bytes]) < chunk.size_bytes:
                     raise ConnectionError
-                self._accept(batch, data)
+                self._accept(batch, data, is_home=home is not None)
 
-    def _accept(self, batch: deque[Chunk], data: memoryview) -> None:
+    def _accept(self, batch: deque[Chunk], data: memoryview, *, is_home: bool = False) -> None:
         """These bytes came for the batch's first chunk."""
         if blake3(data).digest() != (chunk := batch.popleft()).digest:
             batch.append(self._note_failure(chunk))
             return
         try:
-            self._deliver(chunk, data)
+            if not is_home:
+                self._deliver(chunk, data)
         except Exception as error:
             raise _Undeliverable from error
         self._heard_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""`Read` over plain HTTP, with `sendfile`. gRPC in Python costs several copies of every byte."""
+"""`Read` over the HTTP port. gRPC in Python costs several copies of every byte."""
 
 import asyncio
 import contextlib
@@ -21,10 +21,12 @@ from ckptd.v1 import wire
 from ckptd.v1.status import COPYING
 
 _STRETCH_BYTES = 32 << 20  # the lease is renewed after each
+_READ_BYTES = 2 << 20  # with TLS, what one transfer holds
+_ENCRYPTED_BYTES = 256 << 10  # at a time, so that asyncio's copies of them stay in the CPU's cache
 
 
 class Bulk:
-    """Owns the threads that send. Each writes to its own copy of a request's socket."""
+    """Owns the threads that read mirrors. Without TLS, each also sends, on a copy of the socket."""
 
     def __init__(self, reads: MirrorReads, metrics: Metrics) -> None:
         self._reads, self._metrics = reads, metrics
@@ -54,25 +56,47 @@ class Bulk:
         await response.prepare(request)
         await response.write(b"")  # the headers go out now
         assert transport
+        try:
+            if request.secure:
+                await self._send_encrypted(response, mirror, asked)
+            else:
+                await self._send_plain(transport, mirror, asked)
+        except (OSError, Rotten):  # a short body tells the client
+            transport.abort()
+        return response
+
+    async def _send_encrypted(
+        self, response: web.StreamResponse, mirror: Mirror, asked: pb.ReadRequest
+    ) -> None:
+        for stretch in _stretches(asked.ranges, _READ_BYTES):
+            self._reads.lease(asked.version)
+            data = await asyncio.get_running_loop().run_in_executor(
+                self._threads, mirror.read_unchecked, *stretch
+            )
+            async with asyncio.timeout(STALL_SECONDS):
+                for at in range(0, len(data), _ENCRYPTED_BYTES):
+                    await response.write(memoryview(data)[at : at + _ENCRYPTED_BYTES])
+            self._metrics.served(len(data))
+
+    async def _send_plain(
+        self, transport: asyncio.Transport, mirror: Mirror, asked: pb.ReadRequest
+    ) -> None:
         own = transport.get_extra_info("socket").dup()  # the thread may outlive the request
         try:
-            for stretch in _stretches(asked.ranges):
+            for stretch in _stretches(asked.ranges, _STRETCH_BYTES):
                 self._reads.lease(asked.version)
                 await asyncio.get_running_loop().run_in_executor(
                     self._threads, _send_file, own, mirror, stretch
                 )
                 self._metrics.served(stretch[2])
-        except BaseException as error:
+        except BaseException:
             with contextlib.suppress(OSError):
                 own.shutdown(socket.SHUT_RDWR)
-            if not isinstance(error, OSError | Rotten):
-                raise
-        else:
-            own.close()
-        return response
+            raise
+        own.close()
 
 
-def _stretches(ranges: Iterable[pb.Range]) -> Iterator[Range]:
+def _stretches(ranges: Iterable[pb.Range], most_bytes: int) -> Iterator[Range]:
     """Ranges that follow each other are sent as one."""
     runs: list[list[int]] = []
     for wanted in ranges:
@@ -81,8 +105,8 @@ def _stretches(ranges: Iterable[pb.Range]) -> Iterator[Range]:
         else:
             runs.append([wanted.file, wanted.offset, wanted.offset + wanted.size_bytes])
     for file, start, end in runs:
-        for at in range(start, end, _STRETCH_BYTES):
-            yield file, at, min(_STRETCH_BYTES, end - at)
+        for at in range(start, end, most_bytes):
+            yield file, at, min(most_bytes, end - at)
 
 
 def _send_file(connection: socket.socket, mirror: Mirror, stretch: Range) -> None:

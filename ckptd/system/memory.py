@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 from collections.abc import Iterator
 
 _HUGE_PAGE_BYTES = 2 << 20
@@ -21,10 +22,14 @@ def reuse_buffers() -> None:
 
 
 def prefer_huge_pages(address: int, size_bytes: int) -> None:
-    """For memory that is about to be filled for the first time."""
-    skipped = -address % _HUGE_PAGE_BYTES
-    if (length := (size_bytes - skipped) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES) > 0:
-        _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+    """For memory that is about to be filled for the first time.
+
+    The ragged ends count too, so that one huge page can hold the ends of two neighbours.
+    """
+    if size_bytes >= _HUGE_PAGE_BYTES:
+        before = address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address - before), ctypes.c_size_t(before + size_bytes)
+        _libc.madvise(start, length, _MADV_HUGEPAGE)
 
 
 @contextlib.contextmanager
