@@ -1,9 +1,11 @@
-"""What people do without ckptd. Run as a script, it serves one file in three ways."""
+"""What people do without ckptd. Run as a script, it serves a file in three ways."""
 
 import contextlib
 import http.client
+import http.server
 import json
 import os
+import re
 import shutil
 import socket
 import socketserver
@@ -14,6 +16,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+from blake3 import blake3
 from google.protobuf.wrappers_pb2 import BytesValue
 
 MIB = 1 << 20
@@ -50,6 +53,14 @@ def copy_and_sync(source, target):
         os.fsync(file.fileno())
 
 
+def hash_file(path):
+    whole, buffer = blake3(), memoryview(bytearray(MIB))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            whole.update(buffer[:count])
+    return whole.digest()
+
+
 class Servers(contextlib.ExitStack):
     """The clients of this script, which runs in a process of its own as a daemon does."""
 
@@ -60,15 +71,19 @@ class Servers(contextlib.ExitStack):
         self.ports = json.loads(self.enter_context(process).stdout.readline())
         self.channel = self.enter_context(grpc.insecure_channel(f"127.0.0.1:{self.ports['grpc']}"))
 
-    def by_socket(self, target, *, sync):
+    def url(self, name):
+        """Of a file beside the one that is served."""
+        return f"http://127.0.0.1:{self.ports['http']}/{name}"
+
+    def by_socket(self, target):
         buffer = memoryview(bytearray(MIB))
         with socket.create_connection(("127.0.0.1", self.ports["raw"])) as connection:
             blocks = iter(lambda: buffer[: connection.recv_into(buffer)], b"")
-            _write(target, blocks, sync)
+            _write(target, blocks)
 
-    def by_protobuf(self, target, *, sync):
+    def by_protobuf(self, target):
         call = self.channel.unary_stream("/plain/Read", None, BytesValue.FromString)
-        _write(target, (message.value for message in call(b"")), sync)
+        _write(target, (message.value for message in call(b"")))
 
     def by_http(self, target):
         with contextlib.closing(
@@ -79,12 +94,10 @@ class Servers(contextlib.ExitStack):
                 shutil.copyfileobj(server.getresponse(), file, MIB)
 
 
-def _write(target, blocks, sync):
+def _write(target, blocks):
     with open(target, "wb", buffering=0) as file:
         for block in blocks:
             file.write(block)
-        if sync:
-            os.fsync(file.fileno())
 
 
 def serve(path):
@@ -93,14 +106,30 @@ def serve(path):
             with open(path, "rb") as file:
                 self.connection.sendfile(file)
 
-    class Http(Raw):
-        def handle(self):
-            while self.rfile.readline().strip():
-                pass
-            self.wfile.write(
-                b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n" % os.path.getsize(path)
-            )
-            super().handle()
+    class Http(http.server.BaseHTTPRequestHandler):
+        """With ranges, which tensorizer needs to read on several connections."""
+
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            name = os.path.basename(self.path) or os.path.basename(path)
+            with open(os.path.join(os.path.dirname(path), name), "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+                first, last = (int(asked[1]), int(asked[2] or size)) if asked else (0, size)
+                last = min(last, size - 1)
+                self.send_response(206 if asked else 200)
+                self.send_header("Accept-Ranges", "bytes")
+                self.send_header("Content-Length", last + 1 - first)
+                self.send_header("Connection", "close")
+                if asked:
+                    self.send_header("Content-Range", f"bytes {first}-{last}/{size}")
+                self.end_headers()
+                with contextlib.suppress(ConnectionError):  # a reader hangs up after its share
+                    self.connection.sendfile(file, first, last + 1 - first)
+
+        def log_message(self, *_):
+            pass
 
     def read(request, context):
         with open(path, "rb", buffering=0) as file:
@@ -113,7 +142,7 @@ def serve(path):
     ports = {"grpc": server.add_insecure_port("127.0.0.1:0")}
     server.start()
     for name, kind in (("raw", Raw), ("http", Http)):
-        listener = socketserver.TCPServer(("127.0.0.1", 0), kind)
+        listener = socketserver.ThreadingTCPServer(("127.0.0.1", 0), kind)
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         ports[name] = listener.server_address[1]
     print(json.dumps(ports), flush=True)

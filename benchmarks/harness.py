@@ -21,9 +21,10 @@ import ckptd
 
 CKPTD = [sys.executable, "-m", "ckptd"]
 MIB = 1 << 20
+LAYERS = int(os.environ.get("BENCH_MIB", 1024)) // 16
 
 
-def bf16_state(layers=64):
+def bf16_state(layers=LAYERS):
     """16 MiB a layer."""
     return {f"layers.{i}.weight": torch.randn(2048, 4096).bfloat16() for i in range(layers)}
 
@@ -66,9 +67,24 @@ def timed(work, before=lambda: None):
     return measure
 
 
-def in_turns(measures, rounds):
-    """The median of each. The first round only warms up."""
-    times = [[measure() for measure in measures] for _ in range(rounds + 1)][1:]
+def cpu_timed(work, processes, before=lambda: None):
+    """The same for the CPU time of `processes()`, with that of their children that have ended."""
+
+    def used():
+        return sum(sum(process.cpu_times()[:4]) for process in processes())
+
+    def measure():
+        before()
+        started = used()
+        work()
+        return used() - started
+
+    return measure
+
+
+def in_turns(measures, rounds, warm_ups=1):
+    """The median of each."""
+    times = [[measure() for measure in measures] for _ in range(warm_ups + rounds)][warm_ups:]
     return [statistics.median(side) for side in zip(*times, strict=True)]
 
 
@@ -106,10 +122,12 @@ HEADING = "| Work | Time | Against | Time | Ratio | Target |\n|---|---|---|---|-
 class Daemon:
     """Watches `top/runs`."""
 
-    def __init__(self, top, *flags):
+    def __init__(self, top, *flags, store="store", tls=False):
         (top / "runs").mkdir(parents=True, exist_ok=True)
-        command = [*CKPTD, "serve", top / "runs", "--store", top / "store", "--log-format", "json"]
+        command = [*CKPTD, "serve", top / "runs", "--store", top / store, "--log-format", "json"]
         command += ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *map(str, flags)]
+        cert, key = certificate(top) if tls else (None, None)
+        command += ["--tls-cert", cert, "--tls-key", key] if tls else []
         started = time.perf_counter()
         self.process = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
         events = map(json.loads, self.process.stderr)
@@ -117,7 +135,7 @@ class Daemon:
         next(event for event in events if event.get("event") == "ready")
         self.ready_seconds = time.perf_counter() - started
         self.grpc, self.http = listening["grpc"], listening["http"]
-        self.client = ckptd.Client(self.grpc, local=False)
+        self.client = ckptd.Client(self.grpc, local=False, tls_ca=cert)
         threading.Thread(target=lambda: all(self.process.stderr), daemon=True).start()
 
     def __enter__(self):
@@ -128,8 +146,19 @@ class Daemon:
         self.process.terminate()
         self.process.wait()
 
+    def processes(self):
+        return [self.process, *self.process.children()]
+
     def metric(self, name):
         return metric(self.http, f"ckptd_{name}")
+
+
+def certificate(top):
+    cert, key = top / "tls.crt", top / "tls.key"
+    command = ["openssl", "req", "-x509", "-nodes", "-subj", "/CN=ckptd", "-newkey", "rsa:2048"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
 
 
 def metric(address, name):

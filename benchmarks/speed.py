@@ -1,6 +1,7 @@
 """Each figure is a median, taken in turns with its baseline."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -11,7 +12,9 @@ import time
 from pathlib import Path
 
 import baselines
+import peers
 import plot
+import psutil
 import safetensors.torch
 import torch
 from harness import (
@@ -20,6 +23,7 @@ from harness import (
     Daemon,
     Row,
     bf16_state,
+    cpu_timed,
     evict,
     files_of,
     in_turns,
@@ -31,6 +35,8 @@ from harness import (
 import ckptd
 
 USUAL = "`testzip` + `torch.load` + `isfinite`"
+
+weights = functools.cache(bf16_state)
 
 
 def check(path):
@@ -51,12 +57,12 @@ def checking(title, path, rounds, goals=((), ()), before=lambda: None, usual=USU
 
 
 def bench_check(top, rounds):
-    path = save_as_cuda(bf16_state(), top / "a.pt")
-    yield from checking("", path, rounds, [(8, 15), (2.5, 1.3)])
+    path = save_as_cuda(weights(), top / "a.pt")
+    yield from checking("", path, rounds, [(8, 15), (1.7, 1.3)])
 
 
 def bench_variants(top, rounds):
-    path = save_as_cuda(state := bf16_state(), top / "a.pt")
+    path = save_as_cuda(state := weights(), top / "a.pt")
     yield from checking(", cold cache", path, rounds, before=lambda: evict(path))
     safetensors.torch.save_file(state, path := top / "a.safetensors")
     yield from checking(", safetensors", path, rounds, usual="`load_file` + `isfinite`")
@@ -79,15 +85,18 @@ def bench_variants(top, rounds):
 def bench_served(top, rounds):
     """From a save's rename into place to its report on a watch. Nothing tells the daemon."""
     (run := top / "runs/a").mkdir(parents=True)
-    source, steps = save_as_cuda(bf16_state(), top / "source.pt"), itertools.count()
+    source, steps = save_as_cuda(weights(), top / "source.pt"), itertools.count()
     with Daemon(top, "--keep-last", 1) as daemon:
         reports = daemon.client.watch("runs/a")
+
+        def settle():
+            while len(os.listdir(top / "store/mirrors")) > 1 or os.listdir(top / "store/staging"):
+                time.sleep(0.05)
 
         def prepare():
             for path in (*run.iterdir(), top / "copy.pt"):
                 path.unlink(missing_ok=True)
-            while len(os.listdir(top / "store/mirrors")) > 1 or os.listdir(top / "store/staging"):
-                time.sleep(0.05)
+            settle()
             os.sync()
 
         def save():
@@ -99,53 +108,92 @@ def bench_served(top, rounds):
             report = next(reports)
             assert "load" in report.checks and report.mirrored
 
-        copy = timed(lambda: baselines.copy_and_sync(source, top / "copy.pt"), prepare)
-        ours, theirs = in_turns([timed(served, save), copy], rounds)
-    yield Row("from saved to served", ours, "`cp` and fsync", theirs, "its time", 1.3, 1.05)
+        def copy():
+            baselines.copy_and_sync(source, top / "copy.pt")
+
+        def copy_and_hash():
+            copy()
+            baselines.hash_file(source)
+
+        ours, theirs = in_turns([timed(served, save), timed(copy, prepare)], rounds)
+        yield Row("from saved to served", ours, "`cp` and fsync", theirs, "its time", 1.3, 1.05)
+        measures = [
+            cpu_timed(lambda: (served(), settle()), daemon.processes, save),
+            cpu_timed(copy_and_hash, lambda: [psutil.Process()], prepare),
+        ]
+        ours, theirs = in_turns(measures, rounds, warm_ups=0)
+    yield Row("CPU time for one save", ours, "`cp`, fsync and BLAKE3", theirs, "its time", 1, 0.7)
 
 
-def touch(state):
-    assert all(tensor.view(torch.int64).sum() is not None for tensor in state.values())
-    return state
-
-
-def bench_serving(top, rounds):
-    source, got = save_as_cuda(state := bf16_state(), top / "runs/a.pt"), top / "got.pt"
-    safetensors.torch.save_file(state, twin := top / "a.safetensors")
-    del state
+def bench_fetch(top, rounds):
+    source, got = save_as_cuda(weights(), top / "runs/a.pt"), top / "got.pt"
 
     def clear():
         got.unlink(missing_ok=True)
         os.sync()
 
+    with Daemon(top) as daemon, baselines.Servers(source) as servers:
+        name = daemon.client.wait(source).name
+        works = [
+            lambda: daemon.client.fetch(name, got, progress=False),
+            lambda: servers.by_socket(got),
+            lambda: servers.by_protobuf(got),
+        ]
+        ours, raw, protobuf = in_turns([timed(work, clear) for work in works], rounds)
+    work = "`fetch --no-local`"
+    yield Row(work, ours, "`sendfile` to a socket client", raw, "of its speed", 0.8, 0.95)
+    yield Row(work, ours, "a plain protobuf stream", protobuf, "of its speed", 1, 1.5)
+
+
+def touched(load):
+    def work():
+        state = load()
+        assert len(state) == len(weights())
+        return state, [tensor.view(torch.int64).sum() for tensor in state.values()]
+
+    return work
+
+
+def bench_load(top, rounds):
+    source, got = save_as_cuda(weights(), top / "runs/a.pt"), top / "got.pt"
+    (others := top / "others").mkdir()
+    twin, own = peers.save(weights(), others)
+    os.link(source, served := others / source.name)
+
+    def medians(*loads):
+        os.sync()
+        clear = functools.partial(got.unlink, missing_ok=True)
+        return in_turns([timed(touched(load), clear) for load in loads], rounds)
+
     def download_and_load():
         servers.by_http(got)
         return torch.load(got, map_location="cpu")
 
-    with Daemon(top) as daemon, baselines.Servers(source) as servers:
-        name, local = daemon.client.wait(source).name, ckptd.Client(daemon.grpc)
-        works = [lambda: daemon.client.fetch(name, got, progress=False)]
-        for way, sync in itertools.product((servers.by_socket, servers.by_protobuf), (False, True)):
-            works.append(lambda way=way, sync=sync: way(got, sync=sync))
-        ours, *theirs = in_turns([timed(work, clear) for work in works], rounds)
-        for seconds, (against, kind, *goals) in zip(
-            theirs,
-            [
-                ("`sendfile` to a socket client", "of its speed", 0.6, 0.9),
-                ("the same, with fsync", "of its speed"),
-                ("a plain protobuf stream", "of its speed", 1, 1.5),
-                ("the same, with fsync", "of its speed"),
-            ],
-            strict=True,
-        ):
-            yield Row("`fetch --no-local`", ours, against, seconds, kind, *goals)
-
-        works = [lambda: daemon.client.load(name), download_and_load]
-        ours, theirs = in_turns([timed(work, clear) for work in works], rounds)
-        yield Row("`load`, network", ours, "HTTP, then `torch.load`", theirs, "faster", 1, 2)
-        works = [lambda: touch(local.load(name)), lambda: touch(safetensors.torch.load_file(twin))]
-        ours, theirs = in_turns([timed(work, clear) for work in works], rounds)
-        yield Row("`load`, same host", ours, "`load_file`", theirs, "its time", 2.5, 1.3)
+    with (
+        Daemon(top) as daemon,
+        Daemon(top, store="tls-store", tls=True) as locked,
+        ckptd.Client(daemon.grpc) as local,
+        baselines.Servers(served) as servers,
+    ):
+        name = daemon.client.wait(source).name
+        locked.client.wait(source)
+        ours, with_tls, tensorizer, stock = medians(
+            lambda: daemon.client.load(name),
+            lambda: locked.client.load(name),
+            lambda: peers.by_tensorizer(servers.url(own.name)),
+            download_and_load,
+        )
+        yield Row("`load`, network, TLS", with_tls, "without TLS", ours, "its time", 1.8, 1.3)
+        yield Row("`load`, network", ours, "tensorizer over HTTP", tensorizer, "faster", 2, 3)
+        yield Row("`load`, network", ours, "HTTP, then `torch.load`", stock, "faster", 1, 2)
+        loaders = peers.on_this_host(twin, own)
+        ours, mapped, *theirs = medians(
+            lambda: local.load(name), lambda: safetensors.torch.load_file(twin), *loaders.values()
+        )
+    for seconds, loader in sorted(zip(theirs, loaders, strict=True)):
+        goals = (1.5, 2) if seconds == min(theirs) else ()
+        yield Row("`load`, same host", ours, loader, seconds, "faster", *goals)
+    yield Row("`load`, same host", ours, "`load_file`", mapped, "its time")
 
 
 def bench_small(top, rounds):
@@ -153,24 +201,24 @@ def bench_small(top, rounds):
         {f"experts.{n}.weight": torch.randn(16) for n in range(100_000)}, top / "a.pt"
     )
     ours, theirs = in_turns(
-        [timed(lambda: check(path)), timed(lambda: torch.load(path, "cpu"))], rounds
+        [timed(lambda: check(path)), timed(lambda: torch.load(path, "cpu"))], min(rounds, 3), 0
     )
-    yield Row("`check`, 100,000 tensors", ours, "`torch.load`", theirs, "faster", 1.5, 4)
+    yield Row("`check`, 100,000 tensors", ours, "`torch.load`", theirs, "faster", 4, 8)
     path = save_as_cuda({"weight": torch.randn(64, 64)}, top / "small.pt")
     commands = [*CKPTD, "check", path], [sys.executable, "-c", "import torch"]
     runs = [timed(lambda c=c: subprocess.run(c, check=True, capture_output=True)) for c in commands]
-    ours, theirs = in_turns(runs, 2 * rounds)
+    ours, theirs = in_turns(runs, rounds)
     yield Row("`ckptd check`, small file", ours, "`import torch`", theirs, "faster", 4, 8)
 
 
 def bench_training(top, rounds):
     """Seconds for a fixed number of steps, with a save of 1 GiB about every 10 s."""
     state, model = (
-        bf16_state(),
+        weights(),
         torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8))),
     )
     optimizer, batch = torch.optim.SGD(model.parameters(), 1e-9), torch.randn(256, 1024)
-    saves = itertools.count()
+    saves = itertools.count(1)
 
     def train(steps):
         for _ in range(steps):
@@ -182,26 +230,42 @@ def bench_training(top, rounds):
     steps = round(10 / timed(lambda: train(20))() * 20)
 
     def loop(run):
-        for _ in range(2):
-            state["layers.0.weight"][0, 0] = (n := next(saves))
-            save_as_cuda(state, run / f"step-{n}.pt")
-            train(steps)
-            (run / f"step-{n}.pt").unlink()
+        state["layers.0.weight"][0, 0] = (n := next(saves))
+        save_as_cuda(state, run / f"step-{n}.pt")
+        train(steps)
+
+    def clear():
+        """Only after its verdict, so that no save is spared its check."""
+        for path in top.glob("runs/a/*.pt"):
+            daemon.client.wait(path)
+        for path in (*top.glob("runs/a/*.pt"), *top.glob("unwatched/*.pt")):
+            path.unlink()
+        os.sync()
+
+    def watched():
+        before = daemon.metric("checkpoints_total")
+        seconds = timed(lambda: loop(top / "runs/a"), clear)()
+        if daemon.metric("checkpoints_total") == before:
+            print("A check outlasted its round, so the next row is too good.", file=sys.stderr)
+        return seconds
 
     with Daemon(top, "--keep-last", 1) as daemon:
-        works = [lambda: loop(top / "runs/a"), lambda: loop(top / "unwatched")]
-        ours, theirs = in_turns([timed(work, os.sync) for work in works], rounds)
-        assert daemon.metric("checkpoints_total") == 2 * (rounds + 1)
-    yield Row("training, daemon beside it", ours, "the loop alone", theirs, "its time", 1.05, 1.01)
+        daemon.client.wait(save_as_cuda(state, top / "runs/a/step-0.pt"))
+        alone = timed(lambda: loop(top / "unwatched"), clear)
+        ours, theirs = in_turns([watched, alone], rounds, warm_ups=0)
+    yield Row("training, daemon beside it", ours, "the loop alone", theirs, "its time", 1.04, 1.01)
 
 
 def main():
     benches = {n.removeprefix("bench_"): f for n, f in globals().items() if n.startswith("bench_")}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", default=list(benches), help=", ".join(benches))
+    usual = [name for name in benches if name != "variants"]
+    parser.add_argument("only", nargs="*", default=usual, help=", ".join(benches))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="write an SVG file")
     options, rows = parser.parse_args(), []
+    if unknown := set(options.only) - set(benches):
+        parser.error(f"there is no part '{min(unknown)}': choose from {', '.join(benches)}")
     torch.manual_seed(0)
     print(HEADING)
     for name in options.only:
