@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 from zlib_ng import zlib_ng
 
@@ -25,6 +26,10 @@ LOCATOR = struct.Struct("<4sIQI")
 LOCAL_MAGIC, CENTRAL_MAGIC, DESCRIPTOR_MAGIC = b"PK\3\4", b"PK\1\2", b"PK\7\x08"
 END_MAGIC, END64_MAGIC, LOCATOR_MAGIC = b"PK\5\6", b"PK\6\6", b"PK\6\7"
 OVERFLOW = 0xFFFF_FFFF
+
+_ENTRY = struct.Struct("<8x2H4x3I4H2x2I")  # the fields of `CENTRAL` that matter
+_LENGTHS = struct.Struct("<26x2H")  # in `LOCAL`, of the name and of the extra field
+_NEAR_BYTES, _HEADERS_BYTES = 4 << 10, 64 << 10  # the widest gap in a read, and its length
 
 _STORED, _DEFLATED = 0, 8
 _ENCRYPTED_OR_PATCH = 0x0061
@@ -76,19 +81,18 @@ def read_directory(reader: Reader) -> tuple[list[Record], int] | None:
     data = reader.read(start, size_bytes)
     records, at = [], 0
     while at < len(data):
-        if data[at : at + 4] != CENTRAL_MAGIC or at + CENTRAL.size > len(data):
+        if not data.startswith(CENTRAL_MAGIC, at) or at + CENTRAL.size > len(data):
             raise _malformed("directory has a damaged entry", start + at)
-        fields = CENTRAL.unpack_from(data, at)
-        flags, method = fields[3:5]
-        crc, packed, size, name_bytes, extra_bytes, comment_bytes, disk = fields[7:14]
-        header, extra_at = fields[16], at + CENTRAL.size + name_bytes
+        (flags, method, crc, packed, size, name_bytes, extra_bytes, comment_bytes, disk,
+         attributes, header) = _ENTRY.unpack_from(data, at)  # fmt: skip
+        extra_at = at + CENTRAL.size + name_bytes
         if OVERFLOW in (size, packed, header):
             extra = data[extra_at : extra_at + extra_bytes]
             size, packed, header = _widen([size, packed, header], extra, start + at)
         if disk > 1:
             raise _malformed("directory puts a record on another disk", start + at)
         name = decode_name(data[at + CENTRAL.size : extra_at])
-        if fields[15] & _IS_DIRECTORY and size:  # torch would read none of it, and say nothing
+        if attributes & _IS_DIRECTORY and size:  # torch would read none of it, and say nothing
             raise _malformed(f"directory calls record '{name}' a folder", start + at)
         records.append(Record(name, crc, size, packed, method, flags, header))
         at = extra_at + extra_bytes + comment_bytes
@@ -136,15 +140,15 @@ def locate(
     reader: Reader, records: list[Record], directory_offset: int
 ) -> Iterator[tuple[Record, Refusal]]:
     """Find where each record's data starts. Yields those that are damaged or overlap another."""
-    at, records = 0, sorted(records, key=lambda record: record.header_offset)
-    object_reader.expect(reader, ((r.header_offset, LOCAL.size + len(r.name)) for r in records))
-    for record in records:
-        name, where = encode_name(record.name), record.header_offset
-        header = reader.read(where, LOCAL.size + len(name))
+    at, records = 0, sorted(records, key=attrgetter("header_offset"))
+    names = [encode_name(record.name) for record in records]
+    spans = [(r.header_offset, LOCAL.size + len(n)) for r, n in zip(records, names, strict=True)]
+    for record, name, header in zip(records, names, _read_each(reader, spans), strict=True):
+        where = record.header_offset
         if not header.startswith(LOCAL_MAGIC) or header[LOCAL.size :] != name or not name:
             yield record, _malformed(f"header of record '{record.name}' is damaged", where)
             continue
-        *_, name_bytes, extra_bytes = LOCAL.unpack_from(header)
+        name_bytes, extra_bytes = _LENGTHS.unpack_from(header)
         record.offset = where + LOCAL.size + name_bytes + extra_bytes
         plain = record.method == _STORED and record.packed_bytes == record.size_bytes
         if where < at or record.offset + record.packed_bytes > directory_offset:
@@ -156,6 +160,24 @@ def locate(
             )
         else:
             at = record.offset + record.packed_bytes
+
+
+def _read_each(reader: Reader, spans: list[tuple[int, int]]) -> Iterator[bytes]:
+    """Spans that lie close together share a read. They come by rising offset."""
+    groups: list[list[tuple[int, int]]] = []
+    start = end = -_HEADERS_BYTES
+    for span in spans:
+        if span[0] - end > _NEAR_BYTES or span[0] - start > _HEADERS_BYTES:
+            groups.append([])
+            start = span[0]
+        groups[-1].append(span)
+        end = span[0] + span[1]
+    reads = [(group[0][0], max(map(sum, group)) - group[0][0]) for group in groups]
+    object_reader.expect(reader, reads)
+    for group, (start, size_bytes) in zip(groups, reads, strict=True):
+        data = reader.read(start, size_bytes)
+        for offset, size in group:
+            yield data[offset - start : offset - start + size]
 
 
 def read_record(reader: Reader, record: Record) -> bytes:

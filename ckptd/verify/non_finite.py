@@ -20,6 +20,9 @@ from ckptd.formats import dtypes
 from ckptd.formats.description import Storage, Tensor
 from ckptd.formats.dtypes import FloatBits
 
+_CODES = {"bfloat16": "<f", "float16": "<e", "float32": "<f", "float64": "<d"}
+_LAYOUTS = {dtype: struct.Struct(code) for dtype, code in _CODES.items()}
+
 
 class Piece(NamedTuple):
     """Some of a storage's bytes, in memory. It starts on an element."""
@@ -77,10 +80,13 @@ def scan(pieces: list[Piece], big_endian: bool) -> tuple[list[Peak], list[tuple[
 
 def magnitude(top: int, dtype: str) -> float:
     """The number that a peak's bits stand for."""
-    if dtype == "bfloat16":
-        top, dtype = top << 16, "float32"
-    code = {"float16": "<e", "float32": "<f", "float64": "<d"}[dtype]
-    return float(struct.unpack(code, top.to_bytes(struct.calcsize(code), "little"))[0])
+    layout = _LAYOUTS[dtype]
+    top <<= 16 * (dtype == "bfloat16")
+    return float(layout.unpack(top.to_bytes(layout.size, "little"))[0])
+
+
+def bits_of(number: float, dtype: str) -> int:
+    return int.from_bytes(_LAYOUTS[dtype].pack(number), "little") >> 16 * (dtype == "bfloat16")
 
 
 def _words(data: bytes | memoryview, bits: FloatBits, big_endian: bool) -> NDArray[Any]:

@@ -37,11 +37,13 @@ def findings(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Findin
 
 
 def _outliers(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Finding]:
+    reaching = {s for each in seen.values() for s in each.reaching(_LEAST_OUTLIER)}
     large = [
         (member, tensor, peak)
         for member, description in save.described
         for tensor in description.tensors
-        if not (peak := seen[member].peak(tensor)) < _LEAST_OUTLIER
+        if tensor.storage in reaching
+        and not (peak := seen[member].peak(tensor)) < _LEAST_OUTLIER
         and not tensor.in_optimizer
         and tensor not in seen[member].non_finite
     ]

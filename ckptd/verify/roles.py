@@ -28,12 +28,14 @@ _FEWEST_ELEMENTS = 32  # under a name that says little
 
 
 def is_moment(tensor: Tensor) -> bool:
-    return _MOMENT.search(tensor.name) is not None
+    return "_" in tensor.name and _MOMENT.search(tensor.name) is not None
 
 
 def is_optimizers(tensor: Tensor) -> bool:
     name = tensor.name.replace("model_optim_rng", "")  # Megatron's file holds all three
-    return tensor.in_optimizer or is_moment(tensor) or _OPTIMIZER.search(name) is not None
+    return (
+        tensor.in_optimizer or is_moment(tensor) or ("/" in name and bool(_OPTIMIZER.search(name)))
+    )
 
 
 def is_random_state(tensor: Tensor) -> bool:

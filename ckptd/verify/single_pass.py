@@ -55,6 +55,11 @@ class Observations:
             return 0
         return non_finite.magnitude(self.peaks.get((tensor.storage, bits), 0), tensor.dtype)
 
+    def reaching(self, magnitude: float) -> list[Storage]:
+        """Each storage whose peak may be so high. It is far quicker than asking each tensor."""
+        least = {dtypes.lookup(d).floats: non_finite.bits_of(magnitude, d) for d in samples.FLOATS}
+        return [storage for (storage, bits), top in self.peaks.items() if top >= least.get(bits, 0)]
+
 
 @dataclass
 class _Batch:

@@ -26,7 +26,7 @@ def steady_name(name: str) -> str:
     """Without what changes from save to save for no reason: wrappers, and a step in a path."""
     return (
         _STEP_IN_PATH.sub(r"\1", _WRAPPER.sub("", name))
-        if re.search("mod|step|iter|epoch", name)
+        if "mod" in name or "step" in name or "iter" in name or "epoch" in name
         else name
     )
 

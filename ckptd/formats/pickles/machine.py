@@ -1,7 +1,7 @@
 """A stack machine that runs a pickle's opcodes on inert nodes.
 
 The opcodes that make up a state dict are decoded inline, because a large model has millions of
-them. `pickletools` decodes the rest.
+them, and a whole tensor's by `shortcut`. `pickletools` decodes the rest.
 """
 
 from __future__ import annotations
@@ -10,16 +10,25 @@ import codecs
 import io
 import pickle as op
 import pickletools
-import re
 import struct
 from typing import Any
 
 from ckptd.formats import limits
-from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent, Pickle, Text, class_of
+from ckptd.formats.pickles import costs, shortcut
+from ckptd.formats.pickles.nodes import (
+    Call,
+    Global,
+    Mapping,
+    Persistent,
+    Pickle,
+    Text,
+    class_of,
+    recall,
+    use_of,
+)
 
 _OPCODES = {ord(info.code): info for info in pickletools.opcodes}
 _U32 = struct.Struct("<I").unpack_from
-_LONGEST_TEXT = 128  # longer strings are neither devices nor modules, and need no span
 _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
     pickletools.TAKEN_FROM_ARGUMENT4: 4,
@@ -27,20 +36,6 @@ _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-# The bytes of memory that an opcode's result takes, as a node and in the walk over the nodes,
-# rounded up from what CPython 3.11 needs. The text of a string is counted apart.
-_COSTS_BY_NAME = {
-    r"EMPTY_SET|FROZENSET|INST|OBJ": 640,
-    r"(STACK_)?GLOBAL|EXT\d|.*(UNICODE|STRING).*|(EMPTY_)?DICT|REDUCE|NEWOBJ.*": 256,
-    r"(EMPTY_)?LIST|TUPLE\d?|.*PERSID|BUILD|FRAME|.*PUT|MEMOIZE|MARK": 160,
-    r".*BYTE.*|.*FLOAT|LONG\d?|(BIN)?INT2?": 64,
-    r".*": 24,
-}
-_COSTS = [
-    next(cost for names, cost in _COSTS_BY_NAME.items() if re.fullmatch(names, name))
-    for name in (_OPCODES[code].name if code in _OPCODES else "" for code in range(256))
-]
-_RECALLED_TEXT_BYTES = 96  # its span, and its places in lists
 
 (_BINPUT, _LONG_BINPUT, _MEMOIZE, _BINGET, _LONG_BINGET, _BININT1, _BINUNICODE) = (
     op.BINPUT + op.LONG_BINPUT + op.MEMOIZE + op.BINGET + op.LONG_BINGET + op.BININT1
@@ -85,14 +80,6 @@ def parse(data: bytes, start: int = 0, *, records: int = 0) -> Pickle:
     return pickle
 
 
-def _text(value: str, start: int, end: int, literal: Text | None = None) -> str:
-    if len(value) > _LONGEST_TEXT:
-        return value
-    text = Text(value)
-    text.start, text.end, text.literal = start, end, literal
-    return text
-
-
 class _Machine:
     def __init__(self, data: bytes, start: int, room_bytes: int) -> None:
         self.out = Pickle(data, start)
@@ -109,7 +96,11 @@ class _Machine:
         try:
             while self.room_bytes > 0:
                 code = data[at]
-                self.room_bytes -= _COSTS[code]
+                if code == _MARK and (built := shortcut.build_tensor(out, memo, stack, at)):
+                    at = built[0]
+                    self.room_bytes -= built[1]
+                    continue
+                self.room_bytes -= costs.OF_OPCODE[code]
                 if code == _LONG_BINPUT:
                     memo[_U32(data, at + 1)[0]] = stack[-1]
                     at += 5
@@ -132,7 +123,7 @@ class _Machine:
                     end = at + 5 + _U32(data, at + 1)[0]
                     if end > len(data):
                         raise EOFError
-                    stack.append(_text(str(data[at + 5 : end], "utf-8", "surrogatepass"), at, end))
+                    stack.append(use_of(str(data[at + 5 : end], "utf-8", "surrogatepass"), at, end))
                     at = end
                 elif _TUPLE1 <= code <= _TUPLE3:
                     count = code - _TUPLE1 + 1
@@ -206,9 +197,8 @@ class _Machine:
     def recall(self, value: Any, start: int, end: int) -> Any:
         if type(value) is not Text:
             return value
-        text: Any = _text(value, start, end, value if value.literal is None else value.literal)
-        self.out.recalled.append(text)
-        self.room_bytes -= text.__sizeof__() + _RECALLED_TEXT_BYTES
+        text, cost = recall(self.out, value, start, end)
+        self.room_bytes -= cost
         return text
 
     def call(self, callee: Any, args: Any, at: int, *, allocates_only: bool = False) -> Call:
@@ -326,7 +316,7 @@ class _Machine:
             case "NEXT_BUFFER" | "READONLY_BUFFER":
                 raise _Fault("needs a buffer from outside the file")
             case _ if isinstance(value, str):
-                stack.append(_text(value, at, end))
+                stack.append(use_of(value, at, end))
             case _ if isinstance(value, bytes | bytearray):
                 stack.append(bytes(value))
                 self.out.blobs.append(stack[-1])

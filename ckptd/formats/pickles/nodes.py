@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+_LONGEST_TEXT = 128  # longer strings are neither devices nor modules, and need no span
+_RECALLED_TEXT_BYTES = 96  # its span, and its places in lists
+
 
 class Text(str):
     """One use of a short string, with the span of the opcode that put it on the stack."""
@@ -93,6 +96,23 @@ class Pickle:
     recalled: list[Text] = field(default_factory=list)
     blobs: list[bytes] = field(default_factory=list)
     frames: list[tuple[int, int]] = field(default_factory=list)  # opcode offset, length
+
+
+def use_of(value: str, start: int, end: int) -> str:
+    if len(value) > _LONGEST_TEXT:
+        return value
+    text = Text(value)
+    text.start, text.end, text.literal = start, end, None
+    return text
+
+
+def recall(pickle: Pickle, value: Text, start: int, end: int) -> tuple[Text, int]:
+    """A further use of a string from the memo, and the bytes of memory that it takes."""
+    text = Text(value)
+    text.start, text.end = start, end
+    text.literal = value if value.literal is None else value.literal
+    pickle.recalled.append(text)
+    return text, text.__sizeof__() + _RECALLED_TEXT_BYTES
 
 
 def class_of(reference: Persistent) -> Global | None:

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ckptd.formats import dtypes, limits
@@ -59,13 +59,15 @@ def storage_dtype(cls: Any) -> str | None:
 def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, View]:
     storages: dict[str, View] = {}
     malformed = TensorReader(base).malformed
+    dtype_of, name_of = cache(storage_dtype), cache(device_name)
     for reference in pickle.persistent:
         if legacy and class_of(reference):
             continue
         if not is_storage_id(reference.id) or len(reference.id) != (6 if legacy else 5):
             raise malformed(reference, "refers to something that is not a storage")
         _, cls, key, device, count = reference.id[:5]
-        dtype, keyed = storage_dtype(cls), isinstance(key, str) or is_count(key)
+        dtype = dtype_of(cls) if type(cls) is Global else None
+        keyed = isinstance(key, str) or is_count(key)
         if not (dtype and keyed and isinstance(device, str) and is_count(count)):
             raise malformed(reference, "has a storage with a bad type, key, device or size")
         if legacy and cls.name in _UNTYPED:
@@ -78,7 +80,7 @@ def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, View]:
             )
         first = storages.get(key := str(key))
         storage = first.storage if first else Storage(key, count * dtypes.lookup(dtype).size_bytes)
-        view = View(storage, dtype, device_name(device), 0, storage.size_bytes)
+        view = View(storage, dtype, name_of(device), 0, storage.size_bytes)
         storages.setdefault(key, view)
         if legacy and (window := reference.id[5]) is not None:
             if not (type(window) is tuple and len(window) == 3 and all(map(is_count, window[1:]))):

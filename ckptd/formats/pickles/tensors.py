@@ -15,6 +15,8 @@ _UTILS = "torch._utils."
 _FROM_NUMPY = (_UTILS + "_rebuild_xla_tensor", _UTILS + "_rebuild_device_tensor_from_numpy")
 _FROM_CPU = _UTILS + "_rebuild_device_tensor_from_cpu_tensor"
 _DENSE = {_UTILS + "_rebuild_tensor", _UTILS + "_rebuild_tensor_v2", _UTILS + "_rebuild_tensor_v3"}
+_USUAL = _UTILS + "_rebuild_tensor_v2"
+_MOST_GEOMETRIES = 4096
 PARAMETERS = {
     _UTILS + "_rebuild_parameter",
     _UTILS + "_rebuild_parameter_v2",
@@ -125,6 +127,8 @@ class TensorReader:
 
     def __init__(self, base: int = 0) -> None:
         self._base = base
+        # By the ids of a shape and of strides, which `shortcut` shares among like tensors.
+        self._sound: dict[tuple[int, int, int, str, int], tuple[int, Any, Any]] = {}
 
     def malformed(self, node: Call | Persistent, problem: str) -> Refusal:
         opcode = "REDUCE" if type(node) is Call else "BINPERSID"
@@ -141,6 +145,11 @@ class TensorReader:
                 return [self._dense(node, name, (node, 0, (count,), (1,)))]
             return [replace(target, name=name)] if type(target) is Tensor else []
 
+        if node.path == _USUAL and (usual := self._like_an_earlier(node, name)):
+            return [usual]
+        return self._read_any(node, name, depth)
+
+    def _read_any(self, node: Call, name: str, depth: int) -> list[Tensor]:
         def inner(child: Any, part: str = "") -> list[Tensor]:
             is_storage = type(child) is Persistent and type(child.target) is View
             found = self.read(child, name, depth + 1) if depth < 8 and not is_storage else []
@@ -191,6 +200,26 @@ class TensorReader:
         if len(state) == 4 and type(state[0]) is Persistent and _TYPED_CLASS.match(path):
             return [self._dense(node, name, state)]  # as torch wrote tensors until 2017
         return []
+
+    def _like_an_earlier(self, node: Call, name: str) -> Tensor | None:
+        """The usual dense tensor, whose geometry needs checking only the first time."""
+        if len(node.args) != 6 or type(node.args[0]) is not Persistent:
+            return None
+        reference, start, shape, strides, requires_grad, _ = node.args
+        view = reference.target
+        if type(view) is not View or view.device == "meta" or view.offset_bytes:
+            return None
+        if type(start) is not int or not (type(shape) is type(strides) is tuple):
+            return None
+        key = id(shape), id(strides), start, view.dtype, view.size_bytes
+        if (earlier := self._sound.get(key)) is None:
+            tensor = self._dense(node, name, node.args)
+            if len(self._sound) < _MOST_GEOMETRIES:
+                self._sound[key] = tensor.offset_bytes, shape, strides  # which keeps the ids taken
+        else:
+            tensor = Tensor(name, view.dtype, shape, strides, view.storage, earlier[0], view.device)
+        tensor.requires_grad = requires_grad is True
+        return tensor
 
     def _geometry(
         self, node: Call | Persistent, shape: Any, strides: Any

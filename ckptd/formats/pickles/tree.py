@@ -66,7 +66,8 @@ def find_tensors(root: Any, base: int = 0) -> list[Tensor]:
             if tensor.storage:
                 tensor.storage.tensors.append(tensor)
         found += arrays
-        limits.enforce("The number of tensors", len(found), limits.TENSORS)
+        if len(found) > limits.TENSORS:
+            raise limits.exceeded("The number of tensors", len(found), limits.TENSORS)
     return found
 
 
@@ -101,7 +102,8 @@ def walk(
         if arrays or is_value or type(node) is Sliced:
             yield Visit(name or "", node, arrays, inside)
         if arrays:
-            node = attributes(node) if type(node) is Call else None
+            if type(node) is not Call or (node := attributes(node)) is None:
+                continue
             repeated = id(node) in seen
         if type(node) not in _BRANCHES or id(node) in ancestors:
             continue
@@ -234,12 +236,11 @@ def _members(call: Call) -> Iterator[Child]:
 
 def _keyed(pairs: Iterable[Any]) -> Iterator[Child]:
     for position, (key, value) in enumerate(pairs):
-        yield escape_key(_key_text(key) or ("" if isinstance(key, str) else f"#{position}")), value
+        text = str(key) if isinstance(key, str) else _key_text(key) or f"#{position}"
+        yield escape_key(text) if "~" in text or "/" in text else text, value
 
 
 def _key_text(key: Any) -> str | None:
-    if isinstance(key, str):
-        return str(key)
     if _is_plain(key) or (type(key) is tuple and len(key) <= 16 and all(map(_is_plain, key))):
         return repr(key)
     return None

@@ -1,0 +1,99 @@
+"""The thirty opcodes with which `torch.save` builds a dense tensor, run as one.
+
+They make up nearly all of a large state dict. The nodes, the memo and the cost come out exactly as
+if the machine had run each opcode. Whatever is spelt otherwise, or would fail, is left to it.
+"""
+
+import pickle as op
+import re
+import struct
+from functools import lru_cache
+from itertools import compress
+from typing import Any
+
+from ckptd.formats.pickles import costs
+from ckptd.formats.pickles.nodes import Call, Global, Persistent, Pickle, Text, recall, use_of
+
+_GET, _INT = rb"h.|j....", rb"K.|M..|J...."
+_COUNTS = rb"\)|\(?(?:%b){1,16}+[t\x85-\x87]" % _INT
+_TENSOR = re.compile(
+    rb"""\(\( (?P<tag>GET) (?P<cls>GET)
+    X (.)\0\0\0 (?P<key>\d{1,20}) r(....)
+    (?: (?P<recalled>GET) | X (.)\0\0\0 (?P<device>[a-z]{1,16}:\d{1,4}) r(....) )
+    (?P<count>INT) t r(?P<id>....) Q (?P<offset>INT)
+    (?P<shape>COUNTS) (?:r(....))?+ (?P<strides>COUNTS) (?:r(....))?+
+    (?P<requires_grad>[\x88\x89]) (?P<hooks>GET) \)R r(....) t r(....) R r(....)
+    """.replace(b"GET", _GET).replace(b"COUNTS", _COUNTS).replace(b"INT", _INT),
+    re.DOTALL | re.VERBOSE,
+)  # fmt: skip
+_HOOKS_FROM_END, _TENSOR_FROM_END = 18, 6  # where their REDUCE opcodes lie
+_INDICES = {4 * count: struct.Struct(f"<{count}I").unpack for count in range(9)}
+_FIXED_COST = sum(costs.OF_OPCODE[code] for code in b"((hhXtQ\x89h)RtR")
+_PUT_COST, _GET_COST, _TEXT_COST = (costs.OF_OPCODE[code] for code in b"rhX")
+
+
+def build_tensor(
+    out: Pickle, memo: dict[int, Any], stack: list[Any], at: int
+) -> tuple[int, int] | None:
+    """Where its opcodes end, and their cost. If that is None, nothing has been changed."""
+    match = _TENSOR.match(out.data, at)
+    if not (match and stack and type(stack[-1]) is Global):
+        return None
+    (tag_get, class_get, key_size, key, key_put, device_get, device_size, spelt, device_put,
+     count, id_put, offset, shape, shape_put, strides, strides_put,
+     requires_grad, hooks_get, hooks_put, args_put, tensor_put) = match.groups(b"")  # fmt: skip
+    decoded = _decode(tag_get, class_get, device_get, hooks_get, count, offset, shape, strides)
+    if decoded is None:
+        return None
+    tag_at, class_at, device_at, hooks_at, count, offset, shape, strides, cost = decoded
+    tag, cls, hooks = memo.get(tag_at), memo.get(class_at), memo.get(hooks_at)
+    device: Any = memo.get(device_at)
+    puts = (key_put, device_put, id_put, shape_put, strides_put, hooks_put, args_put, tensor_put)
+    indices = _INDICES[len(joined := b"".join(puts))](joined)
+    if not (
+        key_size[0] == len(key)
+        and (device_size[0] == len(spelt) if spelt else type(device) is Text)
+        and type(tag) is Text
+        and type(cls) is type(hooks) is Global
+        and hooks_at not in indices
+        and device_at not in indices
+    ):
+        return None
+
+    end, (key_start, key_end) = match.end(), match.span("key")
+    tag, tag_cost = recall(out, tag, at + 2, at + 2 + len(tag_get))
+    key = use_of(key.decode(), key_start - 5, key_end)
+    if spelt:
+        device, device_cost = use_of(spelt.decode(), key_end + 5, match.end("device")), 0
+    else:
+        device, device_cost = recall(out, device, key_end + 5, key_end + 5 + len(device_get))
+    storage = Persistent((tag, cls, key, device, count), match.end("id"))
+    no_hooks = Call(hooks, (), end - _HOOKS_FROM_END)
+    args = (storage, offset, shape, strides, requires_grad == op.NEWTRUE, no_hooks)
+    tensor = stack[-1] = Call(stack[-1], args, end - _TENSOR_FROM_END)
+    out.persistent.append(storage)
+    out.calls += (no_hooks, tensor)
+    nodes = (key, device, storage.id, shape, strides, no_hooks, args, tensor)
+    memo.update(zip(indices, compress(nodes, puts)))  # noqa: B905  # a keyword doubles its time
+    return end, cost + tag_cost + device_cost + _PUT_COST * len(indices)
+
+
+@lru_cache(1024)
+def _decode(*spellings: bytes) -> tuple[Any, ...] | None:
+    """What like tensors have in common: four places in the memo, four values, and a cost."""
+    *gets, count, offset, shape, strides = spellings
+    values: list[Any] = [_operand(each) if each else None for each in (*gets, count, offset)]
+    opcodes = [count[0], offset[0]]
+    for spelling in (shape, strides):
+        is_marked, closer = spelling.startswith(op.MARK), spelling[-1]
+        items = re.findall(_INT, spelling[is_marked:-1], re.DOTALL)
+        if items and closer != (op.TUPLE[0] if is_marked else op.TUPLE1[0] + len(items) - 1):
+            return None
+        values.append(tuple(map(_operand, items)))
+        opcodes += [*spelling[:is_marked], *(item[0] for item in items), closer]
+    device_cost = _GET_COST if gets[2] else _TEXT_COST
+    return *values, _FIXED_COST + device_cost + sum(costs.OF_OPCODE[code] for code in opcodes)
+
+
+def _operand(opcode: bytes) -> int:
+    return int.from_bytes(opcode[1:], "little", signed=opcode.startswith(op.BININT))
