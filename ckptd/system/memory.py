@@ -32,6 +32,14 @@ def prefer_huge_pages(address: int, size_bytes: int) -> None:
         _libc.madvise(start, length, _MADV_HUGEPAGE)
 
 
+def aligned_buffer(size_bytes: int) -> memoryview:
+    """It starts on a page, as `O_DIRECT` requires."""
+    buffer = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # not every kernel has huge pages
+        buffer.madvise(_MADV_HUGEPAGE)
+    return memoryview(buffer)
+
+
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
     """For parsing, which makes millions of objects that all stay alive."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,11 +13,8 @@ from blake3 import blake3
 from ckptd.formats import chunks, content
 from ckptd.formats.description import Copy, Description, Storage
 from ckptd.system import page_cache
-from ckptd.system.durable import write_at
+from ckptd.system.large_writes import CACHED_BYTES, CachedWriter, DirectWriter, Known
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
-
-_FLUSH_BYTES = 16 << 20
-_CACHED_BYTES = 128 << 20
 
 
 class MirrorWriter:
@@ -36,25 +32,36 @@ class MirrorWriter:
                 if piece.size_bytes:
                     self._copies.append((piece, self._size_bytes))
                 self._size_bytes += piece.size_bytes
-            else:
+            elif piece:
                 literals.append((self._size_bytes, piece))
                 self._size_bytes += len(piece)
         self._copies.sort()
         self._starts = [copy.offset for copy, _ in self._copies]
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-        self._flushed = self._forgotten = 0
-        self._flushing = threading.Lock()
         page_cache.reserve(self._fd, self._size_bytes)
         with contextlib.suppress(AttributeError, OSError):  # only headers are read back
             os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
-        for offset, literal in literals:
-            self._write(offset, literal, is_in_order=False)
+        self._writer: CachedWriter | DirectWriter | None = None
+        try:
+            self._writer = self._choose_writer(literals)
+        except OSError as error:
+            self._error = error
+
+    def _choose_writer(self, literals: Known) -> CachedWriter | DirectWriter:
+        targets = [target for _, target in self._copies]
+        is_in_order = targets == sorted(targets) and not any(c.deflated for c, _ in self._copies)
+        if self._size_bytes > CACHED_BYTES and is_in_order:
+            with contextlib.suppress(AttributeError, OSError):
+                return DirectWriter(self._fd, literals, self._size_bytes)
+        return CachedWriter(self._fd, literals)
 
     def __enter__(self) -> MirrorWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._size_bytes > _CACHED_BYTES:
+        if self._writer:
+            self._writer.close()
+        if self._size_bytes > CACHED_BYTES:
             page_cache.forget(self._fd, 0, 0)
         os.close(self._fd)
 
@@ -78,6 +85,8 @@ class MirrorWriter:
         """Sync the file, or raise the first failure."""
         if self._error:
             raise self._error
+        assert self._writer
+        self._writer.finish()
         os.fsync(self._fd)
 
     def add_to(self, manifest: Manifest, path: str) -> None:
@@ -113,25 +122,9 @@ class MirrorWriter:
     def _copy_of(self, storage: Storage) -> tuple[Copy, int]:
         return self._copies[bisect.bisect(self._starts, storage.offset or 0) - 1]
 
-    def _write(self, offset: int, data: bytes | memoryview, *, is_in_order: bool = True) -> None:
-        if self._error is None:
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
+        if self._writer and self._error is None:
             try:
-                write_at(self._fd, offset, data)
-                if is_in_order:
-                    self._write_behind(offset)
+                self._writer.write(offset, data)
             except OSError as error:
                 self._error = error
-
-    def _write_behind(self, reached: int) -> None:
-        """The disk works during the pass, and only the last pages stay in the cache."""
-        if reached < self._flushed + 2 * _FLUSH_BYTES or not self._flushing.acquire(blocking=False):
-            return
-        try:
-            page_cache.start_writeback(self._fd, self._flushed, _FLUSH_BYTES)
-            self._flushed += _FLUSH_BYTES
-            if self._flushed > self._forgotten + _CACHED_BYTES:
-                page_cache.await_writeback(self._fd, self._forgotten, _FLUSH_BYTES)
-                page_cache.forget(self._fd, self._forgotten, _FLUSH_BYTES)
-                self._forgotten += _FLUSH_BYTES
-        finally:
-            self._flushing.release()
