@@ -28,6 +28,7 @@ from ckptd.types.text import human_size
 _LEVEL_SECONDS = 600  # for which a worker that was started again for want of CPU does not yield
 _START_SECONDS = 600
 _POLL_SECONDS = 0.05
+_SLOW_POLL_SECONDS = 0.2  # each look takes a core from the trainer, so a long call gets fewer
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
@@ -154,8 +155,10 @@ class Worker:
             if request:
                 connection.send(request)
             progress, moved_at = None, time.monotonic()
-            while not connection.poll(_POLL_SECONDS):
-                if (now := _progress(process.pid)) != progress:
+            watched, pause = psutil.Process(process.pid), _POLL_SECONDS
+            while not connection.poll(_POLL_SECONDS if hunger else pause):
+                pause = min(1.25 * pause, _SLOW_POLL_SECONDS)
+                if (now := _progress(watched)) != progress:
                     progress, moved_at = now, time.monotonic()
                 self.still_seconds = time.monotonic() - moved_at
                 if request and self.still_seconds > self._patience_seconds:
@@ -166,7 +169,7 @@ class Worker:
                         self._stop_yielding(process.pid)
                 if self.closed or time.monotonic() > deadline:
                     raise WorkerFailed(f"gave no answer within {seconds:.0f} seconds")
-                if memory_bytes and _private_bytes(process.pid) > memory_bytes:
+                if memory_bytes and _private_bytes(watched) > memory_bytes:
                     raise WorkerFailed(f"needed more than {human_size(memory_bytes)} of memory")
             succeeded, value = connection.recv()
         except (EOFError, OSError, psutil.Error):
@@ -193,17 +196,16 @@ class Worker:
                 process.wait(1)
 
 
-def _progress(pid: int) -> tuple[Any, ...]:
-    process = psutil.Process(pid)
+def _progress(process: psutil.Process) -> tuple[Any, ...]:
     try:
         return process.cpu_times()[:2], process.io_counters()
     except (AttributeError, ValueError, psutil.AccessDenied):  # not every kernel counts I/O
         return process.cpu_times()[:2], process.num_ctx_switches()
 
 
-def _private_bytes(pid: int) -> int:
+def _private_bytes(process: psutil.Process) -> int:
     """Resident memory, less the mapped files that the kernel can drop at any time."""
-    memory = psutil.Process(pid).memory_info()
+    memory = process.memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
 
 

@@ -8,6 +8,7 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files, LocalFiles
 from ckptd.store import mirrors, twins
 from ckptd.store.reading import Mirror, Rotten
+from ckptd.system import memory
 from ckptd.system.durable import sync_tree
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.manifest import TensorEntry
@@ -24,6 +25,7 @@ def examine_into(
     There is no outcome if the source changed. The manifest stays here, so that the daemon never
     holds a whole one.
     """
+    memory.reuse_buffers()
     into = directory and directory / mirrors.FILES
     try:
         fs = Files(LocalFiles(Throttle(rate)), rate.spend)

@@ -16,11 +16,11 @@ from ckptd.system.process import Worker, WorkerDied
 JOB = """
 import os, time
 def spin_while_nice(above):
-    while os.nice(0) > above:
+    while os.getpriority(os.PRIO_PROCESS, 0) > above:
         pass
-    return os.nice(0)
+    return os.getpriority(os.PRIO_PROCESS, 0)
 def niceness():
-    return os.nice(0)
+    return os.getpriority(os.PRIO_PROCESS, 0)
 """
 LIMITS = {"seconds": 120, "memory_bytes": 1 << 30}
 
