@@ -214,6 +214,25 @@ def test_a_wrong_byte_in_transit_never_reaches_a_model(run, low_memory):
     assert equal(model, state) and relay.flip_at is None
 
 
+def test_a_chunk_that_lands_wrong_in_a_new_tensor_is_read_again(run, monkeypatch):
+    def damaged(self, batch, data, *, is_home=False):
+        if is_home and not hit:
+            hit.append(batch[0])
+            data[7] ^= 1
+        accept(self, batch, data, is_home=is_home)
+
+    model, accept = torch.nn.Linear(2048, 4096), transfer._Transfer._accept
+    state = {"weight": torch.randn(4096, 2048), "bias": torch.randn(4096)}
+    name = run.client.wait(save(state, run / "a.pt")).name
+    monkeypatch.setattr(transfer._Transfer, "_accept", damaged)
+    with ckptd.Client(run.daemon.grpc, local=False) as client:
+        hit = []
+        client.load_into(model, name, low_memory=True)
+        assert not hit  # a live model is given only what has been checked
+        assert_same(client.load(name), state)
+        assert hit
+
+
 def test_a_transfer_that_fails_leaves_the_model_unchanged(run, monkeypatch):
     monkeypatch.setattr(transfer, "_PATIENCE_SECONDS", 0)
     before = copy.deepcopy((model := Tied()).state_dict())

@@ -2,24 +2,28 @@
 
 import base64
 import http.client
+import os
 import shutil
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import certificates
 import grpc
 import psutil
 import pytest
+import torch
 from clusters import holds, judged, step_at
 from daemons import Daemon, cli, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from loaders import assert_same
 from saves import save, weights
+from servers import Relay
 
 import ckptd
 from ckptd.v1 import ckptd_pb2 as pb
-from ckptd.v1 import ckptd_pb2_grpc
+from ckptd.v1 import ckptd_pb2_grpc, wire
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +44,12 @@ def locked(keys, tmp_path_factory):
         yield daemon
 
 
-def https(daemon, keys, route, authorization="", certificate=None):
+def https(daemon, keys, route, authorization="", certificate=None, method="GET"):
     context = ssl.create_default_context(cafile=keys / "ca.pem")
     if certificate:
         context.load_cert_chain(keys / f"{certificate}.pem", keys / f"{certificate}.key")
     with closing(http.client.HTTPSConnection(daemon.http, context=context)) as connection:
-        connection.request("GET", route, headers={"Authorization": authorization})
+        connection.request(method, route, headers={"Authorization": authorization})
         return (response := connection.getresponse()).status, response.read()
 
 
@@ -107,6 +111,49 @@ def test_mutual_tls(serve, runs, keys):
             client(name).ls()
     assert https(daemon, keys, "/metrics", certificate="client")[0] == 200
     assert (https(daemon, keys, "/metrics")[0], https(daemon, keys, "/healthz")[0]) == (403, 200)
+
+
+def test_large_reads_go_over_https_under_the_same_rules(serve, runs, keys, tmp_path):
+    def client(server=None, **files):
+        files = {"client_cert": ours / "client.pem", "client_key": ours / "client.key"} | files
+        files |= {"tls_ca": ours / "ca.pem", "token_file": ours / "reader"}
+        return ckptd.Client(server or daemon.grpc, local=False, **files)
+
+    def grpc_reads(client):
+        with mock.patch.object(wire, "unframe", wraps=wire.unframe) as unframe:
+            assert_same(client.load("runs/a"), state)
+        return unframe.call_count
+
+    for directory in (theirs := tmp_path / "daemon", ours := tmp_path / "client"):
+        mount(directory, keys)
+    flags = ["--tls-client-ca", theirs / "ca.pem", "--token-file", theirs / "reader"]
+    daemon, state = serve(*tls(theirs), *flags), {"weight": torch.randn(32, 1 << 18)}
+    (lasting := client()).wait(save(state, runs / "a/a.pt"))
+    assert grpc_reads(lasting) == 0
+    assert https(daemon, keys, wire.BULK_ROUTE, "Bearer s3cret-reader", method="POST")[0] == 403
+    assert https(daemon, keys, wire.BULK_ROUTE, "Bearer no", "client", method="POST")[0] == 401
+
+    with Relay(daemon.grpc) as proxy:
+        assert grpc_reads(client(proxy.address)) == 32
+    source, sink = os.pipe()
+    with open(source, "rb"):
+        os.write(sink, (keys / "client.key").read_bytes())
+        os.close(sink)
+        assert grpc_reads(client(client_key=f"/dev/fd/{source}")) == 32
+    with Relay(daemon.http, flip_at=3 << 20) as relay:
+        (connection,) = (unlucky := client())._connections.in_turn()
+        connection.offer_bulk, connection.bulk_port = (
+            lambda *_: None,
+            int(relay.address.split(":")[1]),
+        )
+        assert grpc_reads(unlucky) > 0 and relay.flip_at is None
+
+    (new := tmp_path / "new").mkdir()
+    (certificates.issue(new) / "reader").write_text("s3cret-second\n")
+    for directory in (theirs, ours):
+        mount(directory, new)
+    until(lambda: sum("Read the renewed" in line["message"] for line in daemon.log()) == 2)
+    assert grpc_reads(lasting) == 0
 
 
 def mount(directory, source):
