@@ -2,10 +2,10 @@
 
 import argparse
 import functools
+import gc
 import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -37,6 +37,13 @@ import ckptd
 USUAL = "`testzip` + `torch.load` + `isfinite`"
 
 weights = functools.cache(bf16_state)
+
+
+def stepped():
+    """Every tensor differs from the last save's, or the two mirrors would be one file."""
+    for tensor in weights().values():
+        tensor[0, :8] = torch.randn(8)
+    return weights()
 
 
 def check(path):
@@ -100,7 +107,7 @@ def bench_served(top, rounds):
             os.sync()
 
         def save():
-            shutil.copyfile(source, top / "new.pt")
+            save_as_cuda(stepped(), top / "new.pt")
             prepare()
 
         def served():
@@ -200,9 +207,8 @@ def bench_small(top, rounds):
     path = save_as_cuda(
         {f"experts.{n}.weight": torch.randn(16) for n in range(100_000)}, top / "a.pt"
     )
-    ours, theirs = in_turns(
-        [timed(lambda: check(path)), timed(lambda: torch.load(path, "cpu"))], min(rounds, 3), 0
-    )
+    works = [lambda: check(path), lambda: torch.load(path, "cpu")]
+    ours, theirs = in_turns([timed(work, gc.collect) for work in works], min(rounds, 3), 0)
     yield Row("`check`, 100,000 tensors", ours, "`torch.load`", theirs, "faster", 4, 8)
     path = save_as_cuda({"weight": torch.randn(64, 64)}, top / "small.pt")
     commands = [*CKPTD, "check", path], [sys.executable, "-c", "import torch"]
@@ -213,10 +219,7 @@ def bench_small(top, rounds):
 
 def bench_training(top, rounds):
     """Seconds for a fixed number of steps, with a save of 1 GiB about every 10 s."""
-    state, model = (
-        weights(),
-        torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8))),
-    )
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
     optimizer, batch = torch.optim.SGD(model.parameters(), 1e-9), torch.randn(256, 1024)
     saves = itertools.count(1)
 
@@ -230,8 +233,7 @@ def bench_training(top, rounds):
     steps = round(10 / timed(lambda: train(20))() * 20)
 
     def loop(run):
-        state["layers.0.weight"][0, 0] = (n := next(saves))
-        save_as_cuda(state, run / f"step-{n}.pt")
+        save_as_cuda(stepped(), run / f"step-{next(saves)}.pt")
         train(steps)
 
     def clear():
@@ -250,7 +252,7 @@ def bench_training(top, rounds):
         return seconds
 
     with Daemon(top, "--keep-last", 1) as daemon:
-        daemon.client.wait(save_as_cuda(state, top / "runs/a/step-0.pt"))
+        daemon.client.wait(save_as_cuda(weights(), top / "runs/a/step-0.pt"))
         alone = timed(lambda: loop(top / "unwatched"), clear)
         ours, theirs = in_turns([watched, alone], rounds, warm_ups=0)
     yield Row("training, daemon beside it", ours, "the loop alone", theirs, "its time", 1.04, 1.01)
