@@ -29,7 +29,7 @@ OVERFLOW = 0xFFFF_FFFF
 
 _ENTRY = struct.Struct("<8x2H4x3I4H2x2I")  # the fields of `CENTRAL` that matter
 _LENGTHS = struct.Struct("<26x2H")  # in `LOCAL`, of the name and of the extra field
-_NEAR_BYTES, _HEADERS_BYTES = 4 << 10, 64 << 10  # the widest gap in a read, and its length
+_GROUP_BYTES = 4096  # the most that an object's reader fetches ahead as one spot
 
 _STORED, _DEFLATED = 0, 8
 _ENCRYPTED_OR_PATCH = 0x0061
@@ -165,13 +165,12 @@ def locate(
 def _read_each(reader: Reader, spans: list[tuple[int, int]]) -> Iterator[bytes]:
     """Spans that lie close together share a read. They come by rising offset."""
     groups: list[list[tuple[int, int]]] = []
-    start = end = -_HEADERS_BYTES
+    start = -_GROUP_BYTES
     for span in spans:
-        if span[0] - end > _NEAR_BYTES or span[0] - start > _HEADERS_BYTES:
+        if span[0] + span[1] - start > _GROUP_BYTES:
             groups.append([])
             start = span[0]
         groups[-1].append(span)
-        end = span[0] + span[1]
     reads = [(group[0][0], max(map(sum, group)) - group[0][0]) for group in groups]
     object_reader.expect(reader, reads)
     for group, (start, size_bytes) in zip(groups, reads, strict=True):

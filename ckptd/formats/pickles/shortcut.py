@@ -62,18 +62,18 @@ def build_tensor(
 
     end, (key_start, key_end) = match.end(), match.span("key")
     tag, tag_cost = recall(out, tag, at + 2, at + 2 + len(tag_get))
-    key = use_of(key.decode(), key_start - 5, key_end)
+    name = use_of(key.decode(), key_start - 5, key_end)
     if spelt:
         device, device_cost = use_of(spelt.decode(), key_end + 5, match.end("device")), 0
     else:
         device, device_cost = recall(out, device, key_end + 5, key_end + 5 + len(device_get))
-    storage = Persistent((tag, cls, key, device, count), match.end("id"))
+    storage = Persistent((tag, cls, name, device, count), match.end("id"))
     no_hooks = Call(hooks, (), end - _HOOKS_FROM_END)
     args = (storage, offset, shape, strides, requires_grad == op.NEWTRUE, no_hooks)
     tensor = stack[-1] = Call(stack[-1], args, end - _TENSOR_FROM_END)
     out.persistent.append(storage)
     out.calls += (no_hooks, tensor)
-    nodes = (key, device, storage.id, shape, strides, no_hooks, args, tensor)
+    nodes = (name, device, storage.id, shape, strides, no_hooks, args, tensor)
     memo.update(zip(indices, compress(nodes, puts)))  # noqa: B905  # a keyword doubles its time
     return end, cost + tag_cost + device_cost + _PUT_COST * len(indices)
 
