@@ -19,7 +19,7 @@ class DType(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return max(1, self.bits // 8)
+        return self.bits // 8 or 1
 
     @property
     def word_bytes(self) -> int:

@@ -44,7 +44,7 @@ def outcome(data):
         run.run()
     except machine.BadPickle as error:
         fault = str(error), error.offset, error.due
-    return fault, run.room_bytes, plain([run.out, run.stack, [*run.memo.items()]], {})
+    return fault, run.room_bytes, plain([run.out, run.stack, run.memo, [*run.far_memo.items()]], {})
 
 
 @pytest.mark.parametrize("device_of", [lambda _: "cpu", lambda storage: f"cuda:{len(storage) % 2}"])

@@ -87,28 +87,35 @@ class _Machine:
         self.stream = io.BytesIO(data)
         self.stack: list[Any] = []
         self.below_marks: list[list[Any]] = []
-        self.memo: dict[int, Any] = {}
+        # Picklers number the memo from 0, and a list takes far less memory. It stops growing once
+        # a number is skipped.
+        self.memo: list[Any] = []
+        self.far_memo: dict[int, Any] = {}
 
     def run(self) -> Pickle | None:
         """None if it runs out of room."""
-        out, memo, stack = self.out, self.memo, self.stack
+        out, memo, far, stack = self.out, self.memo, self.far_memo, self.stack
         data, at = out.data, out.start
         try:
             while self.room_bytes > 0:
                 code = data[at]
-                if code == _MARK and (built := shortcut.build_tensor(out, memo, stack, at)):
+                is_start = code == _MARK and not far
+                if is_start and (built := shortcut.build_tensor(out, memo, stack, at)):
                     at = built[0]
                     self.room_bytes -= built[1]
                     continue
                 self.room_bytes -= costs.OF_OPCODE[code]
                 if code == _LONG_BINPUT:
-                    memo[_U32(data, at + 1)[0]] = stack[-1]
+                    if (index := _U32(data, at + 1)[0]) == len(memo) and not far:
+                        memo.append(stack[-1])
+                    else:
+                        self.put(index)
                     at += 5
                 elif code == _BININT1:
                     stack.append(data[at + 1])
                     at += 2
                 elif code == _BINGET:
-                    stack.append(self.recall(memo[data[at + 1]], at, at + 2))
+                    stack.append(self.get(data[at + 1], at, at + 2))
                     at += 2
                 elif code == _MARK:
                     self.below_marks.append(stack)
@@ -146,13 +153,13 @@ class _Machine:
                     out.persistent.append(stack[-1])
                     at += 1
                 elif code == _BINPUT:
-                    memo[data[at + 1]] = stack[-1]
+                    self.put(data[at + 1])
                     at += 2
                 elif code == _MEMOIZE:
-                    memo[len(memo)] = stack[-1]
+                    self.put(len(memo) + len(far))
                     at += 1
                 elif code == _LONG_BINGET:
-                    stack.append(self.recall(memo[_U32(data, at + 1)[0]], at, at + 5))
+                    stack.append(self.get(_U32(data, at + 1)[0], at, at + 5))
                     at += 5
                 elif code == _STOP:
                     out.root, out.end = stack.pop(), at + 1
@@ -193,6 +200,18 @@ class _Machine:
             if at < 0:
                 return len(data) + 1
         return at + 1
+
+    def put(self, index: int) -> None:
+        if index == len(self.memo) and not self.far_memo:
+            self.memo.append(self.stack[-1])
+        elif 0 <= index < len(self.memo):
+            self.memo[index] = self.stack[-1]
+        else:
+            self.far_memo[index] = self.stack[-1]
+
+    def get(self, index: int, start: int, end: int) -> Any:
+        value = self.memo[index] if 0 <= index < len(self.memo) else self.far_memo[index]
+        return self.recall(value, start, end) if type(value) is Text else value
 
     def recall(self, value: Any, start: int, end: int) -> Any:
         if type(value) is not Text:
@@ -258,9 +277,9 @@ class _Machine:
             case "NONE" | "NEWTRUE" | "NEWFALSE":
                 stack.append(_CONSTANTS[info.name])
             case "PUT":
-                self.memo[value] = stack[-1]
+                self.put(value)
             case "GET":
-                stack.append(self.recall(self.memo[value], at, end))
+                stack.append(self.get(value, at, end))
             case "DUP":
                 stack.append(self.recall(stack[-1], at, end))
             case "POP" if stack:

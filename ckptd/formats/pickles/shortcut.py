@@ -32,9 +32,7 @@ _FIXED_COST = sum(costs.OF_OPCODE[code] for code in b"((hhXtQ\x89h)RtR")
 _PUT_COST, _GET_COST, _TEXT_COST = (costs.OF_OPCODE[code] for code in b"rhX")
 
 
-def build_tensor(
-    out: Pickle, memo: dict[int, Any], stack: list[Any], at: int
-) -> tuple[int, int] | None:
+def build_tensor(out: Pickle, memo: list[Any], stack: list[Any], at: int) -> tuple[int, int] | None:
     """Where its opcodes end, and their cost. If that is None, nothing has been changed."""
     match = _TENSOR.match(out.data, at)
     if not (match and stack and type(stack[-1]) is Global):
@@ -46,8 +44,10 @@ def build_tensor(
     if decoded is None:
         return None
     tag_at, class_at, device_at, hooks_at, count, offset, shape, strides, cost = decoded
-    tag, cls, hooks = memo.get(tag_at), memo.get(class_at), memo.get(hooks_at)
-    device: Any = memo.get(device_at)
+    try:
+        tag, cls, device, hooks = memo[tag_at], memo[class_at], memo[device_at], memo[hooks_at]
+    except IndexError:
+        return None
     puts = (key_put, device_put, id_put, shape_put, strides_put, hooks_put, args_put, tensor_put)
     indices = _INDICES[len(joined := b"".join(puts))](joined)
     if not (
@@ -55,8 +55,7 @@ def build_tensor(
         and (device_size[0] == len(spelt) if spelt else type(device) is Text)
         and type(tag) is Text
         and type(cls) is type(hooks) is Global
-        and hooks_at not in indices
-        and device_at not in indices
+        and indices == (*range(len(memo), len(memo) + len(indices)),)
     ):
         return None
 
@@ -74,7 +73,7 @@ def build_tensor(
     out.persistent.append(storage)
     out.calls += (no_hooks, tensor)
     nodes = (name, device, storage.id, shape, strides, no_hooks, args, tensor)
-    memo.update(zip(indices, compress(nodes, puts)))  # noqa: B905  # a keyword doubles its time
+    memo += compress(nodes, puts)
     return end, cost + tag_cost + device_cost + _PUT_COST * len(indices)
 
 
@@ -82,7 +81,7 @@ def build_tensor(
 def _decode(*spellings: bytes) -> tuple[Any, ...] | None:
     """What like tensors have in common: four places in the memo, four values, and a cost."""
     *gets, count, offset, shape, strides = spellings
-    values: list[Any] = [_operand(each) if each else None for each in (*gets, count, offset)]
+    values: list[Any] = [_operand(each) for each in (*gets, count, offset)]
     opcodes = [count[0], offset[0]]
     for spelling in (shape, strides):
         is_marked, closer = spelling.startswith(op.MARK), spelling[-1]

@@ -91,7 +91,8 @@ def walk(
             continue
         key, node = child
         name = prefix if key is None else key if prefix is None else f"{prefix}/{key}"
-        limits.enforce("The length of a tensor's name", len(name or ""), limits.NAME_CHARS)
+        if name and len(name) > limits.NAME_CHARS:
+            raise limits.exceeded("The length of a tensor's name", len(name), limits.NAME_CHARS)
         inside = in_optimizer or (is_optimizer and key == "state")
         if (repeated := id(node) in seen) and _is_container(node):
             if revisits <= 0:
