@@ -230,7 +230,7 @@ def bench_training(top, rounds):
             optimizer.step()
 
     train(10)
-    steps = round(10 / timed(lambda: train(20))() * 20)
+    steps = round(10 / timed(lambda: train(60))() * 60)
 
     def loop(run):
         save_as_cuda(stepped(), run / f"step-{next(saves)}.pt")
