@@ -58,14 +58,18 @@ fuzz: install
 	$(BIN)/pip install --quiet --editable '.[fuzz]'
 	$(BIN)/python fuzz/run.py --seconds $(SECONDS)
 
-bench: install
-	$(BIN)/python benchmarks/speed.py
+$(VENV)/bench-installed: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	touch $@
+
+bench: $(VENV)/bench-installed
+	$(BIN)/python benchmarks/speed.py $(PARTS)
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/page.py
 
-bench-gpu: install
+bench-gpu: $(VENV)/bench-installed
 	$(BIN)/python benchmarks/gpu.py
 
 lint: install

@@ -70,7 +70,7 @@ class Daemon:
         upstream = parts.settings.hub_upstream
         hub = Hub(parts.queries, parts.reads, parts.metrics, parts.roots, upstream)
         routes = page.routes(parts.settings.external_url) + hub.routes()
-        routes += [] if access.tls else Bulk(parts.reads, parts.metrics).routes()
+        routes += Bulk(parts.reads, parts.metrics).routes()
         history = parts.history_service
         await parts.history.load()
         app = http.application(access, parts.metrics, ready, routes)
@@ -81,7 +81,7 @@ class Daemon:
             listen.http_server(web, access, app) as http_at,
         ):
             source.listening(grpc_at, http_at)
-            if not access.tls and grpc.host == web.host:
+            if grpc.host == web.host:
                 parts.service.offer_bulk(*(int(at.rpartition(":")[2]) for at in (grpc_at, http_at)))
             with contextlib.closing(parts.examiner):
                 log.info(

@@ -38,12 +38,12 @@ def read_token(path: FilePath) -> str:
 
 
 def tls_context(
-    cert: FilePath | None, key: FilePath | None, ca: FilePath | None
+    cert: FilePath | None, key: FilePath | None, ca: FilePath | None, *, for_client: bool = False
 ) -> "ssl.SSLContext":
-    """For a server. Building it proves that the files are whole, and that the key fits."""
+    """Building it proves that the files are whole, and that the key fits."""
     import ssl
 
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if for_client else ssl.PROTOCOL_TLS_SERVER)
     try:
         if cert and key:
             context.load_cert_chain(os.path.expanduser(cert), os.path.expanduser(key), password="")
