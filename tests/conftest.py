@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 from daemons import Daemon
@@ -10,6 +11,11 @@ pytest.register_assert_rewrite("loaders")
 
 for _variable in [name for name in os.environ if name.startswith("CKPTD_")]:
     del os.environ[_variable]
+
+# A shell's `&` and nohup leave these ignored, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for _number in (signal.SIGHUP, signal.SIGQUIT):
+    signal.signal(_number, signal.SIG_DFL)
 
 settings.register_profile(
     "seeded",

@@ -11,6 +11,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -53,6 +54,7 @@ class DataSets:
     def __init__(self, fs: FileSystem) -> None:
         self._fs = fs
         self._samples: dict[tuple[str, int], _Sample] = {}
+        self._folders = cache(self._list_folders)
 
     def among(
         self, path: str, files: Sequence[DirEntry], levels: int
@@ -61,6 +63,11 @@ class DataSets:
 
         It may reach so many `levels` above the directory.
         """
+        most, above = len(files), path
+        for _ in range(min(levels, _LEVELS) if 0 < most < _FEWEST else 0):
+            most *= len(self._folders(above := os.path.dirname(above)))
+        if most < _FEWEST:  # so a small run's files are not read, and cannot hang its listing
+            return "", []
         alike, own = self._alike(files)
         for level in range(min(levels, _LEVELS) + 1) if alike else ():
             if (self._below(path, level) if level else own).is_a_crowd:
@@ -92,16 +99,23 @@ class DataSets:
         )
         return is_tensors and not _SAVES_KEY.search(head)
 
+    def _entries(self, path: str) -> Sequence[DirEntry]:
+        with contextlib.suppress(OSError):
+            return self._fs.entries(path)
+        return ()
+
+    def _list_folders(self, path: str) -> list[DirEntry]:
+        return [entry for entry in self._entries(path) if entry.is_dir(follow_symlinks=False)]
+
     def _below(self, path: str, depth: int) -> _Sample:
         """None are counted unless most directories that are looked into have some."""
         if (path, depth) not in self._samples:
-            entries: Sequence[DirEntry] = ()
-            with contextlib.suppress(OSError):
-                entries = self._fs.entries(path)
-            below = [e for e in entries if e.is_dir(follow_symlinks=False)]
+            below = self._folders(path)
             found = _Sample(0, [])
             if not depth:
-                found = self._alike(e for e in entries if e.is_file(follow_symlinks=False))[1]
+                found = self._alike(
+                    e for e in self._entries(path) if e.is_file(follow_symlinks=False)
+                )[1]
             elif below and not any(names.states_progress(entry.name) for entry in below):
                 each = [self._below(entry.path, depth - 1) for entry in _spread(below)]
                 if 2 * sum(bool(sample.files) for sample in each) > len(each):
