@@ -18,12 +18,23 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("ref")
 @click.argument("dest")
+@click.option("--share", is_flag=True, help="Only the files that the daemon's node had.")
+@click.option(
+    "--rank",
+    "ranks",
+    type=click.IntRange(0),
+    metavar="N",
+    multiple=True,
+    help="Only this rank's files, and the common ones. May be repeated.",
+)
 @conversion
 @with_client
 def fetch(
     client: "Client",
     ref: str,
     dest: str,
+    share: bool,
+    ranks: tuple[int, ...],
     to: str | None,
     base: str | None,
     select: str | None,
@@ -35,7 +46,14 @@ def fetch(
     and REF@TAG by its tag.
     """
     require_pretrained(to, base=base)
-    if to or dtype or select is not None:
+    converts = to or dtype or select is not None
+    if share or ranks:
+        if converts:
+            raise click.UsageError("--share and --rank bring files as they are, and convert none.")
+        from ckptd.client.share import fetch_share
+
+        output.show_path(fetch_share(client, ref, dest, ranks))
+    elif converts:
         show_remarks(*client._export(ref, dest, select, to, dtype, base, progress=True))
         output.show_path(dest)
     else:

@@ -441,3 +441,15 @@ class ScrubResponse(_message.Message):
     report: Report
     problem: str
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class SharesRequest(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: bytes
+    def __init__(self, json: _Optional[bytes] = ...) -> None: ...
+
+class SharesResponse(_message.Message):
+    __slots__ = ("part",)
+    PART_FIELD_NUMBER: _ClassVar[int]
+    part: bytes
+    def __init__(self, part: _Optional[bytes] = ...) -> None: ...

@@ -799,3 +799,214 @@ class Admin(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class SharesStub(object):
+    """For checkpoints whose files lie on several nodes. The daemons of a cluster call it on each other,
+    and its JSON may change from release to release.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Examine = channel.unary_stream(
+                '/ckptd.v1.Shares/Examine',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                _registered_method=True)
+        self.Upload = channel.unary_stream(
+                '/ckptd.v1.Shares/Upload',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                _registered_method=True)
+        self.Map = channel.unary_stream(
+                '/ckptd.v1.Shares/Map',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                _registered_method=True)
+        self.Own = channel.unary_stream(
+                '/ckptd.v1.Shares/Own',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                _registered_method=True)
+
+
+class SharesServicer(object):
+    """For checkpoints whose files lie on several nodes. The daemons of a cluster call it on each other,
+    and its JSON may change from release to release.
+    """
+
+    def Examine(self, request, context):
+        """Checks and mirrors this node's files of a save, and gives a summary of each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Upload(self, request, context):
+        """Sends this node's files of a valid version to its object store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Map(self, request, context):
+        """Given a version, which node had which of its files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Own(self, request, context):
+        """Given a version, the paths that this node had.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_SharesServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Examine': grpc.unary_stream_rpc_method_handler(
+                    servicer.Examine,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+            ),
+            'Upload': grpc.unary_stream_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+            ),
+            'Map': grpc.unary_stream_rpc_method_handler(
+                    servicer.Map,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+            ),
+            'Own': grpc.unary_stream_rpc_method_handler(
+                    servicer.Own,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ckptd.v1.Shares', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ckptd.v1.Shares', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Shares(object):
+    """For checkpoints whose files lie on several nodes. The daemons of a cluster call it on each other,
+    and its JSON may change from release to release.
+    """
+
+    @staticmethod
+    def Examine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Shares/Examine',
+            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Upload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Shares/Upload',
+            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Map(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Shares/Map',
+            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Own(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Shares/Own',
+            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -1,0 +1,29 @@
+"""`fetch --rank` and `latest --server`, on a daemon that has each save whole."""
+
+from daemons import cli
+from directories import contents, megatron
+from saves import flip, save, weights
+
+
+def test_fetch_brings_some_ranks_files_in_place_of_others(run, tmp_path):
+    run.client.wait(megatron(run / "iter_0000100"))
+    fetch = ["fetch", run.name, got := tmp_path / "got", "--server", run.daemon.grpc]
+    whole = run.client.fetch(run.name, tmp_path / "whole")
+    for flags, folders in (("0", ["00_000"]), ("1 --rank 2", ["00_001", "01_000"])):
+        assert cli(*fetch, "--rank", *flags.split()).returncode == 0
+        assert sorted(path.name for path in got.iterdir()) == [f"mp_rank_{f}" for f in folders]
+        assert all((got / f).read_bytes() == (whole / f).read_bytes() for f in contents(got))
+    assert "The ranks go from 0 to 3" in cli(*fetch, "--rank", 4).stderr
+    assert len(contents(got)) == 2
+
+
+def test_latest_asks_a_daemon_and_keeps_its_exit_statuses(run):
+    def latest():
+        done = cli("latest", run.name, "--server", run.daemon.grpc)
+        return done.returncode, done.stdout.strip()
+
+    assert latest() == (3, "")
+    run.client.wait(flip(save(weights(1), run / "step-1.pt"), 5000))
+    assert latest() == (1, "")
+    run.client.wait(save(weights(2), run / "step-2.pt"))
+    assert latest() == (0, f"{run.name}/step-2.pt")
