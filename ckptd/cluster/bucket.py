@@ -81,19 +81,28 @@ class Bucket(ObjectStore):
     def put_mark(self, mark: Mark) -> None:
         self.put(f"{OWN}/marks/{blake3(mark.encode()).hexdigest(16)}.json", mark.encode())
 
-    def upload(self, record: Record, mirror: Mirror) -> tuple[str, Holding]:
-        """A file that an earlier attempt finished is not sent again. Raises `Rotten`."""
+    def begin(self, record: Record, mirror: Mirror) -> Holding:
+        """Raises `Rotten`."""
         if not self.is_ckptds():
             self.put(f"{OWN}/format", b"%d\n" % FORMAT)
         copy = replace(record, source=Fate.ELSEWHERE, is_foreign=True)
         holding = Holding(REMOTE, copy, sum(file.size_bytes for file in mirror.files))
         pages = (mirror.with_table().directory / mirrors.MANIFEST).read_bytes()
         self.put(f"{OWN}/contents/{key_of(record)}.jsonl", holding.encode() + b"\n" + pages)
+        return holding
+
+    def upload_files(self, record: Record, mirror: Mirror, only: set[str] | None = None) -> None:
+        """A file that is there already is not sent again. Raises `Rotten`."""
         for index, (file, size_bytes) in enumerate(mirror.files):
-            if self.size_of(path := path_of(record, file)) != size_bytes:
+            is_wanted = only is None or file in only
+            if is_wanted and self.size_of(path := path_of(record, file)) != size_bytes:
                 self._upload_file(path, map(mirror.read_chunk, mirror.chunks(index)), size_bytes)
-        self.put(path := f"{OWN}/manifests/{key_of(record)}.json", holding.encode())
-        return path, holding
+
+    def finish(self, holding: Holding, mirror: Mirror) -> str:
+        """Send the files that are still due, then the manifest, whose path it returns."""
+        self.upload_files(holding.record, mirror)
+        self.put(path := f"{OWN}/manifests/{key_of(holding.record)}.json", holding.encode())
+        return path
 
     def _upload_file(self, path: str, blocks: Iterator[bytes], size_bytes: int) -> None:
         failures: list[Exception] = []

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -22,14 +22,19 @@ from ckptd.cluster.etcd_member import EtcdMember
 from ckptd.cluster.fan_out import FanOut
 from ckptd.cluster.holdings import REMOTE, Holding, Holdings
 from ckptd.cluster.peers import Peers
+from ckptd.cluster.piece_copies import PieceCopies
 from ckptd.cluster.pulls import Pulls
 from ckptd.cluster.roster import Roster
 from ckptd.cluster.settings import ClusterSettings
+from ckptd.cluster.spread import Spread
 from ckptd.cluster.trouble import Trouble
-from ckptd.store import retention
+from ckptd.store import pieces, retention
+from ckptd.store.catalog import newest_first
 from ckptd.store.ledger import Ledger, LedgerHooks
 from ckptd.store.marks import Mark
+from ckptd.store.reading import Mirror
 from ckptd.store.record import Fate, Record
+from ckptd.store.retention import Worth
 from ckptd.store.space import Space
 from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
@@ -56,19 +61,24 @@ class Cluster(LedgerHooks):
         self._peers = Peers(settings.credentials)
         self.roster = roster = Roster(self.node, settings.remote, self.holdings, self._peers)
         self.nodes, self.addresses = roster.nodes, roster.addresses
+        self.spread = spread = Spread(
+            settings, ledger, self.holdings, roster, self._peers, self.series_changed
+        )
         self.uploads: Uploads | None = None
         if settings.remote:
             from ckptd.cluster import bucket, uploads  # obstore takes a while to import
 
             remote, keep = bucket.Bucket(settings.remote), settings.remote_keep_last
             self.uploads = uploads.Uploads(
-                remote, keep, ledger, self.holdings, self._refresh, self.is_paused
+                remote, keep, ledger, self.holdings, spread, self._refresh, self.is_paused
             )
         self._fan_out = fan_out = FanOut(settings, ledger.catalog, self.holdings, roster)
         self.pulls = Pulls(
-            ledger, space, self.holdings, roster, fan_out, self._peers, self.member, self.uploads
+            *(ledger, space, self.holdings, roster, fan_out),
+            *(self._peers, spread, self.member, self.uploads),
         )
         self.copies = Copies(settings, ledger, space, self.holdings, roster, self.pulls, fan_out)
+        self.pieces = PieceCopies(ledger, self.holdings, roster, spread, self.pulls, self.copies)
         self._announced: dict[str, set[str]] = {}  # this node's keys, by series
         self._marks: asyncio.Queue[Mark] = asyncio.Queue()  # heard, and not yet stored
         ledger.hooks = self
@@ -110,11 +120,13 @@ class Cluster(LedgerHooks):
         """All but the shares, which `node_local` sends to the node that needs them."""
         if self.member is None:
             return
-        catalog, announced = self.ledger.catalog, set()
-        for record in catalog.by_series[series]:
-            if record.report.status is not Status.PARTIAL and not self._fan_out.is_quiet(record):
+        announced = set()
+        for _, record, size_bytes, *_ in self.holdings.own(series):
+            is_own_affair = pieces.is_stand_in(
+                record, self.ledger.catalog
+            ) or self._fan_out.is_quiet(record)
+            if record.report.status is not Status.PARTIAL and not is_own_affair:
                 announced.add(key := keys.save(self.node, record))
-                size_bytes = catalog.mirror_bytes.get(record.version)
                 holding = Holding(self.node, record, size_bytes, self.settings.replicas)
                 self.member.want(key, holding.encode())
         for key in self._announced.pop(series, set()) - announced:
@@ -140,10 +152,23 @@ class Cluster(LedgerHooks):
             for h in self.holdings.in_series(series)
             if h.node != REMOTE and h.size_bytes is not None
         }
+        local = self.ledger.catalog
+        spread = {r: pieces.held(local, r) for r in local.by_series[series] if r.pieces}
         records = [record for record in catalog.by_series[series] if record.version in on_nodes]
-        kept = retention.worths(records, policy.rule_for(series))
-        mine = retention.wanted(self.ledger.catalog, series, policy)
-        return {v for v, worth in mine.items() if worth is retention.Worth.RECENT and v not in kept}
+        # The nodes that have a whole's manifest may only be away.
+        records += [r for r, held in spread.items() if held and r.version not in on_nodes]
+        kept = retention.worths(newest_first(records), policy.rule_for(series))
+        mine = retention.wanted(local, series, policy)
+        surplus = {v for v, worth in mine.items() if worth is Worth.RECENT and v not in kept}
+        for whole, held in spread.items():
+            versions = {
+                r.version for r in (whole, *held) if r is not whole or self.is_spread(r.version)
+            }
+            if whole.version in kept:
+                surplus -= versions
+            elif whole.is_good:  # a node's newest piece is of no use by itself
+                surplus |= {v for v in versions if mine.get(v) is not Worth.MILESTONE}
+        return surplus
 
     def holds_on_to(self, version: str) -> bool:
         records = self.ledger.catalog.by_version[version] if self.member else []
@@ -152,7 +177,13 @@ class Cluster(LedgerHooks):
         )
 
     def _is_awaited(self, record: Record) -> bool:
-        """A share by its whole; a whole by the nodes that have yet to close their shares."""
+        """A share by its whole; a whole by the nodes that have yet to close their shares.
+
+        A piece stays while any node has its whole's manifest, which may be leased there.
+        """
+        if pieces.is_piece(record):
+            wholes = (h.record for h in self.holdings.named(record.name) if h.size_bytes == 0)
+            return any(record in pieces.held(self.ledger.catalog, whole) for whole in wholes)
         if record.is_open_share:
             return record.source is Fate.PRESENT and not self.holdings.whole_of(record)
         return any(
@@ -216,6 +247,20 @@ class Cluster(LedgerHooks):
             self.ledger.published.fire()
 
     # What the server asks.
+
+    def is_spread(self, version: str) -> bool:
+        return self.spread.is_spread(version)
+
+    async def is_whole(self, version: str) -> bool:
+        return await self.spread.is_whole(version)
+
+    async def open_spread(self, version: str) -> Mirror:
+        return await self.spread.mirror(version)
+
+    def answerers(self) -> dict[str, Callable[[Any], Awaitable[bytes]]]:
+        """For the `Shares` service."""
+        always = {"Map": self.spread.map_of, "Own": self.pieces.own_files}
+        return {**always, **({"Upload": self.uploads.send_piece} if self.uploads else {})}
 
     def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
         return self._peers.forward(self.addresses(version), method, request)

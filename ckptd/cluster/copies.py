@@ -12,7 +12,7 @@ from ckptd.cluster.holdings import REMOTE, Holdings
 from ckptd.cluster.pulls import Pulls
 from ckptd.cluster.roster import Roster, in_order_for
 from ckptd.cluster.settings import ClusterSettings
-from ckptd.store import retention
+from ckptd.store import pieces, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
 from ckptd.store.space import Space
@@ -66,10 +66,22 @@ class Copies:
 
     def awaits_others(self) -> bool:
         """Whether there are nodes that should yet copy something from this one."""
-        return any(
-            self._roster.node in holders and self._roster.members.keys() - holders
+        roster, local = self._roster, self._ledger.catalog
+        return self._may_be_asked_to_upload() or any(
+            (roster.node in holders or pieces.held(local, record))
+            and roster.members.keys() - holders
             for each in self.lacking.values()
-            for _, holders, _, _ in each.values()
+            for record, holders, _, _ in each.values()
+        )
+
+    def _may_be_asked_to_upload(self) -> bool:
+        """The node that has a spread version's manifest needs each piece for its upload."""
+        catalog, local = self._holdings.catalog, self._ledger.catalog
+        heads = map(catalog.last_mirrored, local.by_series) if self._settings.remote else ()
+        return any(
+            pieces.held(local, head)
+            and all(h.node != REMOTE for h in self._holdings.of(head.version))
+            for head in filter(None, heads)
         )
 
     def _replicas_due(self) -> list[Record]:
@@ -80,13 +92,15 @@ class Copies:
                 is_mine = (
                     roster.node in in_order_for(series, roster.members.keys() - holders)[:takers]
                 )
-                if is_mine and self._is_worth_its_room(record):
+                if is_mine and self.is_worth_its_room(
+                    record, 0 if record.pieces else record.report.bytes
+                ):
                     due.append(record)
         return due
 
-    def _is_worth_its_room(self, record: Record) -> bool:
+    def is_worth_its_room(self, record: Record, size_bytes: int) -> bool:
         """Only a series' newest may push others out, or they would be fetched again in turn."""
-        ledger, size_bytes = self._ledger, record.report.bytes
+        ledger = self._ledger
         if record is self._holdings.catalog.last_good(record.series):
             return True
         used_bytes = ledger.room.total_bytes + size_bytes
@@ -103,11 +117,11 @@ class Copies:
             replicas = self._replicas_due() if is_connected() else []
             for record in replicas:
                 self._fan_out.speak_up(record)
-            due = self._fan_out.due() + replicas
+            due = (pulled := self._fan_out.due()) + replicas
             has_failed = False
             for record in sorted(due, key=lambda record: record.rank, reverse=True):
                 try:
-                    await self._pulls.pull(record)
+                    await (self._pulls.pull if record in pulled else self._pulls.replicate)(record)
                     break
                 except CkptdError as error:
                     if self._complaint != str(error):

@@ -49,7 +49,7 @@ class FanOut:
             for record in refs.matching(catalog, ref)[0]:
                 if record.is_good and catalog.is_mirrored(record):
                     heads.setdefault((ref, record.series), record)
-        return [record for record in heads.values() if not self._local.is_mirrored(record)]
+        return [r for r in heads.values() if not self._local.mirror_bytes.get(r.version)]
 
     def _ahead(self, series: str) -> list[str]:
         """The nodes that come before this one."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckptd.store import pieces
 from ckptd.store.catalog import Catalog
 from ckptd.store.forgotten import Forgotten
 from ckptd.store.record import Fate, Record
@@ -31,7 +32,7 @@ class Holding(NamedTuple):
 
     node: str  # its id, or REMOTE
     record: Record
-    size_bytes: int | None  # of its mirror there, if it has one
+    size_bytes: int | None  # of its mirror there, if it has one. 0 if that is spread
     replicas: int = 1  # the copies that its node asks for
     sighting: ShareSighting | None = None  # for a share, but not from the first release
     is_public: bool = True  # else it was sent to this node alone
@@ -70,6 +71,7 @@ class Holdings:
     def __init__(self, node: str, local: Catalog, forgotten: Forgotten) -> None:
         self.catalog = Catalog(marks_of=local)
         self.latest_moment_ns = 0  # of any save that has been heard of
+        self.broken: set[str] = set()  # spread mirrors here that lack a piece; `Spread` sets it
         self._node, self._local, self._forgotten = node, local, forgotten
         self._foreign: dict[str, dict[str, Holding]] = defaultdict(dict)  # by series, then by key
         self._series_by_key: dict[str, str] = {}
@@ -101,11 +103,19 @@ class Holdings:
         series = {record.series for record in self.catalog.by_version[version]}
         return [h for each in series for h in self.in_series(each) if h.record.version == version]
 
+    def own(self, series: str) -> list[Holding]:
+        """But for its pieces, which no client is told of."""
+        local, holdings = self._local, []
+        for record in local.by_series[series]:
+            size_bytes = local.mirror_bytes.get(record.version)
+            if size_bytes == 0 and record.version in self.broken:
+                size_bytes = None
+            if not pieces.is_piece(record):
+                holdings.append(Holding(self._node, record, size_bytes))
+        return holdings
+
     def refresh(self, series: str) -> None:
-        catalog, sizes = self.catalog, self._local.mirror_bytes
-        holdings = [
-            Holding(self._node, r, sizes.get(r.version)) for r in self._local.by_series[series]
-        ]
+        catalog, holdings = self.catalog, self.own(series)
         for holding in self._foreign.get(series, {}).values():
             record = holding.record
             if not self._forgotten.has(record.home, record.name, record.save):
@@ -140,7 +150,8 @@ class Holdings:
         for each in {record.series for records in listed.values() for record in records}:
             for _, record, size_bytes, *_ in self.in_series(each):
                 if size_bytes is not None and listed.get(record.version):
-                    catalog.mirror_bytes[record.version] = size_bytes
+                    known = catalog.mirror_bytes.get(record.version, 0)
+                    catalog.mirror_bytes[record.version] = max(known, size_bytes)
 
     def whole_of(self, share: Record) -> Record | None:
         """The verdict on the checkpoint that a share has gone into."""
@@ -150,7 +161,8 @@ class Holdings:
         return next((r for r in wholes if share.shares and share.shares[0] in r.shares), None)
 
 
-def _authority(record: Record) -> tuple[bool, bool, bool]:
+def _authority(record: Record) -> tuple[bool, int, bool, bool]:
     """The node that has the source knows best what has become of it."""
     is_copy = record.source is Fate.ELSEWHERE
-    return record.source is Fate.PRESENT, not is_copy, record.report.status in SERVABLE
+    joined_ns = record.stamp.mtime_ns if record.pieces else 0  # the same bytes, of later shares
+    return record.source is Fate.PRESENT, joined_ns, not is_copy, record.report.status in SERVABLE

@@ -22,14 +22,19 @@ class Peers:
 
     def connection(self, address: str) -> Connection:
         """For a thread that copies a version."""
-        return Connection(address, replace(self._credentials, extra=((COPYING, "1"),)))
+        return Connection(address, self.copying())
+
+    def copying(self) -> Credentials:
+        return replace(self._credentials, extra=((COPYING, "1"),))
 
     async def forward(
-        self, addresses: Sequence[str], method: str, request: Any
+        self, addresses: Sequence[str], method: str, request: Any, *, is_copying: bool = False
     ) -> AsyncIterator[bytes]:
         """The answers of the first that has any, as they came."""
         failure: CkptdError = Unavailable("No node holds that version now.")
-        tls, metadata = self._credentials.tls, (*self._credentials.metadata, (FORWARDED, "1"))
+        credentials = self.copying() if is_copying else self._credentials
+        tls, metadata = credentials.tls, (*credentials.metadata, (FORWARDED, "1"))
+        route = method if method.startswith("/") else f"/ckptd.v1.Checkpoints/{method}"
         for address in addresses:
             has_answered = False
             channel = (
@@ -39,7 +44,7 @@ class Peers:
             )
             try:
                 async with channel:
-                    call: Any = channel.unary_stream(f"/ckptd.v1.Checkpoints/{method}")
+                    call: Any = channel.unary_stream(route)
                     async for message in call(request.SerializeToString(), metadata=metadata):
                         has_answered = True
                         yield message

@@ -10,7 +10,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from ckptd.cluster.fan_out import FanOut
 from ckptd.cluster.holdings import REMOTE, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.roster import Roster
+from ckptd.cluster.spread import Spread
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Rotten
@@ -38,6 +40,7 @@ if TYPE_CHECKING:  # obstore takes a while to import
     from ckptd.cluster.uploads import Uploads
 
 _MOST_SOURCES = 4
+_PIECES_SECONDS, _POLL_SECONDS = 10, 0.1  # for which a replica waits for those of its pieces
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class Pulls:
     _roster: Roster
     _fan_out: FanOut
     _peers: Peers
+    _spread: Spread
     _member: EtcdMember | None
     _uploads: Uploads | None
 
@@ -60,19 +64,94 @@ class Pulls:
         self._transfers = SingleFlight()
 
     async def pull(self, record: Record) -> None:
+        """With all its files."""
         await self._transfers.run(record.version, lambda: self._pull(record))
 
+    async def replicate(self, record: Record) -> None:
+        """The manifest of a spread version comes last, so that its replica stands for them all."""
+        spread, give_up_at = self._spread, time.monotonic() + _PIECES_SECONDS
+        if not spread.keepers(record.version):
+            await self.pull(record)
+            return
+        confirmed, pause = set[tuple[str, str]](), _POLL_SECONDS
+        while True:
+            due = {(n, p.version) for p, nodes in spread.places(record).items() for n in nodes}
+            asked = list(due - confirmed)
+            answers = await asyncio.gather(
+                *(spread.has(spread.addresses([n]), v) for n, v in asked)
+            )
+            confirmed |= {place for place, is_there in zip(asked, answers, strict=True) if is_there}
+            if due <= confirmed:
+                break
+            if time.monotonic() > give_up_at:
+                raise CkptdError("Its shares do not have their replicas yet.")
+            await asyncio.sleep(pause := pause * 1.5)
+        await self.pull_manifest(record)
+
+    async def pull_manifest(self, record: Record) -> None:
+        """Of a spread version."""
+
+        def copy(staging: Path, addresses: list[str], map: bytes) -> None:
+            with contextlib.ExitStack() as stack:
+                manifest = self.describe(record.version, addresses, [], stack).manifest
+            mirrors.seal_spread(staging, manifest, map)
+
+        async def fill(staging: Path) -> None:
+            addresses = self._spread.addresses(self._spread.keepers(record.version))
+            map = await self._spread.map_of(record.version)
+            await asyncio.to_thread(copy, staging, addresses, map)
+            self._spread.renew(record.version)
+
+        if record.version in self._ledger.catalog.mirror_bytes:  # under another name, or broken
+            self._spread.renew(record.version)
+            await self._ledger.publish(self._copy_of(record), None)
+        else:
+            await self._stage(self._copy_of(record), 0, fill)
+
+    async def pull_piece(self, piece: Record, addresses: Sequence[str]) -> None:
+        def copy(staging: Path) -> None:
+            with contextlib.ExitStack() as stack:
+                found = self.describe(piece.version, [], addresses, stack)
+                manifest, top = found.manifest, staging / mirrors.FILES
+                writing.fill(top, found, manifest.chunks, lambda chunk: None, to_sync=True)
+            writing.seal(top, manifest)
+            mirrors.seal(staging, manifest, lambda _: piece.stamp.mtime_ns)
+
+        if not await self._spread.has(addresses, piece.version):  # before room is made for it
+            raise CkptdError("No node that answers has it.")
+        await self._stage(
+            piece, piece.report.bytes, lambda staging: asyncio.to_thread(copy, staging)
+        )
+
+    async def _stage(
+        self, record: Record, size_bytes: int, fill: Callable[[Path], Awaitable[None]]
+    ) -> None:
+        try:
+            async with self._space.staging(size_bytes) as (staging, why_not):
+                if staging:
+                    await fill(staging)
+                    self._ledger.leases.renew_briefly(record.version)
+                    why_not = await self._ledger.publish(record, staging)
+        except CkptdError:
+            raise
+        except OSError as error:
+            why_not = reason(error)
+        if why_not:
+            raise CkptdError(f"Cannot keep a copy of {record.name}: {why_not}.")
+
+    def _copy_of(self, record: Record) -> Record:
+        own = self._ledger.catalog.find(record.name, record.version)
+        return own or replace(record, source=Fate.ELSEWHERE, is_foreign=True)
+
     async def _pull(self, record: Record) -> None:
-        ledger, version = self._ledger, record.version
-        copy = ledger.catalog.find(record.name, version)
-        copy = copy or replace(record, source=Fate.ELSEWHERE, is_foreign=True)
-        if version in ledger.catalog.mirror_bytes:  # under another name
+        ledger, version, copy = self._ledger, record.version, self._copy_of(record)
+        if ledger.catalog.mirror_bytes.get(version):  # under another name
             await ledger.publish(copy, None)
             return
         self.arrivals[version] = arrival = Arrival(ledger.disk.mirror(version))
         self._roster.changed.fire()
         try:
-            size_bytes = self._holdings.catalog.mirror_bytes.get(version, record.report.bytes)
+            size_bytes = self._holdings.catalog.mirror_bytes.get(version) or record.report.bytes
             async with self._space.staging(size_bytes) as (arrival.staging, why_not):
                 if arrival.staging:
                     if not await self._fill(record, arrival, arrival.staging):
@@ -94,9 +173,12 @@ class Pulls:
         """False if its only copy has turned out to be damaged."""
         is_in_remote = any(h.node == REMOTE for h in self._holdings.of(record.version))
         try:
-            if not self._roster.addresses(record.version):
+            if self._roster.node in self._spread.keepers(record.version):  # it passes them on
+                near, far = self._spread.addresses([self._roster.node]), list[str]()
+            elif self._roster.addresses(record.version):
+                near, far = await self._sources(record)
+            else:
                 raise CkptdError(f"No node holds a mirror of {record.name} now.")
-            near, far = await self._sources(record)
             earlier = self._earlier(record)
             await asyncio.to_thread(self._from_peers, record, arrival, staging, near, far, earlier)
         except CkptdError:
@@ -137,7 +219,7 @@ class Pulls:
 
     def _earlier(self, record: Record) -> Path | None:
         catalog = self._ledger.catalog
-        held = (r for r in catalog.by_series[record.series] if catalog.is_mirrored(r))
+        held = (r for r in catalog.by_series[record.series] if catalog.mirror_bytes.get(r.version))
         return next((self._ledger.disk.mirror_of(other) for other in held), None)
 
     def _from_peers(

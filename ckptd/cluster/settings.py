@@ -15,6 +15,7 @@ class ClusterSettings:
     etcd: EtcdSettings | None
     advertise: str | None
     credentials: Credentials  # for calls to the other daemons
+    tls_files: tuple[str | None, str | None, str | None] = None, None, None  # theirs, for a worker
     replicas: int
     pull: Sequence[str]
     remote: str | None

@@ -5,24 +5,29 @@ waits behind a slow upload but the later saves of its series.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckptd.cluster.bucket import Bucket, key_of
 from ckptd.cluster.holdings import REMOTE, Holding, Holdings
+from ckptd.cluster.spread import Spread
 from ckptd.cluster.trouble import Trouble, noted
-from ckptd.store import retention
+from ckptd.store import pieces, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Record
 from ckptd.system.waiting import Broadcast, until_set
-from ckptd.types.errors import CkptdError, reason
+from ckptd.types.errors import CkptdError, NoMatch, reason
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
 _SWEEP_SECONDS = 6 * 3600
+_NEWS_SECONDS = 5  # for word of a verdict to come through etcd
 _MOST_AT_ONCE = 8  # each holds a thread, and a few parts in memory
 _SPARE_MIRRORS = 2  # beyond --keep-last, that a series keeps only for their uploads
 
@@ -37,6 +42,7 @@ class Uploads:
     _keep_last: int
     _ledger: Ledger
     _holdings: Holdings
+    _spread: Spread
     _on_change: Callable[[set[str]], None]
     _is_paused: Callable[[], bool]
 
@@ -95,6 +101,11 @@ class Uploads:
         """The mirrors here, but for those that later saves have superseded before their turn."""
         local, sending = self._ledger.catalog, self._sending.get(series)
         here = [r for r in local.by_series[series] if r.is_good and local.is_mirrored(r)]
+        here = [
+            r
+            for r in here
+            if local.mirror_bytes[r.version] or r.version not in self._holdings.broken
+        ]
         rule = self._ledger.policy.rule_for(series)
         room = rule.keep_last + _SPARE_MIRRORS - (sending is not None)
         waiting = [record for record in here if key_of(record) != sending]
@@ -210,7 +221,11 @@ class Uploads:
             async with self._indexing:  # not while its objects may be being removed
                 self._sending[series] = key_of(record)
             mirror = await asyncio.to_thread(Mirror, self._ledger.disk.mirror(record.version))
-            path, holding = await asyncio.to_thread(self.bucket.upload, record, mirror)
+            holding = await asyncio.to_thread(self.bucket.begin, record, mirror)
+            if self._spread.is_spread(record.version):
+                await self._have_holders_send(record)
+                mirror = await self._spread.mirror(record.version)
+            path = await asyncio.to_thread(self.bucket.finish, holding, mirror)
             log.info("%s@%s is in %s.", record.name, record.version[:12], self.bucket.url)
             async with self._indexing:
                 self._index[path] = holding
@@ -222,6 +237,43 @@ class Uploads:
         finally:
             self._sending.pop(series, None)
             self._on_change({series})
+
+    async def _have_holders_send(self, whole: Record) -> None:
+        """Each node sends its own piece. What one does not, this node passes on afterwards."""
+        sources = {source.version: source for source in self._spread.sources(whole).values()}
+        paths: dict[str, list[str]] = defaultdict(list)
+        for path, remote in (await self._spread.tree(whole.version)).files.items():
+            if piece := next((s.version for s in remote.sources if s.version in sources), None):
+                paths[piece].append(path)
+
+        async def ask(piece: str) -> None:
+            with contextlib.suppress(CkptdError):
+                order = [self.bucket.url, whole.name, whole.version, piece, paths[piece]]
+                await self._spread.ask(sources[piece].addresses, "Upload", order)
+
+        await asyncio.gather(*map(ask, paths))
+
+    async def send_piece(self, order: Any) -> bytes:
+        """What `_have_holders_send` asks. A node sends only what it knows to be of a valid save."""
+        url, name, version, piece, paths = order
+        local = self._ledger.catalog
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NEWS_SECONDS):
+                while not local.find(name, version):
+                    await self._ledger.published.next.wait()
+        whole = local.find(name, version)
+        is_held = (
+            whole and whole.is_good and piece in {r.version for r in pieces.held(local, whole)}
+        )
+        if not (whole and is_held and url == self.bucket.url):
+            raise NoMatch("This node has no such share, or has another object store.")
+        try:
+            mirror = await asyncio.to_thread(Mirror, self._ledger.disk.mirror(piece))
+            await asyncio.to_thread(self.bucket.upload_files, whole, mirror, set(paths))
+        except (Rotten, OSError) as error:
+            raise NoMatch(f"This node cannot send its share: {reason(error)}.") from None
+        log.info("A share of %s@%s is in %s.", name, version[:12], url)
+        return b""
 
     async def _retain(self) -> None:
         """Only the node that has just added to a series removes from it."""

@@ -1,8 +1,8 @@
 """--node-local: putting the nodes' shares of a checkpoint together, and judging the whole.
 
 `Exchange` brings word of the shares to one of their nodes, `joining` says which of them belong
-together, and that node gathers those and judges them as one directory. A share that has gone into a
-sound whole is closed, so it can never be joined to a later save's shares.
+together, and that node has those judged, where they lie, as one directory. A share that has gone
+into a sound whole is closed, so it can never be joined to a later save's shares.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import shutil
 import time
 from dataclasses import dataclass, replace
 from weakref import WeakSet
 
+from ckptd.cluster import spread_files
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.holdings import Holding
 from ckptd.judge import past, records
@@ -22,21 +22,21 @@ from ckptd.judge.judge import Judge
 from ckptd.judge.publisher import Publisher
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
-from ckptd.layouts.survey import Surveyor
-from ckptd.node_local import evidence, joining
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.node_local import evidence, examination, joining
+from ckptd.node_local.examination import Examination
 from ckptd.node_local.exchange import Exchange
 from ckptd.node_local.gathering import Gathering
+from ckptd.store import mirrors
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.report import Finding, Severity, Status, status_of
+from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
 from ckptd.types.text import listing
 from ckptd.verify.examine import Outcome
-from ckptd.verify.history import Earlier
 from ckptd.watch.timing import Look
 from ckptd.workers.examiner import Examiner
-from ckptd.workers.pool import AFTER_NEW_SAVES
 
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 2
@@ -93,7 +93,7 @@ class Assembler:
                 await self._offer_again()
             mine = [own for own in self._exchange.open_shares() if self._to_judge(own)]
             for name in self._gatherings.keys() - {own.name for own in mine}:
-                await asyncio.to_thread(shutil.rmtree, self._gatherings.pop(name).directory, True)
+                del self._gatherings[name]
             for own in mine if self._cluster.is_connected else ():
                 try:
                     await self._attend(own)
@@ -136,11 +136,8 @@ class Assembler:
         wanted = {(share.node, share.record.version): share for share in together}
         gathering = self._gatherings.get(name)
         if gathering and gathering.shares.keys() - wanted.keys():  # one has been replaced, or lost
-            await asyncio.to_thread(shutil.rmtree, self._gatherings.pop(name).directory, True)
-        if name not in self._gatherings:
-            directory = await asyncio.to_thread(self._ledger.disk.new_staging)
-            self._gatherings[name] = Gathering(directory, self._cluster, self._examiner.space)
-        gathering = self._gatherings[name]
+            del self._gatherings[name]
+        gathering = self._gatherings.setdefault(name, Gathering(self._cluster))
         if missing := wanted.keys() - gathering.shares.keys():
             for key in missing:
                 await gathering.add(wanted[key])
@@ -159,74 +156,76 @@ class Assembler:
             overdue_seconds = (self._exchange.now_ns() - ruling.sure_at_ns) / 1e9
             if min(quiet_seconds, overdue_seconds) < stall_seconds + _ANSWER_SECONDS:
                 return
-        await self._judge(own, [share.record for share in shares.values()], ruling, gathering)
+        await self._judge(own, shares, ruling, gathering)
 
     async def _judge(
-        self, own: Record, shares: list[Record], ruling: joining.Ruling, gathering: Gathering
+        self, own: Record, shares: dict[str, Holding], ruling: joining.Ruling, gathering: Gathering
     ) -> None:
-        """The verdict is on all the shares, though only those that belong together are gathered."""
-        name, series, started, catalog = (
-            own.name,
-            own.series,
-            time.monotonic(),
-            self._ledger.catalog,
-        )
-        checkpoint = await asyncio.to_thread(
-            Surveyor().at, str(gathering.directory / "files"), copy_of=name
-        )
-        assert checkpoint
-        rank = max(share.rank for share in shares)
+        """The verdict is on all the shares, though only those that belong together are read."""
+        name, series, started = own.name, own.series, time.monotonic()
+        top = self._ledger.disk.path / "staging" / "whole"
+        tree = examination.tree_of(gathering, top, time.time_ns())
+        checkpoint = spread_files.listed(tree, name)
+        rank = max(share.record.rank for share in shares.values())
         rank = rank._replace(mtime_ns=rank.mtime_ns + 1)
-        held = (r for r in catalog.by_series[series] if r.is_good and catalog.is_mirrored(r))
-        before = next((record for record in held if record.rank < rank), None)
-        earlier = before and Earlier(
-            str(self._ledger.disk.mirror_of(before)), before.name, before.is_disowned
-        )
-        request = records.request_for(
-            checkpoint, [earlier] if earlier else [], self._settings, self._ledger.policy
-        )
+        earlier, trees = await examination.before(self._cluster, series, rank)
+        request = records.request_for(checkpoint, earlier, self._settings, self._ledger.policy)
+        ids = {node: share.record.shares[0] for node, share in shares.items()}
         saves = await past.before(series, rank, checkpoint.stamp, self._history, self._ledger)
-        request = replace(request, past=saves, measured=True)
-        async with (
-            self._examiner.pool.turn(AFTER_NEW_SAVES) as worker,
-            self._examiner.examine(worker, request) as (outcome, staged),
-        ):
-            if outcome is None or outcome.report.status is Status.UNREADABLE:
-                gathering.postpone(time.monotonic() + self._settings.scan_seconds)
-                return
-            gathering.postpone(
-                gathering.changed_at + max(self._settings.stall_seconds, _NEWS_SECONDS)
-            )
-            lacks_files = (
-                records.look_of(outcome, checkpoint, is_overwrite=False) is Look.INCOMPLETE
-            )
-            is_mixed = not ruling.may_join or (
-                (lacks_files or outcome.is_open_ended) and bool(evidence.leftovers(ruling))
-            )
-            may_grow = (lacks_files or is_mixed) or (
-                outcome.is_open_ended and not before and self._has_silent_nodes(name, gathering)
-            )
-            if may_grow and (gathering.due_at > time.monotonic() or self._has_news(own, gathering)):
-                return
-            if may_grow and any(share.deleted_ns for share in ruling.together):
-                self._skip(name)
-                return
+        exam = Examination(
+            *(self._cluster, self._examiner, gathering, ids, tree),
+            replace(request, past=saves, measured=True),
+        )
+        found = await exam.plan()
+        if isinstance(found, Outcome) and found.report.status is Status.UNREADABLE:
+            gathering.postpone(time.monotonic() + self._settings.scan_seconds)
+            return
+        first = found if isinstance(found, Outcome) else found.outcome
+        lacks_files = _lacks_files(first, checkpoint)
+        is_mixed = not ruling.may_join or (
+            (lacks_files or first.is_open_ended) and bool(evidence.leftovers(ruling))
+        )
+        may_grow = (lacks_files or is_mixed) or (
+            first.is_open_ended and self._has_silent_nodes(own, gathering)
+        )
+        if may_grow and self._puts_off(own, ruling, gathering):
+            return
+        async with self._examiner.space.staging(0) as (staging, no_room):
             if is_mixed:
                 doubt = evidence.mixed_save(ruling, self._cluster.roster.last_addresses)
-                outcome = _with_findings(outcome, [doubt], version=None)
+                outcome = _with_findings(first, [doubt], version=None)
             else:
-                outcome = await self._examiner.load_test(outcome, staged)
-                outcome = self._with_nodes(outcome, series, gathering)
-            saved_at = max(share.report.saved_at or 0 for share in shares)
-            ids = sorted({share.shares[0] for share in shares})
+                if not isinstance(found, Outcome):
+                    found = await exam.finish(found, trees, staging, no_room)
+                if _lacks_files(found, checkpoint) and self._puts_off(own, ruling, gathering):
+                    return  # the last good save had more
+                outcome = self._with_nodes(found, series, gathering)
+            if outcome.report.status is Status.UNREADABLE:
+                gathering.postpone(time.monotonic() + self._settings.scan_seconds)
+                return
+            saved_at = max(share.record.report.saved_at or 0 for share in shares.values())
             record = records.record_of(
-                outcome, checkpoint, rank, saved_at, source=Fate.SPREAD, is_foreign=True, shares=ids
+                outcome, checkpoint, rank, saved_at, source=Fate.SPREAD, is_foreign=True
             )
-            record.series = series
+            record.series, record.shares = series, sorted(ids.values())
+            is_staged = outcome.report.status in SERVABLE and not outcome.mirror_error
+            if staged := staging if is_staged else None:
+                record.pieces = [exam.piece_bytes.get(share, 0) for share in record.shares]
+                record.content = await asyncio.to_thread(mirrors.read_content, staged)
+                self._cluster.spread.renew(record.version)
             await self._history.add(record, outcome.figures, outcome.sketch)
             await self._publisher.publish(
                 record, staged, outcome.mirror_error, started=started, is_news=True, counts=True
             )
+
+    def _puts_off(self, own: Record, ruling: joining.Ruling, gathering: Gathering) -> bool:
+        """A save that may yet grow has no verdict while more can come, or once it is deleted."""
+        gathering.postpone(gathering.changed_at + max(self._settings.stall_seconds, _NEWS_SECONDS))
+        if gathering.due_at > time.monotonic() or self._has_news(own, gathering):
+            return True
+        if is_deleted := any(share.deleted_ns for share in ruling.together):
+            self._skip(own.name)
+        return is_deleted
 
     def _has_news(self, own: Record, gathering: Gathering) -> bool:
         """While it was being examined, more may have come, or another node have taken over."""
@@ -241,7 +240,7 @@ class Assembler:
         self._publisher.skipped(name)
 
     async def _offer_again(self) -> None:
-        """A share is needed again when a node has lost its store, and the whole with it."""
+        """A share is needed again when a node has lost its store, and the whole or a piece."""
         holdings, catalog = self._cluster.holdings, self._ledger.catalog
         others = (
             r
@@ -256,7 +255,7 @@ class Assembler:
                 own
                 and own.is_assembled
                 and own.source is Fate.PRESENT
-                and not holdings.whole_of(own)
+                and not ((whole := holdings.whole_of(own)) and holdings.catalog.is_mirrored(whole))
             ):
                 seconds = abs((own.report.saved_at or 0) - (other.report.saved_at or 0))
                 if seconds < self._settings.stall_seconds and own not in self._offered:
@@ -264,10 +263,15 @@ class Assembler:
                     await self._local_judge.rejudge(own)
                     self._offered.add(catalog.latest(other.name) or own)
 
-    def _has_silent_nodes(self, name: str, gathering: Gathering) -> bool:
+    def _has_silent_nodes(self, own: Record, gathering: Gathering) -> bool:
         """Where nothing states the number of ranks, any node with its root may have more."""
-        watchers = self._cluster.roster.watchers(name) & self._cluster.roster.gatherers
-        return bool(watchers - {node for node, _ in gathering.shares})
+        roster, nodes = self._cluster.roster, {node for node, _ in gathering.shares}
+        saves = self._cluster.holdings.catalog.saves(own.series)
+        before = next(
+            (record for record in saves if record.is_good and record.rank < own.rank), None
+        )
+        is_short = before is None or len(nodes) < sum(map(bool, before.pieces or before.shares))
+        return is_short and bool((roster.watchers(own.name) & roster.gatherers) - nodes)
 
     def _with_nodes(self, outcome: Outcome, series: str, gathering: Gathering) -> Outcome:
         cluster, findings = self._cluster, list(gathering.clashes)
@@ -281,10 +285,14 @@ class Assembler:
                 hint = "No node has it. Look at that rank's log, and at its node's ckptd."
                 item = replace(item, message=item.message + remark, hint=hint)
             elif item.file in gathering.files and item.severity is not Severity.NOTE:
-                remark = f" The file is from {gathering.files[item.file][0]}."
+                remark = f" The file is from {gathering.files[item.file].address}."
                 item = replace(item, message=item.message + remark)
             findings.append(item)
         return _with_findings(outcome, findings, outcome.report.version)
+
+
+def _lacks_files(outcome: Outcome, checkpoint: Checkpoint) -> bool:
+    return records.look_of(outcome, checkpoint, is_overwrite=False) is Look.INCOMPLETE
 
 
 def _with_findings(outcome: Outcome, findings: list[Finding], version: str | None) -> Outcome:

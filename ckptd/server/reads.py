@@ -45,17 +45,28 @@ class MirrorReads:
         self.transfers = 0
         self.last_used_at = 0.0
 
-    async def resolve(self, ref: str, only: str | None = None) -> Record:
+    async def resolve(self, ref: str, only: str | None = None, *, spread: bool = False) -> Record:
         """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over.
 
-        With `only`, the mirror's other files are not looked at.
+        With `only`, the mirror's other files are not looked at. With `spread`, it is enough that
+        other nodes have the files.
         """
         self.note_use()
         while True:
             record = await self._backend.resolve(ref)
-            if self.elsewhere and not self.has(record.version):
-                await self.elsewhere.bring(record)
+            elsewhere, is_spread = self.elsewhere, self.is_spread(record.version)
+            if elsewhere and is_spread and await elsewhere.is_whole(record.version):
+                if spread:
+                    return record
+            elif is_spread and (await self._backend.resolve(ref)).version != record.version:
                 continue
+            if elsewhere and (is_spread or not self.has(record.version)):
+                await elsewhere.bring(record)
+                continue
+            if is_spread:
+                raise CkptdError(
+                    f"The files of {record.name} are on other nodes. That needs --etcd."
+                )
             directory = self.locate(record.version)
             assert directory
             if await asyncio.to_thread(_looks_whole, directory, only):
@@ -70,6 +81,9 @@ class MirrorReads:
     def has(self, version: str) -> bool:
         return self.locate(version) is not None
 
+    def is_spread(self, version: str) -> bool:
+        return self._ledger.catalog.mirror_bytes.get(version) == 0
+
     def note_use(self) -> None:
         self.last_used_at = time.monotonic()
 
@@ -79,6 +93,8 @@ class MirrorReads:
         )
 
     async def open(self, version: str) -> Mirror:
+        if (elsewhere := self.elsewhere) and self.is_spread(version):
+            return await self.attempt(version, lambda _: elsewhere.open_spread(version))
         return await self.consult(version, lambda mirror: mirror)
 
     async def consult(self, version: str, question: Callable[[Mirror], _T]) -> _T:

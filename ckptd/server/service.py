@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import grpc
 
 from ckptd.metrics import Metrics
-from ckptd.server import bases, reads, subscriptions
+from ckptd.server import bases, reads, shares, subscriptions
 from ckptd.server.calls import Backend, ClusterBackend, Context, answering, has_metadata, send, text
 from ckptd.server.reads import MirrorReads, Range
 from ckptd.store import leases, mirrors
@@ -31,6 +31,7 @@ _MOST_RANGES = 65_536
 _MOST_HOLDERS = 8
 _LONGEST_READER = 64
 _LONGEST_WAIT_SECONDS = 3600
+_NEWS_SECONDS = 2
 _ANSWER_SECONDS = 0.2  # kept back from a deadline, so that the answer beats it
 
 
@@ -51,6 +52,7 @@ class Service:
     _ledger: Ledger
     _metrics: Metrics
     _outline: Callable[[str, str], Awaitable[bytes]]
+    _shares: shares.Answerers
 
     def __post_init__(self) -> None:
         self.watches = 0
@@ -74,6 +76,7 @@ class Service:
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service.full_name, handlers)]
         )
+        shares.add_to(server, self._shares, self._metrics)
 
     async def List(self, request: pb.ListRequest, context: Context) -> None:
         async with answering("List", context, self._metrics):
@@ -103,6 +106,7 @@ class Service:
                 return
             mirror = await self._reads.consult(record.version, Mirror.with_table)
             first = self._first_page(record, str(mirror.directory / mirrors.FILES))
+            first.bulk_port *= not self._reads.is_spread(record.version)
             await send(context, first)
             pages = mirror.pages()
             try:
@@ -118,18 +122,29 @@ class Service:
     async def _resolve(self, request: pb.ResolveRequest, context: Context) -> Record | None:
         """None if another node has answered."""
         ref = text(request.ref)
-        if self._reads.elsewhere:
+        while self._reads.elsewhere:
             record = await self._backend.resolve(ref)
-            if elsewhere := self._way_to(record.version, context):
-                request.ref = wire.escape(f"{record.name}@{record.version}")
-                pages = elsewhere.forward("Resolve", request, record.version)
-                with contextlib.suppress(Unavailable):  # the object store may have it
-                    await anext(pages)
-                    rest = [page async for page in pages]
-                    for page in (self._first_page(record, ""), *rest):
-                        await send(context, page)
-                    return None
-        return await self._reads.resolve(ref)
+            if (elsewhere := self._way_to(record.version, context)) is None:
+                break
+            request.ref = wire.escape(f"{record.name}@{record.version}")
+            pages = elsewhere.forward("Resolve", request, record.version)
+            with contextlib.suppress(Unavailable):  # the object store may have it
+                await anext(pages)
+                rest = [page async for page in pages]
+                for page in (self._first_page(record, ""), *rest):
+                    await send(context, page)
+                return None
+            if not (record.pieces and await self._is_withdrawn(record)):
+                break
+        return await self._reads.resolve(ref, spread=True)
+
+    async def _is_withdrawn(self, record: Record) -> bool:
+        """A node that has just found a spread version to lack a piece says so through etcd."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NEWS_SECONDS):
+                while self._backend.catalog.is_mirrored(record):
+                    await self._ledger.published.next.wait()
+        return not self._backend.catalog.is_mirrored(record)
 
     def _first_page(self, record: Record, local_path: str) -> pb.ResolveResponse:
         elsewhere = self._reads.elsewhere

@@ -1,6 +1,7 @@
 """A mirror's own directory: `files/`, and `manifest.jsonl` with one page on each line.
 
-The first page lists the files, and tensors come last. Any other page fits in 1 MiB.
+The first page lists the files, and tensors come last. Any other page fits in 1 MiB. A spread
+mirror has `map.json`, and no files: see `pieces.py`.
 """
 
 import json
@@ -17,6 +18,7 @@ from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 
 FILES = "files"
 MANIFEST = "manifest.jsonl"
+MAP = "map.json"
 _PAGE_BYTES = 512 << 10
 
 
@@ -28,6 +30,23 @@ def seal(directory: Path, manifest: Manifest, mtime_ns: Callable[[str], int]) ->
         path.chmod(path.stat().st_mode & 0o444)
     sync_tree(directory / FILES)
     _write_manifest(directory, manifest)
+
+
+def seal_spread(directory: Path, manifest: Manifest, map: bytes) -> None:
+    with open(directory / MAP, "xb") as file:
+        file.write(map)
+        file.flush()
+        os.fsync(file.fileno())
+    _write_manifest(directory, manifest)
+
+
+def is_spread(directory: Path) -> bool:
+    return (directory / MAP).exists()
+
+
+def size_of(directory: Path) -> int:
+    """Of the files that it holds."""
+    return 0 if is_spread(directory) else sum(file.size_bytes for file in list_files(directory))
 
 
 def _write_manifest(directory: Path, manifest: Manifest) -> None:
@@ -84,6 +103,8 @@ def whole_size(directory: Path) -> int | None:
     """The mirror's size in bytes, or None if a file is missing or has the wrong size."""
     try:
         files = list_files(directory)
+        if is_spread(directory):
+            return 0
         whole = all((directory / FILES / f.path).stat().st_size == f.size_bytes for f in files)
     except (OSError, ValueError):
         return None

@@ -121,7 +121,7 @@ class Mirror:
     def verify(self) -> None:
         for _ in self.pages():
             pass
-        for file in range(len(self.files)):
+        for file in () if mirrors.is_spread(self.directory) else range(len(self.files)):
             page_cache.forget(self.descriptor(file), 0, 0)  # the disk's bytes, not the cache's
             for chunk in self.chunks(file):
                 self.read_chunk(chunk)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from ckptd.layouts import names
 from ckptd.layouts.order import Rank
+from ckptd.store import pieces
 from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, Severity, Status
 
 _GONE_ALARMS = 10  # bad saves that stay listed after their files have gone
 UNDO_DAYS = 2  # for which a rejected save keeps its mirror
+_UNDECIDED_SECONDS = 3600  # for which a piece awaits its whole's verdict, once its share has gone
 _BREAKS = {"reset", "diverged"}  # the save before one of these is the way back
 _IDLE_SECONDS, _IDLE_INTERVALS = 3600, 3  # a series that has not saved for both has finished
 
@@ -100,6 +102,7 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
         Reason(Worth.MILESTONE, "--keep-every", milestones),
         Reason(Worth.BEST, "--keep-best", _best(good, rule.keep_best) if rule.keep_best else []),
         Reason(Worth.BEST, "share", shares),
+        Reason(Worth.VITAL, "newest share", _awaited(records)),
         Reason(Worth.BEST, "earlier holder of a tag", [r for r in records if r.former_tags]),
         Reason(Worth.LAST_GOOD, "last good", good[:1]),
         Reason(Worth.VITAL, "only copy", _without_source(good[:1] + undoable)),
@@ -116,6 +119,12 @@ def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
 def _highest(found: list[Reason]) -> dict[str, Worth]:
     ordered = sorted(found, key=lambda reason: reason.worth)
     return {record.version: reason.worth for reason in ordered for record in reason.records}
+
+
+def _awaited(records: Sequence[Record]) -> list[Record]:
+    """The share of a save that is newer than any good one. Without it, none would follow."""
+    newest = next((r for r in records if r.is_open_share or r.is_good), None)
+    return [newest] if newest and newest.is_open_share else []
 
 
 def _without_source(records: list[Record]) -> list[Record]:
@@ -156,13 +165,41 @@ def _breaks(saves: Sequence[Record]) -> dict[Record, Record]:
 
 
 def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
-    mirrored = [record for record in catalog.by_series[series] if catalog.is_mirrored(record)]
-    if not mirrored:
+    """A piece is kept for whatever reasons its whole would be."""
+    records = catalog.by_series[series]
+    held = {record: pieces.held(catalog, record) for record in records if record.pieces}
+    present = [record for record in records if catalog.is_mirrored(record) or held.get(record)]
+    if not present:
         return []
-    ways_back = list(filter(catalog.is_mirrored, _breaks(catalog.saves(series))))
-    return [
-        *reasons(mirrored, policy.rule_for(mirrored[0].step_directory)),
+    ways_back = [record for record in _breaks(catalog.saves(series)) if record in present]
+    found = [
+        *reasons(present, policy.rule_for(present[0].step_directory)),
         Reason(Worth.MILESTONE, "last before a reset or divergence", ways_back),
+        *_undecided(present, {piece for each in held.values() for piece in each}),
+    ]
+
+    def mirrored(records: Sequence[Record]) -> list[Record]:
+        return [
+            each for r in records for each in (r, *held.get(r, ())) if catalog.is_mirrored(each)
+        ]
+
+    return [reason._replace(records=mirrored(reason.records)) for reason in found]
+
+
+def _undecided(records: Sequence[Record], decided: set[Record]) -> list[Reason]:
+    """The newest piece of each open share, and the last few others that may yet get a whole."""
+    newest = sorted(
+        (record for record in records if pieces.is_piece(record) and record not in decided),
+        key=lambda record: record.stamp.mtime_ns,
+        reverse=True,
+    )
+    shares = [record.shares for record in records if record.is_open_share]
+    awaited = [next((p for p in newest if p.shares == ids), None) for ids in shares]
+    since_ns = time.time_ns() - _UNDECIDED_SECONDS * 10**9
+    recent = [piece for piece in newest if piece.stamp.mtime_ns > since_ns]
+    return [
+        Reason(Worth.BEST, "share", [*filter(None, awaited), *recent[:2]]),
+        Reason(Worth.VITAL, "newest share", list(filter(None, awaited[: len(_awaited(records))]))),
     ]
 
 
@@ -212,5 +249,6 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
         r for r in gone if r.source is Fate.REPLACED and r.shares and r is catalog.latest(r.name)
     ]
     breaks = _breaks(catalog.saves(series)) if alarms else {}
-    kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values()}
+    stand_ins = [record for record in gone if record.pieces and pieces.held(catalog, record)]
+    kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values(), *stand_ins}
     return [r for r in gone if not (r.tags or r in kept or catalog.whole_of(r))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -64,8 +64,11 @@ class Outcome:
     sketch: bytes | None = None  # for `Past`
 
 
-def examine(request: Request) -> Outcome:
-    """Raise `SourceChanged` if the files did not hold still. Any other trouble is a report."""
+def examine(request: Request, how: Callable[[Save, Request], Outcome] | None = None) -> Outcome:
+    """Raise `SourceChanged` if the files did not hold still. Any other trouble is a report.
+
+    `how` takes the place of `examine_open`.
+    """
     checkpoint = request.checkpoint
     path, size_bytes = checkpoint.path, checkpoint.stamp.size_bytes
     try:
@@ -75,7 +78,7 @@ def examine(request: Request) -> Outcome:
         ):
             if request.may_be_share and _is_share(save):
                 return _examine_share(save, request)
-            return examine_open(save, request)
+            return (how or examine_open)(save, request)
     except OtherFormat as other:
         report = _bare_report(path, size_bytes, other.finding, Status.UNSUPPORTED)
         return Outcome(replace(report, checks=["structure"], format=other.format))
@@ -96,19 +99,32 @@ def _bare_report(path: str, size_bytes: int, cause: Finding, status: Status) -> 
     return Report(status=status, path=path, bytes=size_bytes, step=step, findings=findings)
 
 
+def is_worth_reading(save: Save) -> bool:
+    """What is incomplete may be still growing."""
+    return len(save.described) == len(save.members) and not any(
+        f.code in ("missing_file", "limit_exceeded") for f in save.all_findings()
+    )
+
+
 def examine_open(save: Save, request: Request) -> Outcome:
-    findings = save.all_findings()
-    mirror = _Mirror(save, request.mirror_into if status_of(findings) in SERVABLE else None)
+    is_sound = status_of(save.all_findings()) in SERVABLE
+    mirror = MirrorMaker(save, request.mirror_into if is_sound else None)
     seen: dict[Member, Observations] = {}
-    # What is incomplete may be still growing, and is not worth reading yet.
-    if len(save.described) == len(save.members) and not any(
-        f.code in ("missing_file", "limit_exceeded") for f in findings
-    ):
-        for member, description in save.described:
-            with mirror.writer(member, description) as writer:
-                seen[member] = observe_member(save, member, digest=request.versioned, mirror=writer)
-                if status_of(seen[member].findings) is Status.INVALID:
-                    mirror.abandon()
+    for member, description in save.described if is_worth_reading(save) else ():
+        with mirror.writer(member, description) as writer:
+            seen[member] = observe_member(save, member, digest=request.versioned, mirror=writer)
+            if status_of(seen[member].findings) is Status.INVALID:
+                mirror.abandon()
+    return replace(conclude(save, seen, request, mirror.manifest), mirror_error=mirror.error)
+
+
+def conclude(
+    save: Save,
+    seen: Mapping[Member, Observations],
+    request: Request,
+    manifest: Manifest | None = None,
+) -> Outcome:
+    """All that follows the pass. It reads only samples, and the few tensors that are in doubt."""
     drift = Drift(save, request.past)
     with History(save, request.earlier) as history:
         report = decide(save, seen, history, drift, request.allowances)
@@ -129,21 +145,25 @@ def examine_open(save: Save, request: Request) -> Outcome:
     )
     return Outcome(
         report,
-        mirror.manifest if report.status in SERVABLE else None,
-        mirror.error,
+        manifest if report.status in SERVABLE else None,
+        None,
         blake3(tensor_names.encode("utf-8", "surrogatepass")).hexdigest(16),
         blank_tail,
-        [
-            (d.loader or d.format, m.path)
-            for m, d in save.described
-            if d.loader or d.format not in ("", "torch7")
-        ],
+        to_load(save.described),
         save.is_open_ended,
         {request.score_key: score} if request.score_key and score is not None else {},
         any(map(roles.is_optimizers, save.tensors)),
         measured,
         sketch,
     )
+
+
+def to_load(described: Iterable[tuple[Member, Description]]) -> list[tuple[str, str]]:
+    return [
+        (d.loader or d.format, m.path)
+        for m, d in described
+        if d.loader or d.format not in ("", "torch7")
+    ]
 
 
 def observe_member(
@@ -153,6 +173,12 @@ def observe_member(
     reader, description = save.reader(member.file), member.description
     assert description
     seen = single_pass.observe(reader, description, digest=digest, mirror=mirror)
+    return with_own_findings(save, member, seen)
+
+
+def with_own_findings(save: Save, member: Member, seen: Observations) -> Observations:
+    reader, description = save.reader(member.file), member.description
+    assert description
     own = list(rules.checksum_findings(description, seen))
     if not (own or description.order_is_known):
         own = byte_order.findings(reader, description)
@@ -174,7 +200,7 @@ def _examine_share(save: Save, request: Request) -> Outcome:
     for member in (members := [Member(file) for file in save.checkpoint.members]):
         member.description = opaque(member.file.stamp.size_bytes)
     save.members = {member.path: member for member in members}
-    mirror, seen = _Mirror(save, request.mirror_into), {}
+    mirror, seen = MirrorMaker(save, request.mirror_into), {}
     for member, description in save.described:
         with mirror.writer(member, description) as writer:
             seen[member] = observe_member(save, member, digest=True, mirror=writer)
@@ -185,7 +211,7 @@ def _examine_share(save: Save, request: Request) -> Outcome:
     return Outcome(report, mirror.manifest, mirror.error)
 
 
-class _Mirror:
+class MirrorMaker:
     """Writes the members in turn. After a failure, the rest are only checked."""
 
     def __init__(self, save: Save, directory: Path | None) -> None:

@@ -88,7 +88,7 @@ def test_the_whole_is_served_only_when_every_share_is_there(etcd, node, run, tmp
     assert all(
         d.client.wait("runs/a/step-1").status == "valid" and len(d.client.ls()) == 1 for d in pair
     )
-    until(lambda: total(pair, "store_mirrors") == 1)
+    until(lambda: total(pair, "store_mirrors") == 3)  # two pieces and the manifest
 
 
 def test_a_share_that_never_comes_names_its_rank_and_node_and_a_late_one_mends_it(pair, tmp_path):
@@ -164,13 +164,16 @@ def test_shares_wait_for_etcd_and_are_offered_again_when_a_store_is_lost(etcd, n
         until(lambda step=step: total(pair, "checkpoints_total", status="partial") == 2 * step)
     etcd.start()
     until(lambda: total(pair, "checkpoints_total", status="valid") == 4)
-    until(lambda: total(pair, "store_mirrors") == 1)
+    until(lambda: total(pair, "store_mirrors") == 3)  # two pieces and the manifest
 
-    index = next(n for n in (0, 1) if pair[n].metric("store_mirrors"))
+    index = next(n for n in (0, 1) if pair[n].metric("store_mirrors") == 2)
     pair[index].stop()
     shutil.rmtree(pair[index].store)
     pair[index] = node("ab"[index], *flags)
-    pair[0].run("a").becomes("step-4", "valid")
+    until(
+        lambda: total(pair, "store_mirrors") == 3 and pair[index].run("a").mirrored() == ["step-4"]
+    )
+    assert len(pair[0].client.load("runs/a")) == 5
     assert total(pair, "failures_total") == 0
 
 

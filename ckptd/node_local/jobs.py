@@ -1,0 +1,155 @@
+"""Judging shares where they lie: the steps that run in a worker.
+
+1. The gatherer opens the whole, reading only headers from the other nodes (`plan`).
+2. Each node makes the pass over its own files, which gives its piece and a summary (`make_piece`).
+3. The gatherer decides as it would on one disk, with the summaries for the pass (`conclude`).
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptd.cluster import spread_files
+from ckptd.cluster.piece_reader import Reach, Tree
+from ckptd.layouts.opening import open_save
+from ckptd.layouts.save import Member, Save
+from ckptd.store import mirrors, pieces, twins
+from ckptd.system.durable import sync_tree
+from ckptd.types.errors import reason
+from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
+from ckptd.types.report import Status
+from ckptd.verify import examine, single_pass, summary
+from ckptd.verify.examine import Outcome, Request
+
+
+class Plan(NamedTuple):
+    """What the pass is to read."""
+
+    fingerprints: dict[str, str]  # by path
+    outcome: Outcome  # of its structure alone
+
+    @property
+    def is_open_ended(self) -> bool:
+        return self.outcome.is_open_ended
+
+
+class Made(NamedTuple):
+    """A node's answer, but for the load test."""
+
+    files: dict[str, Any]  # by path
+    to_load: list[tuple[str, str]]
+    is_staged: bool
+    mirror_error: str | None
+
+
+def _opened_for(request: Request, fs: spread_files.SpreadFiles, tree: Tree) -> Request:
+    return replace(request, fs=fs, checkpoint=fs.checkpoint(tree, request.checkpoint.name))
+
+
+def plan(reach: Reach, tree: Tree, request: Request) -> Plan | Outcome:
+    """An outcome, if its structure is enough for a verdict."""
+    fingerprints: dict[str, str] = {}
+
+    def look(save: Save, request: Request) -> Outcome:
+        if examine.is_worth_reading(save):
+            fingerprints.update({m.path: summary.fingerprint(d) for m, d in save.described})
+        return examine.conclude(save, {}, request)
+
+    with spread_files.opened(reach, tree) as fs:
+        outcome = examine.examine(_opened_for(request, fs, tree), look)
+    is_read = outcome.report.status is not Status.UNREADABLE
+    return Plan(fingerprints, outcome) if fingerprints and is_read else outcome
+
+
+def make_piece(
+    reach: Reach,
+    tree: Tree,
+    name: str,
+    fingerprints: Mapping[str, str],
+    directory: Path | None,
+    others: list[Path],
+) -> Made | None:
+    """None if this much of the checkpoint is not enough to describe the files as the whole does."""
+    with (
+        spread_files.opened(reach, tree) as fs,
+        open_save(fs.checkpoint(tree, name), fs=fs) as save,
+    ):
+        own = [(m, d) for m, d in save.described if m.path in fingerprints]
+        if {member.path: summary.fingerprint(d) for member, d in own} != fingerprints:
+            return None
+        mirror = examine.MirrorMaker(save, directory and directory / mirrors.FILES)
+        files: dict[str, Any] = {}
+        for member, description in own:
+            with mirror.writer(member, description) as writer:
+                reader = save.reader(member.file)
+                seen = single_pass.observe(reader, description, digest=True, mirror=writer)
+            files[member.path] = {"seen": summary.encode(description, seen)}
+        to_load = examine.to_load(own)
+    if not (directory and mirror.manifest):
+        return Made(files, to_load, False, mirror.error)
+    try:
+        mirrors.seal(directory, mirror.manifest, lambda _: tree.mtime_ns)
+        if twins.link(directory, mirror.manifest.files, others):
+            sync_tree(directory / mirrors.FILES)
+    except OSError as error:
+        return Made(files, to_load, False, reason(error))
+    told = [files[file.path] for file in mirror.manifest.files]
+    for each, file in zip(told, mirror.manifest.files, strict=True):
+        each |= {"size_bytes": file.size_bytes, "chunks": [], "offsets": []}
+    for chunk in mirror.manifest.chunks:
+        told[chunk.file]["chunks"].append((chunk.offset, chunk.size_bytes, chunk.digest.hex()))
+    for tensor in mirror.manifest.tensors:
+        told[tensor.file]["offsets"].append(tensor.offset)
+    return Made(files, to_load, True, None)
+
+
+def conclude(
+    reach: Reach,
+    trees: Sequence[Tree],
+    request: Request,
+    summaries: Sequence[bytes],
+    origins: list[pieces.Origin],
+    directory: Path | None,
+) -> Outcome:
+    """The first tree is the save's, and each origin has its summaries. Seals the spread mirror."""
+    told: dict[str, Any] = {}
+    for origin, data in zip(origins, summaries, strict=True):
+        files = json.loads(data)
+        told |= {path: files[path] for path in origin.files}
+
+    def decide(save: Save, request: Request) -> Outcome:
+        seen = {
+            member: examine.with_own_findings(
+                save, member, summary.decode(d, told[member.path]["seen"])
+            )
+            for member, d in save.described
+        }
+        manifest = _manifest(save.members, told) if directory else None
+        return examine.conclude(save, seen, request, manifest)
+
+    with spread_files.opened(reach, *trees) as fs:
+        outcome = examine.examine(_opened_for(request, fs, trees[0]), decide)
+    if not (directory and outcome.manifest):
+        return outcome
+    try:
+        mirrors.seal_spread(directory, outcome.manifest, pieces.encode_map(origins))
+    except OSError as error:
+        return replace(outcome, manifest=None, mirror_error=reason(error))
+    return replace(outcome, manifest=None)
+
+
+def _manifest(members: Mapping[str, Member], told: Mapping[str, Any]) -> Manifest:
+    manifest = Manifest(is_directory=True)
+    for index, (path, member) in enumerate(members.items()):
+        assert member.description
+        file, big_endian = told[path], member.description.big_endian
+        manifest.files.append(MirrorFile(path, file["size_bytes"]))
+        manifest.chunks += (Chunk(index, at, n, bytes.fromhex(d)) for at, n, d in file["chunks"])
+        for t, offset in zip(member.description.tensors, file["offsets"], strict=True):
+            form = t.name, t.part, t.dtype, t.shape, t.strides, t.device or ""
+            manifest.tensors.append(
+                TensorEntry(*form, index, offset, big_endian, t.whole_shape, t.origin)
+            )
+    return manifest

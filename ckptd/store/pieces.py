@@ -1,0 +1,90 @@
+"""Checkpoints that are *spread*: no store holds more than some nodes' files of them.
+
+A *piece* is the mirror of one node's files. The whole's own mirror has no files: only the manifest,
+and a map of which node had which. A node that holds a piece keeps the whole's record too, as a
+*stand-in*, and retention gives the piece whatever worth it finds for that.
+"""
+
+import json
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from ckptd.store import mirrors
+from ckptd.store.catalog import Catalog
+from ckptd.store.record import Fate, Record
+from ckptd.types.report import Status
+
+
+class Piece(NamedTuple):
+    """One of a whole's."""
+
+    share: str  # the id of the share that it was made of
+    version: str
+    size_bytes: int
+
+    @property
+    def node(self) -> str:
+        return self.share.partition("/")[0]
+
+
+class Origin(NamedTuple):
+    """One line of the map: the files that a node had."""
+
+    node: str
+    address: str
+    files: list[str]
+    others: list[str]  # the whole has another node's file of this name
+
+
+def versions(name: str, shares: list[str]) -> dict[str, str]:
+    """By share. Other shares make other pieces, so a piece is never taken for another save's."""
+    return _versions(name, tuple(sorted(shares)))
+
+
+@lru_cache(64)  # retention asks again and again
+def _versions(name: str, shares: tuple[str, ...]) -> dict[str, str]:
+    whole = blake3(ascii((name, shares)).encode()).digest()
+    return {share: blake3(whole + share.encode()).hexdigest(20) for share in shares}
+
+
+def of(whole: Record) -> list[Piece]:
+    """None unless it was judged where it lay."""
+    named = versions(whole.name, whole.shares) if whole.pieces else {}
+    sizes = zip(whole.shares, whole.pieces, strict=False)
+    return [Piece(share, named[share], size_bytes) for share, size_bytes in sizes if size_bytes]
+
+
+def is_piece(record: Record) -> bool:
+    return record.report.status is Status.PARTIAL and record.is_foreign
+
+
+def is_stand_in(record: Record, catalog: Catalog) -> bool:
+    is_copy = bool(record.pieces) and record.source is Fate.ELSEWHERE
+    return is_copy and not catalog.is_mirrored(record)
+
+
+def held(catalog: Catalog, whole: Record) -> list[Record]:
+    """The pieces of it that a store has."""
+    here = [r for r in catalog.by_name[whole.name] if is_piece(r) and catalog.is_mirrored(r)]
+    named = versions(whole.name, whole.shares).values() if here and whole.pieces else ()
+    return [record for record in here if record.version in named]
+
+
+def encode_map(origins: list[Origin]) -> bytes:
+    return json.dumps(origins).encode()
+
+
+def decode_map(data: bytes) -> list[Origin]:
+    """Raises ValueError."""
+    try:
+        return [Origin(*row) for row in json.loads(data)]
+    except TypeError as error:
+        raise ValueError(f"bad map: {error}") from None
+
+
+def read_map(directory: Path) -> list[Origin]:
+    """Blocks. Raises OSError and ValueError."""
+    return decode_map((directory / mirrors.MAP).read_bytes())

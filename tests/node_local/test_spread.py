@@ -1,0 +1,185 @@
+"""Shares are judged, served, copied and uploaded where they lie."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from daemons import cli, until
+from directories import contents, deepspeed, distributed, megatron, per_rank, sliced
+from loaders import assert_same
+from saves import flip, save, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def scatter(whole, daemons, name):
+    """Deal the files out in turn, so that no node has them all."""
+    for number, file in enumerate(contents(whole)):
+        target = daemons[number % len(daemons)].runs / name / file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(whole / file, target)
+
+
+def verdict(daemon, name):
+    def judged():
+        reports = daemon.client.ls(f"runs/{name}")
+        return next((r for r in reports if r.status not in ("partial", "writing")), None)
+
+    return until(judged, 120)
+
+
+def files_of(directory):
+    return {file: (directory / file).read_bytes() for file in contents(directory)}
+
+
+def stored_bytes(daemon):
+    files = (path.stat() for path in daemon.store.glob("mirrors/*/files/**/*") if path.is_file())
+    return sum({status.st_ino: status.st_size for status in files}.values())
+
+
+def ranks_of(state_of):
+    def write(top):
+        for rank in range(2):
+            save({**state_of(rank), "world_size": 2}, top / f"rank_{rank}.pt")
+        return top
+
+    return write
+
+
+def flipped(top):
+    flip(max(distributed(top).glob("*.distcp"), key=os.path.getsize), 2000)
+    return top
+
+
+def masked(value):
+    return ranks_of(lambda rank: {**weights(rank), "mask": torch.full((9,), value)})
+
+
+QUICK = {
+    "megatron/iter_0000100": (megatron, "valid"),
+    "dcp/step-1": (distributed, "valid"),
+    "mask/step-1": (masked(0.0), "valid"),
+    "mask/step-2": (masked(-torch.inf), "suspect"),  # only the save before shows that
+}
+MORE = {
+    "deepspeed/step-1": (deepspeed, "valid"),
+    "ranks/step-5": (lambda top: per_rank(top, world_size=3), "valid"),
+    "sliced/step-1": (lambda top: sliced(top, weights(), 0), "valid"),
+    "flipped/step-1": (flipped, "invalid"),
+    "shape/step-1": (ranks_of(lambda rank: {"model": weights(rank)}), "valid"),
+    "shape/step-2": (ranks_of(lambda rank: {"model": {"other": torch.ones(9)}}), "suspect"),
+}
+
+
+@pytest.mark.parametrize(
+    "saves", [QUICK, pytest.param(MORE, marks=pytest.mark.slow)], ids=["quick", "more"]
+)
+def test_the_verdict_and_the_mirror_are_those_of_one_disk(etcd, node, run, tmp_path, saves):
+    pair = [node(name, *etcd.flags, "--node-local") for name in "ab"]
+    for number, (name, (write, status)) in enumerate(saves.items()):
+        scatter(whole := write(tmp_path / "whole" / name), pair, name)
+        alone = run.client.wait(shutil.copytree(whole, run / name, copy_function=shutil.copyfile))
+        spread = verdict(pair[number % 2], name)
+        assert alone.status == status
+        for field in ("status", "version", "format", "bytes", "tensors", "devices", "checks"):
+            assert getattr(spread, field) == getattr(alone, field), (name, field)
+        assert [(f.code, f.file, f.tensor, f.offset) for f in spread.findings] == [
+            (f.code, f.file, f.tensor, f.offset) for f in alone.findings
+        ]
+        for client in (d.client for d in pair if status == "valid"):
+            until(lambda client=client, name=name: client.ls(f"runs/{name}")[0].mirrored)
+            assert files_of(client.fetch(spread.name, tmp_path / "got" / name)) == files_of(
+                run.client.fetch(alone.name, tmp_path / "wanted" / name)
+            )
+            if "megatron" not in name:  # its arguments are an object, with no equality
+                assert_same(client.load(spread.name), run.client.load(alone.name))
+    assert not any(problem for each in pair for _, problem in each.client.scrub())
+
+
+@pytest.mark.slow
+def test_shares_are_uploaded_by_their_nodes_and_fetched_one_by_one(etcd, node, tmp_path):
+    flags = [*etcd.flags, "--remote", url := f"file://{tmp_path}/bucket"]
+    pair = [node(name, *flags, "--node-local", "--keep-last", 1) for name in "ab"]
+    puller = node("puller", *etcd.flags, "--pull", "runs/a", watch=[])
+    for step in (1, 2):
+        scatter(whole := deepspeed(tmp_path / f"step-{step}", step=step), pair, f"a/step-{step}")
+        report = verdict(pair[0], f"a/step-{step}")
+        until(lambda report=report: report.version in cli("latest", f"{url}/runs/a").stdout)
+    assert cli("check", f"{url}/runs/a/step-2").returncode == 0
+    assert all(any("A share of" in line["message"] for line in d.log()) for d in pair)
+    until(lambda: sum(map(stored_bytes, pair)) == report.bytes)
+    until(lambda: files_of(puller.store / "mirrors" / report.version / "files") == files_of(whole))
+
+    for daemon in pair:
+        assert cli("latest", "runs/a", "--server", daemon.grpc).stdout == "runs/a/step-2\n"
+        done = cli("fetch", "runs/a", got := tmp_path / "got", "--share", "--server", daemon.grpc)
+        assert files_of(got) == files_of(daemon.runs / "a/step-2"), done.stderr
+    assert "--rank" in cli("fetch", "runs/a", got, "--share", "--server", puller.grpc).stderr
+    for daemon in pair:
+        file = "mp_rank_00_model_states.pt"
+        assert daemon.request(f"/runs/a/resolve/main/{file}")[1] == (whole / file).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_save_that_has_lost_a_share_is_passed_over_by_every_node(etcd, node, tmp_path):
+    flags = [*etcd.flags, "--node-local", "--stall-timeout", 5]
+    nodes = [node(name, *flags) for name in "abc"]
+    scatter(per_rank(tmp_path / "1", range(2), step=1, world_size=2), nodes[:2], "a/step-1")
+    assert verdict(nodes[0], "a/step-1").status == "valid"
+    keeper = next(d for d in nodes if d.metric("checkpoints_total", status="valid"))
+    scatter(per_rank(tmp_path / "2", range(3), step=2, world_size=3), nodes, "a/step-2")
+    assert verdict(keeper, "a/step-2").status == "valid"
+    nodes[2].kill()
+    for daemon in nodes[:2]:
+        assert cli("latest", "runs/a", "--server", daemon.grpc).stdout == "runs/a/step-1\n"
+    nodes[2] = node("c", *flags)
+    for daemon in nodes:
+        until(lambda d=daemon: "step-2" in cli("latest", "runs/a", "--server", d.grpc).stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_four_rank_job_is_killed_loses_a_disk_and_resumes_bit_for_bit(etcd, node, tmp_path):
+    def torchrun(out, last, fatal=0, resume=""):
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command += [Path(__file__).with_name("four_ranks.py"), tmp_path / out, last, fatal, resume]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        return subprocess.run(list(map(str, command)), env=environment, capture_output=True)
+
+    assert (done := torchrun("unbroken/rankRANK", last=3)).returncode == 0, done.stderr
+    whole_bytes = sum(p.stat().st_size for p in tmp_path.glob("unbroken/*/step-2/*"))
+    flags = [*etcd.flags, "--node-local", "--replicas", 2, "--keep-last", 1]
+    flags += ["--max-store-size", whole_bytes * 9 // 10]
+    nodes = [node(f"rank{rank}", *flags) for rank in range(4)]
+    assert f"-{signal.SIGKILL}".encode() in torchrun("rankRANK/runs/a", last=3, fatal=3).stderr
+    assert verdict(nodes[0], "a/step-2").status == "valid"
+    until(lambda: all(d.run("a").status("step-2") == "valid" for d in nodes))
+    until(lambda: not any(daemon.metric("under_replicated") for daemon in nodes), 120)
+    until(lambda: all(stored_bytes(daemon) < whole_bytes for daemon in nodes))
+
+    lost = next(n for n, d in enumerate(nodes) if d.metric("checkpoints_total", status="valid"))
+    nodes[lost].kill()
+    shutil.rmtree(tmp_path / f"rank{lost}")
+    nodes[lost] = node(f"rank{lost}", *flags)
+    for rank, daemon in enumerate(nodes):
+        name = cli("latest", "runs/a", "--server", daemon.grpc).stdout.strip()
+        assert name == "runs/a/step-2"
+        which = ["--rank", rank] if rank == lost else ["--share"]
+        done = cli("fetch", name, got := tmp_path / f"got{rank}", *which, "--server", daemon.grpc)
+        assert done.returncode == 0 and contents(got) == [f"rank_{rank}.pt"], done.stderr
+    done = torchrun("rankRANK/runs/a", last=3, resume=tmp_path / "gotRANK")
+    assert done.returncode == 0, done.stderr
+
+    until(lambda: "step-3" in cli("latest", "runs/a", "--server", nodes[lost].grpc).stdout, 240)
+    resumed = nodes[lost].client.fetch("runs/a", tmp_path / "resumed")
+    for rank, file in enumerate(contents(resumed)):
+        unbroken = torch.load(tmp_path / f"unbroken/rank{rank}/step-3" / file)
+        assert_same(torch.load(resumed / file), unbroken)
+    assert rank == 3
+    until(lambda: all(stored_bytes(daemon) < whole_bytes for daemon in nodes))
