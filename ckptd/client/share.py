@@ -5,10 +5,9 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from ckptd.client import fetch, writing
+from ckptd.client import fetch, rank_files, writing
 from ckptd.client.client import Client
 from ckptd.client.versions import Version
-from ckptd.layouts import rank_files
 from ckptd.system.durable import swap_into_place, sync_tree
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Manifest
@@ -22,14 +21,18 @@ def fetch_share(client: Client, ref: str, dest: str, ranks: Collection[int]) -> 
         if not version.manifest.is_directory:
             raise CkptdError(f"{version.report.name} is one file, so it has no shares.")
         paths = [file.path for file in version.manifest.files]
-        return _put(version, rank_files.select(paths, ranks) if ranks else own(version), dest)
+        return _put(
+            version, rank_files.select(paths, ranks) if ranks else own(version) or paths, dest
+        )
 
-    def own(version: Version) -> list[str]:
+    def own(version: Version) -> list[str] | None:
+        """None if it had them all."""
         request = pb.SharesRequest(json=json.dumps(version.report.version).encode())
         answers = client._ask("/ckptd.v1.Shares/Own", request, pb.SharesResponse)
-        if not (paths := json.loads(b"".join(answer.part for answer in answers))):
+        paths: list[str] | None = json.loads(b"".join(answer.part for answer in answers))
+        if paths == []:
             raise CkptdError(f"This node had no share of {version.report.name}. Use --rank.")
-        return list(paths)
+        return paths
 
     return client._with_version(ref, put, chunks=True)
 

@@ -259,7 +259,7 @@ class Cluster(LedgerHooks):
 
     def answerers(self) -> dict[str, Callable[[Any], Awaitable[bytes]]]:
         """For the `Shares` service."""
-        always = {"Map": self.spread.map_of, "Own": self.pieces.own_files}
+        always = {"Map": self.spread.own_map, "Own": self.pieces.own_files}
         return {**always, **({"Upload": self.uploads.send_piece} if self.uploads else {})}
 
     def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:

@@ -53,6 +53,9 @@ class Copies:
                 if self._fan_out.is_quiet(record):  # so that all nodes count alike
                     holders.discard(self._roster.node)
                 count = max([self._settings.replicas, *(h.replicas for h in holdings)])
+                if any(h.size_bytes == 0 for h in holdings):  # a full copy keeps no share safe
+                    full = sum(bool(h.size_bytes) for h in holdings if h.node in holders)
+                    count = max(count, min(count + full, len(self._roster.members)))
                 if 0 < len(holders) < count:
                     since = (
                         before[record.version][3] if record.version in before else time.monotonic()

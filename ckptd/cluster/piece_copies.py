@@ -20,7 +20,6 @@ from ckptd.store.pieces import Piece
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError
-from ckptd.types.report import Status
 
 _RETRY_SECONDS = 2
 _AUDIT_SECONDS = 60  # a full store may have dropped a piece, which no event tells
@@ -97,14 +96,7 @@ class PieceCopies:
                 await (asyncio.sleep(_RETRY_SECONDS) if self.due else change.wait())
 
     async def _copy(self, whole: Record, piece: Piece) -> None:
-        report = replace(whole.report, status=Status.PARTIAL, version=piece.version, findings=[])
-        record = Record(
-            *(replace(report, bytes=piece.size_bytes), whole.rank, whole.stamp, "", True),
-            source=Fate.ELSEWHERE,
-            is_foreign=True,
-            shares=[piece.share],
-            series=whole.series,
-        )
+        record = pieces.record_of(piece, whole)
         if (source := self._spread.sources(whole).get(piece)) is not None:
             await self._pulls.pull_piece(record, source.addresses)
             if not self._ledger.catalog.find(whole.name, whole.version):

@@ -190,6 +190,9 @@ class Pulls:
                 log.error("The copy of %s in the object store has rotted: %s.", record.name, rot)
                 self._uploads.disown(record.version)
                 return False
+        if self._spread.is_spread(record.version):  # this copy takes the place of one with the map
+            map = await self._spread.map_of(record.version)
+            await asyncio.to_thread(mirrors.write_map, staging, map)
         await asyncio.to_thread(writing.seal, staging / mirrors.FILES, arrival.manifest)
         await asyncio.to_thread(
             mirrors.seal, staging, arrival.manifest, lambda _: record.stamp.mtime_ns

@@ -164,15 +164,19 @@ class Spread:
         self._holdings.broken.discard(version)
         self._audited_at.pop(version, None)
 
-    async def map_of(self, version: str) -> bytes:
-        if self.is_spread(version):
+    async def own_map(self, version: str) -> bytes:
+        if version in self._ledger.catalog.mirror_bytes:
             with contextlib.suppress(OSError):
-                return await asyncio.to_thread(
-                    (self._ledger.disk.mirror(version) / mirrors.MAP).read_bytes
-                )
-        if not (others := set(self.keepers(version)) - {self._roster.node}):
-            raise NoMatch("No node knows which files each node had of that version. Use --rank.")
-        return await self.ask(self.addresses(others), "Map", version)
+                path = self._ledger.disk.mirror(version) / mirrors.MAP
+                return await asyncio.to_thread(path.read_bytes)
+        raise NoMatch("No node knows which files each node had of that version. Use --rank.")
+
+    async def map_of(self, version: str) -> bytes:
+        with contextlib.suppress(NoMatch):
+            return await self.own_map(version)
+        holders = [h.node for h in self._holdings.of(version) if h.size_bytes is not None]
+        able = (n for n in (*self.keepers(version), *holders) if self._roster.have_inboxes({n}))
+        return await self.ask(self.addresses(able), "Map", version)
 
 
 def _tree(directory: Path, mtime_ns: int, by_node: dict[str, list[Source]]) -> Tree:

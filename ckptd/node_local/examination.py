@@ -155,12 +155,8 @@ class Examination:
 
 
 def _with_load_tests(outcome: Outcome, answers: Sequence[Answer]) -> Outcome:
-    told = (
-        Finding(**item | {"severity": Severity(item["severity"])})
-        for answer in answers
-        for item in answer.findings
-    )
-    unique = {(item.code, item.file): item for item in told}
+    told = (Finding(**item) for answer in answers for item in answer.findings)
+    unique = {(f.code, f.file): replace(f, severity=Severity(f.severity)) for f in told}
     findings = [*outcome.report.findings, *unique.values()]
     findings.sort(key=lambda item: item.code != "load_failed")
     is_loaded = bool(outcome.to_load) and all(answer.is_loaded for answer in answers)

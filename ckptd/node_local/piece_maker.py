@@ -14,11 +14,10 @@ from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.piece_reader import Remote, Source, Tree
 from ckptd.node_local import jobs
 from ckptd.store import mirrors, pieces
-from ckptd.store.record import Fate, Record
+from ckptd.store.record import Record
 from ckptd.system.process import WorkerFailed
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report, Status
-from ckptd.types.stamp import Stamp
 from ckptd.v1.status import BadRequest
 from ckptd.verify.examine import Outcome
 from ckptd.workers.examiner import Examiner
@@ -68,11 +67,8 @@ class PieceMaker:
         """Empty if the order must name more of the checkpoint's files."""
         order, cluster, examiner = Order.parse(content), self._cluster, self._examiner
         ledger, space = cluster.ledger, examiner.space
-        known = cluster.holdings.named(order.name)
-        share = next((h.record for h in known if h.record.shares == [order.share]), None)
-        share = share or next(
-            iter(r for r in ledger.catalog.by_name[order.name] if r.shares == [order.share]), None
-        )
+        known = (h.record for h in cluster.holdings.named(order.name))
+        share = next((r for r in known if r.is_open_share and r.shares == [order.share]), None)
         if share is None:
             raise NoMatch(f"This node no longer knows that share of {order.name}.")
         remotes = {
@@ -97,7 +93,8 @@ class PieceMaker:
             staged, error = staging if made.is_staged else None, no_room or made.mirror_error
             blank = Outcome(Report(status=Status.VALID), mirror_error=error, to_load=made.to_load)
             loaded = (await examiner.load_test(blank, staged)).report
-            piece = _record(order, share, size_bytes)
+            version = pieces.versions(order.name, order.shares)[order.share]
+            piece = pieces.record_of(pieces.Piece(order.share, version, size_bytes), share)
             if staged:
                 await self._make_way(piece, staged)
                 ledger.leases.renew_briefly(piece.version)
@@ -121,15 +118,3 @@ class PieceMaker:
             if any(each.version == piece.version for whole in wholes for each in pieces.of(whole)):
                 raise CkptdError(f"That share of {piece.name} is part of a whole already.")
             await ledger.condemn(piece.version)
-
-
-def _record(order: Order, share: Record, size_bytes: int) -> Record:
-    version = pieces.versions(order.name, order.shares)[order.share]
-    report = Report(status=Status.PARTIAL, name=order.name, version=version, bytes=size_bytes)
-    return Record(
-        *(report, share.rank, Stamp(0, size_bytes, now_ns := time.time_ns(), now_ns), "", True),
-        source=Fate.ELSEWHERE,
-        is_foreign=True,
-        shares=[order.share],
-        series=share.series,
-    )

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -44,6 +45,8 @@ class MirrorReads:
     def __post_init__(self) -> None:
         self.transfers = 0
         self.last_used_at = 0.0
+        # Two nodes that pass on each other's bytes must leave threads to send their own.
+        self._relays = ThreadPoolExecutor(MOST_TRANSFERS, "ckptd-relay")
 
     async def resolve(self, ref: str, only: str | None = None, *, spread: bool = False) -> Record:
         """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over.
@@ -122,7 +125,8 @@ class MirrorReads:
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:
         """Each holds some MiB, so their number bounds the daemon's memory."""
-        if self.transfers >= MOST_TRANSFERS:
+        # Another daemon's read may be what the transfers here are waiting for.
+        if self.transfers >= MOST_TRANSFERS * (2 if is_copying.get() else 1):
             raise Busy(f"The daemon is busy with {MOST_TRANSFERS} transfers. Try again soon.")
         self.transfers += 1
         try:
@@ -134,7 +138,8 @@ class MirrorReads:
     async def stream(
         self, mirror: Mirror, ranges: Iterator[Range], read: Callable[[Mirror, Range], _T]
     ) -> AsyncIterator[_T]:
-        version = mirror.directory.name
+        version, loop = mirror.directory.name, asyncio.get_running_loop()
+        threads = self._relays if self.is_spread(version) else None
 
         def read_all(mirror: Mirror, batch: Sequence[Range]) -> tuple[Mirror, list[_T]]:
             return mirror, [read(mirror, each) for each in batch]
@@ -143,7 +148,7 @@ class MirrorReads:
             self.lease(version)
             with _as_plain_error(version):
                 try:
-                    _, results = await asyncio.to_thread(read_all, mirror, batch)
+                    _, results = await loop.run_in_executor(threads, read_all, mirror, batch)
                 except Rotten:
                     mirror, results = await self.consult(version, lambda m: read_all(m, batch))
             for result in results:

@@ -76,7 +76,12 @@ class Service:
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service.full_name, handlers)]
         )
-        shares.add_to(server, self._shares, self._metrics)
+        shares.add_to(server, {**self._shares, "Own": self._own_files}, self._metrics)
+
+    async def _own_files(self, version: str) -> bytes:
+        is_all_own = any(not r.is_foreign for r in self._ledger.catalog.by_version[version])
+        own = None if is_all_own else self._shares.get("Own")
+        return await own(version) if own else b"null"
 
     async def List(self, request: pb.ListRequest, context: Context) -> None:
         async with answering("List", context, self._metrics):

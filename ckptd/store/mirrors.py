@@ -33,15 +33,20 @@ def seal(directory: Path, manifest: Manifest, mtime_ns: Callable[[str], int]) ->
 
 
 def seal_spread(directory: Path, manifest: Manifest, map: bytes) -> None:
+    write_map(directory, map)
+    _write_manifest(directory, manifest)
+
+
+def write_map(directory: Path, map: bytes) -> None:
     with open(directory / MAP, "xb") as file:
         file.write(map)
         file.flush()
         os.fsync(file.fileno())
-    _write_manifest(directory, manifest)
 
 
 def is_spread(directory: Path) -> bool:
-    return (directory / MAP).exists()
+    """A full copy of such a mirror has the map too."""
+    return (directory / MAP).exists() and not any((directory / FILES).glob("*"))
 
 
 def size_of(directory: Path) -> int:

@@ -6,6 +6,7 @@ and a map of which node had which. A node that holds a piece keeps the whole's r
 """
 
 import json
+import time
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from blake3 import blake3
 from ckptd.store import mirrors
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import Status
+from ckptd.types.report import Report, Status
+from ckptd.types.stamp import Stamp
 
 
 class Piece(NamedTuple):
@@ -55,6 +57,20 @@ def of(whole: Record) -> list[Piece]:
     named = versions(whole.name, whole.shares) if whole.pieces else {}
     sizes = zip(whole.shares, whole.pieces, strict=False)
     return [Piece(share, named[share], size_bytes) for share, size_bytes in sizes if size_bytes]
+
+
+def record_of(piece: Piece, save: Record) -> Record:
+    """`save` is its share or its whole. Its stamp has the time at which it came to this node."""
+    report = Report(
+        status=Status.PARTIAL, name=save.name, version=piece.version, bytes=piece.size_bytes
+    )
+    stamp = Stamp(0, piece.size_bytes, now_ns := time.time_ns(), now_ns)
+    return Record(
+        *(report, save.rank, stamp, "", True, Fate.ELSEWHERE),
+        is_foreign=True,
+        shares=[piece.share],
+        series=save.series,
+    )
 
 
 def is_piece(record: Record) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from ckptd.layouts import names
@@ -102,7 +102,7 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
         Reason(Worth.MILESTONE, "--keep-every", milestones),
         Reason(Worth.BEST, "--keep-best", _best(good, rule.keep_best) if rule.keep_best else []),
         Reason(Worth.BEST, "share", shares),
-        Reason(Worth.VITAL, "newest share", _awaited(records)),
+        Reason(Worth.VITAL, "awaited share", _awaited(records)),
         Reason(Worth.BEST, "earlier holder of a tag", [r for r in records if r.former_tags]),
         Reason(Worth.LAST_GOOD, "last good", good[:1]),
         Reason(Worth.VITAL, "only copy", _without_source(good[:1] + undoable)),
@@ -122,9 +122,9 @@ def _highest(found: list[Reason]) -> dict[str, Worth]:
 
 
 def _awaited(records: Sequence[Record]) -> list[Record]:
-    """The share of a save that is newer than any good one. Without it, none would follow."""
-    newest = next((r for r in records if r.is_open_share or r.is_good), None)
-    return [newest] if newest and newest.is_open_share else []
+    """The shares of the next good save: the newest, or the one before if the job died in that."""
+    newer = takewhile(lambda record: not record.is_good, records)
+    return [record for record in newer if record.is_open_share][:2]
 
 
 def _without_source(records: list[Record]) -> list[Record]:
@@ -173,7 +173,10 @@ def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
         return []
     ways_back = [record for record in _breaks(catalog.saves(series)) if record in present]
     found = [
-        *reasons(present, policy.rule_for(present[0].step_directory)),
+        *reasons(
+            [r for r in present if not pieces.is_piece(r)],
+            policy.rule_for(present[0].step_directory),
+        ),
         Reason(Worth.MILESTONE, "last before a reset or divergence", ways_back),
         *_undecided(present, {piece for each in held.values() for piece in each}),
     ]
@@ -199,7 +202,7 @@ def _undecided(records: Sequence[Record], decided: set[Record]) -> list[Reason]:
     recent = [piece for piece in newest if piece.stamp.mtime_ns > since_ns]
     return [
         Reason(Worth.BEST, "share", [*filter(None, awaited), *recent[:2]]),
-        Reason(Worth.VITAL, "newest share", list(filter(None, awaited[: len(_awaited(records))]))),
+        Reason(Worth.VITAL, "awaited share", list(filter(None, awaited[: len(_awaited(records))]))),
     ]
 
 

@@ -861,7 +861,7 @@ class SharesServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Own(self, request, context):
-        """Given a version, the paths that this node had.
+        """Given a version, the paths that this node had; or null, if it had them all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

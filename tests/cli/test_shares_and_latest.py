@@ -15,6 +15,7 @@ def test_fetch_brings_some_ranks_files_in_place_of_others(run, tmp_path):
         assert all((got / f).read_bytes() == (whole / f).read_bytes() for f in contents(got))
     assert "The ranks go from 0 to 3" in cli(*fetch, "--rank", 4).stderr
     assert len(contents(got)) == 2
+    assert cli(*fetch, "--share").returncode == 0 and contents(got) == contents(whole)
 
 
 def test_latest_asks_a_daemon_and_keeps_its_exit_statuses(run):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import certificates
 import pytest
 import torch
 from daemons import cli, until
@@ -123,6 +124,8 @@ def test_shares_are_uploaded_by_their_nodes_and_fetched_one_by_one(etcd, node, t
     for daemon in pair:
         file = "mp_rank_00_model_states.pt"
         assert daemon.request(f"/runs/a/resolve/main/{file}")[1] == (whole / file).read_bytes()
+    assert cli("fetch", "runs/a", got, "--share", "--server", pair[0].grpc).returncode == 0
+    assert files_of(got) == files_of(pair[0].runs / "a/step-2")
 
 
 @pytest.mark.slow
@@ -183,3 +186,17 @@ def test_a_four_rank_job_is_killed_loses_a_disk_and_resumes_bit_for_bit(etcd, no
         assert_same(torch.load(resumed / file), unbroken)
     assert rank == 3
     until(lambda: all(stored_bytes(daemon) < whole_bytes for daemon in nodes))
+
+
+@pytest.mark.slow
+def test_workers_read_other_nodes_with_mutual_tls_and_a_token(etcd, node, tmp_path):
+    keys = certificates.issue(tmp_path)
+    flags = [*etcd.flags, "--node-local", "--token-file", keys / "reader"]
+    flags += ["--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key"]
+    flags += ["--tls-client-ca", keys / "ca.pem"]
+    client = {"tls_ca": keys / "ca.pem", "token_file": keys / "reader"}
+    client |= {"client_cert": keys / "server.pem", "client_key": keys / "server.key"}
+    pair = [node(name, *flags, client=client) for name in "ab"]
+    scatter(per_rank(tmp_path / "whole", world_size=3), pair, "a/step-5")
+    assert verdict(pair[0], "a/step-5").status == "valid"
+    assert_same(pair[0].client.load("runs/a", select="rank_1/model"), weights(6))

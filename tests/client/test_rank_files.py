@@ -3,7 +3,7 @@
 import pytest
 
 from ckptd import CkptdError
-from ckptd.layouts.rank_files import select
+from ckptd.client.rank_files import select
 
 ZERO = "zero_pp_rank_{}_mp_rank_0{}_optim_states.pt"
 FOLDERS = ["mp_rank_00_000", "mp_rank_01_000", "mp_rank_00_001", "mp_rank_01_001"]
