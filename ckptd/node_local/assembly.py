@@ -172,9 +172,15 @@ class Assembler:
         request = records.request_for(checkpoint, earlier, self._settings, self._ledger.policy)
         ids = {node: share.record.shares[0] for node, share in shares.items()}
         saves = await past.before(series, rank, checkpoint.stamp, self._history, self._ledger)
+        parts = (
+            r for r in self._ledger.catalog.by_series[series] if r.report.status is Status.PARTIAL
+        )
+        no_saves = {str(self._ledger.disk.mirror_of(part)) for part in parts}
         exam = Examination(
             *(self._cluster, self._examiner, gathering, ids, tree),
-            replace(request, past=saves, measured=True),
+            replace(
+                request, past=[each for each in saves if each.path not in no_saves], measured=True
+            ),
         )
         found = await exam.plan()
         if isinstance(found, Outcome) and found.report.status is Status.UNREADABLE:

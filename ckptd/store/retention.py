@@ -199,7 +199,8 @@ def _undecided(records: Sequence[Record], decided: set[Record]) -> list[Reason]:
     shares = [record.shares for record in records if record.is_open_share]
     awaited = [next((p for p in newest if p.shares == ids), None) for ids in shares]
     since_ns = time.time_ns() - _UNDECIDED_SECONDS * 10**9
-    recent = [piece for piece in newest if piece.stamp.mtime_ns > since_ns]
+    joined = [piece.shares for piece in decided]
+    recent = [p for p in newest if p.stamp.mtime_ns > since_ns and p.shares not in joined]
     return [
         Reason(Worth.BEST, "share", [*filter(None, awaited), *recent[:2]]),
         Reason(Worth.VITAL, "awaited share", list(filter(None, awaited[: len(_awaited(records))]))),

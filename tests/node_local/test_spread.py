@@ -100,6 +100,8 @@ def test_the_verdict_and_the_mirror_are_those_of_one_disk(etcd, node, run, tmp_p
             if "megatron" not in name:  # its arguments are an object, with no equality
                 assert_same(client.load(spread.name), run.client.load(alone.name))
     assert not any(problem for each in pair for _, problem in each.client.scrub())
+    announced = etcd.control("get", "--prefix", "/ckptd/v1/saves/").stdout  # by one node each
+    assert announced.count('"status":"valid"') == sum(s == "valid" for _, s in saves.values())
 
 
 @pytest.mark.slow
