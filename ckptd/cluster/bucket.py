@@ -82,7 +82,7 @@ class Bucket(ObjectStore):
         self.put(f"{OWN}/marks/{blake3(mark.encode()).hexdigest(16)}.json", mark.encode())
 
     def begin(self, record: Record, mirror: Mirror) -> Holding:
-        """Raises `Rotten`."""
+        """Write its list of contents, which must come before any file. Raises `Rotten`."""
         if not self.is_ckptds():
             self.put(f"{OWN}/format", b"%d\n" % FORMAT)
         copy = replace(record, source=Fate.ELSEWHERE, is_foreign=True)
@@ -98,11 +98,12 @@ class Bucket(ObjectStore):
             if is_wanted and self.size_of(path := path_of(record, file)) != size_bytes:
                 self._upload_file(path, map(mirror.read_chunk, mirror.chunks(index)), size_bytes)
 
-    def finish(self, holding: Holding, mirror: Mirror) -> str:
-        """Send the files that are still due, then the manifest, whose path it returns."""
-        self.upload_files(holding.record, mirror)
-        self.put(path := f"{OWN}/manifests/{key_of(holding.record)}.json", holding.encode())
-        return path
+    def upload(self, record: Record, mirror: Mirror) -> tuple[str, Holding]:
+        """Returns its manifest's path, and what that says. Raises `Rotten`."""
+        holding = self.begin(record, mirror)
+        self.upload_files(record, mirror)
+        self.put(path := f"{OWN}/manifests/{key_of(record)}.json", holding.encode())
+        return path, holding
 
     def _upload_file(self, path: str, blocks: Iterator[bytes], size_bytes: int) -> None:
         failures: list[Exception] = []

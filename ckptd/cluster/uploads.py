@@ -221,11 +221,11 @@ class Uploads:
             async with self._indexing:  # not while its objects may be being removed
                 self._sending[series] = key_of(record)
             mirror = await asyncio.to_thread(Mirror, self._ledger.disk.mirror(record.version))
-            holding = await asyncio.to_thread(self.bucket.begin, record, mirror)
             if self._spread.is_spread(record.version):
+                await asyncio.to_thread(self.bucket.begin, record, mirror)
                 await self._have_holders_send(record)
                 mirror = await self._spread.mirror(record.version)
-            path = await asyncio.to_thread(self.bucket.finish, holding, mirror)
+            path, holding = await asyncio.to_thread(self.bucket.upload, record, mirror)
             log.info("%s@%s is in %s.", record.name, record.version[:12], self.bucket.url)
             async with self._indexing:
                 self._index[path] = holding
