@@ -100,6 +100,12 @@ def test_the_verdict_and_the_mirror_are_those_of_one_disk(etcd, node, run, tmp_p
             if "megatron" not in name:  # its arguments are an object, with no equality
                 assert_same(client.load(spread.name), run.client.load(alone.name))
     assert not any(problem for each in pair for _, problem in each.client.scrub())
+    until(lambda: all(d.client.ls(spread.name)[0].status == status for d in pair))
+    for daemon in pair:  # each accounts for its own files, and frees them when told to
+        assert all(each.bytes for each in daemon.client.runs() if each.last_good)
+        before = stored_bytes(daemon)
+        daemon.client.forget(spread.name)
+        until(lambda d=daemon, before=before: stored_bytes(d) < before)  # with its first copy
     announced = etcd.control("get", "--prefix", "/ckptd/v1/saves/").stdout  # by one node each
     assert announced.count('"status":"valid"') == sum(s == "valid" for _, s in saves.values())
 
