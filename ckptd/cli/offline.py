@@ -68,9 +68,10 @@ def _search(checker: "Checker", path: str) -> Iterator[Report]:
 @click.command()
 @click.argument("where", metavar="DIR|GLOB|URL")
 @setting("--store", type=Directory(), help="A daemon's store, for a mirror whose source is gone.")
+@click.option("--server", "daemon", metavar="HOST:PORT", help="Ask this daemon, and print a name.")
 @judging
 @config
-def latest(where: str, store: str | None, **options: Any) -> int:
+def latest(where: str, store: str | None, daemon: str | None, **options: Any) -> int:
     """Print the path of the newest valid checkpoint, to resume from.
 
     Exit status: 3 if there is none yet, 1 if all are bad, 2 if a newer one cannot be read.
@@ -80,8 +81,13 @@ def latest(where: str, store: str | None, **options: Any) -> int:
     else:
         from ckptd.tools.latest import latest
 
-    with checker_for(options) as checker:
-        path = latest(where, store, checker, output.note)
+    if daemon:
+        from ckptd.cli import latest_served
+
+        path = latest_served.latest(where, daemon)
+    else:
+        with checker_for(options) as checker:
+            path = latest(where, store, checker, output.note)
     if path is None:
         output.note(f"There is no checkpoint in {where} yet.")
         return _NONE_YET

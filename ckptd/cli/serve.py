@@ -188,6 +188,7 @@ def _cluster(options: dict[str, Any]) -> "ClusterSettings | None":
     settings = ClusterSettings(
         etcd=EtcdSettings.load(*(options[key] for key in etcd_keys)) if options["etcd"] else None,
         credentials=Credentials.load(ca, options["token_file"], *pair),
+        tls_files=(ca, pair[0], pair[1]),
         **{
             key: options[key]
             for key in ("advertise", "replicas", "pull", "remote", "remote_keep_last")

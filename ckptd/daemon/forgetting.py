@@ -15,7 +15,7 @@ from ckptd.judge.judge import Judge
 from ckptd.judge.tracker import Tracker
 from ckptd.layouts.filesystem import Files
 from ckptd.metrics import Metrics
-from ckptd.store import refs
+from ckptd.store import pieces, refs
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
@@ -76,7 +76,8 @@ class Forgetting:
         for pending in saves:
             self._tracker.forget(pending)
         stamps = [(p.home, p.checkpoint.name, p.checkpoint.stamp.identity) for p in saves]
-        await self._ledger.forget(records, stamps, event)
+        held = [piece for r in records for piece in pieces.held(self._ledger.catalog, r)]
+        await self._ledger.forget([*records, *held], stamps, event)
         self._judge.progressed.fire()
         for run in {record.run for record in records} | {p.checkpoint.run for p in saves}:
             if not self._queries.catalog.by_run[run]:

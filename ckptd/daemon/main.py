@@ -112,6 +112,7 @@ class Daemon:
         self._start(cluster.copies.run(lambda: cluster.is_connected))
         if member := cluster.member:
             self._start(member.run(), cluster.keep_storing_marks())
+            self._start(cluster.pieces.run(lambda: cluster.is_connected))
             metrics.add_gauge("etcd_up", "1 while etcd answers.", lambda: cluster.is_connected)
             metrics.add_gauge("etcd_full", "1 while etcd is out of space.", lambda: member.is_full)
             metrics.add_gauge(
@@ -120,7 +121,7 @@ class Daemon:
             metrics.add_gauge(
                 "under_replicated",
                 "Kept versions with too few copies.",
-                cluster.copies.under_replicated,
+                lambda: cluster.copies.under_replicated() + len(cluster.pieces.due),
             )
         if uploads := cluster.uploads:
             metrics.add_gauge(

@@ -2,7 +2,10 @@
 
 import asyncio
 from collections import OrderedDict
+from typing import Any
 
+from ckptd.cluster import spread_files
+from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Rotten
@@ -18,7 +21,10 @@ _MOST_KEPT, _MOST_KEPT_BYTES = 64, 32 << 20
 class Outliner:
     """Owns a cache of the outlines last asked for. Event loop only."""
 
-    def __init__(self, ledger: Ledger, examiner: Examiner, upkeep: Upkeep) -> None:
+    def __init__(
+        self, ledger: Ledger, examiner: Examiner, upkeep: Upkeep, cluster: Cluster | None
+    ) -> None:
+        self._cluster = cluster
         self._ledger = ledger
         self._examiner = examiner
         self._upkeep = upkeep
@@ -41,13 +47,18 @@ class Outliner:
         kept, directory = self._kept, self._ledger.disk.mirror(version)
         size_bytes = self._ledger.catalog.mirror_bytes.get(version, 0)
         name = next((record.name for record in self._ledger.catalog.by_version[version]), version)
+        job: tuple[Any, ...] = "outline", directory
+        if (cluster := self._cluster) and cluster.is_spread(version):
+            tree = await cluster.spread.tree(version)
+            job = "call", spread_files.outline, cluster.spread.reach(), tree
+            size_bytes = sum(file.size_bytes for file in tree.files.values())
         async with self._turn:
             if (version, select) in kept:
                 return kept[version, select]
             async with self._examiner.pool.turn(AFTER_NEW_SAVES) as worker:
                 try:
                     result: bytes | Rotten | CkptdError = await self._examiner.run(
-                        worker, size_bytes, "outline", directory, name, select
+                        worker, size_bytes, *job, name, select
                     )
                 except WorkerFailed as failure:
                     raise CkptdError(f"The daemon's worker {failure}.") from None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from ckptd.daemon.queries import Queries
-from ckptd.store import refs, retention
+from ckptd.store import pieces, refs, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
 from ckptd.types.event import Event
@@ -33,8 +33,7 @@ class Overview:
     def _reasons(self, versions: set[str]) -> _Words:
         """Several series may share a version, and each may have a reason to keep it."""
         catalog, words = self._ledger.catalog, _Words(dict)
-        mirrored = versions & catalog.mirror_bytes.keys()
-        for series in {r.series for version in mirrored for r in catalog.by_version[version]}:
+        for series in {r.series for version in versions for r in catalog.by_version[version]}:
             for reason in retention.reasons_in(catalog, series, self._ledger.policy):
                 for record in reason.records:
                     words[record.version][reason.words] = None
@@ -63,6 +62,7 @@ class Overview:
 
     def _mirrors(self, records: list[Record], words: _Words) -> list[KeptMirror]:
         ledger, catalog = self._ledger, self._ledger.catalog
+        records = [*records, *(piece for r in records for piece in pieces.held(catalog, r))]
         mirrored = {r.version: r for r in records if catalog.is_mirrored(r)}
         holds = {
             "being read": ledger.leases.holds,

@@ -23,6 +23,7 @@ from ckptd.judge.tracker import Tracker
 from ckptd.judge.webhook import Webhook
 from ckptd.metrics import Metrics
 from ckptd.node_local.assembly import Assembler
+from ckptd.node_local.piece_maker import PieceMaker
 from ckptd.server.admin import Admin
 from ckptd.server.fleet import FleetService
 from ckptd.server.history import HistoryService
@@ -71,8 +72,12 @@ class Parts:
         self.queries = queries = Queries(judging, ledger, self.tracker, judge, members, cluster)
         self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics, cluster)
         self.reads = reads = MirrorReads(ledger, queries, upkeep.mend, cluster)
-        self.overview, outliner = Overview(ledger, queries), Outliner(ledger, examiner, upkeep)
-        self.service = Service(queries, self.overview, reads, ledger, metrics, outliner)
+        self.overview = Overview(ledger, queries)
+        outliner = Outliner(ledger, examiner, upkeep, cluster)
+        shares = cluster.answerers() if cluster else {}
+        if cluster and judging.node_local:
+            shares["Examine"] = PieceMaker(cluster, examiner)
+        self.service = Service(queries, self.overview, reads, ledger, metrics, outliner, shares)
         marking = Marking(ledger, judge, queries, upkeep, cluster)
         self.forgetting = Forgetting(
             ledger, self.tracker, judge, queries, marking, metrics, history

@@ -13,6 +13,7 @@ import grpc
 
 from ckptd.metrics import Metrics
 from ckptd.store.catalog import Catalog
+from ckptd.store.reading import Mirror
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
@@ -51,6 +52,12 @@ class ClusterBackend(Protocol):
 
     def addresses(self, version: str) -> list[str]:
         """Of the other nodes that hold its mirror."""
+
+    async def is_whole(self, version: str) -> bool:
+        """Whether every piece of a spread mirror is on some node."""
+
+    async def open_spread(self, version: str) -> Mirror:
+        """It reads each file from the nodes that hold it."""
 
     def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
         """The answers of a node that has the version. Raises `Unavailable` if none answers."""

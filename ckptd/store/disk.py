@@ -129,9 +129,9 @@ class Disk:
 
     def install(self, staged: Path, version: str) -> int:
         """Move a staged mirror into place, and return its size in bytes."""
-        if self.mirror(version).exists():  # one that was found damaged
+        if self.mirror(version).exists():  # one that was found damaged, or is spread
             shutil.rmtree(self.withdraw(version), ignore_errors=True)
-        size_bytes = sum(file.size_bytes for file in mirrors.list_files(staged))
+        size_bytes = mirrors.size_of(staged)
         move_into_place(staged, self.mirror(version))
         self.drop_rotten(version)
         return size_bytes

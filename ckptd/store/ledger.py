@@ -86,7 +86,7 @@ class Ledger:
         async with self._writing:
             size_bytes, inodes = None, {}
             try:
-                if staged and not catalog.is_mirrored(record):
+                if staged and not catalog.mirror_bytes.get(version):  # a spread one gives way
                     size_bytes = await asyncio.to_thread(self.disk.install, staged, version)
                     inodes = await asyncio.to_thread(twins.inodes_of, self.disk.mirror(version))
                 if not record.content and (inodes or catalog.is_mirrored(record)):

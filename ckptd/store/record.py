@@ -25,6 +25,7 @@ _LATER_FIELDS = {  # the first release wrote none of these
     "is_inherited": bool,
     "content": str,
     "written": dict,
+    "pieces": list,
 }
 
 
@@ -60,6 +61,7 @@ class Record:
     is_inherited: bool = False  # from a release that took each step directory for a run
     content: str = ""  # a digest of its bytes, whatever they are called. Empty if it had no mirror
     written: dict[str, list[int]] = field(default_factory=dict)  # of a share: see `share.py`
+    pieces: list[int] = field(default_factory=list)  # their sizes, by share: see `pieces.py`
     # The catalog sets the rest from its marks.
     tags: dict[str, int] = field(default_factory=dict)  # each with the time that it was given
     former_tags: tuple[str, ...] = ()  # those that would fall back to it

@@ -174,7 +174,9 @@ def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
         items = restricted.load(file).storage_data.items()
     for index, stand_in in items:
         place = stand_in.given
-        with open(os.path.join(directory, place["relative_path"]), "rb") as file:
+        if not os.path.exists(shard := os.path.join(directory, place["relative_path"])):
+            continue  # another node has it, and loads it
+        with open(shard, "rb") as file:
             file.seek(place["offset"])
             if file.read(2) == b"PK" and not place.get("transform_descriptors"):
                 view = utils._create_file_view(file, place["offset"], place["length"])

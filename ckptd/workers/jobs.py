@@ -1,7 +1,9 @@
 """The functions that run in a checking worker."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ckptd.formats.reader import SourceChanged
 from ckptd.layouts.checkpoint import Checkpoint
@@ -42,6 +44,11 @@ def examine_into(
     except OSError as error:
         return replace(outcome, manifest=None, mirror_error=reason(error)), False
     return replace(outcome, manifest=None), True
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a job whose module only some daemons need."""
+    return function(*arguments)
 
 
 def scrub(directory: Path) -> str:

@@ -37,13 +37,13 @@ def outline(mirror: Mirror, name: str, select: str) -> bytes:
         with open_save(checkpoint) as save:
             if refusal := next((m.refusal for m in save.members.values() if m.refusal), None):
                 raise refusal
-            return _of(mirror, save, select)
+            return of(mirror, save, select)
     except (Refusal, OtherFormat, SourceChanged) as trouble:
         mirror.verify()
         raise CkptdError(f"The mirror cannot be taken apart: {trouble}") from None
 
 
-def _of(mirror: Mirror, save: Save, select: str) -> bytes:
+def of(mirror: Mirror, save: Save, select: str) -> bytes:
     encoder = Encoder(selection.select(save.root, select))
     indices = {file.path: index for index, file in enumerate(mirror.files)}
     devices = {(t.file, t.offset): t.device for page in mirror.pages() for t in page.tensors}
