@@ -59,7 +59,7 @@ class Outcome:
     to_load: list[tuple[str, str]] = field(default_factory=list)  # a loader and a member for each
     is_open_ended: bool = False  # nothing in it states its number of ranks
     scores: dict[str, float] = field(default_factory=dict)
-    has_optimizer: bool = False
+    has_optimizer: bool = False  # beside a model
     figures: Figures | None = None
     sketch: bytes | None = None  # for `Past`
 
@@ -152,7 +152,7 @@ def conclude(
         to_load(save.described),
         save.is_open_ended,
         {request.score_key: score} if request.score_key and score is not None else {},
-        any(map(roles.is_optimizers, save.tensors)),
+        roles.has_model_and_optimizer(save.tensors),
         measured,
         sketch,
     )

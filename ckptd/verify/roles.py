@@ -73,6 +73,12 @@ def numbers_of_a_model(tensors: Sequence[Tensor]) -> set[Tensor]:
     return found if any(map(is_weight, found)) else set()
 
 
+def has_model_and_optimizer(tensors: Sequence[Tensor]) -> bool:
+    return any(map(is_optimizers, tensors)) and not all(
+        is_optimizers(tensor) or is_random_state(tensor) for tensor in tensors
+    )
+
+
 def model_names(tensors: Sequence[Tensor]) -> set[str]:
     """Those in a top-level branch that has a model's name or holds weights; failing that, all."""
     names = {

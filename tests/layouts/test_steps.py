@@ -196,6 +196,7 @@ RESUMES = {
     "final": ({"step-1/a.pth": whole(1), "final/a.pth": weights(2)}, "step-1/a.pth"),
     "two experiments": ({"a/step-1.pt": whole(1), "b/step-1.pt": whole(2)}, None),
     "two models": ({"G_1.pt": whole(1), "D_1.pt": {"d.weight": torch.ones(2)}}, None),
+    "an optimizer alone": ({"last_model.pt": weights(1), "last_optim.pt": adam(1)}, None),
     "a sweep": ({"0/last.ckpt": whole(1), "1/last.ckpt": whole(2)}, None),
 }
 
