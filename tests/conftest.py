@@ -7,6 +7,8 @@ from daemons import Daemon
 from hypothesis import HealthCheck, settings
 from services import S3, Etcd
 
+import ckptd
+
 pytest.register_assert_rewrite("loaders")
 
 for _variable in [name for name in os.environ if name.startswith("CKPTD_")]:
@@ -68,7 +70,15 @@ def _shared(tmp_path_factory):
 @pytest.fixture
 def run(_shared):
     """A new run under a daemon that is already warm, for a test that needs no flags of its own."""
-    return _shared.new_run()
+    yield (run := _shared.new_run())
+    for report in run.ls():  # they follow the contents, which another test may save too
+        for holds, order in (
+            (report.rejected, run.client.reject),
+            (report.accepted, run.client.accept),
+        ):
+            if holds and report.version:
+                with contextlib.suppress(ckptd.NoMatch):  # undone with a copy of it
+                    order(f"{report.name}@{report.version}", undo=True)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
 from ckptd.judge.judge import Judge
 from ckptd.metrics import Metrics
-from ckptd.store import mirrors, refs
+from ckptd.store import mirrors, refs, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
 from ckptd.system.process import WorkerFailed
@@ -131,8 +131,13 @@ class Upkeep:
             await asyncio.sleep(max(pause, 1000 * cost))  # at most 0.1% of a core
 
     def _newest(self, series: str) -> list[Record]:
-        """In a cluster, the mirrors of the recent ones may have gone with another node."""
+        """In a cluster, the mirrors of the recent ones may have gone with another node.
+
+        A finished series that has given way under the cap gets its mirror back only on demand.
+        """
         policy = self._ledger.policy
+        if policy.most_bytes and retention.has_finished(self._queries.catalog.saves(series)):
+            return []
         count = (
             policy.rule_for(series).keep_last if self._cluster and policy.most_bytes is None else 1
         )

@@ -53,9 +53,6 @@ class Tracker:
             *self._by_home.get(home, ())
         }
 
-    def wanted_in(self, home: str) -> set[str]:
-        return {n for n, p in self._by_home.get(home, {}).items() if p.writer is Writer.DONE}
-
     def has_parts(self, step_directory: str) -> bool | None:
         last = self._catalog.last_good(names.series_of(step_directory))
         return placing.has_parts(last) if last and last.parts else None

@@ -89,6 +89,7 @@ class RootWatcher:
         self._scanning = asyncio.Lock()
         self._not_before: dict[str, float] = {}
         self._askers: dict[str, list[_Asker]] = defaultdict(list)
+        self._asked: dict[str, set[str]] = {}  # by directory: what `wait` named is never a sample
         self._lock = threading.Lock()  # watchdog's thread writes the two below
         self._due: dict[str, float] = {}  # by the directory's name
         self._activity: dict[str, dict[str, Activity]] = defaultdict(lambda: defaultdict(Activity))
@@ -230,10 +231,12 @@ class RootWatcher:
                 activity = self._activity.pop(directory, {})
                 self._held[directory] = activity, self._askers.pop(directory, [])
         known = {d: self._tracker.known_in(d) for home in batch for d in _lineage(home)}
-        wanted = {directory: self._tracker.wanted_in(directory) for directory in known}
+        wanted = {}
         for directory in batch:
-            wanted[directory] |= {n for _, n in self._held[directory][1] if not n.endswith("/.")}
-            known[directory] |= wanted[directory]
+            asked = {n for _, n in self._held[directory][1] if n and not n.endswith("/.")}
+            wanted[directory] = asked | (self._asked.pop(directory, set()) & known[directory])
+            known[directory] |= asked
+        self._asked |= {directory: asked for directory, asked in wanted.items() if asked}
         steps = (d for d in known if names.may_be_step(names.leaf_of(d)))
         has_parts = {d: has for d in steps if (has := self._tracker.has_parts(d)) is not None}
         surveyor = Surveyor(self._settings.candidates, self.root.path, fs, has_parts=has_parts)
@@ -244,7 +247,7 @@ class RootWatcher:
             started = time.thread_time()
             try:
                 found = self._covered(directory, owned) or surveyor.listing(
-                    path_of(directory), directory, known[directory], wanted[directory]
+                    path_of(directory), directory, known[directory], wanted.get(directory, ())
                 )
             except OSError as error:
                 return error, 0

@@ -219,10 +219,10 @@ def dispensable(catalog: Catalog, policy: Policy) -> list[str]:
         saves = [record for record in catalog.by_series[series] if record.version in kept]
         # While a mirror with no source stays, so does the last good one, which is worth more.
         has_sources = not _without_source(saves)
-        has_finished = bool(saves) and _has_finished(catalog.saves(series))
+        is_over = bool(saves) and has_finished(catalog.saves(series))
         for record in saves:
             level = kept[record.version]
-            if has_finished and record.source is Fate.PRESENT and level < Worth.VITAL:
+            if is_over and record.source is Fate.PRESENT and level < Worth.VITAL:
                 level = Worth.FINISHED if has_sources or level < Worth.LAST_GOOD else level
             worth[record.version] = max(worth[record.version], level)
 
@@ -237,7 +237,7 @@ def dispensable(catalog: Catalog, policy: Policy) -> list[str]:
     return sorted(versions, key=lambda version: (worth[version], made(version)))
 
 
-def _has_finished(saves: Sequence[Record]) -> bool:
+def has_finished(saves: Sequence[Record]) -> bool:
     times = [record.rank.moment_ns / 1e9 for record in saves[:2]]
     interval = max((later - earlier for later, earlier in pairwise(times)), default=0)
     return bool(times) and time.time() - times[0] > max(_IDLE_SECONDS, _IDLE_INTERVALS * interval)

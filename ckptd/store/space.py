@@ -61,7 +61,9 @@ class Space:
 
     def has_room(self, size_bytes: int) -> bool:
         """Without removing anything. Raises OSError."""
-        return self.shortfall(size_bytes)[0] <= 0 and not self._ledger.excess_bytes(size_bytes)
+        return self.shortfall(size_bytes)[0] <= 0 and not self._ledger.excess_bytes(
+            self._reserved_bytes + size_bytes
+        )
 
     def twins_for(self, run: str) -> list[Path]:
         """The mirrors that may have some of a new save's files: its run's, then the newest."""

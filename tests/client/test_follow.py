@@ -26,6 +26,7 @@ def judged(run, step, state=None):
     )
 
 
+@pytest.mark.slow
 def test_it_follows_across_restarts_and_rejections_and_cleans_up(serve, runs, tmp_path):
     run, dest = serve().run("a"), tmp_path / "model.pt"
     address = run.daemon.grpc

@@ -56,6 +56,7 @@ def test_a_client_that_cannot_reach_the_holder_goes_through_its_daemon(etcd, nod
     assert b.metric("served_bytes_total") > 2_000_000
 
 
+@pytest.mark.slow
 def test_daemons_on_one_directory_divide_the_work_and_count_a_failure_once(etcd, node, runs):
     with Receiver() as hook:
         daemons = [node(name, *etcd.flags, "--webhook", hook.url, watch=[runs]) for name in "ab"]
@@ -110,6 +111,7 @@ def test_a_holder_dies_or_lies_during_a_fetch(etcd, node, tmp_path):
     assert a.process.returncode == -9 and lying.flip_at is None
 
 
+@pytest.mark.slow
 def test_with_8_pulling_nodes_the_origin_sends_at_most_twice_the_checkpoint(etcd, node):
     origin = node("origin", *etcd.flags)
     with ThreadPoolExecutor(8) as pool:
@@ -218,6 +220,7 @@ def test_tls_and_logins_with_etcd_and_between_peers(node, tmp_path):
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.slow
 def test_kills_a_paused_etcd_and_partitions(tmp_path):
     program("etcd")
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]

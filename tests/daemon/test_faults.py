@@ -121,6 +121,7 @@ def test_a_checking_worker_that_is_killed_raises_no_alarm(faulty, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
+@pytest.mark.slow
 def test_a_load_worker_that_crashes_or_hangs_is_replaced(serve, runs, fault):
     run = serve().run("a")
     (worker,) = run.daemon.workers("stock_loaders")
@@ -129,6 +130,7 @@ def test_a_load_worker_that_crashes_or_hangs_is_replaced(serve, runs, fault):
     assert report.status == "valid" and "load" in report.checks and not worker.is_running()
 
 
+@pytest.mark.slow
 def test_an_overflow_of_the_event_queue_loses_no_save(serve, runs):
     run = serve("--scan-interval", 3).run("a").create()
     events = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())

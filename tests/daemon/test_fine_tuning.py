@@ -34,6 +34,7 @@ def logits(model):
     return model.eval()(torch.arange(8)[None]).logits
 
 
+@pytest.mark.slow
 def test_every_node_computes_what_the_trainer_does(run, tmp_path):
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(600)]
         ("dcp", "step-{}", "missing_file"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_is_watched_killed_and_resumed(serve, runs, tmp_path, library, leaf, code):
     if library != "dcp" and not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")

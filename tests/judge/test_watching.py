@@ -246,3 +246,12 @@ def test_odd_file_names_break_neither_a_listing_nor_a_scrape(run, tmp_path):
     assert len(run.ls()) == 2 * len(odd)
     assert run.daemon.metric("failures_total", run=f"{run.name}/caf\\xe9") == 1
     assert all("\n" not in line["message"] for line in run.daemon.log())
+
+
+def test_a_sample_that_is_waited_for_is_judged_and_stays_listed(run, tmp_path):
+    for number in range(40):
+        save({"image": torch.rand(4)}, tmp_path / f"data/{number}.pt")
+    (tmp_path / "data").rename(run / "data")
+    for number in (3, 4):
+        assert run.client.wait(run / f"data/{number}.pt").status == "valid"
+    assert [report.source_exists for report in run.ls()] == [True, True]

@@ -39,6 +39,7 @@ def total(pair, metric, **labels):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_real_dcp_job_loses_a_node_and_resumes(etcd, node, tmp_path):
     flags = [*etcd.flags, "--node-local", "--replicas", 2]
     ranks, third = [node(f"rank{n}", *flags) for n in (0, 1)], node("third", *flags, watch=[])
@@ -71,6 +72,7 @@ def test_a_real_dcp_job_loses_a_node_and_resumes(etcd, node, tmp_path):
     ],
     ids=["deepspeed", "ranks", "ranks with no world size"],
 )
+@pytest.mark.slow
 def test_the_whole_is_served_only_when_every_share_is_there(etcd, node, run, tmp_path, write):
     pair = [node(name, *etcd.flags, "--node-local") for name in "ab"]
     whole = spread(pair, "step-1", write, tmp_path, nodes=[0])
@@ -155,6 +157,7 @@ def test_shares_of_two_saves_to_one_name_are_never_joined(pair, tmp_path, leaf):
     assert seeds() == {4} and total(pair, "checkpoints_total", status="valid") == 2
 
 
+@pytest.mark.slow
 def test_shares_wait_for_etcd_and_are_offered_again_when_a_store_is_lost(etcd, node, tmp_path):
     flags = [*etcd.flags, "--node-local", "--keep-last", 1]
     pair = [node(name, *flags) for name in "ab"]
@@ -185,6 +188,7 @@ def test_a_share_that_is_deleted_before_the_rest_comes_is_skipped(pair, tmp_path
     assert total(pair, "failures_total") == 0
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_not_a_missing_one(etcd, node, tmp_path):
     flags = [*etcd.flags, "--node-local", "--stall-timeout"]
     pair = [node("a", *flags, 0.5), node("b", *flags, 300)]
