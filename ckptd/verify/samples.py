@@ -16,8 +16,8 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 ELEMENTS = 256
 
 _RUN_ELEMENTS = 16  # of a large tensor, where each place costs a read
-_LARGE_ELEMENTS = 1 << 16
-_NEAR_ELEMENTS = 4096  # places this close share a read
+_LARGE_ELEMENTS = 1 << 14
+_NEAR_ELEMENTS = 1024  # places this close share a read
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall in step with no row length
 
 
