@@ -47,3 +47,4 @@ def train(out, last, fatal, resume):
 
 if __name__ == "__main__":
     train(*sys.argv[1:])
+    os._exit(0)  # gloo's threads may abort the interpreter as it shuts down

@@ -82,10 +82,11 @@ MORE = {
 )
 def test_the_verdict_and_the_mirror_are_those_of_one_disk(etcd, node, run, tmp_path, saves):
     pair = [node(name, *etcd.flags, "--node-local") for name in "ab"]
-    for number, (name, (write, status)) in enumerate(saves.items()):
+    for name, (write, status) in saves.items():
         scatter(whole := write(tmp_path / "whole" / name), pair, name)
         alone = run.client.wait(shutil.copytree(whole, run / name, copy_function=shutil.copyfile))
-        spread = verdict(pair[number % 2], name)
+        # The node that did not judge it is told of only the first few findings.
+        spread = max((verdict(each, name) for each in pair), key=lambda r: len(r.findings))
         assert alone.status == status
         for field in ("status", "version", "format", "bytes", "tensors", "devices", "checks"):
             assert getattr(spread, field) == getattr(alone, field), (name, field)
