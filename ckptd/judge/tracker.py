@@ -102,7 +102,9 @@ class Tracker:
             self._end(old, fate, was_a_save and is_new)
             touched.add(old.series)
         for record in records:
-            self._set_fate(record, fate)
+            # Another node's whole is not gone with this node's share, and is not this one's news.
+            if not (record.pieces and record.source is Fate.ELSEWHERE):
+                self._set_fate(record, fate)
         return touched
 
     def reconsider_shape(self, series: str) -> None:
