@@ -15,7 +15,6 @@ import grpc
 
 from ckptd.system import secrets
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
-from ckptd.v1 import wire
 
 if TYPE_CHECKING:
     import ssl
@@ -32,7 +31,6 @@ OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_BULK_CONNECT_SECONDS, _BULK_SECONDS = 1, 10
 _TRIAL_SECONDS = 5
 _SERVICE = "/ckptd.v1.Checkpoints/"
 
@@ -216,33 +214,20 @@ class Connection:
     @contextlib.contextmanager
     def bulk(self, request: Any) -> Iterator[Any]:
         """A `Read` as a stream of bytes. After a failure it is not used again."""
-        import http.client
+        from ckptd.client import bulk  # most commands do without http.client and ssl
 
-        shown = self._take_renewal()
-        host = self.server.rpartition(":")[0].strip("[]")
-        connection = http.client.HTTPConnection(host, self.bulk_port, timeout=_BULK_CONNECT_SECONDS)
+        shown, host = self._take_renewal(), self.server.rpartition(":")[0].strip("[]")
+        https, body = shown.tls and shown.tls.https, request.SerializeToString()
         try:
-            connection.connect()
-            connection.sock.settimeout(_BULK_SECONDS)
-            if shown.tls:
-                if not shown.tls.https:
-                    raise ConnectionError
-                connection.sock = shown.tls.https.wrap_socket(connection.sock, server_hostname=host)
-            connection.request(
-                "POST",
-                wire.BULK_ROUTE,
-                request.SerializeToString(),
-                dict(shown.metadata),
-            )
-            with connection.getresponse() as response:
+            if not self.bulk_port or (shown.tls and not https):
+                raise ConnectionError
+            with bulk.post(host, self.bulk_port, https, body, dict(shown.metadata)) as response:
                 if response.status != 200:
                     raise Unavailable("The daemon refused a bulk read.")
                 yield response
-        except (OSError, http.client.HTTPException):
+        except OSError:
             self.bulk_port = 0
             raise Unavailable(f"A bulk read from {self.server} failed.") from None
-        finally:
-            connection.close()
 
     def _connect(self, shown: _Shown) -> grpc.Channel:
         if shown.tls:
