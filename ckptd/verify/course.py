@@ -24,6 +24,7 @@ LENGTH = 4
 _GROWTH = 20
 _ABOVE_PEERS, _SETTLED = 5, 1.5
 _EARLY, _EARLY_LEEWAY = 4, 10
+_LARGEST_INITIAL_RMS = 1  # an nn.Embedding's
 _RELATED, _UNRELATED = 0.8, 0.2
 _MOST_GROWTH_IN_A_RESET = 2
 _MOST_LONGER_INTERVAL = 10
@@ -86,6 +87,8 @@ class Course:
         points, last = self.points[self.floor :], self.points[-1].sketch
         is_early = last.step is not None and (now.step or 0) > _EARLY * last.step
         leeway = _EARLY_LEEWAY if is_early and not self.is_wary else 1
+        is_initial = is_early or (last.step is None and 0 in last.progress[:2])  # as epoch 0 may be
+        ordinary = _LARGEST_INITIAL_RMS if is_initial and not self.is_wary else 0
         found: dict[str, Growth] = {}
         for point in reversed(points[1:] or points):
             before = point.sketch.rms
@@ -95,7 +98,7 @@ class Course:
             peers = statistics.median_high(sizes)
             for key in (key for key in now.rms if key in before):
                 least = peers * (_ABOVE_PEERS if self._is_settled(key) else _GROWTH)
-                if now.rms[key] > leeway * max(_GROWTH * before[key], least):
+                if now.rms[key] > max(ordinary, leeway * max(_GROWTH * before[key], least)):
                     found.setdefault(key, Growth(key, point, peers))
         if found and any(self._new_weights(now)):
             return []

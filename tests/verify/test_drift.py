@@ -6,6 +6,7 @@ import pytest
 import torch
 from courses import state, verdicts, write
 from daemons import cli
+from saves import save
 
 from ckptd.tools.latest import latest
 from ckptd.types.findings import Allowance
@@ -57,6 +58,15 @@ def test_a_matrix_that_starts_near_zero_may_catch_up(tmp_path):
 def test_a_save_from_the_start_of_a_run_says_little_of_its_range(tmp_path):
     write(tmp_path, [state(1), state(2), state(100, scale=30), state(200, scale=40)])
     assert verdicts(tmp_path) == [""] * 4
+
+
+@pytest.mark.parametrize("name", ["step_{}00.pt", "epoch_{}.pt"])
+@pytest.mark.parametrize(("size", "verdict"), [(0.5, ""), (5, "diverged")])
+def test_a_model_that_starts_near_zero_may_grow_to_an_ordinary_size(tmp_path, name, size, verdict):
+    for count, rms in enumerate([1e-4, size, 1.1 * size]):
+        model = {key: w * rms / 0.02 for key, w in state(10)["model"].items()}
+        save(model, tmp_path / name.format(count))
+    assert verdicts(tmp_path) == ["", verdict, verdict]
 
 
 def test_an_allowed_divergence_becomes_the_range(tmp_path):
