@@ -492,3 +492,12 @@ def test_latest_among_files_in_step_directories(tmp_path):
     for step in (20, 100, 10):
         save(weights(step), tmp_path / f"step_{step}/model.pt")
     assert cli("latest", tmp_path).stdout == f"{tmp_path}/step_100/model.pt\n"
+
+
+def test_an_index_may_name_shards_of_another_stem(tmp_path):
+    model = sharded(tmp_path / "model", stem="diffusion_pytorch_model")
+    index = model / "diffusion_pytorch_model.safetensors.index.json"
+    index.rename(model / "model.safetensors.index.json")
+    assert (ckptd.check(model).status, list(ckptd.load(model))) == ("valid", list(weights()))
+    (model / "diffusion_pytorch_model-00002-of-00003.safetensors").unlink()
+    assert "00002" in only(ckptd.check(model), "missing_file").file
