@@ -29,6 +29,7 @@ from saves import Reduces, codes, cut, diverged, flip, only, save, weights
 
 import ckptd
 from ckptd.formats import limits
+from ckptd.verify.offline import Checker
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -501,3 +502,14 @@ def test_an_index_may_name_shards_of_another_stem(tmp_path):
     assert (ckptd.check(model).status, list(ckptd.load(model))) == ("valid", list(weights()))
     (model / "diffusion_pytorch_model-00002-of-00003.safetensors").unlink()
     assert "00002" in only(ckptd.check(model), "missing_file").file
+
+
+def test_a_sweep_of_low_ranks_is_no_save_of_several_processes(tmp_path):
+    found = Checker().find(str(per_rank(tmp_path / "svd", ranks=(1, 2, 4, 8))), print).checkpoints
+    assert [each.is_directory for each in found] == [False] * 4
+
+
+def test_ranks_that_disagree_late_in_a_run_are_told_apart(tmp_path):
+    per_rank(per_rank(tmp_path / "last", step=1_234_567), ranks=[1], step=1_234_568)
+    message = only(ckptd.check(tmp_path / "last"), "mixed_save").message
+    assert "1,234,567" in message and "1,234,568" in message

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ckptd.formats import limits
@@ -44,9 +44,16 @@ def claims(folder: Folder) -> bool:
         or _SAVE.fullmatch(folder.name)
         or _WORLD_SIZE.search("".join(key))
         or (folder.prefix and min(files) <= 1)
-        or (len(files) > 1 and (min(files) <= 1 or min(files) + 1 in files))
+        or _are_counted(files)
         for key, files in _groups(folder).items()
     )
+
+
+def _are_counted(ranks: Collection[int]) -> bool:
+    """Ranks that only double, as 1, 2, 4 and 8 do, are those of low-rank models."""
+    if len(ranks) > 2 and all(rank.bit_count() == 1 for rank in ranks):
+        return False
+    return len(ranks) > 1 and (min(ranks) <= 1 or min(ranks) + 1 in ranks)
 
 
 def owns(folder: Folder, name: str) -> bool:
@@ -125,10 +132,8 @@ def agree_on_step(save: Save, steps: Mapping[str, Any], *, is_the_saves: bool = 
     known = [(path, step) for path, step in steps.items() if step is not None]
     for path, step in known[1:]:
         if step != known[0][1]:
-            save.mixed(
-                f"{path} is from step {step:g}, but {known[0][0]} is from step {known[0][1]:g}.",
-                path,
-            )
+            other = f"{known[0][0]} is from step {known[0][1]:,.0f}"
+            save.mixed(f"{path} is from step {step:,.0f}, but {other}.", path)
             return
     if known and is_the_saves and save.step is None:
         save.step = known[0][1]
