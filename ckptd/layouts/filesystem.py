@@ -142,9 +142,15 @@ def is_directory(fs: FileSystem, path: str) -> bool:
 
 
 def matching(fs: FileSystem, pattern: str) -> list[str]:
-    """The paths that a glob matches, or the one that is literally so named."""
+    """The paths that a glob matches, or the one that is literally so named.
+
+    A place that is forbidden or failing raises OSError, since it may not be empty.
+    """
     if not places.is_url(pattern):
-        return [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern))
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.lstat(pattern)
+            return [pattern]
+        return sorted(glob.glob(pattern))
     with contextlib.suppress(FileNotFoundError):
         fs.stat(pattern)
         return [pattern]

@@ -112,10 +112,14 @@ def latest(
 def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[Checkpoint]:
     """Links are followed only if nothing else is found: most lead to a base model or to data."""
     candidates, fs = checker.candidates, Files()
+    if not where:  # as an unset variable gives
+        raise CkptdError("The path to search is empty.")
     try:
         paths = filesystem.matching(fs, where)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise CkptdError(f"Cannot search {where}: {reason(error)}.") from None
+    for above in () if paths else (Path(where), *Path(where).parents):
+        _refuse_a_broken_link(str(above))
     if paths != [where]:
         paths = [p for p in paths if not candidates.barred(f"./{os.path.basename(p.rstrip('/'))}")]
     found: list[Checkpoint] = []
@@ -126,8 +130,7 @@ def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[
             if (real := places.real(path)) in seen:
                 continue
             seen.add(real)
-            if os.path.islink(path) and not os.path.exists(path):
-                raise CkptdError(f"{path} may lead to a checkpoint, but its target is not there.")
+            _refuse_a_broken_link(path)
             if (
                 path == where
                 or filesystem.is_directory(fs, path)
@@ -141,6 +144,11 @@ def _sources(where: str, checker: Checker, note: Callable[[str], None]) -> list[
                 links += more
         paths = links
     return found
+
+
+def _refuse_a_broken_link(path: str) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise CkptdError(f"{path} may lead to a checkpoint, but its target is not there.")
 
 
 def _archives_in(where: str, checker: Checker) -> list[str]:

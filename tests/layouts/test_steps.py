@@ -232,6 +232,17 @@ def test_latest_says_none_yet_only_where_nothing_may_be_a_checkpoint(tmp_path):
     assert newest(job) == "checkpoints/step-1.pt"
 
 
+def test_latest_does_not_take_a_place_that_it_cannot_reach_for_an_empty_one(tmp_path):
+    (tmp_path / "failing").symlink_to("failing")  # an error that root gets too
+    (tmp_path / "out").symlink_to("unmounted")
+    for where in ("failing/gpt", "failing/gpt/*.pt", "out/", "out/gpt"):
+        with pytest.raises(ckptd.CkptdError, match=r"Cannot search|its target is not there"):
+            newest(f"{tmp_path}/{where}")
+    with pytest.raises(ckptd.CkptdError, match="is empty"):
+        newest("")
+    assert newest(tmp_path / "new/gpt") is None
+
+
 def test_neither_a_readme_nor_a_time_to_come_makes_an_old_save_the_newest(tmp_path):
     age(by_hand(tmp_path / "step_1", 1), -86400)
     age(by_hand(tmp_path / "step_2", 2), 20)
