@@ -14,7 +14,7 @@ from ckptd.store import disk, refs
 from ckptd.store.forgotten import read_forgotten
 from ckptd.store.record import Fate, Record
 from ckptd.system import places
-from ckptd.tools.resumable import Head, resumable
+from ckptd.tools.resumable import Head, look_alikes, resumable
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError, reason
 from ckptd.types.history import HistoryRow
 from ckptd.types.report import SERVABLE, Report, Status
@@ -89,6 +89,8 @@ def latest(
             f"{where} covers several series. Choose one: {listing(globs, 20)}. "
             "If they are the saves of one run, say so with --checkpoint."
         )
+    if best and (alike := look_alikes(heads, best)):
+        note(f"Taking {listing(alike, 20)} for one run. If they are not, give the glob of one.")
     newer = [report for rank, report in passed_over if best is None or rank > best.rank]
     for report in newer:
         if report.status is Status.UNREADABLE and not report.rejected:

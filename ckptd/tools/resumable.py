@@ -27,6 +27,7 @@ class Head(NamedTuple):
 
 def resumable(heads: Sequence[Head]) -> Head | None:
     """None if they are of several experiments, or of several models of one."""
+    heads = [head for head in heads if not any(_lies_beside(head, other) for other in heads)]
     if len({_experiment(head) for head in heads}) != 1:
         return None
     if whole := [head for head in heads if head.has_optimizer]:
@@ -38,6 +39,26 @@ def resumable(heads: Sequence[Head]) -> Head | None:
     if len({head.tensor_names_digest for head in heads}) > 1:
         return None
     return max(heads, key=lambda head: head.rank)
+
+
+def look_alikes(heads: Sequence[Head], best: Head) -> list[str]:
+    """The series that only their tensors' names show to be of one run, if there are several."""
+    alike = (head for head in heads if head.tensor_names_digest == best.tensor_names_digest)
+    leaves = sorted({names.leaf_of(head.series) for head in alike if not _stands_in(head)})
+    return leaves if len(leaves) > 1 else []
+
+
+def _lies_beside(head: Head, save: Head) -> bool:
+    """As `vocab.pt` or `eval/predictions.pt` does, in a run whose saves can be resumed from."""
+    if head.has_optimizer or _is_named_a_save(head):
+        return False
+    run = _experiment(save)
+    return save.has_optimizer and _is_named_a_save(save) and _experiment(head)[: len(run)] == run
+
+
+def _is_named_a_save(head: Head) -> bool:
+    leaf = names.leaf_of(head.series)
+    return "*" in leaf or names.is_like_a_save(leaf) or _stands_in(head)
 
 
 def _directories(head: Head) -> list[str]:

@@ -194,6 +194,12 @@ RESUMES = {
         "lightning_logs/version_1/checkpoints/step=1.ckpt",
     ),
     "final": ({"step-1/a.pth": whole(1), "final/a.pth": weights(2)}, "step-1/a.pth"),
+    "other files": (
+        {"ckpt_1.pt": whole(1), "vocab.pt": {"a": 1}, "eval/boxes.pth": [torch.ones(4)]},
+        "ckpt_1.pt",
+    ),
+    "a file of another experiment": ({"a/step-1.pt": whole(1), "b/net.pt": weights(2)}, None),
+    "two models with fixed names": ({"G.pt": whole(1), "D.pt": {"d.weight": torch.ones(2)}}, None),
     "two experiments": ({"a/step-1.pt": whole(1), "b/step-1.pt": whole(2)}, None),
     "two models": ({"G_1.pt": whole(1), "D_1.pt": {"d.weight": torch.ones(2)}}, None),
     "an optimizer alone": ({"last_model.pt": weights(1), "last_optim.pt": adam(1)}, None),
@@ -211,6 +217,16 @@ def test_latest_picks_the_newest_save_that_can_be_resumed_from(tmp_path, case):
     else:
         with pytest.raises(ckptd.AmbiguousRef):
             newest(tmp_path)
+
+
+def test_latest_says_when_it_takes_two_series_for_one_run(tmp_path, capsys):
+    age(save(whole(1), tmp_path / "base_1.pt"), 120)
+    age(save(whole(1), tmp_path / "last.pt"), 90)
+    assert (newest(tmp_path), capsys.readouterr().out) == ("last.pt", "")
+    save(whole(2), tmp_path / "ablation_1.pt")
+    assert newest(tmp_path) == "ablation_1.pt"
+    assert "ablation_*.pt, base_*.pt for one run" in capsys.readouterr().out
+    assert os.path.basename(latest(f"{tmp_path}/base_*", None, Checker(), print)) == "base_1.pt"
 
 
 def test_latest_prefers_a_trainers_step_to_its_final_export(tmp_path):
