@@ -9,6 +9,7 @@ from ckptd.formats import dtypes
 from ckptd.formats.description import Sliced, Storage, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Call
+from ckptd.layouts.save import Save
 from ckptd.objects import selection, values
 from ckptd.tools import source
 from ckptd.types.report import SERVABLE, Report
@@ -54,14 +55,9 @@ def inspect(path: str, select: str | None) -> Inspection:
             pieces = [tensor for _, tensor in node.slices] if type(node) is Sliced else arrays
             if arrays or type(node) is Sliced:
                 entry = {"name": name, **_tensor(node, pieces)}
-                if (
-                    result.report.status in SERVABLE
-                    and arrays
-                    and (value := save.arrays.scalar(arrays[0])) is not None
-                ):
-                    entry["value"] = _json_value(
-                        value if "float" in arrays[0].dtype else int(value)
-                    )
+                is_sound = arrays and result.report.status in SERVABLE
+                if is_sound and (value := _scalar(save, arrays[0])) is not None:
+                    entry["value"] = _json_value(value)
                 for tensor in pieces:
                     if tensor.storage and tensor.storage.size_bytes:
                         sharers[tensor.storage].append(entry)
@@ -107,6 +103,16 @@ def _tensor(node: Any, pieces: list[Tensor]) -> dict[str, Any]:
     elif values.plain_array(node) is None:
         entry["layout"] = values.composite_kind(node)
     return entry
+
+
+def _scalar(save: Save, tensor: Tensor) -> float | None:
+    """A float holds neither a complex number nor every 64-bit seed."""
+    if "complex" in tensor.dtype or (value := save.arrays.scalar(tensor)) is None:
+        return None
+    if tensor.dtype in ("int64", "uint64"):
+        data = next(save.arrays.blocks(tensor))
+        return int.from_bytes(data, "little", signed=tensor.dtype == "int64")
+    return value if "float" in tensor.dtype else int(value)
 
 
 def _json_value(node: Any) -> Any:

@@ -33,6 +33,7 @@ import ckptd
 from ckptd.formats import arrays
 from ckptd.tools.convert import export
 from ckptd.tools.diff import diff
+from ckptd.tools.inspection import inspect
 from ckptd.tools.salvage import salvage
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -218,6 +219,13 @@ def test_inspect(tmp_path):
     assert result["bytes_by_device"] == {"cuda:1": 4 * (64 * 128 + 64 + 8 * 64 + 12) + 24}
     text = cli("inspect", path).stdout
     assert "\n  G/\n    fc.weight" in text and "float32  [64, 128]  cuda:1  32.0 KiB" in text
+
+
+def test_inspect_shows_a_scalar_exactly_or_not_at_all(tmp_path):
+    numbers = [2**62 + 1, -3, 0.5, 1j]
+    path = save(list(map(torch.tensor, numbers)), tmp_path / "a.pt")
+    shown = [entry.get("value") for entry in inspect(str(path), None).entries]
+    assert shown == [*numbers[:3], None]
 
 
 @pytest.mark.parametrize("format", TORCH_FORMATS)
