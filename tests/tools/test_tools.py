@@ -31,6 +31,7 @@ from saves import (
 
 import ckptd
 from ckptd.formats import arrays
+from ckptd.objects import casting
 from ckptd.tools.convert import export
 from ckptd.tools.diff import diff
 from ckptd.tools.inspection import inspect
@@ -173,18 +174,10 @@ def test_dtype_casts_floats_only_and_refuses_to_overflow(tmp_path, suffix):
     )
     assert (cast["w"].dtype, cast["ids"].dtype) == (torch.float16, torch.int64)
     for dtype, value in (("fp16", 7e4), ("float8_e4m3fn", 500.0)):
-        result = cli(
-            "convert",
-            "--dtype",
-            dtype,
-            save({"big": torch.tensor([value])}, tmp_path / "a.pt"),
-            tmp_path / f"c{suffix}",
-        )
-        assert (
-            result.returncode == 2
-            and "'big'" in result.stderr
-            and not (tmp_path / f"c{suffix}").exists()
-        )
+        source = save({"big": torch.tensor([value])}, tmp_path / "a.pt")
+        with pytest.raises(ckptd.CkptdError, match="'big'") as raised:
+            exported(source, tmp_path / f"c{suffix}", dtype=casting.named(dtype))
+        assert raised.type is not ckptd.BadCheckpoint and not (tmp_path / f"c{suffix}").exists()
 
 
 @pytest.mark.parametrize(
@@ -194,8 +187,8 @@ def test_dtype_casts_floats_only_and_refuses_to_overflow(tmp_path, suffix):
 def test_a_directory_becomes_one_file(tmp_path, write, select, suffix):
     source = write(tmp_path / "checkpoint-1")
     assert_same(exported(source, tmp_path / f"b{suffix}", select=select), weights(), ordered=False)
-    member = next(source.iterdir())
-    assert "part of the source" in cli("convert", "--to", "torch", source, member).stderr
+    with pytest.raises(ckptd.CkptdError, match="part of the source"):
+        exported(source, next(source.iterdir()), "torch")
 
 
 def test_inspect(tmp_path):
