@@ -137,9 +137,8 @@ class Checker(contextlib.ExitStack):
             except (OSError, ValueError) as error:
                 return unreadable(path, 0, f"Reading failed: {reason(error)}.")
             if checkpoint is None:
-                return unreadable(
-                    path, 0, "This directory is not one checkpoint, of any layout that ckptd knows."
-                )
+                message = "This directory is not one checkpoint. `ckptd check` lists those in it."
+                return unreadable(path, 0, message)
             try:
                 request = Request(checkpoint=checkpoint, earlier=earlier, allowances=allowances)
                 request = replace(request, past=past, measured=measured, versioned=measured)
