@@ -194,6 +194,12 @@ RESUMES = {
         "lightning_logs/version_1/checkpoints/step=1.ckpt",
     ),
     "final": ({"step-1/a.pth": whole(1), "final/a.pth": weights(2)}, "step-1/a.pth"),
+    "other files": (
+        {"ckpt_1.pt": whole(1), "vocab.pt": {"a": 1}, "eval/boxes.pth": [torch.ones(4)]},
+        "ckpt_1.pt",
+    ),
+    "a file of another experiment": ({"a/step-1.pt": whole(1), "b/net.pt": weights(2)}, None),
+    "two models with fixed names": ({"G.pt": whole(1), "D.pt": {"d.weight": torch.ones(2)}}, None),
     "two experiments": ({"a/step-1.pt": whole(1), "b/step-1.pt": whole(2)}, None),
     "two models": ({"G_1.pt": whole(1), "D_1.pt": {"d.weight": torch.ones(2)}}, None),
     "an optimizer alone": ({"last_model.pt": weights(1), "last_optim.pt": adam(1)}, None),
@@ -213,6 +219,16 @@ def test_latest_picks_the_newest_save_that_can_be_resumed_from(tmp_path, case):
             newest(tmp_path)
 
 
+def test_latest_says_when_it_takes_two_series_for_one_run(tmp_path, capsys):
+    age(save(whole(1), tmp_path / "base_1.pt"), 120)
+    age(save(whole(1), tmp_path / "last.pt"), 90)
+    assert (newest(tmp_path), capsys.readouterr().out) == ("last.pt", "")
+    save(whole(2), tmp_path / "ablation_1.pt")
+    assert newest(tmp_path) == "ablation_1.pt"
+    assert "ablation_*.pt, base_*.pt for one run" in capsys.readouterr().out
+    assert os.path.basename(latest(f"{tmp_path}/base_*", None, Checker(), print)) == "base_1.pt"
+
+
 def test_latest_prefers_a_trainers_step_to_its_final_export(tmp_path):
     age(trainer(tmp_path / "checkpoint-5"), 60)
     pretrained(tmp_path / "final", 6)
@@ -230,6 +246,17 @@ def test_latest_says_none_yet_only_where_nothing_may_be_a_checkpoint(tmp_path):
     save(weights(), tmp_path / "scratch/step-1.pt")
     (tmp_path / "scratch/loop").symlink_to(job)
     assert newest(job) == "checkpoints/step-1.pt"
+
+
+def test_latest_does_not_take_a_place_that_it_cannot_reach_for_an_empty_one(tmp_path):
+    (tmp_path / "failing").symlink_to("failing")  # an error that root gets too
+    (tmp_path / "out").symlink_to("unmounted")
+    for where in ("failing/gpt", "failing/gpt/*.pt", "out/", "out/gpt"):
+        with pytest.raises(ckptd.CkptdError, match=r"Cannot search|its target is not there"):
+            newest(f"{tmp_path}/{where}")
+    with pytest.raises(ckptd.CkptdError, match="is empty"):
+        newest("")
+    assert newest(tmp_path / "new/gpt") is None
 
 
 def test_neither_a_readme_nor_a_time_to_come_makes_an_old_save_the_newest(tmp_path):
