@@ -9,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 from click.types import StringParamType
 
+from ckptd.cli.settings import CREDENTIALS
 from ckptd.types.errors import CkptdError
 
 JOBS = {
@@ -93,9 +94,7 @@ def _refs(context: click.Context, typed: str) -> list[str]:
     found: set[str] = set()
 
     def ask() -> None:
-        files: dict[str, Any] = {
-            k: context.params.get(k) for k in ("tls_ca", "token_file", "client_cert", "client_key")
-        }
+        files: dict[str, Any] = {key: context.params.get(key) for key in CREDENTIALS}
         with (
             contextlib.suppress(CkptdError),
             Client(context.params.get("server"), **files) as client,

@@ -1,17 +1,45 @@
 """`ckptd latest --server`."""
 
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
 from ckptd.client.client import Client
-from ckptd.types.errors import BadCheckpoint, NoMatch
-from ckptd.types.report import ALARMS, SERVABLE
+from ckptd.layouts import names
+from ckptd.types.errors import BadCheckpoint, CkptdError, NoMatch
+from ckptd.types.report import ALARMS, SERVABLE, Report, Status
 
 
-def latest(ref: str, server: str) -> str | None:
+def latest(ref: str, server: str, credentials: dict[str, Any]) -> str | None:
     """The name of what a fetch of the ref would bring. None if nothing has been saved whole."""
-    with Client(server) as client:
+    with Client(server, **credentials) as client:
         try:
-            report = client._with_version(ref, lambda version: version.report)
+            best = client._with_version(ref, lambda version: version.report)
         except NoMatch as error:
-            if any(each.status in ALARMS | SERVABLE for each in client.ls(ref)):
+            _require_readable(reports := client.ls(ref))
+            if any(report.status in ALARMS | SERVABLE for report in reports):
                 raise BadCheckpoint(str(error)) from None
+            _require_known_kinds(reports)
             return None
-    return report.name
+        _require_readable(takewhile(lambda report: report.version != best.version, client.ls(ref)))
+    return best.name
+
+
+def _require_readable(newer: Iterable[Report]) -> None:
+    for report in newer:
+        if report.status is Status.UNREADABLE and report.source_exists and not report.rejected:
+            raise CkptdError(
+                f"{report.name} may be the newest, but cannot be judged. "
+                f"{report.findings[0].message}"
+            )
+
+
+def _require_known_kinds(reports: Iterable[Report]) -> None:
+    """A job that is told of no save starts afresh, and writes over those that there are."""
+    for report in reports:
+        is_like_a_save = names.is_like_a_save(names.leaf_of(report.name or ""))
+        if report.status is Status.UNSUPPORTED and is_like_a_save and not report.rejected:
+            raise CkptdError(
+                f"{report.name} may be a checkpoint, of a kind that ckptd does not read. If it is "
+                "not, pass it over with the daemon's --exclude."
+            )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import output
-from ckptd.cli.settings import candidates, config, judging, setting
+from ckptd.cli.settings import CREDENTIALS, candidates, config, credentials, judging, setting
 from ckptd.cli.values import Directory
 from ckptd.system.places import is_url
 from ckptd.types.report import Report
@@ -69,6 +69,7 @@ def _search(checker: "Checker", path: str) -> Iterator[Report]:
 @click.argument("where", metavar="DIR|GLOB|URL")
 @setting("--store", type=Directory(), help="A daemon's store, for a mirror whose source is gone.")
 @click.option("--server", "daemon", metavar="HOST:PORT", help="Ask this daemon, and print a name.")
+@credentials
 @judging
 @config
 def latest(where: str, store: str | None, daemon: str | None, **options: Any) -> int:
@@ -84,7 +85,7 @@ def latest(where: str, store: str | None, daemon: str | None, **options: Any) ->
     if daemon:
         from ckptd.cli import latest_served
 
-        path = latest_served.latest(where, daemon)
+        path = latest_served.latest(where, daemon, {key: options[key] for key in CREDENTIALS})
     else:
         with checker_for(options) as checker:
             path = latest(where, store, checker, output.note)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import output
-from ckptd.cli.settings import config, setting
-from ckptd.cli.values import File, Seconds
+from ckptd.cli.settings import CREDENTIALS, config, credentials, setting
+from ckptd.cli.values import Seconds
 from ckptd.types.text import human_size
 
 if TYPE_CHECKING:
@@ -25,10 +25,7 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
         help="The daemon's gRPC address.",
     )
     @setting("--no-local", is_flag=True, help="Use the network even if the store is on this host.")
-    @setting("--tls-ca", type=File(), help="Use TLS, and trust this CA; or `system`.")
-    @setting("--token-file", type=File(), help="Holds the token to send.")
-    @setting("--client-cert", type=File(), help="A certificate, for mutual TLS.")
-    @setting("--client-key", type=File(), help="Its key.")
+    @credentials
     @config
     @functools.wraps(command)
     def connected(server: str, no_local: bool, **arguments: Any) -> int:
@@ -36,9 +33,8 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
         from ckptd.system import memory
 
         memory.reuse_buffers()
-        keys = ("tls_ca", "token_file", "client_cert", "client_key")
-        credentials = {key: arguments.pop(key) for key in keys}
-        with Client(server, local=not no_local, **credentials) as client:
+        files = {key: arguments.pop(key) for key in CREDENTIALS}
+        with Client(server, local=not no_local, **files) as client:
             return command(client, **arguments)
 
     return connected

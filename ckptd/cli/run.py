@@ -9,13 +9,12 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ckptd.cli import offline, output, remote, serve
-from ckptd.cli.settings import count, setting
+from ckptd.cli import offline, output, serve
+from ckptd.cli.settings import CREDENTIALS, count, credentials, setting
 from ckptd.cli.values import Directory
 from ckptd.types.errors import CkptdError
 
 _TYPED, _COMMAND = "run.typed", "run.command"
-_CREDENTIALS = ("tls_ca", "token_file", "client_cert", "client_key")
 _OTHER_DEFAULTS = {
     "store": "one for each DIR, in $XDG_STATE_HOME/ckptd-jobs",
     "grpc": "a free port",
@@ -29,9 +28,8 @@ class _Wrapper(click.Command):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.params += [p for p in remote.wait.params if p.name in _CREDENTIALS]
         for param in map(copy.copy, serve.serve.params):
-            if isinstance(param, click.Option) and param.name not in _CREDENTIALS:
+            if isinstance(param, click.Option) and param.name not in CREDENTIALS:
                 if param.name in _OTHER_DEFAULTS:
                     param.default, param.show_default = None, _OTHER_DEFAULTS[param.name]
                 self.params.append(param)
@@ -53,6 +51,7 @@ class _Wrapper(click.Command):
 @count("--restarts", 0, "Run the command again after a failure, up to N times.", least=0)
 @setting("--stop-on-bad", is_flag=True, help="End the command when a save is invalid or suspect.")
 @setting("--server", metavar="HOST:PORT[,...]", help="Use this daemon, and start none.")
+@credentials
 def run(directory: str, server: str | None, **options: Any) -> int:
     """Run a training command, with a daemon that watches DIR.
 
@@ -79,8 +78,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise CkptdError(f"{directory} is not a directory. Give the one that saves go to.")
     store = Path(_absolute(options["store"] or _usual_store(directory, options["node_local"])))
-    credentials = _credentials(options, is_own_daemon=not server)
-    Credentials.load(*map(credentials.get, _CREDENTIALS))  # refuse a wrong file before training
+    Credentials.load(*(options[key] for key in CREDENTIALS))  # refuse a wrong file before training
     daemon = None
     if not server:
         arguments = [directory, *typed, f"--store={store}", *_addresses(options)]
@@ -93,7 +91,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         store=store,
         command=command,
         variables=psutil.Process().environ(),  # as it was, before ckptd set gRPC's variables
-        credentials=credentials,
+        credentials=_client_files(options, is_own_daemon=not server),
         server=server,
         has_peers=bool(options["etcd"] or options["remote"]),
         restarts=options["restarts"],
@@ -140,7 +138,7 @@ def _typed_for_serve(context: click.Context) -> list[str]:
 
 def _idle_flags(typed: list[str]) -> list[str]:
     """Those that only a daemon of the job's own would use."""
-    used = {param.opts[0] for param in (*offline.latest.params, *remote.wait.params)} | {"--grace"}
+    used = {param.opts[0] for param in offline.latest.params} | {"--grace"}
     return sorted({word.partition("=")[0] for word in typed} - used)
 
 
@@ -155,9 +153,9 @@ def _addresses(options: dict[str, Any]) -> list[str]:
     return [f"{flag}={text}" for flag, text in chosen.items()]
 
 
-def _credentials(options: dict[str, Any], *, is_own_daemon: bool) -> dict[str, str]:
+def _client_files(options: dict[str, Any], *, is_own_daemon: bool) -> dict[str, str]:
     """For the job's clients and the command's, which may change its directory."""
-    files = {key: options[key] for key in _CREDENTIALS}
+    files = {key: options[key] for key in CREDENTIALS}
     if is_own_daemon and options["tls_cert"]:
         files["tls_ca"] = files["tls_ca"] or options["tls_cert"]
     return {

@@ -181,7 +181,10 @@ def _cluster(options: dict[str, Any]) -> "ClusterSettings | None":
     from ckptd.client.connection import Credentials
     from ckptd.cluster.etcd import EtcdSettings
     from ckptd.cluster.settings import ClusterSettings
+    from ckptd.system.object_store import ObjectStore
 
+    if options["remote"]:
+        ObjectStore(options["remote"], create=False)  # refuses other schemes, and credentials
     etcd_keys = ("etcd", "etcd_prefix", "etcd_ca", "etcd_cert", "etcd_key", "etcd_login_file")
     ca = options["tls_cert"] and (options["peer_ca"] or options["tls_client_ca"] or "system")
     pair = (options["tls_cert"], options["tls_key"]) if options["tls_client_ca"] else (None, None)

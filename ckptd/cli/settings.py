@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ckptd.cli.output import note
-from ckptd.cli.values import AllowRule, Directory, Seconds
+from ckptd.cli.values import AllowRule, Directory, File, Seconds
 from ckptd.system import places
 from ckptd.types.errors import CkptdError, reason
 
@@ -22,6 +22,7 @@ _LARGEST_FILE_BYTES = 1 << 20
 _RUNS = "runs"
 RETENTION_KEYS, _LAYOUT_KEYS = ("keep_last", "keep_every", "keep_best"), ("checkpoint", "require")
 _RULE_KEYS = RETENTION_KEYS + _LAYOUT_KEYS
+CREDENTIALS = ("tls_ca", "token_file", "client_cert", "client_key")  # in `Credentials.load`'s order
 
 
 def setting(flag: str, **options: Any) -> Callable[[_Command], _Command]:
@@ -168,6 +169,18 @@ config = click.option(
     callback=_load,
     help="A TOML file of settings.",
 )
+
+
+def credentials(command: _Command) -> _Command:
+    """The files that a client shows to a daemon, or checks it by."""
+    for option in (
+        setting("--client-key", type=File(), help="Its key."),
+        setting("--client-cert", type=File(), help="A certificate, for mutual TLS."),
+        setting("--token-file", type=File(), help="Holds the token to send."),
+        setting("--tls-ca", type=File(), help="Use TLS, and trust this CA; or `system`."),
+    ):
+        command = option(command)
+    return command
 
 
 def judging(command: _Command) -> _Command:

@@ -17,7 +17,15 @@ from ckptd.client.client import Client
 from ckptd.job.reports import source_of
 from ckptd.store import disk
 from ckptd.tools.latest import latest
-from ckptd.types.errors import BadCheckpoint, CkptdError, Denied, Timeout, Unavailable, reason
+from ckptd.types.errors import (
+    AmbiguousRef,
+    BadCheckpoint,
+    CkptdError,
+    Denied,
+    Timeout,
+    Unavailable,
+    reason,
+)
 from ckptd.types.report import Report, Status
 from ckptd.verify.offline import Checker
 from ckptd.watch.root import Root
@@ -48,6 +56,11 @@ class Resume:
             path = self._latest(self._directory, str(self._store))
         except BadCheckpoint as error:
             path, refusal = None, error
+        except AmbiguousRef as error:  # a glob for DIR would be a new directory, with no save yet
+            raise AmbiguousRef(
+                f"{error} `ckptd run` takes no glob: give it one run's directory, or pass over the "
+                "other series with --exclude."
+            ) from None
         if path and Path(path).resolve().is_relative_to(self._store.resolve() / "mirrors"):
             return self._copy_mirror(Path(path))
         if server and (reports := self._ask(server)):

@@ -1,8 +1,14 @@
 """`fetch --rank` and `latest --server`, on a daemon that has each save whole."""
 
+import pytest
+from click.testing import CliRunner
 from daemons import cli
 from directories import contents, megatron
 from saves import flip, save, weights
+
+from ckptd import CkptdError, Client, Report, Status
+from ckptd.cli import ckptd, latest_served
+from ckptd.types.findings import finding
 
 
 def test_fetch_brings_some_ranks_files_in_place_of_others(run, tmp_path):
@@ -28,3 +34,29 @@ def test_latest_asks_a_daemon_and_keeps_its_exit_statuses(run):
     assert latest() == (1, "")
     run.client.wait(save(weights(2), run / "step-2.pt"))
     assert latest() == (0, f"{run.name}/step-2.pt")
+
+
+def test_a_save_that_the_daemon_cannot_judge_is_neither_bad_nor_absent(run, monkeypatch):
+    def refusal():
+        with pytest.raises(CkptdError) as caught:
+            latest_served.latest(run.name, run.daemon.grpc, {})
+        assert caught.type is CkptdError  # exit status 2
+        return str(caught.value)
+
+    run.path.mkdir(exist_ok=True)
+    (run / "step-1.ckpt").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(500))
+    run.client.wait(run / "step-1.ckpt")
+    assert "step-1.ckpt may be a checkpoint" in refusal()
+
+    ls, why = Client.ls, finding("io_error", "Permission denied.")
+    newer = Report(status=Status.UNREADABLE, name="step-3.pt", findings=[why], source_exists=True)
+    monkeypatch.setattr(Client, "ls", lambda client, ref: [newer, *ls(client, ref)])
+    assert "step-3.pt may be the newest" in refusal()
+    run.client.wait(save(weights(2), run / "step-2.pt"))
+    assert "step-3.pt may be the newest" in refusal()
+
+
+def test_latest_takes_its_credentials_from_the_config_file(run, tmp_path):
+    (config := tmp_path / "c.toml").write_text('token_file = "absent"')
+    words = ["latest", run.name, "--server", run.daemon.grpc, "--config", str(config)]
+    assert "token file" in str(CliRunner().invoke(ckptd, words).exception)

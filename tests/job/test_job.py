@@ -167,6 +167,7 @@ def test_training_goes_on_if_the_daemon_cannot_start_or_be_reached(start, runs, 
         ("runs -- {latest}", "first word"),
         ("good.pt -- touch began", "not a directory"),
         ("runs --token-file absent -- touch began", "token file"),
+        ("runs --remote bucket/x -- touch began", "s3://bucket/prefix"),
         ("runs --store runs/store -- touch began", "inside the watched directory"),
     ],
 )

@@ -10,7 +10,7 @@ from saves import cut, save, weights
 
 from ckptd.job.command import with_latest
 from ckptd.job.resume import Resume
-from ckptd.types.errors import BadCheckpoint, CkptdError
+from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError
 from ckptd.verify.offline import Checker
 
 
@@ -110,3 +110,10 @@ def test_a_directory_that_is_not_there_yet_is_no_glob(tmp_path):
     save(weights(), tmp_path / "out1/step-1.pt")
     with Checker() as checker:
         assert Resume(f"{tmp_path}/out[1]", tmp_path / "s", checker, print).find(None) is None
+
+
+def test_two_experiments_are_refused_with_advice_that_works_for_a_job(tmp_path):
+    for seed, name in enumerate("ab"):
+        save(weights(seed), tmp_path / f"out/{name}/step-1.pt")
+    with Checker() as checker, pytest.raises(AmbiguousRef, match="takes no glob"):
+        Resume(f"{tmp_path}/out", tmp_path / "s", checker, print).find(None)
