@@ -21,6 +21,7 @@ _BUG = "The demo did not go as it should. This is a bug in ckptd."
 
 
 def run(*, stay: bool) -> None:
+    torch.set_num_threads(1)  # the models are too small to share out
     with tempfile.TemporaryDirectory(prefix="ckptd-demo-") as scratch:
         top = Path(scratch)
         (top / "runs/demo").mkdir(parents=True)

@@ -79,7 +79,6 @@ class Run:
 
 def fill(client: Client, runs: Path) -> Run:
     """Returns the healthy run."""
-    torch.set_num_threads(1)  # the model is too small to share out
     sharded = Run(client, runs / "sharded")
     for number in range(5):
         sharded.train_and_shard(is_cut=number == 4)
