@@ -47,9 +47,9 @@ class Forgetting:
             raise NoMatch("The ref is empty. Name a run or a version.")
         catalog, ref = self._queries.catalog, await self._queries.unalias(ref)
         records, pin = refs.matching(catalog, ref)
-        steps = {record.name for record in records}
-        members = (r for series in {r.series for r in records} for r in catalog.by_series[series])
-        records += [r for r in members if r.step_directory in steps and r.name not in steps]
+        refs.require_one_version(ref, records, pin)
+        named = {(r.name, r.version) for r in records} if pin else {(ref, None)}
+        records = list(dict.fromkeys(records + catalog.members_of(records)))
         unjudged = (
             [] if pin else refs.select(ref, (p.checkpoint.name for p in self._tracker.unjudged()))
         )
@@ -68,7 +68,8 @@ class Forgetting:
                 unjudged,
                 Event(at=time.time(), action="forget", name=name, version=version, by=by),
             )
-            await self._history.forget(name, version)
+            for each in named:
+                await self._history.forget(*each)
         return reports
 
     async def _drop(self, records: Sequence[Record], unjudged: Sequence[str], event: Event) -> None:

@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
@@ -72,10 +72,19 @@ class Marking:
         return {mark for record in records for mark in self._queries.catalog.tags_on(record)}
 
     async def reject(self, ref: str, *, undo: bool, by: str) -> Report:
-        record = refs.to_reject(self._queries.catalog, await self._queries.unalias(ref), undo=undo)
+        catalog, ref = self._queries.catalog, await self._queries.unalias(ref)
+        record = refs.to_reject(catalog, ref, undo=undo)
+        members = catalog.members_of(
+            catalog.by_content[record.content] if record.content else [record]
+        )
+        covered = refs.matching(catalog, ref)[0]
+        named = covered if all(each.is_member for each in covered) else []
         await self._rule_on(record, marks.REJECTION, undo, by)
-        for member in self._queries.catalog.members_of(record):  # so that their tags fall back
-            await self._rule_on(member, marks.REJECTION, undo, marks.IMPLIED)
+        # So that their tags fall back. Good steps may have some of the same files, as frozen
+        # weights are, so the rejection follows the contents only of a member that was named.
+        for member in members:
+            marked = member if member in named else replace(member, content="")
+            await self._rule_on(member if undo else marked, marks.REJECTION, undo, marks.IMPLIED)
         state = "no longer rejected" if undo else "rejected"
         log.info("%s@%s is %s.", record.name, record.version[:12], state)
         await self._judge.reconsider(record)
@@ -105,15 +114,14 @@ class Marking:
         return catalog.report(catalog.find(record.name, record.version) or record)
 
     def _mark(self, record: Record, tag: str, *, by: str) -> Mark:
-        """It is later than every other mark, whatever the clock says."""
         return Mark(self._next_ns(), record.name, record.save, tag, by=by)
 
     def _taken_back(self, mark: Mark, by: str) -> Mark:
         return mark._replace(at_ns=self._next_ns(), holds=False, by=by)
 
     def _next_ns(self) -> int:
-        latest_ns = max((mark.at_ns for mark in self._queries.catalog.marks.values()), default=0)
-        return max(time.time_ns(), latest_ns + 1)
+        """Later than every other mark, whatever the clock says."""
+        return max(time.time_ns(), self._queries.catalog.last_mark_ns + 1)
 
     async def _set(self, batch: list[Mark]) -> None:
         for mark in batch:

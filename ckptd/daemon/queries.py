@@ -149,8 +149,7 @@ class Queries:
                 return record
         if not await self._on_disk(_exists, path):
             return None
-        found = await self._members.provide(name, is_to_be_read=False)
-        return next((record for record in found if record.name == name), None)
+        return await self._members.verdict(name)
 
     def _known_as(self, name: str, is_file: bool) -> str:
         """A directory may be known as `NAME/.`, and a file as a part of the directory above it."""
@@ -197,7 +196,8 @@ class Queries:
         try:
             best = refs.choices(self.catalog, ref)[0]
         except NoMatch as error:
-            if writing := refs.select(ref, self._tracker.writing()):
+            save = self._members.step_above(ref) or ref
+            if writing := refs.select(save, self._tracker.writing()):
                 raise NoMatch(
                     f"{ref} has no valid version yet: "
                     f"{writing[-1]} is still being written or checked."
@@ -210,7 +210,7 @@ class Queries:
         ):
             await self._judge.rejudge(own)
             if own.is_member:
-                await self._members.provide(own.name, mirrored=True)
+                await self._members.mirror_again(own.name)
         if not self.catalog.is_mirrored(best) and self._cluster:
             await self._cluster.ask_to_keep(best)
         for record in refs.choices(self.catalog, ref):

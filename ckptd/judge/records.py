@@ -11,7 +11,7 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.order import Rank
 from ckptd.store import share
 from ckptd.store.catalog import Catalog
-from ckptd.store.marks import REJECTION, Mark
+from ckptd.store.marks import IMPLIED, REJECTION, Mark
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
 from ckptd.types.findings import allowances_for
@@ -95,7 +95,7 @@ def inherited_rejections(catalog: Catalog, record: Record, checkpoint: Checkpoin
     stamps = {f"{checkpoint.name}/{file.path}": file.stamp for file in checkpoint.files or ()}
     members = (r for r in catalog.by_series[record.series] if r.is_member and r.is_rejected)
     same = (r for r in members if r.name in stamps and r.stamp.same_save(stamps[r.name]))
-    marks = [mark for member in same for mark in catalog.marks_on(member, REJECTION)]
+    marks = [m for member in same for m in catalog.marks_on(member, REJECTION) if m.by != IMPLIED]
     return [m._replace(name=record.name, save=record.save, content=record.content) for m in marks]
 
 

@@ -53,6 +53,10 @@ class Catalog:
         self._marks: Marks = marks_of._marks if marks_of else Marks()
         self.marks = self._marks.by_key
 
+    @property
+    def last_mark_ns(self) -> int:
+        return self._marks.last_ns
+
     def take_mark(self, mark: Mark) -> list[Record]:
         """Returns the records that it may have changed: none, if a later mark is known."""
         records = self.bearing(self._marks.take(mark))
@@ -154,13 +158,23 @@ class Catalog:
         """The newest good save that has a mirror."""
         return next((r for r in self.saves(series) if r.is_good and self.is_mirrored(r)), None)
 
-    def members_of(self, step: Record) -> list[Record]:
-        return [record for record in self.by_series[step.series] if self.whole_of(record) is step]
+    def members_of(self, steps: Iterable[Record]) -> list[Record]:
+        wholes = set(steps)
+        records = (r for series in {step.series for step in wholes} for r in self.by_series[series])
+        return [record for record in records if self.whole_of(record) in wholes]
 
     def whole_of(self, member: Record) -> Record | None:
-        """The last verdict on the step directory that a record's save is a part of."""
-        wholes = self.by_name[member.step_directory] if member.is_member else ()
-        return next((record for record in wholes if not record.is_member), None)
+        """The verdict on the save of a step directory that a record's save is a part of.
+
+        A name such as `last` has several. A member has the moment of the last that it was seen
+        in, or is of the first that is late enough to hold it.
+        """
+        named = self.by_name[member.step_directory] if member.is_member else ()
+        if not (wholes := [record for record in named if not record.is_member]):
+            return None
+        fit = [w for w in wholes if w.stamp.mtime_ns >= member.stamp.mtime_ns] or wholes[:1]
+        moment_ns = max(member.rank.moment_ns, fit[-1].rank.moment_ns)
+        return next(whole for whole in fit if whole.rank.moment_ns <= moment_ns)
 
     def alarms(self, run: str) -> list[Record]:
         """Each series' newest save that was not deleted, if it is bad and was not rejected."""

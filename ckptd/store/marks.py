@@ -75,6 +75,7 @@ class Marks:
 
     def __init__(self) -> None:
         self.by_key: dict[str, Mark] = {}
+        self.last_ns = 0  # the time of the latest
         self._by_subject: dict[str, set[Mark]] = {}  # by name, and by content
 
     def take(self, mark: Mark) -> set[str]:
@@ -82,7 +83,7 @@ class Marks:
         old = self.by_key.get(mark.key)
         if old and old >= mark:
             return set()
-        self.by_key[mark.key] = mark
+        self.by_key[mark.key], self.last_ns = mark, max(self.last_ns, mark.at_ns)
         for subject in _subjects(old):
             self._by_subject[subject].discard(old)
         for subject in _subjects(mark):

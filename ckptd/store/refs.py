@@ -118,10 +118,14 @@ def to_accept(catalog: Catalog, ref: str, *, undo: bool) -> Record:
     raise NoMatch(f"{newest.name} is {newest.report.status}. Only a suspect save can be accepted.")
 
 
+def require_one_version(ref: str, records: list[Record], pin: str) -> None:
+    if _HEX.match(pin) and len(versions := sorted({record.version for record in records})) > 1:
+        raise AmbiguousRef(f"{ref} matches several versions: {listing(versions)}.")
+
+
 def _of_one_kind(ref: str, records: list[Record], pin: str) -> list[Record]:
+    require_one_version(ref, records, pin)
     if _HEX.match(pin):
-        if len(versions := sorted({record.version for record in records})) > 1:
-            raise AmbiguousRef(f"{ref} matches several versions: {listing(versions)}.")
         return records
     if pin:  # a tag moves from run to run
         records = [record for record in records if record.run == records[0].run]

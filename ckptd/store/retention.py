@@ -244,7 +244,10 @@ def has_finished(saves: Sequence[Record]) -> bool:
 
 
 def spent_records(catalog: Catalog, series: str) -> list[Record]:
-    """Records with neither a source nor a mirror, other than the last few alarms."""
+    """Records with neither a source nor a mirror, other than the last few alarms.
+
+    A step and its members go together.
+    """
     records = catalog.by_series[series]
     gone = [r for r in records if r.source is not Fate.PRESENT and not catalog.is_mirrored(r)]
     alarms = [r for r in gone if r.report.status in ALARMS and not r.is_member]
@@ -254,5 +257,8 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     ]
     breaks = _breaks(catalog.saves(series)) if alarms else {}
     stand_ins = [record for record in gone if record.pieces and pieces.held(catalog, record)]
-    kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values(), *stand_ins}
-    return [r for r in gone if not (r.tags or r in kept or catalog.whole_of(r))]
+    wholes = [catalog.whole_of(r) for r in records if r.tags or catalog.is_mirrored(r)]
+    kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values(), *stand_ins, *wholes}
+    spent = [record for record in gone if not (record.tags or record in kept)]
+    no_whole = {None, *spent}
+    return [record for record in spent if catalog.whole_of(record) in no_whole]

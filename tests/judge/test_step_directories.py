@@ -7,9 +7,14 @@ import torch
 from daemons import until
 from directories import by_hand, pretrained
 from loaders import assert_same
-from saves import codes, save, weights
+from saves import codes, cut, save, weights
 
 import ckptd
+from ckptd.layouts.order import Rank
+from ckptd.store import retention
+from ckptd.store.catalog import Catalog
+from ckptd.store.record import Fate, Record
+from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Look, Patience, Writer
 
 NESTED = ("actor/model.pt", "actor/optim.pt", ".metadata.json", "data.pt")
@@ -86,6 +91,59 @@ def test_a_tag_on_a_member_falls_back_when_its_step_is_rejected(run):
     assert_same(dict(run.client.load(f"{run.name}@prod")), weights(9101))
     run.client.reject(f"{run.name}/step_2", undo=True)
     assert_same(dict(run.client.load(f"{run.name}@prod")), weights(9102))
+
+
+def test_a_rejection_does_not_spread_by_a_member_that_every_step_has_alike(run):
+    for step in (1, 2):
+        run.client.wait(by_hand(run / f"step_{step}", 9200 + step))
+        frozen = save(weights(9200), run / f"step_{step}/frozen.pt")
+        assert not run.client.wait(frozen).rejected
+        assert not run.client.wait(frozen.parent).rejected
+        run.client.reject(f"{run.name}/step_{step}")
+
+
+def test_a_member_shares_the_fate_of_its_own_save_of_a_name_that_is_saved_over(run):
+    def saved(seed):
+        run.client.wait(by_hand(run / "last", seed))
+        return run.client.wait(run / "last/model.pt")
+
+    run.client.tag(saved(9301).name, "prod")
+    saved(9302)
+    run.client.reject(f"{run.name}/last")
+    assert_same(dict(run.client.load(f"{run.name}@prod")), weights(9301))
+
+
+def test_the_verdicts_on_members_go_with_that_on_their_save():
+    def add(name, at, source):
+        report = ckptd.Report(status=ckptd.Status.VALID, version=f"{name}{at}")
+        rank, stamp = Rank(at, (), at, f"a/{name}"), Stamp(at, 0, at, at)
+        catalog.add(record := Record(report, rank, stamp, "", False, source, series="a/last"))
+        return record
+
+    catalog = Catalog()
+    wholes = [add("last", at, Fate.REPLACED if at < 3 else Fate.PRESENT) for at in (1, 2, 3)]
+    members = [add("last/model.pt", at, Fate.ABSORBED) for at in (1, 2, 3)]
+    catalog.mirror_bytes[members[0].version] = 1
+    assert list(map(catalog.whole_of, members)) == wholes
+    assert set(retention.spent_records(catalog, "a/last")) == {wholes[1], members[1]}
+
+
+def test_a_reader_does_not_take_a_half_written_member_for_a_bad_one(run):
+    judged(run, 1)
+    cut(by_hand(run / "step_2", 2, NESTED[:3]) / "actor/model.pt")
+    run.becomes("step_2", "writing")
+    with pytest.raises(ckptd.NoMatch, match="step_2 is still being written"):
+        run.client.load(f"{run.name}/step_2/actor/model.pt")
+    assert run.client.wait(run / "step_2/actor/model.pt").status == "invalid"
+
+
+def test_a_member_stays_the_same_version_when_its_step_is_rotated(run):
+    save(weights(9400), member := by_hand(run / "step_1") / "model.pt", device="cuda:0")
+    run.client.wait(member.parent)
+    first = run.client.tag(f"{run.name}/step_1/model.pt", "prod")
+    shutil.rmtree(member.parent)
+    until(lambda: not run.newest("step_1").source_exists)
+    assert [report.version for report in run.client.ls(first.name)] == [first.version]
 
 
 def test_lone_checkpoints_are_one_series_under_their_own_names(run):
