@@ -106,8 +106,9 @@ class Daemon:
     def _join(self, cluster: Cluster, grpc_at: str) -> None:
         parts = self._parts
         metrics, (host, _, port) = parts.metrics, grpc_at.rpartition(":")
-        address = f"{socket.getfqdn()}:{port}" if host in ("0.0.0.0", "[::]") else grpc_at
-        address = cluster.settings.advertise or address
+        address = cluster.settings.advertise or (
+            f"{socket.getfqdn()}:{port}" if host in ("0.0.0.0", "[::]") else grpc_at
+        )
         cluster.introduce(address, parts.roots, is_node_local=parts.settings.judging.node_local)
         self._start(cluster.copies.run(lambda: cluster.is_connected))
         if member := cluster.member:

@@ -128,8 +128,8 @@ class PageSource:
         if not self._ready.is_set():
             yield Trouble("The daemon is starting", "It has not seen every save yet.", "")
         for name, watcher in self._parts.judge.watchers.items():
-            if watcher.blind_spots:
-                detail = f"Cannot list {listing(watcher.blind_spots, 2)}."
+            if blind_spots := watcher.lookout.blind_spots:
+                detail = f"Cannot list {listing(blind_spots, 2)}."
                 yield Trouble(f"Saves in {name} may go unseen", detail, "Check the path.")
         due = sum(self._parts.tracker.due_at(p) <= self._looked_at for p in self._writing.values())
         if due > _LONG_BACKLOG:

@@ -45,7 +45,9 @@ class Parts:
     def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
         self.settings, judging = settings, settings.judging
         sources = Sources(settings.roots, judging.candidates)
-        self.ledger = ledger = Ledger(disk, settings.policy, sources.has)
+        self.ledger = ledger = Ledger(
+            disk, settings.policy, sources.has, is_alone=not settings.cluster
+        )
         self.space = space = Space(ledger, settings.min_free_bytes)
         self.cluster = cluster = (
             Cluster(settings.cluster, ledger, space) if settings.cluster else None

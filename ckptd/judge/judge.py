@@ -205,7 +205,7 @@ class Judge:
     async def _judge(self, pending: Pending, worker: Worker, watcher: RootWatcher) -> bool:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
         checkpoint, catalog, started = pending.checkpoint, self._ledger.catalog, time.monotonic()
-        self._examiner.space.share_with_trainer(watcher.device)
+        self._examiner.space.share_with_trainer(watcher.lookout.device)
         if rank := await watcher.first_finds.rank_of(pending):
             self._tracker.restore(pending, rank)
         earlier, saves = self._earlier(pending, watcher.root), catalog.saves(pending.series)

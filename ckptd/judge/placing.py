@@ -7,6 +7,8 @@ from ckptd.judge.pending import Clocks, Pending
 from ckptd.layouts import membership, order, parts
 from ckptd.store.record import Record
 from ckptd.types.report import SERVABLE, Status
+from ckptd.types.stamp import Stamp
+from ckptd.watch.timing import Writer
 
 _RECENT_SAVES = 5  # that are looked at
 
@@ -56,6 +58,22 @@ def place(
 
 def _is_remnant_of(new: Pending, save: Record) -> bool:
     return bool(parts.lacking(save.parts, new.parts)) and not parts.lacking(new.parts, save.parts)
+
+
+def succeed(new: Pending, old: Pending | None) -> None:
+    if old and old.rank:
+        new.is_preexisting, new.has_shrunk = old.is_preexisting, new.has_shrunk or old.has_shrunk
+        new.take_place(old.rank)
+
+
+def is_replaced(old: Pending, stamp: Stamp) -> bool:
+    """Whether a new stamp is another save, rather than more of the same one."""
+    before = old.checkpoint.stamp
+    if not before.size_bytes or before.same_save(stamp) or old.checkpoint.is_directory:
+        return False
+    if before.inode != stamp.inode or stamp.size_bytes < before.size_bytes:
+        return True
+    return old.writer in (Writer.CLOSED, Writer.DONE) and stamp.size_bytes == before.size_bytes
 
 
 def lone_before(new: Pending, records: Iterable[Record]) -> Record | None:

@@ -21,7 +21,6 @@ from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.system import places
 from ckptd.types.report import SERVABLE, Severity, Status
-from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Look, Patience, Writer
 
 
@@ -161,9 +160,9 @@ class Tracker:
         new = self._new(checkpoint, writer or Writer.UNKNOWN, record, clocks)
         new.pause_seconds = placing.longest_pause(new, old)
         if was or (old and self._is_old_and_unchanged(old, new)):
-            _succeed(new, was or old)
+            placing.succeed(new, was or old)
         if old:
-            self._end(old, Fate.REPLACED, _is_replaced(old, stamp))
+            self._end(old, Fate.REPLACED, placing.is_replaced(old, stamp))
         return self._add(new)
 
     def _is_old_and_unchanged(self, old: Pending, new: Pending) -> bool:
@@ -210,9 +209,8 @@ class Tracker:
 
     def _add(self, pending: Pending) -> Pending:
         name = pending.checkpoint.name
-        self._by_name[name] = self._by_home[pending.home][name] = self._by_series[pending.series][
-            name
-        ] = pending
+        for index in (self._by_name, self._by_home[pending.home], self._by_series[pending.series]):
+            index[name] = pending
         return pending
 
     def _remove(self, pending: Pending) -> None:
@@ -301,16 +299,12 @@ class Tracker:
 
     def queue(self, series: str) -> list[Pending]:
         """Those that are to be judged. History is left alone once a newer save is valid."""
-        records = self._catalog.saves(series)
-        best = next(
-            (r.rank for r in records if r.is_good or r.report.status is Status.PARTIAL), None
-        )
-
-        saves = self.ranked(series)
-        ranks = [*(p.rank for p in saves[:1] if p.rank), *(r.rank for r in records[:1])]
-        if not saves:
+        if not (saves := self.ranked(series)):
             return []
-        newest = max(ranks)
+        records = self._catalog.saves(series)
+        sound = (r.rank for r in records if r.is_good or r.report.status is Status.PARTIAL)
+        best = next(sound, None)
+        newest = max([*(p.rank for p in saves[:1] if p.rank), *(r.rank for r in records[:1])])
 
         def is_dormant(p: Pending) -> bool:
             is_history = p.is_preexisting and bool(best and p.rank and p.rank < best)
@@ -335,19 +329,3 @@ class Tracker:
         """How many of those are due, and how many are not yet."""
         due = [self.due_at(pending) <= now for pending in self.writing().values()]
         return sum(due), len(due) - sum(due)
-
-
-def _succeed(new: Pending, old: Pending | None) -> None:
-    if old and old.rank:
-        new.is_preexisting, new.has_shrunk = old.is_preexisting, new.has_shrunk or old.has_shrunk
-        new.take_place(old.rank)
-
-
-def _is_replaced(old: Pending, stamp: Stamp) -> bool:
-    """Whether a new stamp is another save, rather than more of the same one."""
-    before = old.checkpoint.stamp
-    if not before.size_bytes or before.same_save(stamp) or old.checkpoint.is_directory:
-        return False
-    if before.inode != stamp.inode or stamp.size_bytes < before.size_bytes:
-        return True
-    return old.writer in (Writer.CLOSED, Writer.DONE) and stamp.size_bytes == before.size_bytes

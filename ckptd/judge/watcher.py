@@ -1,11 +1,12 @@
 """Keeping the tracker's picture of one watched directory true.
 
-Events and the scan only nominate directories. One loop lists them, so an old listing can never
+The lookout only nominates directories. One loop lists them, so an old listing can never
 overwrite a newer one.
 """
 
 import asyncio
 import contextlib
+import errno
 import functools
 import logging
 import os
@@ -18,6 +19,7 @@ from itertools import accumulate, pairwise
 
 from ckptd.judge.coordinator import Coordinator
 from ckptd.judge.first_finds import FirstFinds
+from ckptd.judge.lookout import REST_FACTOR, Lookout
 from ckptd.judge.pending import Activity, Clocks
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
@@ -31,15 +33,10 @@ from ckptd.store.ledger import Ledger
 from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
 from ckptd.watch.blocking import BlockingCalls
-from ckptd.watch.events import EventSource, Hint, identity
-from ckptd.watch.prefix import PrefixScanner
+from ckptd.watch.events import Hint
 from ckptd.watch.root import Root
-from ckptd.watch.scan import Scan, Scanner
 
 _WHILE_WRITING_SECONDS = 0.2  # between listings of a directory whose files are being written
-_ROOT_POLL_SECONDS = 0.5
-_IDLE_SHARE = 0.005  # of a core, for scans that only back up the events
-_REST_FACTOR = 10  # a listing or a scan that took t seconds is not repeated for 10 t
 
 log = logging.getLogger(__name__)
 
@@ -66,27 +63,19 @@ class RootWatcher:
 
     def __post_init__(self) -> None:
         self.surveyed = asyncio.Event()  # the whole tree has been listed once
-        self.device: int | None = None
-        self.blind_spots: list[str] = []  # what the last scan could not list, and why
         self._loop = asyncio.get_running_loop()
-        self._events = EventSource(self.root.path, self._take_hint)
-        self._scanner = (PrefixScanner if self.root.is_prefix else Scanner)(
-            self.root.path,
-            lambda path: self._settings.candidates.worth_entering(self.root.name_of(path)),
-            self._settings.read_seconds,
+        self.lookout = Lookout(
+            *(self.root, self._settings, self._metrics),
+            *(self._take_hint, self._nominate, self._unlisted),
         )
         self.first_finds = FirstFinds(self._ledger.disk, self.root.name)
         self._calls = BlockingCalls(self._take_late)
-        self._watching = BlockingCalls[None](
-            lambda *_: self._rescan.set()
-        )  # it walks the whole tree
         self._held: dict[str, _Held] = {}  # for each directory that is being listed
         self._history_ends_ns = 0
         self._inherits = False
-        self._identity: tuple[str, int] | None = None  # of the root, at the last scan
-        self._complaints: set[str] = set()
-        self._wake, self._rescan = asyncio.Event(), asyncio.Event()
-        self._scanning = asyncio.Lock()
+        self._failed: dict[str, OSError] = {}  # by directory, at its last listing
+        self._remarks: set[str] = set()
+        self._wake = asyncio.Event()
         self._not_before: dict[str, float] = {}
         self._askers: dict[str, list[_Asker]] = defaultdict(list)
         self._asked: dict[str, set[str]] = {}  # by directory: what `wait` named is never a sample
@@ -96,7 +85,7 @@ class RootWatcher:
 
     async def run(self) -> None:
         try:
-            first = await self._scan()
+            first = await self.lookout.scan()
             await asyncio.to_thread(self._introduce, first.newest_ctime_ns)
             is_remembered = await asyncio.to_thread(self.first_finds.load) and not self._inherits
             homes = [*self._ledger.catalog.by_home, *self._ledger.forgotten.by_home]
@@ -105,12 +94,12 @@ class RootWatcher:
             del first  # it holds every object of a prefix
             self._inherits = False
             self.surveyed.set()
-            jobs = [self._keep_scanning(), self._keep_listing()]
+            jobs = [self.lookout.keep_scanning(), self._keep_listing()]
             if not is_remembered:
                 jobs.append(self.first_finds.remember(self._tracker.history(self.root.name)))
             await asyncio.gather(*jobs)
         finally:
-            self._events.stop()
+            self.lookout.stop()
 
     def _introduce(self, newest_ctime_ns: int) -> None:
         disk, (name, path) = self._ledger.disk, (self.root.name, self.root.path)
@@ -118,8 +107,7 @@ class RootWatcher:
             self._inherits = True
             log.warning(
                 "The store has saves named %s/... from %s. They are still served, until saves in "
-                "%s "
-                "take their place. If these are two projects, give each a --store or a NAME=.",
+                "%s take their place. If these are two projects, give each a --store or a NAME=.",
                 *(name, before.directory, path),
             )
         self._history_ends_ns = disk.history_ends(name, path, newest_ctime_ns)
@@ -127,7 +115,7 @@ class RootWatcher:
     async def look_everywhere(self) -> None:
         """Bring the tracker up to date on the whole tree."""
         await self.surveyed.wait()
-        await self._scan()
+        await self.lookout.scan()
         with self._lock:
             due = {*self._due, *self._held} - self._calls.stuck.keys()
         await asyncio.gather(*(self.look(f"{directory}/.") for directory in due))
@@ -144,11 +132,8 @@ class RootWatcher:
             if error and insist:
                 raise CkptdError(f"Cannot list {error.filename}: {reason(error)}.")
 
-    def _take_hint(self, path: str, hint: Hint) -> None:
-        name = self.root.name_of(path)
-        if hint is Hint.LOST:
-            self._from_any_thread(self._rescan.set)
-        elif hint is Hint.DIRECTORY:
+    def _take_hint(self, name: str, hint: Hint) -> None:
+        if hint is Hint.DIRECTORY:
             self._nominate([name])
         elif self._settings.candidates.barred(name):  # such as .metadata, or a shard's temp file
             self._nominate([names.run_of(name)], _WHILE_WRITING_SECONDS)
@@ -165,53 +150,11 @@ class RootWatcher:
                 if due < self._due.get(directory, due + 1):
                     self._due[directory], sooner = due, True
         if sooner:
-            self._from_any_thread(self._wake.set)
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._wake.set)
 
-    def _from_any_thread(self, function: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(function)
-
-    async def _keep_scanning(self) -> None:
-        while True:
-            started = time.monotonic()
-            scan = await self._scan()
-            ended, interval = time.monotonic(), self._settings.scan_seconds * scan.intervals
-            await asyncio.sleep(min(interval, _REST_FACTOR * (ended - started)))
-            if self._events.is_live:
-                interval = max(interval, min(scan.cpu_seconds / _IDLE_SHARE, 6 * interval))
-            while (left := ended + interval - time.monotonic()) > 0:
-                if await until_set(self._rescan, min(left, _ROOT_POLL_SECONDS)):
-                    break
-                if await asyncio.to_thread(identity, self.root.path) != self._identity:
-                    break  # no event says that the root has come, or has been renamed
-
-    async def _scan(self) -> Scan:
-        async with self._scanning:
-            return await self._scan_now()
-
-    async def _scan_now(self) -> Scan:
-        self._rescan.clear()
-        started = time.monotonic()
-        self._identity = await asyncio.to_thread(identity, self.root.path)
-        if not (self._settings.poll or self.root.is_prefix):
-            await self._watching.run([""], lambda _: self._events.ensure(self._identity))
-        scan = await self._scanner.scan()
-        self._nominate(map(self.root.name_of, scan.changed))
-        for directory, error in scan.errors.items():
-            self._cannot_list(self.root.name_of(directory), error)
-        if self.root.is_prefix and not scan.errors:
-            self._note_recovery()
-        exists = bool(self._identity) and not scan.is_empty
-        self.blind_spots = [f"{self.root.name_of(d)} ({reason(e)})" for d, e in scan.errors.items()]
-        if not (exists or scan.errors):
-            self.blind_spots = [f"{self.root.path} (it does not exist)"]
-            self._once(logging.INFO, f"Waiting for {self.root.path} to be created.")
-        self.device = await asyncio.to_thread(_device_of, self.root.path)
-        seconds = time.monotonic() - started
-        self._metrics.scanned(
-            self.root.name, seconds, len(scan.errors), self._events.is_live, exists
-        )
-        return scan
+    def _unlisted(self) -> dict[str, OSError]:
+        return self._failed | self._calls.overdue(self._settings.read_seconds)
 
     async def _keep_listing(self) -> None:
         while True:
@@ -295,10 +238,12 @@ class RootWatcher:
         )
         for directory, (listing, seconds) in listings.items():
             activity, askers = self._held.pop(directory, ({}, []))
-            self._not_before[directory] = clocks.now + _REST_FACTOR * seconds
+            self._not_before[directory] = clocks.now + REST_FACTOR * seconds
+            self._failed.pop(directory, None)
             if isinstance(listing, OSError):
-                self._cannot_list(directory, listing)
-                self._nominate([directory], self._settings.scan_seconds)
+                if listing.errno != errno.ENAMETOOLONG:  # only a client can name such a one
+                    self._failed[directory] = listing
+                    self._nominate([directory], self._settings.scan_seconds)
             elif isinstance(listing, str):
                 self._on_change(self._tracker.absorb(directory), self)
             else:
@@ -323,37 +268,16 @@ class RootWatcher:
         ]
 
     def _remark_on(self, listing: Listing) -> None:
+        remarks = {
+            f"{link} leads out of the watched directory, and is not followed. To check the "
+            "saves in it, watch it too."
+            for link in listing.links
+        }
         if listing.data_set:
-            self._once(logging.WARNING, data_sets.note(listing.data_set))
-        for link in listing.links:
-            self._once(
-                logging.WARNING,
-                f"{link} leads out of the watched directory, and is not followed. To check the "
-                "saves in it, watch it too.",
-            )
-
-    def _cannot_list(self, directory: str, error: OSError) -> None:
-        path = self.root.path_of(directory)
-        self._once(logging.ERROR, f"Cannot list {path}: {reason(error)}. Saves in it go unchecked.")
-
-    def _note_recovery(self) -> None:
-        """An object store comes back, and its next outage is news again."""
-        outage = f"Cannot list {self.root.path}: "
-        if over := {message for message in self._complaints if message.startswith(outage)}:
-            self._complaints -= over
-            log.info("%s can be listed again.", self.root.path)
-
-    def _once(self, level: int, message: str) -> None:
-        if message not in self._complaints:
-            self._complaints.add(message)
-            log.log(level, "%s", message)
-
-
-def _device_of(path: str) -> int | None:
-    try:
-        return os.stat(path).st_dev
-    except OSError:
-        return None
+            remarks.add(data_sets.note(listing.data_set))
+        for remark in sorted(remarks - self._remarks):
+            log.warning("%s", remark)
+        self._remarks |= remarks
 
 
 def _lineage(directory: str) -> list[str]:

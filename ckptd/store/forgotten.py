@@ -1,5 +1,6 @@
 """The saves that users have had forgotten, so that they are not found again."""
 
+import asyncio
 import json
 from collections.abc import Collection
 from pathlib import Path
@@ -31,21 +32,20 @@ class Forgotten:
             del self.by_home[home][name]
             self._unsaved.add(home)
 
-    def changes(self) -> dict[str, bytes | None]:
-        """What `store` must write, by home."""
-        homes, self._unsaved = self._unsaved, set()
-        found = {home: self.by_home[home] for home in homes}
-        for home in (home for home, saves in found.items() if not saves):
-            del self.by_home[home]
-        return {h: json.dumps([h, saves]).encode() if saves else None for h, saves in found.items()}
-
-    def store(self, changes: dict[str, bytes | None]) -> None:
-        """Blocks."""
-        for home, data in changes.items():
-            if data:
-                self._disk.put(_FOLDER, home, data)
-            else:
-                self._disk.delete(_FOLDER, home)
+    async def save(self) -> None:
+        """What the disk refuses is tried again at the next call."""
+        for home in list(self._unsaved):
+            self._unsaved.remove(home)
+            try:
+                if saves := self.by_home.get(home):
+                    data = json.dumps([home, saves]).encode()
+                    await asyncio.to_thread(self._disk.put, _FOLDER, home, data)
+                else:
+                    self.by_home.pop(home, None)
+                    await asyncio.to_thread(self._disk.delete, _FOLDER, home)
+            except OSError:
+                self._unsaved.add(home)
+                return
 
 
 def read_forgotten(store: Path) -> list[tuple[str, dict[str, list[str]]]]:

@@ -60,10 +60,16 @@ class Ledger:
     """
 
     def __init__(
-        self, disk: Disk, policy: Policy, has_source: Callable[[Record], Awaitable[bool]]
+        self,
+        disk: Disk,
+        policy: Policy,
+        has_source: Callable[[Record], Awaitable[bool]],
+        *,
+        is_alone: bool = False,
     ) -> None:
         """`has_source` looks whether a save is still in a watched directory, as it was judged."""
         self.disk, self.policy, self._has_source = disk, policy, has_source
+        self._is_alone = is_alone  # there is neither another node nor an object store
         self.catalog, _, self.damaged_marks = disk.load()
         self.published = Broadcast()  # at each new verdict or mark
         self.hooks = LedgerHooks()
@@ -144,8 +150,8 @@ class Ledger:
                 self.forgotten.add(
                     record.home, record.name, [record.stamp.identity, record.version]
                 )
+            await self.forgotten.save()  # a full disk may refuse, and forgetting is its remedy
             try:
-                await asyncio.to_thread(self.forgotten.store, self.forgotten.changes())
                 for record in records:
                     if own := catalog.find(record.name, record.version):
                         catalog.remove(own)
@@ -155,12 +161,13 @@ class Ledger:
                     self._tidy_soon(record)
             except OSError as error:
                 raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
+            await self.forgotten.save()
             await asyncio.to_thread(self.journal.add, event)
         self.published.fire()
 
     def note_listed(self, home: str, names: Collection[str]) -> None:
         """A forgotten save need not be remembered once nothing can bring it back."""
-        if type(self.hooks) is LedgerHooks:
+        if self._is_alone:
             self.forgotten.keep_only(home, names)
 
     def set_fate(self, record: Record, source: Fate) -> None:
@@ -289,9 +296,7 @@ class Ledger:
         async with self._writing:
             if self.excess_bytes() > 0:
                 await self._evict(await self._evictions(self.excess_bytes()))
-            if changes := self.forgotten.changes():
-                with contextlib.suppress(OSError):  # they are found stale again at the next start
-                    await asyncio.to_thread(self.forgotten.store, changes)
+            await self.forgotten.save()
         for record in list(self._unsaved):
             async with self._writing:
                 self._unsaved.discard(record)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import threading
 import time
 from collections.abc import Callable
@@ -34,6 +35,11 @@ class BlockingCalls(Generic[_T]):
                 if len(self.stuck) < _MOST_STUCK and runner.give_up():
                     break
         return results
+
+    def overdue(self, seconds: float) -> dict[str, OSError]:
+        """The directories that have been stuck for so long."""
+        error, now = OSError(errno.ETIMEDOUT, "The file system does not answer"), time.monotonic()
+        return {directory: error for directory, at in self.stuck.items() if now - at > seconds}
 
     def _finish_late(self, directory: str, result: _T) -> None:
         del self.stuck[directory]

@@ -1,6 +1,5 @@
 """The periodic scan, which makes up for lost events and sees other hosts' writes."""
 
-import errno
 import os
 import time
 from collections.abc import Callable
@@ -60,9 +59,7 @@ class Scanner:
         self._fingerprints = found
         scan.changed = [d for d in {*found, *before} if found.get(d, 0) != before.get(d, 0)]
         scan.errors = {d: glance.error for d, glance in glances.items() if glance.error}
-        for directory, since in stuck.items():
-            if time.monotonic() - since > self._patience_seconds:
-                scan.errors[directory] = OSError(errno.ETIMEDOUT, "The file system does not answer")
+        scan.errors |= self._calls.overdue(self._patience_seconds)
         scan.newest_ctime_ns = max((g.newest_ctime_ns for g in glances.values()), default=0)
         return scan
 

@@ -13,6 +13,7 @@ import grpc
 import pytest
 import torch
 from daemons import until
+from directories import by_hand
 from loaders import assert_same
 from saves import codes, cut, save, weights
 
@@ -95,6 +96,18 @@ def test_a_listing_that_hangs_holds_up_no_other_run(faulty, tmp_path, flags):
         assert stuck.newest("step-1.pt").source_exists
     stuck.becomes("step-2.pt", "valid")
     until(lambda: daemon.metric("scan_errors") == 0)
+
+
+@pytest.mark.slow
+def test_a_hang_that_only_a_listing_meets_is_reported_and_members_are_served(faulty, tmp_path):
+    run = faulty("--read-timeout", 1).run("a")
+    run.client.wait(by_hand(run / "step_1", 1))
+    with hanging(tmp_path, "no-suffix"):  # the scan does not read its first bytes
+        save(weights(), run / "b/no-suffix")
+        until(lambda: run.daemon.metric("scan_errors"))
+    with hanging(tmp_path, "step_1"):
+        assert_same(dict(run.client.load(f"{run.name}/step_*/model.pt")), weights(1))
+    until(lambda: run.daemon.metric("scan_errors") == 0)
 
 
 @pytest.mark.parametrize("fate", ["changed", "deleted"])

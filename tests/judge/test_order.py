@@ -14,8 +14,9 @@ from ckptd.judge import records
 from ckptd.judge.pending import Clocks
 from ckptd.judge.tracker import Tracker
 from ckptd.layouts.checkpoint import Checkpoint, Listing
+from ckptd.layouts.order import Rank
 from ckptd.store.catalog import Catalog
-from ckptd.store.record import Record
+from ckptd.store.record import Fate, Record
 from ckptd.types.report import Report, Status
 from ckptd.types.stamp import Stamp
 from ckptd.verify.examine import Outcome
@@ -124,3 +125,18 @@ def test_a_touch_of_a_save_that_was_never_judged_is_told_from_a_roll_back(serve,
     assert run.client.load(run.name, select="step") == 3
     run.client.wait(save({"step": 2, **weights(9)}, run / "step-2.pt"))
     assert run.client.load(run.name, select="step") == 2
+
+
+def test_rotating_a_share_is_no_news_of_another_nodes_whole():
+    """Each change of fate is announced, so every node would tell every other of each save."""
+
+    def add(version, status, **more):
+        report, rank = Report(status=status, version=version), Rank(1, (), 1, "r/step-1")
+        world.catalog.add(record := Record(report, rank, Stamp(1, 1, 1, 1), "", True, **more))
+        return record
+
+    world = World()
+    share = add("1", Status.PARTIAL)
+    whole = add("2", Status.VALID, source=Fate.ELSEWHERE, is_foreign=True, pieces=[1, 1])
+    world.tracker.update("r/step-1", Listing(), {}, Clocks(0, 0, 0))
+    assert (share.source, whole.source) == (Fate.DELETED, Fate.ELSEWHERE)

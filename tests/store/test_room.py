@@ -1,5 +1,8 @@
 """The store's cap, its shared files, `du` and `forget`."""
 
+import asyncio
+import contextlib
+import errno
 import json
 import shutil
 
@@ -11,6 +14,14 @@ from loaders import assert_same
 from saves import diverged, save, weights
 
 import ckptd
+from ckptd.layouts.order import Rank
+from ckptd.store.disk import Disk
+from ckptd.store.forgotten import Forgotten
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Record
+from ckptd.store.retention import Policy
+from ckptd.types.event import Event
+from ckptd.types.stamp import Stamp
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import ckptd_pb2_grpc
 
@@ -105,3 +116,31 @@ def test_what_is_forgotten_stays_so_until_it_is_saved_again(serve, runs):
     until(lambda: gone.ls() == [])
     assert run.mirrored() == tagged.mirrored() == ["step-1.pt"]
     assert [event.by for event in daemon.client.log("runs/gone")] == ["--forget-after"]
+
+
+def test_forgetting_works_on_a_disk_that_is_full(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def forget(disk):
+        ledger = Ledger(disk, Policy(), None)
+        await ledger.publish(record, None)
+        with monkeypatch.context() as full:
+            full.setattr(disk, "put", refuse)
+            await ledger.forget([record], (), Event(at=1, action="forget", name=record.name))
+        assert record not in ledger.catalog and not list(tmp_path.glob("verdicts/*"))
+        await ledger.tidy()
+
+    report = ckptd.Report(status=ckptd.Status.VALID, version="1")
+    record = Record(report, Rank(1, (), 1, "a/1.pt"), Stamp(1, 1, 1, 1), "", False)
+    with contextlib.closing(Disk(tmp_path)) as disk:
+        asyncio.run(forget(disk))
+        assert Forgotten(disk).has("a", record.name, record.stamp.identity)
+
+
+def test_forget_refuses_a_prefix_of_several_versions(run):
+    seen, steps = set(), iter(range(17))
+    while (digit := judged(run, next(steps)).version[0]) not in seen:
+        seen.add(digit)
+    with pytest.raises(ckptd.AmbiguousRef):
+        run.client.forget(f"{run.name}@{digit}")
