@@ -93,6 +93,12 @@ def test_a_tag_on_a_member_falls_back_when_its_step_is_rejected(run):
     assert_same(dict(run.client.load(f"{run.name}@prod")), weights(9102))
 
 
+@pytest.mark.slow
+def test_it_does_so_too_in_a_clusters_catalog_whose_records_are_copies(serve, runs, tmp_path):
+    run = serve("--remote", f"file://{tmp_path}/far").run("a")
+    test_a_tag_on_a_member_falls_back_when_its_step_is_rejected(run)
+
+
 def test_a_rejection_does_not_spread_by_a_member_that_every_step_has_alike(run):
     for step in (1, 2):
         run.client.wait(by_hand(run / f"step_{step}", 9200 + step))
