@@ -68,7 +68,10 @@ class Engine(ABC):
     def prepare(self, copy: Copy, previous: Copy | None) -> Callable[[], None]:
         """Check the version, and return its reload. Call it before the link moves."""
         if not (fit.is_model(copy.path) and fit.shapes(copy.path)):
-            raise Unfit(f"{copy} is not a model directory, which {self._title} needs.")
+            raise Unfit(
+                f"{copy} is not a model directory, which {self._title} needs. "
+                "--to pretrained makes one of most saves."
+            )
         held = self._held(copy.path.parents[1], previous)
         if why := fit.misfit(copy.path, held.visible()):
             raise Unfit(

@@ -14,13 +14,12 @@ from ckptd.client.engines import Engine, EngineDown
 from ckptd.client.presence import Presence
 from ckptd.client.reloads import Command, Copy
 from ckptd.client.shelf import Shelf
-from ckptd.system.durable import sync_directory
 from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
 from ckptd.types.fleet import State
 from ckptd.types.report import Report
 
 # Writes the version of a ref at a path: whole, synced, or not at all. The last argument is an
-# earlier result of its own to take chunks from, which may be the same path.
+# earlier result of its own to take chunks from.
 Put = Callable[[str, Path, Path | None], None]
 
 log = logging.getLogger(__name__)
@@ -89,10 +88,10 @@ class Rollout:
         shelf.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
         earlier = copy.path if copy.path.exists() else shelf.current
         try:
-            self._plan.put(f"{copy.name}@{copy.version}", copy.path, earlier)
+            with shelf.receiving(copy) as path:
+                self._plan.put(f"{copy.name}@{copy.version}", path, earlier)
         except (BadCheckpoint, Mismatch) as error:  # it does not make a model, and never will
             raise GivenUp(str(error)) from None
-        sync_directory(shelf.home)
         return copy
 
     def _pass_gate(self, copy: Copy) -> None:

@@ -17,7 +17,7 @@ from blake3 import blake3
 
 from ckptd.client.fetch import as_plain_error
 from ckptd.client.reloads import Copy
-from ckptd.system.durable import move_into_place, new_file
+from ckptd.system.durable import move_into_place, new_file, swap_into_place, sync_directory
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Report
 
@@ -79,6 +79,20 @@ class Shelf:
             if directory not in kept and directory.is_dir() and not directory.is_symlink():
                 shutil.rmtree(directory, ignore_errors=True)
 
+    @contextlib.contextmanager
+    def receiving(self, copy: Copy) -> Iterator[Path]:
+        """Yields the path to write the version at, which then replaces any copy that is here."""
+        if not copy.path.exists():
+            yield copy.path
+        else:
+            spare = self.home / "spare"
+            try:
+                yield spare / "new"
+                _replace(copy.path, spare / "new")
+            finally:
+                shutil.rmtree(spare, ignore_errors=True)
+        sync_directory(self.home)
+
     def point_at(self, path: Path) -> None:
         self._point(self.link, path)
 
@@ -101,6 +115,20 @@ class Shelf:
         """Only a listing depends on these, so a full disk is no reason to stop."""
         with contextlib.suppress(OSError), new_file(self.home / "note", self.home / note) as file:
             file.write(os.fsencode(text))
+
+
+def _replace(old: Path, new: Path) -> None:
+    """What a command has added to a directory stays, unless the version now has another form."""
+    if old.is_dir() and new.is_dir():
+        there, written = set(os.listdir(old)), set(os.listdir(new))
+        if written <= there:
+            for name in there - written:
+                os.rename(old / name, new / name)
+        swap_into_place(new, old)
+        return
+    if old.is_dir() or new.is_dir():  # `--to pretrained` was added or dropped
+        os.rename(old, new.with_name("old"))
+    move_into_place(new, old)
 
 
 def _leaf_of(name: str) -> str:

@@ -2,16 +2,19 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import pytest
 import torch
 from daemons import cli, following, until
 from directories import pretrained, trainer
-from saves import diverged, save, weights
+from saves import diverged, flip, save, weights
 from servers import Receiver
 
 import ckptd
+from ckptd.client.follow import Follower, put_mirror
+from ckptd.client.rollout import Plan
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import ckptd_pb2_grpc
 
@@ -80,6 +83,36 @@ def test_a_full_disk_leaves_the_earlier_version_in_place(run, tmp_path):
         assert step_at(dest) == 1
         judged(run, 3)
         until(lambda: step_at(dest) == 3)
+
+
+def follow_once(run, link, put=None):
+    with ckptd.Client(run.daemon.grpc) as client:
+        follower = Follower(client, run.name, str(link), Plan(put=put or put_mirror(client)))
+        with closing(follower.run()) as paths:
+            return next(paths)
+
+
+def test_a_restart_mends_the_version_and_keeps_what_a_command_left_in_it(run, tmp_path):
+    run.client.wait(source := pretrained(run / "checkpoint-1"))
+    path = follow_once(run, link := tmp_path / "model")
+    (link / "scores.json").write_text("{}")
+    flip(link / "model.safetensors", 1000)
+    assert follow_once(run, link) == path
+    assert (link / "scores.json").exists()
+    assert (link / "model.safetensors").read_bytes() == (source / "model.safetensors").read_bytes()
+
+
+def test_a_restart_with_another_conversion_replaces_the_version_whole(run, tmp_path):
+    def put_folder_of(name):
+        return lambda ref, path, earlier: save(weights(), path / name)
+
+    judged(run, 1)
+    follow_once(run, link := tmp_path / "model")
+    for name in ("a.pt", "b.pt"):
+        follow_once(run, link, put_folder_of(name))
+        assert os.listdir(link) == [name]
+    follow_once(run, link)
+    assert step_at(link) == 1
 
 
 def test_it_refuses_to_replace_a_file(run, tmp_path):
