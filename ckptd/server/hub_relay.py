@@ -38,6 +38,14 @@ def require_url(text: str) -> None:
     raise CkptdError("--hub-upstream takes an http:// or https:// URL, with no login or query.")
 
 
+class _Anonymous(aiohttp.ClientRequest):
+    """`trust_env` finds the proxy, but also the daemon's own logins in ~/.netrc."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.headers.pop("Authorization", None)
+
+
 class Relay:
     """Keeps no connection, cookie or file from one request to the next."""
 
@@ -58,6 +66,7 @@ class Relay:
                 headers=headers,
                 timeout=_TIMEOUT,
                 cookie_jar=aiohttp.DummyCookieJar(),
+                request_class=_Anonymous,
                 trust_env=self._upstream.host not in ("localhost", "127.0.0.1", "::1"),  # a proxy
             ) as session:
                 if is_file:

@@ -1,5 +1,6 @@
 """`--hub-upstream` against a stand-in hub, and files past the stock client's limit."""
 
+import asyncio
 import hashlib
 import http.client
 import json
@@ -8,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 from daemons import Daemon
 from saves import save, weights
 
@@ -112,6 +114,22 @@ def test_an_unknown_repo_is_relayed_without_the_token(daemon, api, upstream, tmp
     with pytest.raises(hub.errors.RepositoryNotFoundError):
         api.model_info("acme/other")
     assert upstream.seen and TOKEN not in str(upstream.seen)
+
+
+def test_the_daemons_proxy_is_used_but_not_its_logins(tmp_path, monkeypatch):
+    async def ask():
+        request = make_mocked_request("GET", "/api/models/acme/base")
+        await hub_relay.Relay(url).answer(request, is_file=False)
+
+    (tmp_path / "netrc").write_text("machine 127.0.0.2 login me password mine\n")
+    with ThreadingHTTPServer(("127.0.0.2", 0), StandIn) as server:  # the hub and its proxy in one
+        server.seen, url = [], f"http://127.0.0.2:{server.server_port}"
+        for name, value in {"http_proxy": url, "no_proxy": "", "NETRC": tmp_path / "netrc"}.items():
+            monkeypatch.setenv(name, str(value))
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        asyncio.run(ask())
+    ((path, headers),) = server.seen
+    assert path.startswith(url) and "Authorization:" not in headers.split()
 
 
 def test_what_is_not_relayed(daemon, upstream):
