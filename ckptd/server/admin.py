@@ -69,7 +69,9 @@ class Admin(ckptd_pb2_grpc.AdminServicer):
     ) -> AsyncIterator[pb.ScrubResponse]:
         async with answering("Scrub", context, self._metrics):
             async for report, problem in self._marking.scrub(text(request.ref)):
-                yield pb.ScrubResponse(report=wire.encode_report(report), problem=problem)
+                yield pb.ScrubResponse(
+                    report=wire.encode_report(report), problem=printable(problem)
+                )
 
 
 def _who(said: str, context: Context) -> str:

@@ -195,6 +195,12 @@ def test_a_rotten_mirror_never_reaches_the_target(run, large, tmp_path, local):
     assert os.listdir(tmp_path) == []
 
 
+def test_a_scrub_names_a_rotten_file_whose_name_is_not_text(run):
+    run.daemon.rot(run.client.wait(save(weights() | {run.name: 1}, run / "\udcff.pt")))
+    ((report, problem),) = run.client.scrub(run.name)
+    assert report.mirrored and r"\xff.pt" in problem
+
+
 def test_fetches_to_one_target_take_turns(run, large, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         fetched = list(pool.map(lambda _: run.client.fetch(run.name, tmp_path / "got"), range(8)))
