@@ -36,8 +36,7 @@ class AsyncClient:
     """The calls of `Client`, with its arguments, for asyncio."""
 
     def __init__(self, server: str | None = None, **options: Any) -> None:
-        self._new_client = partial(Client, server, **options)
-        self._new_client()  # wrong arguments are refused here
+        self._latest = Client(server, **options)  # it knows which daemon answered last
         self._clients: set[Client] = set()
         self._closed = False
 
@@ -66,11 +65,12 @@ class AsyncClient:
         if self._closed:
             raise Closed
         thread = ThreadPoolExecutor(1, "ckptd-client")
-        self._clients.add(client := self._new_client())
+        self._clients.add(client := self._latest._twin())
         try:
             yield client, run
         finally:
             self._clients.discard(client)
+            self._latest = client
             client.close()
             thread.shutdown(wait=False)
 

@@ -275,6 +275,14 @@ def test_the_asyncio_client(run, tmp_path):
     asyncio.run(main())
 
 
+def test_the_asyncio_client_finds_its_files_from_another_directory(run, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("s3cret")
+    monkeypatch.chdir(tmp_path)
+    client = ckptd.AsyncClient(run.daemon.grpc, token_file="token")
+    monkeypatch.chdir(run.path)
+    assert asyncio.run(client.ls(run.name)) == []
+
+
 def test_load_into_refuses_to_overflow_or_to_update_only_copies(run):
     run.client.wait(save({"weight": torch.full((2, 2), 1e6), "bias": torch.ones(2)}, run / "a.pt"))
     before = copy.deepcopy((model := torch.nn.Linear(2, 2).half()).state_dict())
