@@ -1,10 +1,14 @@
 """Whether a running engine can take a model directory. A reload reads only tensors, in place."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from blake3 import blake3
 
 from ckptd.formats import registry
 from ckptd.formats.description import OtherFormat, Refusal
@@ -103,11 +107,22 @@ def _settings(directory: Path) -> dict[str, Any]:
     for file in _SETTINGS:
         if (content := _json(directory / file)) is not None:
             found[file] = _flat(content)
-    if (tokenizer := _json(directory / "tokenizer.json")) is not None:
-        found[_TOKENIZER] = [tokenizer.get(part) for part in _TOKENIZER_PARTS]
+    with contextlib.suppress(OSError):
+        status = (path := directory / "tokenizer.json").stat()
+        if digest := _tokenizer_digest(path, (status.st_size, status.st_ctime_ns)):
+            found[_TOKENIZER] = digest
     if (templates := _templates(directory)) is not None:
         found[_TEMPLATE] = templates
     return found
+
+
+@lru_cache(8)
+def _tokenizer_digest(path: Path, stamp: tuple[int, int]) -> bytes | None:
+    """Remembered, since the file is large and a follower that awaits a restart asks each second."""
+    if (tokenizer := _json(path)) is None:
+        return None
+    parts = [tokenizer.get(part) for part in _TOKENIZER_PARTS]
+    return blake3(json.dumps(parts, sort_keys=True).encode()).digest()
 
 
 def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
