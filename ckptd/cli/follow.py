@@ -81,6 +81,8 @@ def follow(
     )
     logs.configure(as_json=False)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(output.FINE))
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as `nohup` leaves it
+        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     for path in Follower(client, ref, dest, plan).run():
         output.show_path(path)
     return output.FINE

@@ -149,7 +149,7 @@ def part_directory(target: Path) -> Iterator[Path]:
             keep = False
             try:
                 yield top / "files"
-            except (KeyboardInterrupt, Unavailable, Closed):
+            except (KeyboardInterrupt, SystemExit, Unavailable, Closed):
                 keep = True
                 raise
             finally:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 from ckptd.client.client import Client
@@ -34,10 +35,13 @@ class Guard:
     ) -> None:
         if on_bad not in ("retry", "stop", "warn"):
             raise ValueError(f"on_bad is 'retry', 'stop' or 'warn', not {on_bad!r}.")
-        self._server, self._options = server, options
+        Client(server, **options)  # wrong arguments are refused before training starts
+        # Not that client, since callbacks are pickled. The trainer may change its directory.
+        files = {k: v for k, v in options.items() if k != "local" and v and v != "system"}
+        self._options = options | {k: Path(v).expanduser().absolute() for k, v in files.items()}
+        self._server = server
         self._on_bad, self._retries, self._timeout = on_bad, retries, timeout
         self._has_warned = False
-        Client(server, **options)  # wrong arguments are refused before training starts
 
     def save(self, write: Callable[[], object], path: FilePath) -> Report | None:
         """Call `write`, which saves to `path`. Returns the last verdict, if any came."""

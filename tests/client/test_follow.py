@@ -1,10 +1,12 @@
 """`ckptd follow`, and the servers that it tells."""
 
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import grpc
+import psutil
 import pytest
 import torch
 from daemons import cli, following, until
@@ -156,3 +158,13 @@ def test_a_command_ends_with_follow(run, tmp_path):
     ):
         pid = until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
     assert not os.path.exists(f"/proc/{int(pid)}")
+
+
+def test_a_hangup_ends_the_command_that_follow_is_running(run, tmp_path):
+    judged(run, 1)
+    flags, noted = ["--exec", "echo $$ > pid; exec sleep 600"], tmp_path / "pid"
+    with following(run.daemon.grpc, run.name, tmp_path / "model", *flags) as (process, _):
+        until(lambda: noted.exists() and noted.read_text().endswith("\n"))
+        command = psutil.Process(int(noted.read_text()))
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(30) == 0 and not command.is_running()

@@ -1,5 +1,6 @@
 """The trainer's side: a bad save is made again, and a daemon that is down stops nothing."""
 
+import pickle
 import socket
 
 import pytest
@@ -45,6 +46,14 @@ def test_a_daemon_that_is_down_costs_one_warning(tmp_path, caplog):
         for _ in range(3):
             assert guard.save(lambda: save(weights(), tmp_path / "a.pt"), tmp_path / "a.pt") is None
     assert len(caplog.records) == 1 and "unchecked" in caplog.text
+
+
+def test_a_guard_can_be_pickled_and_outlasts_a_change_of_directory(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "token").write_text("s3cret\n")
+    guard = pickle.loads(pickle.dumps(ckptd.Guard(run.daemon.grpc, token_file="token")))
+    monkeypatch.chdir("/")
+    assert guard.save(lambda: save(weights(), run / "a.pt"), run / "a.pt").status == "valid"
 
 
 def statuses(run):
