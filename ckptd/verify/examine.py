@@ -76,9 +76,12 @@ def examine(request: Request, how: Callable[[Save, Request], Outcome] | None = N
             memory.without_collection(),
             open_save(checkpoint, fs=request.fs, swap=request.swap) as save,
         ):
-            if request.may_be_share and _is_share(save):
-                return _examine_share(save, request)
-            return (how or examine_open)(save, request)
+            try:
+                if request.may_be_share and _is_share(save):
+                    return _examine_share(save, request)
+                return (how or examine_open)(save, request)
+            finally:
+                _dismantle(save)
     except OtherFormat as other:
         report = _bare_report(path, size_bytes, other.finding, Status.UNSUPPORTED)
         return Outcome(replace(report, checks=["structure"], format=other.format))
@@ -88,6 +91,16 @@ def examine(request: Request, how: Callable[[Save, Request], Outcome] | None = N
         return unreadable(path, size_bytes, f"Reading{where} failed: {reason(error)}.")
     except MemoryError:
         return unreadable(path, size_bytes, "Memory ran out.", "limit_exceeded")
+
+
+def _dismantle(save: Save) -> None:
+    """Break its cycles, so that its objects are freed at once, with no pass of the collector."""
+    for member, description in save.described:
+        for storage in description.storages:
+            storage.tensors.clear()
+        member.description = None
+    save.root = None
+    save.parts.clear()
 
 
 def unreadable(path: str, size_bytes: int, message: str, code: str = "io_error") -> Outcome:
