@@ -7,6 +7,8 @@ together in file order, and only a few batches are in flight, so memory does not
 
 from __future__ import annotations
 
+import bisect
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -133,14 +135,11 @@ class _Pass:
         yield self.read_inline
 
     def chunks(self) -> Iterator[_Chunk]:
-        ranges = [(storage.offset or 0, storage.size_bytes) for storage in self.plain]
-        first = 0
-        for offset, size in chunks.cut(ranges, self.reader.size_bytes):
-            while first < len(ranges) and sum(ranges[first]) <= offset:
-                first += 1
-            last = first
-            while last < len(ranges) and ranges[last][0] < offset + size:
-                last += 1
+        starts = [storage.offset or 0 for storage in self.plain]
+        sizes = [storage.size_bytes for storage in self.plain]
+        ends = list(map(operator.add, starts, sizes))
+        for offset, size in chunks.cut(zip(starts, sizes, strict=True), self.reader.size_bytes):
+            first, last = bisect.bisect(ends, offset), bisect.bisect_left(starts, offset + size)
             yield offset, size, self.plain[first:last]
 
     def read_chunks(self, todo: list[_Chunk]) -> _Batch:
@@ -153,9 +152,8 @@ class _Pass:
             pieces = []
             for storage in storages:
                 at = (storage.offset or 0) - offset
-                pieces.append(
-                    Piece(storage, max(0, -at), data[max(0, at) : at + storage.size_bytes])
-                )
+                start, end = 0 if at < 0 else at, at + storage.size_bytes
+                pieces.append(Piece(storage, start - at, data[start:end]))
             self.scan(pieces, batch)
             if not self.description.checksummed:
                 batch.zero_runs += holes.zero_runs(data, offset)
