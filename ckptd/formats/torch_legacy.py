@@ -64,8 +64,9 @@ def _place(reader: Reader, views: list[View], at: int) -> Refusal | None:
     """Each storage is its number of elements, as 8 bytes, followed by the elements."""
     due = at + sum(8 + view.size_bytes for view in views)
     first_fault = None
-    for storage, dtype, *_ in views:
-        expected = storage.size_bytes // dtypes.lookup(dtype).size_bytes
+    for view in views:
+        storage = view.storage
+        expected = storage.size_bytes // dtypes.lookup(view.dtype).size_bytes
         header, fault = reader.read(at, 8), None
         if len(header) == 8 and (count := struct.unpack("<q", header)[0]) != expected:
             message = (

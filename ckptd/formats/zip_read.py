@@ -6,6 +6,7 @@ CRCs, guesses an offset when the end record is wrong, and does not say where a f
 
 from __future__ import annotations
 
+import bisect
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,9 +28,10 @@ LOCAL_MAGIC, CENTRAL_MAGIC, DESCRIPTOR_MAGIC = b"PK\3\4", b"PK\1\2", b"PK\7\x08"
 END_MAGIC, END64_MAGIC, LOCATOR_MAGIC = b"PK\5\6", b"PK\6\6", b"PK\6\7"
 OVERFLOW = 0xFFFF_FFFF
 
+_LOCAL_BYTES, _CENTRAL_BYTES = LOCAL.size, CENTRAL.size
 _ENTRY = struct.Struct("<8x2H4x3I4H2x2I")  # the fields of `CENTRAL` that matter
 _LENGTHS = struct.Struct("<26x2H")  # in `LOCAL`, of the name and of the extra field
-_GROUP_BYTES = 4096  # the most that an object's reader fetches ahead as one spot
+_GROUP_BYTES = 3584  # with a header, within the 4 KiB that an object's reader fetches as one spot
 
 _STORED, _DEFLATED = 0, 8
 _ENCRYPTED_OR_PATCH = 0x0061
@@ -81,17 +83,17 @@ def read_directory(reader: Reader) -> tuple[list[Record], int] | None:
     data = reader.read(start, size_bytes)
     records, at = [], 0
     while at < len(data):
-        if not data.startswith(CENTRAL_MAGIC, at) or at + CENTRAL.size > len(data):
+        if not data.startswith(CENTRAL_MAGIC, at) or at + _CENTRAL_BYTES > len(data):
             raise _malformed("directory has a damaged entry", start + at)
         (flags, method, crc, packed, size, name_bytes, extra_bytes, comment_bytes, disk,
          attributes, header) = _ENTRY.unpack_from(data, at)  # fmt: skip
-        extra_at = at + CENTRAL.size + name_bytes
+        extra_at = at + _CENTRAL_BYTES + name_bytes
         if OVERFLOW in (size, packed, header):
             extra = data[extra_at : extra_at + extra_bytes]
             size, packed, header = _widen([size, packed, header], extra, start + at)
         if disk > 1:
             raise _malformed("directory puts a record on another disk", start + at)
-        name = decode_name(data[at + CENTRAL.size : extra_at])
+        name = decode_name(data[at + _CENTRAL_BYTES : extra_at])
         if attributes & _IS_DIRECTORY and size:  # torch would read none of it, and say nothing
             raise _malformed(f"directory calls record '{name}' a folder", start + at)
         records.append(Record(name, crc, size, packed, method, flags, header))
@@ -142,14 +144,15 @@ def locate(
     """Find where each record's data starts. Yields those that are damaged or overlap another."""
     at, records = 0, sorted(records, key=attrgetter("header_offset"))
     names = [encode_name(record.name) for record in records]
-    spans = [(r.header_offset, LOCAL.size + len(n)) for r, n in zip(records, names, strict=True)]
-    for record, name, header in zip(records, names, _read_each(reader, spans), strict=True):
+    starts = [record.header_offset for record in records]
+    ends = [start + _LOCAL_BYTES + len(name) for start, name in zip(starts, names, strict=True)]
+    for record, name, header in zip(records, names, _read_each(reader, starts, ends), strict=True):
         where = record.header_offset
-        if not header.startswith(LOCAL_MAGIC) or header[LOCAL.size :] != name or not name:
+        if not header.startswith(LOCAL_MAGIC) or header[_LOCAL_BYTES:] != name or not name:
             yield record, _malformed(f"header of record '{record.name}' is damaged", where)
             continue
         name_bytes, extra_bytes = _LENGTHS.unpack_from(header)
-        record.offset = where + LOCAL.size + name_bytes + extra_bytes
+        record.offset = where + _LOCAL_BYTES + name_bytes + extra_bytes
         plain = record.method == _STORED and record.packed_bytes == record.size_bytes
         if where < at or record.offset + record.packed_bytes > directory_offset:
             yield record, _malformed(f"record '{record.name}' overlaps its neighbour", where)
@@ -162,21 +165,19 @@ def locate(
             at = record.offset + record.packed_bytes
 
 
-def _read_each(reader: Reader, spans: list[tuple[int, int]]) -> Iterator[bytes]:
-    """Spans that lie close together share a read. They come by rising offset."""
-    groups: list[list[tuple[int, int]]] = []
-    start = -_GROUP_BYTES
-    for span in spans:
-        if span[0] + span[1] - start > _GROUP_BYTES:
-            groups.append([])
-            start = span[0]
-        groups[-1].append(span)
-    reads = [(group[0][0], max(map(sum, group)) - group[0][0]) for group in groups]
+def _read_each(reader: Reader, starts: list[int], ends: list[int]) -> Iterator[bytes]:
+    """Spans that lie close together share a read. They come by rising start."""
+    groups, first = [], 0
+    while first < len(starts):
+        last = bisect.bisect(starts, starts[first] + _GROUP_BYTES, first)
+        groups.append(slice(first, last))
+        first = last
+    reads = [(starts[group.start], max(ends[group]) - starts[group.start]) for group in groups]
     object_reader.expect(reader, reads)
-    for group, (start, size_bytes) in zip(groups, reads, strict=True):
-        data = reader.read(start, size_bytes)
-        for offset, size in group:
-            yield data[offset - start : offset - start + size]
+    for group, (offset, size_bytes) in zip(groups, reads, strict=True):
+        data = reader.read(offset, size_bytes)
+        for start, end in zip(starts[group], ends[group], strict=True):
+            yield data[start - offset : end - offset]
 
 
 def read_record(reader: Reader, record: Record) -> bytes:

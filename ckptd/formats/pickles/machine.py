@@ -43,6 +43,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 (_MARK, _TUPLE, _EMPTY_TUPLE, _TUPLE1, _TUPLE3, _REDUCE, _BINPERSID, _NEWFALSE, _STOP) = (
     op.MARK + op.TUPLE + op.EMPTY_TUPLE + op.TUPLE1 + op.TUPLE3 + op.REDUCE + op.BINPERSID
 ) + (op.NEWFALSE + op.STOP)
+_GETS = {_BINGET, _LONG_BINGET}
 
 
 class BadPickle(Exception):
@@ -99,7 +100,7 @@ class _Machine:
         try:
             while self.room_bytes > 0:
                 code = data[at]
-                is_start = code == _MARK and not far
+                is_start = code in _GETS and not far
                 if is_start and (built := shortcut.build_tensor(out, memo, stack, at)):
                     at = built[0]
                     self.room_bytes -= built[1]
@@ -111,6 +112,12 @@ class _Machine:
                     else:
                         self.put(index)
                     at += 5
+                elif code == _BINUNICODE:
+                    end = at + 5 + _U32(data, at + 1)[0]
+                    if end > len(data):
+                        raise EOFError
+                    stack.append(use_of(str(data[at + 5 : end], "utf-8", "surrogatepass"), at, end))
+                    at = end
                 elif code == _BININT1:
                     stack.append(data[at + 1])
                     at += 2
@@ -126,12 +133,6 @@ class _Machine:
                     stack = self.stack = self.below_marks.pop()
                     stack.append(items)
                     at += 1
-                elif code == _BINUNICODE:
-                    end = at + 5 + _U32(data, at + 1)[0]
-                    if end > len(data):
-                        raise EOFError
-                    stack.append(use_of(str(data[at + 5 : end], "utf-8", "surrogatepass"), at, end))
-                    at = end
                 elif _TUPLE1 <= code <= _TUPLE3:
                     count = code - _TUPLE1 + 1
                     if len(stack) < count:

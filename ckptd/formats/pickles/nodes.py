@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-_LONGEST_TEXT = 128  # longer strings are neither devices nor modules, and need no span
+_LONGEST_TEXT = 128
 _RECALLED_TEXT_BYTES = 96  # its span, and its places in lists
 
 
 class Text(str):
-    """One use of a short string, with the span of the opcode that put it on the stack."""
+    """One use of a string that `retag` may rewrite, with the span of the opcode that pushed it."""
 
     __slots__ = ("end", "literal", "start")
     start: int
@@ -28,7 +28,7 @@ class Text(str):
 class Global:
     """A class or function that a pickle names. It is never imported."""
 
-    module: str  # a `Text` if it came from the stack, as with STACK_GLOBAL
+    module: str  # one of torch's is a `Text` if it came from the stack, as with STACK_GLOBAL
     name: str
     start: int
     path: str = field(init=False)
@@ -99,7 +99,9 @@ class Pickle:
 
 
 def use_of(value: str, start: int, end: int) -> str:
-    if len(value) > _LONGEST_TEXT:
+    """Only a device or a module of torch needs a span, and most of a state dict's are neither."""
+    is_dotted_name = "." in value and not value.startswith("torch.")
+    if is_dotted_name or value.isdigit() or value == "storage" or len(value) > _LONGEST_TEXT:
         return value
     text = Text(value)
     text.start, text.end, text.literal = start, end, None

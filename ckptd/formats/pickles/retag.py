@@ -18,7 +18,7 @@ import struct
 from typing import Any
 
 from ckptd.formats.pickles import generators
-from ckptd.formats.pickles.nodes import Call, Global, Pickle, Text, as_bytes
+from ckptd.formats.pickles.nodes import Global, Pickle, Text, as_bytes
 from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT, is_storage_id, unwrap
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding
@@ -126,7 +126,8 @@ def _apply(pickle: Pickle, edits: list[Edit]) -> bytes:
 
 def embedded_gpu_notes(pickle: Pickle) -> list[Finding]:
     """Note an archive or pickle, held as bytes, whose devices `to_cpu` cannot reach."""
-    encoded: list[Call] = [call for call in pickle.calls if call.path == "_codecs.encode"]
+    encoders = {each for each in pickle.globals if each.path == "_codecs.encode"}
+    encoded = [call for call in pickle.calls if call.callee in encoders] if encoders else []
     for blob in map(as_bytes, [*pickle.blobs, *encoded]):
         if blob and blob.startswith((b"PK\x03\x04", b"\x80")) and _PICKLED_GPU.search(blob):
             message = "An object holds, as bytes, an archive or pickle of its own that names a GPU."

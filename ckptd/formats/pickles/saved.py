@@ -18,6 +18,7 @@ from ckptd.types.text import listing, shorten
 _UNTYPED = ("UntypedStorage", "_UntypedStorage")
 _ALWAYS_THERE = sys.stdlib_module_names | {"torch", "__torch__", "numpy"}
 _FIRST_READ_BYTES = 256 << 10
+_WIDTHS = {name: dtype.size_bytes for name, dtype in dtypes.DTYPES.items()}
 
 
 @dataclass
@@ -78,10 +79,12 @@ def _bind_storages(pickle: Pickle, legacy: bool, base: int) -> dict[str, View]:
                 offset=base + reference.start,
                 hint="Save again without _use_new_zipfile_serialization=False.",
             )
-        first = storages.get(key := str(key))
-        storage = first.storage if first else Storage(key, count * dtypes.lookup(dtype).size_bytes)
-        view = View(storage, dtype, name_of(device), 0, storage.size_bytes)
-        storages.setdefault(key, view)
+        if first := storages.get(key := str(key)):
+            view = View(first.storage, dtype, name_of(device), 0, first.size_bytes)
+        else:
+            size_bytes = count * _WIDTHS[dtype]
+            storage = Storage(key, size_bytes)
+            view = storages[key] = View(storage, dtype, name_of(device), 0, size_bytes)
         if legacy and (window := reference.id[5]) is not None:
             if not (type(window) is tuple and len(window) == 3 and all(map(is_count, window[1:]))):
                 raise malformed(reference, "has a bad view of a storage")

@@ -17,7 +17,7 @@ from ckptd.formats.pickles.nodes import Call, Global, Persistent, Pickle, Text, 
 _GET, _INT = rb"h.|j....", rb"K.|M..|J...."
 _COUNTS = rb"\)|\(?(?:%b){1,16}+[t\x85-\x87]" % _INT
 _TENSOR = re.compile(
-    rb"""\(\( (?P<tag>GET) (?P<cls>GET)
+    rb"""(?P<rebuild>GET) \(\( (?P<tag>GET) (?P<cls>GET)
     X (.)\0\0\0 (?P<key>\d{1,20}) r(....)
     (?: (?P<recalled>GET) | X (.)\0\0\0 (?P<device>[a-z]{1,16}:\d{1,4}) r(....) )
     (?P<count>INT) t r(?P<id>....) Q (?P<offset>INT)
@@ -27,59 +27,61 @@ _TENSOR = re.compile(
     re.DOTALL | re.VERBOSE,
 )  # fmt: skip
 _HOOKS_FROM_END, _TENSOR_FROM_END = 18, 6  # where their REDUCE opcodes lie
-_INDICES = {4 * count: struct.Struct(f"<{count}I").unpack for count in range(9)}
-_FIXED_COST = sum(costs.OF_OPCODE[code] for code in b"((hhXtQ\x89h)RtR")
+_PACK_INDICES = [struct.Struct(f"<{count}I").pack for count in range(9)]
+_FIXED_COST = sum(costs.OF_OPCODE[code] for code in b"h((hhXtQ\x89h)RtR")
 _PUT_COST, _GET_COST, _TEXT_COST = (costs.OF_OPCODE[code] for code in b"rhX")
 
 
 def build_tensor(out: Pickle, memo: list[Any], stack: list[Any], at: int) -> tuple[int, int] | None:
     """Where its opcodes end, and their cost. If that is None, nothing has been changed."""
     match = _TENSOR.match(out.data, at)
-    if not (match and stack and type(stack[-1]) is Global):
+    if not match:
         return None
-    (tag_get, class_get, key_size, key, key_put, device_get, device_size, spelt, device_put,
-     count, id_put, offset, shape, shape_put, strides, strides_put,
+    (rebuild_get, tag_get, class_get, key_size, key, key_put, device_get, device_size, spelt,
+     device_put, count, id_put, offset, shape, shape_put, strides, strides_put,
      requires_grad, hooks_get, hooks_put, args_put, tensor_put) = match.groups(b"")  # fmt: skip
-    decoded = _decode(tag_get, class_get, device_get, hooks_get, count, offset, shape, strides)
+    decoded = _decode(
+        rebuild_get, tag_get, class_get, device_get, hooks_get, count, offset, shape, strides
+    )
     if decoded is None:
         return None
-    tag_at, class_at, device_at, hooks_at, count, offset, shape, strides, cost = decoded
+    rebuild_at, tag_at, class_at, device_at, hooks_at, count, offset, shape, strides, cost = decoded
     try:
-        tag, cls, device, hooks = memo[tag_at], memo[class_at], memo[device_at], memo[hooks_at]
+        rebuild, tag, cls = memo[rebuild_at], memo[tag_at], memo[class_at]
+        device, hooks = memo[device_at], memo[hooks_at]
     except IndexError:
         return None
     puts = (key_put, device_put, id_put, shape_put, strides_put, hooks_put, args_put, tensor_put)
-    indices = _INDICES[len(joined := b"".join(puts))](joined)
+    indices = b"".join(puts)
+    stored, first = len(indices) // 4, len(memo)
     if not (
         key_size[0] == len(key)
         and (device_size[0] == len(spelt) if spelt else type(device) is Text)
-        and type(tag) is Text
-        and type(cls) is type(hooks) is Global
-        and indices == (*range(len(memo), len(memo) + len(indices)),)
+        and type(tag) is str
+        and type(rebuild) is type(cls) is type(hooks) is Global
+        and indices == _PACK_INDICES[stored](*range(first, first + stored))
     ):
         return None
 
-    end, (key_start, key_end) = match.end(), match.span("key")
-    tag, tag_cost = recall(out, tag, at + 2, at + 2 + len(tag_get))
-    name = use_of(key.decode(), key_start - 5, key_end)
+    end, name, device_start = match.end(), key.decode(), match.end("key") + 5
     if spelt:
-        device, device_cost = use_of(spelt.decode(), key_end + 5, match.end("device")), 0
+        device, device_cost = use_of(spelt.decode(), device_start, match.end("device")), 0
     else:
-        device, device_cost = recall(out, device, key_end + 5, key_end + 5 + len(device_get))
+        device, device_cost = recall(out, device, device_start, device_start + len(device_get))
     storage = Persistent((tag, cls, name, device, count), match.end("id"))
     no_hooks = Call(hooks, (), end - _HOOKS_FROM_END)
     args = (storage, offset, shape, strides, requires_grad == op.NEWTRUE, no_hooks)
-    tensor = stack[-1] = Call(stack[-1], args, end - _TENSOR_FROM_END)
+    stack.append(tensor := Call(rebuild, args, end - _TENSOR_FROM_END))
     out.persistent.append(storage)
     out.calls += (no_hooks, tensor)
     nodes = (name, device, storage.id, shape, strides, no_hooks, args, tensor)
     memo += compress(nodes, puts)
-    return end, cost + tag_cost + device_cost + _PUT_COST * len(indices)
+    return end, cost + device_cost + _PUT_COST * stored
 
 
 @lru_cache(1024)
 def _decode(*spellings: bytes) -> tuple[Any, ...] | None:
-    """What like tensors have in common: four places in the memo, four values, and a cost."""
+    """What like tensors have in common: five places in the memo, four values, and a cost."""
     *gets, count, offset, shape, strides = spellings
     values: list[Any] = [_operand(each) for each in (*gets, count, offset)]
     opcodes = [count[0], offset[0]]
@@ -90,7 +92,7 @@ def _decode(*spellings: bytes) -> tuple[Any, ...] | None:
             return None
         values.append(tuple(map(_operand, items)))
         opcodes += [*spelling[:is_marked], *(item[0] for item in items), closer]
-    device_cost = _GET_COST if gets[2] else _TEXT_COST
+    device_cost = _GET_COST if gets[3] else _TEXT_COST
     return *values, _FIXED_COST + device_cost + sum(costs.OF_OPCODE[code] for code in opcodes)
 
 

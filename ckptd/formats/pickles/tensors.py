@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ckptd.formats import dtypes, limits
 from ckptd.formats.description import Refusal, Storage, Tensor, contiguous_strides, damage
@@ -76,7 +76,8 @@ def attributes(call: Call) -> Any:
     return None
 
 
-class View(NamedTuple):
+@dataclass(slots=True, eq=False)
+class View:
     """What a persistent id sees of a storage."""
 
     storage: Storage
@@ -88,8 +89,8 @@ class View(NamedTuple):
     def window(self, start: int, count: int) -> View:
         width = dtypes.lookup(self.dtype).size_bytes
         offset = min(start * width, self.size_bytes)
-        return self._replace(
-            offset_bytes=offset, size_bytes=min(count * width, self.size_bytes - offset)
+        return replace(
+            self, offset_bytes=offset, size_bytes=min(count * width, self.size_bytes - offset)
         )
 
     def tensor(
@@ -237,7 +238,7 @@ class TensorReader:
         if type(view) is not View or not is_count(args[1]):
             raise self.malformed(node, "builds a tensor with no storage or a bad offset")
         if dtype is not None:
-            view = view._replace(dtype=_dtype_name(dtype))
+            view = replace(view, dtype=_dtype_name(dtype))
         if view.device == "meta":  # TorchScript gives it a storage, and writes none of that
             return Tensor(
                 name, view.dtype, *self._geometry(node, args[2], args[3]), None, device="meta"
