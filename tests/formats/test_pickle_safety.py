@@ -59,8 +59,10 @@ def test_attacks(tmp_path, checker, name, format, protocol):
         b"\x80\x04ctorch\nserialization.os.system\n(Vtrue\ntR.",
         b"cfunctools\npartial\n(cos\nsystem\nVtrue\ntR)R.",
         b"cos\nsystem\n(Vtrue\ntR\xff",
+        b"\x80\x02csubprocess\nPopen\nq\0)\x810h\0(Vtrue\ntR.",
+        b"\x80\x04ctorch.serialization.os\nsystem\n)R0ctorch\nserialization.os.system\n)R.",
     ],
-    ids=["getattr", "inst", "dotted", "partial", "then damage"],
+    ids=["getattr", "inst", "dotted", "partial", "then damage", "allocated first", "spelt twice"],
 )
 def test_hand_written_attacks(tmp_path, opcodes):
     zipped = rezip(

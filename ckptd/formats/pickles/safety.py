@@ -71,12 +71,13 @@ _DEEPEST = 16
 
 def unsafe_call(pickle: Pickle, depth: int = 0) -> tuple[str, int] | None:
     """What the pickle would do, and the offset of the opcode that would do it."""
-    cleared: set[str] = set()
+    cleared: set[Global] = set()  # harmless however they are called
     for call in pickle.calls:
-        if call.path in cleared:
+        if call.callee in cleared:
             continue
         path = _resolve(call.callee)
-        if _is_dangerous(path) and not (call.allocates_only and _is_class(path)):
+        is_dangerous = _is_dangerous(path)
+        if is_dangerous and not (call.allocates_only and _is_class(path)):
             return f"call {path}", call.start
         if _INVOKERS.match(path):
             for passed in map(_resolve, _leaves(call.args)):
@@ -85,8 +86,8 @@ def unsafe_call(pickle: Pickle, depth: int = 0) -> tuple[str, int] | None:
         elif path == "torch.storage._load_from_bytes":
             if action := _unsafe_payload(call, depth):
                 return action, call.start
-        elif call.path:
-            cleared.add(call.path)
+        elif type(call.callee) is Global and not is_dangerous:
+            cleared.add(call.callee)
     for target, state, offset in pickle.builds:
         if type(target) is Global:
             return f"overwrite attributes of {target.path}", offset
