@@ -16,6 +16,7 @@ from ckptd.formats.description import (
     Storage,
     Tensor,
     damage,
+    plan_bytes,
     truncated,
 )
 from ckptd.formats.pickles import retag
@@ -250,7 +251,7 @@ def _lay_out(members: dict[str, Plan]) -> Plan:
     plan, at = Plan(), 0
     for name, pieces in members.items():
         info = tarfile.TarInfo(name)
-        info.size = sum(p.size_bytes if isinstance(p, Copy) else len(p) for p in pieces)
+        info.size = plan_bytes(pieces)
         header, padding = info.tobuf(tarfile.PAX_FORMAT), bytes(-info.size % _BLOCK)
         plan += [header, *pieces, padding]
         at += len(header) + info.size + len(padding)

@@ -67,10 +67,8 @@ def _describe(reader: Reader, archive: Archive, file_name: str, swap: bool) -> D
             f"{file_name} says that it is little-endian, so --byteorder big would ruin it."
         )
 
-    is_script = "constants.pkl" in archive.records or any(
-        n.startswith("code/__torch__") for n in archive.records
-    )
-    if is_script and "constants.pkl" not in archive.records:
+    is_script = "constants.pkl" in archive.records
+    if not is_script and any(name.startswith("code/__torch__") for name in archive.records):
         raise damage("missing_data", "The TorchScript archive has no 'constants.pkl' record.")
     folders = [
         name for name in _PICKLES[: 3 if is_script else 1] if f"{name}.pkl" in archive.records

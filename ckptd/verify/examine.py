@@ -153,9 +153,9 @@ def conclude(
     )
     save.ensure_unchanged()
 
-    tensor_names = "\0".join(
-        sorted({structure.steady_name(tensor.name) for tensor in save.tensors})
-    )
+    # A dict keeps the names' own order, which is far quicker to sort than a set's.
+    steady = dict.fromkeys([structure.steady_name(tensor.name) for tensor in save.tensors])
+    tensor_names = "\0".join(sorted(steady))
     return Outcome(
         report,
         manifest if report.status in SERVABLE else None,

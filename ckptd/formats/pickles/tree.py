@@ -119,7 +119,7 @@ def walk(
         optimizer = False
         if type(node) not in (list, tuple):
             below = list(below)
-            optimizer = {"state", "param_groups"} <= {key for key, _ in below}
+            optimizer = len({key for key, _ in below if key in ("state", "param_groups")}) == 2
         ancestors.add(id(node))
         levels.append((iter(below), name, inside, optimizer, id(node)))
         limits.enforce("The depth of nesting", len(levels) - 1, limits.NESTING)
@@ -204,11 +204,11 @@ def _width(node: Any) -> int:
 
 def children(node: Any) -> Iterator[Child]:
     if type(node) is Mapping:
-        yield from _keyed(node.pairs())
-    elif type(node) is Call:
-        yield from _members(node)
-    elif type(node) in (list, tuple):
-        yield from ((str(index), item) for index, item in enumerate(node))
+        return _keyed(node.pairs())
+    if type(node) is Call:
+        return _members(node)
+    items = node if type(node) in (list, tuple) else ()
+    return ((str(index), item) for index, item in enumerate(items))
 
 
 def _members(call: Call) -> Iterator[Child]:
