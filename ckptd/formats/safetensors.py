@@ -20,7 +20,7 @@ from ckptd.formats.pickles.tree import STEP_KEYS, escape_key
 from ckptd.formats.reader import Reader
 from ckptd.types.text import shorten
 
-_LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
+LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 _OPENING = re.compile(rb'\s*\{\s*("|\}|$)')
 DTYPES = {
     "BOOL": "bool",
@@ -47,10 +47,8 @@ def matches(head: bytes) -> bool:
 def describe(reader: Reader, file_name: str) -> Description:
     prefix = reader.read(0, 8)
     length = int.from_bytes(prefix, "little")
-    if length > _LARGEST_HEADER_BYTES:
-        message = (
-            f"The header claims {length:,} bytes; the format allows {_LARGEST_HEADER_BYTES:,}."
-        )
+    if length > LARGEST_HEADER_BYTES:
+        message = f"The header claims {length:,} bytes; the format allows {LARGEST_HEADER_BYTES:,}."
         raise damage("malformed", message, offset=0)
     start = 8 + length
     if start > reader.size_bytes:

@@ -11,7 +11,6 @@ from ckptd.objects.flatten import flatten
 from ckptd.types.errors import CkptdError, NoMatch
 
 _CODES = {name: code for code, name in safetensors.DTYPES.items()} | {"float4_e2m1fn_x2": "F4"}
-_LARGEST_HEADER_BYTES = 100_000_000
 
 
 def write(
@@ -55,7 +54,7 @@ def write(
         at = end
     raw = json.dumps(header, separators=(",", ":")).encode()
     raw += b" " * (-len(raw) % 8)
-    if len(raw) > _LARGEST_HEADER_BYTES:
+    if len(raw) > safetensors.LARGEST_HEADER_BYTES:
         raise CkptdError("These tensors are too many for a safetensors header. Use --select.")
     file.write(struct.pack("<Q", len(raw)) + raw)
     for key in in_order:

@@ -8,7 +8,7 @@ import pickle as op
 import pickletools
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from zlib_ng import zlib_ng
@@ -16,7 +16,7 @@ from zlib_ng import zlib_ng
 from ckptd.formats import dtypes, recursion, zip_write
 from ckptd.formats.arrays import BLOCK_BYTES, Array, Arrays
 from ckptd.formats.description import Storage, Tensor, contiguous_strides
-from ckptd.formats.pickles import retag
+from ckptd.formats.pickles import retag, tensors, tree
 from ckptd.formats.pickles.nodes import Call, Global, Mapping
 from ckptd.formats.recursion import Task
 from ckptd.objects import casting, values
@@ -67,7 +67,15 @@ def write(
         add(f"data/{record.key}", record.size_bytes, _contents(record, arrays))
     add("version", 2, [b"3\n"])
     file.write(layout.ending())
-    return pickler.left_out
+    return pickler.left_out | dict.fromkeys(_attributes(root), "an attribute of a tensor")
+
+
+def _attributes(root: Any) -> Iterator[str]:
+    """The names of tensors that hang on another tensor, which is written as a plain one."""
+    for name, node, _, _ in tree.walk(root):
+        state = tensors.attributes(node) if type(node) is Call else None
+        if state is not None and values.canonical(node) is not node:
+            yield from (f"{name}/{held.name}".removeprefix("/") for held in tree.walk(state))
 
 
 def _contents(record: _Record, arrays: Arrays) -> Iterator[bytes]:
@@ -84,8 +92,10 @@ def _contents(record: _Record, arrays: Arrays) -> Iterator[bytes]:
         try:
             yield from casting.cast(block, array.dtype, record.dtype, name, checked=not views_fit)
         except casting.Overflow:  # it may be garbage that no tensor covers
+            names = {(t.offset_bytes, t.shape): t.name for t in reversed(array.storage.tensors)}
             for view in record.views:
-                for _ in casting.cast(arrays.blocks(view), view.dtype, record.dtype, view.name):
+                label = names.get((view.offset_bytes, view.shape), view.name)
+                for _ in casting.cast(arrays.blocks(view), view.dtype, record.dtype, label):
                     pass
             views_fit = True
             yield from casting.cast(block, array.dtype, record.dtype, name, checked=False)
@@ -226,14 +236,7 @@ class _Pickler:
             size_bytes = elements * dtypes.lookup(target).size_bytes
             self.records[key] = _Record(str(len(self.records)), array, target, size_bytes)
         if shared and isinstance(array, Tensor):
-            named = (
-                t.name
-                for t in shared.tensors
-                if (t.offset_bytes, t.shape) == (array.offset_bytes, array.shape)
-            )
-            self.records[key].views.append(
-                replace(array, name=next(named, array.name)) if target != array.dtype else array
-            )
+            self.records[key].views.append(array)
         return self.records[key]
 
 

@@ -65,3 +65,20 @@ def test_shared_parts_are_listed_a_bounded_number_of_times(tmp_path):
 def test_a_large_state_that_stands_twice_is_named_in_both_places(tmp_path):
     state = dict.fromkeys(map(str, range(30_000)), 1) | {"w": torch.ones(2)}
     assert ckptd.check(save([state, state, state], tmp_path / "a.pt")).tensors == 3
+
+
+def to_torch(source, dtype=None):
+    target = str(source.with_name("b.pt"))
+    return convert.export(str(source), target, to="torch", select=None, dtype=dtype, swap=False)[1]
+
+
+def test_a_tensor_that_hangs_on_another_is_not_dropped_in_silence(tmp_path):
+    state = {"p": torch.nn.Parameter(torch.ones(2)), "t": torch.ones(2)}
+    state["p"].scale, state["t"].scale, state["t"].flag = torch.ones(1), torch.ones(1), True
+    assert to_torch(save(state, tmp_path / "a.pt")).keys() == {"p/scale", "t/scale"}
+
+
+def test_an_overflow_names_the_view_that_holds_it(tmp_path):
+    flat = torch.tensor([1.0, 7e4, 1.0])
+    with pytest.raises(ckptd.CkptdError, match="'b' holds 70000"):
+        to_torch(save(dict(zip("abc", flat.split(1), strict=True)), tmp_path / "a.pt"), "float16")

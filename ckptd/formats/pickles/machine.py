@@ -27,7 +27,7 @@ from ckptd.formats.pickles.nodes import (
     use_of,
 )
 
-_OPCODES = {ord(info.code): info for info in pickletools.opcodes}
+OPCODES = {ord(info.code): info for info in pickletools.opcodes}
 _U32 = struct.Struct("<I").unpack_from
 _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
@@ -60,7 +60,7 @@ class BadPickle(Exception):
         data = self.partial.data
         if self.offset >= len(data):
             return "the next opcode"
-        info = _OPCODES.get(data[self.offset])
+        info = OPCODES.get(data[self.offset])
         return f"opcode {info.name}" if info else f"opcode 0x{data[self.offset]:02x}"
 
 
@@ -189,7 +189,7 @@ class _Machine:
     def bytes_due(self, at: int) -> int:
         """Where the opcode at `at` ends, going by its own length field."""
         data = self.out.data
-        info = _OPCODES.get(data[at]) if at < len(data) else None
+        info = OPCODES.get(data[at]) if at < len(data) else None
         if info is None or info.arg is None:
             return at + 1
         if info.arg.n >= 0:
@@ -264,7 +264,7 @@ class _Machine:
 
     def step(self, at: int) -> int:
         """Run one of the less common opcodes, and return the offset of the next."""
-        info = _OPCODES.get(self.out.data[at])
+        info = OPCODES.get(self.out.data[at])
         if info is None:
             raise _Fault("is not a pickle opcode")
         value, end = self.operand(info, at)

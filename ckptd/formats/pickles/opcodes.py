@@ -5,10 +5,9 @@ import io
 import pickletools
 from collections import deque
 
-from ckptd.formats.pickles.machine import BadPickle
+from ckptd.formats.pickles.machine import OPCODES, BadPickle
 from ckptd.types.text import shorten
 
-_OPCODES = {ord(info.code): info for info in pickletools.opcodes}
 _BEFORE = 8
 
 
@@ -38,7 +37,7 @@ def _show(operand: object) -> str:
 def swap_operands(data: bytes) -> bytes | None:
     """Undo libtorch's writing of operands in a big-endian order. None if that is not the fault."""
     out, at = bytearray(data), 0
-    while at < len(out) and (info := _OPCODES.get(out[at])):
+    while at < len(out) and (info := OPCODES.get(out[at])):
         at += 1
         if info.name == "STOP":
             return bytes(out) if at == len(out) else None
