@@ -27,7 +27,7 @@ from ckptd.formats.pickles.nodes import (
     use_of,
 )
 
-_OPCODES = {ord(info.code): info for info in pickletools.opcodes}
+OPCODES = {ord(info.code): info for info in pickletools.opcodes}
 _U32 = struct.Struct("<I").unpack_from
 _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
@@ -43,6 +43,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 (_MARK, _TUPLE, _EMPTY_TUPLE, _TUPLE1, _TUPLE3, _REDUCE, _BINPERSID, _NEWFALSE, _STOP) = (
     op.MARK + op.TUPLE + op.EMPTY_TUPLE + op.TUPLE1 + op.TUPLE3 + op.REDUCE + op.BINPERSID
 ) + (op.NEWFALSE + op.STOP)
+_GETS = {_BINGET, _LONG_BINGET}
 
 
 class BadPickle(Exception):
@@ -59,7 +60,7 @@ class BadPickle(Exception):
         data = self.partial.data
         if self.offset >= len(data):
             return "the next opcode"
-        info = _OPCODES.get(data[self.offset])
+        info = OPCODES.get(data[self.offset])
         return f"opcode {info.name}" if info else f"opcode 0x{data[self.offset]:02x}"
 
 
@@ -99,7 +100,7 @@ class _Machine:
         try:
             while self.room_bytes > 0:
                 code = data[at]
-                is_start = code == _MARK and not far
+                is_start = code in _GETS and not far
                 if is_start and (built := shortcut.build_tensor(out, memo, stack, at)):
                     at = built[0]
                     self.room_bytes -= built[1]
@@ -111,6 +112,12 @@ class _Machine:
                     else:
                         self.put(index)
                     at += 5
+                elif code == _BINUNICODE:
+                    end = at + 5 + _U32(data, at + 1)[0]
+                    if end > len(data):
+                        raise EOFError
+                    stack.append(use_of(str(data[at + 5 : end], "utf-8", "surrogatepass"), at, end))
+                    at = end
                 elif code == _BININT1:
                     stack.append(data[at + 1])
                     at += 2
@@ -126,12 +133,6 @@ class _Machine:
                     stack = self.stack = self.below_marks.pop()
                     stack.append(items)
                     at += 1
-                elif code == _BINUNICODE:
-                    end = at + 5 + _U32(data, at + 1)[0]
-                    if end > len(data):
-                        raise EOFError
-                    stack.append(use_of(str(data[at + 5 : end], "utf-8", "surrogatepass"), at, end))
-                    at = end
                 elif _TUPLE1 <= code <= _TUPLE3:
                     count = code - _TUPLE1 + 1
                     if len(stack) < count:
@@ -188,7 +189,7 @@ class _Machine:
     def bytes_due(self, at: int) -> int:
         """Where the opcode at `at` ends, going by its own length field."""
         data = self.out.data
-        info = _OPCODES.get(data[at]) if at < len(data) else None
+        info = OPCODES.get(data[at]) if at < len(data) else None
         if info is None or info.arg is None:
             return at + 1
         if info.arg.n >= 0:
@@ -263,7 +264,7 @@ class _Machine:
 
     def step(self, at: int) -> int:
         """Run one of the less common opcodes, and return the offset of the next."""
-        info = _OPCODES.get(self.out.data[at])
+        info = OPCODES.get(self.out.data[at])
         if info is None:
             raise _Fault("is not a pickle opcode")
         value, end = self.operand(info, at)
