@@ -59,9 +59,17 @@ def salvage(src: str, dst: str) -> Salvaged:
             raise BadCheckpoint(f"No tensor can be recovered from {src}.{cause}")
         root = recursion.run(_Pruner(damage).prune(save.root))
         if convert.natural_format(save, dst) == "torch":
-            to_torch.write(file, root, save.arrays, None, lambda storage: storage not in damage.bad)
+            left_out = to_torch.write(file, root, save.arrays, None, lambda s: s not in damage.bad)
         else:
-            to_safetensors.write(file, root, save.arrays, None, convert.metadata_of(save), "tensor")
+            metadata = convert.metadata_of(save)
+            left_out = to_safetensors.write(file, root, save.arrays, None, metadata, "tensor")
+    result.lost |= {
+        name: f"it is {left_out[name]}, which {dst} cannot hold"
+        for name in result.kept
+        if name in left_out
+    }
+    result.kept = [name for name in result.kept if name not in left_out]
+    result.unverified = [name for name in result.unverified if name not in left_out]
     return result
 
 

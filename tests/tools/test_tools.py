@@ -345,6 +345,13 @@ def test_salvage_keeps_the_views_that_lie_before_a_cut(tmp_path):
     assert_same(torch.load(tmp_path / "b.pt"), {"a": flat[:30_000].clone()})
 
 
+def test_salvage_calls_lost_what_the_new_file_cannot_hold(tmp_path):
+    source = save({"a": torch.ones(3), "b": torch.eye(3).to_sparse(), "step": 1}, tmp_path / "a.pt")
+    result = salvage(str(source), str(written := tmp_path / "b.safetensors"))
+    assert result.kept == list(safetensors.torch.load_file(written)) == ["a"]
+    assert list(result.lost) == ["b"] and "sparse" in result.lost["b"]
+
+
 def test_salvage_of_a_directory(tmp_path):
     (sharded(tmp_path / "a") / "model-00002-of-00003.safetensors").unlink()
     assert list(salvage(str(tmp_path / "a"), str(tmp_path / "b.safetensors")).lost) == ["fc.bias"]
