@@ -13,7 +13,6 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
 import aiohttp
 
@@ -25,7 +24,6 @@ from ckptd.v1.status import Busy
 
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 4
 _ECHO_SECONDS = 3  # for a write to come back through the watch
-_PING_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +45,13 @@ class EtcdBoard(Board):
         self._leases: dict[str, _Lease] = {}  # by follower id
         self._heard = Broadcast()
         self._first_try = asyncio.Event()
-        self._is_lagging = False
 
     async def run(self) -> None:
         pause = _RETRY_SECONDS
         async with aiohttp.ClientSession() as http:
             for url in itertools.cycle(self._settings.urls):
-                try:
+                with contextlib.suppress(EtcdError):  # the cluster's member logs the outage
                     await self._attend(Etcd(self._settings, url, http))
-                except* EtcdError:  # the cluster's member logs the outage
-                    pass
                 pause = _RETRY_SECONDS if self._etcd else min(2 * pause, _LONGEST_RETRY_SECONDS)
                 self._etcd = None
                 self._first_try.set()
@@ -67,19 +62,10 @@ class EtcdBoard(Board):
         entries, self._revision = await etcd.everything()
         self.seats, self.halts, self._leases = {}, {}, {}
         self._take(entries)
-        self._etcd, self._is_lagging = etcd, False
+        self._etcd = etcd
         self._first_try.set()
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_pinging(etcd))
-            async for changes in etcd.changes(self._revision):
-                self._take(changes)
-
-    async def _keep_pinging(self, etcd: Etcd) -> NoReturn:
-        """A watch whose server has vanished looks like a quiet one."""
-        while not self._is_lagging:
-            await asyncio.sleep(_PING_SECONDS)
-            await etcd.write({})
-        raise EtcdError("the watch has stalled")
+        async for changes in etcd.changes(self._revision):
+            self._take(changes)
 
     def _take(self, entries: list[Entry]) -> None:
         for entry in entries:
@@ -152,5 +138,4 @@ class EtcdBoard(Board):
                 while not is_heard():
                     await self._heard.next.wait()
         except TimeoutError:
-            self._is_lagging = True
             raise EtcdError("it is slow to answer") from None

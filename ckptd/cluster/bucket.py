@@ -25,13 +25,14 @@ from ckptd.store import mirrors
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Fate, Record
-from ckptd.system.object_store import PART_BYTES, RANGE_BYTES, ObjectStore
+from ckptd.system.object_store import PART_BYTES, ObjectStore
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk, Manifest
 
 FORMAT = 1
 OWN = ".ckptd"
 _ABANDONED_SECONDS = 86400
+_RANGE_BYTES = 16 << 20
 _UNSAFE = re.compile(r"""[^\w =,+@()!.-]|\A\.\.?\Z""")
 
 
@@ -161,7 +162,7 @@ class Bucket(ObjectStore):
                 deliver(chunk, part)
 
         self.require_files(record, manifest)
-        batches = groupby(manifest.chunks, lambda chunk: (chunk.file, chunk.offset // RANGE_BYTES))
+        batches = groupby(manifest.chunks, lambda chunk: (chunk.file, chunk.offset // _RANGE_BYTES))
         pool = ThreadPoolExecutor(4, "ckptd-remote")
         try:
             list(pool.map(work, (list(batch) for _, batch in batches)))
@@ -173,11 +174,15 @@ class Bucket(ObjectStore):
         self.delete(self.listing(path_of(record, "-").rpartition("/")[0]))
         self.delete([f"{OWN}/contents/{key_of(record)}.jsonl"])
 
-    def sweep(self) -> None:
-        """Remove what uploads and removals that were never finished have left."""
+    def sweep(self, index: dict[str, Holding | Mark | None]) -> None:
+        """Remove replaced marks, and what unfinished uploads and removals have left."""
+        long_ago = time.time() - _ABANDONED_SECONDS
+        marks = {key.split()[0]: item for key, item in index.items() if isinstance(item, Mark)}
+        # A reader that has listed only the old mark must still be able to get it.
+        settled = {m.key: m for m in sorted(marks.values()) if m.at_ns < long_ago * 1e9}
+        self.delete(path for path, mark in marks.items() if mark < settled.get(mark.key, mark))
         whole = {Path(path).stem for path in self.listing(f"{OWN}/manifests")}
         for path, item in self.listing(f"{OWN}/contents").items():
-            is_old = item["last_modified"].timestamp() < time.time() - _ABANDONED_SECONDS
-            if is_old and Path(path).stem not in whole:
+            if item["last_modified"].timestamp() < long_ago and Path(path).stem not in whole:
                 with contextlib.suppress(ValueError):
                     self.remove(Record.decode((self.get(path) or b"").partition(b"\n")[0]))

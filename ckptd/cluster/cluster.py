@@ -1,8 +1,4 @@
-"""This node's part in a cluster: what it announces, and what it makes of the others' news.
-
-Clean-up needs no lock. A node removes a mirror only when newer ones make it needless, and always
-keeps its own newest, so no two nodes can each count on the other's copy.
-"""
+"""This node's part in a cluster: what it announces, and what it makes of the others' news."""
 
 from __future__ import annotations
 
@@ -15,12 +11,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ckptd._version import __version__
-from ckptd.cluster import keys
+from ckptd.cluster import keeping, keys
 from ckptd.cluster.copies import Copies
 from ckptd.cluster.etcd import Entry
 from ckptd.cluster.etcd_member import EtcdMember
 from ckptd.cluster.fan_out import FanOut
-from ckptd.cluster.holdings import REMOTE, Holding, Holdings
+from ckptd.cluster.holdings import Holding, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.piece_copies import PieceCopies
 from ckptd.cluster.pulls import Pulls
@@ -28,13 +24,11 @@ from ckptd.cluster.roster import Roster
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.cluster.spread import Spread
 from ckptd.cluster.trouble import Trouble
-from ckptd.store import pieces, retention
-from ckptd.store.catalog import newest_first
+from ckptd.store import pieces
 from ckptd.store.ledger import Ledger, LedgerHooks
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Mirror
-from ckptd.store.record import Fate, Record
-from ckptd.store.retention import Worth
+from ckptd.store.record import Record
 from ckptd.store.space import Space
 from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
@@ -144,51 +138,16 @@ class Cluster(LedgerHooks):
         self._refresh({record.series for record in records})
 
     def surplus(self, series: str) -> set[str]:
-        if not self.member:
-            return set()
-        policy, catalog = self.ledger.policy, self.holdings.catalog
-        on_nodes = {
-            h.record.version
-            for h in self.holdings.in_series(series)
-            if h.node != REMOTE and h.size_bytes is not None
-        }
-        local = self.ledger.catalog
-        spread = {r: pieces.held(local, r) for r in local.by_series[series] if r.pieces}
-        records = [record for record in catalog.by_series[series] if record.version in on_nodes]
-        # The nodes that have a whole's manifest may only be away.
-        records += [r for r, held in spread.items() if held and r.version not in on_nodes]
-        kept = retention.worths(newest_first(records), policy.rule_for(series))
-        mine = retention.wanted(local, series, policy)
-        surplus = {v for v, worth in mine.items() if worth is Worth.RECENT and v not in kept}
-        for whole, held in spread.items():
-            versions = {
-                r.version for r in (whole, *held) if r is not whole or self.is_spread(r.version)
-            }
-            if whole.version in kept:
-                surplus -= versions
-            elif whole.is_good:  # a node's newest piece is of no use by itself
-                surplus |= {v for v in versions if mine.get(v) is not Worth.MILESTONE}
-        return surplus
+        return keeping.surplus(series, self.ledger, self.holdings) if self.member else set()
 
     def holds_on_to(self, version: str) -> bool:
-        records = self.ledger.catalog.by_version[version] if self.member else []
-        return (
-            self.is_paused() or self.awaits_upload(version) or any(map(self._is_awaited, records))
-        )
-
-    def _is_awaited(self, record: Record) -> bool:
-        """A share by its whole; a whole by the nodes that have yet to close their shares.
-
-        A piece stays while any node has its whole's manifest, which may be leased there.
-        """
-        if pieces.is_piece(record):
-            wholes = (h.record for h in self.holdings.named(record.name) if h.size_bytes == 0)
-            return any(record in pieces.held(self.ledger.catalog, whole) for whole in wholes)
-        if record.is_open_share:
-            return record.source is Fate.PRESENT and not self.holdings.whole_of(record)
+        if self.is_paused() or self.awaits_upload(version):
+            return True
+        local = self.ledger.catalog
         return any(
-            other.is_open_share and size_bytes is not None and other.shares[0] in record.shares
-            for _, other, size_bytes, *_ in self.holdings.in_series(record.series)
+            self.copies.would_fetch(record)
+            or (self.member and keeping.is_awaited(record, local, self.holdings))
+            for record in local.by_version[version]
         )
 
     def is_paused(self) -> bool:
@@ -289,7 +248,7 @@ class Cluster(LedgerHooks):
             yield message
 
     async def bring(self, record: Record) -> None:
-        self.ledger.lease(record.version)
+        self.ledger.leases.renew(record.version)
         try:
             await self.pulls.pull(record)
         except CkptdError as error:  # of a plain kind: it is not this daemon that is unavailable

@@ -1,8 +1,11 @@
-"""Which versions this node should fetch unasked: for --replicas, and for --pull."""
+"""Which versions this node should fetch unasked: for --replicas, and for --pull.
+
+What it would fetch it must also keep, though its own rules see no reason to, or it would fetch that
+again and again.
+"""
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +15,7 @@ from ckptd.cluster.holdings import REMOTE, Holdings
 from ckptd.cluster.pulls import Pulls
 from ckptd.cluster.roster import Roster, in_order_for
 from ckptd.cluster.settings import ClusterSettings
+from ckptd.cluster.trouble import Complaints
 from ckptd.store import pieces, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
@@ -21,8 +25,6 @@ from ckptd.types.errors import CkptdError
 
 _STAND_IN_SECONDS = 60  # each time that this passes with copies lacking, one more node tries
 _RETRY_SECONDS = 2
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -40,10 +42,18 @@ class Copies:
     def __post_init__(self) -> None:
         # By series and version: the record, its holders, the copies wanted, and since when.
         self.lacking: dict[str, dict[str, tuple[Record, set[str], int, float]]] = {}
-        self._complaint = ""
+        self._replicated: dict[str, set[str]] = {}  # the versions that need copies, by series
+        self._pulled = self._fan_out.heads()
+        self._complaints = Complaints()
+
+    def would_fetch(self, record: Record) -> bool:
+        return record.version in self._replicated.get(record.series, ()) or any(
+            head.version == record.version for head in self._pulled
+        )
 
     def consider(self, series: str) -> None:
         before, found = self.lacking.pop(series, {}), {}
+        self._replicated.pop(series, None)
         catalog = self._holdings.catalog
         wanted = retention.wanted(catalog, series, self._ledger.policy)
         for record in catalog.by_series[series]:
@@ -56,6 +66,8 @@ class Copies:
                 if any(h.size_bytes == 0 for h in holdings):  # a full copy keeps no share safe
                     full = sum(bool(h.size_bytes) for h in holdings if h.node in holders)
                     count = max(count, min(count + full, len(self._roster.members)))
+                if count > 1:
+                    self._replicated.setdefault(series, set()).add(record.version)
                 if 0 < len(holders) < count:
                     since = (
                         before[record.version][3] if record.version in before else time.monotonic()
@@ -114,22 +126,31 @@ class Copies:
             return is_under_cap and self._space.shortfall(size_bytes)[0] <= 0
         return False
 
+    async def _pull(self, record: Record) -> None:
+        """A full store would at once remove an untagged save of which it has a later one."""
+        newest = self._ledger.catalog.last_mirrored(record.series)
+        is_spare = newest and newest.rank > record.rank and not record.tags
+        if is_spare and not self.is_worth_its_room(record, record.report.bytes):
+            raise CkptdError("The store has no room for it beside the later saves.")
+        await self._pulls.pull(record)
+
     async def run(self, is_connected: Callable[[], bool]) -> None:
         while True:
             change = self._roster.changed.next
             replicas = self._replicas_due() if is_connected() else []
             for record in replicas:
                 self._fan_out.speak_up(record)
+            self._pulled = self._fan_out.heads()
             due = (pulled := self._fan_out.due()) + replicas
+            self._complaints.keep_only(record.version for record in due)
             has_failed = False
             for record in sorted(due, key=lambda record: record.rank, reverse=True):
                 try:
-                    await (self._pulls.pull if record in pulled else self._pulls.replicate)(record)
+                    await (self._pull if record in pulled else self._pulls.replicate)(record)
                     break
                 except CkptdError as error:
-                    if self._complaint != str(error):
-                        log.warning("Cannot copy %s here. %s", record.name, error)
-                    has_failed, self._complaint = True, str(error)
+                    self._complaints.log(record.version, f"Cannot copy {record.name} here. {error}")
+                    has_failed = True
             if has_failed:
                 await asyncio.sleep(_RETRY_SECONDS)
             elif not due:

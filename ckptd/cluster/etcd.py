@@ -40,6 +40,17 @@ class EtcdFull(EtcdError):
     """Its quota is used up, and it takes no key or lease until an operator has made room."""
 
 
+class _LoginLapsed(EtcdError):
+    """By default etcd drops a token that has not been used for five minutes."""
+
+
+_ERRORS = {
+    "database space exceeded": EtcdFull,
+    "invalid auth token": _LoginLapsed,
+    "revision of auth store is old": _LoginLapsed,
+}
+
+
 class Span(NamedTuple):
     """The keys from `start` up to, but without, `end`. Both are without the prefix."""
 
@@ -102,7 +113,7 @@ class Etcd:
     def __init__(self, settings: EtcdSettings, url: str, session: aiohttp.ClientSession) -> None:
         self.clock = ClockOffset()
         self._settings, self._url, self._session = settings, url, session
-        self._headers = {"Grpc-Metadata-Hasleader": "true"}  # a member that is cut off says so
+        self._token = ""
         self._all = {
             "key": self._key(""),
             "range_end": _text(settings.prefix.removesuffix("/").encode() + b"0"),
@@ -124,16 +135,26 @@ class Etcd:
         return Entry(key, value, int(kv.get("create_revision", 0)), int(kv["mod_revision"]))
 
     def _post(self, route: str, body: Any, seconds: float | None, **headers: str) -> Any:
+        headers["Grpc-Metadata-Hasleader"] = "true"  # a member that is cut off says so
+        if self._token and route != "auth/authenticate":  # a lapsed one would spoil the login
+            headers["Authorization"] = self._token
         return self._session.post(
             f"{self._url}/v3/{route}",
             data=body,
-            headers={"Content-Type": "application/json", **self._headers, **headers},
+            headers={"Content-Type": "application/json", **headers},
             ssl=self._settings.tls or True,
             timeout=aiohttp.ClientTimeout(total=seconds),
             allow_redirects=False,
         )
 
     async def _call(self, route: str, seconds: float | None = None, **body: Any) -> Any:
+        try:
+            return await self._call_once(route, seconds, **body)
+        except _LoginLapsed:
+            await self.log_in()
+            return await self._call_once(route, seconds, **body)
+
+    async def _call_once(self, route: str, seconds: float | None = None, **body: Any) -> Any:
         asked_at = time.time()
         with _as_etcd_error():
             async with self._post(route, _line(body), seconds or _CALL_SECONDS) as response:
@@ -143,8 +164,8 @@ class Etcd:
 
     async def log_in(self) -> None:
         if login := self._settings.login:
-            answer = await self._call("auth/authenticate", name=login[0], password=login[1])
-            self._headers["Authorization"] = answer["token"]
+            answer = await self._call_once("auth/authenticate", name=login[0], password=login[1])
+            self._token = answer["token"]
 
     async def grant(self, seconds: int) -> str:
         return str((await self._call("lease/grant", TTL=seconds))["ID"])
@@ -236,7 +257,8 @@ def _result(data: bytes) -> Any:
     if "error" in answer or "code" in answer:
         error = answer.get("error") or answer
         message = shorten(str(error.get("message") if isinstance(error, dict) else error))
-        raise (EtcdFull if "database space exceeded" in message else EtcdError)(message)
+        kind = next((kind for words, kind in _ERRORS.items() if words in message), EtcdError)
+        raise kind(message)
     return answer.get("result", answer)
 
 

@@ -43,13 +43,17 @@ class FanOut:
         known = self._holdings.catalog.by_series if self._settings.pull else ()
         return set(filter(self._is_pulled, known))
 
-    def due(self) -> list[Record]:
+    def heads(self) -> list[Record]:
+        """For each ref, the newest of each series."""
         catalog, heads = self._holdings.catalog, dict[tuple[str, str], Record]()
         for ref in self._settings.pull:
             for record in refs.matching(catalog, ref)[0]:
                 if record.is_good and catalog.is_mirrored(record):
                     heads.setdefault((ref, record.series), record)
-        return [r for r in heads.values() if not self._local.mirror_bytes.get(r.version)]
+        return list(heads.values())
+
+    def due(self) -> list[Record]:
+        return [r for r in self.heads() if not self._local.mirror_bytes.get(r.version)]
 
     def _ahead(self, series: str) -> list[str]:
         """The nodes that come before this one."""

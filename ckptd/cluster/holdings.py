@@ -124,6 +124,7 @@ class Holdings:
         self._holdings[series] = holdings
         if not holdings:
             del self._holdings[series]
+        if not self._foreign.get(series):
             self._foreign.pop(series, None)
 
         for record in catalog.by_series[series]:

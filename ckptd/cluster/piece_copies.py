@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from ckptd.cluster.holdings import Holdings
 from ckptd.cluster.pulls import Pulls
 from ckptd.cluster.roster import Roster
 from ckptd.cluster.spread import Spread
+from ckptd.cluster.trouble import Complaints
 from ckptd.store import pieces, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.pieces import Piece
@@ -23,8 +23,6 @@ from ckptd.types.errors import CkptdError
 
 _RETRY_SECONDS = 2
 _AUDIT_SECONDS = 60  # a full store may have dropped a piece, which no event tells
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -40,7 +38,7 @@ class PieceCopies:
 
     def __post_init__(self) -> None:
         self.due: list[tuple[Record, Piece]] = []
-        self._complaint = ""
+        self._complaints = Complaints()
 
     async def run(self, is_connected: Callable[[], bool]) -> None:
         await asyncio.gather(
@@ -84,14 +82,14 @@ class PieceCopies:
         while True:
             change = self._roster.changed.next
             self.due = self._due() if is_connected() else []
+            self._complaints.keep_only(piece.version for _, piece in self.due)
             for whole, piece in self.due:
                 try:
                     await self._copy(whole, piece)
                     break
                 except CkptdError as error:
-                    if self._complaint != str(error):
-                        log.warning("Cannot copy a share of %s here. %s", whole.name, error)
-                    self._complaint = str(error)
+                    words = f"Cannot copy a share of {whole.name} here. {error}"
+                    self._complaints.log(piece.version, words)
             else:
                 await (asyncio.sleep(_RETRY_SECONDS) if self.due else change.wait())
 

@@ -1,6 +1,7 @@
 """The members of the cluster, and which of them to turn to for a version."""
 
 import json
+import logging
 import os
 import random
 import time
@@ -15,6 +16,8 @@ from ckptd.system.waiting import Broadcast
 from ckptd.types.node import Node
 
 _STAND_IN_SECONDS = 600  # after which any holder sends an upload that is still due
+
+log = logging.getLogger(__name__)
 
 
 def in_order_for(series: str, nodes: set[str]) -> list[str]:
@@ -52,6 +55,18 @@ class Roster:
             self.gatherers |= {node} if content.get("is_node_local") else set()
             self._without_inbox |= set() if content.get("has_inbox") else {node}
             self.pulls[node] = frozenset(map(str, content.get("pull", ())))
+            self._warn_of_twins(node)
+
+    def _warn_of_twins(self, heard: str) -> None:
+        """As on two machines that both listen on loopback: each would call itself."""
+        if own := self.members.get(self.node):
+            for other in self.members.values() if heard == self.node else [self.members[heard]]:
+                if other.id != own.id and other.address == own.address:
+                    log.warning(
+                        "The node %s also has the address %s. Unless this daemon has replaced it, "
+                        "give each a --grpc and an --advertise that the other can reach.",
+                        *(other.id, own.address),
+                    )
 
     def watchers(self, name: str) -> set[str]:
         """The members that watch a directory with the name of this checkpoint's root."""

@@ -183,7 +183,7 @@ class Uploads:
                     await self._retain()
                     if time.time() > swept_at + _SWEEP_SECONDS and not self._sending:
                         async with self._indexing:  # an upload may take up an abandoned one
-                            await asyncio.to_thread(self.bucket.sweep)
+                            await asyncio.to_thread(self.bucket.sweep, dict(self._index))
                         swept_at = time.time()
                     pause = 0
                     self._troubles.pop(None, None)
@@ -208,7 +208,7 @@ class Uploads:
             now = await asyncio.to_thread(self.bucket.index, dict(before))
             for path in now.keys() - before.keys():  # first, so nothing rejected is ever served
                 if isinstance(mark := now[path], Mark):
-                    await self._ledger.set_mark(mark)
+                    await self._ledger.set_mark(mark, must_be_stored=False)
             self._index, touched = now, set()
             for path in now.keys() ^ before.keys():
                 item = now.get(path)

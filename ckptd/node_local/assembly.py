@@ -32,8 +32,7 @@ from ckptd.store.history_book import HistoryBook
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
-from ckptd.types.text import listing
+from ckptd.types.report import SERVABLE, Status
 from ckptd.verify.examine import Outcome
 from ckptd.watch.timing import Look
 from ckptd.workers.examiner import Examiner
@@ -118,10 +117,8 @@ class Assembler:
             return {}
         shares[cluster.node] = self._exchange.holding_of(own)
         mirrored = {h.record.version for h in shares.values() if h.size_bytes is not None}
-        if {
-            h.record.version for h in shares.values()
-        } - mirrored:  # a full store is no missing file
-            return {}
+        if any(h.record.version not in mirrored for h in shares.values()):
+            return {}  # a full store is no missing file
         whole, ids = cluster.holdings.whole_of(own), {h.record.shares[0] for h in shares.values()}
         return {} if whole and ids <= set(whole.shares) else shares
 
@@ -199,13 +196,13 @@ class Assembler:
         async with self._examiner.space.staging(0) as (staging, no_room):
             if is_mixed:
                 doubt = evidence.mixed_save(ruling, self._cluster.roster.last_addresses)
-                outcome = _with_findings(first, [doubt], version=None)
+                outcome = examination.with_findings(first, [doubt], version=None)
             else:
                 if not isinstance(found, Outcome):
                     found = await exam.finish(found, trees, staging, no_room)
                 if _lacks_files(found, checkpoint) and self._puts_off(own, ruling, gathering):
                     return  # the last good save had more
-                outcome = self._with_nodes(found, series, gathering)
+                outcome = exam.with_nodes(found, series)
             if outcome.report.status is Status.UNREADABLE:
                 gathering.postpone(time.monotonic() + self._settings.scan_seconds)
                 return
@@ -279,28 +276,6 @@ class Assembler:
         is_short = before is None or len(nodes) < sum(map(bool, before.pieces or before.shares))
         return is_short and bool((roster.watchers(own.name) & roster.gatherers) - nodes)
 
-    def _with_nodes(self, outcome: Outcome, series: str, gathering: Gathering) -> Outcome:
-        cluster, findings = self._cluster, list(gathering.clashes)
-        last_good = cluster.holdings.catalog.last_good(series)
-        usual = {share.partition("/")[0] for share in last_good.shares} if last_good else set()
-        absent = usual - {node for node, _ in gathering.shares}
-        silent = sorted(cluster.roster.last_addresses.get(node, node) for node in absent)
-        for item in outcome.report.findings:
-            if item.code == "missing_file":
-                remark = f" No share has come from {listing(silent)}." * bool(silent)
-                hint = "No node has it. Look at that rank's log, and at its node's ckptd."
-                item = replace(item, message=item.message + remark, hint=hint)
-            elif item.file in gathering.files and item.severity is not Severity.NOTE:
-                remark = f" The file is from {gathering.files[item.file].address}."
-                item = replace(item, message=item.message + remark)
-            findings.append(item)
-        return _with_findings(outcome, findings, outcome.report.version)
-
 
 def _lacks_files(outcome: Outcome, checkpoint: Checkpoint) -> bool:
     return records.look_of(outcome, checkpoint, is_overwrite=False) is Look.INCOMPLETE
-
-
-def _with_findings(outcome: Outcome, findings: list[Finding], version: str | None) -> Outcome:
-    report = replace(outcome.report, findings=findings, status=status_of(findings), version=version)
-    return replace(outcome, report=report)

@@ -23,6 +23,7 @@ from ckptd.store.reading import Rotten
 from ckptd.system.process import WorkerFailed
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import SERVABLE, Finding, Severity, status_of
+from ckptd.types.text import listing
 from ckptd.verify import course
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
@@ -118,6 +119,25 @@ class Examination:
         }
         return _with_load_tests(outcome, answers)
 
+    def with_nodes(self, outcome: Outcome, series: str) -> Outcome:
+        """Its findings say which node each file is from, and which have sent nothing."""
+        cluster, gathering = self._cluster, self._gathering
+        last_good = cluster.holdings.catalog.last_good(series)
+        usual = {share.partition("/")[0] for share in last_good.shares} if last_good else set()
+        absent = usual - {node for node, _ in gathering.shares}
+        silent = sorted(cluster.roster.last_addresses.get(node, node) for node in absent)
+        findings = list(gathering.clashes)
+        for item in outcome.report.findings:
+            if item.code == "missing_file":
+                remark = f" No share has come from {listing(silent)}." * bool(silent)
+                hint = "No node has it. Look at that rank's log, and at its node's ckptd."
+                item = replace(item, message=item.message + remark, hint=hint)
+            elif item.file in gathering.files and item.severity is not Severity.NOTE:
+                remark = f" The file is from {gathering.files[item.file].address}."
+                item = replace(item, message=item.message + remark)
+            findings.append(item)
+        return with_findings(outcome, findings)
+
     def _origin(self, node: str, plan: jobs.Plan) -> Origin:
         own, whole = self._gathering.lists[node], self._gathering.files
         paths = [path for path in own if path in plan.fingerprints]
@@ -161,5 +181,9 @@ def _with_load_tests(outcome: Outcome, answers: Sequence[Answer]) -> Outcome:
     findings.sort(key=lambda item: item.code != "load_failed")
     is_loaded = bool(outcome.to_load) and all(answer.is_loaded for answer in answers)
     checks = outcome.report.checks + ["load"] * is_loaded
-    report = replace(outcome.report, status=status_of(findings), findings=findings, checks=checks)
+    return with_findings(outcome, findings, checks=checks)
+
+
+def with_findings(outcome: Outcome, findings: list[Finding], **changes: Any) -> Outcome:
+    report = replace(outcome.report, status=status_of(findings), findings=findings, **changes)
     return replace(outcome, report=report)

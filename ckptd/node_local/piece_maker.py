@@ -32,9 +32,7 @@ class Order(NamedTuple):
     name: str
     shares: list[str]  # of the whole
     share: str
-    files: dict[
-        str, tuple[int, str, str]
-    ]  # those to open: the size, and a share's version and node
+    files: dict[str, tuple[int, str, str]]  # to open: the size, and a share's version and node
     fingerprints: dict[str, str]  # of those to read
     is_mirrored: bool
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from obstore import exceptions
 
-from ckptd.system.object_store import ObjectStore
+from ckptd.system.object_store import ObjectStore, in_brief
 from ckptd.types.errors import CkptdError
 
 Item = dict[str, Any]  # the library's description of an object
@@ -24,11 +24,7 @@ def is_denied(error: CkptdError) -> bool:
 
 def _why(error: CkptdError) -> str:
     """The same words for the same trouble, with no request's id or duration."""
-    text = str(error.__context__ or error).partition("\n\nDebug source")[0]
-    why = _REQUEST.sub("", text.replace("\n", " "))
-    if code := re.search(r"<Code>(\w+)</Code>", why):
-        why = f"{why.partition('<')[0].strip(': ')}, {code[1]}"
-    return why[:300].rstrip(". ")
+    return _REQUEST.sub("", in_brief(error.__context__ or error))[:300].rstrip(". ")
 
 
 class ObjectSource(ObjectStore):

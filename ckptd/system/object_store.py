@@ -16,12 +16,18 @@ from ckptd.types.errors import CkptdError
 from ckptd.types.text import shorten
 
 PART_BYTES, _MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
-RANGE_BYTES = 16 << 20
 _SCHEMES = ("s3", "gs", "az", "file")
 
 
 class RemoteError(CkptdError):
     """The object store failed or refused."""
+
+
+def in_brief(error: BaseException) -> str:
+    """On one line, with the service's code in place of its XML."""
+    text = str(error).partition("\n\nDebug source")[0].replace("\n", " ")
+    code = re.search(r"<Code>(\w+)</Code>", text)
+    return f"{text.partition('<')[0].strip(': ')}, {code[1]}" if code else text
 
 
 class ObjectStore:
@@ -78,8 +84,7 @@ class ObjectStore:
         except (FileNotFoundError, CkptdError):
             raise
         except (obstore.exceptions.BaseError, OSError, ValueError) as error:
-            why = shorten(str(error).partition("\n")[0], 400)
-            raise RemoteError(f"Cannot use {self.url}: {why}") from None
+            raise RemoteError(f"Cannot use {self.url}: {shorten(in_brief(error), 600)}") from None
 
     def get(self, path: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), self._store() as store:
@@ -94,10 +99,6 @@ class ObjectStore:
     def read(self, path: str, start: int, end: int) -> memoryview:
         with self._store() as store:
             return memoryview(store.get_range(path, start=start, end=end))
-
-    def blocks(self, path: str, size_bytes: int) -> Iterator[memoryview]:
-        for at in range(0, size_bytes, RANGE_BYTES):
-            yield self.read(path, at, min(at + RANGE_BYTES, size_bytes))
 
     def listing(self, prefix: str | None) -> dict[str, Any]:
         with contextlib.suppress(FileNotFoundError), self._store() as store:

@@ -1,6 +1,7 @@
 """The cluster code against a real etcd, in this process: its traffic, and etcd's own faults."""
 
 import asyncio
+import json
 from collections import Counter
 
 import aiohttp
@@ -12,9 +13,11 @@ from members import eventually, joined
 from servers import Relay
 from services import Etcd
 
+from ckptd.client.connection import Credentials
 from ckptd.cluster import etcd as etcd_module
 from ckptd.cluster.clock import ClockOffset
-from ckptd.cluster.roster import in_order_for
+from ckptd.cluster.peers import Peers
+from ckptd.cluster.roster import Roster, in_order_for
 from ckptd.types.report import Status
 
 LOCAL, PULL = {"is_node_local": True}, {"pull": ["runs/a"]}
@@ -143,3 +146,26 @@ def test_the_offset_of_a_clock_is_found_within_a_fraction_of_a_second_and_follow
             delay = 5 if random.random() < 0.1 else 0.002  # as when the daemon was paused
             clock.take(now + true - 0.002, now // 1, now + true + delay)
         assert clock.seconds == pytest.approx(true, abs=0.15)
+
+
+def test_a_login_that_has_lapsed_is_made_again(etcd, tmp_path):
+    for words in ("user add root:s3cret", "user grant-role root root", "auth enable"):
+        assert etcd.control(*words.split()).returncode == 0
+    (login := tmp_path / "login").write_text("root:s3cret")
+    settings = etcd_module.EtcdSettings.load(etcd.address, "/ckptd", None, None, None, str(login))
+
+    async def main():
+        async with aiohttp.ClientSession() as http:
+            await (client := etcd_module.Etcd(settings, etcd.url, http)).log_in()
+            client._token = "dropped.1"
+            assert await client.write({"key": b"1"})
+
+    asyncio.run(main())
+
+
+def test_two_nodes_with_one_address_are_warned_of(caplog):
+    roster = Roster("own", None, None, Peers(Credentials()))
+    for node, port in (("early", 1), ("apart", 2), ("own", 1), ("late", 1)):
+        told = {"address": f"127.0.0.1:{port}", "roots": [], "release": ""}
+        roster.hear(node, json.dumps(told).encode())
+    assert [message.split()[2] for message in caplog.messages] == ["early", "late"]

@@ -1,14 +1,17 @@
 """The order of uploads, against a directory whose uploads of one run can be held up."""
 
 import asyncio
+import errno
 import json
 import threading
 import time
+from functools import partial
 
 import pytest
 from members import Member, eventually
 
 from ckptd.cluster.bucket import Bucket
+from ckptd.store.disk import Disk
 from ckptd.store.marks import Mark
 from ckptd.system.object_store import RemoteError
 
@@ -69,3 +72,47 @@ def test_a_bucket_that_refuses_uploads_is_in_trouble_until_it_takes_them(tmp_pat
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Bucket, "upload", refuse)
         asyncio.run(main(patch))
+
+
+def test_a_forgotten_upload_may_leave_the_bucket(tmp_path):
+    async def main():
+        member = Member(tmp_path, None, 0, remote=f"file://{tmp_path}/bucket")
+        uploads, record = member.cluster.uploads, await member.save("runs/a/step-1")
+        await eventually(lambda: not uploads.due)
+        await uploads._read_index()
+        member.ledger.forgotten.add(record.home, record.name, [record.version])
+        member.ledger.catalog.remove(record)
+        member.cluster.series_changed(record.series)
+        uploads.bucket.remove(record)
+        await uploads._read_index()
+        await member.stop()
+
+    asyncio.run(main())
+
+
+def test_a_store_that_cannot_take_a_mark_still_heeds_it_and_uploads(tmp_path):
+    def put(disk, folder, *more, put=Disk.put):
+        if folder == "marks":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        put(disk, folder, *more)
+
+    async def main():
+        Bucket(url := f"file://{tmp_path}/bucket").put_mark(mark := Mark(1, "runs/b", "1", "prod"))
+        member = Member(tmp_path, None, 0, remote=url)
+        member.ledger.disk.put = partial(put, member.ledger.disk)
+        record = await member.save("runs/a/step-1")
+        await eventually(lambda: len(member.cluster.holdings.of(record.version)) == 2, 10)
+        assert member.ledger.catalog.marks[mark.key] == mark
+        await member.stop()
+
+    asyncio.run(main())
+
+
+def test_only_the_marks_that_were_replaced_long_ago_are_swept(tmp_path):
+    bucket = Bucket(f"file://{tmp_path}")
+    moved = [Mark(step, f"runs/a/step-{step}", "1", "prod") for step in (1, 2, 3)]
+    just_moved = [Mark(at_ns, "runs/a/step-1", "1", "best") for at_ns in (1, time.time_ns())]
+    for mark in moved + just_moved:
+        bucket.put_mark(mark)
+    bucket.sweep(bucket.index({}))
+    assert set(bucket.index({}).values()) == {moved[-1], *just_moved}
