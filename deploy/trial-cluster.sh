@@ -55,4 +55,6 @@ for port in 7421 7431 7441; do
   curl -sf --retry 60 --retry-all-errors --retry-delay 1 -o /dev/null "127.0.0.1:$port/readyz"
 done
 echo "Save into $top/a/runs or $top/b/runs, then try \`ckptd nodes\` and \`ckptd ls\`."
+echo "For \`ckptd latest s3://ckpt/runs/RUN\`, first point your shell at this S3 server:"
+echo "  export AWS_ENDPOINT_URL=$AWS_ENDPOINT_URL AWS_ACCESS_KEY_ID=trial AWS_SECRET_ACCESS_KEY=trial"
 wait -n "${servers[@]}" "${daemons[@]}"

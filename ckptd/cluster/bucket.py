@@ -68,16 +68,23 @@ class Bucket(ObjectStore):
 
     def index(self, known: dict[str, Holding | Mark | None]) -> dict[str, Holding | Mark | None]:
         """The manifests and marks, by path and time. Those that are `known` are not read."""
-        found = {}
-        for folder in ("manifests", "marks"):
-            decode = Mark.decode if folder == "marks" else partial(Holding.decode, REMOTE)
-            for path, item in self.listing(f"{OWN}/{folder}").items():
-                key = f"{path} {item['last_modified']} {item['e_tag']}"
-                found[key] = known.get(key)
-                if key not in known and (data := self.get(path)):
-                    with contextlib.suppress(ValueError):
-                        found[key] = decode(data)
-        return found
+        paths = {
+            f"{path} {item['last_modified']} {item['e_tag']}": path
+            for folder in ("manifests", "marks")
+            for path, item in self.listing(f"{OWN}/{folder}").items()
+        }
+        new = [key for key in paths if key not in known]
+        with ThreadPoolExecutor(16, "ckptd-remote") as pool:
+            items = pool.map(self._item, [paths[key] for key in new])
+            found = known | dict(zip(new, items, strict=True))
+        return {key: found[key] for key in paths}
+
+    def _item(self, path: str) -> Holding | Mark | None:
+        decode = Mark.decode if path.startswith(f"{OWN}/marks") else partial(Holding.decode, REMOTE)
+        data = self.get(path)
+        with contextlib.suppress(ValueError):
+            return decode(data or b"")
+        return None
 
     def put_mark(self, mark: Mark) -> None:
         self.put(f"{OWN}/marks/{blake3(mark.encode()).hexdigest(16)}.json", mark.encode())
@@ -163,11 +170,8 @@ class Bucket(ObjectStore):
 
         self.require_files(record, manifest)
         batches = groupby(manifest.chunks, lambda chunk: (chunk.file, chunk.offset // _RANGE_BYTES))
-        pool = ThreadPoolExecutor(4, "ckptd-remote")
-        try:
+        with ThreadPoolExecutor(4, "ckptd-remote") as pool:
             list(pool.map(work, (list(batch) for _, batch in batches)))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def remove(self, record: Record) -> None:
         self.delete([f"{OWN}/manifests/{key_of(record)}.json"])

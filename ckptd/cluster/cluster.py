@@ -89,6 +89,17 @@ class Cluster(LedgerHooks):
         """With etcd and with the object store. Empty while all is well."""
         return [part.trouble for part in (self.member, self.uploads) if part and part.trouble]
 
+    def require_informed(self) -> None:
+        """Before saying that there is no checkpoint, on which a job would start from scratch."""
+        if self.member and not self.member.has_joined:
+            service, trouble = "etcd", self.member.trouble
+        elif self.uploads and not self.uploads.has_read_index:
+            service, trouble = self.uploads.bucket.url, self.uploads.trouble
+        else:
+            return
+        why = f" {trouble.reason}." if trouble else ""
+        raise CkptdError(f"The daemon knows of none, but has yet to read {service}.{why}")
+
     def introduce(self, address: str, roots: list[str], *, is_node_local: bool) -> None:
         if self.member:
             node = Node(id=self.node, address=address, release=__version__, roots=roots)

@@ -44,7 +44,7 @@ class EtcdMember:
         self.first_try = asyncio.Event()
         self.clock = ClockOffset()
         self.trouble: Trouble | None = None
-        self.is_full = False
+        self.is_full = self.has_joined = False
         self._settings, self._node, self._on_entries = settings, node, on_entries
         self._session: tuple[Etcd, str] | None = None  # with its lease
         self._revision = 0  # of the public keys
@@ -164,6 +164,7 @@ class EtcdMember:
             self._take([*(Entry(key, None, 0, 0) for key in gone), *entries, *mail])
             for key in (*self._wanted, *self._lasting):  # each must move to the new lease
                 self._touch(key)
+            self.has_joined = True
             self.first_try.set()
             tasks.create_task(self._keep_writing(etcd, lease))
             tasks.create_task(self._keep_hearing(etcd, keys.PUBLIC, self._revision))

@@ -48,6 +48,7 @@ class Uploads:
 
     def __post_init__(self) -> None:
         self.first_try = asyncio.Event()
+        self.has_read_index = False
         self.due: dict[str, dict[str, tuple[Record, float]]] = {}  # by series and key; since when
         self._index: dict[str, Holding | Mark | None] = {}
         self._troubles: dict[str | None, Trouble] = {}  # by series; None for the index
@@ -214,6 +215,7 @@ class Uploads:
                 item = now.get(path)
                 touched |= self._holdings.hear(path, item if isinstance(item, Holding) else None)
             self._on_change(touched)
+            self.has_read_index = True
 
     async def _send(self, record: Record, mend: Callable[[str, str], Awaitable[None]]) -> None:
         series = record.series

@@ -16,7 +16,7 @@ from ckptd.types.errors import CkptdError
 from ckptd.types.text import shorten
 
 PART_BYTES, _MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
-_SCHEMES = ("s3", "gs", "az", "file")
+_SCHEMES = ("s3", "gs", "az")
 
 
 class RemoteError(CkptdError):
@@ -34,14 +34,16 @@ class ObjectStore:
     """The objects below one URL. Any thread may call it."""
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+        except ValueError as error:
+            raise CkptdError(f"That is not the URL of an object store: {error}.") from None
         if parts.username or parts.password or parts.query:
             raise CkptdError(
                 "Credentials for an object store go in its usual variables, not its URL."
             )
-        if parts.scheme not in _SCHEMES or not (
-            parts.path if parts.scheme == "file" else parts.netloc
-        ):
+        is_directory = parts.scheme == "file" and parts.path and parts.netloc in ("", "localhost")
+        if not (is_directory or (parts.scheme in _SCHEMES and parts.netloc)):
             raise CkptdError(
                 f"'{url}' is not like s3://bucket/prefix, gs://, az:// or file:///dir."
             )

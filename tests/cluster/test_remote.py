@@ -13,6 +13,9 @@ from loaders import assert_same
 from saves import cut, diverged, save, weights
 from servers import Relay
 
+from ckptd.system.object_store import ObjectStore
+from ckptd.types.errors import CkptdError
+
 
 class Remote:
     def __init__(self, url, store, environment):
@@ -134,8 +137,14 @@ def test_in_a_cluster_one_node_uploads_and_the_store_outlasts_them_all(etcd, buc
     assert step_at(node("c", *flags, watch=[], **bucket.options)) == 1
 
 
-@pytest.mark.parametrize("url", ["ftp://host/x", "s3://", "s3://key:s3cret@bucket/x", "/a/path"])
-def test_a_bad_url_is_refused(runs, url):
+@pytest.mark.parametrize("url", ["ftp://host/x", "s3://", "s3://[x", "/a/path", "file://a/path"])
+def test_a_bad_url_is_refused(url):
+    with pytest.raises(CkptdError, match="is not"):
+        ObjectStore(url)
+
+
+def test_a_url_with_credentials_is_refused_and_not_shown(runs):
+    url = "s3://key:s3cret@bucket/x"
     result = cli("serve", runs, "--store", runs.parent / "store", "--remote", url)
     assert (
         result.returncode == 2 and result.stderr.count("\n") == 1 and "s3cret" not in result.stderr
@@ -151,4 +160,5 @@ def test_the_same_bytes_saved_again_are_the_newest_there_too(remote, node):
 
 
 def test_a_bucket_that_does_not_exist_is_no_fresh_start(bucket):
-    assert bucket.cli("latest", "s3://no-such-bucket/x").returncode == 2
+    result = bucket.cli("latest", "s3://no-such-bucket/x")
+    assert result.returncode == 2 and "NoSuchBucket" in result.stderr

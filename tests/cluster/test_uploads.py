@@ -14,6 +14,7 @@ from ckptd.cluster.bucket import Bucket
 from ckptd.store.disk import Disk
 from ckptd.store.marks import Mark
 from ckptd.system.object_store import RemoteError
+from ckptd.types.errors import CkptdError
 
 
 def test_nothing_waits_behind_a_slow_upload_and_superseded_saves_are_skipped(tmp_path, monkeypatch):
@@ -116,3 +117,19 @@ def test_only_the_marks_that_were_replaced_long_ago_are_swept(tmp_path):
         bucket.put_mark(mark)
     bucket.sweep(bucket.index({}))
     assert set(bucket.index({}).values()) == {moved[-1], *just_moved}
+
+
+def test_a_node_that_has_never_read_the_bucket_cannot_say_that_it_is_empty(tmp_path):
+    async def main():
+        (blocker := tmp_path / "file").touch()
+        member = Member(tmp_path, None, 0, remote=f"file://{blocker}/bucket")
+        await eventually(member.cluster.troubles)
+        with pytest.raises(CkptdError, match="has yet to read file://"):
+            member.cluster.require_informed()
+        blocker.unlink()
+        member.cluster.uploads.wake()
+        await eventually(lambda: not member.cluster.troubles())
+        member.cluster.require_informed()
+        await member.stop()
+
+    asyncio.run(main())
