@@ -48,6 +48,7 @@ class Uploads:
 
     def __post_init__(self) -> None:
         self.first_try = asyncio.Event()
+        self.has_read_index = False
         self.due: dict[str, dict[str, tuple[Record, float]]] = {}  # by series and key; since when
         self._index: dict[str, Holding | Mark | None] = {}
         self._troubles: dict[str | None, Trouble] = {}  # by series; None for the index
@@ -183,7 +184,7 @@ class Uploads:
                     await self._retain()
                     if time.time() > swept_at + _SWEEP_SECONDS and not self._sending:
                         async with self._indexing:  # an upload may take up an abandoned one
-                            await asyncio.to_thread(self.bucket.sweep)
+                            await asyncio.to_thread(self.bucket.sweep, dict(self._index))
                         swept_at = time.time()
                     pause = 0
                     self._troubles.pop(None, None)
@@ -208,12 +209,13 @@ class Uploads:
             now = await asyncio.to_thread(self.bucket.index, dict(before))
             for path in now.keys() - before.keys():  # first, so nothing rejected is ever served
                 if isinstance(mark := now[path], Mark):
-                    await self._ledger.set_mark(mark)
+                    await self._ledger.set_mark(mark, must_be_stored=False)
             self._index, touched = now, set()
             for path in now.keys() ^ before.keys():
                 item = now.get(path)
                 touched |= self._holdings.hear(path, item if isinstance(item, Holding) else None)
             self._on_change(touched)
+            self.has_read_index = True
 
     async def _send(self, record: Record, mend: Callable[[str, str], Awaitable[None]]) -> None:
         series = record.series

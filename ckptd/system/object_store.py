@@ -16,26 +16,34 @@ from ckptd.types.errors import CkptdError
 from ckptd.types.text import shorten
 
 PART_BYTES, _MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
-RANGE_BYTES = 16 << 20
-_SCHEMES = ("s3", "gs", "az", "file")
+_SCHEMES = ("s3", "gs", "az")
 
 
 class RemoteError(CkptdError):
     """The object store failed or refused."""
 
 
+def in_brief(error: BaseException) -> str:
+    """On one line, with the service's code in place of its XML."""
+    text = str(error).partition("\n\nDebug source")[0].replace("\n", " ")
+    code = re.search(r"<Code>(\w+)</Code>", text)
+    return f"{text.partition('<')[0].strip(': ')}, {code[1]}" if code else text
+
+
 class ObjectStore:
     """The objects below one URL. Any thread may call it."""
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+        except ValueError as error:
+            raise CkptdError(f"That is not the URL of an object store: {error}.") from None
         if parts.username or parts.password or parts.query:
             raise CkptdError(
                 "Credentials for an object store go in its usual variables, not its URL."
             )
-        if parts.scheme not in _SCHEMES or not (
-            parts.path if parts.scheme == "file" else parts.netloc
-        ):
+        is_directory = parts.scheme == "file" and parts.path and parts.netloc in ("", "localhost")
+        if not (is_directory or (parts.scheme in _SCHEMES and parts.netloc)):
             raise CkptdError(
                 f"'{url}' is not like s3://bucket/prefix, gs://, az:// or file:///dir."
             )
@@ -78,8 +86,7 @@ class ObjectStore:
         except (FileNotFoundError, CkptdError):
             raise
         except (obstore.exceptions.BaseError, OSError, ValueError) as error:
-            why = shorten(str(error).partition("\n")[0], 400)
-            raise RemoteError(f"Cannot use {self.url}: {why}") from None
+            raise RemoteError(f"Cannot use {self.url}: {shorten(in_brief(error), 600)}") from None
 
     def get(self, path: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), self._store() as store:
@@ -94,10 +101,6 @@ class ObjectStore:
     def read(self, path: str, start: int, end: int) -> memoryview:
         with self._store() as store:
             return memoryview(store.get_range(path, start=start, end=end))
-
-    def blocks(self, path: str, size_bytes: int) -> Iterator[memoryview]:
-        for at in range(0, size_bytes, RANGE_BYTES):
-            yield self.read(path, at, min(at + RANGE_BYTES, size_bytes))
 
     def listing(self, prefix: str | None) -> dict[str, Any]:
         with contextlib.suppress(FileNotFoundError), self._store() as store:
