@@ -16,7 +16,7 @@ def latest(ref: str, server: str, credentials: dict[str, Any]) -> str | None:
         try:
             best = client._with_version(ref, lambda version: version.report)
         except NoMatch as error:
-            _require_readable(reports := client.ls(ref))
+            _require_readable(reports := client._list(ref, to_resume=True))
             if any(report.status in ALARMS | SERVABLE for report in reports):
                 raise BadCheckpoint(str(error)) from None
             _require_known_kinds(reports)

@@ -86,7 +86,11 @@ class Client:
 
     def ls(self, ref: str = "") -> list[Report]:
         """Every version that the daemon knows, and every save under way, newest first."""
-        responses = self._ask("List", pb.ListRequest(ref=wire.escape(ref)), pb.ListResponse)
+        return self._list(ref)
+
+    def _list(self, ref: str, *, to_resume: bool = False) -> list[Report]:
+        request = pb.ListRequest(ref=wire.escape(ref), to_resume=to_resume)
+        responses = self._ask("List", request, pb.ListResponse)
         return [wire.decode_report(response.report) for response in responses]
 
     def runs(self, ref: str = "") -> list[Run]:

@@ -50,7 +50,7 @@ class Queries:
         """What clients are told of."""
         return self._cluster.holdings.catalog if self._cluster else self._catalog
 
-    async def list(self, ref: str) -> list[Report]:
+    async def list(self, ref: str, *, to_resume: bool = False) -> list[Report]:
         await self.informed.wait()
         ref = await self.unalias(ref)
         writing = self._tracker.writing()
@@ -78,6 +78,8 @@ class Queries:
                 saved_at=stamp.mtime_ns / 1e9,
             )
             rows.append((rank, report))
+        if to_resume and not rows and self._cluster:
+            self._cluster.require_informed()
         return [report for _, report in sorted(rows, key=lambda row: row[0], reverse=True)]
 
     async def _on_disk(self, function: Callable[..., Any], *arguments: str) -> Any:
@@ -183,7 +185,8 @@ class Queries:
             [f"{n} ({watcher.root.path})" for n, watcher in self._judge.watchers.items()]
         )
         raise NoMatch(
-            f"{name or path} is not in a watched directory. This daemon watches {watched}."
+            f"{name or path} is not in a watched directory. "
+            f"This daemon watches {watched or 'nothing'}."
         )
 
     async def resolve(self, ref: str) -> Record:

@@ -21,9 +21,6 @@ from ckptd.types.errors import (
     AmbiguousRef,
     BadCheckpoint,
     CkptdError,
-    Denied,
-    Timeout,
-    Unavailable,
     reason,
 )
 from ckptd.types.report import Report, Status
@@ -75,8 +72,8 @@ class Resume:
 
     def _ask(self, server: Client) -> list[Report]:
         try:
-            return server.ls(self._directory)
-        except (Unavailable, Timeout, Denied) as error:
+            return server._list(self._directory, to_resume=True)
+        except CkptdError as error:
             self._note(f"The save is chosen without the daemon's mirrors and rejections. {error}")
             return []
 

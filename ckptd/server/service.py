@@ -85,7 +85,7 @@ class Service:
 
     async def List(self, request: pb.ListRequest, context: Context) -> None:
         async with answering("List", context, self._metrics):
-            for report in await self._backend.list(text(request.ref)):
+            for report in await self._backend.list(text(request.ref), to_resume=request.to_resume):
                 await send(context, pb.ListResponse(report=wire.encode_report(report)))
 
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:

@@ -238,9 +238,6 @@ class Ledger:
         """By a mark that cannot be read."""
         return version in self._maybe_tagged
 
-    def lease(self, version: str) -> None:
-        self.leases.renew(version)
-
     def release(self, version: str, by: str) -> None:
         self.leases.release(version, by)
         self._wake.set()

@@ -93,10 +93,12 @@ class Report(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ..., tags: _Optional[_Iterable[str]] = ..., rejected: bool = ..., accepted: bool = ...) -> None: ...
 
 class ListRequest(_message.Message):
-    __slots__ = ("ref",)
+    __slots__ = ("ref", "to_resume")
     REF_FIELD_NUMBER: _ClassVar[int]
+    TO_RESUME_FIELD_NUMBER: _ClassVar[int]
     ref: str
-    def __init__(self, ref: _Optional[str] = ...) -> None: ...
+    to_resume: bool
+    def __init__(self, ref: _Optional[str] = ..., to_resume: bool = ...) -> None: ...
 
 class ListResponse(_message.Message):
     __slots__ = ("report",)

@@ -48,9 +48,9 @@ def test_a_save_that_the_daemon_cannot_judge_is_neither_bad_nor_absent(run, monk
     run.client.wait(run / "step-1.ckpt")
     assert "step-1.ckpt may be a checkpoint" in refusal()
 
-    ls, why = Client.ls, finding("io_error", "Permission denied.")
+    ls, why = Client._list, finding("io_error", "Permission denied.")
     newer = Report(status=Status.UNREADABLE, name="step-3.pt", findings=[why], source_exists=True)
-    monkeypatch.setattr(Client, "ls", lambda client, ref: [newer, *ls(client, ref)])
+    monkeypatch.setattr(Client, "_list", lambda *given, **_: [newer, *ls(*given)])
     assert "step-3.pt may be the newest" in refusal()
     run.client.wait(save(weights(2), run / "step-2.pt"))
     assert "step-3.pt may be the newest" in refusal()
@@ -60,3 +60,11 @@ def test_latest_takes_its_credentials_from_the_config_file(run, tmp_path):
     (config := tmp_path / "c.toml").write_text('token_file = "absent"')
     words = ["latest", run.name, "--server", run.daemon.grpc, "--config", str(config)]
     assert "token file" in str(CliRunner().invoke(ckptd, words).exception)
+
+
+def test_a_daemon_that_cannot_read_its_bucket_sends_no_job_back_to_the_start(serve, tmp_path):
+    (blocker := tmp_path / "file").touch()
+    daemon = serve("--remote", f"file://{blocker}/bucket")
+    done = cli("latest", "runs/a", "--server", daemon.grpc)
+    assert done.returncode == 2 and "has yet to read file://" in done.stderr
+    assert daemon.client.ls("runs/a") == []
