@@ -38,8 +38,8 @@ class Guard:
         Client(server, **options)  # wrong arguments are refused before training starts
         # Not that client, since callbacks are pickled. The trainer may change its directory.
         files = {k: v for k, v in options.items() if k != "local" and v and v != "system"}
-        self._options = options | {k: Path(v).expanduser().absolute() for k, v in files.items()}
-        self._server = server
+        options |= {key: Path(path).expanduser().absolute() for key, path in files.items()}
+        self._server, self._options = server, options
         self._on_bad, self._retries, self._timeout = on_bad, retries, timeout
         self._has_warned = False
 

@@ -77,8 +77,10 @@ class Tls:
         class Current(ssl.SSLContext):
             """asyncio calls this method, and no other, for each connection."""
 
-            def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
-                return certificate.value.http.wrap_bio(*arguments, **options)
+            def wrap_bio(self, incoming: Any, outgoing: Any, *more: Any, **options: Any) -> Any:
+                session: Any = certificate.value.http.wrap_bio(incoming, outgoing, *more, **options)
+                session.outgoing = outgoing  # for a `Sender`
+                return session
 
         return Current(ssl.PROTOCOL_TLS_SERVER)
 

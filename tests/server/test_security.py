@@ -156,6 +156,30 @@ def test_large_reads_go_over_https_under_the_same_rules(serve, runs, keys, tmp_p
     assert grpc_reads(lasting) == 0
 
 
+@pytest.mark.parametrize("ending", ["reads on", "hangs up", "talks on"])
+def test_however_a_bulk_read_ends_the_daemon_keeps_no_socket(locked, keys, ending):
+    def sockets():
+        found = psutil.Process(locked.process.pid).net_connections()
+        return [each for each in found if each.raddr and each.raddr.port == port]
+
+    path = locked.runs / "large/a.pt"
+    report = locked.client.wait(path if path.exists() else save(weights(rows=80_000), path))
+    asked = pb.ReadRequest(version=report.version, unchecked=True)
+    asked.ranges.add(size_bytes=report.bytes)
+    context = ssl.create_default_context(cafile=keys / "ca.pem")
+    with closing(http.client.HTTPSConnection(locked.http, context=context)) as connection:
+        headers = {"Authorization": "Bearer s3cret-reader"}
+        connection.request("POST", wire.BULK_ROUTE, asked.SerializeToString(), headers)
+        port = connection.sock.getsockname()[1]
+        if ending == "talks on":
+            connection.send(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n" * 50)
+        with connection.getresponse() as response:
+            size_bytes = report.bytes if ending == "reads on" else 1 << 20
+            assert response.read(size_bytes) == path.read_bytes()[:size_bytes]
+    until(lambda: not sockets())
+    assert not [line for line in locked.log() if line["level"].lower() == "error"]
+
+
 def mount(directory, source):
     """As Kubernetes renews a secret: each file is a link through one link, which is swapped."""
     directory.mkdir(exist_ok=True)
