@@ -82,7 +82,9 @@ def read_directory(reader: Reader) -> tuple[list[Record], int] | None:
     limits.enforce("The zip directory's size in bytes", size_bytes, limits.ZIP_DIRECTORY_BYTES)
     data = reader.read(start, size_bytes)
     records, at = [], 0
-    while at < len(data):
+    for _ in range(len(data)):  # Python 3.11 would not speed up a `while` in one long call
+        if at >= len(data):
+            break
         if not data.startswith(CENTRAL_MAGIC, at) or at + _CENTRAL_BYTES > len(data):
             raise _malformed("directory has a damaged entry", start + at)
         (flags, method, crc, packed, size, name_bytes, extra_bytes, comment_bytes, disk,

@@ -192,4 +192,5 @@ def _fingerprint(root: Any) -> Hashable:
             return node.hex()  # NaN does not equal itself
         return node if is_plain(node) else tuple(map(_mark, arrays))
 
-    return tuple((v.name, mark(v.node, v.arrays)) for v in tree.walk(root, is_value=is_plain))
+    visits = tree.walk(root, is_value=is_plain)
+    return tuple((name, mark(node, arrays)) for name, node, arrays, _ in visits)

@@ -15,7 +15,7 @@ def notes(select: str | None, node_at: Callable[[str], Any]) -> list[str]:
     parent, _, step = (select or "").strip("/").rpartition("/")
     if not step:
         return []
-    names = [visit.name for visit in tree.walk(node_at(parent))]
+    names = [name for name, *_ in tree.walk(node_at(parent))]
     is_a_prefix = any(name.startswith(f"{step}.") for name in names)
     others = [name for name in names if not f"{name}/".startswith((f"{step}.", f"{step}/"))]
     left = list(filter(_HEAD.match, others)) if is_a_prefix or step == "model" else []

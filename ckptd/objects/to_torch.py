@@ -75,7 +75,7 @@ def _attributes(root: Any) -> Iterator[str]:
     for name, node, _, _ in tree.walk(root):
         state = tensors.attributes(node) if type(node) is Call else None
         if state is not None and values.canonical(node) is not node:
-            yield from (f"{name}/{held.name}".removeprefix("/") for held in tree.walk(state))
+            yield from (f"{name}/{held}".removeprefix("/") for held, *_ in tree.walk(state))
 
 
 def _contents(record: _Record, arrays: Arrays) -> Iterator[bytes]:

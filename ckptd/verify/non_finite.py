@@ -11,7 +11,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,12 @@ from ckptd.formats.description import Storage, Tensor
 from ckptd.formats.dtypes import FloatBits
 
 _CODES = {"bfloat16": "<f", "float16": "<e", "float32": "<f", "float64": "<d"}
+_FLOAT_BITS = {name: dtype.floats for name, dtype in dtypes.DTYPES.items() if dtype.floats}
 _LAYOUTS = {dtype: struct.Struct(code) for dtype, code in _CODES.items()}
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """Some of a storage's bytes, in memory. It starts on an element."""
 
     storage: Storage
@@ -56,21 +58,22 @@ def scan(pieces: list[Piece], big_endian: bool) -> tuple[list[Peak], list[tuple[
     tallies: list[tuple[Tensor, Tally]] = []
     by_type: dict[FloatBits, list[Piece]] = defaultdict(list)
     for piece in pieces:
-        for dtype in {tensor.dtype for tensor in piece.storage.tensors}:
-            if (bits := dtypes.lookup(dtype).floats) and len(piece.data) >= bits.width_bytes:
+        for tensor in piece.storage.tensors:
+            if (bits := _FLOAT_BITS.get(tensor.dtype)) and len(piece.data) >= bits.width_bytes:
                 alike = by_type[bits]
                 if not alike or alike[-1] is not piece:
                     alike.append(piece)
     for bits, alike in by_type.items():
-        trimmed = [p.data[: len(p.data) - len(p.data) % bits.width_bytes] for p in alike]
+        width = bits.width_bytes
+        trimmed = [p.data[:-odd] if (odd := len(p.data) % width) else p.data for p in alike]
         # Testing many small storages as one block saves a numpy call for each.
         joined = trimmed[0] if len(trimmed) == 1 else b"".join(trimmed)
         words = _words(joined, bits, big_endian)
         if bits.infinity is None:
             has_any = any((words == pattern).any() for pattern in bits.nans)
         else:
-            tops = _tops(words, [len(data) // bits.width_bytes for data in trimmed])
-            peaks += (((p.storage, bits), top) for p, top in zip(alike, tops, strict=True))
+            tops = _tops(words, [len(data) // width for data in trimmed])
+            peaks += zip([(piece.storage, bits) for piece in alike], tops, strict=True)
             has_any = max(tops) >= bits.infinity
         if has_any:
             for piece, data in zip(alike, trimmed, strict=True):

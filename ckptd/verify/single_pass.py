@@ -112,7 +112,8 @@ class _Pass:
                 if seen.non_finite.setdefault(tensor, tally) is not tally:
                     seen.non_finite[tensor].add(tally)
             for key, top in batch.peaks:
-                seen.peaks[key] = max(top, seen.peaks.get(key, 0))
+                if seen.peaks.setdefault(key, top) < top:
+                    seen.peaks[key] = top
             seen.undecodable += batch.undecodable
             finder.add(batch.zero_runs)
             whole.update(b"".join(batch.digests))
@@ -171,7 +172,7 @@ class _Pass:
                 piece = Piece(storage, index * CHUNK_BYTES, memoryview(block))
                 self.scan([piece], batch)
                 if self.mirror and not storage.text_dtype:
-                    self.mirror.take_inflated(*piece)
+                    self.mirror.take_inflated(storage, piece.start, piece.data)
         except zip_read.Undecodable:
             batch.undecodable.append(storage)
         return batch
@@ -185,10 +186,13 @@ class _Pass:
 
     def scan(self, pieces: list[Piece], batch: _Batch) -> None:
         not_blank = self.seen.not_blank
-        for storage, _, data in pieces:
+        for piece in pieces:
+            storage, data = piece.storage, piece.data
             if storage.crc is not None:
                 batch.crcs.append((storage, zlib_ng.crc32(data), len(data)))
-            if storage not in not_blank and (any(data[:8]) or np.frombuffer(data, np.uint8).max()):
+            if storage not in not_blank and (
+                data[0] or any(data[:8]) or np.frombuffer(data, np.uint8).max()
+            ):
                 not_blank.add(storage)
         peaks, tallies = non_finite.scan(pieces, self.description.big_endian)
         batch.peaks += peaks

@@ -40,7 +40,7 @@ DEVICE_ARGUMENT = {
 
 
 def is_storage_id(value: Any) -> bool:
-    return type(value) is tuple and len(value) >= 5 and _is(value[0], "storage")
+    return type(value) is tuple and len(value) >= 5 and value[0] == "storage"
 
 
 def _is(value: Any, text: str) -> bool:

@@ -1,7 +1,7 @@
 """Walking a saved object to find its tensors and give each its name."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptd.formats import limits
 from ckptd.formats.description import Sliced, Tensor
@@ -40,13 +40,8 @@ _REVISITS, _REVISITS_PER_VISIT, _MOST_REVISITS = 50_000, 8, 1_000_000
 Child = tuple[str | None, Any]  # the step that it adds to the name, and the node
 
 
-class Visit(NamedTuple):
-    """One node of a walk, with its name."""
-
-    name: str
-    node: Any
-    arrays: list[Tensor]  # of the tensor that the node builds, if it does
-    in_optimizer: bool
+# A name, its node, the arrays of any tensor that the node builds, and if it is an optimizer's.
+Visit = tuple[str, Any, list[Tensor], bool]
 
 
 def escape_key(key: str) -> str:
@@ -101,7 +96,7 @@ def walk(
 
         arrays = reader.read(node, name or "")
         if arrays or is_value or type(node) is Sliced:
-            yield Visit(name or "", node, arrays, inside)
+            yield name or "", node, arrays, inside
         if arrays:
             if type(node) is not Call or (node := attributes(node)) is None:
                 continue
@@ -186,7 +181,8 @@ def saved_step(root: Any) -> int | None:
     if type(root) not in (Mapping, Call):
         return None
     wanted = {*STEP_KEYS, *_STEP_HOLDERS}
-    top: dict[str | None, Any] = {key: value for key, value in children(root) if key in wanted}
+    pairs = root.pairs() if type(root) is Mapping else children(root)
+    top = {key: value for key, value in pairs if isinstance(key, str) and key in wanted}
     tables = [top, *(dict(entries(top[key])) for key in _STEP_HOLDERS if key in top)]
     for table in tables:
         for key in STEP_KEYS:
