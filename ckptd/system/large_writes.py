@@ -16,8 +16,8 @@ from ckptd.system.durable import write_at
 
 CACHED_BYTES = 128 << 20  # a smaller file stays in the cache
 _FLUSH_BYTES = 16 << 20
-_BLOCK_BYTES = 2 << 20  # a huge page, and a multiple of any disk's sector
-_WRITES_AT_ONCE = 4
+_BLOCK_BYTES = 4 << 20  # a multiple of a huge page, and of any disk's sector
+_WRITES_AT_ONCE = 3
 
 Known = Sequence[tuple[int, bytes]]  # the parts of a file that are at hand, by rising offset
 
@@ -81,6 +81,14 @@ class DirectWriter:
         self._turns = threading.Semaphore(_WRITES_AT_ONCE)
         self._threads = ThreadPoolExecutor(_WRITES_AT_ONCE, "ckptd-direct")
 
+    def room(self, offset: int, size_bytes: int) -> memoryview | None:
+        """Where these bytes will lie, if in one block. `write` then need not copy them."""
+        if (at := offset % _BLOCK_BYTES) + size_bytes > _BLOCK_BYTES:
+            return None
+        with self._lock:
+            block = self._blocks.get(offset - at) or self._begin(offset - at)
+        return block.buffer[at : at + size_bytes]
+
     def write(self, offset: int, data: bytes | memoryview) -> None:
         if self._error:
             raise self._error
@@ -90,7 +98,8 @@ class DirectWriter:
             part, start = view[: _BLOCK_BYTES - at], offset - at
             with self._lock:
                 block = self._blocks.get(start) or self._begin(start)
-            block.buffer[at : at + len(part)] = part
+            if part.obj is not block.buffer.obj:  # or it was read into its `room`
+                block.buffer[at : at + len(part)] = part
             self._count(start, len(part))
             view, offset = view[len(part) :], offset + len(part)
 

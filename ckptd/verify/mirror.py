@@ -65,11 +65,24 @@ class MirrorWriter:
             page_cache.forget(self._fd, 0, 0)
         os.close(self._fd)
 
+    def room_for(self, offset: int, size_bytes: int) -> memoryview | None:
+        """A place to read this chunk of the source into, which spares `take` a copy."""
+        copies = self._copies_in(offset, offset + size_bytes)
+        if self._error or not isinstance(self._writer, DirectWriter) or len(copies) != 1:
+            return None
+        copy, target = copies[0]
+        if copy.swap_bytes == 1 and 0 <= offset - copy.offset <= copy.size_bytes - size_bytes:
+            return self._writer.room(target + offset - copy.offset, size_bytes)
+        return None
+
+    def _copies_in(self, start: int, end: int) -> list[tuple[Copy, int]]:
+        first = max(0, bisect.bisect(self._starts, start) - 1)
+        return self._copies[first : bisect.bisect_left(self._starts, end)]
+
     def take(self, offset: int, data: memoryview, digest: bytes | None) -> None:
         """Write whatever the plan wants from this chunk of the source. Any thread may call it."""
         end = offset + len(data)
-        first = max(0, bisect.bisect(self._starts, offset) - 1)
-        for copy, target in self._copies[first : bisect.bisect_left(self._starts, end)]:
+        for copy, target in self._copies_in(offset, end):
             low, high = max(offset, copy.offset), min(end, copy.offset + copy.size_bytes)
             if low < high and not copy.deflated:
                 piece = content.swapped(data[low - offset : high - offset], copy.swap_bytes)

@@ -101,7 +101,9 @@ class _Pass:
     def run(self) -> Observations:
         seen, whole = self.seen, blake3()
         finder = holes.HoleFinder(self.plain, self.reader.size_bytes)
-        threads = min(usable_cores(), _MOST_THREADS) if self.reader.size_bytes > _BATCH_BYTES else 1
+        # With a mirror the disk sets the pace, and more threads would only take a trainer's time.
+        cores = max(1, usable_cores() // 2) if self.mirror else usable_cores()
+        threads = min(cores, _MOST_THREADS) if self.reader.size_bytes > _BATCH_BYTES else 1
         for batch in _in_order(self.tasks(), threads):
             for storage, crc, size in batch.crcs:
                 before = seen.crcs.get(storage)
@@ -148,7 +150,8 @@ class _Pass:
             self.local.buffer = memoryview(bytearray(CHUNK_BYTES))
         batch = _Batch()
         for offset, size, storages in todo:
-            data: memoryview = self.local.buffer[:size]
+            room = self.mirror and self.mirror.room_for(offset, size)
+            data: memoryview = room or self.local.buffer[:size]
             self.reader.read_into(offset, data)
             pieces = []
             for storage in storages:

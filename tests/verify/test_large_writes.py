@@ -65,8 +65,20 @@ def test_a_failed_write_is_raised(fd):
         writer.close()
 
 
+def test_bytes_that_were_read_into_their_room_are_written(fd):
+    data = random.Random(0).randbytes(2 * BLOCK)
+    writer = DirectWriter(fd, [(0, data[:9])], len(data))
+    assert writer.room(BLOCK - 1, 2) is None
+    for start, end in ((BLOCK, 2 * BLOCK), (9, BLOCK)):
+        (room := writer.room(start, end - start))[:] = data[start:end]
+        writer.write(start, room)
+    writer.finish()
+    assert os.pread(fd, 3 * BLOCK, 0) == data
+
+
+@pytest.mark.parametrize("block_bytes", [BLOCK, 2 << 20])  # smaller and larger than a chunk
 @pytest.mark.parametrize("format", ["torch-zip", "torch-legacy", "safetensors"])
-def test_either_way_gives_the_same_mirror(fd, tmp_path, monkeypatch, format):
+def test_either_way_gives_the_same_mirror(fd, tmp_path, monkeypatch, format, block_bytes):
     def mirrored(name):
         with Checker() as checker:
             outcome = checker.examine(str(path), mirror_in=tmp_path / name)
@@ -81,6 +93,7 @@ def test_either_way_gives_the_same_mirror(fd, tmp_path, monkeypatch, format):
     path = save(state, tmp_path / "a.pt", format, "cuda:0")
     usual, real = mirrored("usual"), fcntl.fcntl
     monkeypatch.setattr(mirror, "CACHED_BYTES", 0)
+    monkeypatch.setattr(large_writes, "_BLOCK_BYTES", block_bytes)
     with monkeypatch.context() as patch:
         patch.delattr(mirror, "CachedWriter")
         assert mirrored("direct") == usual
