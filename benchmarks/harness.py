@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import psutil
 import torch
 
@@ -53,11 +54,17 @@ def evict(path):
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm_memory():
+    """A virtual machine hands free pages back, and whichever side next uses them would pay."""
+    np.ones(2 * LAYERS * 16 * MIB, np.uint8)
+
+
 def timed(work, before=lambda: None):
     """Gives a function that returns the seconds that the work took."""
 
     def measure():
         before()
+        warm_memory()
         started = time.perf_counter()
         result = work()
         seconds = time.perf_counter() - started
@@ -75,6 +82,7 @@ def cpu_timed(work, processes, before=lambda: None):
 
     def measure():
         before()
+        warm_memory()
         started = used()
         work()
         return used() - started
