@@ -12,7 +12,9 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 .PHONY: install install-trainers run demo cluster test test-slow test-large test-gpu test-vllm soak fuzz
 .PHONY: bench bench-scale bench-gpu lint proto proto-check
 
+# An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE each process would compile it.
 install: $(VENV)/installed
+	$(BIN)/python -m compileall -q ckptd
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -20,7 +22,7 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@
 
-install-trainers: $(VENV)/trainers-installed
+install-trainers: install $(VENV)/trainers-installed
 
 $(VENV)/trainers-installed: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[trainers]'
@@ -62,14 +64,14 @@ $(VENV)/bench-installed: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	touch $@
 
-bench: $(VENV)/bench-installed
+bench: install $(VENV)/bench-installed
 	$(BIN)/python benchmarks/speed.py $(PARTS)
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/page.py
 
-bench-gpu: $(VENV)/bench-installed
+bench-gpu: install $(VENV)/bench-installed
 	$(BIN)/python benchmarks/gpu.py
 
 lint: install

@@ -109,8 +109,8 @@ class Outline:
     raw: set[Storage] = field(default_factory=set)  # those that a sparse or quantized tensor uses
 
     def pieces_of(self, storages: Iterable[Storage]) -> list[Chunk]:
-        atlas = Atlas(storages)
-        return [piece for piece in self.pieces if atlas.storages_in(piece)]
+        atlas = Atlas(storages := list(storages))
+        return [piece for piece in self.pieces if atlas.storages_in(piece)] if storages else []
 
 
 class Atlas:

@@ -32,10 +32,10 @@ def is_moment(tensor: Tensor) -> bool:
 
 
 def is_optimizers(tensor: Tensor) -> bool:
-    name = tensor.name.replace("model_optim_rng", "")  # Megatron's file holds all three
-    return (
-        tensor.in_optimizer or is_moment(tensor) or ("/" in name and bool(_OPTIMIZER.search(name)))
-    )
+    if tensor.in_optimizer or is_moment(tensor):
+        return True
+    name = tensor.name  # Megatron's `model_optim_rng` holds all three
+    return "/" in name and bool(_OPTIMIZER.search(name.replace("model_optim_rng", "")))
 
 
 def is_random_state(tensor: Tensor) -> bool:

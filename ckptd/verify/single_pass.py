@@ -93,8 +93,8 @@ class _Pass:
         self.mirror = mirror
         self.seen = Observations()
         self.local = threading.local()
-        present = (s for s in description.storages if s.offset is not None and s.size_bytes)
-        in_order = sorted(present, key=lambda storage: storage.offset or 0)
+        present = [s for s in description.storages if s.offset is not None and s.size_bytes]
+        in_order = sorted(present, key=operator.attrgetter("offset"))
         self.plain = [storage for storage in in_order if storage.packed_bytes is None]
         self.packed = [storage for storage in in_order if storage.packed_bytes is not None]
 

@@ -17,7 +17,7 @@ from ckptd.formats.pickles.nodes import Call, Global, Persistent, Pickle, Text, 
 _GET, _INT = rb"h.|j....", rb"K.|M..|J...."
 _COUNTS = rb"\)|\(?(?:%b){1,16}+[t\x85-\x87]" % _INT
 _TENSOR = re.compile(
-    rb"""(?P<rebuild>GET) \(\( (?P<tag>GET) (?P<cls>GET)
+    rb"""(?P<head> (?:GET) \(\( (?:GET) (?:GET) )
     X (.)\0\0\0 (?P<key>\d{1,20}) r(....)
     (?: (?P<recalled>GET) | X (.)\0\0\0 (?P<device>[a-z]{1,16}:\d{1,4}) r(....) )
     (?P<count>INT) t r(?P<id>....) Q (?P<offset>INT)
@@ -37,12 +37,10 @@ def build_tensor(out: Pickle, memo: list[Any], stack: list[Any], at: int) -> tup
     match = _TENSOR.match(out.data, at)
     if not match:
         return None
-    (rebuild_get, tag_get, class_get, key_size, key, key_put, device_get, device_size, spelt,
+    (head, key_size, key, key_put, device_get, device_size, spelt,
      device_put, count, id_put, offset, shape, shape_put, strides, strides_put,
      requires_grad, hooks_get, hooks_put, args_put, tensor_put) = match.groups(b"")  # fmt: skip
-    decoded = _decode(
-        rebuild_get, tag_get, class_get, device_get, hooks_get, count, offset, shape, strides
-    )
+    decoded = _decode(head, device_get, hooks_get, count, offset, shape, strides)
     if decoded is None:
         return None
     rebuild_at, tag_at, class_at, device_at, hooks_at, count, offset, shape, strides, cost = decoded
@@ -68,21 +66,21 @@ def build_tensor(out: Pickle, memo: list[Any], stack: list[Any], at: int) -> tup
         device, device_cost = use_of(spelt.decode(), device_start, match.end("device")), 0
     else:
         device, device_cost = recall(out, device, device_start, device_start + len(device_get))
-    storage = Persistent((tag, cls, name, device, count), match.end("id"))
+    storage = Persistent(storage_id := (tag, cls, name, device, count), match.end("id"))
     no_hooks = Call(hooks, (), end - _HOOKS_FROM_END)
     args = (storage, offset, shape, strides, requires_grad == op.NEWTRUE, no_hooks)
     stack.append(tensor := Call(rebuild, args, end - _TENSOR_FROM_END))
     out.persistent.append(storage)
     out.calls += (no_hooks, tensor)
-    nodes = (name, device, storage.id, shape, strides, no_hooks, args, tensor)
+    nodes = (name, device, storage_id, shape, strides, no_hooks, args, tensor)
     memo += compress(nodes, puts)
     return end, cost + device_cost + _PUT_COST * stored
 
 
 @lru_cache(1024)
-def _decode(*spellings: bytes) -> tuple[Any, ...] | None:
+def _decode(head: bytes, *spellings: bytes) -> tuple[Any, ...] | None:
     """What like tensors have in common: five places in the memo, four values, and a cost."""
-    *gets, count, offset, shape, strides = spellings
+    *gets, count, offset, shape, strides = *re.findall(_GET, head, re.DOTALL), *spellings
     values: list[Any] = [_operand(each) for each in (*gets, count, offset)]
     opcodes = [count[0], offset[0]]
     for spelling in (shape, strides):

@@ -110,11 +110,13 @@ def walk(
             revisits = min(revisits + _REVISITS_PER_VISIT * _width(node), _MOST_REVISITS)
         if is_value and is_value(node):
             continue
-        below: Iterable[Child] = (c for c in children(node) if is_value or type(c[1]) in _BRANCHES)
+        below: Iterable[Child] = children(node)
         optimizer = False
         if type(node) not in (list, tuple):
-            below = list(below)
+            below = [child for child in below if is_value or type(child[1]) in _BRANCHES]
             optimizer = len({key for key, _ in below if key in ("state", "param_groups")}) == 2
+        elif not is_value:
+            below = (child for child in below if type(child[1]) in _BRANCHES)
         ancestors.add(id(node))
         levels.append((iter(below), name, inside, optimizer, id(node)))
         limits.enforce("The depth of nesting", len(levels) - 1, limits.NESTING)
