@@ -26,6 +26,8 @@ from ckptd.formats.pickles.nodes import modern_path
 from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT
 
 warnings.simplefilter("ignore")
+# Before 2.8, torch checks a sparse tensor's indices, even those that `skip_data` has left unread.
+torch._utils._sparse_tensors_to_validate = collections.deque(maxlen=0)
 
 _REBUILDERS = (
     "tensor",
@@ -252,7 +254,6 @@ def load(loader: str, path: str) -> tuple[str, str] | None:
         return "load_failed", text
     finally:
         os.close(fd)
-        torch._utils._sparse_tensors_to_validate.clear()
     return None
 
 

@@ -20,7 +20,7 @@ KINDS = [*FORMATS, "dcp"]
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)  # by chance a zero may be drawn, which a nudge would make a NaN
+    torch.manual_seed(0)
 
 
 def layers():
@@ -30,9 +30,8 @@ def layers():
 def nudge(state, share):
     for tensor in state.values():
         words = tensor.view(torch.int16)
-        words += (
-            (torch.rand(words.shape) < share) * (torch.randint(2, words.shape) * 2 - 1)
-        ).short()
+        steps = (torch.rand(words.shape) < share) * (torch.randint(2, words.shape) * 2 - 1)
+        words += (steps * (tensor != 0)).short()  # a zero would become a NaN
 
 
 def publish(run, state, step, kind="torch-zip"):

@@ -427,6 +427,7 @@ def test_fetch_replaces_an_earlier_fetch_but_nothing_else(run, tmp_path):
     assert os.listdir(tmp_path) == ["got"]
 
 
+@pytest.mark.skipif(not hasattr(dcp, "HuggingFaceStorageWriter"), reason="this torch lacks it")
 @pytest.mark.parametrize("distributed_writer", [False, True])
 def test_dcps_safetensors_writer(tmp_path, checker, distributed_writer):
     writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "a"), save_distributed=distributed_writer)

@@ -24,6 +24,8 @@ if not (CORPUS / "index.json").exists():
 
 ENTRIES = {entry["path"]: entry for entry in json.loads((CORPUS / "index.json").read_text())}
 VALID = [path for path, entry in ENTRIES.items() if entry["status"] == ["valid"]]
+if not hasattr(torch, "float4_e2m1fn_x2"):  # the stock loader, which is the judge, cannot load it
+    VALID = [path for path in VALID if "fp4" not in path]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
