@@ -289,7 +289,9 @@ class Tracker:
         """The pending saves of a series, newest first."""
         saves = self._by_series.get(series, {}).values()
         if new := [pending for pending in saves if pending.rank is None]:
-            sightings = [pending.sighting._replace(rank=pending.rank) for pending in saves]
+            # One that has had a verdict, and was only renamed, did not come with the new ones.
+            fresh = (pending for pending in saves if not (pending.rank and pending.former))
+            sightings = [pending.sighting._replace(rank=pending.rank) for pending in fresh]
             ranks = order.rank_together(sightings, new[0].found_at_ns)
             for pending in new:
                 rank = ranks[pending.checkpoint.name]

@@ -113,6 +113,18 @@ def test_the_save_made_last_is_the_newest(history):
         assert world.catalog.last_good("r/step-*.pt").report.step == world.last
 
 
+def test_a_renamed_save_does_not_lend_its_place_to_one_that_came_as_fast_as_a_copy():
+    world = World()
+    for made in (1, 2, 3):
+        world.now += 5 * SECOND
+        if made == 3:
+            stamp, holds = world.files.pop("r/step-2.pt")
+            world.files["r/step-3.pt"] = stamp._replace(ctime_ns=world.now), holds
+        world.files[f"r/step-{3 - made}.pt"] = Stamp(made, 10**9, world.now, world.now), made
+        world.settle()
+        assert world.catalog.last_good("r/step-*.pt").report.step == made
+
+
 def test_a_touch_of_a_save_that_was_never_judged_is_told_from_a_roll_back(serve, runs):
     for step in (1, 2, 3):
         age(save({"step": step, **weights(step)}, runs / f"a/step-{step}.pt"), 100 - 10 * step)
