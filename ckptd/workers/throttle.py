@@ -69,10 +69,7 @@ def _is_cold(reader: FileReader) -> bool:
     """A file that the trainer has just written is in the cache anyway, and is left there."""
     try:
         blocks_read = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
-        os.preadv(reader.fd, [bytearray(1)], reader.size_bytes * 3 // 7, os.RWF_NOWAIT)
-        # Even that read goes to the disk, and a quick one may have answered by its end.
+        os.pread(reader.fd, 1, reader.size_bytes * 3 // 7)
         return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock > blocks_read
-    except BlockingIOError:
-        return True
     except (AttributeError, OSError):
         return False

@@ -31,7 +31,8 @@ def test_a_mount_on_which_even_stat_hangs_is_reported_each_time(tmp_path, monkey
             while watching.blind_spots:
                 await watching.scan()
             answers.clear()
-            await watching.scan()
+            while not watching.blind_spots:  # a late answer to an earlier call may come first
+                await watching.scan()
             assert watching.blind_spots == ["runs (The file system does not answer)"]
         answers.set()
 
