@@ -20,6 +20,7 @@ def pickled(device_of):
     tensors = [zeros(70_000)[300:], zeros(2, 3).t(), zeros(()), zeros(1, 2, 1, 2, 1), zeros(0)]
     tensors += [zeros(116, requires_grad=True), zeros(70_000)[66_000:], zeros(300).half()[:1]]
     state = [torch.zeros(1), [[] for _ in range(260)], torch.zeros(1).half(), *tensors]
+    state.append({key: zeros(3) for key in ("a", "b.c", "cuda", "", "é", "7", "r" * 114)})
     with mock.patch("torch.serialization.location_tag", device_of):
         torch.save(state, file := io.BytesIO())
     return zipfile.ZipFile(file).read("archive/data.pkl")
@@ -49,19 +50,16 @@ def outcome(data):
 
 @pytest.mark.parametrize("device_of", [lambda _: "cpu", lambda storage: f"cuda:{len(storage) % 2}"])
 def test_the_shortcut_changes_nothing_even_in_a_damaged_pickle(device_of):
-    sound, chance, built = pickled(device_of), random.Random(0), []
-    build = shortcut.build_tensor
-    with mock.patch.object(
-        shortcut, "build_tensor", lambda *a: built.append(build(*a)) or built[-1]
-    ):
+    sound, chance = pickled(device_of), random.Random(0)
+    with mock.patch.object(shortcut, "Persistent", wraps=shortcut.Persistent) as built:
         assert outcome(sound)[0] is None
-    assert sum(map(bool, built)) >= 8
+    assert built.call_count >= 15
 
     cases = [sound]
-    for _ in range(300):
-        data, at = bytearray(sound), chance.randrange(len(sound) - 600, len(sound))
+    for _ in range(500):
+        data, at = bytearray(sound), chance.randrange(len(sound) - 1400, len(sound))
         data[at] = chance.choice([data[at] ^ 1, (data[at] + 7) % 256, *b"\0\1(t\x85\x86)hjKM"])
         cases.append(bytes(data))
     fast = list(map(outcome, cases))
-    with mock.patch.object(shortcut, "build_tensor", lambda *_: None):
+    with mock.patch.object(shortcut, "build_tensors", lambda *given: given[-2:]):
         assert fast == list(map(outcome, cases))

@@ -99,12 +99,12 @@ class _Machine:
         data, at = out.data, out.start
         try:
             while self.room_bytes > 0:
+                if data[at] in _GETS and not far:
+                    at, room_bytes = shortcut.build_tensors(out, memo, stack, at, self.room_bytes)
+                    self.room_bytes = room_bytes
+                    if room_bytes <= 0:
+                        break
                 code = data[at]
-                is_start = code in _GETS and not far
-                if is_start and (built := shortcut.build_tensor(out, memo, stack, at)):
-                    at = built[0]
-                    self.room_bytes -= built[1]
-                    continue
                 self.room_bytes -= costs.OF_OPCODE[code]
                 if code == _LONG_BINPUT:
                     if (index := _U32(data, at + 1)[0]) == len(memo) and not far:

@@ -26,60 +26,76 @@ _TENSOR = re.compile(
     """.replace(b"GET", _GET).replace(b"COUNTS", _COUNTS).replace(b"INT", _INT),
     re.DOTALL | re.VERBOSE,
 )  # fmt: skip
+_NEXT_KEY = re.compile(rb"X(.)\0\0\0([ -~]{0,255})r(....)(?=[hj])", re.DOTALL)
 _HOOKS_FROM_END, _TENSOR_FROM_END = 18, 6  # where their REDUCE opcodes lie
 _PACK_INDICES = [struct.Struct(f"<{count}I").pack for count in range(9)]
 _FIXED_COST = sum(costs.OF_OPCODE[code] for code in b"h((hhXtQ\x89h)RtR")
 _PUT_COST, _GET_COST, _TEXT_COST = (costs.OF_OPCODE[code] for code in b"rhX")
 
 
-def build_tensor(out: Pickle, memo: list[Any], stack: list[Any], at: int) -> tuple[int, int] | None:
-    """Where its opcodes end, and their cost. If that is None, nothing has been changed."""
-    match = _TENSOR.match(out.data, at)
-    if not match:
-        return None
-    (head, key_size, key, key_put, device_get, device_size, spelt,
-     device_put, count, id_put, offset, shape, shape_put, strides, strides_put,
-     requires_grad, hooks_get, hooks_put, args_put, tensor_put) = match.groups(b"")  # fmt: skip
-    decoded = _decode(head, device_get, hooks_get, count, offset, shape, strides)
-    if decoded is None:
-        return None
-    rebuild_at, tag_at, class_at, device_at, hooks_at, count, offset, shape, strides, cost = decoded
-    try:
-        rebuild, tag, cls = memo[rebuild_at], memo[tag_at], memo[class_at]
-        device, hooks = memo[device_at], memo[hooks_at]
-    except IndexError:
-        return None
-    puts = (key_put, device_put, id_put, shape_put, strides_put, hooks_put, args_put, tensor_put)
-    indices = b"".join(puts)
-    stored, first = len(indices) // 4, len(memo)
-    if not (
-        key_size[0] == len(key)
-        and (device_size[0] == len(spelt) if spelt else type(device) is Text)
-        and type(tag) is str
-        and type(rebuild) is type(cls) is type(hooks) is Global
-        and indices == _PACK_INDICES[stored](*range(first, first + stored))
-    ):
-        return None
+def build_tensors(
+    out: Pickle, memo: list[Any], stack: list[Any], at: int, room_bytes: int
+) -> tuple[int, int]:
+    """Run as many as follow one another, and the keys between them, while there is room.
 
-    end, name, device_start = match.end(), key.decode(), match.end("key") + 5
-    if spelt:
-        device, device_cost = use_of(spelt.decode(), device_start, match.end("device")), 0
-    else:
-        device, device_cost = recall(out, device, device_start, device_start + len(device_get))
-    storage = Persistent(storage_id := (tag, cls, name, device, count), match.end("id"))
-    no_hooks = Call(hooks, (), end - _HOOKS_FROM_END)
-    args = (storage, offset, shape, strides, requires_grad == op.NEWTRUE, no_hooks)
-    stack.append(tensor := Call(rebuild, args, end - _TENSOR_FROM_END))
-    out.persistent.append(storage)
-    out.calls += (no_hooks, tensor)
-    nodes = (name, device, storage_id, shape, strides, no_hooks, args, tensor)
-    memo += compress(nodes, puts)
-    return end, cost + device_cost + _PUT_COST * stored
+    Returns where the machine is to go on, and the room that is left.
+    """
+    data, earlier = out.data, None
+    while room_bytes > 0 and (match := _TENSOR.match(data, at)):
+        (head, key_size, key, key_put, device_get, device_size, spelt, device_put,
+         count, id_put, offset, shape_as, shape_put, strides_as, strides_put,
+         requires_grad, hooks_get, hooks_put, args_put, last_put) = match.groups(b"")  # fmt: skip
+        spelling = head, device_get, hooks_get, count, offset, shape_as, strides_as
+        if spelling != earlier:
+            if (form := _form(memo, earlier := spelling)) is None:
+                break
+            rebuild, tag, cls, recalled, hooks, elements, start, shape, strides, cost = form
+        puts = key_put, device_put, id_put, shape_put, strides_put, hooks_put, args_put, last_put
+        indices, first = b"".join(puts), len(memo)
+        stored = len(indices) // 4
+        if key_size[0] != len(key) or (spelt and device_size[0] != len(spelt)):
+            break
+        if indices != _PACK_INDICES[stored](*range(first, first + stored)):
+            break
+
+        at, name, device_start = match.end(), key.decode(), match.end("key") + 5
+        if spelt:
+            device, device_cost = use_of(spelt.decode(), device_start, match.end("device")), 0
+        else:
+            device_end = device_start + len(device_get)
+            device, device_cost = recall(out, recalled, device_start, device_end)
+        storage_id = tag, cls, name, device, elements
+        out.persistent.append(storage := Persistent(storage_id, match.end("id")))
+        no_hooks = Call(hooks, (), at - _HOOKS_FROM_END)
+        args = (storage, start, shape, strides, requires_grad == op.NEWTRUE, no_hooks)
+        stack.append(tensor := Call(rebuild, args, at - _TENSOR_FROM_END))
+        out.calls += (no_hooks, tensor)
+        memo += compress((name, device, storage_id, shape, strides, no_hooks, args, tensor), puts)
+        room_bytes -= cost + device_cost + _PUT_COST * stored
+
+        if room_bytes > _TEXT_COST and (text := _NEXT_KEY.match(data, at)):
+            size, word, put = text.groups()
+            if size[0] == len(word) and put == _PACK_INDICES[1](first + stored):
+                stack.append(use_of(word.decode(), at, at + 5 + len(word)))
+                memo.append(stack[-1])
+                at, room_bytes = text.end(), room_bytes - _TEXT_COST - _PUT_COST
+    return at, room_bytes
+
+
+def _form(memo: list[Any], spelling: tuple[bytes, ...]) -> tuple[Any, ...] | None:
+    """What like tensors have in common: five nodes from the memo, four values, and a cost."""
+    if (decoded := _decode(*spelling)) is None or max(decoded[:5]) >= len(memo):
+        return None
+    rebuild, tag, cls, device, hooks = map(memo.__getitem__, decoded[:5])
+    is_usual = type(tag) is str and type(rebuild) is type(cls) is type(hooks) is Global
+    if not is_usual or (spelling[1] and type(device) is not Text):
+        return None
+    return rebuild, tag, cls, device, hooks, *decoded[5:]
 
 
 @lru_cache(1024)
 def _decode(head: bytes, *spellings: bytes) -> tuple[Any, ...] | None:
-    """What like tensors have in common: five places in the memo, four values, and a cost."""
+    """The same, with places in the memo for the nodes."""
     *gets, count, offset, shape, strides = *re.findall(_GET, head, re.DOTALL), *spellings
     values: list[Any] = [_operand(each) for each in (*gets, count, offset)]
     opcodes = [count[0], offset[0]]
