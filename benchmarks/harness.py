@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -91,9 +92,12 @@ def cpu_timed(work, processes, before=lambda: None):
 
 
 def in_turns(measures, rounds, warm_ups=1):
-    """The median of each."""
-    times = [[measure() for measure in measures] for _ in range(warm_ups + rounds)][warm_ups:]
-    return [statistics.median(side) for side in zip(*times, strict=True)]
+    """The median of each. The order changes, since a side may pay for the one before it."""
+    times, chance = {measure: [] for measure in measures}, random.Random(0)
+    for _ in range(warm_ups + rounds):
+        for measure in chance.sample(measures, len(measures)):
+            times[measure].append(measure())
+    return [statistics.median(side[warm_ups:]) for side in times.values()]
 
 
 class Row(NamedTuple):

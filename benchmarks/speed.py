@@ -208,7 +208,7 @@ def bench_small(top, rounds):
         {f"experts.{n}.weight": torch.randn(16) for n in range(100_000)}, top / "a.pt"
     )
     works = [lambda: check(path), lambda: torch.load(path, "cpu")]
-    ours, theirs = in_turns([timed(work, gc.collect) for work in works], min(rounds, 5), 0)
+    ours, theirs = in_turns([timed(work, gc.collect) for work in works], min(rounds, 3), 0)
     yield Row("`check`, 100,000 tensors", ours, "`torch.load`", theirs, "faster", 4, 8)
     path = save_as_cuda({"weight": torch.randn(64, 64)}, top / "small.pt")
     commands = [*CKPTD, "check", path], [sys.executable, "-c", "import torch"]
@@ -263,7 +263,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     usual = [name for name in benches if name != "variants"]
     parser.add_argument("only", nargs="*", default=usual, help=", ".join(benches))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="write an SVG file")
     options, rows = parser.parse_args(), []
     if unknown := set(options.only) - set(benches):
