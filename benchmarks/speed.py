@@ -30,6 +30,7 @@ from harness import (
     save_as_cuda,
     scratch,
     timed,
+    warm_cache,
 )
 
 import ckptd
@@ -138,6 +139,7 @@ def bench_fetch(top, rounds):
     def clear():
         got.unlink(missing_ok=True)
         os.sync()
+        warm_cache(top)
 
     with Daemon(top) as daemon, baselines.Servers(source) as servers:
         name = daemon.client.wait(source).name
@@ -167,9 +169,12 @@ def bench_load(top, rounds):
     twin, own = peers.save(weights(), others)
     os.link(source, served := others / source.name)
 
+    def clear():
+        got.unlink(missing_ok=True)
+        warm_cache(top)
+
     def medians(*loads):
         os.sync()
-        clear = functools.partial(got.unlink, missing_ok=True)
         return in_turns([timed(touched(load), clear) for load in loads], rounds)
 
     def download_and_load():

@@ -96,7 +96,7 @@ def _form(memo: list[Any], spelling: tuple[bytes, ...]) -> tuple[Any, ...] | Non
 @lru_cache(1024)
 def _decode(head: bytes, *spellings: bytes) -> tuple[Any, ...] | None:
     """The same, with places in the memo for the nodes."""
-    *gets, count, offset, shape, strides = *re.findall(_GET, head, re.DOTALL), *spellings
+    *gets, count, offset, shape, strides = re.findall(_GET, head, re.DOTALL) + list(spellings)
     values: list[Any] = [_operand(each) for each in (*gets, count, offset)]
     opcodes = [count[0], offset[0]]
     for spelling in (shape, strides):

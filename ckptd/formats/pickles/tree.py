@@ -185,7 +185,10 @@ def saved_step(root: Any) -> int | None:
     wanted = {*STEP_KEYS, *_STEP_HOLDERS}
     pairs = root.pairs() if type(root) is Mapping else children(root)
     top = {key: value for key, value in pairs if isinstance(key, str) and key in wanted}
-    tables = [top, *(dict(entries(top[key])) for key in _STEP_HOLDERS if key in top)]
+    tables: list[dict[Any, Any]] = [
+        top,
+        *(dict(entries(top[key])) for key in _STEP_HOLDERS if key in top),
+    ]
     for table in tables:
         for key in STEP_KEYS:
             if is_count(table.get(key)):
