@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -70,13 +69,12 @@ def test_killed_mid_save(tmp_path, format):
 @pytest.mark.parametrize(("room", "code"), [(8192, "truncated"), (0, "empty")])
 def test_disk_full(tmp_path, room, code):
     save(weights(), tmp_path / "step-1.pt")
-    script = "import torch; torch.save({'w': torch.ones(9000)}, 'step-2.pt')"
-    subprocess.run(
-        [sys.executable, "-B", "-c", script],
-        cwd=tmp_path,
-        capture_output=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+    script = (
+        f"import resource, torch; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}));"
+        "torch.save({'w': torch.ones(9000)}, 'step-2.pt')"
     )
+    trainer = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert trainer.returncode and (tmp_path / "step-2.pt").stat().st_size == room, trainer.stderr
     assert verdicts(tmp_path)["step-2.pt"] == ("invalid", code)
     assert latest(tmp_path) == str(tmp_path / "step-1.pt")
 
