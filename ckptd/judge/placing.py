@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ckptd.judge.pending import Clocks, Pending
 from ckptd.layouts import membership, order, parts
-from ckptd.store.record import Record
+from ckptd.store.record import Fate, Record
 from ckptd.types.report import SERVABLE, Status
 from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Writer
@@ -74,6 +74,15 @@ def is_replaced(old: Pending, stamp: Stamp) -> bool:
     if before.inode != stamp.inode or stamp.size_bytes < before.size_bytes:
         return True
     return old.writer in (Writer.CLOSED, Writer.DONE) and stamp.size_bytes == before.size_bytes
+
+
+def fate_of(record: Record, stamp: Stamp) -> Fate:
+    """A share that has only lost files is being deleted, and may still go into its whole."""
+    before = record.stamp
+    if before.same_save(stamp):
+        return Fate.PRESENT
+    is_remnant = stamp.mtime_ns <= before.mtime_ns and stamp.size_bytes < before.size_bytes
+    return Fate.DELETED if record.is_open_share and is_remnant else Fate.REPLACED
 
 
 def lone_before(new: Pending, records: Iterable[Record]) -> Record | None:

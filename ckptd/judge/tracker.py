@@ -143,7 +143,7 @@ class Tracker:
         same = record is not None and record.stamp.same_save(stamp)
         if record:
             if same or record.source is Fate.PRESENT:
-                self._set_fate(record, Fate.PRESENT if same else Fate.REPLACED)
+                self._set_fate(record, placing.fate_of(record, stamp))
             is_in_place = (
                 record.stamp == stamp and record.step_directory == checkpoint.step_directory
             )

@@ -227,7 +227,7 @@ class Assembler:
         if gathering.due_at > time.monotonic() or self._has_news(own, gathering):
             return True
         if is_deleted := any(share.deleted_ns for share in ruling.together):
-            self._skip(own.name)
+            self._skip(own)
         return is_deleted
 
     def _has_news(self, own: Record, gathering: Gathering) -> bool:
@@ -235,12 +235,12 @@ class Assembler:
         ids = {share.record.shares[0] for share in self._to_judge(own).values()}
         return ids != gathering.ids or self._exchange.is_being_written(own.name)
 
-    def _skip(self, name: str) -> None:
+    def _skip(self, own: Record) -> None:
         """It was deleted before it was whole, which is no failure."""
-        for record in self._ledger.catalog.by_name[name]:
+        for record in self._ledger.catalog.by_name[own.name]:
             if record.is_open_share:
                 self._ledger.set_assembled(record, True)
-        self._publisher.skipped(name)
+        self._publisher.skipped(own.run)
 
     async def _offer_again(self) -> None:
         """A share is needed again when a node has lost its store, and the whole or a piece."""

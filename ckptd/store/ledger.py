@@ -114,7 +114,7 @@ class Ledger:
             for earlier in catalog.by_name[record.name]:
                 if earlier.version in (version, ""):
                     catalog.remove(earlier)
-                elif earlier.source is Fate.PRESENT and _replaces(record, earlier):
+                elif _replaces(record, earlier):
                     self.set_fate(earlier, Fate.REPLACED)
             catalog.add(record)
         self._tidy_soon(record)
@@ -339,4 +339,5 @@ class Ledger:
 
 
 def _replaces(record: Record, earlier: Record) -> bool:
-    return not record.is_foreign and record.rank > earlier.rank
+    is_current = earlier.source is Fate.PRESENT or earlier.is_open_share
+    return is_current and not record.is_foreign and record.rank > earlier.rank

@@ -21,13 +21,13 @@ def pair(etcd, node):
     return [node(name, *etcd.flags, "--node-local", "--stall-timeout", 6) for name in "ab"]
 
 
-def spread(pair, leaf, write, tmp_path, nodes=(0, 1)):
+def spread(pair, leaf, write, tmp_path, nodes=(0, 1), run="a"):
     """Ranks 0 and 1 are the first node's, and the others the second's."""
     shutil.rmtree(whole := tmp_path / "whole" / leaf, ignore_errors=True)
     for file in contents(write(whole)):
         index = int(any(f"rank_{rank}" in file for rank in (2, 3)))
         if index in nodes:
-            (target := pair[index].runs / "a" / leaf / file).parent.mkdir(
+            (target := pair[index].runs / run / leaf / file).parent.mkdir(
                 parents=True, exist_ok=True
             )
             shutil.copyfile(whole / file, target)
@@ -181,10 +181,16 @@ def test_shares_wait_for_etcd_and_are_offered_again_when_a_store_is_lost(etcd, n
 
 
 def test_a_share_that_is_deleted_before_the_rest_comes_is_skipped(pair, tmp_path):
-    spread(pair, "step-1", deepspeed, tmp_path, nodes=[0])
-    pair[0].run("a").becomes("step-1", "partial")
-    shutil.rmtree(pair[0].runs / "a/step-1")
-    until(lambda: total(pair, "skipped_total"))
+    for name in "ab":
+        spread(pair, "step-1", deepspeed, tmp_path, nodes=[0], run=name)
+    for name in "ab":
+        pair[0].run(name).becomes("step-1", "partial")
+    (pair[0].runs / "a/step-1").rename(tmp_path / "trash")
+    slow = pair[0].runs / "b/step-1"  # it is listed when some of its files have gone
+    (slow / contents(slow)[0]).unlink()
+    pair[0].run("b").becomes("step-1", "writing")
+    shutil.rmtree(slow)
+    until(lambda: all(total(pair, "skipped_total", run=f"runs/{name}") == 1 for name in "ab"))
     assert total(pair, "failures_total") == 0
 
 
