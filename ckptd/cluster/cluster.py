@@ -35,6 +35,7 @@ from ckptd.types.node import Node
 from ckptd.types.report import Status
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
+from ckptd.v1.status import Busy
 
 if TYPE_CHECKING:
     from ckptd.cluster.uploads import Uploads
@@ -98,7 +99,7 @@ class Cluster(LedgerHooks):
         else:
             return
         why = f" {trouble.reason}." if trouble else ""
-        raise CkptdError(f"The daemon knows of none, but has yet to read {service}.{why}")
+        raise Busy(f"The daemon knows of none, but has yet to read {service}.{why}")
 
     def introduce(self, address: str, roots: list[str], *, is_node_local: bool) -> None:
         if self.member:

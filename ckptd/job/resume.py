@@ -21,6 +21,9 @@ from ckptd.types.errors import (
     AmbiguousRef,
     BadCheckpoint,
     CkptdError,
+    Denied,
+    Timeout,
+    Unavailable,
     reason,
 )
 from ckptd.types.report import Report, Status
@@ -73,7 +76,7 @@ class Resume:
     def _ask(self, server: Client) -> list[Report]:
         try:
             return server._list(self._directory, to_resume=True)
-        except CkptdError as error:
+        except (Unavailable, Timeout, Denied) as error:
             self._note(f"The save is chosen without the daemon's mirrors and rejections. {error}")
             return []
 

@@ -17,7 +17,7 @@ class OutOfRange(CkptdError):
 
 
 class Busy(CkptdError):
-    """Too many transfers are under way."""
+    """The daemon cannot answer yet, as when too many transfers are under way."""
 
 
 class Lost(CkptdError):
