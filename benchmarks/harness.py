@@ -60,11 +60,6 @@ def warm_memory():
     np.ones(2 * LAYERS * 16 * MIB, np.uint8)
 
 
-def warm_cache(top):
-    """Some kernels drop pages that have been idle for seconds, as a side's are between turns."""
-    subprocess.run(["cat", *files_of(top)], stdout=subprocess.DEVNULL, check=True)
-
-
 def timed(work, before=lambda: None):
     """Gives a function that returns the seconds that the work took."""
 

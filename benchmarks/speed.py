@@ -30,7 +30,6 @@ from harness import (
     save_as_cuda,
     scratch,
     timed,
-    warm_cache,
 )
 
 import ckptd
@@ -45,6 +44,11 @@ def stepped():
     for tensor in weights().values():
         tensor[0, :8] = torch.randn(8)
     return weights()
+
+
+def warm_cache(top):
+    """Some kernels drop pages that have been idle for seconds, as a side's are between turns."""
+    baselines.cat(files_of(top))
 
 
 def check(path):

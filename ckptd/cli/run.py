@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from ckptd.cli import offline, output, serve
 from ckptd.cli.settings import CREDENTIALS, count, credentials, setting
 from ckptd.cli.values import Directory
+from ckptd.system import places
 from ckptd.types.errors import CkptdError
 
 _TYPED, _COMMAND = "run.typed", "run.command"
@@ -74,10 +75,10 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     command, typed = context.meta[_COMMAND], _typed_for_serve(context)
     if PLACEHOLDER in command[0]:
         raise click.UsageError(f"The command's first word cannot hold {PLACEHOLDER}.", context)
-    directory = _absolute(directory)
+    directory = places.local(directory)
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise CkptdError(f"{directory} is not a directory. Give the one that saves go to.")
-    store = Path(_absolute(options["store"] or _usual_store(directory, options["node_local"])))
+    store = Path(places.local(options["store"] or _usual_store(directory, options["node_local"])))
     Credentials.load(*(options[key] for key in CREDENTIALS))  # refuse a wrong file before training
     daemon = None
     if not server:
@@ -105,10 +106,6 @@ def run(directory: str, server: str | None, **options: Any) -> int:
 def _note(message: str) -> None:
     with contextlib.suppress(OSError):  # a terminal that has hung up must not end the job
         output.note(message)
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
 
 
 def _usual_store(directory: str, is_node_local: bool) -> str:
@@ -159,7 +156,7 @@ def _client_files(options: dict[str, Any], *, is_own_daemon: bool) -> dict[str, 
     if is_own_daemon and options["tls_cert"]:
         files["tls_ca"] = files["tls_ca"] or options["tls_cert"]
     return {
-        key: file if (key, file) == ("tls_ca", "system") else _absolute(file)
+        key: file if (key, file) == ("tls_ca", "system") else places.local(file)
         for key, file in files.items()
         if file
     }

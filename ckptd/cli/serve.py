@@ -18,6 +18,7 @@ from ckptd.cli.settings import (
     setting,
 )
 from ckptd.cli.values import Directory, File, KeepBest, Size
+from ckptd.system import places
 
 if TYPE_CHECKING:
     from ckptd.cluster.settings import ClusterSettings
@@ -145,7 +146,7 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     settings = Settings(
         roots=[Root.parse(text) for text in watch],
-        store=Path(os.path.abspath(os.path.expanduser(store or f"{state_home}/ckptd"))),
+        store=Path(places.local(store or f"{state_home}/ckptd")),
         grpc=options["grpc"],
         http=options["http"],
         external_url=options["external_url"],

@@ -52,14 +52,14 @@ class Client:
         client_cert: FilePath | None = None,
         client_key: FilePath | None = None,
     ) -> None:
-        self._credentials = Credentials.load(
+        credentials = Credentials.load(
             tls_ca or os.environ.get("CKPTD_TLS_CA"),
             token_file or os.environ.get("CKPTD_TOKEN_FILE"),
             client_cert or os.environ.get("CKPTD_CLIENT_CERT"),
             client_key or os.environ.get("CKPTD_CLIENT_KEY"),
         )
         server = server or os.environ.get("CKPTD_SERVER") or "127.0.0.1:7420"
-        self._connections = Connections(server, self._credentials)
+        self._connections = Connections(server, credentials)
         self._local = local
 
     def __enter__(self) -> Client:
@@ -73,9 +73,9 @@ class Client:
         self._connections.close()
 
     def _twin(self) -> Client:
-        """A new client with the same credentials and order of daemons."""
-        twin, servers = copy.copy(self), (each.server for each in self._connections.in_turn())
-        twin._connections = Connections(",".join(servers), self._credentials)
+        """A client that can be closed apart from this one."""
+        twin = copy.copy(self)
+        twin._connections = self._connections.twin()
         return twin
 
     def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:

@@ -8,12 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
 
-from ckptd.system import secrets
+from ckptd.system import places, secrets
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
 
 if TYPE_CHECKING:
@@ -95,7 +94,7 @@ class Credentials:
         wants_tls = ca or cert
         # The process may change its directory before they are read again.
         ca, token, cert, key = (
-            Path(os.path.expanduser(path)).absolute() if path else None
+            places.local(path) if path else None
             for path in (None if ca == "system" else ca, token, cert, key)
         )
         make_tls = partial(_read_tls, ca, cert, key)
@@ -266,6 +265,10 @@ class Connections:
         self._credentials = credentials
         self._by_server: dict[str, Connection] = {}
         self._named = [self.to(server.strip()) for server in servers.split(",")]
+
+    def twin(self) -> Connections:
+        """New ones, with the same credentials and order of daemons."""
+        return Connections(",".join(each.server for each in self._named), self._credentials)
 
     def to(self, server: str) -> Connection:
         connection = self._by_server.setdefault(server, Connection(server, self._credentials))

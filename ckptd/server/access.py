@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import base64
 import hmac
-import os
 import ssl
 from dataclasses import dataclass
 from enum import IntEnum
@@ -14,7 +13,7 @@ from typing import Any
 
 import grpc
 
-from ckptd.system import secrets
+from ckptd.system import places, secrets
 from ckptd.types.errors import CkptdError
 
 _RENEWAL_SECONDS = 0.5  # files count as renewed once they have been still for so long
@@ -101,7 +100,7 @@ class Access:
         self.tls = Tls(*tls_files) if any(tls_files) else None
         given = dict(zip(("tls_cert", "tls_key", "tls_client_ca"), tls_files, strict=True))
         given |= {"token_file": token_file, "admin_token_file": admin_token_file}
-        self.files = {k: os.path.abspath(os.path.expanduser(v)) for k, v in given.items() if v}
+        self.files = {k: places.local(v) for k, v in given.items() if v}
         self._tokens: dict[Role, secrets.Renewable[str]] = {}
         for role, what, path in (
             (Role.READER, "token", token_file),

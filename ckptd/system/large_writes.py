@@ -85,9 +85,7 @@ class DirectWriter:
         """Where these bytes will lie, if in one block. `write` then need not copy them."""
         if (at := offset % _BLOCK_BYTES) + size_bytes > _BLOCK_BYTES:
             return None
-        with self._lock:
-            block = self._blocks.get(offset - at) or self._begin(offset - at)
-        return block.buffer[at : at + size_bytes]
+        return self._buffer(offset - at)[at : at + size_bytes]
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         if self._error:
@@ -96,10 +94,9 @@ class DirectWriter:
         while view:
             at = offset % _BLOCK_BYTES
             part, start = view[: _BLOCK_BYTES - at], offset - at
-            with self._lock:
-                block = self._blocks.get(start) or self._begin(start)
-            if part.obj is not block.buffer.obj:  # or it was read into its `room`
-                block.buffer[at : at + len(part)] = part
+            buffer = self._buffer(start)
+            if part.obj is not buffer.obj:  # or it was read into its `room`
+                buffer[at : at + len(part)] = part
             self._count(start, len(part))
             view, offset = view[len(part) :], offset + len(part)
 
@@ -118,6 +115,10 @@ class DirectWriter:
     def close(self) -> None:
         self._threads.shutdown()
         fcntl.fcntl(self._fd, fcntl.F_SETFL, self._flags)
+
+    def _buffer(self, start: int) -> memoryview:
+        with self._lock:
+            return (self._blocks.get(start) or self._begin(start)).buffer
 
     def _begin(self, start: int) -> _Block:
         self._unbegun.remove(start)

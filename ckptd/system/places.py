@@ -26,6 +26,11 @@ def absolute(path: str) -> str:
     return f"{bucket}/{key}" if key else bucket
 
 
+def local(path: str | os.PathLike[str]) -> str:
+    """A path as a user typed it, in a form that holds when the process changes its directory."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def real(path: str) -> str:
     return absolute(path) if is_url(path) else os.path.realpath(path)
 
