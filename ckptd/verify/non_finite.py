@@ -7,11 +7,12 @@ tensor looks.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ from ckptd.formats.description import Storage, Tensor
 from ckptd.formats.dtypes import FloatBits
 
 _CODES = {"bfloat16": "<f", "float16": "<e", "float32": "<f", "float64": "<d"}
-_FLOAT_BITS = {name: dtype.floats for name, dtype in dtypes.DTYPES.items() if dtype.floats}
+_REMEMBERED_STORAGES = 64  # more than the pass has under way at once
 _LAYOUTS = {dtype: struct.Struct(code) for dtype, code in _CODES.items()}
 
 
@@ -53,32 +54,90 @@ class Tally:
 Peak = tuple[tuple[Storage, FloatBits], int]
 
 
-def scan(pieces: list[Piece], big_endian: bool) -> tuple[list[Peak], list[tuple[Tensor, Tally]]]:
-    peaks: list[Peak] = []
-    tallies: list[tuple[Tensor, Tally]] = []
-    by_type: dict[FloatBits, list[Piece]] = defaultdict(list)
-    for piece in pieces:
-        for tensor in piece.storage.tensors:
-            if (bits := _FLOAT_BITS.get(tensor.dtype)) and len(piece.data) >= bits.width_bytes:
-                alike = by_type[bits]
-                if not alike or alike[-1] is not piece:
-                    alike.append(piece)
-    for bits, alike in by_type.items():
-        width = bits.width_bytes
-        trimmed = [p.data[:-odd] if (odd := len(p.data) % width) else p.data for p in alike]
-        # Testing many small storages as one block saves a numpy call for each.
-        joined = trimmed[0] if len(trimmed) == 1 else b"".join(trimmed)
-        words = _words(joined, bits, big_endian)
+class _Spans(NamedTuple):
+    """The tensors that read a storage as one type of float, and the bytes that each spans."""
+
+    tensors: list[Tensor]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+
+
+class Scanner:
+    """For one pass, on any thread. A flat buffer has thousands of views, so each is met once."""
+
+    def __init__(self, big_endian: bool) -> None:
+        self._big_endian = big_endian
+        self._float_types = functools.cache(_float_types)
+        self._spans = functools.lru_cache(_REMEMBERED_STORAGES)(_spans)
+
+    def scan(self, pieces: list[Piece]) -> tuple[list[Peak], list[tuple[Tensor, Tally]]]:
+        peaks: list[Peak] = []
+        tallies: list[tuple[Tensor, Tally]] = []
+        by_dtype: dict[str, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            if len(tensors := piece.storage.tensors) == 1:
+                by_dtype[tensors[0].dtype].append(piece)
+            else:
+                for dtype in self._float_types(piece.storage):
+                    by_dtype[dtype].append(piece)
+        for dtype, alike in by_dtype.items():
+            if not (bits := dtypes.lookup(dtype).floats):
+                continue
+            width = bits.width_bytes
+            if not (alike := [piece for piece in alike if len(piece.data) >= width]):
+                continue
+            trimmed = [p.data[:-odd] if (odd := len(p.data) % width) else p.data for p in alike]
+            # Testing many small storages as one block saves a numpy call for each.
+            joined = trimmed[0] if len(trimmed) == 1 else b"".join(trimmed)
+            words = _words(joined, bits, self._big_endian)
+            if bits.infinity is None:
+                has_any = any((words == pattern).any() for pattern in bits.nans)
+            else:
+                tops = _tops(words, [len(data) // width for data in trimmed])
+                peaks += zip([(piece.storage, bits) for piece in alike], tops, strict=True)
+                has_any = max(tops) >= bits.infinity
+            if has_any:
+                for piece, data in zip(alike, trimmed, strict=True):
+                    tallies += self._locate(piece, _words(data, bits, self._big_endian), bits)
+        return peaks, tallies
+
+    def _locate(
+        self, piece: Piece, words: NDArray[Any], bits: FloatBits
+    ) -> Iterator[tuple[Tensor, Tally]]:
         if bits.infinity is None:
-            has_any = any((words == pattern).any() for pattern in bits.nans)
+            where = np.flatnonzero(np.isin(words, bits.nans))
+            is_nan = np.ones(len(where), bool)
         else:
-            tops = _tops(words, [len(data) // width for data in trimmed])
-            peaks += zip([(piece.storage, bits) for piece in alike], tops, strict=True)
-            has_any = max(tops) >= bits.infinity
-        if has_any:
-            for piece, data in zip(alike, trimmed, strict=True):
-                tallies += _locate(piece, _words(data, bits, big_endian), bits)
-    return peaks, tallies
+            word = words.dtype.type
+            magnitude = words & word((1 << (8 * bits.width_bytes - 1)) - 1)
+            where = np.flatnonzero(magnitude >= word(bits.infinity))
+            is_nan = magnitude[where] > word(bits.infinity)
+        if not len(where):
+            return
+        offsets = piece.start + where * bits.width_bytes
+        spans = self._spans(piece.storage, bits)
+        lows, highs = offsets.searchsorted(spans.starts), offsets.searchsorted(spans.ends)
+        for index in np.flatnonzero(lows < highs):
+            tensor, low, high = spans.tensors[index], lows[index], highs[index]
+            width = dtypes.lookup(tensor.dtype).size_bytes
+            inside = _covers(tensor, (offsets[low:high] - tensor.offset_bytes) // width)
+            if total := int(inside.sum()):
+                nans = int((is_nan[low:high] & inside).sum())
+                has_positive = bool((words[where[low:high][inside]] == bits.infinity).any())
+                first_byte = int(offsets[low + inside.argmax()])
+                yield tensor, Tally(nans, total - nans, first_byte, has_positive)
+
+
+def _float_types(storage: Storage) -> list[str]:
+    """One dtype for each way in which its tensors read floats."""
+    return list({dtypes.lookup(t.dtype).floats: t.dtype for t in storage.tensors}.values())
+
+
+def _spans(storage: Storage, bits: FloatBits) -> _Spans:
+    tensors = [t for t in storage.tensors if t.elements and dtypes.lookup(t.dtype).floats == bits]
+    starts = np.array([t.offset_bytes for t in tensors], np.int64)
+    sizes = [t.span_elements * dtypes.lookup(t.dtype).size_bytes for t in tensors]
+    return _Spans(tensors, starts, starts + np.array(sizes, np.int64))
 
 
 def magnitude(top: int, dtype: str) -> float:
@@ -104,36 +163,6 @@ def _tops(words: NDArray[Any], lengths: list[int]) -> list[int]:
         return [max(int(signed.max()), int(words.max()) & unsigned)]
     starts = np.cumsum([0, *lengths[:-1]])
     return list(np.maximum.reduceat(words & words.dtype.type(unsigned), starts).tolist())
-
-
-def _locate(piece: Piece, words: NDArray[Any], bits: FloatBits) -> Iterator[tuple[Tensor, Tally]]:
-    if bits.infinity is None:
-        where = np.flatnonzero(np.isin(words, bits.nans))
-        is_nan = np.ones(len(where), bool)
-    else:
-        word = words.dtype.type
-        magnitude = words & word((1 << (8 * bits.width_bytes - 1)) - 1)
-        where = np.flatnonzero(magnitude >= word(bits.infinity))
-        is_nan = magnitude[where] > word(bits.infinity)
-    if not len(where):
-        return
-    offsets = piece.start + where * bits.width_bytes
-    for tensor in piece.storage.tensors:
-        dtype = dtypes.lookup(tensor.dtype)
-        if dtype.floats != bits:
-            continue
-        end = tensor.offset_bytes + tensor.span_elements * dtype.size_bytes
-        low, high = np.searchsorted(offsets, [min(tensor.offset_bytes, end), end])
-        if low == high:
-            continue
-        inside = _covers(tensor, (offsets[low:high] - tensor.offset_bytes) // dtype.size_bytes)
-        if total := int(inside.sum()):
-            nans = int((is_nan[low:high] & inside).sum())
-            has_positive = bool((words[where[low:high][inside]] == bits.infinity).any())
-            yield (
-                tensor,
-                Tally(nans, total - nans, int(offsets[low + inside.argmax()]), has_positive),
-            )
 
 
 def _covers(tensor: Tensor, positions: NDArray[Any]) -> NDArray[np.bool_]:

@@ -92,6 +92,7 @@ class _Pass:
         self.digest = digest
         self.mirror = mirror
         self.seen = Observations()
+        self.scanner = non_finite.Scanner(description.big_endian)
         self.local = threading.local()
         present = [s for s in description.storages if s.offset is not None and s.size_bytes]
         in_order = sorted(present, key=operator.attrgetter("offset"))
@@ -197,7 +198,7 @@ class _Pass:
                 data[0] or any(data[:8]) or np.frombuffer(data, np.uint8).max()
             ):
                 not_blank.add(storage)
-        peaks, tallies = non_finite.scan(pieces, self.description.big_endian)
+        peaks, tallies = self.scanner.scan(pieces)
         batch.peaks += peaks
         batch.non_finite += tallies
 

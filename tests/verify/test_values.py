@@ -133,3 +133,12 @@ def test_thousands_of_bad_tensors_make_a_short_report(tmp_path):
     state = {f"w{i}": torch.full((2,), NAN) for i in range(2000)}
     report = ckptd.check(save(state, tmp_path / "a.pt"))
     assert len(report.findings) < 30 and "1,980 more" in report.findings[-1].message
+
+
+def test_only_the_views_of_a_flat_buffer_that_cover_a_nan_are_named(tmp_path):
+    flat = torch.ones(2000 * 500)
+    state = {f"w{n}": flat[n * 500 :][:499] for n in range(2000)}
+    state["nothing"] = flat[700_007:700_007].view(0, 3)
+    flat[[499, 1999 * 500 + 499]] = flat[1400 * 500 + 7] = NAN  # two lie between views
+    report = ckptd.check(save(state, tmp_path / "a.pt"))
+    assert [(item.code, item.tensor) for item in report.findings] == [("non_finite", "w1400")]
