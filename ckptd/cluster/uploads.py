@@ -56,6 +56,7 @@ class Uploads:
         self._sending: dict[str, str] = {}  # the key of the upload under way, by series
         self._behind_since: dict[str, tuple[int, float]] = {}  # by series; with its newest there
         self._untidy: set[str] = set()
+        self._damaged: set[str] = set()  # versions
         self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
         self._indexing = asyncio.Lock()
         self._wake = asyncio.Event()
@@ -135,7 +136,8 @@ class Uploads:
             self._ledger.review(series)
 
     def disown(self, version: str) -> None:
-        """Its copy there is damaged, so it is not offered."""
+        """Its copy there is damaged, so it is not offered, and is not built on."""
+        self._damaged.add(version)
         for path, item in list(self._index.items()):
             if isinstance(item, Holding) and item.record.version == version:
                 self._index[path] = None
@@ -223,6 +225,9 @@ class Uploads:
             async with self._indexing:  # not while its objects may be being removed
                 self._sending[series] = key_of(record)
             mirror = await asyncio.to_thread(Mirror, self._ledger.disk.mirror(record.version))
+            if record.version in self._damaged:  # or an object of the right size would be kept
+                await asyncio.to_thread(self.bucket.remove, record)
+                self._damaged.discard(record.version)
             if self._spread.is_spread(record.version):
                 await asyncio.to_thread(self.bucket.begin, record, mirror)
                 await self._have_holders_send(record)

@@ -1,5 +1,6 @@
 """Durable copies in an object store."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -33,6 +34,10 @@ class Remote:
             )
         except FileNotFoundError:
             return None
+
+    def holds(self, path, data):
+        with contextlib.suppress(FileNotFoundError):
+            return self.store.get(path).bytes() == data
 
     def cli(self, *arguments):
         return cli(*arguments, env=self.environment)
@@ -72,7 +77,7 @@ def test_a_new_daemon_serves_the_last_good_version_after_all_nodes_are_gone(remo
     assert contents(b.client.fetch("runs/odd*", tmp_path / "got")) == files
 
 
-def test_check_and_latest_take_urls_and_a_rotten_object_is_passed_over(remote, node):
+def test_urls_are_read_and_a_rotten_object_is_passed_over_until_it_is_sent_again(remote, node):
     assert remote.cli("latest", remote.url).returncode == 3
     a = node("a", *remote.flags, **remote.options)
     first, second = judged(a, 1), judged(a, 2)
@@ -95,7 +100,12 @@ def test_check_and_latest_take_urls_and_a_rotten_object_is_passed_over(remote, n
         remote.cli("check", "--json", remote.url, f"{remote.url}/mine/a.pt").stdout
     )
     assert [report["status"] for report in reports] == ["valid", "invalid", "invalid"]
-    assert step_at(node("b", *remote.flags, watch=[], **remote.options)) == 1
+    b = node("b", *remote.flags, **remote.options)
+    assert step_at(b) == 1
+    assert judged(b, 2).version == second.version
+    sound = (b.runs / "a/step-2.pt").read_bytes()
+    until(lambda: remote.holds(path, sound) and remote.steps() == [1, 2])
+    b.kill()
     remote.store.delete(path)
     assert first.version in remote.cli("latest", remote.url).stdout
 
