@@ -23,7 +23,7 @@ from ckptd.judge.lookout import REST_FACTOR, Lookout
 from ckptd.judge.pending import Activity, Clocks
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
-from ckptd.layouts import data_sets, gathering, names
+from ckptd.layouts import gathering, names
 from ckptd.layouts.checkpoint import Listing
 from ckptd.layouts.filesystem import Files
 from ckptd.layouts.survey import Surveyor
@@ -268,13 +268,11 @@ class RootWatcher:
         ]
 
     def _remark_on(self, listing: Listing) -> None:
-        remarks = {
+        remarks = listing.notes | {
             f"{link} leads out of the watched directory, and is not followed. To check the "
             "saves in it, watch it too."
             for link in listing.links
         }
-        if listing.data_set:
-            remarks.add(data_sets.note(listing.data_set))
         for remark in sorted(remarks - self._remarks):
             log.warning("%s", remark)
         self._remarks |= remarks

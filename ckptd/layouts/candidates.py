@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from ckptd.formats import foreign, registry
-from ckptd.layouts import filesystem
+from ckptd.layouts import filesystem, names
 from ckptd.layouts.filesystem import LOCAL, FileSystem
 from ckptd.system import places
 
@@ -17,6 +17,7 @@ _TEMPORARY = re.compile(
     r"|(\.(part|partial|incomplete|crdownload|filepart)|~|\._COPYING_)\Z",
     re.IGNORECASE,
 )
+_TEMPORARY_WORD = re.compile(r"([^.].*)[_-]te?mp", re.IGNORECASE)
 # Each is several torch zips end to end, and would look like one damaged zip.
 _FRAGMENTS = (".distcp",)
 
@@ -72,6 +73,12 @@ class Candidates:
     def worth_entering(self, directory: str) -> bool:
         """An --include glob may match a file below a directory that has a temporary name."""
         return not (self.excluded(directory) if self.include else self.barred(directory))
+
+    def may_be_a_run(self, directory: str) -> bool:
+        """Of one that is not entered, since `high_temp` is called like a temporary copy."""
+        stem = _TEMPORARY_WORD.fullmatch(names.leaf_of(directory))
+        is_a_save = stem and (names.may_be_step(stem[1]) or names.is_like_a_save(stem[1]))
+        return bool(stem and not is_a_save and not self.excluded(directory))
 
 
 def is_temporary(leaf: str) -> bool:

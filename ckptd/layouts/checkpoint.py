@@ -91,3 +91,17 @@ class Listing:
     subdirectories: list[str] = field(default_factory=list)  # those that are no checkpoint's part
     data_set: str = ""  # the top of the one that some of its files belong to
     links: list[str] = field(default_factory=list)  # to directories, or to files named as weights
+    passed_over: list[str] = field(default_factory=list)  # for a temporary name, but perhaps runs
+
+    @property
+    def notes(self) -> set[str]:
+        """What a user must hear of, since it is not checked."""
+        notes = {
+            f"Skipping {path}, whose name looks temporary. --include overrules this."
+            for path in self.passed_over
+        }
+        if top := self.data_set:
+            notes.add(
+                f"Skipping the files in {top} that look like a data set. --include overrules this."
+            )
+        return notes

@@ -133,7 +133,3 @@ def _go_in_strides(files: Sequence[DirEntry]) -> bool:
 
 def _spread(items: Sequence[_T]) -> Sequence[_T]:
     return items[:: max(1, len(items) // _PEEKS)][:_PEEKS]
-
-
-def note(top: str) -> str:
-    return f"Skipping the files in {top} that look like a data set. --include overrules this."

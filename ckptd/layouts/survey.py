@@ -59,6 +59,8 @@ class Surveyor:
             if entry.is_dir(follow_symlinks=False):
                 if self.candidates.worth_entering(child):
                     listing.subdirectories.append(entry.name)
+                elif self.candidates.may_be_a_run(child):
+                    listing.passed_over.append(entry.path)
             elif self.candidates.barred(child):
                 continue
             elif entry.is_file(follow_symlinks=False):

@@ -19,7 +19,6 @@ from ckptd.formats.reader import SourceChanged
 from ckptd.layouts import filesystem, order, parts
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.data_sets import note as data_set_note
 from ckptd.layouts.filesystem import Files
 from ckptd.layouts.order import Rank, Sighting
 from ckptd.layouts.survey import Surveyor
@@ -151,7 +150,7 @@ class Checker(contextlib.ExitStack):
 
     def find(self, path: str, note: Callable[[str], None]) -> Found:
         """The checkpoints at or below a path. `DIR/.` is the directory's own checkpoint alone."""
-        found, data_sets = Found([], [], []), set()
+        found, notes = Found([], [], []), set[str]()
         try:
             surveyor = Surveyor(self.candidates, fs=Files.for_tree(path))
             is_one = path.endswith("/.") or not filesystem.is_directory(surveyor.fs, path)
@@ -164,11 +163,11 @@ class Checker(contextlib.ExitStack):
                 failure = unreadable(where, 0, f"Listing failed: {reason(listing)}.")
                 found.failures.append(failure.report)
                 continue
-            data_sets.add(listing.data_set)
+            notes |= listing.notes
             found.checkpoints.extend(map(surveyor.in_its_series, listing.checkpoints))
             found.links.extend(listing.links)
-        for top in sorted(data_sets - {""}):
-            note(data_set_note(top))
+        for text in sorted(notes):
+            note(text)
         return found
 
     def judge_series(

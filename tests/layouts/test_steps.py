@@ -309,3 +309,14 @@ def test_a_run_is_never_a_data_set(tmp_path):
     assert newest(tmp_path / "b") == "q_99.pt"
     copies(table, (tmp_path / f"c/{step}.pt" for step in range(0, 5000, 100)))
     assert newest(tmp_path / "c") == "4900.pt"
+
+
+def test_a_run_that_is_called_like_a_temporary_copy_is_not_skipped_in_silence(tmp_path):
+    for folder in ("high_temp", "step_50_tmp", "last-tmp", "a.tmp", ".b_tmp", "junk_tmp", "run"):
+        save(weights(), tmp_path / folder / "a.pt")
+    notes = []
+    checker = Checker(candidates=Candidates(exclude=("junk_*",)))
+    found = checker.find(str(tmp_path), notes.append).checkpoints
+    assert [each.path for each in found] == [str(tmp_path / "run/a.pt")]
+    assert len(notes) == 1 and f"{tmp_path}/high_temp," in notes[0]
+    assert "high_temp/a.pt" in statuses(tmp_path, include=("high_temp",))
