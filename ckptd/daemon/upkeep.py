@@ -116,7 +116,7 @@ class Upkeep:
                         log.warning("%s", error)
 
     async def keep_mirroring(self, interval_seconds: float) -> None:
-        """Give each series' last good save the mirror that a full or failing store denied it."""
+        """Give the saves that matter most the mirror that a full or failing store denied them."""
         pause = interval_seconds
         while True:
             started = time.thread_time()
@@ -134,6 +134,7 @@ class Upkeep:
         """In a cluster, the mirrors of the recent ones may have gone with another node.
 
         A finished series that has given way under the cap gets its mirror back only on demand.
+        Until a share has one, its whole has no verdict.
         """
         policy = self._ledger.policy
         if policy.most_bytes and retention.has_finished(self._queries.catalog.saves(series)):
@@ -141,7 +142,8 @@ class Upkeep:
         count = (
             policy.rule_for(series).keep_last if self._cluster and policy.most_bytes is None else 1
         )
-        return [record for record in self._queries.catalog.saves(series) if record.is_good][:count]
+        good = [record for record in self._queries.catalog.saves(series) if record.is_good]
+        return good[:count] + retention.awaited_shares(self._catalog.by_series[series])
 
     def _lacks_mirror(self, record: Record) -> bool:
         """And could have one now."""

@@ -102,7 +102,6 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
         Reason(Worth.MILESTONE, "--keep-every", milestones),
         Reason(Worth.BEST, "--keep-best", _best(good, rule.keep_best) if rule.keep_best else []),
         Reason(Worth.BEST, "share", shares),
-        Reason(Worth.VITAL, "awaited share", _awaited(records)),
         Reason(Worth.BEST, "earlier holder of a tag", [r for r in records if r.former_tags]),
         Reason(Worth.LAST_GOOD, "last good", good[:1]),
         Reason(Worth.VITAL, "only copy", _without_source(good[:1] + undoable)),
@@ -121,9 +120,16 @@ def _highest(found: list[Reason]) -> dict[str, Worth]:
     return {record.version: reason.worth for reason in ordered for record in reason.records}
 
 
-def _awaited(records: Sequence[Record]) -> list[Record]:
-    """The shares of the next good save: the newest, or the one before if the job died in that."""
-    newer = takewhile(lambda record: not record.is_good, records)
+def awaited_shares(records: Sequence[Record]) -> list[Record]:
+    """The shares of the next good save: the newest, or the one before if the job died in that.
+
+    They follow this node's own share of the last good one. The whole may rank later, since it has
+    the time at which the slowest node saw its share.
+    """
+    last = next((record for record in records if record.is_good), None)
+    ids = set(last.shares if last else ())
+    own = next((r for r in records if not r.is_foreign and ids.intersection(r.shares)), last)
+    newer = takewhile(lambda record: record is not own, records)
     return [record for record in newer if record.is_open_share][:2]
 
 
@@ -172,13 +178,15 @@ def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
     if not present:
         return []
     ways_back = [record for record in _breaks(catalog.saves(series)) if record in present]
+    awaited = awaited_shares(records)
     found = [
         *reasons(
             [r for r in present if not pieces.is_piece(r)],
             policy.rule_for(present[0].step_directory),
         ),
         Reason(Worth.MILESTONE, "last before a reset or divergence", ways_back),
-        *_undecided(present, {piece for each in held.values() for piece in each}),
+        Reason(Worth.VITAL, "awaited share", awaited),
+        *_undecided(present, {piece for each in held.values() for piece in each}, len(awaited)),
     ]
 
     def mirrored(records: Sequence[Record]) -> list[Record]:
@@ -189,7 +197,7 @@ def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
     return [reason._replace(records=mirrored(reason.records)) for reason in found]
 
 
-def _undecided(records: Sequence[Record], decided: set[Record]) -> list[Reason]:
+def _undecided(records: Sequence[Record], decided: set[Record], due: int) -> list[Reason]:
     """The newest piece of each open share, and the last few others that may yet get a whole."""
     newest = sorted(
         (record for record in records if pieces.is_piece(record) and record not in decided),
@@ -203,7 +211,7 @@ def _undecided(records: Sequence[Record], decided: set[Record]) -> list[Reason]:
     recent = [p for p in newest if p.stamp.mtime_ns > since_ns and p.shares not in joined]
     return [
         Reason(Worth.BEST, "share", [*filter(None, awaited), *recent[:2]]),
-        Reason(Worth.VITAL, "awaited share", list(filter(None, awaited[: len(_awaited(records))]))),
+        Reason(Worth.VITAL, "awaited share", list(filter(None, awaited[:due]))),
     ]
 
 

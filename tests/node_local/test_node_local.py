@@ -195,6 +195,18 @@ def test_a_share_that_is_deleted_before_the_rest_comes_is_skipped(pair, tmp_path
 
 
 @pytest.mark.slow
+def test_a_share_that_found_no_room_is_mirrored_and_joined_once_there_is_some(etcd, node, tmp_path):
+    flags = [*etcd.flags, "--node-local"]
+    pair = [node("a", *flags), node("b", *flags, "--min-free", 1 << 60)]
+    spread(pair, "step-1", deepspeed, tmp_path)
+    until(lambda: pair[1].events("verdict") and pair[1].metric("mirror_failures_total"))
+    pair[1].stop()
+    pair[1] = node("b", *flags)
+    pair[0].run("a").becomes("step-1", "valid")
+    assert total(pair, "failures_total") == 0
+
+
+@pytest.mark.slow
 def test_a_slow_rank_is_not_a_missing_one(etcd, node, tmp_path):
     flags = [*etcd.flags, "--node-local", "--stall-timeout"]
     pair = [node("a", *flags, 0.5), node("b", *flags, 300)]

@@ -56,3 +56,13 @@ def test_a_full_store_keeps_the_shares_that_the_next_good_save_needs():
         piece = pieces.record_of(pieces.Piece(f"a/{step}", str(step) * 40, 1), share)
         held[step] = {hold(catalog, share), hold(catalog, piece)}
     assert set(retention.dispensable(catalog, POLICY)) == held[1]
+
+
+def test_a_share_is_awaited_though_a_slow_node_saw_the_save_before_it_later():
+    catalog = Catalog()
+    hold(catalog, record(1, Status.PARTIAL, shares=["a/1"], is_assembled=True))
+    awaited = hold(catalog, record(2, Status.PARTIAL, shares=["a/2"]))
+    whole = record(1, Status.VALID, source=Fate.SPREAD, shares=["a/1", "b/1"], is_foreign=True)
+    whole.rank = whole.rank._replace(moment_ns=3)
+    hold(catalog, whole)
+    assert retention.wanted(catalog, whole.series, POLICY)[awaited] is Worth.VITAL
