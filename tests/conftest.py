@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 
@@ -27,6 +28,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit all of torch and the trainers
 
 
 def pytest_terminal_summary(terminalreporter):

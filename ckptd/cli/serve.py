@@ -18,7 +18,7 @@ from ckptd.cli.settings import (
     setting,
 )
 from ckptd.cli.values import Directory, File, KeepBest, Size
-from ckptd.system import places
+from ckptd.system import memory, places
 
 if TYPE_CHECKING:
     from ckptd.cluster.settings import ClusterSettings
@@ -117,16 +117,17 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     context = click.get_current_context()
     if not (watch or options["etcd"] or options["remote"]):
         raise click.UsageError("Name a directory to watch.", context)
-    import asyncio
+    with memory.never_collected():
+        import asyncio
 
-    from ckptd.daemon import main
-    from ckptd.daemon.settings import Settings
-    from ckptd.judge import webhook
-    from ckptd.judge.settings import JudgeSettings
-    from ckptd.server.access import Access
-    from ckptd.store.retention import Best, Policy, Rule
-    from ckptd.system import logs
-    from ckptd.watch.root import Root
+        from ckptd.daemon import main
+        from ckptd.daemon.settings import Settings
+        from ckptd.judge import webhook
+        from ckptd.judge.settings import JudgeSettings
+        from ckptd.server.access import Access
+        from ckptd.store.retention import Best, Policy, Rule
+        from ckptd.system import logs
+        from ckptd.watch.root import Root
 
     def rule(values: dict[str, Any]) -> dict[str, Any]:
         best = values.get("keep_best")

@@ -50,3 +50,11 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def never_collected() -> Iterator[None]:
+    """For the imports of a process of ckptd's own: no later collection visits what they make."""
+    with without_collection():
+        yield
+        gc.freeze()

@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from ckptd.system import priority
+from ckptd.system import memory, priority
 from ckptd.types.errors import reason
 from ckptd.types.text import human_size
 
@@ -205,8 +205,8 @@ def _progress(process: psutil.Process) -> tuple[Any, ...]:
 
 def _private_bytes(process: psutil.Process) -> int:
     """Resident memory, less the mapped files that the kernel can drop at any time."""
-    memory = process.memory_info()
-    return int(memory.rss - getattr(memory, "shared", 0))
+    used = process.memory_info()
+    return int(used.rss - getattr(used, "shared", 0))
 
 
 def _exit_with_parent() -> None:
@@ -225,7 +225,8 @@ def main(module_name: str, fd: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection = Connection(fd)
     try:
-        module = importlib.import_module(module_name)
+        with memory.never_collected():
+            module = importlib.import_module(module_name)
     except Exception as error:
         connection.send((False, f"{type(error).__name__}: {error}"))
         return
