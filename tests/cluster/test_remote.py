@@ -77,6 +77,9 @@ def test_a_new_daemon_serves_the_last_good_version_after_all_nodes_are_gone(remo
     assert contents(b.client.fetch("runs/odd*", tmp_path / "got")) == files
 
 
+@pytest.mark.parametrize(
+    "remote", [pytest.param("file", marks=pytest.mark.slow), "s3"], indirect=True
+)
 def test_urls_are_read_and_a_rotten_object_is_passed_over_until_it_is_sent_again(remote, node):
     assert remote.cli("latest", remote.url).returncode == 3
     a = node("a", *remote.flags, **remote.options)

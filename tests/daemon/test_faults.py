@@ -74,6 +74,7 @@ def test_reads_that_hang_hold_up_no_other_run(faulty, tmp_path):
     assert daemon.metric("failures_total") == 0
 
 
+@pytest.mark.slow
 def test_a_read_that_hangs_for_long_is_unreadable(faulty, tmp_path):
     run = faulty("--read-timeout", 1).run("a")
     with hanging(tmp_path, "a.pt"):

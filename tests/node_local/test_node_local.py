@@ -111,28 +111,28 @@ def test_a_share_that_never_comes_names_its_rank_and_node_and_a_late_one_mends_i
     until(lambda: [daemon.metric("latest_checkpoint_valid") for daemon in pair] == [1, 1])
 
 
-@pytest.mark.parametrize(
-    ("damage", "status", "code"),
-    [
+def test_one_ranks_fault_is_counted_once(pair, tmp_path):
+    faults = [
         (lambda path: flip(path, 5000), "invalid", "checksum_mismatch"),
         (cut, "invalid", "truncated"),
         (lambda path: save({"optimizer_state_dict": diverged()}, path), "suspect", "non_finite"),
-    ],
-    ids=["flipped", "cut", "NaN"],
-)
-def test_one_ranks_fault_is_counted_once(pair, tmp_path, damage, status, code):
-    def write(top):
-        damage(deepspeed(top) / "zero_pp_rank_3_mp_rank_00_optim_states.pt")
-        return top
+    ]
+    for count, (damage, status, code) in enumerate(faults, 1):
 
-    spread(pair, "step-1", write, tmp_path)
-    until(lambda: status in [report.status for report in pair[0].client.ls()])
-    spread(pair, "step-2", lambda top: deepspeed(top, step=2), tmp_path)
-    pair[0].run("a").becomes("step-2", "valid")
-    assert total(pair, "failures_total") == total(pair, "failures_total", reason=code) == 1
+        def write(top, damage=damage):
+            damage(deepspeed(top) / "zero_pp_rank_3_mp_rank_00_optim_states.pt")
+            return top
+
+        run = pair[0].run(code)
+        spread(pair, "step-1", write, tmp_path, run=code)
+        until(lambda run=run, status=status: status in [report.status for report in run.ls()])
+        spread(pair, "step-2", lambda top, n=count: deepspeed(top, step=1 + n), tmp_path, run=code)
+        run.becomes("step-2", "valid")
+        assert total(pair, "failures_total", run=run.name, reason=code) == 1
+        assert total(pair, "failures_total") == count
 
 
-@pytest.mark.parametrize("leaf", ["step-1", "last"])
+@pytest.mark.parametrize("leaf", [pytest.param("step-1", marks=pytest.mark.slow), "last"])
 def test_shares_of_two_saves_to_one_name_are_never_joined(pair, tmp_path, leaf):
     def write(seed):
         def ranks(top):

@@ -231,6 +231,7 @@ def test_renewed_secrets_take_effect_and_broken_ones_do_not(serve, runs, keys, t
     assert said("stays in use") == 2 and not said("s3cret")
 
 
+@pytest.mark.slow
 def test_a_watch_outlasts_a_token_that_reaches_the_daemon_first(serve, runs, tmp_path, caplog):
     for name in ("theirs", "ours"):
         (tmp_path / name).write_text("first")

@@ -24,6 +24,7 @@ STORY += [state(140), state(150, seed=1), state(160, seed=1)]
 VERDICTS = [""] * 3 + ["diverged"] * 10 + ["", "reset", ""]
 
 
+@pytest.mark.slow
 def test_one_name_saved_over_and_over_with_one_mirror_and_a_restart(serve, runs):
     path, found = runs / "a/last.pt", []
     for states in (STORY[:6], STORY[6:]):
