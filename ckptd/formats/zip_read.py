@@ -31,6 +31,7 @@ OVERFLOW = 0xFFFF_FFFF
 _LOCAL_BYTES, _CENTRAL_BYTES = LOCAL.size, CENTRAL.size
 _ENTRY = struct.Struct("<8x2H4x3I4H2x2I")  # the fields of `CENTRAL` that matter
 _LENGTHS = struct.Struct("<26x2H")  # in `LOCAL`, of the name and of the extra field
+_END_RECORDS_BYTES = END64.size + LOCATOR.size + END.size
 _GROUP_BYTES = 3584  # with a header, within the 4 KiB that an object's reader fetches as one spot
 
 _STORED, _DEFLATED = 0, 8
@@ -106,8 +107,11 @@ def read_directory(reader: Reader) -> tuple[list[Record], int] | None:
 
 
 def _find_directory(reader: Reader) -> tuple[int, int, int] | None:
-    tail_start = max(0, reader.size_bytes - 0xFFFF - END.size - LOCATOR.size - END64.size)
-    tail = reader.read(tail_start, reader.size_bytes)
+    for longest_comment in (0, 0xFFFF):  # torch writes none, and --max-read-rate counts each byte
+        tail_start = max(0, reader.size_bytes - longest_comment - _END_RECORDS_BYTES)
+        tail = reader.read(tail_start, reader.size_bytes)
+        if tail[-END.size :].startswith(END_MAGIC):
+            break
     at = tail.rfind(END_MAGIC, 0, max(0, len(tail) - END.size + 4))
     if at < 0:
         return None

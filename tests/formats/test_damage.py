@@ -27,7 +27,8 @@ from saves import (
 )
 
 import ckptd
-from ckptd.formats import limits
+from ckptd.formats import limits, zip_read
+from ckptd.formats.reader import FileReader
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -121,6 +122,21 @@ def test_a_zip64_cut_before_its_end_records(tmp_path):
     path = rezip(save(weights(), tmp_path / "a.pt"), zip64=True)
     path.write_bytes(path.read_bytes()[:-22])
     assert codes(ckptd.check(path)) == {"truncated"}
+
+
+@pytest.mark.parametrize("length", [1, 22, 77, 0xFFFF])
+def test_a_zip_comment_is_no_damage(tmp_path, length):
+    data = save(weights(), path := tmp_path / "a.pt").read_bytes()
+    path.write_bytes(data[:-2] + struct.pack("<H", length) + b"x" * length)
+    assert ckptd.check(path).status == "valid"
+
+
+def test_a_zips_directory_is_found_without_reading_its_tensors(tmp_path):
+    sizes = []
+    path = save({"weight": torch.ones(1 << 18)}, tmp_path / "a.pt")
+    with FileReader(path, lambda _reader, _offset, size: sizes.append(size)) as reader:
+        assert zip_read.read_directory(reader)
+    assert sum(sizes) < 2000
 
 
 def test_a_cut_zip_is_not_mistaken_for_one_stored_inside_it(tmp_path):
