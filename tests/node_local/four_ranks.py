@@ -43,6 +43,7 @@ def train(out, last, fatal, resume):
             os.kill(os.getpid(), signal.SIGKILL)
         dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # a thread of gloo's sometimes aborts the interpreter as it shuts down
 
 
 if __name__ == "__main__":

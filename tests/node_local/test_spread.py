@@ -1,5 +1,6 @@
 """Shares are judged, served, copied and uploaded where they lie."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -39,8 +40,10 @@ def files_of(directory):
 
 
 def stored_bytes(daemon):
-    files = (path.stat() for path in daemon.store.glob("mirrors/*/files/**/*") if path.is_file())
-    return sum({status.st_ino: status.st_size for status in files}.values())
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # retention may be at work
+            files = [p.stat() for p in daemon.store.glob("mirrors/*/files/**/*") if p.is_file()]
+            return sum({status.st_ino: status.st_size for status in files}.values())
 
 
 def ranks_of(state_of):

@@ -145,6 +145,7 @@ def run_dcp(out, last, fatal, resume):
             saved(step)
         dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # a thread of gloo's sometimes aborts the interpreter as it shuts down
 
 
 def train(library, out, scratch, last, fatal=0, resume=""):
