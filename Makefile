@@ -37,8 +37,9 @@ demo: install
 cluster: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/trial-cluster.sh
 
+# The tests fill the cores already, and idle OpenMP and BLAS threads spin.
 test: install-trainers
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-slow: install-trainers
 	$(BIN)/pytest -m slow --numprocesses 2
