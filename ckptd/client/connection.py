@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
 
-from ckptd.system import places, secrets
+from ckptd.system import secrets
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
 
 if TYPE_CHECKING:
@@ -93,8 +94,9 @@ class Credentials:
             raise CkptdError("Mutual TLS needs both a client certificate and its key.")
         wants_tls = ca or cert
         # The process may change its directory before they are read again.
+        # `abspath` would take `link/..` for the link's own directory.
         ca, token, cert, key = (
-            places.local(path) if path else None
+            Path(os.path.expanduser(path)).absolute() if path else None
             for path in (None if ca == "system" else ca, token, cert, key)
         )
         make_tls = partial(_read_tls, ca, cert, key)

@@ -3,11 +3,11 @@
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 from ckptd.client.client import Client
 from ckptd.client.connection import FilePath
-from ckptd.system import places
 from ckptd.types.errors import BadCheckpoint, CkptdError
 from ckptd.types.report import Report, Severity, Status
 from ckptd.types.text import printable
@@ -38,7 +38,7 @@ class Guard:
         Client(server, **options)  # wrong arguments are refused before training starts
         # Not that client, since callbacks are pickled. The trainer may change its directory.
         files = {k: v for k, v in options.items() if k != "local" and v and v != "system"}
-        options |= {key: places.local(path) for key, path in files.items()}
+        options |= {key: Path(path).expanduser().absolute() for key, path in files.items()}
         self._server, self._options = server, options
         self._on_bad, self._retries, self._timeout = on_bad, retries, timeout
         self._has_warned = False
