@@ -1,5 +1,5 @@
 import pytest
-from released import RELEASES, TODAY, Code, NotInHistory
+from released import RELEASES, Code, NotInHistory
 from services import Etcd
 
 
@@ -22,12 +22,3 @@ def released_code(release, tmp_path_factory):
 def shared_etcd(tmp_path_factory):
     with Etcd(tmp_path_factory.mktemp("etcd") / "data") as server:
         yield server
-
-
-@pytest.fixture(scope="session")
-def todays_node(shared_etcd, tmp_path_factory):
-    """It has the flags that each optional metric needs."""
-    top = tmp_path_factory.mktemp("today")
-    flags = ["--remote", f"file://{top}/remote", "--max-store-size", "1GB"]
-    with TODAY.daemon(top, *shared_etcd.flags, *flags) as daemon:
-        yield daemon

@@ -1,4 +1,4 @@
-"""The releases, and ways to run their code or today's in other processes."""
+"""The releases, and ways to run their code in other processes."""
 
 import compileall
 import io
@@ -11,11 +11,10 @@ from pathlib import Path
 
 from daemons import CKPTD, Daemon
 
-import ckptd
-
 HERE = Path(__file__).parent
 RELEASES = sorted((HERE / "releases").glob("*/"))
 DUMPED_ADDRESS = "node.invalid:7420"  # stands for the daemon's own in a dump of etcd
+DUMPED_TOP = "/data"  # stands for the directory in which a release was recorded
 
 # Two trees may give the same version number, so each process proves which one it imported.
 # The arguments are the tree, then a whole `python -m MODULE ...` command.
@@ -59,24 +58,28 @@ class Code:
 
     @property
     def _environment(self):
-        return os.environ | {"PYTHONPATH": os.pathsep.join([str(self.tree), str(HERE)])}
+        return os.environ | {"PYTHONPATH": str(self.tree)}
+
+    @property
+    def is_first_release(self):
+        """It had no step directories, jobs, acceptances or `forget`."""
+        return not (self.tree / "ckptd/job").exists()
+
+        return (self.tree / "ckptd/layouts/step_directories.py").exists()
 
     def daemon(self, top, *flags, **options):
         (top / "runs").mkdir(parents=True, exist_ok=True)
         flags = ("--grace", 0.5, *flags)
         return Daemon(top, *flags, prefix=self._prefix, env=self._environment, **options)
 
-    def module(self, name, *arguments, status=0):
-        """Run `ckptd` or a module of this directory, and return what it prints."""
-        command = list(map(str, [*self._prefix, CKPTD[0], "-m", name, *arguments]))
+    def cli(self, *arguments, **variables):
+        """Run its `ckptd` command, and return what that prints."""
+        command = list(map(str, [*self._prefix, *CKPTD, *arguments]))
         done = subprocess.run(
-            command, env=self._environment, capture_output=True, text=True, timeout=120
+            command, env=self._environment | variables, capture_output=True, text=True, timeout=120
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
-
-
-TODAY = Code(Path(ckptd.__file__).parents[1])
 
 
 def files_in(directory):

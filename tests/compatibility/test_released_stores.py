@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import socket
 import time
@@ -11,10 +12,11 @@ from typing import NamedTuple
 
 import example_runs
 import pytest
-from daemons import Daemon, until
+import torch
+from daemons import Daemon, cli, until
 from example_runs import STEPS, state
 from loaders import assert_same
-from released import DUMPED_ADDRESS, TODAY, files_in
+from released import DUMPED_ADDRESS, DUMPED_TOP, RELEASES, files_in
 from saves import only, save
 
 import ckptd
@@ -26,7 +28,6 @@ STEP_BY_REF = {
     "runs/b": 5,
     "runs/best/step-1.pt": 201,
     "runs/c/step_10/model.pt@keep": 10,
-    "runs/d/step_10/model.pt@eval": 110,
     "runs/d/step_20/model.pt@eval": 120,
     "runs/d/step_30": 130,
     **{f"runs/c/step_{step}/model.pt": step for step in STEPS},
@@ -53,9 +54,12 @@ def upgrade(request, release, tmp_path_factory):
     to run again.
     """
     way, top = request.param, tmp_path_factory.mktemp("upgrade")
-    flags = example_runs.flags(top) + ["--remote", f"file://{top}/remote"] * (way != "store")
+    flags = example_runs.flags(top, release == RELEASES[0])
+    if way != "store":
+        flags += ["--remote", f"file://{top}/remote"]
     if way == "in-place":
         code, before = request.getfixturevalue("released_code"), tmp_path_factory.mktemp("before")
+        example_runs.write_before_the_store(top / "runs")
         with code.daemon(top, *flags) as daemon:
             saves = example_runs.write(code, daemon)
         for part in ("store", "remote"):
@@ -67,7 +71,8 @@ def upgrade(request, release, tmp_path_factory):
         saves = [saved for saved in saves if saved["status"] == "valid"]
     for path in top.glob("store/**/*"):  # or the leases of recent reads would hide a removal
         os.utime(path, (time.time() - 3600,) * 2)
-    with TODAY.daemon(top, *flags, watch=[] if way == "remote" else None) as daemon:
+    (top / "runs").mkdir(exist_ok=True)
+    with Daemon(top, *flags, watch=[] if way == "remote" else None) as daemon:
         if way != "remote":
             let_retention_run(daemon)
         yield Upgrade(way, daemon, before, saves, mirror_files(top))
@@ -117,9 +122,13 @@ def test_each_save_is_listed_with_its_verdict_and_marks(upgrade):
         assert by_step[5].status == "suspect" and only(by_step[5], "non_finite").tensor == "weight"
 
 
-def test_each_name_and_tag_gives_what_was_saved(upgrade):
+def test_each_name_and_tag_gives_what_was_saved(upgrade, release):
     client = upgrade.daemon.client
-    for ref, step in STEP_BY_REF.items():
+    # To the first release each step was a series, so the tag stayed on both.
+    more = {"runs/d/step_10/model.pt@eval": 110} if release == RELEASES[0] else {}
+    if upgrade.way == "remote" and not more:
+        return  # a step's file is served only by a node that has the step
+    for ref, step in (STEP_BY_REF | more).items():
         assert_same({"weight": client.load(ref)["weight"]}, state(step))
     for step in STEPS:
         optimizer = client.load(f"runs/c/step_{step}/optim.pt")
@@ -148,6 +157,33 @@ def test_each_mirror_fetches_bit_for_bit_and_scrubs_clean(upgrade, tmp_path):
     assert versions >= expected if upgrade.way == "in-place" else versions == expected
 
 
+def test_the_orders_on_steps_and_their_files_hold(upgrade):
+    client = upgrade.daemon.client
+    if not client.ls("runs/rolled"):
+        return  # the first release knew neither step directories nor these orders
+
+    def weight(ref):
+        return client.load(ref, select="weight")[0, 0]
+
+    assert [weight(f"runs@{tag}") for tag in ("live", "first", "lone")] == [501, 601, 700]
+    assert weight("runs/accepted") == 800 and client.ls("runs/accepted")[0].accepted
+    assert upgrade.way == "remote" or weight("runs/over/last/model.pt") == 602
+    client.reject("runs/rolled/step_2", undo=True)
+    assert weight("runs@live") == 502
+    client.reject("runs/rolled/step_2")
+    assert weight("runs@live") == 501
+    if upgrade.way != "remote":
+        assert client.ls("runs/forgotten") == []
+        assert [event.action for event in client.log("runs/forgotten")] == ["forget"]
+        assert client.history("runs/best")[0].weight_rms == 201
+
+
+def test_the_log_has_each_tag_and_rejection(upgrade):
+    events = upgrade.daemon.client.log("runs/a")[:2]
+    expected = [("tag", "runs/a/step-1.pt"), ("reject", "runs/a/step-3.pt")]
+    assert [(event.action, event.name) for event in events] == expected
+
+
 def test_the_upgrade_deletes_no_mirror(upgrade):
     before = mirror_files(upgrade.before)
     parts = ("store", "remote") if upgrade.way == "in-place" else upgrade.way
@@ -168,13 +204,13 @@ def test_the_keys_in_etcd_are_understood(release, shared_etcd, tmp_path):
             for put in threads.map(lambda pair: etcd.control("put", *pair), keys.items()):
                 put.check_returncode()
         flags = [*etcd.flags, "--etcd-prefix", f"{prefix}/ckptd"]
-        with TODAY.daemon(tmp_path, *flags, watch=[]) as daemon:
+        with Daemon(tmp_path, *flags, watch=[]) as daemon:
             client = daemon.client
             marked = sum(bool(saved["tags"] or saved["rejected"]) for saved in saves)
             until(lambda: sum(bool(r.tags or r.rejected) for r in client.ls()) == marked)
             assert_listed(client, saves)
             (node,) = [node for node in client.nodes() if node.address == address]
-            assert (node.release, node.roots) == (release.name, ["runs"])
+            assert (node.release, node.roots) == (release.name.partition("-")[0], ["runs"])
             assert node.mirrors == sum(saved["mirrored"] for saved in saves)
             for ref, name in {
                 "runs/a": "runs/a/step-2.pt",
@@ -183,3 +219,58 @@ def test_the_keys_in_etcd_are_understood(release, shared_etcd, tmp_path):
             }.items():
                 assert next(client.watch(ref)).name == name
     assert set(etcd.control("get", "--prefix", prefix, "--keys-only").stdout.split()) >= keys.keys()
+
+
+def recorded(release, part):
+    if not (release / part).exists():
+        pytest.skip(f"that release had no {part}")
+    return release / part
+
+
+def resumed_step(top, *flags):
+    """Of the save that a job in `top/out` is given."""
+    copy = ["sh", "-c", f'cp "$CKPTD_LATEST" {top}/given.pt']
+    done = cli("run", top / "out", *flags, "--", *copy, env={"XDG_STATE_HOME": f"{top}/state"})
+    assert done.returncode == 0, done.stderr
+    return torch.load(top / "given.pt")["weight"][0, 0]
+
+
+def test_a_job_resumes_from_its_recorded_store(release, tmp_path):
+    store = shutil.copytree(recorded(release, "job"), tmp_path / "store")
+    for path in store.glob("watched/*"):
+        path.write_text(path.read_text().replace(DUMPED_TOP, str(tmp_path)))
+    before = cli("latest", tmp_path / "out", "--store", store).stdout.strip()
+    assert torch.load(before)["weight"][0, 0] == 2 == resumed_step(tmp_path, "--store", store)
+
+
+def test_a_job_finds_the_default_store_that_a_release_made(release, released_code, tmp_path):
+    recorded(release, "job")
+    example_runs.run_job(released_code, tmp_path)
+    assert resumed_step(tmp_path) == 2
+
+
+def test_a_save_that_lies_on_two_nodes_is_served(release, shared_etcd, node, tmp_path):
+    flags = [*shared_etcd.flags, "--etcd-prefix", f"/nodes-{release.name}", "--node-local"]
+    for name in "ab":
+        shutil.copytree(recorded(release, "nodes") / name, tmp_path / name / "store")
+    for rank, daemon in enumerate([node("a", *flags), node("b", *flags)]):
+        until(lambda d=daemon: d.run("spread").mirrored() == ["step-1"])
+        loaded = daemon.client.load("runs/spread")
+        assert [loaded[f"rank_{n}"]["weight"][0, 0] for n in (0, 1)] == [0, 1]
+        share = tmp_path / f"share{rank}"
+        assert (
+            cli("fetch", "runs/spread", share, "--share", "--server", daemon.grpc).returncode == 0
+        )
+        assert list(files_in(share)) == [f"rank_{rank}.pt"]
+
+
+def test_a_users_pickle_still_loads():
+    finding = ckptd.Finding(code="empty", severity=ckptd.Severity.INVALID, message="m", hint="h")
+    expected = [
+        ckptd.Report(status=ckptd.Status.INVALID, name="runs/a.pt", findings=[finding]),
+        finding,
+        ckptd.Inert("argparse.Namespace", lr=0.1),
+        ckptd.Node(id="1", address="node:7420", release="0", roots=["runs"]),
+    ]
+    loaded = pickle.loads((RELEASES[0] / "objects.pickle").read_bytes())
+    assert loaded == expected and repr(loaded) == repr(expected)
