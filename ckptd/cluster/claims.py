@@ -51,7 +51,8 @@ class Claims:
         """With --node-local every node claims its own directory, which is no news to others."""
         roster, key = self._roster, keys.claim(checkpoint)
         is_own = checkpoint.is_directory and self.node in roster.gatherers
-        return keys.unheard(key) if is_own and roster.are_all_local(checkpoint.name) else key
+        are_all_local = roster.watchers(checkpoint.name) <= roster.gatherers
+        return keys.unheard(key) if is_own and are_all_local else key
 
     def _peers_verdict(self, checkpoint: Checkpoint) -> Record | None:
         name, stamp = checkpoint.name, checkpoint.stamp

@@ -108,7 +108,6 @@ class Cluster(LedgerHooks):
                 "is_node_local": is_node_local,
                 "remote": self.settings.remote,
                 "pull": list(self.settings.pull),
-                "has_inbox": True,
             }
             self.member.want(keys.node(self.node), json.dumps(asdict(node) | extra).encode())
 

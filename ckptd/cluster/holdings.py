@@ -34,7 +34,7 @@ class Holding(NamedTuple):
     record: Record
     size_bytes: int | None  # of its mirror there, if it has one. 0 if that is spread
     replicas: int = 1  # the copies that its node asks for
-    sighting: ShareSighting | None = None  # for a share, but not from the first release
+    sighting: ShareSighting | None = None  # for a share
     is_public: bool = True  # else it was sent to this node alone
 
     def encode(self) -> bytes:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from blake3 import blake3
 
+from ckptd._version import __version__
 from ckptd.cluster.holdings import Holding, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.store.record import Fate, Record
@@ -16,6 +17,7 @@ from ckptd.system.waiting import Broadcast
 from ckptd.types.node import Node
 
 _STAND_IN_SECONDS = 600  # after which any holder sends an upload that is still due
+_RELEASE = __version__.split(".")[:2]  # daemons that differ only in the third number work together
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,6 @@ class Roster:
         self.last_addresses: dict[str, str] = {}  # of those that have left too
         self.gatherers: set[str] = set()  # the members that have --node-local
         self.pulls: dict[str, frozenset[str]] = {}  # each member's --pull
-        self._without_inbox: set[str] = set()  # the members of the first release
         self._remotes: dict[str, str | None] = {}  # by member
         self._remote, self._holdings, self._peers = remote, holdings, peers
 
@@ -43,7 +44,6 @@ class Roster:
         self.members.pop(node, None)
         self.pulls.pop(node, None)
         self.gatherers.discard(node)
-        self._without_inbox.discard(node)
         if value:
             content = json.loads(value)
             self._peers.connection(address := str(content["address"]))
@@ -53,12 +53,18 @@ class Roster:
             )
             self.last_addresses[node], self._remotes[node] = address, content.get("remote")
             self.gatherers |= {node} if content.get("is_node_local") else set()
-            self._without_inbox |= set() if content.get("has_inbox") else {node}
             self.pulls[node] = frozenset(map(str, content.get("pull", ())))
-            self._warn_of_twins(node)
+            self._warn_of_same_address(node)
+            if (release := self.members[node].release).split(".")[:2] != _RELEASE:
+                log.error(
+                    "The node at %s runs ckptd %s, which cannot work with this one. Give every "
+                    "daemon of the cluster the same release.",
+                    address,
+                    release,
+                )
 
-    def _warn_of_twins(self, heard: str) -> None:
-        """As on two machines that both listen on loopback: each would call itself."""
+    def _warn_of_same_address(self, heard: str) -> None:
+        """Warn of a node with this one's address, as when two machines both listen on loopback."""
         if own := self.members.get(self.node):
             for other in self.members.values() if heard == self.node else [self.members[heard]]:
                 if other.id != own.id and other.address == own.address:
@@ -72,14 +78,6 @@ class Roster:
         """The members that watch a directory with the name of this checkpoint's root."""
         root = name.partition("/")[0]
         return {node for node, member in self.members.items() if root in member.roots}
-
-    def have_inboxes(self, nodes: set[str]) -> bool:
-        return self._without_inbox.isdisjoint(nodes)
-
-    def are_all_local(self, name: str) -> bool:
-        """Whether all who watch its root have --node-local, and are past the first release."""
-        watchers = self.watchers(name)
-        return watchers <= self.gatherers and self.have_inboxes(watchers)
 
     def is_my_turn_to_upload(self, record: Record, due_since: float) -> bool:
         """Its maker; else the first copy in the series' order, which is one that all know of."""

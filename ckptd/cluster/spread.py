@@ -74,17 +74,16 @@ class Spread:
 
     def places(self, whole: Record, further: int = 0) -> dict[Piece, list[str]]:
         """The members that should hold each piece, and so many after them."""
-        own, roster = pieces.of(whole), self._roster
-        able = {node for node in roster.members if roster.have_inboxes({node})}
-        ring = in_order_for(whole.series, able | {piece.node for piece in own})
-        live = [node for node in ring if node in able]
+        own, members = pieces.of(whole), self._roster.members
+        ring = in_order_for(whole.series, members.keys() | {piece.node for piece in own})
+        live = [node for node in ring if node in members]
         count, starts, passed = min(self.replicas(whole) + further, len(live)), {}, 0
         for node in ring:
-            starts[node], passed = passed, passed + (node in able)
+            starts[node], passed = passed, passed + (node in members)
         return {p: [live[(starts[p.node] + n) % len(live)] for n in range(count)] for p in own}
 
     def sources(self, whole: Record) -> dict[Piece, Source]:
-        """The node that judged it has made the pieces of the first release's nodes."""
+        """Where to ask for each piece: its places, then the nodes that have the manifest."""
         keepers = self.keepers(whole.version)
         return {
             piece: Source(piece.version, self.addresses([*nodes, *keepers]))
@@ -175,8 +174,7 @@ class Spread:
         with contextlib.suppress(NoMatch):
             return await self.own_map(version)
         holders = [h.node for h in self._holdings.of(version) if h.size_bytes is not None]
-        able = (n for n in (*self.keepers(version), *holders) if self._roster.have_inboxes({n}))
-        return await self.ask(self.addresses(able), "Map", version)
+        return await self.ask(self.addresses([*self.keepers(version), *holders]), "Map", version)
 
 
 def _tree(directory: Path, mtime_ns: int, by_node: dict[str, list[Source]]) -> Tree:

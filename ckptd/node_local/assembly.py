@@ -27,7 +27,7 @@ from ckptd.node_local import evidence, examination, joining
 from ckptd.node_local.examination import Examination
 from ckptd.node_local.exchange import Exchange
 from ckptd.node_local.gathering import Gathering
-from ckptd.store import mirrors
+from ckptd.store import mirrors, share
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import until_set
@@ -250,9 +250,7 @@ class Assembler:
             for version in holdings.catalog.mirror_bytes
             for r in holdings.catalog.by_version[version]
         )
-        for other in [
-            record for record in others if record.is_open_share and not record.not_before_ns
-        ]:
+        for other in [r for r in others if r.is_open_share and not share.replaces_another(r)]:
             own = catalog.latest(other.name)
             if (
                 own

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from ckptd.cluster.holdings import Holding, ShareSighting
-from ckptd.node_local.joining import Piece, Ruling, Share
+from ckptd.node_local.joining import RankFile, Ruling, Share
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Severity
 from ckptd.types.text import listing
@@ -16,63 +16,52 @@ _HINT = (
 
 
 def share_of(holding: Holding) -> Share:
-    """A share of the first release has only the time of its last file."""
-    record, (offset_ns, began_ns, seen_ns, deleted_ns) = (
-        holding.record,
-        holding.sighting or ShareSighting(),
-    )
-    written = record.written or {"a share": [0, record.stamp.mtime_ns, 0]}
-    if record.not_before_ns and not record.written:  # halfway back to the one that it replaced
-        written["a share"][2] = record.stamp.mtime_ns - 2 * (
-            record.rank.moment_ns - record.not_before_ns
-        )
-    pieces = [
-        Piece(
+    """Put the times that a node gives for its share on etcd's clock."""
+    offset_ns, began_ns, seen_ns, deleted_ns = holding.sighting or ShareSighting()
+    files = [
+        RankFile(
             file,
             min(began_ns or mtime_ns, mtime_ns) - offset_ns,
             mtime_ns - offset_ns,
             replaced_ns - offset_ns if replaced_ns else None,
         )
-        for file, (_, mtime_ns, replaced_ns) in written.items()
+        for file, (_, mtime_ns, replaced_ns) in holding.record.written.items()
     ]
     return Share(
-        holding.node,
-        pieces,
-        seen_ns - offset_ns if holding.sighting else None,
-        deleted_ns - offset_ns if deleted_ns else None,
+        holding.node, files, seen_ns - offset_ns, deleted_ns - offset_ns if deleted_ns else None
     )
 
 
-def leftovers(ruling: Ruling) -> list[tuple[Share, Piece]]:
+def leftovers(ruling: Ruling) -> list[tuple[Share, RankFile]]:
     """The stale files that are still there, and that the newest save has nothing in place of."""
-    new = {piece.file for share in ruling.together for piece in share.pieces}
+    new = {file.path for share in ruling.together for file in share.files}
     nodes = {share.node for share in ruling.together}
     return [
-        (share, piece)
-        for share, piece in ruling.stale
-        if share.node in nodes or (share.deleted_ns is None and piece.file not in new)
+        (share, file)
+        for share, file in ruling.stale
+        if share.node in nodes or (share.deleted_ns is None and file.path not in new)
     ]
 
 
 def mixed_save(ruling: Ruling, addresses: Mapping[str, str]) -> Finding:
-    def told(files: Sequence[tuple[Share, Piece]]) -> str:
+    def told(files: Sequence[tuple[Share, RankFile]]) -> str:
         return listing(
             [
-                f"{piece.file} on {addresses.get(node, node)} at {_time(piece.ended_ns)}"
-                for (node, *_), piece in files
+                f"{file.path} on {addresses.get(node, node)} at {_time(file.ended_ns)}"
+                for (node, *_), file in files
             ]
         )
 
-    late = [(share, piece) for share in ruling.unconfirmed for piece in share.pieces]
+    late = [(share, file) for share in ruling.unconfirmed for file in share.files]
     doubted = leftovers(ruling) or late or ruling.stale
-    known = {(share.node, piece.file) for share, piece in doubted}
-    rest = [(s, p) for s in ruling.together for p in s.pieces if (s.node, p.file) not in known]
+    known = {(share.node, file.path) for share, file in doubted}
+    rest = [(s, f) for s in ruling.together for f in s.files if (s.node, f.path) not in known]
     message = f"Nothing shows that these are of one save. Written earlier: {told(doubted)}."
     if doubted is late:
         message = f"No node confirms that these are still in place: {told(doubted)}."
     message += f" The others: {told(rest)}." * bool(rest)
     return finding(
-        "mixed_save", message, hint=_HINT, severity=Severity.INVALID, file=doubted[0][1].file
+        "mixed_save", message, hint=_HINT, severity=Severity.INVALID, file=doubted[0][1].path
     )
 
 

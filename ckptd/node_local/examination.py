@@ -146,12 +146,12 @@ class Examination:
         return Origin(node, address, sorted(same), sorted(set(paths) - same))
 
     async def _ask(self, origin: Origin, plan: jobs.Plan) -> bytes:
-        """A daemon of the first release cannot make its piece, so this node does, by reading."""
+        """Have a node make its piece: from its own files alone if it can, else from the whole."""
         cluster, whole = self._cluster, self._gathering.files
         metadata = [p for p in plan.fingerprints if _METADATA.fullmatch(posixpath.basename(p))]
         for opened in ([*metadata, *origin.files], whole):
             order = self._order(origin, plan, opened, [*metadata, *origin.files])
-            if origin.node == cluster.node or not cluster.roster.have_inboxes({origin.node}):
+            if origin.node == cluster.node:
                 data = await PieceMaker(cluster, self._examiner)(order)
             else:
                 data = await cluster.spread.ask([origin.address], "Examine", order)

@@ -4,8 +4,6 @@ One node that has a share announces it to all, and that makes it the save's *gat
 send theirs to its inbox. The first node in a series' order always announces, so that a series stays
 with the node that has its earlier saves. Any other must win a claim, and tries only while no share
 has been announced. If two have announced, the later in the order withdraws.
-
-The first release has no inbox. While such a daemon watches the root, every share is announced.
 """
 
 import asyncio
@@ -76,11 +74,8 @@ class Exchange:
             self._roster.changed.fire()
 
     def is_being_written(self, name: str) -> bool:
-        told = (keys.writing(node, name) for node in self._roster.gatherers)
-        entries = self._member.entries
-        return name in self._writing or any(
-            key in entries or keys.addressed(key, self._node) in entries for key in told
-        )
+        told = (keys.addressed(keys.writing(n, name), self._node) for n in self._roster.gatherers)
+        return name in self._writing or any(key in self._member.entries for key in told)
 
     def gatherer_of(self, name: str, series: str) -> str | None:
         announcers = {
@@ -155,8 +150,7 @@ class Exchange:
         for name in self._writing:
             series = {record.series for record in self._holdings.catalog.by_name[name]}
             gatherer = next(filter(None, (self.gatherer_of(name, each) for each in series)), node)
-            key = keys.writing(node, name)
-            wanted[keys.addressed(key, gatherer) if self._have_inboxes(name) else key] = b"1"
+            wanted[keys.addressed(keys.writing(node, name), gatherer)] = b"1"
         self._questions = {name: at for name, at in self._questions.items() if name in announced}
         wanted |= {keys.question(node, name): b"%d" % at for name, at in self._questions.items()}
 
@@ -169,13 +163,8 @@ class Exchange:
         self._began_ns = {name: at for name, at in self._began_ns.items() if name in self._writing}
         return errands
 
-    def _have_inboxes(self, name: str) -> bool:
-        return self._roster.have_inboxes(self._roster.watchers(name) & self._roster.gatherers)
-
     def _is_to_announce(self, share: Record) -> bool:
         name, series, roster = share.name, share.series, self._roster
-        if not self._have_inboxes(name):
-            return True
         if self._node not in roster.members or not self._cluster.ledger.catalog.is_mirrored(share):
             return False
         gatherer = self.gatherer_of(name, series) or self._node

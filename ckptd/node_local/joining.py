@@ -23,10 +23,10 @@ _NO_RESTART_NS = 10**9  # no job dies, starts and trains to its next save within
 _LONGEST_LATENESS_NS = 30 * 10**9
 
 
-class Piece(NamedTuple):
+class RankFile(NamedTuple):
     """One rank's file."""
 
-    file: str
+    path: str
     began_ns: int
     ended_ns: int
     replaced_ns: int | None = None  # when the file that it was saved over had been written
@@ -36,8 +36,8 @@ class Share(NamedTuple):
     """One node's files under one name."""
 
     node: str
-    pieces: Sequence[Piece]
-    seen_ns: int | None = None  # it was still in place then; None if its node cannot be asked
+    files: Sequence[RankFile]
+    seen_ns: int  # it was still in place then
     deleted_ns: int | None = None
 
 
@@ -45,7 +45,7 @@ class Ruling(NamedTuple):
     """On the shares of one name."""
 
     together: list[Share]  # those that have a file of the newest save
-    stale: list[tuple[Share, Piece]]  # the files of earlier saves
+    stale: list[tuple[Share, RankFile]]  # the files of earlier saves
     sure_at_ns: int | None  # the time after which they must all have been seen, if any
 
     @property
@@ -56,11 +56,7 @@ class Ruling(NamedTuple):
 
     @property
     def unconfirmed(self) -> list[Share]:
-        return [
-            share
-            for share in self.together
-            if self.sure_at_ns and share.seen_ns is not None and share.seen_ns < self.sure_at_ns
-        ]
+        return [s for s in self.together if self.sure_at_ns and s.seen_ns < self.sure_at_ns]
 
     @property
     def may_join(self) -> bool:
@@ -68,44 +64,44 @@ class Ruling(NamedTuple):
 
 
 def rule(shares: Sequence[Share], patience_ns: int) -> Ruling:
-    """There is at least one share, and each has a piece."""
-    found = [(share, piece) for share in shares for piece in share.pieces]
+    """There is at least one share, and each has a file."""
+    found = [(share, file) for share in shares for file in share.files]
     found.sort(key=lambda pair: (pair[1].ended_ns, pair[0].node), reverse=True)
     last_rewrite = max(
-        (piece for _, piece in found if piece.replaced_ns is not None),
-        key=lambda piece: piece.replaced_ns or 0,
+        (file for _, file in found if file.replaced_ns is not None),
+        key=lambda file: file.replaced_ns or 0,
         default=None,
     )
     # A share that comes a little too late still mends a save, unless saves to this name repeat.
     lateness_ns = min(patience_ns, _LONGEST_LATENESS_NS)
     kept, stale = found[:1], []
     first = last = found[0][1]  # of those that are kept, by when they were begun
-    for share, piece in found[1:]:
-        repeats = None not in (piece.replaced_ns, first.replaced_ns)
+    for share, file in found[1:]:
+        repeats = None not in (file.replaced_ns, first.replaced_ns)
         if (
-            first.began_ns - piece.ended_ns > patience_ns + (0 if repeats else lateness_ns)
-            or (last_rewrite and _is_superseded(piece, last_rewrite))
+            first.began_ns - file.ended_ns > patience_ns + (0 if repeats else lateness_ns)
+            or (last_rewrite and _is_superseded(file, last_rewrite))
             or (share.deleted_ns is not None and share.deleted_ns < last.began_ns)
         ):
-            stale.append((share, piece))
+            stale.append((share, file))
         else:
-            kept.append((share, piece))
-            first = min(first, piece, key=lambda each: each.began_ns)
-            last = max(last, piece, key=lambda each: each.began_ns)
+            kept.append((share, file))
+            first = min(first, file, key=lambda each: each.began_ns)
+            last = max(last, file, key=lambda each: each.began_ns)
 
-    pieces = [piece for _, piece in kept]
-    pause_ns = max((a.ended_ns - b.ended_ns for a, b in pairwise(pieces)), default=0)
+    files = [file for _, file in kept]
+    pause_ns = max((a.ended_ns - b.ended_ns for a, b in pairwise(files)), default=0)
     wait_ns = min(pause_ns, patience_ns + lateness_ns)
-    if all(piece.replaced_ns is not None for piece in pieces):  # every rank has been here again
+    if all(file.replaced_ns is not None for file in files):  # every rank has been here again
         wait_ns //= 2
-    sure_at_ns = pieces[0].ended_ns + wait_ns if pause_ns > _NO_RESTART_NS else None
+    sure_at_ns = files[0].ended_ns + wait_ns if pause_ns > _NO_RESTART_NS else None
     return Ruling(list({share.node: share for share, _ in kept}.values()), stale, sure_at_ns)
 
 
-def _is_superseded(piece: Piece, rewrite: Piece) -> bool:
+def _is_superseded(file: RankFile, rewrite: RankFile) -> bool:
     """Whether it is the best match for the file that `rewrite` was saved over."""
     assert rewrite.replaced_ns is not None
-    distance_ns = abs(piece.ended_ns - rewrite.replaced_ns)
-    if piece.replaced_ns is not None and abs(piece.replaced_ns - rewrite.replaced_ns) < distance_ns:
+    distance_ns = abs(file.ended_ns - rewrite.replaced_ns)
+    if file.replaced_ns is not None and abs(file.replaced_ns - rewrite.replaced_ns) < distance_ns:
         return False
-    return distance_ns < abs(piece.ended_ns - rewrite.ended_ns)
+    return distance_ns < abs(file.ended_ns - rewrite.ended_ns)

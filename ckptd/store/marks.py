@@ -51,7 +51,7 @@ class Mark(NamedTuple):
         return (Holder(self.at_ns, self.name, self.save), *self.before) if self.holds else ()
 
     def encode(self) -> bytes:
-        """An acceptance has the tag `null`, so that the first release takes it for no mark."""
+        """The stored form, in which an acceptance has the tag `null`."""
         tag = None if self.tag == ACCEPTANCE else self.tag
         return json.dumps(self._asdict() | {"tag": tag}).encode()
 

@@ -23,20 +23,22 @@ def describe(record: Record, checkpoint: Checkpoint, before: Record | None, node
     record.shares = [f"{node}/{blake3(stamps.encode()).hexdigest(6)}"]
     is_rewrite = False
     if before:
-        record.not_before_ns = before.not_before_ns
         has_same_bytes = before.version == record.version
         if before.shares == record.shares or (has_same_bytes and before.is_assembled):
             record.shares, record.is_assembled = before.shares, before.is_assembled
         elif before.report.status is not Status.UNREADABLE and not has_same_bytes:
             is_rewrite = all(f.stamp.mtime_ns > before.stamp.mtime_ns for f in files)
-        if is_rewrite:  # the first release goes by this
-            record.not_before_ns = (before.rank.moment_ns + record.rank.moment_ns) // 2
 
     # A file with no number may be a copy, such as of frozen weights, with its original's mtime.
     numbered = [file for file in files if re.search(r"\d", file.path)]
     for file in numbered or [max(files, key=lambda file: file.stamp.mtime_ns)]:
         replaced_ns = _replaced_ns(file, record, before, is_rewrite) if before else 0
         record.written[file.path] = [file.stamp.size_bytes, file.stamp.mtime_ns, replaced_ns]
+
+
+def replaces_another(record: Record) -> bool:
+    """Whether all of a share's files were saved over those of an earlier one."""
+    return all(replaced_ns for _, _, replaced_ns in record.written.values())
 
 
 def _replaced_ns(file: File, record: Record, before: Record, is_rewrite: bool) -> int:

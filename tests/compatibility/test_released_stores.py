@@ -212,6 +212,8 @@ def test_the_keys_in_etcd_are_understood(release, shared_etcd, tmp_path):
             (node,) = [node for node in client.nodes() if node.address == address]
             assert (node.release, node.roots) == (release.name.partition("-")[0], ["runs"])
             assert node.mirrors == sum(saved["mirrored"] for saved in saves)
+            (error,) = [line["message"] for line in daemon.log() if line["level"] == "error"]
+            assert f"{address} runs ckptd {node.release}, which cannot work with this" in error
             for ref, name in {
                 "runs/a": "runs/a/step-2.pt",
                 "runs/a@prod": "runs/a/step-1.pt",
