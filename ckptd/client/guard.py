@@ -9,7 +9,8 @@ from typing import Any, Literal
 from ckptd.client.client import Client
 from ckptd.client.connection import FilePath
 from ckptd.types.errors import BadCheckpoint, CkptdError
-from ckptd.types.report import Report, Severity, Status
+from ckptd.types.findings import saving_again_may_help
+from ckptd.types.report import Report, Status
 from ckptd.types.text import printable
 
 Step = Literal["go on", "again", "stop"]
@@ -20,8 +21,8 @@ log = logging.getLogger("ckptd")
 class Guard:
     """Waits for each save's verdict, and acts on a bad one.
 
-    `on_bad` is "retry" (save again, up to `retries` times, then go on), "stop" (raise
-    `BadCheckpoint`) or "warn". Other keywords are those of `Client`.
+    `on_bad` is "retry" (save again if that may help, up to `retries` times, then go on), "stop"
+    (raise `BadCheckpoint`) or "warn". Other keywords are those of `Client`.
     """
 
     def __init__(
@@ -73,10 +74,10 @@ class Guard:
             return "go on", report, ""
         first = report.findings[0]
         complaint = printable(f"{report.name} is {report.status}: {first.code}: {first.message}")
-        codes = {item.code for item in report.findings if item.severity is not Severity.NOTE}
         step: Step = "stop" if self._on_bad == "stop" else "go on"
-        if self._on_bad == "retry" and attempt < self._retries and codes != {"non_finite"}:
-            step = "again"  # which would not cure a model that has diverged
+        may_retry = self._on_bad == "retry" and attempt < self._retries
+        if may_retry and saving_again_may_help(report.findings):
+            step = "again"
         log.warning("%s %s", complaint, "Saving again." if step == "again" else first.hint)
         return step, report, complaint
 

@@ -1,15 +1,25 @@
-"""The finding codes, each with its usual severity and next step."""
+"""The table of finding codes: each one's usual severity, its hint, and whether to save again."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from ckptd.types.report import Finding, Severity
 from ckptd.types.text import listing, printable, shorten
 
 _INVALID, _SUSPECT, _NOTE = Severity.INVALID, Severity.SUSPECT, Severity.NOTE
 
-_INVALID_HINTS = {
+
+class Code(NamedTuple):
+    """What holds for every finding of one code."""
+
+    severity: Severity  # the usual one
+    hint: str
+    saving_again_may_help: bool  # the fault may lie in the writing, not in what was written
+
+
+_DAMAGED = {
     "empty": "The writer died, the disk was full or the data never reached it. Check the free "
     "space and save again.",
     "truncated": "The writer was killed, the disk filled up or a copy stopped early. Check the "
@@ -20,25 +30,29 @@ _INVALID_HINTS = {
     "path at once. torch.load will not notice. Save again, from one process.",
     "malformed": "The file was damaged or partly overwritten. Save it, or copy it, again.",
     "not_a_checkpoint": "A download or a copy went wrong. Get the real file again.",
-    "unsafe_pickle": "Do not open this file with torch.load or pickle. Find out who wrote it.",
-    "load_failed": "The file holds something that its own loader cannot rebuild. Change what is "
-    "saved and save again.",
     "missing_file": "The save did not finish, or a rank or a copy left this out. Save or copy it "
     "again, or resume from the previous save.",
 }
-_SUSPECT_HINTS = {
+_UNLOADABLE = {
+    "unsafe_pickle": "Do not open this file with torch.load or pickle. Find out who wrote it.",
+    "load_failed": "The file holds something that its own loader cannot rebuild. Change what is "
+    "saved and save again.",
+}
+_BADLY_WRITTEN = {
     "mixed_save": "Something was saved over an earlier save, and not all of that was replaced. "
     "Save into an empty directory.",
-    "byte_order": "It was written on a big-endian machine, such as IBM Z. Repair it with `ckptd "
-    "convert --byteorder big SRC DST`.",
     "unchanged": "The saver may be writing a stale copy of the state, as broken async saves do. "
     "Resume from an earlier save only after checking it.",
     "structure_changed": "Sharded weights may have been saved without being gathered. If the "
     "change is meant, delete the earlier save or use --allow.",
-    "non_finite": "Training has probably diverged. Resume from the last valid save, or use --allow"
-    " if these values are meant to be there.",
     "zeroed": "A write was probably lost by the file system. Save again, or use --allow if the "
     "zeros are meant to be there.",
+}
+_BAD_STATE = {
+    "byte_order": "It was written on a big-endian machine, such as IBM Z. Repair it with `ckptd "
+    "convert --byteorder big SRC DST`.",
+    "non_finite": "Training has probably diverged. Resume from the last valid save, or use --allow"
+    " if these values are meant to be there.",
     "no_weights": "If this should hold a model, gather its real weights before saving.",
     "config_mismatch": "An export or a merge probably dropped or renamed weights, or the config is "
     "another model's. Save the unwrapped model again with save_pretrained.",
@@ -51,13 +65,13 @@ _SUSPECT_HINTS = {
     "untrained": "The optimizer probably holds other parameters than the adapter's, or no gradient "
     "reaches them. Check requires_grad, and build the optimizer after the adapter.",
 }
-_UNREADABLE_HINTS = {
+_UNREAD = {
     "io_error": "This says nothing about the contents. Check the path, the mount, and that ckptd "
     "runs as the trainer's user.",
     "limit_exceeded": "This says nothing about the contents. Keep bulk data in tensors rather than"
     " Python objects, or split the checkpoint.",
 }
-_NOTE_HINTS = {
+_REMARKS = {
     "ignored_file": "It is neither checked nor mirrored, and can be deleted.",
     "needs_classes": "Loading needs that code installed, and weights_only=False. A state_dict "
     "needs neither.",
@@ -69,14 +83,19 @@ _NOTE_HINTS = {
     "other_format": "ckptd neither checks nor serves this kind of file.",
 }
 CODES = {
-    **{code: (_INVALID, hint) for code, hint in _INVALID_HINTS.items()},
-    **{code: (_SUSPECT, hint) for code, hint in _SUSPECT_HINTS.items()},
-    **{code: (Severity.UNREADABLE, hint) for code, hint in _UNREADABLE_HINTS.items()},
-    **{code: (_NOTE, hint) for code, hint in _NOTE_HINTS.items()},
+    code: Code(severity, hint, saving_again_may_help=may_help)
+    for hints, severity, may_help in (
+        (_DAMAGED, _INVALID, True),
+        (_UNLOADABLE, _INVALID, False),
+        (_BADLY_WRITTEN, _SUSPECT, True),
+        (_BAD_STATE, _SUSPECT, False),
+        (_UNREAD, Severity.UNREADABLE, False),
+        (_REMARKS, _NOTE, False),
+    )
+    for code, hint in hints.items()
 }
-
-FAILURE_CODES = [code for code, (severity, _) in CODES.items() if severity is not _NOTE]
-SUSPECT_CODES = list(_SUSPECT_HINTS)
+FAILURE_CODES = [code for code, usual in CODES.items() if usual.severity is not _NOTE]
+SUSPECT_CODES = [code for code, usual in CODES.items() if usual.severity is _SUSPECT]
 MOST_PER_CODE = 20
 
 
@@ -90,15 +109,27 @@ def finding(
     offset: int | None = None,
     tensor: str | None = None,
 ) -> Finding:
-    usual_severity, usual_hint = CODES[code]
+    usual = CODES[code]
     return Finding(
         code=code,
-        severity=severity or usual_severity,
+        severity=severity or usual.severity,
         message=shorten(printable(message), 4000),
-        hint=printable(hint or usual_hint),
+        hint=printable(hint or usual.hint),
         file=file,
         offset=offset,
         tensor=tensor,
+    )
+
+
+def saving_again_may_help(findings: Iterable[Finding]) -> bool:
+    """Whether a second save of the same state could be rid of any of these faults.
+
+    Notes do not count. A code that only a newer daemon knows counts if it proves damage.
+    """
+    return any(
+        CODES[item.code].saving_again_may_help if item.code in CODES else item.severity is _INVALID
+        for item in findings
+        if item.severity is not _NOTE
     )
 
 

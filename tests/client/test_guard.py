@@ -1,7 +1,10 @@
 """The trainer's side: a bad save is made again, and a daemon that is down stops nothing."""
 
 import pickle
+import re
 import socket
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ from real_trainers import tiny_gpt
 from saves import cut, diverged, save, weights
 
 import ckptd
+from ckptd.types.findings import CODES, finding
+from ckptd.types.report import status_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -37,6 +42,43 @@ def test_retries_are_bounded_and_stopping_is_a_choice(run, state, writes):
     assert len(attempts) == writes
     with pytest.raises(ckptd.BadCheckpoint, match=r"non_finite|truncated"):
         ckptd.Guard(run.daemon.grpc, on_bad="stop").save(write, run / "a.pt")
+
+
+@pytest.fixture
+def writes_after(tmp_path, monkeypatch):
+    """How often a guard saves, if each verdict has these findings."""
+
+    def count(*findings):
+        report = ckptd.Report(status=status_of(findings), name="a.pt", findings=list(findings))
+        monkeypatch.setattr(ckptd.Client, "wait", lambda *_: report)
+        attempts = []
+        assert ckptd.Guard().save(lambda: attempts.append(1), tmp_path) is report
+        return len(attempts)
+
+    return count
+
+
+def test_it_saves_again_for_just_the_codes_that_the_docs_list(writes_after):
+    page = (Path(__file__).parents[2] / "docs/findings.md").read_text()
+    helped, unhelped = (
+        set(re.findall(r"`(\w+)`", re.search(rf"^\| {row} \|.*", page, re.MULTILINE)[0]))
+        for row in ("may help", "would write the same fault")
+    )
+    assert unhelped >= {"diverged", "reset", "outlier", "untrained", "config_mismatch"}
+    assert helped ^ unhelped == {c for c in CODES if CODES[c].severity in ("invalid", "suspect")}
+    writes = {code: writes_after(finding(code, "A fault.")) for code in CODES}
+    assert writes == {code: 3 if code in helped else 1 for code in CODES}
+
+
+def test_one_curable_fault_is_enough_and_a_note_is_none(writes_after):
+    grown, zeroed = finding("diverged", "It grew."), finding("zeroed", "It has a hole.")
+    assert writes_after(grown, zeroed) == 3
+    assert writes_after(grown, replace(zeroed, severity=ckptd.Severity.NOTE)) == 1
+
+
+@pytest.mark.parametrize(("like", "writes"), [("truncated", 3), ("diverged", 1)])
+def test_an_unknown_code_is_retried_if_it_proves_damage(writes_after, like, writes):
+    assert writes_after(replace(finding(like, "A fault."), code="new")) == writes
 
 
 def test_a_daemon_that_is_down_costs_one_warning(tmp_path, caplog):
