@@ -12,7 +12,7 @@ from pathlib import Path
 from ckptd.client import fetch
 from ckptd.client.client import Client
 from ckptd.client.engines import EngineDown, Unfit
-from ckptd.client.presence import Halted, Presence, TooOld
+from ckptd.client.presence import Halted, Presence
 from ckptd.client.rollout import GivenUp, Plan, Put, ReloadFailed, Rollout
 from ckptd.client.shelf import Shelf
 from ckptd.types.errors import CkptdError, Unavailable
@@ -99,8 +99,6 @@ class Follower:
                     partial(self._is_superseded, rollout.report),
                     partial(self._is_rejected, rollout.report),
                 )
-        except TooOld:
-            raise
         except CkptdError as error:
             state, seconds = self._after(error, time.monotonic() - began_at)
             self._try_at = time.monotonic() + seconds

@@ -9,9 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import grpc
-
-from ckptd.client.connection import Connection, Connections
+from ckptd.client.connection import Connections
 from ckptd.types.errors import CkptdError
 from ckptd.types.fleet import HEARTBEAT_SECONDS, Answer, FollowerStatus, Heartbeat, State
 from ckptd.v1 import fleet_pb2 as pb
@@ -22,10 +20,6 @@ _RETRY_SECONDS = 0.5
 _FAREWELL_SECONDS = 3
 
 log = logging.getLogger(__name__)
-
-
-class TooOld(CkptdError):
-    """The daemon has no `Fleet` service."""
 
 
 class Halted(CkptdError):
@@ -39,29 +33,21 @@ def list_followers(connections: Connections) -> list[FollowerStatus]:
 
 
 def _ask(connections: Connections, method: str, request: Any, response: Any) -> list[Any]:
-    def ask(daemon: Connection) -> list[Any]:
-        with daemon.stream(f"/ckptd.v1.Fleet/{method}", request, response, _CALL_SECONDS) as call:
-            try:
-                return list(call)
-            except grpc.RpcError as failure:
-                if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
-                    raise TooOld(
-                        f"ckptd at {daemon.server} is too old to know of followers and their "
-                        "groups. Upgrade it."
-                    ) from None
-                raise
+    """Call the `Fleet` service of the first daemon that answers.
 
+    Unlike `Connections.ask`, it goes on to the next daemon after any failure, a timeout included.
+    """
     failures = []
-    for daemon in connections.in_turn():  # unlike `Connections.ask`, past a slow or old one too
+    for daemon in connections.in_turn():
         try:
-            answers = ask(daemon)
+            answers = daemon.all(f"/ckptd.v1.Fleet/{method}", request, response, _CALL_SECONDS)
         except CkptdError as error:
             failures.append(error)
         else:
-            if failures and not isinstance(failures[0], TooOld):
+            if failures:
                 connections.prefer(daemon)
             return answers
-    raise min(failures, key=lambda error: isinstance(error, TooOld))
+    raise failures[0]
 
 
 class Presence:
@@ -106,9 +92,7 @@ class Presence:
         with self._changed:
             while not is_superseded():
                 if self._outcome and self._outcome[0] == self._beat.serial:
-                    if isinstance(answer := self._outcome[1], TooOld):
-                        raise answer
-                    if isinstance(answer, CkptdError):
+                    if isinstance(answer := self._outcome[1], CkptdError):
                         if not has_complained:
                             log.warning("%s Waiting for a turn.", answer)
                         has_complained = True
@@ -135,8 +119,7 @@ class Presence:
                         self._beat = self._beat._replace(superseded="")
                         sent = sent._replace(superseded="")
                 else:
-                    is_urgent = sent.status.group and not isinstance(outcome, TooOld)
-                    seconds = _RETRY_SECONDS if is_urgent else HEARTBEAT_SECONDS
+                    seconds = _RETRY_SECONDS if sent.status.group else HEARTBEAT_SECONDS
                 if self._beat == sent:
                     self._changed.wait(seconds)
 

@@ -107,7 +107,7 @@ def test_a_group_takes_turns_through_a_daemons_restart_and_halts_on_a_failure(
         until(lambda: calls()[4:] == ["step-3.pt"] * 2 and states(run) == ["current"] * 2)
 
 
-def test_a_daemon_from_before_groups_is_named_as_too_old():
+def test_a_daemon_that_lacks_a_call_is_named_as_too_old():
     server = grpc.server(ThreadPoolExecutor(1))
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
