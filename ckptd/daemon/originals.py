@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections import OrderedDict
+
+from cachetools import LRUCache
 
 from ckptd.daemon.sources import Sources
 from ckptd.layouts.checkpoint import Checkpoint
@@ -20,14 +21,15 @@ _PATIENCE_SECONDS = 0.3  # after which a view comes without them, and is complet
 
 
 class Originals:
-    """Owns a cache of the saves last asked for. Event loop only."""
+    """Lists the trainer's files in a worker, and caches the last few. Event loop only."""
 
     def __init__(self, sources: Sources, examiner: Examiner) -> None:
         self._sources, self._examiner = sources, examiner
-        self._kept: OrderedDict[str, Original] = OrderedDict()
+        self._kept: LRUCache[str, Original] = LRUCache(_KEPT)
         self._reading, self._turn = SingleFlight(), asyncio.Lock()  # views never hold every worker
 
     async def of(self, record: Record) -> Original:
+        """Return what is known of the save's files after a short wait. The reading goes on."""
         key = record.stamp.identity
         if key not in self._kept or self._kept[key].is_being_read:
             with contextlib.suppress(TimeoutError):
@@ -37,15 +39,15 @@ class Originals:
 
     async def _read(self, key: str, record: Record) -> None:
         if (found := await self._sources.find(record)) is None:
-            self._keep(key, Original())
+            self._kept[key] = Original()
             return
         files = [MirrorFile(file.path, file.stamp.size_bytes) for file in found.members]
-        self._keep(key, Original(files, is_being_read=True))
+        self._kept[key] = Original(files, is_being_read=True)
         contents = None
         try:
             contents = await self._contents(found, files)
         finally:
-            self._keep(key, Original(files, contents))
+            self._kept[key] = Original(files, contents)
 
     async def _contents(self, save: Checkpoint, files: list[MirrorFile]) -> tensors.Contents | None:
         examiner, entries = self._examiner, []
@@ -53,9 +55,3 @@ class Originals:
             with contextlib.suppress(WorkerFailed):
                 entries = await examiner.run(worker, 0, "list_tensors", save, examiner.rate)
         return await asyncio.to_thread(tensors.joined, files, entries) if entries else None
-
-    def _keep(self, key: str, original: Original) -> None:
-        self._kept[key] = original
-        self._kept.move_to_end(key)
-        if len(self._kept) > _KEPT:
-            self._kept.popitem(last=False)

@@ -1,8 +1,9 @@
 """Outlines for `Select`. Many clients ask for the same one, so each is worked out once."""
 
 import asyncio
-from collections import OrderedDict
 from typing import Any
+
+from cachetools import LRUCache
 
 from ckptd.cluster import spread_files
 from ckptd.cluster.cluster import Cluster
@@ -19,7 +20,7 @@ _MOST_KEPT, _MOST_KEPT_BYTES = 64, 32 << 20
 
 
 class Outliner:
-    """Owns a cache of the outlines last asked for. Event loop only."""
+    """Has a worker outline a version's selection, and caches the result. Event loop only."""
 
     def __init__(
         self, ledger: Ledger, examiner: Examiner, upkeep: Upkeep, cluster: Cluster | None
@@ -28,7 +29,10 @@ class Outliner:
         self._ledger = ledger
         self._examiner = examiner
         self._upkeep = upkeep
-        self._kept: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        # Each outline is charged a least size, so that one limit bounds their number too.
+        self._kept: LRUCache[tuple[str, str], bytes] = LRUCache(
+            _MOST_KEPT_BYTES, lambda outline: max(len(outline), _MOST_KEPT_BYTES // _MOST_KEPT)
+        )
         self._turn = asyncio.Lock()  # clients never hold every worker
 
     async def __call__(self, version: str, select: str) -> bytes:
@@ -64,8 +68,6 @@ class Outliner:
                     raise CkptdError(f"The daemon's worker {failure}.") from None
             if isinstance(result, CkptdError):
                 raise result
-            if isinstance(result, bytes):
+            if isinstance(result, bytes) and len(result) <= kept.maxsize:  # or it would raise
                 kept[version, select] = result
-                while len(kept) > _MOST_KEPT or sum(map(len, kept.values())) > _MOST_KEPT_BYTES:
-                    kept.popitem(last=False)
             return result

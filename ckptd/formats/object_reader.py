@@ -8,10 +8,11 @@ unless it was announced with `expect`, which fetches many small spots at once.
 import errno
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+
+from cachetools import LRUCache
 
 from ckptd.formats.reader import Reader, SourceChanged
 from ckptd.system import prefixes
@@ -50,9 +51,9 @@ class Ranges:
     def __init__(self, spend: Callable[[int], None] | None = None) -> None:
         self.failures: dict[str, OSError] = {}  # by object, unless it was only refused
         self._spend = spend
-        self._lock = threading.Lock()
-        self._kept: dict[int, OrderedDict[_Range, Future[memoryview]]] = {
-            size_bytes: OrderedDict() for size_bytes in _KEPT
+        self._lock = threading.Lock()  # the caches have none, and only `in` leaves one unchanged
+        self._kept: dict[int, LRUCache[_Range, Future[memoryview]]] = {
+            size_bytes: LRUCache(count) for size_bytes, count in _KEPT.items()
         }
 
     def has(self, which: _Range) -> bool:
@@ -76,12 +77,9 @@ class Ranges:
                     del kept[which]
 
     def _future(self, which: _Range) -> tuple[Future[memoryview], bool]:
+        new = Future[memoryview]()
         with self._lock:
-            kept, new = self._kept[which[1]], Future[memoryview]()
-            future = kept.setdefault(which, new)
-            kept.move_to_end(which)
-            if len(kept) > _KEPT[which[1]]:
-                kept.popitem(last=False)
+            future = self._kept[which[1]].setdefault(which, new)
         return future, future is new
 
     def _fill_if_kept(self, which: _Range, future: Future[memoryview]) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import posixpath
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+from cachetools import LRUCache
 
 from ckptd.formats import json_file, object_reader, registry
 from ckptd.formats.arrays import Arrays
@@ -70,7 +71,7 @@ class Save:
 
     def __post_init__(self) -> None:
         self.members = {file.path: Member(file) for file in self.checkpoint.members}
-        self._readers: OrderedDict[File, OpenFile] = OrderedDict()
+        self._readers: LRUCache[File, OpenFile] = LRUCache(_OPEN_FILES)
         self.arrays = Arrays(self._locate)
 
     def __enter__(self) -> Save:
@@ -91,8 +92,8 @@ class Save:
     def open(self, file: File) -> OpenFile:
         """It stays open until some dozens of others have been asked for."""
         if file not in self._readers:
-            if len(self._readers) >= _OPEN_FILES:
-                with closing(self._readers.popitem(last=False)[1]) as oldest:
+            if len(self._readers) >= _OPEN_FILES:  # the cache would drop one without closing it
+                with closing(self._readers.popitem()[1]) as oldest:
                     oldest.ensure_unchanged()
             try:
                 self._readers[file] = self.fs.open(file.location)
@@ -100,7 +101,6 @@ class Save:
                 raise SourceChanged from None
             if not file.stamp.same_save(self._readers[file].stamp):
                 raise SourceChanged
-        self._readers.move_to_end(file)
         return self._readers[file]
 
     def _locate(self, storage: Storage) -> tuple[Reader, bool]:

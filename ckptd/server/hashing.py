@@ -2,13 +2,15 @@
 
 import asyncio
 import math
-from collections import OrderedDict
 from pathlib import Path
 
+from cachetools import LRUCache
+
+from ckptd.server import digests
 from ckptd.server.reads import MirrorReads
-from ckptd.store import digests
 from ckptd.store.reading import Mirror
 from ckptd.system.process import WorkerFailed
+from ckptd.system.waiting import SingleFlight
 from ckptd.types.errors import CkptdError
 from ckptd.workers.pool import Pool
 
@@ -27,40 +29,34 @@ class Hashing:
     def __init__(self, reads: MirrorReads) -> None:
         self._reads = reads
         self._pool = Pool(digests.__name__, _PATIENCE_SECONDS)  # none starts until it is needed
-        self._under_way: dict[tuple[str, int], asyncio.Task[str]] = {}
-        self._remembered: OrderedDict[tuple[str, int], str] = OrderedDict()
+        self._under_way = SingleFlight()
+        self._remembered: LRUCache[tuple[str, int], str] = LRUCache(_MOST_REMEMBERED)
 
     async def known(self, mirror: Mirror, file: int) -> str | None:
-        """The digest, if that needs no reading of the file."""
+        """Return the file's digest if it is in memory or in the store, and else None."""
         key = mirror.directory.name, file
         return self._remembered.get(key) or await self._reads.consult(
             key[0], lambda mirror: digests.kept(mirror, file)
         )
 
     async def digest(self, mirror: Mirror, file: int) -> str:
-        """The work goes on if the caller leaves."""
-        if (key := (mirror.directory.name, file)) not in self._under_way:
-            self._under_way[key] = task = asyncio.create_task(self._work_out(mirror, file))
-            # Taking the exception keeps asyncio from logging one that no caller stayed for.
-            task.add_done_callback(
-                lambda _: self._under_way.pop(key).cancelled() or task.exception()
-            )
-        return await asyncio.shield(self._under_way[key])
+        """Return the file's digest. Callers share one computation, which goes on if they leave."""
+        version = mirror.directory.name
+        while (version, file) not in self._remembered:
+            await self._under_way.run(f"{version}/{file}", lambda: self._work_out(mirror, file))
+        return self._remembered[version, file]
 
-    async def _work_out(self, mirror: Mirror, file: int) -> str:
+    async def _work_out(self, mirror: Mirror, file: int) -> None:
         version, size_bytes = mirror.directory.name, mirror.files[file].size_bytes
-        if digest := await self.known(mirror, file):
-            return digest
-        if size_bytes <= SMALL_BYTES:
+        if known := await self.known(mirror, file):
+            digest = known
+        elif size_bytes <= SMALL_BYTES:
             digest = await self._reads.consult(version, lambda m: digests.compute(m, file))
         else:
             digest = await self._reads.attempt(
                 version, lambda directory: self._in_worker(directory, file, size_bytes)
             )
         self._remembered[version, file] = digest
-        if len(self._remembered) > _MOST_REMEMBERED:
-            self._remembered.popitem(last=False)
-        return digest
 
     async def _in_worker(self, directory: Path, file: int, size_bytes: int) -> str:
         async with self._pool.turn((size_bytes,)) as worker:  # the smallest first
@@ -68,7 +64,9 @@ class Hashing:
             try:
                 result: str | Exception = await asyncio.to_thread(
                     worker.call,
-                    *(digests.compute_in_worker.__name__, directory, file),
+                    digests.compute_in_worker.__name__,
+                    directory,
+                    file,
                     seconds=math.inf,
                     memory_bytes=_MEMORY_BYTES,
                 )

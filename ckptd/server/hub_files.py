@@ -8,11 +8,11 @@ from typing import Any
 from aiohttp import web
 
 from ckptd.metrics import Metrics
+from ckptd.server import digests
 from ckptd.server.calls import STALL_SECONDS
 from ckptd.server.hashing import SMALL_BYTES, Hashing
 from ckptd.server.hub_protocol import not_found, size_for_head
 from ckptd.server.reads import MirrorReads
-from ckptd.store import digests
 from ckptd.store.reading import Mirror
 from ckptd.types.errors import CkptdError
 

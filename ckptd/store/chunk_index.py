@@ -30,9 +30,10 @@ class _Table(NamedTuple):
 
 
 class ChunkIndex:
-    """Any thread may use it. The chunks are read on first use, once, under `_lock`.
+    """The files and chunks of one mirror, as its manifest lists them.
 
-    Every method raises OSError, or ValueError if the manifest is damaged.
+    Any thread may use it. The chunks are read on first use, once, under `_lock`. Every method
+    raises OSError, or ValueError if the manifest is damaged.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -79,7 +80,7 @@ class ChunkIndex:
         return _Table(firsts, offsets, b"".join(digests for _, digests in rows))
 
     def chunks(self, file: int, start: int, end: int | None) -> Iterator[Chunk]:
-        """Those that overlap a range of a file."""
+        """Return the chunks that overlap a range of a file."""
         table, size_bytes = self.table(), self.files[file].size_bytes
         if start >= size_bytes:
             return iter(())
@@ -109,7 +110,7 @@ class ChunkIndex:
         return self._chunk(table, bisect.bisect(table.firsts, order[at]) - 1, order[at])
 
     def file_digest(self, file: int) -> str:
-        """The BLAKE3 of its chunks' digests."""
+        """Return the BLAKE3 of the digests of a file's chunks."""
         if file not in self._file_digests:
             firsts, _, digests = self.table()
             own = digests[firsts[file] * _DIGEST_BYTES : firsts[file + 1] * _DIGEST_BYTES]
@@ -121,8 +122,12 @@ def _digest(table: _Table, n: int) -> bytes:
     return table.digests[n * _DIGEST_BYTES : (n + 1) * _DIGEST_BYTES]
 
 
-class Recent:
-    """Owns the indexes that were last used. Any thread may call it, under `_lock`."""
+class RecentIndexes:
+    """A cache of the indexes that were last used. Any thread may call it.
+
+    An index grows when its chunks are first read, so all are weighed afresh whenever one is added.
+    That rules out cachetools, which weighs a value only as it is stored.
+    """
 
     def __init__(self, most_bytes: int = _MOST_KEPT_BYTES) -> None:
         self._most_bytes = most_bytes
@@ -130,7 +135,7 @@ class Recent:
         self._kept: OrderedDict[Path, tuple[tuple[int, ...], ChunkIndex]] = OrderedDict()
 
     def of(self, directory: Path) -> ChunkIndex:
-        """A manifest that has been rebuilt, or has changed in any way, is read again."""
+        """Return a mirror's index. A manifest that has changed in any way is read again."""
         status = os.stat(directory / mirrors.MANIFEST)
         identity = status.st_ino, status.st_size, status.st_ctime_ns
         with self._lock:
@@ -138,10 +143,8 @@ class Recent:
                 self._kept.move_to_end(directory)
                 return known[1]
             others = list(self._kept)
-        index, gone = (
-            ChunkIndex(directory),
-            [other for other in others if not os.path.exists(other)],
-        )
+        index = ChunkIndex(directory)
+        gone = [other for other in others if not os.path.exists(other)]
         with self._lock:
             for other in gone:
                 self._kept.pop(other, None)

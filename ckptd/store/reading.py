@@ -11,14 +11,14 @@ from pathlib import Path
 from blake3 import blake3
 
 from ckptd.store import mirrors
-from ckptd.store.chunk_index import ChunkIndex, Recent
+from ckptd.store.chunk_index import ChunkIndex, RecentIndexes
 from ckptd.system import page_cache
 from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest
 
 _BEHIND_BYTES = 8 << 20  # the kernel drops only whole folios
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EIO)
-_recent = Recent()
+_recent = RecentIndexes()
 
 
 class Rotten(Exception):

@@ -1,8 +1,10 @@
 """The status page's arithmetic, with no browser and no daemon."""
 
+import asyncio
 import math
 import socket
-from collections import Counter
+from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import pytest
 from aiohttp.test_utils import make_mocked_request
@@ -10,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptd.layouts.order import Rank
-from ckptd.server.page import heat, plots, tensors, views
+from ckptd.server.page import heat, plots, saves, tensors, views
 from ckptd.server.page.commands import Commands
 from ckptd.server.page.paging import Page, Query
 from ckptd.server.page.reach import Reach
@@ -27,6 +29,21 @@ def shown(index, step=None, value=1.0, status=Status.VALID, name=None, **more):
     report = Report(status=status, name=name, step=step, bytes=index, version="ab" * 20)
     row = HistoryRow.of(report, "", Figures(weight_rms=value, update_ratio=value))
     return Save(Rank(index, (), 0, name), str(index), "runs/a", "", report, row, False, **more)
+
+
+def test_a_run_that_is_larger_than_the_cache_is_kept_alone(monkeypatch):
+    async def of_run(run, most_rows):
+        asked.append(run)
+        return []
+
+    monkeypatch.setattr(saves, "_KEPT_SAVES", 10)
+    monkeypatch.setattr(saves, "_merged", lambda catalog, run, entries: map(shown, range(len(run))))
+    catalog = SimpleNamespace(mirror_bytes={}, by_run=defaultdict(list), alarms=lambda run: [])
+    runs = saves.RunSaves(SimpleNamespace(catalog=catalog, history=SimpleNamespace(of_run=of_run)))
+    asked, large = [], "c" * 20
+    for run in ("a", "b", "a", large, large, "a"):
+        assert len(asyncio.run(runs.whole(run)).listed) == len(run)
+    assert asked == ["a", "b", large, "a"]
 
 
 figures = st.none() | st.just(0.0) | st.floats(0, 1.7e308)

@@ -8,8 +8,9 @@ import weakref
 import pytest
 from blake3 import blake3
 
-from ckptd.store import digests, mirrors
-from ckptd.store.chunk_index import Recent
+from ckptd.server import digests
+from ckptd.store import mirrors
+from ckptd.store.chunk_index import RecentIndexes
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile
 
@@ -62,7 +63,7 @@ def test_a_manifest_is_parsed_again_only_when_it_changes(tmp_path, monkeypatch):
 
 
 def test_the_least_recently_used_index_makes_room(tmp_path):
-    recent, indexes = Recent(most_bytes=10_000), {}
+    recent, indexes = RecentIndexes(most_bytes=10_000), {}
     for name in "abcad":
         if name not in indexes:
             write_mirror(tmp_path / name, [[8] * 100])

@@ -5,10 +5,11 @@ the two together know the first bad save of a long streak.
 """
 
 import logging
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, takewhile
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from ckptd.layouts.order import Rank
 from ckptd.server.page.source import Source
@@ -119,7 +120,10 @@ class RunSaves:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._kept: OrderedDict[tuple[str, int], tuple[int, Saves]] = OrderedDict()
+        # The cache refuses a value above its size, so the largest run counts as filling it.
+        self._kept: LRUCache[tuple[str, int], tuple[int, Saves]] = LRUCache(
+            _KEPT_SAVES, lambda kept: min(1 + len(kept[1].listed), _KEPT_SAVES)
+        )
 
     async def whole(self, run: str) -> Saves:
         return await self._of(run, MOST_ROWS)
@@ -132,20 +136,19 @@ class RunSaves:
         return await self.whole(run)
 
     async def _of(self, run: str, most_rows: int) -> Saves:
-        catalog, kept, key = self._source.catalog, self._kept, (run, most_rows)
+        catalog = self._source.catalog
         state = fingerprint(catalog, run)
-        if key not in kept or kept[key][0] != state:
-            try:
-                entries = await self._source.history.of_run(run, most_rows)
-            except CkptdError as error:
-                log.error("%s", error)
-                entries = []
-            listed = sorted(_merged(catalog, run, entries), key=lambda s: s.rank, reverse=True)
-            kept[key] = state, Saves(listed, [_incident(listed, r) for r in catalog.alarms(run)])
-        kept.move_to_end(key)
-        while len(kept) > 1 and sum(len(each.listed) for _, each in kept.values()) > _KEPT_SAVES:
-            kept.popitem(last=False)
-        return kept[key][1]
+        if (kept := self._kept.get((run, most_rows))) and kept[0] == state:
+            return kept[1]
+        try:
+            entries = await self._source.history.of_run(run, most_rows)
+        except CkptdError as error:
+            log.error("%s", error)
+            entries = []
+        listed = sorted(_merged(catalog, run, entries), key=lambda s: s.rank, reverse=True)
+        saves = Saves(listed, [_incident(listed, record) for record in catalog.alarms(run)])
+        self._kept[run, most_rows] = state, saves
+        return saves
 
 
 def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | None) -> Save:
