@@ -5,14 +5,16 @@ import http.client
 import os
 import signal
 import tempfile
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
 import torch
 
 from ckptd.cli import demo_stay, history, output
-from ckptd.cli.child import child_daemon
 from ckptd.client.client import Client
+from ckptd.job import daemon
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Status
 
@@ -27,7 +29,7 @@ def run(*, stay: bool) -> None:
         (top / "runs/demo").mkdir(parents=True)
         _heading("1. Start a daemon:  ckptd serve runs")
         arguments = [str(top / "runs"), "--store", str(top / "store"), "--min-free", "0"]
-        with child_daemon(arguments) as (grpc, metrics), Client(grpc) as client:
+        with _child_daemon(arguments) as (grpc, metrics), Client(grpc) as client:
             click.echo(f"gRPC on {grpc}, metrics on {metrics}")
             _heading(f"2. Train and save. Step {_STEPS[-1]} is cut short, as by a full disk.")
             torch.manual_seed(0)
@@ -62,6 +64,24 @@ def run(*, stay: bool) -> None:
             if stay:
                 _stay(client, top, grpc, metrics)
     _heading("Now watch your own run:  ckptd serve DIR")
+
+
+@contextlib.contextmanager
+def _child_daemon(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Run a daemon on free ports, with none of the user's settings. Yields its two addresses."""
+    variables = {key: value for key, value in os.environ.items() if not key.startswith("CKPTD_")}
+    ports = ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+    with daemon.spawn([*arguments, *ports], variables) as process:
+        line = ""
+        for line in process.stderr or ():
+            if (event := daemon.event_in(line)) and event.get("event") == "listening":
+                # A pipe that nobody reads would fill up, and stop the daemon.
+                threading.Thread(target=all, args=[process.stderr], daemon=True).start()
+                assert process.stdin
+                with process.stdin:  # closing it ends the daemon, and so frees the log's pipe
+                    yield event["grpc"], event["http"]
+                return
+        raise CkptdError(f"The daemon did not start: {line.strip()}")
 
 
 def _diverge_and_roll_back(client: Client, top: Path) -> None:
