@@ -16,7 +16,7 @@ from ckptd.types.fleet import LONGEST_GROUP
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
-    from ckptd.client.engines import Engine
+    from ckptd.client.following.engines import Engine
 
 
 @click.command()
@@ -58,9 +58,9 @@ def follow(
     import signal
     import sys
 
-    from ckptd.client import reloads
-    from ckptd.client.follow import Follower, put_mirror
-    from ckptd.client.rollout import Plan
+    from ckptd.client.following import commands
+    from ckptd.client.following.follower import Follower, put_mirror
+    from ckptd.client.following.rollout import Plan
     from ckptd.system import logs
 
     if not (ref and dest):
@@ -73,9 +73,9 @@ def follow(
         raise _misuse(f"--group takes a name of 1 to {LONGEST_GROUP} printable characters.")
     plan = Plan(
         put=put_model(client, to, base, select, dtype) or put_mirror(client),
-        gate=reloads.command("--gate", gate) if gate else None,
+        gate=commands.command("--gate", gate) if gate else None,
         engines=_engines(**servers),
-        command=reloads.command("--exec", command) if command else None,
+        command=commands.command("--exec", command) if command else None,
         group=group or "",
         at_once=at_once or 1,
     )
@@ -93,8 +93,8 @@ def _misuse(message: str) -> click.UsageError:
 
 
 def _engines(vllm: str | None, sglang: str | None, sglang_key_file: str | None) -> "list[Engine]":
-    from ckptd.client.engines import Sglang
-    from ckptd.client.vllm import Vllm
+    from ckptd.client.following.engines import Sglang
+    from ckptd.client.following.vllm import Vllm
     from ckptd.system import secrets
 
     key = secrets.read_token(sglang_key_file) if sglang_key_file else None
@@ -107,7 +107,7 @@ def _engines(vllm: str | None, sglang: str | None, sglang_key_file: str | None) 
 @with_client
 def followers(client: "Client", as_json: bool) -> int:
     """List the running `follow` commands, with the version and last error of each."""
-    from ckptd.client.presence import list_followers
+    from ckptd.client.following.heartbeats import list_followers
 
     statuses = list_followers(client._connections)
     if as_json:

@@ -178,8 +178,8 @@ class Client:
         the floating-point tensors.
         """
         optional.require("Client.load", "torch")
-        from ckptd.client.devices import Devices
-        from ckptd.client.load import Loaded
+        from ckptd.client.loading.devices import Devices
+        from ckptd.client.loading.load import Loaded
         from ckptd.objects import build, casting
 
         where, name = Devices(device), casting.named(dtype)
@@ -205,7 +205,7 @@ class Client:
         everything has arrived. With `low_memory` each chunk goes straight into it, so a failed
         transfer leaves it with parts of two versions.
         """
-        from ckptd.client.into import load_into
+        from ckptd.client.loading.into import load_into
         from ckptd.models.live import library_model
 
         def load(version: Version) -> Report:

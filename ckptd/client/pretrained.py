@@ -4,7 +4,7 @@ import shutil
 from itertools import takewhile
 from pathlib import Path
 
-from ckptd.client import export, fetch, kept, writing
+from ckptd.client import delta_bases, export, fetch, writing
 from ckptd.client.versions import Version, outline_of
 from ckptd.formats.pickles import tree
 from ckptd.models import directory
@@ -36,18 +36,20 @@ def put(
         planned = directory.plan(
             outline.root, paths, lambda wanted: export.read_files(version, wanted, earlier), options
         )
-        names = {*planned.shards, *planned.files, *kept.FILES}
+        names = {*planned.shards, *planned.files, *delta_bases.FILES}
         fetch.require_replaceable(target, names)
-        labels = kept.labelled(planned, _pieces(version, outline, planned, options.select))
+        labels = delta_bases.labelled(planned, _pieces(version, outline, planned, options.select))
         bar = writing.progress_bar(version, list(labels), progress)
         with fetch.part_directory(target) as part, bar as advance:
             source, new = part / "source", part / "new"
             shutil.rmtree(new, ignore_errors=True)
-            writing.fill(source, version, list(labels), advance, bases=kept.bases(earlier, labels))
+            writing.fill(
+                source, version, list(labels), advance, bases=delta_bases.bases(earlier, labels)
+            )
             with export.arrays_in(source, version, outline) as arrays:
                 directory.write(new, planned, arrays)
             if not version.local_path:  # else the next version will not cross a network either
-                kept.record(new, planned, labels, source, manifest)
+                delta_bases.record(new, planned, labels, source, manifest)
             fetch.require_replaceable(target, names)
             fetch.sign(new)
             swap_into_place(new, target)

@@ -7,8 +7,8 @@ from inference_servers import Sglang
 from language_models import HEAD, answer, llama
 from safetensors.torch import save_file
 
-from ckptd.client import engines, fit
-from ckptd.client.reloads import Copy
+from ckptd.client.following import engines, fit
+from ckptd.client.following.commands import LocalVersion
 from ckptd.types.errors import CkptdError
 
 
@@ -73,7 +73,7 @@ def test_a_directory_with_an_odd_config_is_no_model(tmp_path, text):
 
 def test_sglang_is_spared_a_misfit_and_put_back_after_a_failure(tmp_path):
     def copy(number, **change):
-        return Copy("a", llama(tmp_path / f"home/v{number}/a", number, **change))
+        return LocalVersion("a", llama(tmp_path / f"home/v{number}/a", number, **change))
 
     with Sglang(llama(tmp_path / "start", 9)) as server:
         engine = engines.Sglang(server.url, None)

@@ -15,8 +15,8 @@ from saves import diverged, flip, save, weights
 from servers import Receiver
 
 import ckptd
-from ckptd.client.follow import Follower, put_mirror
-from ckptd.client.rollout import Plan
+from ckptd.client.following.follower import Follower, put_mirror
+from ckptd.client.following.rollout import Plan
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import ckptd_pb2_grpc
 

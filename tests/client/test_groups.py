@@ -11,7 +11,7 @@ from daemons import cli, following, until
 from saves import save, weights
 
 from ckptd.cli import ckptd as command
-from ckptd.client.presence import list_followers
+from ckptd.client.following.heartbeats import list_followers
 
 
 def publish(run, step):

@@ -17,8 +17,9 @@ from saves import FORMATS, diverged, save, weights
 from servers import Relay
 
 import ckptd
-from ckptd.client import devices, transfer
-from ckptd.client.placement import copy_flat
+from ckptd.client import transfer
+from ckptd.client.loading import devices
+from ckptd.client.loading.placement import copy_flat
 
 MIB = 1 << 20
 pytestmark = pytest.mark.filterwarnings("ignore")

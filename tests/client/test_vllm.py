@@ -8,9 +8,9 @@ from daemons import following, until
 from inference_servers import Vllm, real_vllm
 from language_models import HEAD, answer, call, llama, traffic
 
-from ckptd.client import vllm
-from ckptd.client.engines import Unfit
-from ckptd.client.reloads import Copy
+from ckptd.client.following import vllm
+from ckptd.client.following.commands import LocalVersion
+from ckptd.client.following.engines import Unfit
 from ckptd.types.errors import CkptdError
 
 PAUSE = "/pause?mode=keep&clear_cache=true"
@@ -41,7 +41,7 @@ def test_vllm_answers_every_request_whatever_befalls_a_reload(url, run, tmp_path
 
     with traffic(url) as (answers,):
         # The first reload fails: the version has gone since it was compared.
-        lost = Copy("lost", llama(tmp_path / "home/abc/lost", 8))
+        lost = LocalVersion("lost", llama(tmp_path / "home/abc/lost", 8))
         doomed = vllm.Vllm(url).prepare(lost, None)
         shutil.rmtree(lost.path)
         with pytest.raises(CkptdError, match="has its earlier model again"):
@@ -81,7 +81,7 @@ def test_vllm_answers_every_request_whatever_befalls_a_reload(url, run, tmp_path
 
 
 def test_a_vllm_that_could_not_be_compared_is_never_resumed_on_a_doubtful_model(tmp_path):
-    narrow = Copy("narrow", llama(tmp_path / "home/abc/narrow", 1, words=40))
+    narrow = LocalVersion("narrow", llama(tmp_path / "home/abc/narrow", 1, words=40))
     with Vllm(llama(tmp_path / "start", 9), root="acme/unseen") as engine:
         with pytest.raises(CkptdError, match="stays paused"):
             vllm.Vllm(engine.url).prepare(narrow, None)()
@@ -95,13 +95,13 @@ def test_a_hub_id_is_compared_through_this_hosts_cache(tmp_path, monkeypatch):
     start = llama(tmp_path / "models--acme--base/snapshots/f00d", 9)
     (start.parents[1] / "refs").mkdir()
     (start.parents[1] / "refs/main").write_text("f00d")
-    headless = Copy("headless", llama(tmp_path / "home/abc/headless", 1, without=[HEAD]))
+    headless = LocalVersion("headless", llama(tmp_path / "home/abc/headless", 1, without=[HEAD]))
     with Vllm(start, root="acme/base") as engine, pytest.raises(Unfit, match=f"lacks {HEAD}"):
         vllm.Vllm(engine.url).prepare(headless, None)
 
 
 def test_a_vllm_with_an_api_key_and_no_labels_is_still_put_back(tmp_path):
-    copy = Copy("new", llama(tmp_path / "home/abc/new", 1))
+    copy = LocalVersion("new", llama(tmp_path / "home/abc/new", 1))
     with Vllm(llama(tmp_path / "start", 9)) as engine:
         info = {"vllm_config": {"model_config": {"model": engine.root}}}
         engine.on_v1_models, engine.on_weight_info = lambda: (401, {}), None

@@ -10,7 +10,7 @@ from inference_servers import Vllm
 from language_models import HEAD, WORDS, llama, traffic
 from safetensors.torch import load_file
 
-from ckptd.client.presence import list_followers
+from ckptd.client.following.heartbeats import list_followers
 
 # The third checkpoint passes on the first two hosts that try it, and on no other.
 GATE = 'test -f "$CKPTD_PATH/config.json" && case $CKPTD_NAME in *-3) mkdir a || mkdir b; esac'

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptd.client.engines import Engine, EngineDown
-from ckptd.client.presence import Presence
-from ckptd.client.reloads import Command, Copy
-from ckptd.client.shelf import Shelf
+from ckptd.client.following.commands import Command, LocalVersion
+from ckptd.client.following.engines import Engine, EngineDown
+from ckptd.client.following.folder import VersionFolder
+from ckptd.client.following.heartbeats import Heartbeats
 from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
 from ckptd.types.fleet import State
 from ckptd.types.report import Report
@@ -48,15 +48,17 @@ class ReloadFailed(CkptdError):
 class Rollout:
     """Knows how far its version has come. Main thread only."""
 
-    def __init__(self, report: Report, plan: Plan, shelf: Shelf, presence: Presence) -> None:
-        self.report, self._plan, self._shelf, self._presence = report, plan, shelf, presence
-        self._copy: Copy | None = None  # once it is here
+    def __init__(
+        self, report: Report, plan: Plan, folder: VersionFolder, heartbeats: Heartbeats
+    ) -> None:
+        self.report, self._plan, self._folder, self._heartbeats = report, plan, folder, heartbeats
+        self._copy: LocalVersion | None = None  # once it is here
         self._has_passed = False
         self._engines = list(plan.engines)  # that are yet to take it
 
     def attempt(
         self, is_superseded: Callable[[], bool], is_rejected: Callable[[], bool]
-    ) -> Copy | None:
+    ) -> LocalVersion | None:
         """None if it has given way to another version."""
 
         def require_standing() -> None:
@@ -64,56 +66,56 @@ class Rollout:
             if is_rejected():
                 raise CkptdError(f"{copy} has been rejected.")
 
-        shelf, presence = self._shelf, self._presence
+        folder, heartbeats = self._folder, self._heartbeats
         copy = self._copy = self._copy or self._fetch()
-        if not ((taken := shelf.taken) and shelf.current == taken.path == copy.path):
+        if not ((taken := folder.taken) and folder.current == taken.path == copy.path):
             if self._has_passed:  # so that it takes no turn which it cannot use
                 require_standing()
                 self._prepare(copy)
-            if is_superseded() or not presence.wait_for_turn(is_superseded):
+            if is_superseded() or not heartbeats.wait_for_turn(is_superseded):
                 return None
             self._pass_gate(copy)
             if is_superseded():
                 return None
             require_standing()
-            presence.say(state=State.RELOADING)
+            heartbeats.update(state=State.RELOADING)
             self._swap(copy)
-        shelf.mark_taken(copy)
-        presence.say(state=State.CURRENT, name=copy.name, version=copy.version, error="")
+        folder.mark_taken(copy)
+        heartbeats.update(state=State.CURRENT, name=copy.name, version=copy.version, error="")
         return copy
 
-    def _fetch(self) -> Copy:
-        shelf = self._shelf
-        copy = shelf.place_for(self.report)
-        shelf.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
-        earlier = copy.path if copy.path.exists() else shelf.current
+    def _fetch(self) -> LocalVersion:
+        folder = self._folder
+        copy = folder.place_for(self.report)
+        folder.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
+        earlier = copy.path if copy.path.exists() else folder.current
         try:
-            with shelf.receiving(copy) as path:
+            with folder.receiving(copy) as path:
                 self._plan.put(f"{copy.name}@{copy.version}", path, earlier)
         except (BadCheckpoint, Mismatch) as error:  # it does not make a model, and never will
             raise GivenUp(str(error)) from None
         return copy
 
-    def _pass_gate(self, copy: Copy) -> None:
-        taken = self._shelf.taken
-        is_new = copy.path not in (self._shelf.current, taken and taken.path)
+    def _pass_gate(self, copy: LocalVersion) -> None:
+        taken = self._folder.taken
+        is_new = copy.path not in (self._folder.current, taken and taken.path)
         if self._plan.gate and is_new and not self._has_passed:
-            self._presence.say(state=State.GATING)
+            self._heartbeats.update(state=State.GATING)
             try:
                 self._plan.gate(copy)
             except CkptdError as error:
                 raise GivenUp(str(error)) from None
         self._has_passed = True
 
-    def _prepare(self, copy: Copy) -> list[Callable[[], None]]:
+    def _prepare(self, copy: LocalVersion) -> list[Callable[[], None]]:
         try:
-            return [engine.prepare(copy, self._shelf.taken) for engine in self._engines]
+            return [engine.prepare(copy, self._folder.taken) for engine in self._engines]
         except EngineDown:  # it may be waiting to start from the link
             self._point_at(copy)
             raise
 
-    def _swap(self, copy: Copy) -> None:
-        plan, taken = self._plan, self._shelf.taken
+    def _swap(self, copy: LocalVersion) -> None:
+        plan, taken = self._plan, self._folder.taken
         reloads = self._prepare(copy)
         self._point_at(copy)
         try:
@@ -129,7 +131,7 @@ class Rollout:
                 raise GivenUp(str(error)) from None
             raise (ReloadFailed(str(error)) if self._engines else error) from None
 
-    def _go_back(self, taken: Copy) -> None:
+    def _go_back(self, taken: LocalVersion) -> None:
         """An engine that has failed has gone back by itself."""
         plan, has_command_run = self._plan, not self._engines
         done = [engine for engine in plan.engines if engine not in self._engines]
@@ -144,7 +146,7 @@ class Rollout:
         except CkptdError as error:
             log.error("Cannot go back to %s. %s", taken, error)
 
-    def _point_at(self, copy: Copy) -> None:
-        if self._shelf.current != copy.path:
-            self._shelf.point_at(copy.path)
-            log.info("%s is now %s.", self._shelf.link, copy)
+    def _point_at(self, copy: LocalVersion) -> None:
+        if self._folder.current != copy.path:
+            self._folder.point_at(copy.path)
+            log.info("%s is now %s.", self._folder.link, copy)

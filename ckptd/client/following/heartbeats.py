@@ -50,7 +50,7 @@ def _ask(connections: Connections, method: str, request: Any, response: Any) -> 
     raise failures[0]
 
 
-class Presence:
+class Heartbeats:
     """Owns the follower's status, under `_changed`. Its thread sends it, one call at a time.
 
     Only a wait for a turn depends on the daemon: all else goes on whether or not it hears.
@@ -63,7 +63,7 @@ class Presence:
         self._outcome: tuple[int, Answer | CkptdError] | None = None  # with the serial that it met
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
 
-    def __enter__(self) -> Presence:
+    def __enter__(self) -> Heartbeats:
         self._thread.start()
         return self
 
@@ -73,7 +73,7 @@ class Presence:
             self._changed.notify_all()
         self._thread.join(_FAREWELL_SECONDS)
 
-    def say(self, **changes: Any) -> None:
+    def update(self, **changes: Any) -> None:
         with self._changed:
             beat = self._beat
             if (status := replace(beat.status, **changes)) != beat.status:
@@ -87,7 +87,7 @@ class Presence:
         """False if another version came first. The turn lasts while it says that it has one."""
         if not self._beat.status.group:
             return True
-        self.say(state=State.QUEUED)
+        self.update(state=State.QUEUED)
         has_complained = False
         with self._changed:
             while not is_superseded():

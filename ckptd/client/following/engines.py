@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptd.client import fit
-from ckptd.client.reloads import LONGEST_SECONDS, Copy, signals_deferred
+from ckptd.client.following import fit
+from ckptd.client.following.commands import LONGEST_SECONDS, LocalVersion, signals_deferred
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.text import shorten
 
@@ -37,7 +37,7 @@ class Unfit(CkptdError):
     """The running engine cannot take the version, and has not been touched."""
 
 
-class Held(NamedTuple):
+class LoadedModel(NamedTuple):
     """What an engine has read."""
 
     sources: list[str]  # the latest first. One may be a Hub id, or a path on another file system
@@ -57,15 +57,15 @@ class Engine(ABC):
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     @abstractmethod
-    def _held(self, home: Path, previous: Copy | None) -> Held: ...
+    def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel: ...
 
     @abstractmethod
-    def _reload(self, copy: Copy, held: Held) -> None: ...
+    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None: ...
 
-    def revive(self, home: Path, previous: Copy | None) -> None:  # noqa: B027
+    def revive(self, home: Path, previous: LocalVersion | None) -> None:  # noqa: B027
         """Finish a reload that was cut short."""
 
-    def prepare(self, copy: Copy, previous: Copy | None) -> Callable[[], None]:
+    def prepare(self, copy: LocalVersion, previous: LocalVersion | None) -> Callable[[], None]:
         """Check the version, and return its reload. Call it before the link moves."""
         if not (fit.is_model(copy.path) and fit.shapes(copy.path)):
             raise Unfit(
@@ -80,7 +80,7 @@ class Engine(ABC):
             )
         return partial(self._reload_undisturbed, copy, held)
 
-    def catch_up(self, copy: Copy) -> None:
+    def catch_up(self, copy: LocalVersion) -> None:
         """Give the version back to an engine that has restarted without it."""
         held = self._held(home := copy.path.parents[1], copy)
         if held.is_known and held.sources[:1] != [str(copy.path)]:
@@ -91,7 +91,7 @@ class Engine(ABC):
                 if not any(path.is_relative_to(home) for path in held.visible()):
                     raise
 
-    def _reload_undisturbed(self, copy: Copy, held: Held) -> None:
+    def _reload_undisturbed(self, copy: LocalVersion, held: LoadedModel) -> None:
         if not held.visible():
             log.warning("Cannot read %s's model, to compare it with %s.", self._title, copy)
         with signals_deferred():
@@ -134,13 +134,13 @@ class Sglang(Engine):
     def __init__(self, url: str, key: str | None) -> None:
         super().__init__("SGLang", url, key)
 
-    def _held(self, home: Path, previous: Copy | None) -> Held:
+    def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel:
         info = self._get("/model_info") or self._get("/get_model_info")
         if isinstance(source := info.get("model_path"), str):
-            return Held([pinned(source, home)])
-        return Held([str(previous.path)] if previous else [], is_known=False)
+            return LoadedModel([pinned(source, home)])
+        return LoadedModel([str(previous.path)] if previous else [], is_known=False)
 
-    def _reload(self, copy: Copy, held: Held) -> None:
+    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None:
         try:
             self._load(model_path=str(copy.path), weight_version=copy.version)
         except CkptdError:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from ckptd.client import export, load
-from ckptd.client.devices import Devices
-from ckptd.client.placement import Placement, is_narrower, require_fit
+from ckptd.client import export
+from ckptd.client.loading import load
+from ckptd.client.loading.devices import Devices
+from ckptd.client.loading.placement import Placement, is_narrower, require_fit
 from ckptd.client.versions import Version, outline_of
 from ckptd.formats.arrays import Array
 from ckptd.models import companions, conversions, live, weights

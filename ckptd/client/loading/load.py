@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from blake3 import blake3
 
-from ckptd.client import devices, transfer
-from ckptd.client.devices import Devices
-from ckptd.client.placement import Placement
+from ckptd.client import transfer
+from ckptd.client.loading import devices
+from ckptd.client.loading.devices import Devices
+from ckptd.client.loading.placement import Placement
 from ckptd.client.versions import Version
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Array, Arrays

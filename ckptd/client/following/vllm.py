@@ -9,9 +9,9 @@ import contextlib
 import logging
 from pathlib import Path
 
-from ckptd.client import fit
-from ckptd.client.engines import Engine, Held, Unfit, pinned
-from ckptd.client.reloads import Copy, signals_deferred
+from ckptd.client.following import fit
+from ckptd.client.following.commands import LocalVersion, signals_deferred
+from ckptd.client.following.engines import Engine, LoadedModel, Unfit, pinned
 from ckptd.types.errors import CkptdError
 
 # The engine's weight version is one of these, or the version that it holds.
@@ -28,15 +28,17 @@ class Vllm(Engine):
         super().__init__("vLLM", url)
         self._may_be_paused = True  # by the `follow` before this one
 
-    def _held(self, home: Path, previous: Copy | None) -> Held:
+    def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel:
         info, root = self._get("/weight_info"), self._root()
         sources = [pinned(root, home)] if root else []
         if not info:
-            return Held([str(previous.path), *sources] if previous else sources, is_known=False)
+            return LoadedModel(
+                [str(previous.path), *sources] if previous else sources, is_known=False
+            )
         if (label := str(info.get("weight_version"))) == _SPOILT:
             raise Unfit(_STAYS_PAUSED)
         labelled = filter(fit.is_model, home.glob(f"{label}/*")) if label.isalnum() else ()
-        return Held([*map(str, labelled), *sources])
+        return LoadedModel([*map(str, labelled), *sources])
 
     def _root(self) -> str | None:
         """The model that it was started with."""
@@ -47,7 +49,7 @@ class Vllm(Engine):
                 return root
         return None
 
-    def revive(self, home: Path, previous: Copy | None) -> None:
+    def revive(self, home: Path, previous: LocalVersion | None) -> None:
         if self._may_be_paused and self._get("/is_paused").get("is_paused"):
             held = self._held(home, previous)
             log.warning("vLLM is paused, and may hold a part of a model. Reloading it.")
@@ -55,7 +57,7 @@ class Vllm(Engine):
                 self._restore(held, home)
         self._may_be_paused = False
 
-    def _reload(self, copy: Copy, held: Held) -> None:
+    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None:
         was_paused, self._may_be_paused = self._may_be_paused, True
         try:
             # This mode holds old requests and new ones. The cache is of the old weights.
@@ -75,7 +77,7 @@ class Vllm(Engine):
             raise CkptdError(f"{error} It has its earlier model again, not {copy}.") from None
         self._resume()
 
-    def _restore(self, held: Held, home: Path) -> None:
+    def _restore(self, held: LoadedModel, home: Path) -> None:
         for source in held.sources:
             path = Path(source)
             with contextlib.suppress(CkptdError):

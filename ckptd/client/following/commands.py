@@ -16,7 +16,7 @@ LONGEST_SECONDS = 1800  # a large model takes minutes
 log = logging.getLogger(__name__)
 
 
-class Copy(NamedTuple):
+class LocalVersion(NamedTuple):
     """A version in a follower's directory."""
 
     name: str
@@ -30,13 +30,13 @@ class Copy(NamedTuple):
         return f"{self.name}@{self.version[:12]}"
 
 
-Command = Callable[[Copy], None]  # raises CkptdError
+Command = Callable[[LocalVersion], None]  # raises CkptdError
 
 
 def command(flag: str, text: str) -> Command:
     """Names reach the shell as variables, never as a part of the command."""
 
-    def run(copy: Copy) -> None:
+    def run(copy: LocalVersion) -> None:
         variables = {
             "CKPTD_PATH": str(copy.path),
             "CKPTD_NAME": copy.name,

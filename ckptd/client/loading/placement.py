@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ckptd.client.ring import Ring
+from ckptd.client.loading.ring import Ring
 from ckptd.formats import content, dtypes
 from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.objects import build

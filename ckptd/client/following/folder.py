@@ -16,13 +16,13 @@ from pathlib import Path
 from blake3 import blake3
 
 from ckptd.client.fetch import as_plain_error
-from ckptd.client.reloads import Copy
+from ckptd.client.following.commands import LocalVersion
 from ckptd.system.durable import move_into_place, new_file, swap_into_place, sync_directory
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Report
 
 
-class Shelf:
+class VersionFolder:
     """The only writer of the link and its directory, by a file lock. It keeps nothing in memory."""
 
     def __init__(self, dest: str) -> None:
@@ -58,21 +58,21 @@ class Shelf:
         return _target_of(self.link)
 
     @property
-    def taken(self) -> Copy | None:
+    def taken(self) -> LocalVersion | None:
         """The last version that every engine and command took."""
         if (path := _target_of(self._taken)) is None or not path.exists():
             return None
         name = self._read("name")  # after a crash, it may be that of the version before
-        return Copy(name if _leaf_of(name) == path.name else path.name, path)
+        return LocalVersion(name if _leaf_of(name) == path.name else path.name, path)
 
-    def place_for(self, report: Report) -> Copy:
+    def place_for(self, report: Report) -> LocalVersion:
         name, version = report.name or "", report.version or ""
         leaf = _leaf_of(name)
         if leaf in ("", ".", "..") or not version.isalnum():
             raise CkptdError(f"The daemon announced the impossible name {name}.")
-        return Copy(name, self.home / version / leaf)
+        return LocalVersion(name, self.home / version / leaf)
 
-    def make_room_for(self, copy: Copy, *, may_go_back: bool) -> None:
+    def make_room_for(self, copy: LocalVersion, *, may_go_back: bool) -> None:
         taken = _target_of(self._taken) if may_go_back else None
         kept = {path.parent for path in (copy.path, self.current, taken) if path}
         for directory in self.home.iterdir():
@@ -80,7 +80,7 @@ class Shelf:
                 shutil.rmtree(directory, ignore_errors=True)
 
     @contextlib.contextmanager
-    def receiving(self, copy: Copy) -> Iterator[Path]:
+    def receiving(self, copy: LocalVersion) -> Iterator[Path]:
         """Yields the path to write the version at, which then replaces any copy that is here."""
         if not copy.path.exists():
             yield copy.path
@@ -96,7 +96,7 @@ class Shelf:
     def point_at(self, path: Path) -> None:
         self._point(self.link, path)
 
-    def mark_taken(self, copy: Copy) -> None:
+    def mark_taken(self, copy: LocalVersion) -> None:
         self._point(self._taken, copy.path)
         self._note("name", copy.name)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from ckptd.client import fetch
 from ckptd.client.client import Client
-from ckptd.client.engines import EngineDown, Unfit
-from ckptd.client.presence import Halted, Presence
-from ckptd.client.rollout import GivenUp, Plan, Put, ReloadFailed, Rollout
-from ckptd.client.shelf import Shelf
+from ckptd.client.following.engines import EngineDown, Unfit
+from ckptd.client.following.folder import VersionFolder
+from ckptd.client.following.heartbeats import Halted, Heartbeats
+from ckptd.client.following.rollout import GivenUp, Plan, Put, ReloadFailed, Rollout
 from ckptd.types.errors import CkptdError, Unavailable
 from ckptd.types.fleet import FollowerStatus, State
 from ckptd.types.report import Report
@@ -44,7 +44,7 @@ class Follower:
     """Decides when to try what, on the main thread. Its watching thread only sets `_newest`."""
 
     def __init__(self, client: Client, ref: str, dest: str, plan: Plan) -> None:
-        self._client, self._ref, self._plan, self._shelf = client, ref, plan, Shelf(dest)
+        self._client, self._ref, self._plan, self._folder = client, ref, plan, VersionFolder(dest)
         self._news = threading.Event()
         self._newest: Report | CkptdError | None = None
         self._try_at = self._look_at = math.inf
@@ -53,17 +53,17 @@ class Follower:
 
     def run(self) -> Iterator[Path]:
         """Yields each version's path once the link has it and everyone has been told."""
-        with self._shelf.ownership() as id:
+        with self._folder.ownership() as id:
             self._look_after_engines()  # before it speaks, which frees a turn that it died with
-            with Presence(self._client._connections, id, self._first_status()) as presence:
+            with Heartbeats(self._client._connections, id, self._first_status()) as heartbeats:
                 threading.Thread(target=self._watch, daemon=True).start()
-                yield from self._follow(presence)
+                yield from self._follow(heartbeats)
 
     def _first_status(self) -> FollowerStatus:
-        taken = self._shelf.taken
+        taken = self._folder.taken
         return FollowerStatus(
             host=socket.gethostname(),
-            dest=str(self._shelf.link),
+            dest=str(self._folder.link),
             ref=self._ref,
             group=self._plan.group,
             at_once=self._plan.at_once,
@@ -71,7 +71,7 @@ class Follower:
             version=taken.version if taken else "",
         )
 
-    def _follow(self, presence: Presence) -> Iterator[Path]:
+    def _follow(self, heartbeats: Heartbeats) -> Iterator[Path]:
         rollout = None
         while True:
             seconds = min(self._try_at, self._look_at) - time.monotonic()
@@ -80,21 +80,21 @@ class Follower:
             if isinstance(report := self._newest, CkptdError):
                 raise report
             if report and not (rollout and rollout.report is report):
-                rollout = Rollout(report, self._plan, self._shelf, presence)
-                presence.say(state=State.FETCHING, wanted=report.version or "")
+                rollout = Rollout(report, self._plan, self._folder, heartbeats)
+                heartbeats.update(state=State.FETCHING, wanted=report.version or "")
                 self._try_at = self._backoff_seconds = 0
             if time.monotonic() >= self._look_at:
                 self._look_after_engines()
-                presence.say(error=self._rollout_error or self._engine_error)
+                heartbeats.update(error=self._rollout_error or self._engine_error)
             if rollout and time.monotonic() >= self._try_at:
                 self._try_at = math.inf
-                if path := self._attempt(rollout, presence):
+                if path := self._attempt(rollout, heartbeats):
                     yield path
 
-    def _attempt(self, rollout: Rollout, presence: Presence) -> Path | None:
+    def _attempt(self, rollout: Rollout, heartbeats: Heartbeats) -> Path | None:
         began_at = time.monotonic()
         try:
-            with fetch.as_plain_error(str(self._shelf.link)):
+            with fetch.as_plain_error(str(self._folder.link)):
                 copy = rollout.attempt(
                     partial(self._is_superseded, rollout.report),
                     partial(self._is_rejected, rollout.report),
@@ -109,7 +109,7 @@ class Follower:
             elif str(error) != self._rollout_error:
                 log.warning("%s", error)
             self._rollout_error = str(error)
-            presence.say(state=state, error=str(error))
+            heartbeats.update(state=state, error=str(error))
             return None
         self._has_skipped = copy is None
         if copy:
@@ -145,11 +145,11 @@ class Follower:
 
     def _look_after_engines(self) -> None:
         """It needs no daemon and no turn: the engine is not serving what it should."""
-        shelf, began_at, error, seconds = self._shelf, time.monotonic(), "", 0.0
+        folder, began_at, error, seconds = self._folder, time.monotonic(), "", 0.0
         for engine in self._plan.engines:
             try:
-                engine.revive(shelf.home, taken := shelf.taken)
-                if taken and taken.path == shelf.current:
+                engine.revive(folder.home, taken := folder.taken)
+                if taken and taken.path == folder.current:
                     engine.catch_up(taken)
             except EngineDown as failure:
                 error = str(failure)

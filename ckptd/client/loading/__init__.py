@@ -1,0 +1,1 @@
+"""`Client.load` and `Client.load_into`: streaming a version into tensors. It needs torch."""
