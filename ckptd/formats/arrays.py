@@ -51,11 +51,14 @@ class Arrays:
         else:
             (file := self._unpack(reader, storage)).seek(start)
             data = file.read(size_bytes)
-        return (
-            bytes(content.swapped(data, dtypes.lookup(tensor.dtype).word_bytes))
-            if big_endian
-            else data
-        )
+        if big_endian:
+            return bytes(content.swapped(data, dtypes.lookup(tensor.dtype).word_bytes))
+        return data
+
+    def storage_blocks(self, tensor: Tensor, size_bytes: int) -> Iterator[bytes]:
+        """Yield so many bytes from the start of the tensor's storage, a block at a time."""
+        for at in range(0, size_bytes, BLOCK_BYTES):
+            yield self.read(tensor, at, min(BLOCK_BYTES, size_bytes - at))
 
     def _unpack(self, reader: Reader, storage: Storage) -> IO[bytes]:
         if self._unpacked is None or self._unpacked[0] is not storage:
@@ -93,9 +96,9 @@ class Arrays:
         return None if values is None else float(values[0])
 
     def _assemble(self, out: NDArray[Any], array: Sliced, box: Box) -> None:
-        for origin, piece in array.slices:
+        for origin, part in array.slices:
             low = tuple(map(max, box[0], origin))
-            ends = zip(box[0], box[1], origin, piece.shape, strict=True)
+            ends = zip(box[0], box[1], origin, part.shape, strict=True)
             sizes = tuple(
                 min(a + n, b + m) - at for (a, n, b, m), at in zip(ends, low, strict=True)
             )
@@ -105,7 +108,7 @@ class Arrays:
                 ]
                 target = out[(*_squeezed(where, box[1]), ...)].squeeze()
                 self._fill(
-                    target, piece, (tuple(at - o for at, o in zip(low, origin, strict=True)), sizes)
+                    target, part, (tuple(at - o for at, o in zip(low, origin, strict=True)), sizes)
                 )
 
     def _fill(self, out: NDArray[Any], tensor: Tensor, box: Box) -> None:
@@ -197,13 +200,10 @@ def _small_float_table(
     exponent_bits: int, bias: int, bits: dtypes.FloatBits
 ) -> NDArray[np.float64]:
     code, fraction_bits = np.arange(256), 7 - exponent_bits
-    exponent, fraction = (
-        (code & 0x7F) >> fraction_bits,
-        (code % (1 << fraction_bits)) / (1 << fraction_bits),
-    )
-    table: NDArray[np.float64] = (fraction + (exponent > 0)) * 2.0 ** (
-        np.maximum(exponent, 1) - bias
-    )
+    exponent = (code & 0x7F) >> fraction_bits
+    fraction = (code % (1 << fraction_bits)) / (1 << fraction_bits)
+    scale = 2.0 ** (np.maximum(exponent, 1) - bias)
+    table: NDArray[np.float64] = (fraction + (exponent > 0)) * scale
     if bits.infinity:
         table[code & 0x7F == bits.infinity] = np.inf
         table[code & 0x7F > bits.infinity] = np.nan

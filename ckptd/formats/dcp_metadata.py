@@ -55,9 +55,7 @@ def describe(reader: Reader, file_name: str) -> Description:
     if type(table) is not Mapping or type(places) is not Mapping:
         raise _bad("is not DCP's metadata")
     limits.enforce("The number of tensors", len(places.flat) // 2, limits.TENSORS)
-    nested = (
-        {k: v for k, v in paths.pairs() if isinstance(k, str)} if type(paths) is Mapping else {}
-    )
+    nested = _by_text(paths)
     entries = {_key(key): _entry(_key(key), value, nested.get(key)) for key, value in table.pairs()}
     metadata = Metadata(entries, [_item(index, place) for index, place in places.pairs()])
     return Description([], [], lambda: [Copy(0, reader.size_bytes)], root=metadata)
@@ -77,7 +75,11 @@ def _key(value: Any) -> str:
 def _fields(node: Any) -> dict[str, Any]:
     state = node.state if type(node) is Call else None
     state = state[1] if type(state) is tuple and len(state) == 2 else state  # a class with slots
-    return {k: v for k, v in state.pairs() if isinstance(k, str)} if type(state) is Mapping else {}
+    return _by_text(state)
+
+
+def _by_text(table: Any) -> dict[str, Any]:
+    return {k: v for k, v in table.pairs() if isinstance(k, str)} if type(table) is Mapping else {}
 
 
 def _entry(key: str, node: Any, path: Any) -> Entry:
@@ -108,13 +110,10 @@ def _entry(key: str, node: Any, path: Any) -> Entry:
 
 def _item(index: Any, place: Any) -> Item:
     index, place = _fields(index), _fields(place)
-    key, file, offset, size = (
-        _key(index.get("fqn")),
-        *(place.get(n) for n in ("relative_path", "offset", "length")),
-    )
+    key = _key(index.get("fqn"))
+    file, offset, size = (place.get(name) for name in ("relative_path", "offset", "length"))
     if not (isinstance(file, str) and is_count(offset) and is_count(size)):
         raise _bad(f"has no file or byte range for '{shorten(key)}'")
-    is_transformed = type(place.get("transform_descriptors")) is list and bool(
-        place["transform_descriptors"]
-    )
+    transforms = place.get("transform_descriptors")
+    is_transformed = type(transforms) is list and bool(transforms)
     return Item(key, as_counts(index.get("offset")), str(file), offset, size, is_transformed)

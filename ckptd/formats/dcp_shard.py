@@ -12,6 +12,8 @@ from ckptd.formats.description import (
     Plan,
     Refusal,
     plan_bytes,
+    shifted,
+    spliced,
     truncated,
 )
 from ckptd.formats.pickles.tree import unescape_key
@@ -32,15 +34,16 @@ def describe(items: Sequence[Item], reader: Reader, file_name: str) -> Descripti
         }
         return whole
 
-    replaced: list[tuple[Item, Plan]] = []
+    replaced: list[tuple[int, int, Plan]] = []
     at = 0
     for item in sorted(items, key=lambda item: item.offset):
         end = item.offset + item.size_bytes
         if item.offset < at:
             whole.findings.append(_stale(item, "they overlap another item's"))
         elif end <= reader.size_bytes and (part := _describe_item(item, reader, whole.findings)):
-            if any(tensor.device not in (None, "cpu") for tensor in part.tensors):
-                replaced += _retagged(item, part, whole.findings)
+            is_on_a_gpu = any(tensor.device not in (None, "cpu") for tensor in part.tensors)
+            if is_on_a_gpu and (plan := _retagged(item, part, whole.findings)):
+                replaced.append((item.offset, end, plan))
             for storage in part.storages:
                 storage.offset = None if storage.offset is None else storage.offset + item.offset
             parts[item] = part
@@ -49,7 +52,7 @@ def describe(items: Sequence[Item], reader: Reader, file_name: str) -> Descripti
             whole.checksummed &= part.checksummed
         at = max(at, end)
     if replaced:
-        whole.plan = lambda: _splice(replaced, reader.size_bytes)
+        whole.plan = lambda: spliced(reader.size_bytes, replaced)
     if at > reader.size_bytes:
         first = min(
             (i for i in items if i.offset + i.size_bytes > reader.size_bytes),
@@ -107,23 +110,13 @@ def _stale(item: Item, problem: str) -> Finding:
     return finding("mixed_save", message, severity=Severity.INVALID, offset=item.offset)
 
 
-def _retagged(item: Item, part: Description, findings: list[Finding]) -> list[tuple[Item, Plan]]:
+def _retagged(item: Item, part: Description, findings: list[Finding]) -> Plan | None:
     """The item keeps its byte range, so that the metadata holds. A zip may have zeros after it."""
-    plan = [
-        p._replace(offset=p.offset + item.offset) if isinstance(p, Copy) else p for p in part.plan()
-    ]
+    plan = shifted(part.plan(), item.offset)
     spare = item.size_bytes - plan_bytes(plan)
     if 0 <= spare < 1 << 15:
-        return [(item, [*plan, bytes(spare)])]
+        return [*plan, bytes(spare)]
     findings.append(
         finding("cuda_in_code", f"The object '{item.key}' holds tensors that stay on a GPU.")
     )
-    return []
-
-
-def _splice(replaced: list[tuple[Item, Plan]], size_bytes: int) -> Plan:
-    plan, at = Plan(), 0
-    for item, pieces in replaced:
-        plan += [Copy(at, item.offset - at), *pieces]
-        at = item.offset + item.size_bytes
-    return [*plan, Copy(at, size_bytes - at)]
+    return None

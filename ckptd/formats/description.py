@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -144,7 +144,23 @@ Plan = list[bytes | Copy]
 
 
 def plan_bytes(plan: Plan) -> int:
-    return sum(piece.size_bytes if isinstance(piece, Copy) else len(piece) for piece in plan)
+    return sum(
+        segment.size_bytes if isinstance(segment, Copy) else len(segment) for segment in plan
+    )
+
+
+def shifted(plan: Plan, offset: int) -> Plan:
+    """Return the plan of a file that lies at this offset within the source."""
+    return [s._replace(offset=s.offset + offset) if isinstance(s, Copy) else s for s in plan]
+
+
+def spliced(size_bytes: int, edits: Iterable[tuple[int, int, Plan]]) -> Plan:
+    """Return a plan that copies a file, but for each edit's start to end. Edits come in order."""
+    plan, at = Plan(), 0
+    for start, end, replacement in edits:
+        plan += [Copy(at, start - at), *replacement]
+        at = end
+    return [*plan, Copy(at, size_bytes - at)]
 
 
 @dataclass

@@ -35,7 +35,7 @@ class _Place:
         return replace(self, decoder=self.decoder.copy())
 
 
-class Inflated:
+class Inflated(Reader):
     """Building it decodes everything, or raises `Refusal`. Each thread has its own place."""
 
     def __init__(self, packed: Reader, *, is_gzip: bool) -> None:
@@ -72,11 +72,6 @@ class Inflated:
             place.given += len(block)
             if block or not data:
                 return block
-
-    def read(self, offset: int, size_bytes: int) -> bytes:
-        buffer = bytearray(max(0, min(size_bytes, self.size_bytes - offset)))
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if not buffer:

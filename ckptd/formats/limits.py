@@ -5,9 +5,8 @@ from ckptd.types.findings import finding
 
 PICKLE_BYTES = 512 << 20
 OBJECT_BYTES = 1280 << 20  # the memory for one pickle and its objects, as estimated
-OBJECT_BYTES_PER_RECORD = (
-    5 << 10
-)  # more, since a record in its zip is a tensor that is really there
+# So much more for each record in its zip, since that is a tensor that is really there.
+OBJECT_BYTES_PER_RECORD = 5 << 10
 ZIP_DIRECTORY_BYTES = 512 << 20
 TENSORS = 4_000_000
 INDEX_BYTES = 512 << 20

@@ -15,6 +15,7 @@ from ckptd.formats.description import (
     Plan,
     damage,
     plan_bytes,
+    spliced,
     truncated,
 )
 from ckptd.formats.inflated import GZIP_MAGIC, Inflated
@@ -56,14 +57,13 @@ def _describe_tar(describe_member: nested.Describe, reader: Reader) -> Descripti
     }
 
     def plan() -> Plan:
-        pieces, at = Plan(), 0
+        edits = []
         for info, inner in inners.items():
             if (own := inner.plan()) != [Copy(info.offset_data, info.size)]:
-                size = plan_bytes(own)
-                pieces += [Copy(at, info.offset - at), _header(info, size), *own]
-                pieces.append(bytes(-size % BLOCKSIZE))
-                at = info.offset_data + info.size + -info.size % BLOCKSIZE
-        return [*pieces, Copy(at, reader.size_bytes - at)]
+                size, end = plan_bytes(own), info.offset_data + info.size + -info.size % BLOCKSIZE
+                rewritten: Plan = [_header(info, size), *own, bytes(-size % BLOCKSIZE)]
+                edits.append((info.offset, end, rewritten))
+        return spliced(reader.size_bytes, edits)
 
     return nested.joined(list(inners.values()), plan)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptd.formats.description import Copy, Description, OtherFormat, Plan, Refusal, damage
+from ckptd.formats.description import Description, OtherFormat, Plan, Refusal, damage, shifted
 from ckptd.formats.pickles.nodes import Mapping
 from ckptd.formats.pickles.tree import escape_key
 from ckptd.formats.reader import Reader, Window
@@ -23,10 +23,7 @@ class Inner(NamedTuple):
     description: Description
 
     def plan(self) -> Plan:
-        return [
-            piece._replace(offset=piece.offset + self.offset) if isinstance(piece, Copy) else piece
-            for piece in self.description.plan()
-        ]
+        return shifted(self.description.plan(), self.offset)
 
 
 def inner(describe: Describe, reader: Reader, name: str, offset: int, size_bytes: int) -> Inner:

@@ -112,7 +112,7 @@ class _Misses(threading.local):
         self.last_offset, self.in_a_row = offset, self.in_a_row + 1 if is_close else 0
 
 
-class ObjectReader:
+class ObjectReader(Reader):
     """One object, as it was listed. Any thread may read it."""
 
     def __init__(self, entry: Entry, ranges: Ranges) -> None:
@@ -137,11 +137,6 @@ class ObjectReader:
                 for at in (offset, offset + size_bytes - 1):
                     if at < self.size_bytes:
                         self._ranges.ask_for((entry, _SPOT_BYTES, at // _SPOT_BYTES))
-
-    def read(self, offset: int, size_bytes: int) -> bytes:
-        buffer = bytearray(max(0, min(size_bytes, self.size_bytes - offset)))
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if buffer and offset + len(buffer) > self.size_bytes:

@@ -26,6 +26,9 @@ class Reader(Protocol):
 
     def read(self, offset: int, size_bytes: int) -> bytes:
         """Return the bytes in this range; fewer only where the source ends."""
+        buffer = bytearray(max(0, min(size_bytes, self.size_bytes - offset)))
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer from a range that lies within the source."""
@@ -46,29 +49,27 @@ class Window:
         self._reader.read_into(self._offset + offset, buffer)
 
 
-class Chain:
+class Chain(Reader):
     """Bytes and readers end to end, seen as one source."""
 
-    def __init__(self, pieces: list[bytes | Reader]) -> None:
-        self._pieces = pieces
-        sizes = (len(piece) if isinstance(piece, bytes) else piece.size_bytes for piece in pieces)
+    def __init__(self, segments: list[bytes | Reader]) -> None:
+        self._segments = segments
+        sizes = (
+            len(segment) if isinstance(segment, bytes) else segment.size_bytes
+            for segment in segments
+        )
         self._starts = list(itertools.accumulate(sizes, initial=0))
         self.size_bytes = self._starts[-1]
-
-    def read(self, offset: int, size_bytes: int) -> bytes:
-        buffer = bytearray(max(0, min(size_bytes, self.size_bytes - offset)))
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
             index = bisect.bisect(self._starts, offset) - 1
-            piece, at = self._pieces[index], offset - self._starts[index]
+            segment, at = self._segments[index], offset - self._starts[index]
             count = min(len(buffer), self._starts[index + 1] - offset)
-            if isinstance(piece, bytes):
-                buffer[:count] = piece[at : at + count]
+            if isinstance(segment, bytes):
+                buffer[:count] = segment[at : at + count]
             else:
-                piece.read_into(at, buffer[:count])
+                segment.read_into(at, buffer[:count])
             buffer, offset = buffer[count:], offset + count
 
 

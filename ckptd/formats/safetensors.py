@@ -67,7 +67,7 @@ def describe(reader: Reader, file_name: str) -> Description:
         storages,
         lambda: [prefix + raw, Copy(start, reader.size_bytes - start)],
         step=next((counts[key] for key in STEP_KEYS if key in counts), None),
-        root=Mapping([item for pair in zip(header, tensors, strict=True) for item in pair]),
+        root=Mapping.of(zip(header, tensors, strict=True)),
         metadata=metadata,
     )
     try:

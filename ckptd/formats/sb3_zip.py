@@ -61,7 +61,7 @@ def describe(describe_member: nested.Describe, reader: Reader, file_name: str) -
         raise refusal
     # An exception in the middle of a save closes the zip properly. The first releases, which had
     # `tensors.pth`, wrote no version.
-    for due in ("policy.pth", *[_VERSION] * ("tensors.pth" not in names)):
+    for due in ["policy.pth"] if "tensors.pth" in names else ["policy.pth", _VERSION]:
         if due not in names:
             raise damage("missing_data", f"The zip was closed properly, but '{due}' is absent.")
     if not any(record.deflated_bytes is not None for record in records):
@@ -73,17 +73,17 @@ def describe(describe_member: nested.Describe, reader: Reader, file_name: str) -
 def _stored(reader: Reader, records: list[Record]) -> tuple[Reader, list[Record]]:
     """The same zip without compression, for one that another tool has packed again."""
     layout, stored, at = zip_write.Layout(_ALIGNMENT), [], 0
-    pieces: list[bytes | Reader] = []
+    segments: list[bytes | Reader] = []
     for record in records:
         data: Reader = Window(reader, record.offset, record.packed_bytes)
         if record.deflated_bytes is not None:
             data = Inflated(data, is_gzip=False)
         size = data.size_bytes
         header = layout.header(record.name, size)
-        pieces += [header, data, trailer := layout.trailer(record.name, size, record.crc)]
+        segments += [header, data, trailer := layout.trailer(record.name, size, record.crc)]
         stored.append(Record(record.name, record.crc, size, size, 0, 0, at, at + len(header)))
         at += len(header) + size + len(trailer)
-    return Chain([*pieces, layout.ending()]), stored
+    return Chain([*segments, layout.ending()]), stored
 
 
 def _describe_stored(
@@ -95,15 +95,15 @@ def _describe_stored(
         if r.name.endswith(".pth")
     }
 
-    def members() -> Iterator[zip_write.Member]:
+    def new_records() -> Iterator[zip_write.NewRecord]:
         for record in records:
             own, crc = Plan([Copy(record.offset, record.size_bytes)]), record.crc
             if (inner := inners.get(record.offset)) and (retagged := inner.plan()) != own:
                 own, crc = retagged, _crc(reader, retagged, inner.description.storages)
-            yield zip_write.Member(record.name, crc, own)
+            yield zip_write.NewRecord(record.name, crc, own)
 
     def plan() -> Plan:
-        return zip_write.lay_out(members(), _ALIGNMENT)
+        return zip_write.lay_out(new_records(), _ALIGNMENT)
 
     whole = nested.joined(list(inners.values()), plan)
     whole.checksummed = True
@@ -140,14 +140,14 @@ def _crc(reader: Reader, plan: Plan, storages: list[Storage]) -> int:
         return crc
 
     crc = 0
-    for piece in plan:
-        if not isinstance(piece, Copy):
-            crc = zlib_ng.crc32(piece, crc)
-        elif piece.deflated:
-            own = packed[piece.offset].crc or 0
-            crc = zlib_ng.crc32_combine(crc, own, piece.size_bytes)
+    for segment in plan:
+        if not isinstance(segment, Copy):
+            crc = zlib_ng.crc32(segment, crc)
+        elif segment.deflated:
+            own = packed[segment.offset].crc or 0
+            crc = zlib_ng.crc32_combine(crc, own, segment.size_bytes)
         else:
-            at, end = piece.offset, piece.offset + piece.size_bytes
+            at, end = segment.offset, segment.offset + segment.size_bytes
             first, last = bisect.bisect(stated, (at,)), bisect.bisect(stated, (end,))
             for offset, size, own in stated[first:last]:
                 crc = zlib_ng.crc32_combine(with_bytes(crc, at, offset), own, size)

@@ -9,7 +9,6 @@ from typing import Any
 
 from ckptd.formats import dtypes, foreign, limits, recursion
 from ckptd.formats.description import (
-    Copy,
     Description,
     OtherFormat,
     Plan,
@@ -17,6 +16,7 @@ from ckptd.formats.description import (
     Storage,
     Tensor,
     damage,
+    spliced,
     truncated,
 )
 from ckptd.formats.pickles import tree
@@ -93,16 +93,15 @@ def describe(reader: Reader, file_name: str) -> Description:
 class _Parser:
     def __init__(self, fields: Binary) -> None:
         self.fields = fields
-        self.own_writer = (
-            ""  # a class whose payload is not a table, and may not be an object at all
-        )
+        # A class whose payload is not a table, and may not be an object at all.
+        self.own_writer = ""
         self.reading: Storage | None = None
         self._top = Mapping()  # each object is put in its place before it is read, to outlast a cut
         self._indexed: dict[int, Any] = {}
         self._holders: list[Mapping] = [self._top]
         self._instances: list[tuple[Call, Mapping]] = []  # each with a slot for its payload
         self._storages: list[Storage] = []
-        self._edits: list[tuple[int, int, bytes]] = []
+        self._edits: list[tuple[int, int, Plan]] = []
         self._gpu_classes: set[str] = set()
 
     def parse(self) -> Description:
@@ -134,11 +133,7 @@ class _Parser:
         )
 
     def _plan(self) -> Plan:
-        plan, at = Plan(), 0
-        for start, end, new in self._edits:
-            plan += [Copy(at, start - at), new]
-            at = end
-        return [*plan, Copy(at, self.fields.reader.size_bytes - at)]
+        return spliced(self.fields.reader.size_bytes, self._edits)
 
     def _with_lists(self) -> Any:
         lists: dict[int, list[Any]] = {}
@@ -208,7 +203,7 @@ class _Parser:
         text = self.fields.string().decode("utf-8", "surrogateescape")
         if is_class and (match := _ARRAY_CLASS.fullmatch(text)) and match[1]:
             on_cpu = f"torch.{match[2] or 'Float'}{match[3]}"
-            self._edits.append((start, self.fields.at, self.fields.spell(on_cpu.encode())))
+            self._edits.append((start, self.fields.at, [self.fields.spell(on_cpu.encode())]))
         return text
 
     def _instance(self, index: int, flat: list[Any], slot: int) -> Task:

@@ -20,9 +20,7 @@ def extend(
     root, constants = description.root, saved["constants"]
     # A frozen module keeps its weights here. Its code calls them CONSTANTS.c0, CONSTANTS.c1, ...
     if constants.tensors and type(constants.root) is tuple:
-        table = Mapping(
-            [x for index, node in enumerate(constants.root) for x in (f"c{index}", node)]
-        )
+        table = Mapping.of((f"c{index}", node) for index, node in enumerate(constants.root))
         if type(root) is Call:
             root.entries = Mapping(["CONSTANTS", table])
         for tensor in constants.tensors:

@@ -137,23 +137,21 @@ class Archive:
     ) -> Plan:
         """The zip with these records replaced or added; with `swap`, its storages reversed."""
 
-        def member(name: str) -> zip_write.Member:
+        def rewritten(name: str) -> zip_write.NewRecord:
             if name in literals:
                 crc = zlib_ng.crc32(literals[name]) if self.checksummed else 0
-                return zip_write.Member(self._top + name, crc, [literals[name]])
+                return zip_write.NewRecord(self._top + name, crc, [literals[name]])
             record, storage = self.records[name], storages.get(name)
-            copy, crc = (
-                Copy(record.offset, record.size_bytes, record.deflated_bytes is not None),
-                record.crc,
-            )
+            is_deflated, crc = record.deflated_bytes is not None, record.crc
+            copy = Copy(record.offset, record.size_bytes, is_deflated)
             if swap and storage and storage.tensors:
                 copy = copy._replace(swap_bytes=dtypes.lookup(storage.tensors[0].dtype).word_bytes)
                 crc = self._swapped_crc(storage, copy.swap_bytes) if self.checksummed else 0
-            return zip_write.Member(record.name, crc, [copy])
+            return zip_write.NewRecord(record.name, crc, [copy])
 
         order = dict.fromkeys([*_BEFORE_STORAGES, *storages, *self.records])
         return zip_write.lay_out(
-            (member(n) for n in order if n in self.records or n in literals), self.alignment()
+            (rewritten(n) for n in order if n in self.records or n in literals), self.alignment()
         )
 
     def _swapped_crc(self, storage: Storage, word_bytes: int) -> int:

@@ -13,9 +13,7 @@ from ckptd.formats.pickles.saved import PickleStream, interpret
 from ckptd.formats.reader import Reader
 from ckptd.types.manifest import CHUNK_BYTES
 
-_ENDING_BYTES = z.END64.size + z.LOCATOR.size + z.END.size
 _SMALL_RECORD_BYTES = 256
-_HAS_DESCRIPTOR = 0x0008
 
 
 def explain(reader: Reader) -> Refusal:
@@ -54,7 +52,7 @@ def explain(reader: Reader) -> Refusal:
         if reader.read(at, 4) == z.DESCRIPTOR_MAGIC:
             at += 16 if reader.read(at + 16, 2) == b"PK" else 24
 
-    ending = directory_bytes + _ENDING_BYTES
+    ending = directory_bytes + z.END_RECORDS_BYTES
     due = at + sum(storage.size_bytes for storage in unwritten.values()) + ending
     if due > size:
         current = current or next(iter(unwritten.values()), None)
@@ -63,9 +61,9 @@ def explain(reader: Reader) -> Refusal:
             where = f"{'in' if at > size else 'before'} {current.label}"
         tensor = current.tensor_name if current else None
         return truncated(size, due, where, exact=False, tensor=tensor)
-    if reader.read(size - _ENDING_BYTES, _ENDING_BYTES).count(b"PK") >= 2:
+    if reader.read(size - z.END_RECORDS_BYTES, z.END_RECORDS_BYTES).count(b"PK") >= 2:
         message = "The zip's end record is damaged, or does not fit the records before it."
-        return damage("malformed", message, offset=size - _ENDING_BYTES)
+        return damage("malformed", message, offset=size - z.END_RECORDS_BYTES)
     message = (
         f"The zip has no directory at its end: of its {size:,} bytes, "
         f"the first {at:,} are whole records."
@@ -89,20 +87,12 @@ def recover(reader: Reader) -> list[z.Record]:
         if not name.startswith(top):
             at = start + 1
             continue
-        if (
-            records and records[-1].is_cut
-        ):  # it was damage that took its end, not the end of the file
+        if records and records[-1].is_cut:  # damage took its end, not the end of the file
             records.pop()
         end = offset + packed if offset + packed <= reader.size_bytes else None
-        if flags & _HAS_DESCRIPTOR:
-            end = next(
-                (
-                    p
-                    for p in _find(reader, z.DESCRIPTOR_MAGIC, offset)
-                    if _closes(reader, p, offset)
-                ),
-                None,
-            )
+        if flags & z.HAS_DESCRIPTOR:
+            descriptors = _find(reader, z.DESCRIPTOR_MAGIC, offset)
+            end = next((p for p in descriptors if _closes(reader, p, offset)), None)
             if end is not None:
                 crc, _, size = struct.unpack("<3I", reader.read(end + 4, 12))
         packed = max(0, (reader.size_bytes if end is None else end) - offset)

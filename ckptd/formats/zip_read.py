@@ -27,11 +27,12 @@ LOCATOR = struct.Struct("<4sIQI")
 LOCAL_MAGIC, CENTRAL_MAGIC, DESCRIPTOR_MAGIC = b"PK\3\4", b"PK\1\2", b"PK\7\x08"
 END_MAGIC, END64_MAGIC, LOCATOR_MAGIC = b"PK\5\6", b"PK\6\6", b"PK\6\7"
 OVERFLOW = 0xFFFF_FFFF
+HAS_DESCRIPTOR = 0x0008  # a flag: the record's sizes and CRC follow its data
 
 _LOCAL_BYTES, _CENTRAL_BYTES = LOCAL.size, CENTRAL.size
 _ENTRY = struct.Struct("<8x2H4x3I4H2x2I")  # the fields of `CENTRAL` that matter
 _LENGTHS = struct.Struct("<26x2H")  # in `LOCAL`, of the name and of the extra field
-_END_RECORDS_BYTES = END64.size + LOCATOR.size + END.size
+END_RECORDS_BYTES = END64.size + LOCATOR.size + END.size
 _GROUP_BYTES = 3584  # with a header, within the 4 KiB that an object's reader fetches as one spot
 
 _STORED, _DEFLATED = 0, 8
@@ -108,7 +109,7 @@ def read_directory(reader: Reader) -> tuple[list[Record], int] | None:
 
 def _find_directory(reader: Reader) -> tuple[int, int, int] | None:
     for longest_comment in (0, 0xFFFF):  # torch writes none, and --max-read-rate counts each byte
-        tail_start = max(0, reader.size_bytes - longest_comment - _END_RECORDS_BYTES)
+        tail_start = max(0, reader.size_bytes - longest_comment - END_RECORDS_BYTES)
         tail = reader.read(tail_start, reader.size_bytes)
         if tail[-END.size :].startswith(END_MAGIC):
             break

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from ckptd.formats import zip_read as z
 from ckptd.formats.description import Plan, plan_bytes
 
-_UTF8_NAME, _HAS_DESCRIPTOR = 0x0800, 0x0008
+_UTF8_NAME = 0x0800
 
 
-class Member(NamedTuple):
+class NewRecord(NamedTuple):
     """One member of a zip that is to be written."""
 
     name: str
@@ -32,7 +32,7 @@ class Layout:
 
     def header(self, name: str, size: int) -> bytes:
         raw_name, at = z.encode_name(name), self._at
-        extra = _zip64_extra([size, 0] * (size >= z.OVERFLOW) + [at] * (at >= z.OVERFLOW))
+        extra = _zip64_extra(size, 0, at)
         padding = -(at + z.LOCAL.size + len(raw_name) + len(extra) + 4) % self._alignment
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
         fields = (0, _flags(size), 0, 0, 0, 0, 0, 0, len(raw_name), len(extra))
@@ -40,10 +40,9 @@ class Layout:
 
     def trailer(self, name: str, size: int, crc: int) -> bytes:
         raw_name, at = z.encode_name(name), self._at
-        big, far = size >= z.OVERFLOW, at >= z.OVERFLOW
-        layout = "<4sIQQ" if big or far else "<4sIII"
+        extra = _zip64_extra(size, size, at)
+        layout = "<4sIQQ" if extra else "<4sIII"
         descriptor = struct.pack(layout, z.DESCRIPTOR_MAGIC, crc, size, size) if size else b""
-        extra = _zip64_extra([size, size] * big + [at] * far)
         narrow = min(size, z.OVERFLOW)
         fields = (crc, narrow, narrow, len(raw_name), len(extra), 0, 0, 0, 0, min(at, z.OVERFLOW))
         entry = z.CENTRAL.pack(z.CENTRAL_MAGIC, 0, 0, _flags(size), 0, 0, 0, *fields)
@@ -55,19 +54,23 @@ class Layout:
         return _ending(self._directory, self._at)
 
 
-def lay_out(members: Iterable[Member], alignment: int) -> Plan:
+def lay_out(records: Iterable[NewRecord], alignment: int) -> Plan:
     layout, plan = Layout(alignment), Plan()
-    for name, crc, content in members:
+    for name, crc, content in records:
         size = plan_bytes(content)
         plan += [layout.header(name, size), *content, layout.trailer(name, size, crc)]
     return [*plan, layout.ending()]
 
 
 def _flags(size: int) -> int:
-    return _UTF8_NAME | (_HAS_DESCRIPTOR if size else 0)
+    return _UTF8_NAME | (z.HAS_DESCRIPTOR if size else 0)
 
 
-def _zip64_extra(values: list[int]) -> bytes:
+def _zip64_extra(size: int, packed: int, at: int) -> bytes:
+    """Return the extra field for the sizes and the offset that need 64 bits, if any do."""
+    values = [size, packed] if size >= z.OVERFLOW else []
+    if at >= z.OVERFLOW:
+        values.append(at)
     return struct.pack(f"<HH{len(values)}Q", 1, 8 * len(values), *values) if values else b""
 
 

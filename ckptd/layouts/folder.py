@@ -40,6 +40,11 @@ class Folder:
         """Whether it is named as one save among several, as `checkpoint-500` is."""
         return not self.prefix and names.is_step_directory(self.name)
 
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The names of the directories that lead to it from the top of its checkpoint."""
+        return tuple(self.prefix.split("/")[:-1])
+
     def matching(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         if pattern not in self._matches:
             found = filter(None, map(pattern.fullmatch, self.files))

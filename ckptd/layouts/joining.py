@@ -82,7 +82,7 @@ class Joining:
             self._once[name] = min(held)
             return held[min(held)]
         self._apart.add(name)
-        return nodes.Mapping([x for rank, node in held.items() for x in (f"rank_{rank}", node)])
+        return nodes.Mapping.of((f"rank_{rank}", node) for rank, node in held.items())
 
     def _whole(self, name: str, shares: dict[int, Share]) -> Sliced | Tensor | None:
         first = next(iter(shares.values()))

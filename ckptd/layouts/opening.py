@@ -41,11 +41,8 @@ def open_save(
         else:
             (member,) = save.members.values()
             if description := save.describe(member.path, partial(registry.describe, swap=swap)):
-                save.root, save.step, save.format = (
-                    description.root,
-                    description.step,
-                    description.format,
-                )
+                save.root, save.step = description.root, description.step
+                save.format = description.format
             elif member.refusal:
                 save.format = member.refusal.format
         yield save

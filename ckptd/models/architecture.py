@@ -156,7 +156,8 @@ class _Twin:
             if key in live and tensor.shape != live[key].shape
         ]
         problems = [listing(problems, 2)] if problems else []
-        problems += [f"the save lacks {listing(missing, 3)}"] if missing else []
+        if missing:
+            problems.append(f"the save lacks {listing(missing, 3)}")
         strays = [] if keep_strays else strays  # engines use some, such as layers that draft
         modules, patterns = {_first(k) for k in live}, {_numberless(k) for k in self._published}
         if inner := [
@@ -192,11 +193,7 @@ class _Converter:
 
 
 def _read(weight: Weight, arrays: Arrays) -> Any:
-    buffer, at = torch.empty(weight.size_bytes, dtype=torch.uint8, device="cpu"), 0
-    view = memoryview(buffer.numpy())
-    for block in weight.blocks(arrays):
-        view[at : at + len(block)] = block
-        at += len(block)
+    buffer = build.from_blocks(weight.size_bytes, weight.blocks(arrays))
     return buffer.view(build.torch_dtype(weight.dtype)).reshape(weight.shape)
 
 

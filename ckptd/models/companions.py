@@ -136,7 +136,9 @@ def parsed(files: dict[str, bytes], name: str) -> dict[str, Any]:
 
 def with_dtype(config: dict[str, Any], dtype: str, *, is_top: bool = True) -> dict[str, Any]:
     """transformers 4 calls it `torch_dtype`, and a part such as `text_config` may have its own."""
-    keys = [key for key in ("dtype", "torch_dtype") if config.get(key)] or ["dtype"] * is_top
+    keys = [key for key in ("dtype", "torch_dtype") if config.get(key)]
+    if is_top and not keys:
+        keys = ["dtype"]
     parts = {
         key: with_dtype(part, dtype, is_top=False)
         for key, part in config.items()

@@ -9,6 +9,7 @@ from typing import Any
 from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Sliced
 from ckptd.formats.pickles.nodes import Mapping
+from ckptd.formats.safetensors import LARGEST_HEADER_BYTES
 from ckptd.models.weights import Weight
 from ckptd.objects import to_safetensors
 from ckptd.types.errors import CkptdError
@@ -17,7 +18,6 @@ from ckptd.types.text import listing
 INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_model.safetensors"
 SHARD_BYTES = 5 * 10**9  # well under the 50 GB that the Hub's client downloads
-_LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 Shards = dict[str, dict[str, Weight]]  # by file name, then by key
 
@@ -49,7 +49,7 @@ def index_of(shards: Shards) -> dict[str, Any]:
 
 def write(path: Path, weights: dict[str, Weight], arrays: Arrays) -> None:
     stand_ins = {key: Sliced(weight.dtype, weight.shape, []) for key, weight in weights.items()}
-    root = Mapping([item for pair in stand_ins.items() for item in pair])
+    root = Mapping.of(stand_ins.items())
     source = _Weights({stand_ins[key]: weight for key, weight in weights.items()}, arrays)
     with open(path, "wb") as file:
         if left_out := to_safetensors.write(file, root, source, None, {}, ""):
@@ -71,7 +71,7 @@ def offsets_in(path: Path) -> dict[str, int]:
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
-            header = json.loads(file.read(min(length, _LARGEST_HEADER_BYTES)))
+            header = json.loads(file.read(min(length, LARGEST_HEADER_BYTES)))
             header.pop("__metadata__", None)
             return {key: 8 + length + entry["data_offsets"][0] for key, entry in header.items()}
         except (ValueError, LookupError, TypeError, AttributeError):

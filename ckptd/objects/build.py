@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
@@ -59,6 +60,16 @@ def torch_dtype(name: str) -> Any:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise CkptdError(f"This torch has no dtype {name}.")
     return dtype
+
+
+def from_blocks(size_bytes: int, blocks: Iterable[bytes]) -> Any:
+    """Return a flat uint8 tensor on the CPU that holds these blocks, one after another."""
+    buffer, at = torch.empty(size_bytes, dtype=torch.uint8, device="cpu"), 0
+    view = memoryview(buffer.numpy())
+    for block in blocks:
+        view[at : at + len(block)] = block
+        at += len(block)
+    return buffer
 
 
 def build(node: Any, memory: Memory) -> Any:
@@ -124,19 +135,16 @@ class _Builder:
             table = keep(
                 {} if path.endswith("defaultdict") else getattr(collections, node.callee.name)()
             )
-            listed = (
-                [p for p in first if type(p) in (list, tuple) and len(p) == 2]
-                if type(first) is list
-                else []
-            )
+            items = first if type(first) is list else []
+            listed = [pair for pair in items if type(pair) in (list, tuple) and len(pair) == 2]
             yield self._update(table, first.pairs() if type(first) is Mapping else listed)
             yield self._update(table, node.entries.pairs() if node.entries else ())
             if path.endswith("OrderedDict") and (metadata := tree.lookup(node.state, "_metadata")):
                 table._metadata = yield self.build(metadata)  # load_state_dict reads it
             return table
         if path in ("builtins.set", "builtins.frozenset") and type(first) is list:
-            members = map(_hashable, (yield self._extend([], first)))
-            return keep(set(members) if path == "builtins.set" else frozenset(members))
+            elements = map(_hashable, (yield self._extend([], first)))
+            return keep(set(elements) if path == "builtins.set" else frozenset(elements))
         if path in ("_codecs.encode", "builtins.bytearray", "builtins.bytes"):
             data = as_bytes(first) or b""
             return keep(bytearray(data) if path.endswith("bytearray") else data)

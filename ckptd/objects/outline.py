@@ -51,12 +51,10 @@ class Encoder:
         def each(kind: str, items: Iterable[Any]) -> list[Any]:
             return [kind, *map(self._refer, items)]
 
-        if type(node) in (Tensor, Bare):
-            return (
-                self._tensor("storage", node.tensor)
-                if type(node) is Bare
-                else self._tensor("tensor", node)
-            )
+        if type(node) is Tensor:
+            return self._tensor("tensor", node)
+        if type(node) is Bare:
+            return self._tensor("storage", node.tensor)
         if type(node) is Sliced:
             pieces = [[origin, self._tensor("tensor", t)] for origin, t in node.slices]
             return ["sliced", node.dtype, node.shape, pieces]
@@ -78,7 +76,7 @@ class Encoder:
     def _tensor(self, kind: str, t: Tensor) -> list[Any]:
         assert t.storage
         storage = self.storages.setdefault(t.storage, len(self.storages))
-        flags = [*t.lazy, *["requires_grad"] * t.requires_grad]
+        flags = [*t.lazy, "requires_grad"] if t.requires_grad else t.lazy
         row = [kind, t.dtype, t.shape, t.strides, storage, t.offset_bytes, flags, t.device or "cpu"]
         self.tensors.append((t, row))
         return row

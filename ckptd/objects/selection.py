@@ -1,9 +1,11 @@
 """Picking a part of a saved object."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Mapping
+from ckptd.objects import values
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.text import listing
 
@@ -23,12 +25,19 @@ def select(root: Any, key: str | None) -> Any:
             node = exact[0]
         elif dotted:
             pairs = ((tree.unescape_key(name[len(step) + 1 :]), child) for name, child in dotted)
-            node = Mapping([item for pair in pairs for item in pair])
+            node = Mapping.of(pairs)
         elif step or depth:  # else it is the slash that starts a JSON Pointer
             where = f"'{'/'.join(steps[:depth])}'" if depth else "The top"
             keys = listing([name or "" for name, _ in below], 12) or "nothing"
             raise NoMatch(f"There is no '{key}' in the checkpoint. {where} holds {keys}.")
     return node
+
+
+def walk(root: Any, key: str | None) -> Iterator[tree.Visit]:
+    """Yield every node of the selected part, under the name that it has in the whole object."""
+    above = (key or "").strip("/")
+    for name, node, arrays, in_optimizer in tree.walk(select(root, key), is_value=values.is_value):
+        yield "/".join(filter(None, (above, name))), node, arrays, in_optimizer
 
 
 def last_key(key: str | None) -> str:

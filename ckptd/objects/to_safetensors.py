@@ -36,21 +36,15 @@ def write(
         raise NoMatch("There is no tensor here that safetensors can hold.")
 
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    widths = {
-        key: dtypes.lookup(casting.target_of(a.dtype, dtype)).size_bytes
-        for key, a in flat.arrays.items()
-    }
+    targets = {key: casting.target_of(array.dtype, dtype) for key, array in flat.arrays.items()}
+    widths = {key: dtypes.lookup(target).size_bytes for key, target in targets.items()}
     in_order, at = sorted(flat.arrays, key=lambda key: -widths[key]), 0  # so that each is aligned
     for key in in_order:
         array = flat.arrays[key]
         shape, end = list(array.shape), at + array.elements * widths[key]
         if array.dtype == "float4_e2m1fn_x2":
             shape[-1:] = [2 * size for size in shape[-1:] or [1]]
-        header[key] = {
-            "dtype": _CODES[casting.target_of(array.dtype, dtype)],
-            "shape": shape,
-            "data_offsets": [at, end],
-        }
+        header[key] = {"dtype": _CODES[targets[key]], "shape": shape, "data_offsets": [at, end]}
         at = end
     raw = json.dumps(header, separators=(",", ":")).encode()
     raw += b" " * (-len(raw) % 8)
@@ -58,7 +52,6 @@ def write(
         raise CkptdError("These tensors are too many for a safetensors header. Use --select.")
     file.write(struct.pack("<Q", len(raw)) + raw)
     for key in in_order:
-        array = flat.arrays[key]
-        target = casting.target_of(array.dtype, dtype)
+        array, target = flat.arrays[key], targets[key]
         file.writelines(casting.cast(arrays.blocks(array), array.dtype, target, flat.names[key]))
     return flat.left_out

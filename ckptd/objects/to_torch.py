@@ -14,7 +14,7 @@ from typing import IO, Any
 from zlib_ng import zlib_ng
 
 from ckptd.formats import dtypes, recursion, zip_write
-from ckptd.formats.arrays import BLOCK_BYTES, Array, Arrays
+from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.formats.pickles import retag, tensors, tree
 from ckptd.formats.pickles.nodes import Call, Global, Mapping
@@ -83,14 +83,10 @@ def _contents(record: _Record, arrays: Arrays) -> Iterator[bytes]:
     if not (record.views and isinstance(array, Tensor) and array.storage):
         yield from casting.cast(arrays.blocks(array), array.dtype, record.dtype, name)
         return
-    size = (
-        array.storage.size_bytes - array.storage.size_bytes % dtypes.lookup(array.dtype).size_bytes
-    )
-    views_fit = False
-    for at in range(0, size, BLOCK_BYTES):
-        block = [arrays.read(array, at, min(BLOCK_BYTES, size - at))]
+    width, views_fit = dtypes.lookup(array.dtype).size_bytes, False
+    for block in arrays.storage_blocks(array, array.storage.size_bytes // width * width):
         try:
-            yield from casting.cast(block, array.dtype, record.dtype, name, checked=not views_fit)
+            yield from casting.cast([block], array.dtype, record.dtype, name, checked=not views_fit)
         except casting.Overflow:  # it may be garbage that no tensor covers
             names = {(t.offset_bytes, t.shape): t.name for t in reversed(array.storage.tensors)}
             for view in record.views:
@@ -98,7 +94,7 @@ def _contents(record: _Record, arrays: Arrays) -> Iterator[bytes]:
                 for _ in casting.cast(arrays.blocks(view), view.dtype, record.dtype, label):
                     pass
             views_fit = True
-            yield from casting.cast(block, array.dtype, record.dtype, name, checked=False)
+            yield from casting.cast([block], array.dtype, record.dtype, name, checked=False)
 
 
 class _Pickler:
@@ -161,23 +157,19 @@ class _Pickler:
         self._out += closer
 
     def _fill(self, table: Any, dtype: str | None) -> Task:
-        if items := table.flat if type(table) is Mapping else table:
-            yield self._save_all(
-                items, op.SETITEMS if type(table) is Mapping else op.APPENDS, dtype
-            )
+        if type(table) is Mapping:
+            if table.flat:
+                yield self._save_all(table.flat, op.SETITEMS, dtype)
+        elif table:
+            yield self._save_all(table, op.APPENDS, dtype)
 
     def _save_call(self, node: Call, key: int | str, original: Any, dtype: str | None) -> Task:
         yield self._save(node.callee, dtype)
         yield self._save(node.args, dtype)
         if node.keywords is not None:
             yield self._save(node.keywords, dtype)
-        self._out += (
-            op.REDUCE
-            if not node.allocates_only
-            else op.NEWOBJ
-            if node.keywords is None
-            else op.NEWOBJ_EX
-        )
+        allocate = op.NEWOBJ if node.keywords is None else op.NEWOBJ_EX
+        self._out += allocate if node.allocates_only else op.REDUCE
         self._remember(key, original)
         for table in (node.items, node.entries):
             yield self._fill(table, dtype)
@@ -190,7 +182,7 @@ class _Pickler:
             flat = flatten(node)
             self.left_out |= flat.left_out
             table = call("collections.OrderedDict")
-            table.entries = Mapping([item for pair in flat.arrays.items() for item in pair])
+            table.entries = Mapping.of(flat.arrays.items())
             return table
         if type(node) is Bare:
             return _StorageId(self._record(node.tensor, dtype, is_bare=True))
@@ -200,39 +192,29 @@ class _Pickler:
         record = self._record(array, dtype)
         offset, strides, lazy = 0, contiguous_strides(array.shape), Mapping()
         if record.views and isinstance(array, Tensor):
-            offset, strides = (
-                array.offset_bytes // dtypes.lookup(array.dtype).size_bytes,
-                array.strides,
-            )
+            offset = array.offset_bytes // dtypes.lookup(array.dtype).size_bytes
+            strides = array.strides
             lazy.flat += [item for flag in array.lazy for item in (flag, True)]
         requires_grad = (
             isinstance(array, Tensor) and array.requires_grad and "float8" not in record.dtype
         )
-        args = [
-            _StorageId(record),
-            offset,
-            array.shape,
-            strides,
-            requires_grad,
-            call("collections.OrderedDict"),
-        ]
-        is_typed = record.dtype in _STORAGE_CLASSES
-        args += [Global("torch", record.dtype, 0)] * (not is_typed) + [lazy] * bool(lazy.flat)
+        hooks = call("collections.OrderedDict")
+        args = [_StorageId(record), offset, array.shape, strides, requires_grad, hooks]
+        if not (is_typed := record.dtype in _STORAGE_CLASSES):
+            args.append(Global("torch", record.dtype, 0))
+        if lazy.flat:
+            args.append(lazy)
         return call(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}", *args)
 
     def _record(self, array: Array, dtype: str | None, *, is_bare: bool = False) -> _Record:
         target = casting.target_of(array.dtype, dtype)
         storage = array.storage if isinstance(array, Tensor) else None
         shared = storage if storage and self._is_whole(storage) else None
-        size_bytes = array.elements * dtypes.lookup(array.dtype).size_bytes
-        if is_bare and shared and size_bytes < shared.size_bytes:  # a zip has no views of storages
-            shared = None
+        width = dtypes.lookup(array.dtype).size_bytes
+        if is_bare and shared and array.elements * width < shared.size_bytes:
+            shared = None  # a zip has no views of storages
         if (key := (id(shared or array), array.dtype)) not in self.records:
-            elements = (
-                shared.size_bytes // dtypes.lookup(array.dtype).size_bytes
-                if shared
-                else array.elements
-            )
+            elements = shared.size_bytes // width if shared else array.elements
             size_bytes = elements * dtypes.lookup(target).size_bytes
             self.records[key] = _Record(str(len(self.records)), array, target, size_bytes)
         if shared and isinstance(array, Tensor):
@@ -242,10 +224,8 @@ class _Pickler:
 
 def _persistent_id(record: _Record) -> tuple[Any, ...]:
     if name := _STORAGE_CLASSES.get(record.dtype):
-        cls, count = (
-            Global("torch", name, 0),
-            record.size_bytes // dtypes.lookup(record.dtype).size_bytes,
-        )
+        cls = Global("torch", name, 0)
+        count = record.size_bytes // dtypes.lookup(record.dtype).size_bytes
     else:
         cls, count = Global("torch.storage", "UntypedStorage", 0), record.size_bytes
     return "storage", cls, record.key, "cpu", count

@@ -151,9 +151,9 @@ def show(node: Any, depth: int = 0) -> str:
     if type(node) is Global:
         return printable(node.path)
     if type(node) in (list, tuple) and depth < 3:
-        shown = [show(item, depth + 1) for item in node[:_SHOWN_ITEMS]] + [
-            f"... {len(node):,} items"
-        ] * (len(node) > _SHOWN_ITEMS)
+        shown = [show(item, depth + 1) for item in node[:_SHOWN_ITEMS]]
+        if len(node) > _SHOWN_ITEMS:
+            shown.append(f"... {len(node):,} items")
         return ("[{}]" if type(node) is list else "({})").format(", ".join(shown))
     if type(node) is Mapping and not node.flat:
         return "{}"
@@ -168,13 +168,12 @@ def show(node: Any, depth: int = 0) -> str:
         return shorten(
             printable(repr(node[:200] if isinstance(node, bytes) else str(node[:200]))), 120
         )
-    if (
-        node is None
-        or isinstance(node, float)
-        or (isinstance(node, int) and node.bit_length() < 256)
-    ):
-        return repr(node)
-    return "..."
+    return repr(node) if node is None or is_number(node) else "..."
+
+
+def is_number(node: Any) -> bool:
+    """Whether a node is a float, or an int that is short enough to print."""
+    return isinstance(node, float) or (isinstance(node, int) and node.bit_length() < 256)
 
 
 def _show_numpy(array: Tensor) -> str:

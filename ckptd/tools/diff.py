@@ -10,7 +10,7 @@ import numpy as np
 from ckptd.formats import arrays, dtypes
 from ckptd.formats.arrays import Array
 from ckptd.formats.description import Tensor
-from ckptd.formats.pickles import tensors, tree
+from ckptd.formats.pickles import tensors
 from ckptd.formats.pickles.nodes import as_bytes
 from ckptd.layouts.save import Save
 from ckptd.objects import selection, values
@@ -34,42 +34,35 @@ def diff(path_a: str, path_b: str, select: str | None) -> Diff:
         result = Diff()
         for name in old | new:
             before, after = old.get(name), new.get(name)
-            if before is None or after is None:
-                change = {"change": "added" if after else "removed"}
-            elif before.shape != after.shape:
-                change = {"change": "reshaped"}
-            elif (on_meta := [_is_meta(before), _is_meta(after)]) != [False, False]:
-                if all(on_meta) and before.dtype == after.dtype:
-                    result.unchanged += 1
-                    continue
-                change = {"change": "changed" if before.dtype == after.dtype else "retyped"}
-            else:
-                amounts = _measure(a, before, b, after)
-                if before.dtype == after.dtype and not amounts["elements_changed"]:
-                    result.unchanged += 1
-                    continue
-                change = {
-                    "change": "changed" if before.dtype == after.dtype else "retyped",
-                    **amounts,
-                }
-            sides = {
-                side: {"dtype": t.dtype, "shape": list(t.shape)}
-                for side, t in (("before", before), ("after", after))
-                if t
-            }
-            result.changes.append({"name": name, **change, **sides})
+            if (change := _change(a, before, b, after)) is None:
+                result.unchanged += 1
+                continue
+            for side, array in (("before", before), ("after", after)):
+                if array:
+                    change[side] = {"dtype": array.dtype, "shape": list(array.shape)}
+            result.changes.append({"name": name, **change})
         for name in old_values | new_values:
             was, now = old_values.get(name), new_values.get(name)
             if was is None or now is None or was[1] != now[1]:
-                result.changes.append(
-                    {
-                        "name": name,
-                        "change": "value",
-                        "before": was and was[0],
-                        "after": now and now[0],
-                    }
-                )
+                shown = {"before": was and was[0], "after": now and now[0]}
+                result.changes.append({"name": name, "change": "value", **shown})
         return result
+
+
+def _change(a: Save, before: Array | None, b: Save, after: Array | None) -> dict[str, Any] | None:
+    """Say how one tensor has changed, and by how much. Returns None if it has not."""
+    if before is None or after is None:
+        return {"change": "added" if after else "removed"}
+    if before.shape != after.shape:
+        return {"change": "reshaped"}
+    if _is_meta(before) or _is_meta(after):
+        amounts, differs = {}, _is_meta(before) != _is_meta(after)
+    else:
+        amounts = _measure(a, before, b, after)
+        differs = amounts["elements_changed"] > 0
+    if before.dtype != after.dtype:
+        return {"change": "retyped", **amounts}
+    return {"change": "changed", **amounts} if differs else None
 
 
 def _is_meta(array: Array) -> bool:
@@ -83,10 +76,7 @@ def _contents(
     source.require_sound(save)
     found: dict[str, Array] = {}
     plain: dict[str, tuple[str, Any]] = {}
-    for name, node, parts, _ in tree.walk(
-        selection.select(save.root, select), is_value=values.is_value
-    ):
-        name = "/".join(filter(None, ((select or "").strip("/"), name)))
+    for name, node, parts, _ in selection.walk(save.root, select):
         if (array := values.plain_array(node)) is not None:
             found[_unused(name, found)] = array
         elif parts:
@@ -117,9 +107,8 @@ def _in_full(node: Any) -> Any:
     if isinstance(node, str | bytes | int):
         return node
     numpy = tensors.from_numpy(node, "")
-    return values.show(node), numpy[0].storage.inline if numpy and numpy[0].storage else as_bytes(
-        node
-    )
+    data = numpy[0].storage.inline if numpy and numpy[0].storage else as_bytes(node)
+    return values.show(node), data
 
 
 def _measure(a: Save, before: Array, b: Save, after: Array) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`inspect`: what a checkpoint holds, as far as it can be read."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,12 @@ from ckptd.types.report import SERVABLE, Report
 from ckptd.types.text import human_size, printable, shorten
 from ckptd.verify.offline import check
 
+_REMARKS = {
+    "value": "= {}",
+    "slices": "in {} slices",
+    "shares_storage_with": "shares storage with {}",
+}
+
 
 @dataclass
 class Inspection:
@@ -27,12 +34,11 @@ class Inspection:
     opcodes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        details = {
+        return self.report.to_dict() | {
             "bytes_by_device": self.bytes_by_device,
             "entries": self.entries,
             "opcodes": self.opcodes,
         }
-        return self.report.to_dict() | details
 
 
 def inspect(path: str, select: str | None) -> Inspection:
@@ -48,17 +54,14 @@ def inspect(path: str, select: str | None) -> Inspection:
             return result
         sharers: dict[Storage, list[dict[str, Any]]] = defaultdict(list)
         devices: dict[Storage, str] = {}
-        for name, node, arrays, _ in tree.walk(
-            selection.select(save.root, select), is_value=values.is_value
-        ):
-            name = "/".join(filter(None, ((select or "").strip("/"), name)))
-            pieces = [tensor for _, tensor in node.slices] if type(node) is Sliced else arrays
+        for name, node, arrays, _ in selection.walk(save.root, select):
+            tensors = [tensor for _, tensor in node.slices] if type(node) is Sliced else arrays
             if arrays or type(node) is Sliced:
-                entry = {"name": name, **_tensor(node, pieces)}
+                entry = {"name": name, **_tensor(node, tensors)}
                 is_sound = arrays and result.report.status in SERVABLE
                 if is_sound and (value := _scalar(save, arrays[0])) is not None:
                     entry["value"] = _json_value(value)
-                for tensor in pieces:
+                for tensor in tensors:
                     if tensor.storage and tensor.storage.size_bytes:
                         sharers[tensor.storage].append(entry)
                         devices[tensor.storage] = tensor.device or "cpu"
@@ -89,17 +92,17 @@ def inspect(path: str, select: str | None) -> Inspection:
     return result
 
 
-def _tensor(node: Any, pieces: list[Tensor]) -> dict[str, Any]:
-    array = node if type(node) is Sliced else pieces[0]
+def _tensor(node: Any, tensors: list[Tensor]) -> dict[str, Any]:
+    array = node if type(node) is Sliced else tensors[0]
     entry = {
         "kind": "tensor",
         "dtype": array.dtype,
         "shape": list(array.shape),
-        "device": pieces[0].device if pieces else None,
+        "device": tensors[0].device if tensors else None,
         "bytes": array.elements * dtypes.lookup(array.dtype).bits // 8,
     }
     if type(node) is Sliced:
-        entry["slices"] = len(pieces)
+        entry["slices"] = len(tensors)
     elif values.plain_array(node) is None:
         entry["layout"] = values.composite_kind(node)
     return entry
@@ -119,13 +122,7 @@ def _json_value(node: Any) -> Any:
     """The value itself where JSON can hold it; else its text."""
     if type(node) in (list, tuple):
         return [_json_value(item) for item in node]
-    is_small = isinstance(node, int) and node.bit_length() < 256
-    if (
-        node is None
-        or is_small
-        or isinstance(node, str)
-        or (isinstance(node, float) and node - node == 0)
-    ):
+    if node is None or isinstance(node, str) or (values.is_number(node) and math.isfinite(node)):
         return node
     return values.show(node)
 
@@ -160,18 +157,7 @@ def _label(step: str) -> str:
 def _summary(entry: dict[str, Any]) -> str:
     if entry["kind"] != "tensor":
         return printable(entry.get("text") or f"<{entry['class']}>")
-    words = [
-        entry.get("layout"),
-        entry["dtype"],
-        str(entry["shape"]),
-        entry["device"],
-        human_size(entry["bytes"]),
-    ]
-    words += [f"= {entry['value']}"] if "value" in entry else []
-    words += [f"in {entry['slices']} slices"] if "slices" in entry else []
-    words += (
-        [f"shares storage with {entry['shares_storage_with']}"]
-        if "shares_storage_with" in entry
-        else []
-    )
+    size = human_size(entry["bytes"])
+    words = [entry.get("layout"), entry["dtype"], str(entry["shape"]), entry["device"], size]
+    words += [text.format(entry[key]) for key, text in _REMARKS.items() if key in entry]
     return printable("  ".join(filter(None, words)))

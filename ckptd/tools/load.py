@@ -1,13 +1,10 @@
 """`ckptd.load`: any checkpoint as Python objects, with none of its code run."""
 
 import os
-from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from ckptd.formats import dtypes
-from ckptd.formats.arrays import BLOCK_BYTES, Arrays
+from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Sliced, Storage, Tensor
 from ckptd.objects import build, selection
 from ckptd.tools import source
@@ -36,22 +33,11 @@ class _FromFiles:
         assert tensor.storage
         if tensor.storage not in self._storages:
             size = tensor.storage.size_bytes
-            blocks = (
-                self.arrays.read(tensor, at, min(BLOCK_BYTES, size - at))
-                for at in range(0, size, BLOCK_BYTES)
-            )
-            self._storages[tensor.storage] = self._filled(size, blocks).untyped_storage()
+            flat = build.from_blocks(size, self.arrays.storage_blocks(tensor, size))
+            self._storages[tensor.storage] = flat.to(self._device).untyped_storage()
         return self._storages[tensor.storage], build.torch_dtype(tensor.dtype)
 
     def assembled(self, sliced: Sliced) -> Any:
         size = sliced.elements * dtypes.lookup(sliced.dtype).size_bytes
-        flat = self._filled(size, self.arrays.blocks(sliced))
+        flat = build.from_blocks(size, self.arrays.blocks(sliced)).to(self._device)
         return flat.view(build.torch_dtype(sliced.dtype)).reshape(sliced.shape)
-
-    def _filled(self, size_bytes: int, blocks: Iterable[bytes]) -> Any:
-        buffer, at = torch.empty(size_bytes, dtype=torch.uint8, device="cpu"), 0
-        view = memoryview(buffer.numpy())
-        for block in blocks:
-            view[at : at + len(block)] = block
-            at += len(block)
-        return buffer.to(self._device)

@@ -47,9 +47,9 @@ def salvage(src: str, dst: str) -> Salvaged:
                 result.lost[name] = why
             else:
                 result.kept.append(name)
-                pieces = [tensor for _, tensor in node.slices] if type(node) is Sliced else arrays
+                held = [tensor for _, tensor in node.slices] if type(node) is Sliced else arrays
                 if any(
-                    t.storage and t.storage.crc is None and t.storage.inline is None for t in pieces
+                    t.storage and t.storage.crc is None and t.storage.inline is None for t in held
                 ):
                     result.unverified.append(name)
         seen = {name.rpartition("/")[2] for name in (*result.kept, *result.lost)}
@@ -114,16 +114,11 @@ class _Damage:
                 self._mark(storage, 0, storage.size_bytes, "its checksum does not match")
         for item in rules.zeroed(intact, seen):
             found.append(item)
-            for start, stop in [hole[:2] for hole in seen.holes if hole.start == item.offset] or [
-                (0, reader.size_bytes)
-            ]:
+            holes = [hole[:2] for hole in seen.holes if hole.start == item.offset]
+            for start, stop in holes or [(0, reader.size_bytes)]:
                 for storage in description.storages:
-                    self._mark(
-                        storage,
-                        start - (storage.offset or 0),
-                        stop - (storage.offset or 0),
-                        "overwritten with zeros",
-                    )
+                    at = storage.offset or 0
+                    self._mark(storage, start - at, stop - at, "overwritten with zeros")
         return found
 
     def _mark_zeros_beside_lost_labels(self, reader: Reader, storages: list[Storage]) -> None:
@@ -184,23 +179,14 @@ class _Pruner:
             return node
         self._done[id(node)] = node, node
         is_call = type(node) is Call
+        below = node.flat if type(node) is Mapping else node
         items = []
-        for item in (
-            [node.args, node.state, node.items, node.entries]
-            if is_call
-            else node.flat
-            if type(node) is Mapping
-            else node
-        ):
+        for item in [node.args, node.state, node.items, node.entries] if is_call else below:
             items.append((yield self.prune(item)))
         if type(node) is Mapping:
             pairs = zip(items[::2], items[1::2], strict=True)
-            node.flat = [
-                x
-                for key, value in pairs
-                if key is not _LOST and value is not _LOST
-                for x in (key, value)
-            ]
+            kept = (pair for pair in pairs if pair[0] is not _LOST and pair[1] is not _LOST)
+            node.flat = Mapping.of(kept).flat
             return node
         items = [None if item is _LOST else item for item in items]
         if is_call:

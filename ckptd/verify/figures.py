@@ -69,10 +69,11 @@ def _groups(now: Sketch) -> dict[str, list[str]]:
         blocks[match[0] if (match := _BLOCK.match(key)) else name_in(key)].append(key)
     names, width = list(blocks), math.ceil(len(blocks) / MOST_LAYERS)
     runs = (names[at : at + width] for at in range(0, len(names), width))
-    return {
-        run[0] + f" and {len(run) - 1} more" * (len(run) > 1): [k for n in run for k in blocks[n]]
-        for run in runs
-    }
+    groups = {}
+    for first, *rest in runs:
+        label = f"{first} and {len(rest)} more" if rest else first
+        groups[label] = [key for name in (first, *rest) for key in blocks[name]]
+    return groups
 
 
 def _natural(key: str) -> list[str]:

@@ -102,11 +102,11 @@ def steady_names(save: Save) -> Callable[[str], str]:
         columns = zip(*(_NUMBER.split(file) for file in files), strict=False)
         same = {at for at, column in enumerate(columns) if at % 2 and len(set(column)) == 1}
         for file in files:
-            pieces = _NUMBER.split(file)
+            words = _NUMBER.split(file)
             is_step = (
-                at in same and not _IS_RANK.search(pieces[at - 1]) for at in range(len(pieces))
+                at in same and not _IS_RANK.search(words[at - 1]) for at in range(len(words))
             )
-            steady[file] = "".join(p for p, goes in zip(pieces, is_step, strict=True) if not goes)
+            steady[file] = "".join(p for p, goes in zip(words, is_step, strict=True) if not goes)
 
     def name_of(name: str) -> str:
         file, slash, rest = name.partition("/")
@@ -153,7 +153,8 @@ def _outline(tensor: Tensor) -> tuple[str, tuple[int, ...], bool]:
 
 
 def _shape(tensor: Tensor) -> str:
-    return str(list(_outline(tensor)[1])) + " on the meta device" * (tensor.storage is None)
+    shape = str(list(_outline(tensor)[1]))
+    return f"{shape} on the meta device" if tensor.storage is None else shape
 
 
 def _kind(was: Tensor, now: Tensor | None) -> str:

@@ -7,7 +7,7 @@ hostile pickle cannot make that slow or recursive. Formats that are not pickles 
 from __future__ import annotations
 
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +49,10 @@ class Mapping:
 
     flat: list[Any] = field(default_factory=list)  # key, value, key, value
     named_once: bool = False  # part of a graph: it is named only where it is first met
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[Any, Any]]) -> Mapping:
+        return cls([item for pair in pairs for item in pair])
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.flat[::2], self.flat[1::2], strict=True)

@@ -21,10 +21,8 @@ def around(fault: BadPickle, base: int) -> list[str]:
         for info, operand, at in pickletools.genops(stream):
             shown = "" if operand is None else shorten(_show(operand), 60)
             lines.append(f"  {base + (at or 0):>8}  {info.name:<16} {shown}".rstrip())
-    here, name = (
-        data[fault.offset : fault.offset + 12].hex(" "),
-        fault.opcode.removeprefix("opcode "),
-    )
+    here = data[fault.offset : fault.offset + 12].hex(" ")
+    name = fault.opcode.removeprefix("opcode ")
     return [*lines, f"> {base + fault.offset:>8}  {name:<16} {fault} [{here}]"]
 
 

@@ -51,9 +51,8 @@ def summarise(pickle: Pickle, storages: dict[str, View], base: int) -> SavedObje
 def storage_dtype(cls: Any) -> str | None:
     name = cls.name if type(cls) is Global else ""
     prefix = name.removesuffix("Storage")
-    newer = (
-        prefix.lower() if prefix != name and prefix.lower() in dtypes.DTYPES else None
-    )  # libtorch
+    # libtorch names the class of a newer dtype after that dtype.
+    newer = prefix.lower() if prefix != name and prefix.lower() in dtypes.DTYPES else None
     return "uint8" if name in _UNTYPED else dtypes.CLASS_PREFIXES.get(prefix, newer)
 
 

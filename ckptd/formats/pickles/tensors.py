@@ -56,10 +56,7 @@ def unwrap(call: Call) -> tuple[str, tuple[Any, ...]]:
     path, args = call.path, call.args
     if path in _FROM_TYPE and len(args) == 4 and type(args[0]) is Global and type(args[2]) is tuple:
         return args[0].path, args[2]
-    if path == _UTILS + "_rebuild_sparse_tensor" and len(args) in (
-        6,
-        7,
-    ):  # as TorchScript spells it
+    if path == _UTILS + "_rebuild_sparse_tensor" and len(args) in (6, 7):  # TorchScript's spelling
         layout = "torch.sparse_coo" if len(args) == 6 else "torch.sparse_csr"
         size = Call(Global("torch", "Size", 0), (args[1],), 0)
         return path, (

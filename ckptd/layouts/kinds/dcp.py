@@ -78,7 +78,7 @@ def check(save: Save, folder: Folder) -> None:
         for key, entry in metadata.entries.items()
     ]
     root, members = tree.nest(branches), [save.members[path] for path in paths]
-    save.parts[tuple(folder.prefix.split("/")[:-1])] = Part(root, members)
+    save.parts[folder.steps] = Part(root, members)
     if len(sources) == 1:
         save.markers.append((save.members[sources[0]], members))
     if save.step is None:
@@ -134,10 +134,8 @@ def _leaf(
     items: list[Item],
     held: dict[Item, Description],
 ) -> Any:
-    name, parts = (
-        join_name(map(str, entry.path)),
-        [(item, held[item]) for item in items if item in held],
-    )
+    name = join_name(map(str, entry.path))
+    parts = [(item, held[item]) for item in items if item in held]
     if entry.slices is None or entry.is_local:
         for index, (_, part) in enumerate(parts):
             for inner in part.tensors:

@@ -24,7 +24,7 @@ def claims(folder: Folder) -> bool:
 
 def check(save: Save, folder: Folder) -> None:
     files, save.is_open_ended = folder.matching(OWN), True
-    pieces: dict[str, list[tuple[Shape, Tensor]]] = defaultdict(list)
+    by_name: dict[str, list[tuple[Shape, Tensor]]] = defaultdict(list)
     for match in files:
         path = folder.prefix + match[0]
         description = save.weights(path)
@@ -39,7 +39,7 @@ def check(save: Save, folder: Folder) -> None:
             continue
         for tensor in description.tensors:
             origin = origins.get(tree.unescape_key(tensor.name)) or ()
-            pieces[tensor.name].append(
+            by_name[tensor.name].append(
                 (origin if len(origin) == len(tensor.shape) else (0,) * len(tensor.shape), tensor)
             )
 
@@ -49,7 +49,7 @@ def check(save: Save, folder: Folder) -> None:
         save.report("missing_file", message, None)
     is_sound = not any(save.members[folder.prefix + match[0]].refusal for match in files)
     branches = []
-    for name, found in pieces.items():
+    for name, found in by_name.items():
         if len({(tensor.dtype, len(tensor.shape)) for _, tensor in found}) > 1:
             save.mixed(
                 f"The slices of tensor '{name}' differ in dtype or in dimensions.",
@@ -57,7 +57,7 @@ def check(save: Save, folder: Folder) -> None:
                 name,
             )
             continue
-        full = [piece for piece in found if piece[1].elements] or found[:1]
+        full = [(origin, t) for origin, t in found if t.elements] or found[:1]
         ends = ([at + size for at, size in zip(origin, t.shape, strict=True)] for origin, t in full)
         sliced = Sliced(found[0][1].dtype, tuple(map(max, zip(*ends, strict=True))), [])
         for _, tensor in found:
@@ -71,4 +71,4 @@ def check(save: Save, folder: Folder) -> None:
             save.report("missing_file", message, None, tensor=name)
         branches.append(((tree.unescape_key(name),), slices.simplest(sliced)))
     members = [save.members[folder.prefix + match[0]] for match in files]
-    save.parts[tuple(folder.prefix.split("/")[:-1])] = Part(tree.nest(branches), members)
+    save.parts[folder.steps] = Part(tree.nest(branches), members)

@@ -58,13 +58,10 @@ def check(save: Save, folder: Folder) -> None:
     for index in range(mp):
         if not models_are_sharded:
             save.require(f"{folder.prefix}mp_rank_{index:02}_model_states.pt", "it holds the model")
-        for kind in ["model"] * models_are_sharded + ["optim"] * bool(has_shards):
-            ranks.require_all(
-                save,
-                shards[kind, index],
-                max(dp, 1),
-                partial(_file_name, folder.prefix + bf16 * (kind == "optim"), index, kind),
-            )
+        for kind, is_due, lead in (("model", models_are_sharded, ""), ("optim", has_shards, bf16)):
+            if is_due:
+                name = partial(_file_name, folder.prefix + lead, index, kind)
+                ranks.require_all(save, shards[kind, index], max(dp, 1), name)
     _require_experts(save, folder, model)
     _require_layers(save, folder, models)
     ranks.agree_on_step(
@@ -125,10 +122,7 @@ def _count(root: Any, *steps: str) -> int:
 
 
 def _optimizer_step(save: Save, description: Description) -> float | None:
-    for inner in (
-        "base_optimizer_state",
-        "optimizer_state_dict",
-    ):  # DeepSpeed's Adams count in ints
+    for inner in ("base_optimizer_state", "optimizer_state_dict"):  # its Adams count in ints
         step = tree.lookup(description.root, "optimizer_state_dict", inner, "state", "0", "step")
         if is_count(step):
             return float(step)

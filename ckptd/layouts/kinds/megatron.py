@@ -78,7 +78,8 @@ def _expected_ranks(present: list[str], *stated: object) -> list[str]:
     numbers = [[int(number) for number in name.split("_")[2:]] for name in present]
     if expert > 1 or len({len(n) for n in numbers}) > 1 or len(numbers[0]) > 2:
         # Experts may be split otherwise than the rest, so only each axis by itself is known.
-        return _by_axis(present, numbers, [tensor, *[pipeline] * (pipeline > 1), expert])
+        axes = [tensor, pipeline, expert] if pipeline > 1 else [tensor, expert]
+        return _by_axis(present, numbers, axes)
     sizes = [
         max(size, max(column) + 1)
         for size, column in zip((tensor, pipeline), zip(*numbers, strict=True), strict=False)

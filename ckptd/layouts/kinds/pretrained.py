@@ -92,9 +92,8 @@ def owns(folder: Folder, name: str) -> bool:
     if name in folder.files:
         is_shard = name.endswith((".safetensors", ".bin")) and folder.has(INDEX)
         return bool(is_shard or WEIGHTS.fullmatch(name) or _COMPANIONS.fullmatch(name))
-    if "adapter_config.json" in folder.files and not re.search(
-        r"best|final|last", name
-    ):  # a named adapter?
+    if "adapter_config.json" in folder.files and not re.search(r"best|final|last", name):
+        # The subdirectory may hold a named adapter.
         config, arguments = (
             filesystem.exists(folder.fs, os.path.join(folder.path, name, f))
             for f in ("adapter_config.json", "training_args.bin")
@@ -142,20 +141,16 @@ def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
         for path in files:
             _check_placeholders(save, path)
 
-        steps = tuple(folder.prefix.split("/")[:-1]) or ("model",)
+        steps = folder.steps or ("model",)
         if (
             variant
             or steps in save.parts
             or stem not in ("model", "adapter_model", "diffusion_pytorch_model")
         ):
-            steps = (*folder.prefix.split("/")[:-1], f"{stem}.{variant}".rstrip("."))
-        pairs = [
-            item
-            for d in descriptions
-            for key, node in tree.entries(d.root)
-            for item in (tree.unescape_key(key or ""), node)
-        ]
-        root = descriptions[0].root if len(descriptions) == 1 else Mapping(pairs)
+            steps = (*folder.steps, f"{stem}.{variant}".rstrip("."))
+        entries = (entry for d in descriptions for entry in tree.entries(d.root))
+        pairs = ((tree.unescape_key(key or ""), node) for key, node in entries)
+        root = descriptions[0].root if len(descriptions) == 1 else Mapping.of(pairs)
         save.parts[steps] = Part(root, [save.members[path] for path in files])
     return bool(groups)
 

@@ -93,12 +93,11 @@ def check(save: Save, folder: Folder) -> None:
 
 def _steps(save: Save, folder: Folder, before: str, after: str) -> tuple[str, ...]:
     """The joined files' branch: `model` for `model_world_size_8_rank_0.pt`, at any world size."""
-    above = tuple(folder.prefix.split("/")[:-1])
     words = re.sub(r"rank[-_=.]?\Z", "", before), after.rpartition(".")[0]
     stem = "_".join(filter(None, (_WORLD_SIZE.sub("", word).strip("-_.") for word in words)))
-    steps = (*above, stem) if stem else above
+    steps = (*folder.steps, stem) if stem else folder.steps
     is_taken = steps in save.parts or stem in folder.subdirectories
-    return (*above, f"{before}*{after}") if is_taken else steps
+    return (*folder.steps, f"{before}*{after}") if is_taken else steps
 
 
 def require_all(
@@ -116,7 +115,7 @@ def require_all(
     for path in paths.values():
         save.members[path].is_vouched_for = vouch
     if absent := [rank for rank in range(count) if rank not in paths]:
-        which = f"rank{'s' * (len(absent) > 1)} {listing([str(rank) for rank in absent], 16)}"
+        which = f"{'ranks' if len(absent) > 1 else 'rank'} {listing(list(map(str, absent)), 16)}"
         message = (
             f"Of {count:,}, nothing is here from {which}: "
             f"{listing([name(rank) for rank in absent[:4]], 4)}."

@@ -97,7 +97,7 @@ def check(save: Save, folder: Folder) -> None:
 
     leaves = {path: _leaf(save, marker, path, entry, held) for path, entry in entries.items()}
     root = _nest(entries, leaves)
-    save.parts[tuple(folder.prefix.split("/")[:-1])] = Part(root, members)
+    save.parts[folder.steps] = Part(root, members)
     save.markers.append((save.members[marker], members))
     if save.step is None:
         steps = (tree.saved_step(node) for node in (root, *root.flat[1::2]))

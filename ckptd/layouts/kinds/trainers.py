@@ -69,9 +69,8 @@ def check_trainer(save: Save, folder: Folder) -> None:
     why = "the Trainer needs it to resume"
     if not has_optimizer:
         save.require("optimizer.pt", why)
-    if not any(
-        name.startswith("global_step") for name in folder.subdirectories
-    ):  # DeepSpeed keeps its own
+    # DeepSpeed keeps its own scheduler.
+    if not any(name.startswith("global_step") for name in folder.subdirectories):
         save.require("scheduler.pt", why)
     numbered = {int(match[1]): match[0] for match in folder.matching(_RNG) if match[1]}
     processes = tree.lookup(arguments, "distributed_state", "num_processes")
