@@ -1,6 +1,5 @@
 """The commands that change what a daemon keeps and serves."""
 
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,10 @@ if TYPE_CHECKING:
     from ckptd.client.client import Client
 
 
+def _is(state: str, *, undone: bool) -> str:
+    return f"is no longer {state}." if undone else f"is {state}."
+
+
 def _say(report: Report, news: str) -> None:
     version = f"@{report.version[:12]}" if report.version else ""
     click.echo(printable(f"{report.name}{version} {news}"))
@@ -27,7 +30,7 @@ def _say(report: Report, news: str) -> None:
 @with_client
 def tag(client: "Client", ref: str, tag: str, delete: bool) -> int:
     """Name the version that REF gives, and keep it. REF@TAG then gives that version."""
-    _say(client.tag(ref, tag, delete=delete), f"is {'no longer ' * delete}tagged {tag}.")
+    _say(client.tag(ref, tag, delete=delete), _is(f"tagged {tag}", undone=delete))
     return output.FINE
 
 
@@ -40,7 +43,7 @@ def reject(client: "Client", ref: str, undo: bool) -> int:
 
     Given the name of a bad save, it clears that save's alarm.
     """
-    _say(client.reject(ref, undo=undo), f"is {'no longer ' * undo}rejected.")
+    _say(client.reject(ref, undo=undo), _is("rejected", undone=undo))
     return output.FINE
 
 
@@ -53,7 +56,7 @@ def accept(client: "Client", ref: str, undo: bool) -> int:
 
     Its alarm clears, and later saves are compared with it.
     """
-    _say(client.accept(ref, undo=undo), f"is {'no longer ' * undo}accepted.")
+    _say(client.accept(ref, undo=undo), _is("accepted", undone=undo))
     return output.FINE
 
 
@@ -83,7 +86,8 @@ def _show_loss(reports: list[Report]) -> None:
         what = "its verdict"
         if report.mirrored:
             what = f"its mirror of {human_size(report.bytes)}"
-            what += ", which is the only copy" * (not report.source_exists)
+            if not report.source_exists:
+                what += ", which is the only copy"
         _say(report, f"loses {what}.")
 
 
@@ -95,7 +99,7 @@ def log(client: "Client", ref: str, as_json: bool) -> int:
     """Show who tagged, rejected, accepted or forgot what, and when, oldest first."""
     events = client.log(ref)
     if as_json:
-        click.echo(json.dumps(list(map(asdict, events)), indent=2))
+        output.print_json(list(map(asdict, events)))
     elif not events:
         output.note("Nothing has been tagged, rejected, accepted or forgotten there.")
     else:

@@ -1,6 +1,5 @@
 """`ckptd follow` and `ckptd followers`."""
 
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -64,13 +63,15 @@ def follow(
     from ckptd.system import logs
 
     if not (ref and dest):
-        raise _misuse("REF and DEST cannot be empty.")
+        raise click.UsageError("REF and DEST cannot be empty.")
     if gate is not None and not gate.strip():
-        raise _misuse("--gate is empty, and would pass every version.")
+        raise click.UsageError("--gate is empty, and would pass every version.")
     if at_once and group is None:
-        raise _misuse("--at-once needs --group.")
+        raise click.UsageError("--at-once needs --group.")
     if group is not None and not (0 < len(group) <= LONGEST_GROUP and group.isprintable()):
-        raise _misuse(f"--group takes a name of 1 to {LONGEST_GROUP} printable characters.")
+        raise click.UsageError(
+            f"--group takes a name of 1 to {LONGEST_GROUP} printable characters."
+        )
     plan = Plan(
         put=put_model(client, to, base, select, dtype) or put_mirror(client),
         gate=commands.command("--gate", gate) if gate else None,
@@ -86,10 +87,6 @@ def follow(
     for path in Follower(client, ref, dest, plan).run():
         output.show_path(path)
     return output.FINE
-
-
-def _misuse(message: str) -> click.UsageError:
-    return click.UsageError(message, click.get_current_context())
 
 
 def _engines(vllm: str | None, sglang: str | None, sglang_key_file: str | None) -> "list[Engine]":
@@ -111,15 +108,15 @@ def followers(client: "Client", as_json: bool) -> int:
 
     statuses = list_followers(client._connections)
     if as_json:
-        rows = [{k: v or None for k, v in asdict(status).items()} for status in statuses]
-        click.echo(json.dumps(rows, indent=2))
+        output.print_json([{k: v or None for k, v in asdict(each).items()} for each in statuses])
     elif not statuses:
         output.note("Nothing is following this daemon.")
     else:
         table = [("HOST", "DEST", "REF", "GROUP", "STATE", "VERSION", "ERROR")]
         for each in statuses:
             version = each.version[:12] or "-"
-            version += f" -> {each.wanted[:12]}" * each.is_behind
+            if each.is_behind:
+                version += f" -> {each.wanted[:12]}"
             where = each.host, each.dest, each.ref, each.group or "-"
             table.append((*where, each.state, version, each.error))
         output.show_table(table)

@@ -1,7 +1,6 @@
 """`ckptd history`."""
 
 import contextlib
-import json
 import math
 import os
 from collections import defaultdict
@@ -42,7 +41,7 @@ def history(client: "Client", ref: str, as_json: bool, **options: Any) -> int:
         with offline.checker_for(options) as checker:
             rows = rows_in(ref, checker, output.note)
     if as_json:
-        click.echo(json.dumps([row.to_dict() for row in rows], indent=2))
+        output.show_json(rows)
     else:
         show(rows)
     return output.FINE
@@ -85,7 +84,7 @@ def _show_table(saves: Sequence[HistoryRow]) -> None:
         numbers = (row.save_seconds, row.weight_rms, row.update_ratio)
         seconds, rms, moved = ("-" if n is None else f"{n:.3g}" for n in numbers)
         version, size = (row.version or "-")[:12], human_size(row.bytes)
-        remarks = ", ".join(row.codes + ["rejected"] * row.rejected)
+        remarks = ", ".join([*row.codes, "rejected"] if row.rejected else row.codes)
         table.append((row.name, version, step, row.status, size, seconds, rms, moved, remarks))
     output.show_table(table)
 

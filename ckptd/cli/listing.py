@@ -1,6 +1,5 @@
 """The commands that list what a daemon has."""
 
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -34,7 +33,7 @@ def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> in
         wanted = {(report.name, report.version) for run in runs for report in run.bad}
         reports = [report for report in reports if (report.name, report.version) in wanted]
     if as_json:
-        click.echo(json.dumps([row.to_dict() for row in (runs if by_run else reports)], indent=2))
+        output.show_json(runs if by_run else reports)
     elif by_run and runs:
         _show_runs(runs)
     elif reports:
@@ -66,9 +65,14 @@ def _faults(report: Report) -> list[str]:
 def _show_saves(reports: list[Report]) -> None:
     rows = [("NAME", "STATUS".ljust(11), "VERSION", "SIZE".rjust(10), "SAVED", "REMARKS")]
     for report in reports:
-        remarks = _faults(report) + ["rejected"] * report.rejected + ["accepted"] * report.accepted
-        remarks += [f"@{tag}" for tag in report.tags]
-        remarks += ["mirrored"] * report.mirrored + ["source gone"] * (not report.source_exists)
+        states = {
+            "rejected": report.rejected,
+            "accepted": report.accepted,
+            **{f"@{tag}": True for tag in report.tags},
+            "mirrored": report.mirrored,
+            "source gone": not report.source_exists,
+        }
+        remarks = _faults(report) + [state for state, holds in states.items() if holds]
         saved = output.when(report.saved_at)
         version, size = (report.version or "-")[:12].ljust(12), human_size(report.bytes).rjust(10)
         rows.append((report.name or "", report.status, version, size, saved, ", ".join(remarks)))
@@ -82,17 +86,8 @@ def _show_runs(runs: list[Run]) -> None:
         if last := run.last_good:
             good, saved = (last.name or "").removeprefix(f"{run.name}/"), output.when(last.saved_at)
         remarks = ", ".join(_faults(run.bad[0])) if run.bad else ""
-        rows.append(
-            (
-                run.name,
-                Status(run.status),
-                f"{run.saves:,}",
-                good,
-                saved,
-                human_size(run.bytes),
-                remarks,
-            )
-        )
+        status, stored = Status(run.status), human_size(run.bytes)
+        rows.append((run.name, status, f"{run.saves:,}", good, saved, stored, remarks))
     output.show_table(rows)
 
 
@@ -105,13 +100,13 @@ def status(client: "Client", ref: str, as_json: bool) -> int:
     runs = sorted(client.runs(ref), key=lambda run: (_GRAVITY.get(run.status, 3), run.name))
     alarmed = [run for run in runs if run.bad]
     if as_json:
-        click.echo(json.dumps([run.to_dict() for run in runs], indent=2))
+        output.show_json(runs)
     elif runs:
         _show_runs(runs)
         for run in alarmed:
             click.echo(f"\n{printable(run.name)} is bad since {output.when(run.bad[-1].saved_at)}:")
             output.show(run.bad[-1])
-    return max(_exit_status(ref, bool(runs), as_json), output.BAD * bool(alarmed))
+    return output.BAD if alarmed else _exit_status(ref, bool(runs), as_json)
 
 
 @click.command()
@@ -123,7 +118,7 @@ def du(client: "Client", ref: str, as_json: bool) -> int:
     runs = sorted(client.runs(ref), key=lambda run: -run.bytes)
     if as_json:
         rows = [{key: asdict(run)[key] for key in ("name", "bytes", "mirrors")} for run in runs]
-        click.echo(json.dumps(rows, indent=2))
+        output.print_json(rows)
     elif runs:
         table = [("NAME", "VERSION", "SIZE".rjust(10), "UNSHARED".rjust(10), "KEPT AS")]
         for run in runs:

@@ -8,7 +8,9 @@ from datetime import datetime
 
 import click
 
+from ckptd.types.history import HistoryRow
 from ckptd.types.report import Report, Severity, Status
+from ckptd.types.run import Run
 from ckptd.types.text import human_size, plural, printable
 
 FINE, BAD, COULD_NOT = 0, 1, 2
@@ -60,8 +62,12 @@ def show_table(rows: Sequence[Sequence[str]]) -> None:
         click.echo("  ".join(cells).rstrip())
 
 
-def show_json(reports: Iterable[Report]) -> None:
-    click.echo(json.dumps([report.to_dict() for report in reports], indent=2))
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def show_json(rows: Iterable[Report | Run | HistoryRow]) -> None:
+    print_json([row.to_dict() for row in rows])
 
 
 def show_path(path: str | os.PathLike[str]) -> None:

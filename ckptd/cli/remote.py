@@ -1,7 +1,6 @@
 """Connecting to a daemon, and the commands that ask what it knows."""
 
 import functools
-import json
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -45,14 +44,14 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
 @with_client
 def nodes(client: "Client", as_json: bool) -> int:
     """List the members of the daemon's cluster."""
-    members = client.nodes()
+    found = client.nodes()
     if as_json:
-        click.echo(json.dumps(list(map(asdict, members)), indent=2))
-    elif not members:
+        output.print_json(list(map(asdict, found)))
+    elif not found:
         output.note("The daemon is in no cluster, or has not reached its etcd.")
     else:
         rows = [("ADDRESS", "ID", "RELEASE", "MIRRORS", "SIZE", "WATCHES")]
-        for node in members:
+        for node in found:
             held = str(node.mirrors), human_size(node.mirror_bytes)
             rows.append((node.address, node.id, node.release, *held, ", ".join(node.roots)))
         output.show_table(rows)

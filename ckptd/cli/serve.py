@@ -135,12 +135,8 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
 
     if options["webhook"]:
         webhook.require_url(options["webhook"])
-    access = Access(
-        **{
-            key: options[key]
-            for key in ("tls_cert", "tls_key", "tls_client_ca", "token_file", "admin_token_file")
-        }
-    )
+    access_keys = ("tls_cert", "tls_key", "tls_client_ca", "token_file", "admin_token_file")
+    access = Access(**{key: options[key] for key in access_keys})
     usual = Rule(**rule({key: options[key] for key in ("keep_last", "keep_every", "keep_best")}))
     by_run = [(glob, rule(values)) for glob, values in rules_by_run(RETENTION_KEYS)]
 

@@ -1,6 +1,5 @@
 """The commands that look into checkpoints and rewrite them."""
 
-import json
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -41,7 +40,7 @@ def inspect(path: str, select: str | None, as_json: bool) -> int:
 
     result = inspection.inspect(path, select)
     if as_json:
-        click.echo(json.dumps(result.to_dict(), indent=2))
+        output.print_json(result.to_dict())
     else:
         output.show(result.report)
         for line in inspection.lines(result):
@@ -59,8 +58,10 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> int:
     from ckptd.tools import diff
 
     result = diff.diff(a, b, select)
-    for line in [json.dumps(asdict(result), indent=2)] if as_json else diff.lines(result):
-        click.echo(line)
+    if as_json:
+        output.print_json(asdict(result))
+    else:
+        click.echo("\n".join(diff.lines(result)))
     return output.FINE
 
 
@@ -87,7 +88,7 @@ def only_pretrained(command: _Command) -> _Command:
 def require_pretrained(to: str | None, **options: str | None) -> None:
     given = [name for name, value in options.items() if value is not None]
     if given and to != "pretrained":
-        raise click.UsageError(f"--{given[0]} needs --to pretrained.", click.get_current_context())
+        raise click.UsageError(f"--{given[0]} needs --to pretrained.")
 
 
 def show_remarks(left_out: dict[str, str], notes: list[str]) -> None:
@@ -147,7 +148,7 @@ def salvage(src: str, dst: str, as_json: bool) -> int:
 
     result = salvage(src, dst)
     if as_json:
-        click.echo(json.dumps(asdict(result), indent=2))
+        output.print_json(asdict(result))
         return output.FINE
     for item in result.findings[:3]:
         output.note(f"{item.file + ': ' if item.file else ''}{item.message}")
@@ -155,12 +156,8 @@ def salvage(src: str, dst: str, as_json: bool) -> int:
         output.note(
             f"No checksum vouches for {plural(len(result.unverified), 'tensor')} of those kept."
         )
-    click.echo(
-        printable(
-            f"Wrote {plural(len(result.kept), 'tensor')} to {dst}. Lost "
-            f"{len(result.lost):,}{':' if result.lost else '.'}"
-        )
-    )
+    lost = f"Lost {len(result.lost):,}{':' if result.lost else '.'}"
+    click.echo(printable(f"Wrote {plural(len(result.kept), 'tensor')} to {dst}. {lost}"))
     _list(result.lost, err=False, most=len(result.lost))
     return output.FINE
 

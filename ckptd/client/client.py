@@ -81,6 +81,11 @@ class Client:
     def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:
         return self._connections.ask(lambda daemon: daemon.all(method, request, response, timeout))
 
+    def _report(
+        self, method: str, request: Any, response: Any, timeout: float | None = None
+    ) -> Report:
+        return wire.decode_report(self._ask(method, request, response, timeout)[0].report)
+
     def _with_version(self, ref: str, use: Callable[[Version], _T], *, chunks: bool = False) -> _T:
         return versions.with_version(self._connections, ref, use, local=self._local, chunks=chunks)
 
@@ -104,9 +109,7 @@ class Client:
         request = pb.WaitRequest(name=wire.escape(name), path=wire.escape(os.path.abspath(name)))
         seconds = None if timeout is None else min(max(timeout, _SHORTEST_WAIT_SECONDS), 1e7)
         try:
-            return wire.decode_report(
-                self._ask("Wait", request, pb.WaitResponse, seconds)[0].report
-            )
+            return self._report("Wait", request, pb.WaitResponse, seconds)
         except Timeout:
             waited = min(3600, 3600 if timeout is None else timeout)
             raise Timeout(f"There is no verdict on {name} after {waited:g} seconds.") from None
@@ -136,7 +139,9 @@ class Client:
                 ref, lambda v: fetch.fetch(v, path, progress=progress), chunks=True
             )
         left_out, notes = self._export(ref, path, select, to, dtype, base, progress)
-        for note in notes + [f"{path} cannot hold {listing(list(left_out))}."] * bool(left_out):
+        if left_out:
+            notes.append(f"{path} cannot hold {listing(list(left_out))}.")
+        for note in notes:
             log.warning("%s", printable(note))
         return Path(path)
 
@@ -248,10 +253,9 @@ class Client:
 
     def history(self, ref: str) -> list[HistoryRow]:
         """The figures of each save that the ref covers, oldest first. They outlast the save."""
-        request, response = history_pb2.RowsRequest(ref=wire.escape(ref)), history_pb2.RowsResponse
-        return list(
-            map(history_wire.decode, self._ask("/ckptd.v1.History/Rows", request, response))
-        )
+        request = history_pb2.RowsRequest(ref=wire.escape(ref))
+        responses = self._ask("/ckptd.v1.History/Rows", request, history_pb2.RowsResponse)
+        return list(map(history_wire.decode, responses))
 
     def nodes(self) -> list[Node]:
         """The members of the daemon's cluster. There are none without etcd."""
@@ -261,20 +265,17 @@ class Client:
     def tag(self, ref: str, tag: str, *, delete: bool = False) -> Report:
         """Name the ref's version, and keep it."""
         request = pb.TagRequest(ref=wire.escape(ref), tag=printable(tag), delete=delete, by=_who())
-        return wire.decode_report(self._ask(_ADMIN + "Tag", request, pb.TagResponse)[0].report)
+        return self._report(_ADMIN + "Tag", request, pb.TagResponse)
 
     def reject(self, ref: str, *, undo: bool = False) -> Report:
         """Withdraw the ref's version. Given a bad save's name, clear its alarm."""
         request = pb.RejectRequest(ref=wire.escape(ref), undo=undo, by=_who())
-        return wire.decode_report(
-            self._ask(_ADMIN + "Reject", request, pb.RejectResponse)[0].report
-        )
+        return self._report(_ADMIN + "Reject", request, pb.RejectResponse)
 
     def accept(self, ref: str, *, undo: bool = False) -> Report:
         """Say that the newest suspect save that the ref covers is fine. It becomes valid."""
         request = pb.AcceptRequest(ref=wire.escape(ref), undo=undo, by=_who())
-        (response,) = self._ask(_ADMIN + "Accept", request, pb.AcceptResponse)
-        return wire.decode_report(response.report)
+        return self._report(_ADMIN + "Accept", request, pb.AcceptResponse)
 
     def forget(self, ref: str, *, force: bool = False, dry_run: bool = False) -> list[Report]:
         """Drop the mirrors and verdicts of all that the ref covers, and give what they were.
@@ -292,9 +293,8 @@ class Client:
 
     def scrub(self, ref: str = "") -> list[tuple[Report, str]]:
         """Have the mirrors read again. Gives each one's report, and what was wrong or ""."""
-        responses = self._ask(
-            _ADMIN + "Scrub", pb.ScrubRequest(ref=wire.escape(ref)), pb.ScrubResponse
-        )
+        request = pb.ScrubRequest(ref=wire.escape(ref))
+        responses = self._ask(_ADMIN + "Scrub", request, pb.ScrubResponse)
         return [(wire.decode_report(response.report), response.problem) for response in responses]
 
 

@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from blake3 import blake3
@@ -24,24 +24,36 @@ _SIGNATURE = "user.ckptd.files"
 
 
 def fetch(
-    version: Version, dest: str, *, progress: bool, earlier: Path | None = None, sync: bool = False
+    version: Version,
+    dest: str,
+    *,
+    progress: bool,
+    earlier: Path | None = None,
+    sync: bool = False,
+    only: Collection[str] | None = None,
 ) -> Path:
-    """`earlier` is a version to take chunks from; by default, what is at `dest` now.
+    """Put the version's files at `dest`, or only those with these paths. Returns the target.
 
+    `earlier` is a version to take chunks from; by default, what is at `dest` now.
     Whatever replaces something is synced first, so that not even a power cut loses both.
     """
     manifest = version.manifest
     names = {file.path for file in manifest.files}
+    wanted = names if only is None else set(only)
+    chunks = [chunk for chunk in manifest.chunks if manifest.files[chunk.file].path in wanted]
     with as_plain_error(dest):
         target = _target(dest, manifest)
-        bases = writing.earlier_paths(earlier or target, manifest)
+        # Looking for earlier chunks hashes every file that is there, wanted or not.
+        bases = writing.earlier_paths(earlier or target, manifest) if only is None else []
         sync = sync or target.exists()
-        bar = writing.progress_bar(version, manifest.chunks, progress)
+        bar = writing.progress_bar(version, chunks, progress)
         with part_directory(target) as part, bar as advance:
             for stale in _files_in(part) - names:
                 (part / stale).unlink()
-            writing.fill(part, version, manifest.chunks, advance, bases, to_sync=sync)
-            writing.seal(part, manifest, sync=sync)
+            writing.fill(part, version, chunks, advance, bases, to_sync=sync)
+            if only is not None:
+                _keep_only(part, wanted)
+            writing.seal(part, Manifest([f for f in manifest.files if f.path in wanted]), sync=sync)
             if manifest.is_directory:
                 require_replaceable(target, names)
                 sign(part)
@@ -116,6 +128,14 @@ def _files_in(top: Path) -> set[str]:
         for path in top.rglob("*")
         if path.is_symlink() or not path.is_dir()
     }
+
+
+def _keep_only(top: Path, paths: Collection[str]) -> None:
+    for path in sorted(top.rglob("*"), reverse=True):  # a directory comes after what it holds
+        if not path.is_dir() and str(path.relative_to(top)) not in paths:
+            path.unlink()
+        elif path.is_dir() and not os.listdir(path):
+            path.rmdir()
 
 
 def _signature(top: Path) -> bytes:

@@ -26,7 +26,7 @@ def put(
     wrote, to take deltas against; by default, what is at `dest` now.
     """
     manifest = version.manifest
-    paths = [file.path for file in manifest.files] * manifest.is_directory
+    paths = [file.path for file in manifest.files] if manifest.is_directory else []
     outline = outline_of(version, options.select)
     with fetch.as_plain_error(dest):
         target = fetch.directory_target(dest)
@@ -65,12 +65,8 @@ def _pieces(version: Version, outline: Outline, planned: Plan, select: str | Non
         if (array := values.plain_array(node)) is not None
         and any(tensor.storage in wanted for tensor in tensors_of(array))
     ]
-    steps = [
-        each[0]
-        for each in takewhile(lambda each: len(set(each)) == 1, zip(*branches, strict=False))
-    ]
-    if not steps:
+    shared = takewhile(lambda steps: len(set(steps)) == 1, zip(*branches, strict=False))
+    if not (branch := [steps[0] for steps in shared]):
         return outline.pieces
-    return outline_of(
-        version, "/".join([*filter(None, [(select or "").strip("/")]), *steps])
-    ).pieces
+    above = (select or "").strip("/")
+    return outline_of(version, "/".join([above, *branch] if above else branch)).pieces

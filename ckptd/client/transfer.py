@@ -80,10 +80,8 @@ def from_files(paths: Sequence[str], wanted: Sequence[Chunk], deliver: Deliver) 
                     if reader is None or chunk.file != index:
                         stack.close()
                         reader = None
-                        reader, index = (
-                            stack.enter_context(FileReader(paths[chunk.file])),
-                            chunk.file,
-                        )
+                        reader = stack.enter_context(FileReader(paths[chunk.file]))
+                        index = chunk.file
                     reader.read_into(chunk.offset, data)
                 except (OSError, SourceChanged):
                     missing.append(chunk)

@@ -42,7 +42,8 @@ def with_version(
     for _ in range(_ATTEMPTS):
         try:
             version = connections.ask(lambda daemon: _resolve(connections, daemon, request))
-            version.local_path *= local
+            if not local:
+                version.local_path = ""
             result = use(version)
         except Rotted as error:
             rot = error

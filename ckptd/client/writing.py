@@ -41,8 +41,9 @@ def writer(
 
 def earlier_paths(base: Path, manifest: Manifest) -> list[str]:
     """For each file, where an earlier version at `base` would have it."""
-    is_directory = base.is_dir()
-    return [str(base / f.path if is_directory else base) for f in manifest.files] * base.exists()
+    if base.is_dir():
+        return [str(base / file.path) for file in manifest.files]
+    return [str(base)] * len(manifest.files) if base.exists() else []
 
 
 def fill(

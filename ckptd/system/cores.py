@@ -27,5 +27,6 @@ def quotas(top: Path, own: str) -> list[int]:
     for files in sources:
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            found += [math.ceil(quota / period)] * (quota > 0)
+            if quota > 0:
+                found.append(math.ceil(quota / period))
     return found

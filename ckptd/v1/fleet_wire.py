@@ -10,8 +10,14 @@ from ckptd.v1.status import BadRequest
 
 _STATES = {pb.FollowerState.Value(f"FOLLOWER_STATE_{state.name}"): state for state in State}
 _LONGEST = {
-    **{"host": 255, "dest": 500, "ref": 500, "group": LONGEST_GROUP},
-    **{"name": 500, "version": 64, "wanted": 64, "error": 800},
+    "host": 255,
+    "dest": 500,
+    "ref": 500,
+    "group": LONGEST_GROUP,
+    "name": 500,
+    "version": 64,
+    "wanted": 64,
+    "error": 800,
 }
 _ID = re.compile(r"[0-9a-f]{32}")
 

@@ -56,14 +56,14 @@ def encode_report(report: Report) -> pb.Report:
 
 def decode_report(message: pb.Report) -> Report:
     findings = [
-        Finding(**_values(item) | {"severity": _SEVERITIES.get(item.severity, Severity.NOTE)})
+        Finding(**values_of(item) | {"severity": _SEVERITIES.get(item.severity, Severity.NOTE)})
         for item in message.findings
     ]
     status = _STATUSES.get(message.status, Status.UNSUPPORTED)
-    return Report(**_values(message) | {"status": status, "findings": findings})
+    return Report(**values_of(message) | {"status": status, "findings": findings})
 
 
-def _values(message: Any) -> dict[str, Any]:
+def values_of(message: Any) -> dict[str, Any]:
     """An optional field that is absent is None, and a repeated one is a list."""
     values: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
@@ -84,7 +84,7 @@ def encode_node(node: Node) -> pb.Node:
 
 
 def decode_node(message: pb.Node) -> Node:
-    return Node(**_values(message) | {"roots": list(map(unescape, message.roots))})
+    return Node(**values_of(message) | {"roots": list(map(unescape, message.roots))})
 
 
 def encode_run(run: Run) -> pb.RunsResponse:
@@ -105,7 +105,7 @@ def decode_run(message: pb.RunsResponse) -> Run:
         last_good=decode_report(message.last_good) if message.HasField("last_good") else None,
         bad=list(map(decode_report, message.bad)),
         bytes=message.bytes,
-        mirrors=[KeptMirror(**_values(mirror)) for mirror in message.mirrors],
+        mirrors=[KeptMirror(**values_of(mirror)) for mirror in message.mirrors],
     )
 
 
@@ -114,7 +114,7 @@ def encode_event(event: Event) -> pb.LogResponse:
 
 
 def decode_event(message: pb.LogResponse) -> Event:
-    return Event(**_values(message))
+    return Event(**values_of(message))
 
 
 def encode_page(page: Manifest) -> pb.ResolveResponse:
@@ -148,9 +148,17 @@ def append_page(manifest: Manifest, page: pb.ResolveResponse) -> None:
 
 def _decode_tensor(t: pb.Tensor) -> TensorEntry:
     return TensorEntry(
-        *(unescape(t.name), t.part, t.dtype, tuple(t.shape), tuple(t.strides), t.device, t.file),
-        *(t.offset if t.HasField("offset") else None, t.big_endian),
-        *(tuple(t.whole_shape), tuple(t.origin)),
+        name=unescape(t.name),
+        part=t.part,
+        dtype=t.dtype,
+        shape=tuple(t.shape),
+        strides=tuple(t.strides),
+        device=t.device,
+        file=t.file,
+        offset=t.offset if t.HasField("offset") else None,
+        big_endian=t.big_endian,
+        whole_shape=tuple(t.whole_shape),
+        origin=tuple(t.origin),
     )
 
 

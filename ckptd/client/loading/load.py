@@ -16,6 +16,7 @@ from ckptd.client.versions import Version
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Sliced, Storage, Tensor
+from ckptd.models.weights import tensors_of
 from ckptd.objects import build, casting
 from ckptd.objects.outline import Outline
 from ckptd.types.errors import CkptdError
@@ -70,8 +71,7 @@ class Loaded:
         receive(version, placement)
 
     def _device(self, array: Array) -> Any:
-        pieces = [array] if isinstance(array, Tensor) else [t for _, t in array.slices]
-        return self._where.for_saved(pieces[0].device if pieces else None)
+        return self._where.for_saved(next((t.device for t in tensors_of(array)), None))
 
     def _new_dtype(self, array: Array) -> str:
         """A storage is cast as a whole, so that its tensors go on sharing it."""

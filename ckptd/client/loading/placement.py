@@ -69,9 +69,8 @@ class Placement:
         ):
             self.add(tensor.storage, tensor.offset_bytes, dtype, target.permute(order))
             return
-        span = torch.empty(
-            tensor.span_elements, dtype=dtype, device="cpu"
-        )  # it has gaps or repeats
+        # The tensor has gaps or repeats, so its whole span is received first.
+        span = torch.empty(tensor.span_elements, dtype=dtype, device="cpu")
         self.add(tensor.storage, tensor.offset_bytes, dtype, span)
         view = span.as_strided(tensor.shape, tensor.strides)
         torch._utils.set_tensor_metadata(view, dict.fromkeys(tensor.lazy, True))
@@ -145,10 +144,8 @@ def is_narrower(new: Any, old: Any) -> bool:
 
 
 def require_fit(source: Any, dtype: Any) -> None:
-    sizes, largest = (
-        (source.float() if source.itemsize == 1 else source).abs(),
-        torch.finfo(dtype).max,
-    )
+    sizes = (source.float() if source.itemsize == 1 else source).abs()
+    largest = torch.finfo(dtype).max
     if len(sizes) and (most := sizes.nan_to_num_(0, 0).max().item()) > largest:
         raise Overflow(
             f"A tensor holds {most:.6g}, and {dtype} reaches only {largest:.6g}. Choose a wider "

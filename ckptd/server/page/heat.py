@@ -93,7 +93,7 @@ def heat_map(saves: Sequence[Save], layers: Sequence[list[Layer]], measure: str)
         {level: "".join(path) for level, path in cells.items()},
         broken,
         words.number(10**low),
-        words.number(10**high) + "+" * (logs[-1] > high),
+        words.number(10**high) + ("+" if logs[-1] > high else ""),
     )
 
 

@@ -154,9 +154,18 @@ class RunSaves:
 def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | None) -> Save:
     series = f"{record.series} (parts)" if record.is_member else record.series
     return Save(
-        *(record.rank, record.save, run, series, record.report, figures),
-        *(record.is_rejected, tuple(record.tags), record.as_judged is not None),
-        *(catalog.is_mirrored(record), record.source in _SOURCES, True),
+        rank=record.rank,
+        key=record.save,
+        run=run,
+        series=series,
+        report=record.report,
+        figures=figures,
+        is_rejected=record.is_rejected,
+        tags=tuple(record.tags),
+        is_accepted=record.as_judged is not None,
+        is_mirrored=catalog.is_mirrored(record),
+        has_source=record.source in _SOURCES,
+        has_verdict=True,
     )
 
 

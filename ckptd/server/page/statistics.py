@@ -79,10 +79,8 @@ def _sample(whole: Whole, mirror: Stored) -> Values | None:
         path = mirror.directory / mirrors.FILES / mirror.contents.files[piece.file].path
         with open(path, "rb", buffering=0) as file:
             for first, count in _runs(math.prod(piece.shape), _READS // len(pieces)):
-                start, size = (
-                    (piece.offset or 0) + first * dtype.size_bytes,
-                    count * dtype.size_bytes,
-                )
+                start = (piece.offset or 0) + first * dtype.size_bytes
+                size = count * dtype.size_bytes
                 if len(run := os.pread(file.fileno(), size, start)) < size:
                     return None
                 data += content.swapped(run, dtype.word_bytes) if piece.big_endian else run

@@ -75,7 +75,8 @@ class StatusPage:
 
         async def to_the_top(request: web.Request) -> web.Response:
             query = request.rel_url.raw_query_string
-            raise web.HTTPFound(f"./{prefix.rpartition('/')[2]}/{'?' * bool(query)}{query}")
+            top = f"./{prefix.rpartition('/')[2]}/"
+            raise web.HTTPFound(f"{top}?{query}" if query else top)
 
         handlers: dict[str, Handler] = {"": self._front, "save": self._save}
         handlers |= {name: partial(self._file, name) for name in _FILES}
@@ -143,8 +144,10 @@ def _environment(files_digest: str) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": human_size, "short": shorten, "thousands": "{:,}".format}
     environment.filters |= {
+        "size": human_size,
+        "short": shorten,
+        "thousands": "{:,}".format,
         "number": words.number,
         "seconds": words.seconds,
         "moment": words.moment,
