@@ -65,7 +65,7 @@ class AsyncClient:
         if self._closed:
             raise Closed
         thread = ThreadPoolExecutor(1, "ckptd-client")
-        self._clients.add(client := self._latest._twin())
+        self._clients.add(client := self._latest._clone())
         try:
             yield client, run
         finally:

@@ -72,11 +72,11 @@ class Client:
         """End the calls under way. A `watch` then stops without an error."""
         self._connections.close()
 
-    def _twin(self) -> Client:
+    def _clone(self) -> Client:
         """A client that can be closed apart from this one."""
-        twin = copy.copy(self)
-        twin._connections = self._connections.twin()
-        return twin
+        clone = copy.copy(self)
+        clone._connections = self._connections.clone()
+        return clone
 
     def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:
         return self._connections.ask(lambda daemon: daemon.all(method, request, response, timeout))
@@ -184,14 +184,16 @@ class Client:
         """
         optional.require("Client.load", "torch")
         from ckptd.client.loading.devices import Devices
-        from ckptd.client.loading.load import Loaded
+        from ckptd.client.loading.load import LoadedArrays
         from ckptd.objects import build, casting
 
         where, name = Devices(device), casting.named(dtype)
 
         def load(version: Version) -> Any:
             outline = versions.outline_of(version, select)
-            return build.build(outline.root, Loaded(version, outline, outline.arrays, where, name))
+            return build.build(
+                outline.root, LoadedArrays(version, outline, outline.arrays, where, name)
+            )
 
         return self._with_version(ref, load)
 

@@ -67,7 +67,7 @@ class _Tls(NamedTuple):
     https: ssl.SSLContext | None  # None if a file is a pipe, which cannot be read twice
 
 
-class _Shown(NamedTuple):
+class _Snapshot(NamedTuple):
     """Credentials, as they were at one time."""
 
     tls: _Tls | None
@@ -111,8 +111,8 @@ class Credentials:
     def tls(self) -> grpc.ChannelCredentials | None:
         return self._tls.renew().grpc if self._tls else None
 
-    def now(self) -> _Shown:
-        return _Shown(self._tls.renew() if self._tls else None, self.metadata)
+    def now(self) -> _Snapshot:
+        return _Snapshot(self._tls.renew() if self._tls else None, self.metadata)
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -146,7 +146,7 @@ class Connection:
         self.closed = False
         self.bulk_port: int | None = None  # as the daemon last gave it; 0 once it has failed
         self._credentials = credentials
-        self._shown: _Shown | None = None
+        self._shown: _Snapshot | None = None
         self._channel: grpc.Channel | None = None
         self._calls: set[Any] = set()
         self._lock = threading.Lock()
@@ -187,7 +187,7 @@ class Connection:
             call.cancel()
             self._calls.discard(call)
 
-    def _take_renewal(self) -> _Shown:
+    def _take_renewal(self) -> _Snapshot:
         """A client's files may be renewed before the daemon's, so the daemon is asked first."""
         renewed = self._credentials.now()
         if self._shown is None:
@@ -230,7 +230,7 @@ class Connection:
             self.bulk_port = 0
             raise Unavailable(f"A bulk read from {self.server} failed.") from None
 
-    def _connect(self, shown: _Shown) -> grpc.Channel:
+    def _connect(self, shown: _Snapshot) -> grpc.Channel:
         if shown.tls:
             return grpc.secure_channel(self.server, shown.tls.grpc, OPTIONS)
         return grpc.insecure_channel(self.server, OPTIONS)
@@ -268,7 +268,7 @@ class Connections:
         self._by_server: dict[str, Connection] = {}
         self._named = [self.to(server.strip()) for server in servers.split(",")]
 
-    def twin(self) -> Connections:
+    def clone(self) -> Connections:
         """New ones, with the same credentials and order of daemons."""
         return Connections(",".join(each.server for each in self._named), self._credentials)
 

@@ -18,7 +18,7 @@ from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.models import shards
 from ckptd.models.directory import Plan
 from ckptd.models.weights import Weight
-from ckptd.objects.outline import Atlas
+from ckptd.objects.outline import StorageMap
 from ckptd.types.manifest import Chunk, Manifest
 
 FILES = _LIST, _REST = ".ckptd/pieces", ".ckptd/rest"
@@ -26,23 +26,23 @@ FILES = _LIST, _REST = ".ckptd/pieces", ".ckptd/rest"
 _Run = tuple[int, int, str, int]  # its start and end in a save's file; a shard, and the start there
 
 
-def labelled(planned: Plan, pieces: list[Chunk]) -> dict[Chunk, str]:
-    """The pieces that hold weights, each with a label that its like has in every version."""
+def labelled(planned: Plan, chunks: list[Chunk]) -> dict[Chunk, str]:
+    """The chunks that hold weights, each with a label that its like has in every version."""
     numbers: dict[Storage, int] = {}
     for weight in planned.weights:
         for tensor in weight.tensors:
             assert tensor.storage
             numbers.setdefault(tensor.storage, len(numbers))
-    atlas = Atlas(numbers)
+    storage_map = StorageMap(numbers)
     return {
-        piece: f"{numbers[storage]}+{max(0, piece.offset - (storage.offset or 0))}"
-        for piece in pieces
-        for storage in atlas.storages_in(piece)[:1]
+        chunk: f"{numbers[storage]}+{max(0, chunk.offset - (storage.offset or 0))}"
+        for chunk in chunks
+        for storage in storage_map.storages_in(chunk)[:1]
     }
 
 
 def bases(earlier: Path, labels: dict[Chunk, str]) -> dict[Chunk, Base]:
-    """For each piece, one with its digest; or else the one that it has probably grown out of."""
+    """For each chunk, one with its digest; or else the one that it has probably grown out of."""
     try:
         held = {
             label: Base(str(earlier / name), int(offset), int(size), bytes.fromhex(digest))
@@ -52,7 +52,7 @@ def bases(earlier: Path, labels: dict[Chunk, str]) -> dict[Chunk, Base]:
         return {}
     by_digest = {base.digest: base for base in held.values()}
     found = ((p, by_digest.get(p.digest, held.get(label))) for p, label in labels.items())
-    return {piece: base for piece, base in found if base and base.size_bytes == piece.size_bytes}
+    return {chunk: base for chunk, base in found if base and base.size_bytes == chunk.size_bytes}
 
 
 def record(
@@ -61,18 +61,18 @@ def record(
     """`top` has been written from the save's files in `source`."""
     runs, rows = _runs(top, planned), []
     places: dict[bytes, tuple[str, int]] = {}
-    for piece in labels:
-        before = bisect.bisect(runs[piece.file], piece.offset, key=lambda run: run[0])
-        for start, end, name, at in runs[piece.file][max(0, before - 1) : before]:
-            if piece.offset + piece.size_bytes <= end:
-                places[piece.digest] = name, at + piece.offset - start
+    for chunk in labels:
+        before = bisect.bisect(runs[chunk.file], chunk.offset, key=lambda run: run[0])
+        for start, end, name, at in runs[chunk.file][max(0, before - 1) : before]:
+            if chunk.offset + chunk.size_bytes <= end:
+                places[chunk.digest] = name, at + chunk.offset - start
     (top / _LIST).parent.mkdir()
     with open(top / _REST, "wb") as rest:
-        for piece, label in labels.items():
-            if piece.digest not in places:
-                places[piece.digest] = _REST, rest.tell()
-                rest.write(Base(str(source / manifest.files[piece.file].path), *piece[1:]).read())
-            rows.append([label, *places[piece.digest], piece.size_bytes, piece.digest.hex()])
+        for chunk, label in labels.items():
+            if chunk.digest not in places:
+                places[chunk.digest] = _REST, rest.tell()
+                rest.write(Base(str(source / manifest.files[chunk.file].path), *chunk[1:]).read())
+            rows.append([label, *places[chunk.digest], chunk.size_bytes, chunk.digest.hex()])
     (top / _LIST).write_text(json.dumps(rows, separators=(",", ":")))
 
 

@@ -31,7 +31,7 @@ def export(
 ) -> tuple[dict[str, str], list[str]]:
     """Write one file. Returns what it cannot hold, by name, and notes for the user.
 
-    The pieces gather in sparse files first.
+    The chunks gather in sparse files first.
     """
     target = Path(dest)
     if not dest or dest.endswith("/") or (target.exists() and not target.is_file()):
@@ -43,9 +43,9 @@ def export(
     if any(casting.target_of(array.dtype, dtype) != array.dtype for array in outline.arrays):
         optional.require("--dtype", "torch")
     notes = selecting.notes(select, lambda parent: outline_of(version, parent).root)
-    bar = writing.progress_bar(version, outline.pieces, progress)
+    bar = writing.progress_bar(version, outline.chunks, progress)
     with fetch.as_plain_error(dest), fetch.part_directory(target) as part, bar as advance:
-        writing.fill(part / "source", version, outline.pieces, advance)
+        writing.fill(part / "source", version, outline.chunks, advance)
         with (
             new_file(part / "new", target) as file,
             arrays_in(part / "source", version, outline) as arrays,

@@ -38,7 +38,7 @@ def put(
         )
         names = {*planned.shards, *planned.files, *delta_bases.FILES}
         fetch.require_replaceable(target, names)
-        labels = delta_bases.labelled(planned, _pieces(version, outline, planned, options.select))
+        labels = delta_bases.labelled(planned, _chunks(version, outline, planned, options.select))
         bar = writing.progress_bar(version, list(labels), progress)
         with fetch.part_directory(target) as part, bar as advance:
             source, new = part / "source", part / "new"
@@ -56,8 +56,8 @@ def put(
     return planned.notes
 
 
-def _pieces(version: Version, outline: Outline, planned: Plan, select: str | None) -> list[Chunk]:
-    """Small tensors share pieces with their neighbours, so ask for the weights' branch alone."""
+def _chunks(version: Version, outline: Outline, planned: Plan, select: str | None) -> list[Chunk]:
+    """Small tensors share chunks with their neighbours, so ask for the weights' branch alone."""
     wanted = {tensor.storage for weight in planned.weights for tensor in weight.tensors}
     branches = [
         name.split("/")[:-1]
@@ -67,6 +67,6 @@ def _pieces(version: Version, outline: Outline, planned: Plan, select: str | Non
     ]
     shared = takewhile(lambda steps: len(set(steps)) == 1, zip(*branches, strict=False))
     if not (branch := [steps[0] for steps in shared]):
-        return outline.pieces
+        return outline.chunks
     above = (select or "").strip("/")
-    return outline_of(version, "/".join([above, *branch] if above else branch)).pieces
+    return outline_of(version, "/".join([above, *branch] if above else branch)).chunks

@@ -94,7 +94,7 @@ class Daemon:
                 if parts.cluster:
                     self._join(parts.cluster, grpc_at)
                 if parts.webhook:
-                    parts.webhook.link_to(source.reach.page_url)
+                    parts.webhook.link_to(source.addresses.page_url)
                     self._start(parts.webhook.run())
                 await stop.wait()
                 await stopping.stop(parts)

@@ -12,7 +12,7 @@ from ckptd.daemon.originals import Originals
 from ckptd.daemon.sources import Sources
 from ckptd.daemon.wiring import Parts
 from ckptd.judge.pending import Pending
-from ckptd.server.page.reach import Reach
+from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.source import Original, Trouble
 from ckptd.store.record import Fate, Record
 from ckptd.store.space import Usage
@@ -44,7 +44,7 @@ class PageSource:
         """The system may choose the ports, so they are known only once they are open."""
         settings = self._parts.settings
         files = settings.access.files
-        self.reach = Reach(grpc, http, settings.advertise, settings.external_url, files)
+        self.addresses = Addresses(grpc, http, settings.advertise, settings.external_url, files)
 
     def usage(self) -> Usage:
         return self._parts.space.usage()

@@ -82,8 +82,8 @@ def _entry(name: str, fields: dict[str, Any]) -> Entry:
     elif "keys" in fields:
         entry.keys = [key for key in fields["keys"] if isinstance(key, str | int)]
     else:
-        pieces = fields.get("chunks") or fields.get("shards") or []
-        entry.payloads = [_payload(p["tensor"], _shape(p["offsets"])) for p in pieces]
+        parts = fields.get("chunks") or fields.get("shards") or []
+        entry.payloads = [_payload(p["tensor"], _shape(p["offsets"])) for p in parts]
     return entry
 
 

@@ -129,7 +129,7 @@ class _Cursor:
         self._reader = reader
         self._name = name
         self.at, self._end = member.offset, sum(member)
-        self._pieces: list[Pickle | Copy] = []
+        self._segments: list[Pickle | Copy] = []
 
     def malformed(self, problem: str) -> Refusal:
         return damage(
@@ -147,7 +147,7 @@ class _Cursor:
                 raise self.malformed("ends within a pickle") from None
             raise
         self.at += pickle.end
-        self._pieces.append(pickle)
+        self._segments.append(pickle)
         return pickle
 
     def count(self) -> int:
@@ -165,7 +165,7 @@ class _Cursor:
     def skip(self, size_bytes: int) -> None:
         if not 0 <= size_bytes <= self._end - self.at:
             raise self.malformed("has a length that does not fit in it")
-        self._pieces.append(Copy(self.at, size_bytes))
+        self._segments.append(Copy(self.at, size_bytes))
         self.at += size_bytes
 
     def unpack(self, layout: str) -> tuple[int, ...]:
@@ -180,7 +180,10 @@ class _Cursor:
             is_entry = self._name != "pickle" and type(pickle.root) is tuple
             return retag.to_cpu(pickle, *(pickle.root[1:] if is_entry else ()))
 
-        return [piece if isinstance(piece, Copy) else retagged(piece) for piece in self._pieces]
+        return [
+            segment if isinstance(segment, Copy) else retagged(segment)
+            for segment in self._segments
+        ]
 
 
 class _Header(NamedTuple):
@@ -249,10 +252,10 @@ def _bind(
 
 def _lay_out(members: dict[str, Plan]) -> Plan:
     plan, at = Plan(), 0
-    for name, pieces in members.items():
+    for name, segments in members.items():
         info = tarfile.TarInfo(name)
-        info.size = plan_bytes(pieces)
+        info.size = plan_bytes(segments)
         header, padding = info.tobuf(tarfile.PAX_FORMAT), bytes(-info.size % _BLOCK)
-        plan += [header, *pieces, padding]
+        plan += [header, *segments, padding]
         at += len(header) + info.size + len(padding)
     return [*plan, bytes(_padded(at) - at)]

@@ -1,6 +1,6 @@
 """Making one object of the objects that the ranks saved, where those hold DTensors.
 
-A DTensor's shares become one sliced tensor. Whatever else all ranks agree on stands once. What they
+A DTensor's shards become one sliced tensor. Whatever else all ranks agree on stands once. What they
 do not agree on, or what cannot be joined, becomes a dict by rank, so that nothing is lost.
 """
 
@@ -13,13 +13,13 @@ from typing import Any
 from ckptd.formats import recursion
 from ckptd.formats.description import Description, Sliced, Tensor
 from ckptd.formats.pickles import nodes, tree
-from ckptd.formats.pickles.dtensors import Mesh, Shape, Share, ShareReader
+from ckptd.formats.pickles.dtensors import Mesh, Shape, Shard, ShardReader
 from ckptd.formats.pickles.nodes import Call, Global, Persistent
 from ckptd.layouts import slices
 
 ByRank = dict[int, Any]
 
-# What a share's name has after its DTensor's, as that is pickled with slots or without.
+# What a shard's name has after its DTensor's, as that is pickled with slots or without.
 _LOCAL = ("1/_local_tensor", "_local_tensor")
 
 
@@ -33,17 +33,19 @@ class Joining:
     def __init__(self, described: Mapping[int, Description]) -> None:
         self.meshes: set[tuple[int, Mesh]] = set()  # each with the number of its file
         self.gaps: dict[str, str] = {}  # by tensor name; each ends a sentence about its slices
-        self._reader = ShareReader()
+        self._reader = ShardReader()
         self._unplaced = {rank: {t.name: t for t in d.tensors} for rank, d in described.items()}
         self._done: dict[tuple[int, ...], Any] = {}
         self._once: dict[str, int] = {}  # the rank whose value stands for all, by name
         self._apart: set[str] = set()
         self._joined: set[str] = set()
         weights = (
-            tuple(_mark(t) for t in d.tensors if t.name.endswith(_LOCAL) and not t.in_optimizer)
+            tuple(
+                _signature(t) for t in d.tensors if t.name.endswith(_LOCAL) and not t.in_optimizer
+            )
             for d in described.values()
         )
-        self._has_twins = max(Counter(filter(None, weights)).values(), default=0) > 1
+        self._has_copied_file = max(Counter(filter(None, weights)).values(), default=0) > 1
         roots = {rank: described[rank].root for rank in sorted(described)}
         self.root = recursion.run(self._join("", roots))
         for rank, tensors in self._unplaced.items():
@@ -73,52 +75,52 @@ class Joining:
         return self._done[key]
 
     def _leaf(self, name: str, held: ByRank) -> Any:
-        shares = {rank: share for rank, node in held.items() if (share := self._reader.read(node))}
-        self.meshes |= {(rank, share.mesh) for rank, share in shares.items()}
-        if len(shares) == len(held) and (whole := self._whole(name, shares)):
+        shards = {rank: shard for rank, node in held.items() if (shard := self._reader.read(node))}
+        self.meshes |= {(rank, shard.mesh) for rank, shard in shards.items()}
+        if len(shards) == len(held) and (whole := self._whole(name, shards)):
             self._joined.add(name)
             return whole
-        if not shares and len(set(map(_fingerprint, held.values()))) == 1:
+        if not shards and len(set(map(_fingerprint, held.values()))) == 1:
             self._once[name] = min(held)
             return held[min(held)]
         self._apart.add(name)
         return nodes.Mapping.of((f"rank_{rank}", node) for rank, node in held.items())
 
-    def _whole(self, name: str, shares: dict[int, Share]) -> Sliced | Tensor | None:
-        first = next(iter(shares.values()))
-        if len({(s.local.dtype, s.whole_shape, s.mesh.shape) for s in shares.values()}) > 1:
+    def _whole(self, name: str, shards: dict[int, Shard]) -> Sliced | Tensor | None:
+        first = next(iter(shards.values()))
+        if len({(s.local.dtype, s.whole_shape, s.mesh.shape) for s in shards.values()}) > 1:
             return None
         origins: dict[int, Shape] = {}
-        marks: dict[Shape, Hashable] = {}
-        for rank, coordinate in self._coordinates(shares).items():
-            origin, mark = shares[rank].origin(coordinate), _mark(shares[rank].local)
+        signatures: dict[Shape, Hashable] = {}
+        for rank, coordinate in self._coordinates(shards).items():
+            origin, signature = shards[rank].origin(coordinate), _signature(shards[rank].local)
             # Two ranks at one place are of different meshes, and need not hold the same tensor.
-            if origin is None or marks.setdefault(coordinate, mark) != mark:
+            if origin is None or signatures.setdefault(coordinate, signature) != signature:
                 return None
             origins[rank] = origin
-        boxes = {origins[rank]: s.local.shape for rank, s in shares.items() if s.local.elements}
+        boxes = {origins[rank]: s.local.shape for rank, s in shards.items() if s.local.elements}
         if problem := slices.gap(first.whole_shape, boxes):
             self.gaps[name] = problem
         sliced = Sliced(first.local.dtype, first.whole_shape, [])
-        for rank, share in shares.items():
+        for rank, shard in shards.items():
             named = (self._unplaced[rank].pop(_below(name, rest), None) for rest in _LOCAL)
-            tensor = next(filter(None, named), share.local)
+            tensor = next(filter(None, named), shard.local)
             if tensor.elements and boxes.pop(origins[rank], None) is not None:
                 slices.add(sliced, name, origins[rank], tensor)
             else:
                 tensor.name, tensor.part = name, "copy" if tensor.elements else "empty slice"
         return slices.simplest(sliced)
 
-    def _coordinates(self, shares: dict[int, Share]) -> dict[int, Shape]:
-        """torch takes equal meshes for the same, so a share can carry another rank's.
+    def _coordinates(self, shards: dict[int, Shard]) -> dict[int, Shape]:
+        """torch takes equal meshes for the same, so a shard can carry another rank's.
 
         A rank resumes from the file with its number, whatever that says. So if the stated places
         collide, the numbers decide, unless one file is only a copy of another.
         """
-        stated = {rank: share.mesh.coordinate for rank, share in shares.items()}
-        shape = next(iter(shares.values())).mesh.shape
-        is_full = len(shares) == max(shares) + 1 == math.prod(shape)
-        if len(set(stated.values())) == len(stated) or self._has_twins or not is_full:
+        stated = {rank: shard.mesh.coordinate for rank, shard in shards.items()}
+        shape = next(iter(shards.values())).mesh.shape
+        is_full = len(shards) == max(shards) + 1 == math.prod(shape)
+        if len(set(stated.values())) == len(stated) or self._has_copied_file or not is_full:
             return stated
         return dict(enumerate(product(*map(range, shape))))
 
@@ -174,7 +176,7 @@ def _are_sequences_of_branches(held: ByRank) -> bool:
     )
 
 
-def _mark(tensor: Tensor) -> Hashable:
+def _signature(tensor: Tensor) -> Hashable:
     """Equal for two tensors only if their checksums, or their bytes, say that they are."""
     storage = tensor.storage
     content = storage and (storage.inline or (storage if storage.crc is None else storage.crc))
@@ -185,12 +187,12 @@ def _fingerprint(root: Any) -> Hashable:
     def is_plain(node: Any) -> bool:
         return type(node) not in (Call, Persistent, Tensor, nodes.Mapping, list, tuple)
 
-    def mark(node: Any, arrays: list[Tensor]) -> Hashable:
+    def signature(node: Any, arrays: list[Tensor]) -> Hashable:
         if type(node) in (Call, Global):
-            return node.path, *map(_mark, arrays)
+            return node.path, *map(_signature, arrays)
         if type(node) is float:
             return node.hex()  # NaN does not equal itself
-        return node if is_plain(node) else tuple(map(_mark, arrays))
+        return node if is_plain(node) else tuple(map(_signature, arrays))
 
     visits = tree.walk(root, is_value=is_plain)
-    return tuple((name, mark(node, arrays)) for name, node, arrays, _ in visits)
+    return tuple((name, signature(node, arrays)) for name, node, arrays, _ in visits)

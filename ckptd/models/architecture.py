@@ -16,7 +16,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ckptd.formats.arrays import BLOCK_BYTES, Arrays
-from ckptd.models import conversions, finding
+from ckptd.models import conversions, locating
 from ckptd.models.conversions import Group, State
 from ckptd.models.weights import Weight
 from ckptd.objects import build
@@ -72,7 +72,7 @@ def fit(
             why = shorten(" ".join(str(error).split()))
             raise CkptdError(f"transformers cannot build this {kind.__name__}: {why}") from None
         try:
-            fits.append(_Twin(model, base_names).fit(stored, is_published, dtype))
+            fits.append(_MetaModel(model, base_names).fit(stored, is_published, dtype))
         except Mismatch as error:
             failures.append(error)
     # Without this, a causal model that lacks its head would pass for the base model.
@@ -82,7 +82,7 @@ def fit(
 
 
 def _built(kind: Any, config: dict[str, Any]) -> Any:
-    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_inert(config))
+    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_without_code(config))
     with torch.device("meta"):
         return kind._from_config(parsed, attn_implementation="eager", dtype=None)
 
@@ -91,7 +91,7 @@ def _has_head(each: Fit) -> bool:
     return each.architecture not in modeling_auto.MODEL_MAPPING_NAMES.values()
 
 
-class _Twin:
+class _MetaModel:
     """A model on the meta device, and its keys both live and as they are published."""
 
     def __init__(self, model: Any, base_names: Collection[str]) -> None:
@@ -102,7 +102,9 @@ class _Twin:
         self._published = {*published, *base_names}
 
     def fit(self, stored: dict[str, Weight], is_published: bool, dtype: str | None) -> Fit:
-        found = finding.find(stored, {*self._live, *self._published}, self._model.base_model_prefix)
+        found = locating.find(
+            stored, {*self._live, *self._published}, self._model.base_model_prefix
+        )
         result = Fit(self._name, notes=found.notes)
         weights = self._once_each(found.weights, result)
         only_live = weights.keys() & self._live.keys() - self._published
@@ -129,7 +131,7 @@ class _Twin:
         return weights
 
     def _reverted(self, weights: dict[str, Weight]) -> dict[str, Weight]:
-        conversion = conversions.to_published(self._model, _hollow(weights))
+        conversion = conversions.to_published(self._model, _on_meta(weights))
         reverted = {new: weights[old] for new, old in conversion.renamed.items()}
         converter = _Converter(weights)
         for group in conversion.groups:
@@ -143,7 +145,7 @@ class _Twin:
 
     def _require_whole(self, result: Fit, *, keep_strays: bool) -> None:
         """`from_pretrained` would fill a gap with random numbers, and only print a warning."""
-        saved, live = _hollow(result.weights), self._live
+        saved, live = _on_meta(result.weights), self._live
         given = conversions.to_live(self._model, live, saved, is_published=True).results(saved)
         names = defaultdict(list)
         for key, tensor in live.items():
@@ -197,14 +199,16 @@ def _read(weight: Weight, arrays: Arrays) -> Any:
     return buffer.view(build.torch_dtype(weight.dtype)).reshape(weight.shape)
 
 
-def _hollow(weights: dict[str, Weight]) -> State:
+def _on_meta(weights: dict[str, Weight]) -> State:
     return {key: conversions.meta(weight.dtype, weight.shape) for key, weight in weights.items()}
 
 
-def _inert(value: Any) -> Any:
+def _without_code(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: _inert(item) for key, item in value.items() if not _NAMES_CODE.fullmatch(key)}
+    return {
+        key: _without_code(item) for key, item in value.items() if not _NAMES_CODE.fullmatch(key)
+    }
 
 
 def _first(key: str) -> str:

@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Arrays
-from ckptd.models import companions, finding, shards, zero
+from ckptd.models import companions, locating, shards, zero
 from ckptd.models.companions import CONFIG, Companions, Read
 from ckptd.models.shards import Shards
 from ckptd.models.weights import Weight, has_weight_files, own_weights, stored_in, unwrapped
@@ -132,7 +132,7 @@ def _plan_model(
 
 def _by_the_base(
     stored: dict[str, Weight], names: list[str], config: dict[str, Any]
-) -> finding.Found:
+) -> locating.Found:
     """For a model that transformers cannot build, only the base's weights tell its names."""
     if not names:
         raise CkptdError(
@@ -140,7 +140,7 @@ def _by_the_base(
             "quantized, has code of its own, or needs a newer transformers. Give a --base that "
             "holds its weights or their index."
         )
-    found = finding.find(stored, set(names))
+    found = locating.find(stored, set(names))
     if missing := [name for name in names if name not in found.weights]:
         raise Mismatch(
             f"config_mismatch: The save lacks {listing(missing, 3)}, which the base has."

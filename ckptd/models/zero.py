@@ -57,10 +57,10 @@ def _trained(model: Any, optimizers: list[Any]) -> dict[str, Weight]:
     weights, at = {}, 0
     for _, group in tree.entries(tree.lookup(model, "param_shapes")):
         for name, shape in _shapes(group):
-            share = -(-math.prod(shape) // len(ranks))
-            parts = [part for flats in ranks for part in _run(flats, at, share)]
+            per_rank = -(-math.prod(shape) // len(ranks))
+            parts = [part for flats in ranks for part in _run(flats, at, per_rank)]
             weights[name] = _of_parts(name, shape, parts)
-            at += share
+            at += per_rank
     if wrong := {sum(flat.elements for flat in flats) for flats in ranks} - {at}:
         raise _not_understood(
             f"a rank holds {min(wrong):,} elements, and param_shapes gives {at:,}"

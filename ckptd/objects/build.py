@@ -16,7 +16,7 @@ from ckptd.formats.pickles import tensors, tree
 from ckptd.formats.pickles.nodes import Call, Global, Mapping, as_bytes
 from ckptd.formats.recursion import Task
 from ckptd.objects import values
-from ckptd.objects.values import Bare
+from ckptd.objects.values import BareStorage
 from ckptd.types.errors import CkptdError
 from ckptd.types.inert import Inert
 from ckptd.types.text import shorten
@@ -93,7 +93,7 @@ class _Builder:
             self._built[id(original)] = original, value
             return value
 
-        if type(node) in (Tensor, Sliced, Bare):
+        if type(node) in (Tensor, Sliced, BareStorage):
             return keep(self._tensor(node))
         if type(node) is tuple:
             return keep(tuple((yield self._extend([], node))))
@@ -158,13 +158,13 @@ class _Builder:
             inert["value" if key is None else tree.unescape_key(key)] = yield self.build(child)
         return inert
 
-    def _tensor(self, node: Tensor | Sliced | Bare) -> Any:
-        array = node.tensor if isinstance(node, Bare) else node
+    def _tensor(self, node: Tensor | Sliced | BareStorage) -> Any:
+        array = node.tensor if isinstance(node, BareStorage) else node
         if isinstance(array, Sliced):
             return self._memory.assembled(array)
         storage, dtype = self._memory.storage(array)
         first = array.offset_bytes // dtypes.lookup(array.dtype).size_bytes
-        if isinstance(node, Bare):
+        if isinstance(node, BareStorage):
             width = dtypes.lookup(str(dtype).removeprefix("torch.")).size_bytes
             window = storage[first * width : (first + array.elements) * width]
             return torch.storage.TypedStorage(wrap_storage=window, dtype=dtype, _internal=True)

@@ -16,7 +16,7 @@ from ckptd.formats.description import Sliced, Storage, Tensor
 from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent
 from ckptd.formats.pickles.tensors import View
 from ckptd.objects import values
-from ckptd.objects.values import Bare
+from ckptd.objects.values import BareStorage
 from ckptd.types.manifest import Chunk
 
 _LARGEST_BYTES = 4 << 30
@@ -53,11 +53,11 @@ class Encoder:
 
         if type(node) is Tensor:
             return self._tensor("tensor", node)
-        if type(node) is Bare:
+        if type(node) is BareStorage:
             return self._tensor("storage", node.tensor)
         if type(node) is Sliced:
-            pieces = [[origin, self._tensor("tensor", t)] for origin, t in node.slices]
-            return ["sliced", node.dtype, node.shape, pieces]
+            slices = [[origin, self._tensor("tensor", t)] for origin, t in node.slices]
+            return ["sliced", node.dtype, node.shape, slices]
         if type(node) is Mapping:
             return each("dict", node.flat)
         if type(node) in (list, tuple):
@@ -82,13 +82,13 @@ class Encoder:
         return row
 
     def finish(
-        self, places: Iterable[list[Any]], pieces: Iterable[Chunk], metadata: dict[str, str]
+        self, places: Iterable[list[Any]], chunks: Iterable[Chunk], metadata: dict[str, str]
     ) -> bytes:
         document = {
             "root": self._root,
             "nodes": self._rows,
             "storages": list(places),
-            "pieces": [[*piece[:3], base64.b64encode(piece.digest).decode()] for piece in pieces],
+            "pieces": [[*chunk[:3], base64.b64encode(chunk.digest).decode()] for chunk in chunks],
             "metadata": metadata,
         }
         text = json.dumps(document, separators=(",", ":")).encode()
@@ -99,19 +99,21 @@ class Encoder:
 class Outline:
     """Each storage's `file` is an index into the manifest's files."""
 
-    pieces: list[Chunk]
+    chunks: list[Chunk]
     metadata: dict[str, str]
     root: Any = None
     arrays: list[Tensor | Sliced] = field(default_factory=list)
     big_endian: set[Storage] = field(default_factory=set)
     raw: set[Storage] = field(default_factory=set)  # those that a sparse or quantized tensor uses
 
-    def pieces_of(self, storages: Iterable[Storage]) -> list[Chunk]:
-        atlas = Atlas(storages := list(storages))
-        return [piece for piece in self.pieces if atlas.storages_in(piece)] if storages else []
+    def chunks_of(self, storages: Iterable[Storage]) -> list[Chunk]:
+        storage_map = StorageMap(storages := list(storages))
+        return (
+            [chunk for chunk in self.chunks if storage_map.storages_in(chunk)] if storages else []
+        )
 
 
-class Atlas:
+class StorageMap:
     """Storages by where they lie in a mirror."""
 
     def __init__(self, storages: Iterable[Storage]) -> None:
@@ -120,9 +122,9 @@ class Atlas:
         self._ends = [(s.file, (s.offset or 0) + s.size_bytes) for s in self._storages]
         self._starts = [(s.file, s.offset or 0) for s in self._storages]
 
-    def storages_in(self, piece: Chunk) -> list[Storage]:
-        first = bisect.bisect(self._ends, (piece.file, piece.offset))
-        last = bisect.bisect_left(self._starts, (piece.file, piece.offset + piece.size_bytes))
+    def storages_in(self, chunk: Chunk) -> list[Storage]:
+        first = bisect.bisect(self._ends, (chunk.file, chunk.offset))
+        last = bisect.bisect_left(self._starts, (chunk.file, chunk.offset + chunk.size_bytes))
         return self._storages[first:last]
 
 
@@ -138,8 +140,8 @@ def decode(data: bytes) -> Outline:
 
 class _Decoder:
     def __init__(self, document: dict[str, Any]) -> None:
-        pieces = [Chunk(f, at, size, base64.b64decode(d)) for f, at, size, d in document["pieces"]]
-        self.outline = Outline(pieces, document["metadata"])
+        chunks = [Chunk(f, at, size, base64.b64decode(d)) for f, at, size, d in document["pieces"]]
+        self.outline = Outline(chunks, document["metadata"])
         self._storages = [self._storage(*place) for place in document["storages"]]
         self._rows = document["nodes"]
         self._nodes: dict[int, Any] = {}
@@ -197,8 +199,8 @@ class _Decoder:
 
     def _leaf(self, kind: str, rest: list[Any], row: list[Any]) -> Any:
         if kind == "sliced":
-            pieces = [(tuple(origin), self._tensor(tensor)) for origin, tensor in rest[2]]
-            self.outline.arrays.append(Sliced(rest[0], tuple(rest[1]), pieces))
+            slices = [(tuple(origin), self._tensor(tensor)) for origin, tensor in rest[2]]
+            self.outline.arrays.append(Sliced(rest[0], tuple(rest[1]), slices))
             return self.outline.arrays[-1]
         if kind in ("tensor", "storage"):
             self.outline.arrays.append(t := self._tensor(row))

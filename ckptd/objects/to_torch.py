@@ -21,7 +21,7 @@ from ckptd.formats.pickles.nodes import Call, Global, Mapping
 from ckptd.formats.recursion import Task
 from ckptd.objects import casting, values
 from ckptd.objects.flatten import flatten
-from ckptd.objects.values import Bare, call
+from ckptd.objects.values import BareStorage, call
 
 _STORAGE_CLASSES = {dtype: f"{prefix}Storage" for prefix, dtype in dtypes.CLASS_PREFIXES.items()}
 
@@ -184,7 +184,7 @@ class _Pickler:
             table = call("collections.OrderedDict")
             table.entries = Mapping.of(flat.arrays.items())
             return table
-        if type(node) is Bare:
+        if type(node) is BareStorage:
             return _StorageId(self._record(node.tensor, dtype, is_bare=True))
         return self._rebuild_call(node, dtype) if isinstance(node, Array) else node
 

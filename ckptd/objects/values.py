@@ -31,7 +31,7 @@ _SHOWN_ITEMS = 8
 
 
 @dataclass(eq=False)
-class Bare:
+class BareStorage:
     """A storage that stands by itself, seen as a flat tensor."""
 
     tensor: Tensor
@@ -48,7 +48,7 @@ def canonical(node: Any) -> Any:
         node = node.args[0]
     if type(node) is Persistent:
         if type(node.target) is View:
-            return Bare(TensorReader().read(node, "")[0])
+            return BareStorage(TensorReader().read(node, "")[0])
         return node.target or class_of(node)
     if type(node) is Tensor:
         return _as_torch_has_it(node)
@@ -107,7 +107,13 @@ def plain_array(node: Any) -> Tensor | Sliced | None:
     node = canonical(node)
     if type(node) is Call and node.path == REBUILD_PARAMETER:
         node = node.args[0]
-    return node.tensor if type(node) is Bare else node if type(node) in (Tensor, Sliced) else None
+    return (
+        node.tensor
+        if type(node) is BareStorage
+        else node
+        if type(node) in (Tensor, Sliced)
+        else None
+    )
 
 
 def composite_kind(node: Any) -> str:

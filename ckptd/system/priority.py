@@ -10,7 +10,7 @@ import psutil
 _NICENESS = 10
 _YIELD_SECONDS, _YIELD_BYTES_PER_SECOND = 3, 100 << 20
 _WINDOW_SECONDS = 0.5
-_STARVED_SHARE = 0.05  # of a core. Beside one busy thread a core, a worker gets twice this
+_STARVED_FRACTION = 0.05  # of a core. Beside one busy thread a core, a worker gets twice this
 
 
 def yield_seconds(size_bytes: int) -> float:
@@ -39,7 +39,7 @@ def _set(pid: int, niceness: int) -> None:
     os.setpriority(os.PRIO_PROCESS, pid, niceness)
 
 
-class Hunger:
+class StarvationWatch:
     """Watches one process for a spell in which it was ready to run, and hardly did."""
 
     def __init__(self, pid: int) -> None:
@@ -54,7 +54,7 @@ class Hunger:
         if not self._is_ready():
             self._begin()
         elif (seconds := time.monotonic() - self._since) > _WINDOW_SECONDS:
-            if sum(self._process.cpu_times()[:2]) - self._used < seconds * _STARVED_SHARE:
+            if sum(self._process.cpu_times()[:2]) - self._used < seconds * _STARVED_FRACTION:
                 return True
             self._begin()
         return False

@@ -150,13 +150,13 @@ class Worker:
         assert self._running
         process, connection = self._running
         deadline, yield_until = time.monotonic() + seconds, time.monotonic() + yield_seconds
-        hunger = None
+        starvation = None
         try:
             if request:
                 connection.send(request)
             progress, moved_at = None, time.monotonic()
             watched, pause = psutil.Process(process.pid), _POLL_SECONDS
-            while not connection.poll(_POLL_SECONDS if hunger else pause):
+            while not connection.poll(_POLL_SECONDS if starvation else pause):
                 pause = min(1.25 * pause, _SLOW_POLL_SECONDS)
                 if (now := _progress(watched)) != progress:
                     progress, moved_at = now, time.monotonic()
@@ -164,8 +164,8 @@ class Worker:
                 if request and self.still_seconds > self._patience_seconds:
                     raise WorkerHung(f"made no progress for {self._patience_seconds:g} seconds")
                 if self._yields and time.monotonic() > yield_until:
-                    hunger = hunger or priority.Hunger(process.pid)
-                    if hunger.is_starved():
+                    starvation = starvation or priority.StarvationWatch(process.pid)
+                    if starvation.is_starved():
                         self._stop_yielding(process.pid)
                 if self.closed or time.monotonic() > deadline:
                     raise WorkerFailed(f"gave no answer within {seconds:.0f} seconds")

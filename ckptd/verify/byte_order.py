@@ -14,7 +14,7 @@ from ckptd.types.report import Finding
 
 _SAMPLES = 1024  # from each storage
 _MOST_STORAGES = 512
-_FEWEST_ODD, _ODD_SHARE = 8, 0.25
+_FEWEST_ODD, _ODD_FRACTION = 8, 0.25
 _USUAL_RANGE = 2.0**-40, 2.0**40
 _USUAL_HALF_RANGE = 0, 128  # all of float16 lies within the usual range
 
@@ -38,12 +38,12 @@ def findings(reader: Reader, description: Description) -> list[Finding]:
             )
 
     total = odd = odd_if_swapped = 0
-    for name, pieces in samples.items():
-        data, width = b"".join(pieces), dtypes.lookup(name).word_bytes
+    for name, parts in samples.items():
+        data, width = b"".join(parts), dtypes.lookup(name).word_bytes
         total += len(data) // width
         odd += _count_odd(data, name)
         odd_if_swapped += _count_odd(bytes(content.swapped(data, width)), name)
-    if odd < max(_FEWEST_ODD, _ODD_SHARE * total) or odd_if_swapped > odd / 2:
+    if odd < max(_FEWEST_ODD, _ODD_FRACTION * total) or odd_if_swapped > odd / 2:
         return []
     message = (
         f"{odd:,} of {total:,} sampled numbers are NaN or absurd, but only {odd_if_swapped:,} "

@@ -27,14 +27,14 @@ class MirrorWriter:
         literals: list[tuple[int, bytes]] = []
         self._copies: list[tuple[Copy, int]] = []  # each with its offset in the mirror
         self._size_bytes = 0
-        for piece in description.plan():
-            if isinstance(piece, Copy):
-                if piece.size_bytes:
-                    self._copies.append((piece, self._size_bytes))
-                self._size_bytes += piece.size_bytes
-            elif piece:
-                literals.append((self._size_bytes, piece))
-                self._size_bytes += len(piece)
+        for segment in description.plan():
+            if isinstance(segment, Copy):
+                if segment.size_bytes:
+                    self._copies.append((segment, self._size_bytes))
+                self._size_bytes += segment.size_bytes
+            elif segment:
+                literals.append((self._size_bytes, segment))
+                self._size_bytes += len(segment)
         self._copies.sort()
         self._starts = [copy.offset for copy, _ in self._copies]
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
@@ -85,8 +85,8 @@ class MirrorWriter:
         for copy, target in self._copies_in(offset, end):
             low, high = max(offset, copy.offset), min(end, copy.offset + copy.size_bytes)
             if low < high and not copy.deflated:
-                piece = content.swapped(data[low - offset : high - offset], copy.swap_bytes)
-                self._write(target + low - copy.offset, piece)
+                segment = content.swapped(data[low - offset : high - offset], copy.swap_bytes)
+                self._write(target + low - copy.offset, segment)
                 if digest and high - low == len(data) and copy.swap_bytes == 1:
                     self._digests[target + low - copy.offset, len(data)] = digest
 

@@ -27,7 +27,7 @@ _LAYOUTS = {dtype: struct.Struct(code) for dtype, code in _CODES.items()}
 
 
 @dataclass(slots=True)
-class Piece:
+class Portion:
     """Some of a storage's bytes, in memory. It starts on an element."""
 
     storage: Storage
@@ -70,21 +70,21 @@ class Scanner:
         self._float_types = functools.cache(_float_types)
         self._spans = functools.lru_cache(_REMEMBERED_STORAGES)(_spans)
 
-    def scan(self, pieces: list[Piece]) -> tuple[list[Peak], list[tuple[Tensor, Tally]]]:
+    def scan(self, portions: list[Portion]) -> tuple[list[Peak], list[tuple[Tensor, Tally]]]:
         peaks: list[Peak] = []
         tallies: list[tuple[Tensor, Tally]] = []
-        by_dtype: dict[str, list[Piece]] = defaultdict(list)
-        for piece in pieces:
-            if len(tensors := piece.storage.tensors) == 1:
-                by_dtype[tensors[0].dtype].append(piece)
+        by_dtype: dict[str, list[Portion]] = defaultdict(list)
+        for portion in portions:
+            if len(tensors := portion.storage.tensors) == 1:
+                by_dtype[tensors[0].dtype].append(portion)
             else:
-                for dtype in self._float_types(piece.storage):
-                    by_dtype[dtype].append(piece)
+                for dtype in self._float_types(portion.storage):
+                    by_dtype[dtype].append(portion)
         for dtype, alike in by_dtype.items():
             if not (bits := dtypes.lookup(dtype).floats):
                 continue
             width = bits.width_bytes
-            if not (alike := [piece for piece in alike if len(piece.data) >= width]):
+            if not (alike := [portion for portion in alike if len(portion.data) >= width]):
                 continue
             trimmed = [p.data[:-odd] if (odd := len(p.data) % width) else p.data for p in alike]
             # Testing many small storages as one block saves a numpy call for each.
@@ -94,15 +94,15 @@ class Scanner:
                 has_any = any((words == pattern).any() for pattern in bits.nans)
             else:
                 tops = _tops(words, [len(data) // width for data in trimmed])
-                peaks += zip([(piece.storage, bits) for piece in alike], tops, strict=True)
+                peaks += zip([(portion.storage, bits) for portion in alike], tops, strict=True)
                 has_any = max(tops) >= bits.infinity
             if has_any:
-                for piece, data in zip(alike, trimmed, strict=True):
-                    tallies += self._locate(piece, _words(data, bits, self._big_endian), bits)
+                for portion, data in zip(alike, trimmed, strict=True):
+                    tallies += self._locate(portion, _words(data, bits, self._big_endian), bits)
         return peaks, tallies
 
     def _locate(
-        self, piece: Piece, words: NDArray[Any], bits: FloatBits
+        self, portion: Portion, words: NDArray[Any], bits: FloatBits
     ) -> Iterator[tuple[Tensor, Tally]]:
         if bits.infinity is None:
             where = np.flatnonzero(np.isin(words, bits.nans))
@@ -114,8 +114,8 @@ class Scanner:
             is_nan = magnitude[where] > word(bits.infinity)
         if not len(where):
             return
-        offsets = piece.start + where * bits.width_bytes
-        spans = self._spans(piece.storage, bits)
+        offsets = portion.start + where * bits.width_bytes
+        spans = self._spans(portion.storage, bits)
         lows, highs = offsets.searchsorted(spans.starts), offsets.searchsorted(spans.ends)
         for index in np.flatnonzero(lows < highs):
             tensor, low, high = spans.tensors[index], lows[index], highs[index]

@@ -27,8 +27,8 @@ def find(save: Save, key: str) -> float | None:
 def _logged(save: Save, key: str) -> list[Any]:
     """The last evaluation up to this save, then the state's own field."""
     state = save.json(_TRAINER_STATE) if _TRAINER_STATE in save.members else None
-    history = (state or {}).get("log_history")
-    entries = [*reversed(history)] if type(history) is list else []
+    logged = (state or {}).get("log_history")
+    entries = [*reversed(logged)] if type(logged) is list else []
     return [entry[key] for entry in (*entries, state) if type(entry) is dict and key in entry][:1]
 
 

@@ -29,7 +29,7 @@ from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.report import Finding
 from ckptd.verify import holes, non_finite, samples
 from ckptd.verify.mirror import MirrorWriter
-from ckptd.verify.non_finite import Peak, Piece, Tally
+from ckptd.verify.non_finite import Peak, Portion, Tally
 
 _BATCH_BYTES = 8 << 20
 _MOST_THREADS = 8
@@ -154,12 +154,12 @@ class _Pass:
             room = self.mirror and self.mirror.room_for(offset, size)
             data: memoryview = room or self.local.buffer[:size]
             self.reader.read_into(offset, data)
-            pieces = []
+            portions = []
             for storage in storages:
                 at = (storage.offset or 0) - offset
                 start, end = 0 if at < 0 else at, at + storage.size_bytes
-                pieces.append(Piece(storage, start - at, data[start:end]))
-            self.scan(pieces, batch)
+                portions.append(Portion(storage, start - at, data[start:end]))
+            self.scan(portions, batch)
             if not self.description.checksummed:
                 batch.zero_runs += holes.zero_runs(data, offset)
             digest = blake3(data).digest() if self.digest else None
@@ -173,10 +173,10 @@ class _Pass:
         batch = _Batch()
         try:
             for index, block in enumerate(content.blocks(self.reader, storage)):
-                piece = Piece(storage, index * CHUNK_BYTES, memoryview(block))
-                self.scan([piece], batch)
+                portion = Portion(storage, index * CHUNK_BYTES, memoryview(block))
+                self.scan([portion], batch)
                 if self.mirror and not storage.text_dtype:
-                    self.mirror.take_inflated(storage, piece.start, piece.data)
+                    self.mirror.take_inflated(storage, portion.start, portion.data)
         except zip_read.Undecodable:
             batch.undecodable.append(storage)
         return batch
@@ -185,20 +185,20 @@ class _Pass:
         batch = _Batch()
         for tensor in self.description.tensors:
             if tensor.storage and tensor.storage.inline:
-                self.scan([Piece(tensor.storage, 0, memoryview(tensor.storage.inline))], batch)
+                self.scan([Portion(tensor.storage, 0, memoryview(tensor.storage.inline))], batch)
         return batch
 
-    def scan(self, pieces: list[Piece], batch: _Batch) -> None:
+    def scan(self, portions: list[Portion], batch: _Batch) -> None:
         not_blank = self.seen.not_blank
-        for piece in pieces:
-            storage, data = piece.storage, piece.data
+        for portion in portions:
+            storage, data = portion.storage, portion.data
             if storage.crc is not None:
                 batch.crcs.append((storage, zlib_ng.crc32(data), len(data)))
             if storage not in not_blank and (
                 data[0] or any(data[:8]) or np.frombuffer(data, np.uint8).max()
             ):
                 not_blank.add(storage)
-        peaks, tallies = self.scanner.scan(pieces)
+        peaks, tallies = self.scanner.scan(portions)
         batch.peaks += peaks
         batch.non_finite += tallies
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from ckptd.layouts.order import Rank
 from ckptd.server.page import heat, plots, saves, tensors, views
+from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.commands import Commands
 from ckptd.server.page.paging import Page, Query
-from ckptd.server.page.reach import Reach
 from ckptd.server.page.saves import Save
 from ckptd.store import mirrors
 from ckptd.types.errors import CkptdError
@@ -123,8 +123,8 @@ def test_pages_reach_every_item_and_keep_the_search():
     ],
 )
 def test_a_command_names_the_daemon_and_never_a_proxy(grpc, headers, server):
-    reach = Reach(grpc, "0.0.0.0:2", None, None, {})
-    assert reach.server(make_mocked_request("GET", "/", headers)) == server
+    addresses = Addresses(grpc, "0.0.0.0:2", None, None, {})
+    assert addresses.server(make_mocked_request("GET", "/", headers)) == server
 
 
 def test_commands_follow_the_daemons_secrets():

@@ -61,7 +61,7 @@ class Rollout:
     ) -> LocalVersion | None:
         """None if it has given way to another version."""
 
-        def require_standing() -> None:
+        def require_not_rejected() -> None:
             """A watch says nothing of a rejection that leaves no version to go back to."""
             if is_rejected():
                 raise CkptdError(f"{copy} has been rejected.")
@@ -70,14 +70,14 @@ class Rollout:
         copy = self._copy = self._copy or self._fetch()
         if not ((taken := folder.taken) and folder.current == taken.path == copy.path):
             if self._has_passed:  # so that it takes no turn which it cannot use
-                require_standing()
+                require_not_rejected()
                 self._prepare(copy)
             if is_superseded() or not heartbeats.wait_for_turn(is_superseded):
                 return None
             self._pass_gate(copy)
             if is_superseded():
                 return None
-            require_standing()
+            require_not_rejected()
             heartbeats.update(state=State.RELOADING)
             self._swap(copy)
         folder.mark_taken(copy)

@@ -39,7 +39,7 @@ def load_into(
     hollow = {key: conversions.meta(array.dtype, array.shape) for key, array in saved.items()}
     update = live.update_of(model, hollow, partial(_config, version, select), strict=strict)
     if low_memory:
-        _piece_by_piece(model, update, version, outline, saved)
+        _chunk_by_chunk(model, update, version, outline, saved)
     else:
         _all_at_once(model, update, version, outline, saved)
     update.finish()
@@ -82,7 +82,7 @@ def _all_at_once(
         model.load_state_dict(_like(model.state_dict(), state), strict=False)
 
 
-def _piece_by_piece(
+def _chunk_by_chunk(
     model: Any, update: Update, version: Version, outline: Outline, saved: dict[str, Array]
 ) -> None:
     targets, pairs, renamed = update.targets, update.pairs, update.conversion.renamed
@@ -109,7 +109,7 @@ def _received(
     version: Version, outline: Outline, saved: dict[str, Array], keys: Iterable[str]
 ) -> State:
     wanted = {key: saved[key] for key in keys}
-    memory = load.Loaded(version, outline, list(wanted.values()), Devices("cpu"), None)
+    memory = load.LoadedArrays(version, outline, list(wanted.values()), Devices("cpu"), None)
     tensors = build.build(list(wanted.values()), memory)
     return {key: tensor.detach() for key, tensor in zip(wanted, tensors, strict=True)}
 

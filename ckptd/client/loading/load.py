@@ -32,7 +32,7 @@ def receive(version: Version, placement: Placement) -> None:
     placement.finish()
 
 
-class Loaded:
+class LoadedArrays:
     """Some arrays of an outline, in memory and verified, for `build` to make objects of."""
 
     def __init__(
@@ -162,12 +162,12 @@ def _mapped(version: Version, outline: Outline, tensors: list[Tensor]) -> dict[S
 
     def wrong(batch: Sequence[Chunk]) -> list[Chunk]:
         return [
-            piece
-            for piece in batch
-            if blake3(views[piece.file][piece.offset :][: piece.size_bytes]).digest()
-            != piece.digest
+            chunk
+            for chunk in batch
+            if blake3(views[chunk.file][chunk.offset :][: chunk.size_bytes]).digest()
+            != chunk.digest
         ]
 
-    if transfer.in_parallel(outline.pieces_of(storages), wrong):
+    if transfer.in_parallel(outline.chunks_of(storages), wrong):
         return {}
     return {s: files[s.file][s.offset : (s.offset or 0) + s.size_bytes] for s in storages}

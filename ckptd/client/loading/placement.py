@@ -12,7 +12,7 @@ from ckptd.formats import content, dtypes
 from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.objects import build
 from ckptd.objects.casting import Overflow
-from ckptd.objects.outline import Atlas, Outline
+from ckptd.objects.outline import Outline, StorageMap
 from ckptd.system import memory
 from ckptd.types.manifest import CHUNK_BYTES, Chunk
 
@@ -35,7 +35,7 @@ class Placement:
         """`is_unseen` says that nobody gets the targets unless every chunk has been checked."""
         self._outline, self._is_unseen = outline, is_unseen
         self._windows: dict[Storage, list[_Window]] = defaultdict(list)
-        self._atlas = Atlas(())
+        self._storage_map = StorageMap(())
         self._afterwards: list[tuple[Any, Any]] = []  # a target and its source
         self._streams: dict[Any, Any] = {}  # the caller's, by device
         self._rings: dict[tuple[int, Any], Ring] = {}  # by thread and device
@@ -77,27 +77,27 @@ class Placement:
         self._afterwards.append((target, view))
 
     def begin(self) -> list[Chunk]:
-        """Place the storages that came with the outline, and return the pieces that are needed."""
+        """Place the storages that came with the outline, and return the chunks that are needed."""
         for storage in self._windows:
             for at in range(0, len(storage.inline or b""), CHUNK_BYTES):
                 self._place(storage, at, memoryview(storage.inline or b"")[at : at + CHUNK_BYTES])
-        self._atlas = Atlas(self._windows)
-        return self._outline.pieces_of(self._windows)
+        self._storage_map = StorageMap(self._windows)
+        return self._outline.chunks_of(self._windows)
 
-    def home(self, piece: Chunk) -> memoryview | None:
-        """The one place that takes the whole piece as it is, if that may hold unchecked bytes."""
-        storages = self._atlas.storages_in(piece)
+    def home(self, chunk: Chunk) -> memoryview | None:
+        """The one place that takes the whole chunk as it is, if that may hold unchecked bytes."""
+        storages = self._storage_map.storages_in(chunk)
         if not self._is_unseen or len(storages) != 1 or storages[0] in self._outline.big_endian:
             return None
         window, *others = self._windows[storages[0]]
-        at = piece.offset - (storages[0].offset or 0) - window.start_bytes
-        if others or window.raw is None or not 0 <= at <= len(window.raw) - piece.size_bytes:
+        at = chunk.offset - (storages[0].offset or 0) - window.start_bytes
+        if others or window.raw is None or not 0 <= at <= len(window.raw) - chunk.size_bytes:
             return None
-        return memoryview(window.raw)[at : at + piece.size_bytes]
+        return memoryview(window.raw)[at : at + chunk.size_bytes]
 
-    def deliver(self, piece: Chunk, data: memoryview) -> None:
-        for storage in self._atlas.storages_in(piece):
-            at = (storage.offset or 0) - piece.offset
+    def deliver(self, chunk: Chunk, data: memoryview) -> None:
+        for storage in self._storage_map.storages_in(chunk):
+            at = (storage.offset or 0) - chunk.offset
             part = data[max(0, at) : at + storage.size_bytes]
             if storage in self._outline.big_endian:
                 width = dtypes.lookup(storage.tensors[0].dtype).word_bytes

@@ -1,4 +1,4 @@
-"""Reading a pickled DTensor: its rank's share, and where in the whole tensor that lies."""
+"""Reading a pickled DTensor: its rank's shard, and where in the whole tensor that lies."""
 
 import math
 from typing import Any, NamedTuple
@@ -22,13 +22,13 @@ class Mesh(NamedTuple):
     world_size: int  # of the mesh that it was cut from, where that is stated
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One rank's part of a DTensor."""
 
     local: Tensor
     whole_shape: Shape
     mesh: Mesh
-    cuts: dict[int, list[int]] | None  # None unless a share is a box, as a partial sum is not
+    cuts: dict[int, list[int]] | None  # None unless a shard is a box, as a partial sum is not
 
     def origin(self, coordinate: Shape) -> Shape | None:
         """Where it starts, if it fits this place in the mesh. Each cut is `torch.chunk`'s."""
@@ -51,14 +51,14 @@ def is_dtensor(node: Any) -> bool:
     return type(node.args[1]) is Global and node.args[1].name == "DTensor"
 
 
-class ShareReader:
+class ShardReader:
     """Keeps each mesh that it has read, since a file's tensors have only a few between them."""
 
     def __init__(self) -> None:
         self._meshes: dict[int, Mesh | None] = {}
 
-    def read(self, node: Any) -> Share | None:
-        """None for anything but a DTensor with a plain share and a mesh that can be read."""
+    def read(self, node: Any) -> Shard | None:
+        """None for anything but a DTensor with a plain shard and a mesh that can be read."""
         if not is_dtensor(node):
             return None
         state = tensors.attributes(node)
@@ -71,7 +71,7 @@ class ShareReader:
         shape = as_counts(arguments[2]) if len(arguments) > 2 else None
         if mesh is None or shape is None or len(arrays) != 1 or arrays[0].storage is None:
             return None
-        return Share(arrays[0], shape, mesh, _cuts(len(shape), mesh, spec))
+        return Shard(arrays[0], shape, mesh, _cuts(len(shape), mesh, spec))
 
 
 def _fields(node: Any) -> dict[str | None, Any]:
@@ -104,7 +104,7 @@ def _cuts(dimensions: int, mesh: Mesh, spec: dict[str | None, Any]) -> dict[int,
     """The mesh's axes that cut each dimension, in the order in which they do.
 
     That is from left to right, but FSDP cuts after tensor parallelism, and says so by a strided
-    shard whose factor is the number of pieces that there were by then.
+    shard whose factor is the number of counts that there were by then.
     """
     placements = _items(spec.get("placements"))
     if len(placements) != len(mesh.shape):
@@ -121,10 +121,10 @@ def _cuts(dimensions: int, mesh: Mesh, spec: dict[str | None, Any]) -> dict[int,
         if not -dimensions <= dimension < dimensions:
             return None
         axes = cuts.setdefault(dimension % dimensions, [])
-        pieces = [math.prod(mesh.shape[a] for a in axes[:n]) for n in range(len(axes) + 1)]
-        if not is_count(factor) or factor not in pieces:
+        counts = [math.prod(mesh.shape[a] for a in axes[:n]) for n in range(len(axes) + 1)]
+        if not is_count(factor) or factor not in counts:
             return None
-        axes.insert(pieces.index(factor), axis)
+        axes.insert(counts.index(factor), axis)
     for entry in _items(spec.get("shard_order")):  # newer versions may state another order
         if type(entry) is Call and len(entry.args) == 2 and is_count(entry.args[0]):
             stated = list(as_counts(entry.args[1]) or ())

@@ -40,14 +40,14 @@ def build_tensors(
 
     Returns where the machine is to go on, and the room that is left.
     """
-    data, earlier = out.data, None
+    data, previous = out.data, None
     while room_bytes > 0 and (match := _TENSOR.match(data, at)):
         (head, key_size, key, key_put, device_get, device_size, spelt, device_put,
          count, id_put, offset, shape_as, shape_put, strides_as, strides_put,
          requires_grad, hooks_get, hooks_put, args_put, last_put) = match.groups(b"")  # fmt: skip
         spelling = head, device_get, hooks_get, count, offset, shape_as, strides_as
-        if spelling != earlier:
-            if (form := _form(memo, earlier := spelling)) is None:
+        if spelling != previous:
+            if (form := _form(memo, previous := spelling)) is None:
                 break
             rebuild, tag, cls, recalled, hooks, elements, start, shape, strides, cost = form
         puts = key_put, device_put, id_put, shape_put, strides_put, hooks_put, args_put, last_put

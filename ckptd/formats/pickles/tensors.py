@@ -143,7 +143,7 @@ class TensorReader:
                 return [self._dense(node, name, (node, 0, (count,), (1,)))]
             return [replace(target, name=name)] if type(target) is Tensor else []
 
-        if node.path == _USUAL and (usual := self._like_an_earlier(node, name)):
+        if node.path == _USUAL and (usual := self._read_usual(node, name)):
             return [usual]
         return self._read_any(node, name, depth)
 
@@ -199,7 +199,7 @@ class TensorReader:
             return [self._dense(node, name, state)]  # as torch wrote tensors until 2017
         return []
 
-    def _like_an_earlier(self, node: Call, name: str) -> Tensor | None:
+    def _read_usual(self, node: Call, name: str) -> Tensor | None:
         """The usual dense tensor, whose geometry needs checking only the first time."""
         if len(node.args) != 6 or type(node.args[0]) is not Persistent:
             return None
@@ -210,12 +210,12 @@ class TensorReader:
         if type(start) is not int or not (type(shape) is type(strides) is tuple):
             return None
         key = id(shape), id(strides), start, view.dtype, view.size_bytes
-        if (earlier := self._sound.get(key)) is None:
+        if (known := self._sound.get(key)) is None:
             tensor = self._dense(node, name, node.args)
             if len(self._sound) < _MOST_GEOMETRIES:
                 self._sound[key] = tensor.offset_bytes, shape, strides  # which keeps the ids taken
         else:
-            tensor = Tensor(name, view.dtype, shape, strides, view.storage, earlier[0], view.device)
+            tensor = Tensor(name, view.dtype, shape, strides, view.storage, known[0], view.device)
         tensor.requires_grad = requires_grad is True
         return tensor
 

@@ -207,12 +207,12 @@ def children(node: Any) -> Iterator[Child]:
     if type(node) is Mapping:
         return _keyed(node.pairs())
     if type(node) is Call:
-        return _members(node)
+        return _call_children(node)
     items = node if type(node) in (list, tuple) else ()
     return ((str(index), item) for index, item in enumerate(items))
 
 
-def _members(call: Call) -> Iterator[Child]:
+def _call_children(call: Call) -> Iterator[Child]:
     args = call.args[2:] if call.path == "copyreg._reconstructor" else call.args
     if call.path in DICT_CLASSES and len(args) == 1 and type(args[0]) is list:  # from Python 2
         yield from _keyed(p for p in args[0] if type(p) in (list, tuple) and len(p) == 2)

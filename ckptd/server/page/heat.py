@@ -82,8 +82,8 @@ def heat_map(saves: Sequence[Save], layers: Sequence[list[Layer]], measure: str)
                     start = broken.pop()[1].start
                 broken.append((column, range(start, row + 1)))
             elif (value := getattr(layer, measure)) is not None:
-                share = (math.log10(value) - low) / (high - low) if value else 0
-                level = min(LEVELS - 1, max(0, int(share * LEVELS)))
+                fraction = (math.log10(value) - low) / (high - low) if value else 0
+                level = min(LEVELS - 1, max(0, int(fraction * LEVELS)))
                 cells[level].append(f"M{column} {row}h1v1h-1z")
     prefix = words.common_branch(list(rows))
     return HeatMap(

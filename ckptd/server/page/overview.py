@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from ckptd.server.page import saves, standings
+from ckptd.server.page import run_order, saves
 from ckptd.server.page.paging import Page, Query
+from ckptd.server.page.run_order import RunPlace
 from ckptd.server.page.saves import RunSaves, Saves
 from ckptd.server.page.source import Source
-from ckptd.server.page.standings import Standing
 from ckptd.types.text import human_size
 
 _RUNS_A_PAGE = 25
-_MOST_MEMBERS = 100  # nodes, and followers
+_MOST_LISTED = 100  # nodes, and followers
 
 
 class RunRow(NamedTuple):
@@ -25,9 +25,9 @@ class Overview:
 
     template = "overview.html"
 
-    def __init__(self, source: Source, runs: RunSaves, query: Query, every: list[Standing]) -> None:
+    def __init__(self, source: Source, runs: RunSaves, query: Query, every: list[RunPlace]) -> None:
         self._source, self._runs, self._writing = source, runs, source.writing()
-        new = [standings.unjudged(run) for run in self._writing if not source.catalog.by_run[run]]
+        new = [run_order.unjudged(run) for run in self._writing if not source.catalog.by_run[run]]
         every = sorted(every + new) if new else every
         chosen = [each for each in every if query.matches(each.run)] if query["q"] else every
         self._page = Page(chosen, _RUNS_A_PAGE, query)
@@ -38,9 +38,9 @@ class Overview:
             "alarms": sum(each.has_alarm for each in every),
             "usage": usage._replace(reserved_bytes=0, free_bytes=None),
             "free": None if usage.free_bytes is None else human_size(usage.free_bytes),
-            "nodes": nodes[:_MOST_MEMBERS],
+            "nodes": nodes[:_MOST_LISTED],
             "node_count": len(nodes),
-            "followers": followers[:_MOST_MEMBERS],
+            "followers": followers[:_MOST_LISTED],
             "follower_count": len(followers),
         }
 

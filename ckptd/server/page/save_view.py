@@ -15,8 +15,8 @@ from ckptd.server.page.paging import Page, Query
 from ckptd.server.page.run_view import layers_of
 from ckptd.server.page.saves import RunSaves, Save
 from ckptd.server.page.source import Original, Source
-from ckptd.server.page.statistics import Statistics, Stored
-from ckptd.server.page.tensors import Contents, Whole
+from ckptd.server.page.statistics import LocalMirror, Statistics
+from ckptd.server.page.tensors import Contents, JoinedTensor
 from ckptd.types.manifest import MirrorFile
 from ckptd.types.report import SERVABLE, Finding
 from ckptd.types.text import printable
@@ -95,23 +95,23 @@ class SaveView:
         return values | (self._tree(contents, mirror, before) if contents else {})
 
     def _tree(
-        self, contents: Contents, mirror: Stored | None, before: Stored | None
+        self, contents: Contents, mirror: LocalMirror | None, before: LocalMirror | None
     ) -> dict[str, Any]:
         query, under = self._query, self._query["under"]
-        chosen = [whole for whole in contents.in_order if whole.name.startswith(under)]
+        chosen = [tensor for tensor in contents.in_order if tensor.name.startswith(under)]
         if query["q"]:
-            chosen = [whole for whole in chosen if query.matches(whole.name, whole.first.dtype)]
+            chosen = [tensor for tensor in chosen if query.matches(tensor.name, tensor.first.dtype)]
         page, (stem, branches) = Page(chosen, _TENSORS_A_PAGE, query), tensors.branches(chosen)
         return {
             "page": page,
             "rows": [
-                (whole, mirror and _statistics(whole, mirror, before)) for whole in page.items
+                (tensor, mirror and _statistics(tensor, mirror, before)) for tensor in page.items
             ],
             "stem": stem,
             "trail": list(tensors.trail(stem or under)),
             "branches": branches[:_MOST_BRANCHES],
             "branch_count": len(branches),
-            "chosen_bytes": sum(whole.own_bytes for whole in chosen),
+            "chosen_bytes": sum(tensor.own_bytes for tensor in chosen),
             "blamed": {item.tensor: item for item in reversed(self._save.faults)},
             "has_statistics": mirror is not None,
             "is_compared": bool(mirror and before),
@@ -126,16 +126,18 @@ def _run_above(source: Source, name: str) -> str:
     return above or run
 
 
-def _opened(directory: Path | None) -> Stored | None:
+def _opened(directory: Path | None) -> LocalMirror | None:
     """Retention may take a mirror at any time."""
     with contextlib.suppress(OSError, ValueError):
-        return Stored(directory, tensors.of_mirror(directory)) if directory else None
+        return LocalMirror(directory, tensors.of_mirror(directory)) if directory else None
     return None
 
 
-def _statistics(whole: Whole, mirror: Stored, before: Stored | None) -> Statistics | None:
+def _statistics(
+    tensor: JoinedTensor, mirror: LocalMirror, before: LocalMirror | None
+) -> Statistics | None:
     with contextlib.suppress(OSError):
-        return statistics.of(whole, mirror, before)
+        return statistics.of(tensor, mirror, before)
     return None
 
 

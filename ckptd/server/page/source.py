@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from ckptd.server.page.reach import Reach
+from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.tensors import Contents
 from ckptd.store.catalog import Catalog
 from ckptd.store.history_book import HistoryBook
@@ -38,7 +38,7 @@ class Source(Protocol):
     catalog: Catalog  # the cluster's, if there is one
     ledger: Ledger
     history: HistoryBook
-    reach: Reach
+    addresses: Addresses
 
     def usage(self) -> Usage: ...
     def troubles(self) -> list[Trouble]: ...

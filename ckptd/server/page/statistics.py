@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptd.formats import arrays, content, dtypes
-from ckptd.server.page.tensors import Contents, Whole, is_dense
+from ckptd.server.page.tensors import Contents, JoinedTensor, is_dense
 from ckptd.store import mirrors
 
 _READS, _RUN = 16, 256  # for each tensor, and the elements in each
@@ -20,7 +20,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall in step with no row length
 Values = NDArray[np.float64]
 
 
-class Stored(NamedTuple):
+class LocalMirror(NamedTuple):
     """A mirror on this node."""
 
     directory: Path
@@ -33,17 +33,17 @@ class Statistics(NamedTuple):
     rms: float | None
     least: float | None
     most: float | None
-    zero_share: float
-    non_finite_share: float
+    zero_fraction: float
+    non_finite_fraction: float
     update_ratio: float | None
 
 
-def of(whole: Whole, mirror: Stored, before: Stored | None) -> Statistics | None:
+def of(tensor: JoinedTensor, mirror: LocalMirror, before: LocalMirror | None) -> Statistics | None:
     """None for a tensor that is no plain range of numbers. Raises OSError."""
-    if (values := _sample(whole, mirror)) is None:
+    if (values := _sample(tensor, mirror)) is None:
         return None
-    old, earlier = before.contents.by_name.get(whole.name) if before else None, None
-    if before and old and _layout(old) == _layout(whole):
+    old, earlier = before.contents.by_name.get(tensor.name) if before else None, None
+    if before and old and _layout(old) == _layout(tensor):
         earlier = _sample(old, before)
     finite = values[np.isfinite(values)]
     with np.errstate(all="ignore"):
@@ -62,29 +62,29 @@ def of(whole: Whole, mirror: Stored, before: Stored | None) -> Statistics | None
         )
 
 
-def _layout(whole: Whole) -> list[object]:
-    return [(piece.shape, piece.strides, piece.origin) for piece in whole.pieces]
+def _layout(tensor: JoinedTensor) -> list[object]:
+    return [(entry.shape, entry.strides, entry.origin) for entry in tensor.entries]
 
 
 def _rms(values: Values) -> float | None:
     return math.sqrt(values.dot(values) / len(values)) if len(values) else None
 
 
-def _sample(whole: Whole, mirror: Stored) -> Values | None:
-    slices = whole.pieces if whole.first.whole_shape else whole.pieces[:1]
-    pieces = [piece for piece in slices if is_dense(piece)]
-    pieces = pieces[:: math.ceil(len(pieces) / _READS) or 1]
-    dtype, data = dtypes.lookup(whole.first.dtype), bytearray()
-    for piece in pieces:
-        path = mirror.directory / mirrors.FILES / mirror.contents.files[piece.file].path
+def _sample(tensor: JoinedTensor, mirror: LocalMirror) -> Values | None:
+    slices = tensor.entries if tensor.first.whole_shape else tensor.entries[:1]
+    entries = [entry for entry in slices if is_dense(entry)]
+    entries = entries[:: math.ceil(len(entries) / _READS) or 1]
+    dtype, data = dtypes.lookup(tensor.first.dtype), bytearray()
+    for entry in entries:
+        path = mirror.directory / mirrors.FILES / mirror.contents.files[entry.file].path
         with open(path, "rb", buffering=0) as file:
-            for first, count in _runs(math.prod(piece.shape), _READS // len(pieces)):
-                start = (piece.offset or 0) + first * dtype.size_bytes
+            for first, count in _runs(math.prod(entry.shape), _READS // len(entries)):
+                start = (entry.offset or 0) + first * dtype.size_bytes
                 size = count * dtype.size_bytes
                 if len(run := os.pread(file.fileno(), size, start)) < size:
                     return None
-                data += content.swapped(run, dtype.word_bytes) if piece.big_endian else run
-    values: Values | None = arrays.to_numbers(bytes(data), whole.first.dtype) if data else None
+                data += content.swapped(run, dtype.word_bytes) if entry.big_endian else run
+    values: Values | None = arrays.to_numbers(bytes(data), tensor.first.dtype) if data else None
     return values
 
 

@@ -21,17 +21,17 @@ _STEP = re.compile(r"[^./]*[./]")
 
 
 @dataclass(slots=True, eq=False)
-class Whole:
+class JoinedTensor:
     """A tensor with its slices or helper arrays. `joined` makes it, and nothing changes it."""
 
     name: str
-    pieces: list[TensorEntry] = field(default_factory=list)
+    entries: list[TensorEntry] = field(default_factory=list)
     own_bytes: int = 0  # those that no other tensor has been charged for
     shares_with: str | None = None
 
     @property
     def first(self) -> TensorEntry:
-        return self.pieces[0]
+        return self.entries[0]
 
     @property
     def shape(self) -> list[int]:
@@ -43,7 +43,7 @@ class Whole:
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(size_of, self.pieces))
+        return sum(map(size_of, self.entries))
 
 
 @dataclass(eq=False)
@@ -51,12 +51,12 @@ class Contents:
     """A save's files and tensors. Nothing changes it."""
 
     files: list[MirrorFile]
-    tensors: list[Whole]  # in the order in which they were saved
-    by_name: dict[str, Whole]
+    tensors: list[JoinedTensor]  # in the order in which they were saved
+    by_name: dict[str, JoinedTensor]
     bytes_by_device: Counter[str]
 
     @cached_property
-    def in_order(self) -> list[Whole]:
+    def in_order(self) -> list[JoinedTensor]:
         """By name, with layer 2 before layer 10."""
         return sorted(self.tensors, key=lambda w: _NUMBER.sub(lambda n: n[0].zfill(12), w.name))
 
@@ -90,59 +90,59 @@ def of_mirror(directory: Path) -> Contents:
 
 
 def joined(files: list[MirrorFile], entries: Iterable[TensorEntry]) -> Contents:
-    tensors: list[Whole] = []
-    by_name: dict[str, Whole] = {}
+    tensors: list[JoinedTensor] = []
+    by_name: dict[str, JoinedTensor] = {}
     places: set[tuple[object, ...]] = set()
     for entry in entries:
         if entry.whole_shape:
             if (place := (entry.name, *entry.origin, *entry.shape)) in places:
                 continue  # several ranks have saved this slice
             places.add(place)
-        whole = by_name.get(entry.name)
-        if whole is None or not (entry.part or whole.first.part or entry.whole_shape):
-            by_name[entry.name] = whole = Whole(entry.name)
-            tensors.append(whole)
-        whole.pieces.insert(len(whole.pieces) if entry.part else 0, entry)
+        tensor = by_name.get(entry.name)
+        if tensor is None or not (entry.part or tensor.first.part or entry.whole_shape):
+            by_name[entry.name] = tensor = JoinedTensor(entry.name)
+            tensors.append(tensor)
+        tensor.entries.insert(len(tensor.entries) if entry.part else 0, entry)
     return Contents(files, tensors, by_name, _charge(tensors))
 
 
-def _charge(tensors: Sequence[Whole]) -> Counter[str]:
+def _charge(tensors: Sequence[JoinedTensor]) -> Counter[str]:
     """Each byte counts once, for the first and largest of the tensors that hold it."""
     by_device: Counter[str] = Counter()
-    pieces = [(entry, size_of(entry), whole) for whole in tensors for entry in whole.pieces]
-    pieces.sort(key=lambda piece: (piece[0].file, piece[0].offset or 0, -piece[1]))
-    reached: dict[int, tuple[int, Whole]] = {}  # by file
-    views: dict[tuple[object, ...], Whole] = {}
-    for entry, size, whole in pieces:
-        holder, start = whole, entry.offset or 0
-        end, last = reached.get(entry.file, (0, whole))
+    sized = [(entry, size_of(entry), tensor) for tensor in tensors for entry in tensor.entries]
+    sized.sort(key=lambda item: (item[0].file, item[0].offset or 0, -item[1]))
+    reached: dict[int, tuple[int, JoinedTensor]] = {}  # by file
+    views: dict[tuple[object, ...], JoinedTensor] = {}
+    for entry, size, tensor in sized:
+        holder, start = tensor, entry.offset or 0
+        end, last = reached.get(entry.file, (0, tensor))
         if entry.device == "meta":
             size = 0
         elif is_dense(entry):
-            holder = last if start < end else whole
+            holder = last if start < end else tensor
             if size := max(0, start + size - max(start, end)):
-                reached[entry.file] = max(start, end) + size, whole
+                reached[entry.file] = max(start, end) + size, tensor
         elif entry.offset is not None:
             key = entry.file, start, tuple(entry.shape), tuple(entry.strides)
-            holder = last if start < end else views.setdefault(key, whole)
+            holder = last if start < end else views.setdefault(key, tensor)
             held = math.prod(n for n, step in zip(entry.shape, entry.strides, strict=True) if step)
-            size = dtypes.lookup(entry.dtype).bits * held // 8 if holder is whole else 0
-        whole.own_bytes += size
+            size = dtypes.lookup(entry.dtype).bits * held // 8 if holder is tensor else 0
+        tensor.own_bytes += size
         by_device[entry.device] += size
-        if holder is not whole:
-            whole.shares_with = holder.name
+        if holder is not tensor:
+            tensor.shares_with = holder.name
     return by_device
 
 
-def branches(tensors: Sequence[Whole]) -> tuple[str, list[Branch]]:
+def branches(tensors: Sequence[JoinedTensor]) -> tuple[str, list[Branch]]:
     """What their names all start with, and the branches just below that have several."""
-    stem = words.common_branch([whole.name for whole in tensors])
+    stem = words.common_branch([tensor.name for tensor in tensors])
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
-    for whole in tensors:
-        if step := _STEP.match(whole.name, len(stem)):
+    for tensor in tensors:
+        if step := _STEP.match(tensor.name, len(stem)):
             counts[step[0]] += 1
-            sizes[step[0]] += whole.own_bytes
+            sizes[step[0]] += tensor.own_bytes
     several = ((label, count) for label, count in counts.items() if count > 1)
     return stem, [Branch(stem + label, label, count, sizes[label]) for label, count in several]
 
@@ -156,9 +156,9 @@ def differences(before: Contents, after: Contents) -> list[tuple[str, str]]:
     """The name of each tensor that came, went or changed its form, and what happened to it."""
     old, new = before.by_name, after.by_name
     found = [(name, f"removed; it was {old[name].form}") for name in old if name not in new]
-    for name, whole in new.items():
+    for name, tensor in new.items():
         if name not in old:
-            found.append((name, f"added, as {whole.form}"))
-        elif (old[name].first.dtype, old[name].shape) != (whole.first.dtype, whole.shape):
-            found.append((name, f"was {old[name].form}, and is {whole.form}"))
+            found.append((name, f"added, as {tensor.form}"))
+        elif (old[name].first.dtype, old[name].shape) != (tensor.first.dtype, tensor.shape):
+            found.append((name, f"was {old[name].form}, and is {tensor.form}"))
     return found

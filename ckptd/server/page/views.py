@@ -24,10 +24,10 @@ from ckptd.server.page import heat, saves, statistics, words
 from ckptd.server.page.commands import Commands
 from ckptd.server.page.overview import Overview
 from ckptd.server.page.paging import Query
+from ckptd.server.page.run_order import RunOrder
 from ckptd.server.page.run_view import RunView
 from ckptd.server.page.save_view import SaveView
 from ckptd.server.page.source import Source
-from ckptd.server.page.standings import Standings
 from ckptd.types import links
 from ckptd.types.errors import CkptdError
 from ckptd.types.text import human_size, plural, printable, shorten
@@ -62,7 +62,7 @@ class StatusPage:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._standings, self._runs = Standings(source), saves.RunSaves(source)
+        self._run_order, self._runs = RunOrder(source), saves.RunSaves(source)
         self._thread, self._turn = ThreadPoolExecutor(1, "ckptd-page"), asyncio.Lock()
         static = resources.files(__package__) / "static"
         self._files = {name: (static / name).read_bytes() for name in _FILES}
@@ -93,7 +93,7 @@ class StatusPage:
         source, query = self._source, Query(request, "./")
         if query["run"] not in ("", OTHER_RUNS):  # an alert may stand for many runs
             return await self._answer(request, query, RunView(source, self._runs, query))
-        every = await self._standings.all()
+        every = await self._run_order.all()
         return await self._answer(request, query, Overview(source, self._runs, query, every))
 
     async def _save(self, request: web.Request) -> web.Response:
@@ -101,12 +101,12 @@ class StatusPage:
         return await self._answer(request, query, SaveView(self._source, self._runs, query))
 
     async def _answer(self, request: web.Request, query: Query, view: View) -> web.Response:
-        reach, troubles = self._source.reach, self._source.troubles()
+        addresses, troubles = self._source.addresses, self._source.troubles()
         etag = f'"{blake3(self._start + ascii((view.state(), troubles)).encode()).hexdigest(8)}"'
         headers = {"ETag": etag, "Cache-Control": "no-store", "Content-Security-Policy": _POLICY}
         if request.headers.get("If-None-Match") == etag:
             return web.Response(status=304, headers=headers)
-        commands = Commands(reach.server(request), reach.files)
+        commands = Commands(addresses.server(request), addresses.files)
         values = {"query": query, "troubles": troubles, "etag": etag, "commands": commands}
         status, template, finish = 200, view.template, view.finish
         async with self._turn:

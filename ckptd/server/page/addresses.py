@@ -11,7 +11,7 @@ _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forward
 
 
 @dataclass(frozen=True)
-class Reach:
+class Addresses:
     """`files` are the daemon's certificates and tokens, by the names of their settings."""
 
     grpc: str

@@ -14,7 +14,7 @@ _FRESH_SECONDS = 5  # a deletion can end an alarm, and nothing announces one
 _TURN_SECONDS = 0.002
 
 
-class Standing(NamedTuple):
+class RunPlace(NamedTuple):
     """Sorts as the overview does."""
 
     severity: int
@@ -26,24 +26,24 @@ class Standing(NamedTuple):
         return self.severity < len(_WORST_FIRST)
 
 
-class Standings:
+class RunOrder:
     """Owns the last count, which all tabs share. Event loop only, and it yields as it goes."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._all: list[Standing] = []
+        self._all: list[RunPlace] = []
         self._counted_at = -math.inf
         self._counting = asyncio.Lock()
 
-    async def all(self) -> list[Standing]:
+    async def all(self) -> list[RunPlace]:
         source = self._source
         async with self._counting:
             started = time.monotonic()
             if self._counted_at < max(source.ledger.published.fired_at, started - _FRESH_SECONDS):
                 found, yield_at = [], started + _TURN_SECONDS
                 for run in source.catalog.by_run:
-                    if standing := _standing(source.catalog, run):
-                        found.append(standing)
+                    if place := _place_of(source.catalog, run):
+                        found.append(place)
                     if time.monotonic() > yield_at:
                         await asyncio.sleep(0)
                         yield_at = time.monotonic() + _TURN_SECONDS
@@ -51,14 +51,14 @@ class Standings:
             return self._all
 
 
-def _standing(catalog: Catalog, run: str) -> Standing | None:
+def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
     if not (records := catalog.by_run[run]):
         return None
     severities = (_WORST_FIRST.index(record.report.status) for record in catalog.alarms(run))
     saved_at = records[0].report.saved_at or 0
-    return Standing(min(severities, default=len(_WORST_FIRST)), -saved_at, run)
+    return RunPlace(min(severities, default=len(_WORST_FIRST)), -saved_at, run)
 
 
-def unjudged(run: str) -> Standing:
+def unjudged(run: str) -> RunPlace:
     """A run whose first save is still being written is the newest."""
-    return Standing(len(_WORST_FIRST), -math.inf, run)
+    return RunPlace(len(_WORST_FIRST), -math.inf, run)
