@@ -22,13 +22,16 @@ log = logging.getLogger("ckptd")
 
 
 class CkptdCallback(*_BASES):  # type: ignore[misc]
-    """Takes the arguments of `ckptd.Guard`. A bad save is made again at once."""
+    """Waits for each save's verdict, and makes a bad save again at once if that may help.
+
+    It takes the arguments of `ckptd.Guard`.
+    """
 
     def __init__(self, server: str | None = None, **options: Any) -> None:
         self._guard = Guard(server, **options)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """No hook follows a save, so this wraps the method that every save goes through."""
+        """Wrap the trainer's `save_checkpoint`, since Lightning has no hook after a save."""
         if "Async" in type(trainer.strategy.checkpoint_io).__name__:
             log.warning("Asynchronous saves are not waited for. The daemon still judges them.")
             return

@@ -50,7 +50,7 @@ _M = TypeVar("_M")
 
 
 class Metrics:
-    """Owns the counters, and which runs have a label of their own. Event loop only."""
+    """The daemon's counters and gauges, and which runs have a label. Event loop only."""
 
     def __init__(
         self,
@@ -181,7 +181,7 @@ class Metrics:
         self._events.labels(label).set(has_events)
 
     def snapshot(self) -> CollectorRegistry:
-        """Everything as it is now, fit to be encoded on another thread."""
+        """Collect every metric as it is now, so that another thread can encode them."""
         families = [*self._run_counters(), *self._run_gauges(), *self._weights(), *self._totals()]
         registry = CollectorRegistry(auto_describe=False)
         registry.register(_Fixed([*families, *self._registry.collect()]))
@@ -222,7 +222,10 @@ class Metrics:
         )
 
     def _weights(self) -> Iterator[Metric]:
-        """Of the runs that have a label of their own, since these figures do not add up."""
+        """Yield the figures of each run's newest save.
+
+        Only runs with a label of their own have them, since these figures do not add up.
+        """
         rows = {_label(run): row for run, row in self._history.newest.items()}
         for name, text in (
             ("weight_rms", "The RMS of the weight matrices in the newest save."),
@@ -248,7 +251,7 @@ class Metrics:
 
 
 def _label(run: str) -> str:
-    """One undecodable byte in a label would fail the whole scrape."""
+    """Return a run's name as a label. One undecodable byte would fail the whole scrape."""
     return shorten(printable(run), 1000)
 
 

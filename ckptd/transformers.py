@@ -14,7 +14,10 @@ __all__ = ["CkptdCallback"]
 
 
 class CkptdCallback(TrainerCallback):  # type: ignore[misc]
-    """Takes the arguments of `ckptd.Guard`. A bad save is made again after the next step."""
+    """Waits for each save's verdict, and saves again after the next step if that may help.
+
+    It takes the arguments of `ckptd.Guard`.
+    """
 
     def __init__(self, server: str | None = None, **options: Any) -> None:
         self._guard = Guard(server, **options)

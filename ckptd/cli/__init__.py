@@ -53,6 +53,7 @@ def main() -> None:
 
 
 def _run() -> int:
+    """Run the command, and turn any error into one line and an exit status."""
     try:
         return int(ckptd.main(prog_name="ckptd", standalone_mode=False) or 0)
     except click.UsageError as error:

@@ -36,7 +36,7 @@ def _forward(model: nn.ModuleDict, inputs: torch.Tensor) -> torch.Tensor:
 
 
 class Run:
-    """Each block has a learning rate of its own, so that one can go wrong alone."""
+    """A small training run. Each block has its own learning rate, so one can go wrong alone."""
 
     def __init__(self, client: Client, folder: Path) -> None:
         folder.mkdir()
@@ -78,7 +78,7 @@ class Run:
 
 
 def fill(client: Client, runs: Path) -> Run:
-    """Returns the healthy run."""
+    """Train a sharded, an unstable and a healthy run. Returns the healthy one."""
     sharded = Run(client, runs / "sharded")
     for number in range(5):
         sharded.train_and_shard(is_cut=number == 4)

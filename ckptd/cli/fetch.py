@@ -64,7 +64,7 @@ def fetch(
 def put_model(
     client: "Client", to: str | None, base: str | None, select: str | None, dtype: str | None
 ) -> Callable[[str, Path, Path | None], None] | None:
-    """What puts a ref at a path, given the version before it. None without `--to pretrained`."""
+    """Return the function by which `follow --to pretrained` writes a version, or None."""
     require_pretrained(to, base=base, select=select, dtype=dtype)
     if to is None:
         return None

@@ -88,7 +88,10 @@ class _Ref(StringParamType):
 
 
 def _refs(context: click.Context, typed: str) -> list[str]:
-    """The runs, the names in a run that has been typed, or the tags after an `@`."""
+    """Return the refs that complete what has been typed, as far as the daemon tells in time.
+
+    They are the runs, the names in a run that has been typed, or the tags after an `@`.
+    """
     from ckptd.client.client import Client
 
     found: set[str] = set()

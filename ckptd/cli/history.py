@@ -48,6 +48,7 @@ def history(client: "Client", ref: str, as_json: bool, **options: Any) -> int:
 
 
 def _from_daemon(client: "Client", ref: str) -> list[HistoryRow] | None:
+    """Return the daemon's rows, or None if the directory should be read here."""
     if not os.path.isdir(ref):
         return client.history(ref)
     if click.get_current_context().get_parameter_source("server") is not ParameterSource.DEFAULT:
@@ -90,7 +91,7 @@ def _show_table(saves: Sequence[HistoryRow]) -> None:
 
 
 def sparkline(values: Sequence[float | None]) -> str:
-    """On a log scale. Of saves that share a character, the highest shows."""
+    """Draw the values as bars, on a log scale. Of several in one bar, the highest shows."""
     width = math.ceil(len(values) / _SPARK_WIDTH)
     groups = (values[at : at + width] for at in range(0, len(values), width))
     tops = [max((v for v in group if v is not None), default=None) for group in groups]

@@ -53,7 +53,7 @@ def _exit_status(ref: str, is_known: bool, as_json: bool) -> int:
 
 
 def _faults(report: Report) -> list[str]:
-    """Each code, with the first file of a directory that has it."""
+    """List the codes of a report's faults, each with the first file that has it."""
     files: dict[str, str | None] = {}
     for item in report.findings:
         if item.severity is not Severity.NOTE:

@@ -52,7 +52,10 @@ def show(report: Report, *, err: bool = False) -> None:
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:
-    """A cell that is a `Status` is coloured. One long name does not widen every row."""
+    """Print aligned columns, and colour each cell that is a `Status`.
+
+    A column is padded to at most 80 characters, so one long name does not widen every row.
+    """
     widths = [min(80, max(map(len, map(printable, column)))) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (
@@ -71,6 +74,6 @@ def show_json(rows: Iterable[Report | Run | HistoryRow]) -> None:
 
 
 def show_path(path: str | os.PathLike[str]) -> None:
-    """Exact bytes for a script, and nothing that could steer a terminal."""
+    """Print a path: its exact bytes for a script, and escaped for a terminal."""
     text = os.fspath(path)
     click.echo(printable(text) if sys.stdout.isatty() else os.fsencode(text))

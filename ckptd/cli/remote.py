@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 def with_client(command: Callable[..., int]) -> Callable[..., int]:
+    """Add the options for reaching a daemon to a command, and pass it a `Client`."""
+
     @setting(
         "--server",
         metavar="HOST:PORT[,...]",

@@ -26,7 +26,7 @@ CREDENTIALS = ("tls_ca", "token_file", "client_cert", "client_key")  # in `Crede
 
 
 def setting(flag: str, **options: Any) -> Callable[[_Command], _Command]:
-    """An option that a variable or the file can set too."""
+    """Return an option that a `CKPTD_*` variable or the config file can set too."""
     variable = "CKPTD_" + flag.partition("/")[0].strip("-").replace("-", "_").upper()
     return click.option(
         flag, envvar=variable, **{"show_default": not options.get("is_flag"), **options}
@@ -47,6 +47,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _anchored(text: str, base: Path, *, named: bool) -> str:
+    """Make a path from the config file start at `base`, keeping any `NAME=` before it."""
     name, equals, path = text.partition("=")
     if not (named and equals) or "/" in name or (base / text).is_dir():
         name, equals, path = "", "", text
@@ -54,6 +55,7 @@ def _anchored(text: str, base: Path, *, named: bool) -> str:
 
 
 def _load(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    """Warn of misspelt variables, and make the config file's values the command's defaults."""
     group = context.find_root().command
     assert isinstance(group, click.Group)
     every = (param for command in group.commands.values() for param in command.params)
@@ -107,7 +109,7 @@ def _rules(
 
 
 def rules_by_run(keys: Iterable[str]) -> list[tuple[str, dict[str, Any]]]:
-    """These keys of the config file's tables for runs, each with its glob."""
+    """Return each glob of the config file's `runs` tables, with these of its keys."""
     rules = click.get_current_context().meta.get(_RUNS, [])
     return [(glob, {key: rule[key] for key in keys if key in rule}) for glob, rule in rules]
 
@@ -137,7 +139,7 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def _checked(path: str, key: str, value: Any, param: click.Parameter) -> str | list[str]:
-    """The value as it would be typed on the command line."""
+    """Check a value from the config file, and return it as it would be typed."""
     several = param.multiple or param.nargs == -1
     items = value if several and isinstance(value, list) else [value]
     if any(isinstance(item, dict | list) for item in items):
@@ -172,7 +174,7 @@ config = click.option(
 
 
 def credentials(command: _Command) -> _Command:
-    """The files that a client shows to a daemon, or checks it by."""
+    """Add the options for the files that a client shows to a daemon, or checks it by."""
     for option in (
         setting("--client-key", type=File(), help="Its key."),
         setting("--client-cert", type=File(), help="A certificate, for mutual TLS."),
@@ -184,7 +186,7 @@ def credentials(command: _Command) -> _Command:
 
 
 def judging(command: _Command) -> _Command:
-    """The settings that `serve` and `check` share."""
+    """Add the settings that `serve` and `check` share."""
     allow = "Accept a suspect finding in the runs and tensors that these globs match."
     include = "Judge these names, whatever they look like."
     checkpoint = "Each directory that matches is one checkpoint."

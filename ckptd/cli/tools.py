@@ -66,7 +66,7 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> int:
 
 
 def conversion(command: _Command) -> _Command:
-    """The options that `convert` and `fetch` share."""
+    """Add the options that `convert` and `fetch` share."""
     to = click.option(
         "--to",
         type=click.Choice(["torch", "safetensors", "pretrained"]),
@@ -76,7 +76,7 @@ def conversion(command: _Command) -> _Command:
 
 
 def only_pretrained(command: _Command) -> _Command:
-    """The same for `follow`, which converts to nothing else."""
+    """Add the options of conversion to `follow`, whose only `--to` is `pretrained`."""
     to = click.option(
         "--to",
         type=click.Choice(["pretrained"]),

@@ -71,7 +71,7 @@ class Directory(_Type):
     name = "dir"
 
     def split_envvar_value(self, rv: str) -> list[str]:
-        """As PATH is split, but not after a URL's scheme."""
+        """Split a list of directories as PATH is split, but not after a URL's scheme."""
         return re.split(f"{os.pathsep}(?!//)", rv)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:

@@ -1,1 +1,1 @@
-"""Talking to a daemon."""
+"""Talking to a daemon and fetching from it. `loading` and `following` build on that."""

@@ -1,4 +1,4 @@
-"""`ckptd.AsyncClient`.
+"""`ckptd.AsyncClient`: the calls of `Client`, for asyncio.
 
 Hashing and copying are work for threads, so each call runs a `Client` of its own on one. Cancelling
 the call closes that client, and returns once the thread has stopped touching files and models.
@@ -53,6 +53,8 @@ class AsyncClient:
 
     @contextlib.contextmanager
     def _own_client(self) -> Iterator[tuple[Client, Callable[[Callable[[], Any]], Awaitable[Any]]]]:
+        """Yield a new client, and a function that runs work for it on a thread of its own."""
+
         async def run(function: Callable[[], Any]) -> Any:
             work = asyncio.get_running_loop().run_in_executor(thread, function)
             try:

@@ -23,7 +23,10 @@ _LONG_READ_BYTES = 256 << 10  # more than http.client ever reads ahead
 def post(
     host: str, port: int, tls: ssl.SSLContext | None, body: bytes, headers: Mapping[str, str]
 ) -> Iterator[http.client.HTTPResponse]:
-    """Any failure, also while the answer is read, is an `OSError`."""
+    """Send a bulk read, and yield the response.
+
+    Any failure, also while the answer is read, is an `OSError`.
+    """
     with socket.create_connection((host, port), _CONNECT_SECONDS) as opened:
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         opened.settimeout(None)  # Python's own timeout would undo MSG_WAITALL
@@ -42,7 +45,7 @@ def post(
 
 
 class _Plain(io.RawIOBase):
-    """As much of a socket as http.client uses."""
+    """Wraps a socket in as much of the socket interface as http.client uses."""
 
     def __init__(self, opened: socket.socket) -> None:
         self._socket = opened
@@ -62,6 +65,8 @@ class _Plain(io.RawIOBase):
 
 
 class _Encrypted(_Plain):
+    """Adds TLS, which it drives through buffers so that the socket's reads stay large."""
+
     def __init__(self, opened: socket.socket, context: ssl.SSLContext, host: str) -> None:
         super().__init__(opened)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()

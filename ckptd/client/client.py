@@ -1,4 +1,4 @@
-"""`ckptd.Client`."""
+"""`ckptd.Client`: the Python interface to a daemon."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class Client:
         self._connections.close()
 
     def _clone(self) -> Client:
-        """A client that can be closed apart from this one."""
+        """Return a client with the same settings that can be closed apart from this one."""
         clone = copy.copy(self)
         clone._connections = self._connections.clone()
         return clone
@@ -84,13 +84,15 @@ class Client:
     def _report(
         self, method: str, request: Any, response: Any, timeout: float | None = None
     ) -> Report:
+        """Make a call whose answer is one report, and return that."""
         return wire.decode_report(self._ask(method, request, response, timeout)[0].report)
 
     def _with_version(self, ref: str, use: Callable[[Version], _T], *, chunks: bool = False) -> _T:
+        """Resolve a ref, call `use` with its version, and release that."""
         return versions.with_version(self._connections, ref, use, local=self._local, chunks=chunks)
 
     def ls(self, ref: str = "") -> list[Report]:
-        """Every version that the daemon knows, and every save under way, newest first."""
+        """List every version that the daemon knows, and every save under way, newest first."""
         return self._list(ref)
 
     def _list(self, ref: str, *, to_resume: bool = False) -> list[Report]:
@@ -99,7 +101,7 @@ class Client:
         return [wire.decode_report(response.report) for response in responses]
 
     def runs(self, ref: str = "") -> list[Run]:
-        """The state of each run, and the room that its mirrors take."""
+        """List the state of each run, and the room that its mirrors take."""
         responses = self._ask("Runs", pb.RunsRequest(ref=wire.escape(ref)), pb.RunsResponse)
         return list(map(wire.decode_run, responses))
 
@@ -155,7 +157,7 @@ class Client:
         base: FilePath | None,
         progress: bool,
     ) -> tuple[dict[str, str], list[str]]:
-        """Returns what the file cannot hold, by name, and notes for the user."""
+        """Fetch a version converted. Returns what was left out, by name, and notes."""
         from ckptd.client.export import export
         from ckptd.objects import casting
 
@@ -254,13 +256,16 @@ class Client:
             time.sleep(_RECONNECT_SECONDS)
 
     def history(self, ref: str) -> list[HistoryRow]:
-        """The figures of each save that the ref covers, oldest first. They outlast the save."""
+        """List the figures of each save that the ref covers, oldest first.
+
+        They are kept after the save itself has gone.
+        """
         request = history_pb2.RowsRequest(ref=wire.escape(ref))
         responses = self._ask("/ckptd.v1.History/Rows", request, history_pb2.RowsResponse)
         return list(map(history_wire.decode, responses))
 
     def nodes(self) -> list[Node]:
-        """The members of the daemon's cluster. There are none without etcd."""
+        """List the nodes of the daemon's cluster. There are none without etcd."""
         (response,) = self._ask("Nodes", pb.NodesRequest(), pb.NodesResponse)
         return list(map(wire.decode_node, response.nodes))
 
@@ -289,7 +294,7 @@ class Client:
         return [wire.decode_report(response.report) for response in responses]
 
     def log(self, ref: str = "") -> list[Event]:
-        """Who tagged, rejected, accepted or forgot what, oldest first."""
+        """List who tagged, rejected, accepted or forgot what, oldest first."""
         responses = self._ask("Log", pb.LogRequest(ref=wire.escape(ref)), pb.LogResponse)
         return list(map(wire.decode_event, responses))
 

@@ -68,7 +68,7 @@ class _Tls(NamedTuple):
 
 
 class _Snapshot(NamedTuple):
-    """Credentials, as they were at one time."""
+    """The credentials as their files were at one time."""
 
     tls: _Tls | None
     metadata: tuple[tuple[str, str], ...]
@@ -76,7 +76,10 @@ class _Snapshot(NamedTuple):
 
 @dataclass(frozen=True)
 class Credentials:
-    """What a client shows to a daemon, as its files are now. `extra` is more metadata."""
+    """The TLS files and token that a client shows to a daemon.
+
+    They are read again when their files change. `extra` is more metadata for each call.
+    """
 
     _tls: secrets.Renewable[_Tls] | None = None
     _token: secrets.Renewable[str] | None = field(default=None, repr=False)
@@ -135,7 +138,7 @@ def _read_tls(ca: FilePath | None, cert: FilePath | None, key: FilePath | None) 
 
 
 class Connection:
-    """Owns the channel to one daemon, and its calls. Any thread may use it, under `_lock`."""
+    """The channel to one daemon, and the calls under way on it. Any thread may use it."""
 
     def __init__(self, server: str, credentials: Credentials) -> None:
         host, _, port = server.rpartition(":")
@@ -163,7 +166,10 @@ class Connection:
     def stream(
         self, method: str, request: Any, response: Any = None, timeout: float | None = None
     ) -> Iterator[Any]:
-        """The answers to a call, one or many. Without a `response` type they are bytes."""
+        """Make a call, and yield its responses. Without a `response` type they are bytes.
+
+        A failure of gRPC is raised as one of ckptd's own errors.
+        """
         self._take_renewal()
         with self._lock:
             if self.closed:
@@ -188,7 +194,10 @@ class Connection:
             self._calls.discard(call)
 
     def _take_renewal(self) -> _Snapshot:
-        """A client's files may be renewed before the daemon's, so the daemon is asked first."""
+        """Return the credentials to use, switching to renewed ones if the daemon takes them.
+
+        A client's files may be renewed before the daemon's, so a trial call comes first.
+        """
         renewed = self._credentials.now()
         if self._shown is None:
             self._shown = renewed
@@ -204,17 +213,25 @@ class Connection:
     def all(
         self, method: str, request: Any, response: Any, timeout: float | None = None
     ) -> list[Any]:
+        """Make a call, and return all its responses."""
         with self.stream(method, request, response, timeout) as answers:
             return list(answers)
 
     def offer_bulk(self, grpc_port: int, bulk_port: int) -> None:
-        """If the port is not the one dialled, a proxy is in the way, and is not gone around."""
+        """Take note of the daemon's port for bulk reads.
+
+        It is ignored if the daemon's gRPC port is not the one dialled: a proxy is then in the way,
+        and must not be gone around.
+        """
         if self.server.endswith(f":{grpc_port}") and bulk_port and self.bulk_port != 0:
             self.bulk_port = bulk_port
 
     @contextlib.contextmanager
     def bulk(self, request: Any) -> Iterator[Any]:
-        """A `Read` as a stream of bytes. After a failure it is not used again."""
+        """Make a `Read` over the HTTP port, and yield its body.
+
+        After a failure, this connection stops using that port.
+        """
         from ckptd.client import bulk  # most commands do without http.client and ssl
 
         shown, host = self._take_renewal(), self.server.rpartition(":")[0].strip("[]")
@@ -260,7 +277,10 @@ class Connection:
 
 
 class Connections:
-    """To the daemons that a user named, any of which will do, and to those that they name."""
+    """Connections to the daemons that the user named, and to any that those refer to.
+
+    Any of the user's daemons will do, and the one that answered last is asked first.
+    """
 
     def __init__(self, servers: str, credentials: Credentials) -> None:
         self.closed = False
@@ -269,7 +289,7 @@ class Connections:
         self._named = [self.to(server.strip()) for server in servers.split(",")]
 
     def clone(self) -> Connections:
-        """New ones, with the same credentials and order of daemons."""
+        """Return new connections, with the same credentials and order of daemons."""
         return Connections(",".join(each.server for each in self._named), self._credentials)
 
     def to(self, server: str) -> Connection:
@@ -284,13 +304,15 @@ class Connections:
             connection.close()
 
     def in_turn(self) -> list[Connection]:
+        """Return the user's daemons, in the order in which to try them."""
         return list(self._named)
 
     def prefer(self, connection: Connection) -> None:
+        """Ask this daemon first from now on."""
         self._named = sorted(self._named, key=lambda other: other is not connection)
 
     def ask(self, question: Callable[[Connection], _T]) -> _T:
-        """The answer of the first daemon that can be reached."""
+        """Return the answer of the first daemon that can be reached."""
         *first, last = self.in_turn()
         for connection in first:
             with contextlib.suppress(Unavailable):

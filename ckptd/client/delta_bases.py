@@ -27,7 +27,7 @@ _Run = tuple[int, int, str, int]  # its start and end in a save's file; a shard,
 
 
 def labelled(planned: Plan, chunks: list[Chunk]) -> dict[Chunk, str]:
-    """The chunks that hold weights, each with a label that its like has in every version."""
+    """Label each chunk that holds weights, so that its counterpart in any version is found."""
     numbers: dict[Storage, int] = {}
     for weight in planned.weights:
         for tensor in weight.tensors:
@@ -42,7 +42,10 @@ def labelled(planned: Plan, chunks: list[Chunk]) -> dict[Chunk, str]:
 
 
 def bases(earlier: Path, labels: dict[Chunk, str]) -> dict[Chunk, Base]:
-    """For each chunk, one with its digest; or else the one that it has probably grown out of."""
+    """Find a base for each chunk in a directory that `record` has written to.
+
+    That is a range with the same digest, or else the one with the same label.
+    """
     try:
         held = {
             label: Base(str(earlier / name), int(offset), int(size), bytes.fromhex(digest))
@@ -58,7 +61,10 @@ def bases(earlier: Path, labels: dict[Chunk, str]) -> dict[Chunk, Base]:
 def record(
     top: Path, planned: Plan, labels: dict[Chunk, str], source: Path, manifest: Manifest
 ) -> None:
-    """`top` has been written from the save's files in `source`."""
+    """Write the list, and the chunks that the shards lack, into the new directory `top`.
+
+    `source` holds the save's files, from which that directory was written.
+    """
     runs, rows = _runs(top, planned), []
     places: dict[bytes, tuple[str, int]] = {}
     for chunk in labels:
@@ -77,7 +83,7 @@ def record(
 
 
 def _runs(top: Path, planned: Plan) -> dict[int, list[_Run]]:
-    """What the shards hold just as the save does, in order, by the save's file."""
+    """Find the ranges of each of the save's files that the shards hold unchanged, in order."""
     runs: dict[int, list[_Run]] = defaultdict(list)
     for name, weights in planned.shards.items():
         for key, at in shards.offsets_in(top / name).items():
@@ -93,7 +99,7 @@ def _runs(top: Path, planned: Plan) -> dict[int, list[_Run]]:
 
 
 def _unchanged(weight: Weight) -> Iterator[tuple[int, Tensor]]:
-    """Stored tensors that are a run of the weight's elements, each with the index of its first."""
+    """Yield each stored tensor that is a run of the weight's elements, after its start."""
     first = 0
     for array in () if weight.compute else weight.sources:
         for origin, tensor in [((), array)] if isinstance(array, Tensor) else array.slices:

@@ -19,8 +19,9 @@ from ckptd.types.manifest import Chunk, Manifest
 
 
 def match(manifest: Manifest, paths: Sequence[str]) -> dict[Chunk, Base]:
-    """For each chunk, one with its digest; or else the one that it has probably grown out of.
+    """Find a base for each chunk in the earlier version's files.
 
+    That is a range with the same digest, or else the one that the chunk has probably grown out of.
     `paths` has a path for each of the manifest's files, which need not exist.
     """
     wanted: dict[int, list[Chunk]] = defaultdict(list)
@@ -53,6 +54,7 @@ def _hashed(path: str, theirs: list[Chunk]) -> list[Base]:
 
 
 def _cuts(reader: FileReader, path: str, theirs: list[Chunk]) -> list[Chunk]:
+    """Cut a local file as the daemon would. `theirs` are the chunks of the wanted file."""
     shift = reader.size_bytes - theirs[-1].offset - theirs[-1].size_bytes
     if shift and not path.endswith(".distcp"):
         from ckptd.formats import registry

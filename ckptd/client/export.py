@@ -29,7 +29,7 @@ def export(
     dtype: str | None,
     progress: bool,
 ) -> tuple[dict[str, str], list[str]]:
-    """Write one file. Returns what it cannot hold, by name, and notes for the user.
+    """Write the selected part as one file. Returns what was left out, by name, and notes.
 
     The chunks gather in sparse files first.
     """
@@ -55,7 +55,10 @@ def export(
 
 
 def read_files(version: Version, paths: list[str], earlier: Path | None = None) -> list[bytes]:
-    """Small files of a version, verified. Those that `earlier` has under their names are reused."""
+    """Return the verified contents of some small files of a version.
+
+    Chunks are reused from files of the same names in `earlier`.
+    """
     files = version.manifest.files
     contents = {i: bytearray(file.size_bytes) for i, file in enumerate(files) if file.path in paths}
 
@@ -73,6 +76,7 @@ def read_files(version: Version, paths: list[str], earlier: Path | None = None) 
 
 @contextlib.contextmanager
 def arrays_in(top: Path, version: Version, outline: Outline) -> Iterator[Arrays]:
+    """Yield a reader of the outline's arrays from the files at `top`, one open at a time."""
     readers: dict[int, FileReader] = {}
 
     def locate(storage: Storage) -> tuple[Reader, bool]:

@@ -70,6 +70,7 @@ def fetch(
 
 @contextlib.contextmanager
 def as_plain_error(dest: str) -> Iterator[None]:
+    """Turn an OSError into a `CkptdError` that says that `dest` cannot be written."""
     try:
         yield
     except CkptdError:
@@ -79,6 +80,7 @@ def as_plain_error(dest: str) -> Iterator[None]:
 
 
 def _target(dest: str, manifest: Manifest) -> Path:
+    """Return the path to write, or raise if that would replace something else."""
     target, file_name = Path(dest), manifest.files[0].path
     if manifest.is_directory or not dest:
         require_replaceable(target := directory_target(dest), {f.path for f in manifest.files})
@@ -104,7 +106,10 @@ def directory_target(dest: str) -> Path:
 
 
 def require_replaceable(target: Path, names: set[str]) -> None:
-    """A directory is replaced only if it holds just these files, or is as a fetch left it."""
+    """Raise unless the target is absent, or is a directory that may be replaced.
+
+    It may be if it holds only files of these names, or is as a fetch left it.
+    """
     if not target.is_dir():
         if os.path.lexists(target):
             raise CkptdError(f"{target} is a file, but this checkpoint is a directory.")
@@ -143,6 +148,7 @@ def _signature(top: Path) -> bytes:
 
 
 def sign(top: Path) -> None:
+    """Record a digest of the directory's file names, so that a later fetch may replace it."""
     with contextlib.suppress(OSError, AttributeError):  # not every file system has attributes
         os.setxattr(top, _SIGNATURE, _signature(top))
 
@@ -153,7 +159,11 @@ def _part_name(target: Path) -> str:
 
 @contextlib.contextmanager
 def part_directory(target: Path) -> Iterator[Path]:
-    """Two fetches to one target take turns."""
+    """Yield a hidden directory beside the target, in which its files gather.
+
+    It is locked, so two fetches to one target take turns. It is removed afterwards, unless the
+    fetch was interrupted and can go on later.
+    """
     top = target.with_name(_part_name(target))
     while True:
         top.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""`ckptd.Guard`: the trainer's side. Whatever goes wrong with ckptd, training goes on."""
+"""`ckptd.Guard`: a trainer waits for each save's verdict, and acts on it.
+
+Whatever goes wrong with ckptd, training goes on.
+"""
 
 import logging
 import os
@@ -57,6 +60,7 @@ class Guard:
             attempt += 1
 
     def _judge(self, path: FilePath, attempt: int) -> tuple[Step, Report | None, str]:
+        """Wait for a save's verdict. Returns what to do next, the report, and the complaint."""
         try:
             if not os.path.exists(path):
                 raise CkptdError(f"There is nothing at {os.fsdecode(path)}.")

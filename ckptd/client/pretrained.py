@@ -57,7 +57,11 @@ def put(
 
 
 def _chunks(version: Version, outline: Outline, planned: Plan, select: str | None) -> list[Chunk]:
-    """Small tensors share chunks with their neighbours, so ask for the weights' branch alone."""
+    """Return the chunks that hold the planned weights.
+
+    Small tensors share chunks with their neighbours, so the daemon is asked for an outline of the
+    weights' branch alone.
+    """
     wanted = {tensor.storage for weight in planned.weights for tensor in weight.tensors}
     branches = [
         name.split("/")[:-1]

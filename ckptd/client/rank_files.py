@@ -17,7 +17,7 @@ _FROM_ONE = re.compile(r"(?:^|/)shard-(\d{1,6})-model-")
 
 
 def select(paths: Sequence[str], ranks: Collection[int]) -> list[str]:
-    """The files of these ranks, and those of no rank.
+    """Return the files of these ranks, and those that belong to no rank.
 
     DeepSpeed's model-parallel rank varies fastest. Megatron's directories count in the same way.
     """
@@ -51,6 +51,9 @@ def select(paths: Sequence[str], ranks: Collection[int]) -> list[str]:
 
 
 def _slowest_first(folder: str) -> list[int]:
-    """The name has the tensor, pipeline and expert ranks, of which the pipeline's varies last."""
+    """Return the sort key of a Megatron directory.
+
+    Its name has the tensor, pipeline and expert ranks, of which the pipeline's varies last.
+    """
     tensor, *rest = map(int, folder.split("_"))
     return [*rest, tensor]

@@ -12,7 +12,7 @@ from ckptd.v1 import ckptd_pb2 as pb
 
 
 def fetch_share(client: Client, ref: str, dest: str, ranks: Collection[int]) -> Path:
-    """Without ranks, the files that the node of the client's daemon had."""
+    """Fetch the files of these ranks; with none, those that the daemon's node had."""
 
     def put(version: Version) -> Path:
         if not version.manifest.is_directory:
@@ -22,7 +22,7 @@ def fetch_share(client: Client, ref: str, dest: str, ranks: Collection[int]) -> 
         return fetch.fetch(version, dest, progress=True, sync=True, only=wanted)
 
     def own(version: Version) -> list[str] | None:
-        """None if it had them all."""
+        """Ask which files the daemon's node had. Returns None if it had them all."""
         request = pb.SharesRequest(json=json.dumps(version.report.version).encode())
         answers = client._ask("/ckptd.v1.Shares/Own", request, pb.SharesResponse)
         paths: list[str] | None = json.loads(b"".join(answer.part for answer in answers))

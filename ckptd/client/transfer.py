@@ -97,6 +97,7 @@ def from_files(paths: Sequence[str], wanted: Sequence[Chunk], deliver: Deliver) 
 
 
 def from_store(version: Version, wanted: Sequence[Chunk], deliver: Deliver) -> list[Chunk]:
+    """Deliver what can be read from a mirror on this host, and return the rest."""
     if not version.local_path:
         return list(wanted)
     paths = [os.path.join(version.local_path, file.path) for file in version.manifest.files]
@@ -110,6 +111,7 @@ def from_network(
     bases: Mapping[Chunk, Base] | None = None,
     home: Home = lambda chunk: None,
 ) -> None:
+    """Deliver these chunks from the daemons. One that has a base may come as a delta."""
     _Transfer(version, wanted, deliver, bases or {}, home).run()
 
 
@@ -177,7 +179,10 @@ class _Transfer:
             self._fail(error)
 
     def _try(self, daemon: Connection, batch: deque[Chunk]) -> bool:
-        """What is left in the batch afterwards is still due."""
+        """Read a batch from one daemon, and return whether to go on with that daemon.
+
+        What is left in the batch afterwards is still due.
+        """
         try:
             return self._read(daemon, batch)
         except (_Undeliverable, Closed) as error:
@@ -234,7 +239,7 @@ class _Transfer:
                 self._accept(batch, data, is_home=home is not None)
 
     def _accept(self, batch: deque[Chunk], data: memoryview, *, is_home: bool = False) -> None:
-        """These bytes came for the batch's first chunk."""
+        """Check the bytes of the batch's first chunk, and deliver them or queue it again."""
         if blake3(data).digest() != (chunk := batch.popleft()).digest:
             batch.append(self._note_failure(chunk))
             return
@@ -257,4 +262,4 @@ class _Transfer:
 
 
 class _Undeliverable(Exception):
-    """No other holder would help. Its cause is the error to raise."""
+    """A failure that no other holder would mend. Its cause is the error to raise."""

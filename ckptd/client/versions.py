@@ -36,7 +36,10 @@ class Version:
 def with_version(
     connections: Connections, ref: str, use: Callable[[Version], _T], *, local: bool, chunks: bool
 ) -> _T:
-    """If the mirror turns out to have rotted, the ref is resolved again."""
+    """Resolve a ref, call `use` with its version, and release the lease on that.
+
+    If the mirror turns out to have rotted, the ref is resolved again.
+    """
     request = pb.ResolveRequest(ref=wire.escape(ref), omit_tensors=True, omit_chunks=not chunks)
     request.reader, rot = uuid.uuid4().hex, None
     for _ in range(_ATTEMPTS):
@@ -65,7 +68,7 @@ def _release(version: Version, reader: str) -> None:
 
 
 def ask_for(daemon: Connection, request: pb.ResolveRequest) -> tuple[pb.ResolveResponse, Manifest]:
-    """The first page, and the manifest of them all."""
+    """Make a `Resolve` call. Returns its first page, and the checked manifest of all pages."""
     pages, manifest = daemon.all("Resolve", request, pb.ResolveResponse), Manifest()
     for page in pages:
         wire.append_page(manifest, page)
@@ -87,6 +90,7 @@ def _resolve(connections: Connections, daemon: Connection, request: pb.ResolveRe
 
 
 def require_sound(manifest: Manifest, *, has_chunks: bool = True) -> None:
+    """Raise unless the paths stay within the target, and the chunks tile the files."""
     for file in manifest.files:
         path = PurePosixPath(file.path)
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in file.path:
@@ -105,6 +109,7 @@ def require_sound(manifest: Manifest, *, has_chunks: bool = True) -> None:
 
 
 def outline_of(version: Version, select: str | None) -> "Outline":
+    """Ask for the outline of the selected part, from the first daemon that can give it."""
     from ckptd.objects import outline
 
     request = pb.SelectRequest(version=version.report.version, select=wire.escape(select or ""))

@@ -20,7 +20,7 @@ from ckptd.types.text import printable
 def writer(
     top: Path, manifest: Manifest, have: Callable[[Chunk], None], *, to_sync: bool = False
 ) -> Callable[[Chunk, bytes | memoryview], None]:
-    """Makes the files, and returns what puts a chunk in them."""
+    """Create the manifest's files, and return a function that writes a chunk into them."""
     paths = [top / file.path for file in manifest.files]
     for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def writer(
 
 
 def earlier_paths(base: Path, manifest: Manifest) -> list[str]:
-    """For each file, where an earlier version at `base` would have it."""
+    """Return where an earlier version at `base` would have each file, if there is one."""
     if base.is_dir():
         return [str(base / file.path) for file in manifest.files]
     return [str(base)] * len(manifest.files) if base.exists() else []
@@ -56,9 +56,10 @@ def fill(
     to_sync: bool = False,
     bases: Mapping[Chunk, Base] | None = None,
 ) -> None:
-    """Keeps what the directory already holds intact. `have` hears of each chunk once it is in.
+    """Write the wanted chunks into the directory, keeping what it already holds intact.
 
-    Chunks of an earlier version are looked for in `earlier_files`, unless `bases` has them.
+    `have` is called for each chunk once it is in. Chunks of an earlier version are looked for in
+    `earlier_files`, unless `bases` has them.
     """
     paths = [str(top / file.path) for file in version.manifest.files]
 
@@ -89,6 +90,7 @@ def fill(
 
 
 def seal(top: Path, manifest: Manifest, *, sync: bool = True) -> None:
+    """Cut each file to its size, and sync it."""
     for entry in manifest.files:
         with open(top / entry.path, "r+b") as file:
             file.truncate(entry.size_bytes)

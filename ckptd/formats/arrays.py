@@ -22,7 +22,10 @@ BLOCK_BYTES = 16 << 20
 
 
 class Arrays:
-    """`locate` gives the reader of a storage's file, and says whether that is big-endian."""
+    """Reads the elements of a save's tensors.
+
+    `locate` gives the reader of a storage's file, and says whether that is big-endian.
+    """
 
     def __init__(self, locate: Callable[[Storage], tuple[Reader, bool]]) -> None:
         self._locate = locate
@@ -75,7 +78,10 @@ class Arrays:
         return self._unpacked[1]
 
     def blocks(self, array: Array, block_elements: int | None = None) -> Iterator[bytes]:
-        """Two arrays of one shape are cut alike if they are given the same `block_elements`."""
+        """Yield an array's elements in row-major order, a bounded block at a time.
+
+        Two arrays of one shape are cut alike if they are given the same `block_elements`.
+        """
         most = block_elements or BLOCK_BYTES // dtypes.lookup(array.dtype).size_bytes
         for box in _boxes(array.shape, most):
             out = np.zeros(_squeezed(box[1], box[1]), _opaque(array.dtype))
@@ -112,7 +118,10 @@ class Arrays:
                 )
 
     def _fill(self, out: NDArray[Any], tensor: Tensor, box: Box) -> None:
-        """`out` has the box's shape without its dimensions of size 1, as numpy allows only 32."""
+        """Read a box of a tensor into `out`.
+
+        `out` has the box's shape without its dimensions of size 1, as numpy allows only 32.
+        """
         first = sum(index * stride for index, stride in zip(box[0], tensor.strides, strict=True))
         pending = [(out, first)]
         strides = _squeezed(tensor.strides, box[1])
@@ -181,7 +190,10 @@ _SMALL_FLOATS = {
 
 
 def to_numbers(data: bytes, dtype: str) -> Any:
-    """An array of float64, with two for a complex element. None for a type of no such reading."""
+    """Decode elements as float64, with two for a complex one.
+
+    Returns None for a dtype that cannot be read so.
+    """
     bits = dtypes.lookup(dtype).floats
     with np.errstate(invalid="ignore"):
         if dtype == "bfloat16":

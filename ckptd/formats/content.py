@@ -15,7 +15,7 @@ _LONGEST_NUMBER = 400  # characters
 
 
 def blocks(reader: Reader, storage: Storage) -> Iterator[bytes]:
-    """Whole chunks, then the rest. Raises `Undecodable`."""
+    """Yield a storage's decoded bytes in whole chunks, then the rest. Raises `Undecodable`."""
     offset, size = storage.offset or 0, storage.size_bytes
     if storage.inline is not None:
         yield from (storage.inline[at : at + CHUNK_BYTES] for at in range(0, size, CHUNK_BYTES))

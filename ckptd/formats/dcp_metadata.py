@@ -38,14 +38,14 @@ class Entry:
 
 @dataclass
 class Metadata:
-    """What was saved, and where each piece lies."""
+    """What was saved, and where each item lies."""
 
     entries: dict[str, Entry]
     items: list[Item]
 
 
 def describe(reader: Reader, file_name: str) -> Description:
-    """The description's `root` is a `Metadata`."""
+    """Parse the metadata. The description's `root` is a `Metadata`."""
     if not reader.size_bytes:
         raise damage("empty", f"{file_name} has no bytes.")
     top = _fields(PickleStream(reader).next().root)

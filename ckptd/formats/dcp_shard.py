@@ -23,7 +23,10 @@ from ckptd.types.report import Finding, Severity
 
 
 def describe(items: Sequence[Item], reader: Reader, file_name: str) -> Description:
-    """The description's `root` maps each item that could be read to a description of its own."""
+    """Describe a shard by the items that the metadata puts in it.
+
+    The description's `root` maps each item that could be read to a description of its own.
+    """
     parts: dict[Item, Description] = {}
     whole = Description([], [], lambda: [Copy(0, reader.size_bytes)], root=parts, checksummed=True)
     if safetensors.matches(reader.read(0, 64)):  # the writer's other serialization_format
@@ -111,7 +114,10 @@ def _stale(item: Item, problem: str) -> Finding:
 
 
 def _retagged(item: Item, part: Description, findings: list[Finding]) -> Plan | None:
-    """The item keeps its byte range, so that the metadata holds. A zip may have zeros after it."""
+    """Plan an item's CPU form, or add a note and return None if that does not fit.
+
+    The item keeps its byte range, so that the metadata holds. A zip may have zeros after it.
+    """
     plan = shifted(part.plan(), item.offset)
     spare = item.size_bytes - plan_bytes(plan)
     if 0 <= spare < 1 << 15:

@@ -183,7 +183,7 @@ class Description:
 
 
 def opaque(size_bytes: int) -> Description:
-    """A file that is only copied."""
+    """Describe a file that is only copied."""
     return Description([], [], lambda: [Copy(0, size_bytes)])
 
 

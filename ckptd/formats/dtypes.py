@@ -85,5 +85,5 @@ CLASS_PREFIXES = {
 
 
 def lookup(name: str) -> DType:
-    """A type that is newer than this table is read as opaque bytes."""
+    """Return a type by its name. One that is newer than this table is read as opaque bytes."""
     return DTYPES.get(name, _UNKNOWN)

@@ -49,7 +49,10 @@ def is_checkpoint_name(file_name: str) -> bool:
 
 
 def is_pointer_to_weights(head: bytes, file_name: str) -> bool:
-    """A Git LFS pointer, under a name that is not enough by itself to make a file a checkpoint."""
+    """Whether it is a Git LFS pointer under a name that weights often have.
+
+    Such a name is not enough by itself to make a file a checkpoint.
+    """
     is_pointer = _LFS_POINTER.match(head[:64].decode("latin-1"))
     return bool(is_pointer and _LIKELY_NAME.fullmatch(file_name.rpartition("/")[2]))
 
@@ -101,7 +104,10 @@ def _is_all_zeros(reader: Reader) -> bool:
 
 
 def _explain_pickle(reader: Reader, named: bool) -> Refusal | OtherFormat:
-    """`torch.load` runs a plain pickle before it notices that the file is not torch's."""
+    """Say what a plain pickle is, and refuse it if it is unsafe.
+
+    `torch.load` runs a plain pickle before it notices that the file is not torch's.
+    """
     try:
         pickle = PickleStream(reader).next()
     except Refusal as refusal:

@@ -36,7 +36,10 @@ class _Place:
 
 
 class Inflated(Reader):
-    """Building it decodes everything, or raises `Refusal`. Each thread has its own place."""
+    """Reads compressed bytes at any offset. Each thread has a decoder of its own.
+
+    Making one decodes everything once, or raises `Refusal`.
+    """
 
     def __init__(self, packed: Reader, *, is_gzip: bool) -> None:
         self._packed = packed
@@ -59,7 +62,7 @@ class Inflated(Reader):
         self.size_bytes = place.given
 
     def _advance(self, place: _Place, most_bytes: int) -> bytes:
-        """The next bytes, or none at the end. One gzip stream may follow another."""
+        """Decode the next bytes, or none at the end. One gzip stream may follow another."""
         while True:
             if place.decoder.eof:
                 if self._bits == _RAW or self._packed.read(place.taken, 2) != GZIP_MAGIC:

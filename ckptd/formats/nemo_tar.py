@@ -29,7 +29,10 @@ _LONGEST_HEADER_BYTES = 1 << 20
 
 
 def matches(head: bytes) -> bool:
-    """Any tar or gzip, so the name has to tell the rest. The first member is the folder `.`."""
+    """Whether it starts as a tar or a gzip does. The file's name has to tell the rest.
+
+    The first member of NeMo's tar is the folder `.`.
+    """
     return head.startswith((GZIP_MAGIC, b"./")) or head[257:262] == b"ustar"
 
 
@@ -97,7 +100,10 @@ class _File:
 
 
 def _members(reader: Reader) -> list[TarInfo]:
-    """`tarfile` stops in silence at a header that is cut or damaged, so the end is checked here."""
+    """List the tar's members, and refuse it unless it ends properly.
+
+    `tarfile` stops in silence at a header that is cut or damaged.
+    """
     file: Any = _File(reader)
     members: list[TarInfo] = []
     end, size = 0, reader.size_bytes

@@ -27,7 +27,7 @@ class Inner(NamedTuple):
 
 
 def inner(describe: Describe, reader: Reader, name: str, offset: int, size_bytes: int) -> Inner:
-    """Raises `Refusal`, with the member's name in it."""
+    """Describe one member of an archive, or raise a `Refusal` that names it."""
     try:
         description = describe(Window(reader, offset, size_bytes), posixpath.basename(name))
     except OtherFormat as other:
@@ -47,7 +47,10 @@ def _within(cause: Finding, name: str, offset: int) -> Finding:
 
 
 def joined(members: Sequence[Inner], plan: Callable[[], Plan]) -> Description:
-    """One member is the whole object. Of several, each is a branch named after it."""
+    """Make one description of an archive's members.
+
+    A lone member is the whole object. Of several, each is a branch named after it.
+    """
     parts = [member.description for member in members]
     if len({part.big_endian for part in parts}) > 1:
         raise damage("malformed", "The archive's members differ in byte order.")

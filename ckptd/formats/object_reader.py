@@ -46,7 +46,7 @@ def _head(entry: Entry) -> bytes:
 
 
 class Ranges:
-    """Owns the ranges that one pass has lately read of any object. Any thread may use it."""
+    """Fetches ranges of objects, and caches one pass's latest. Any thread may use it."""
 
     def __init__(self, spend: Callable[[int], None] | None = None) -> None:
         self.failures: dict[str, OSError] = {}  # by object, unless it was only refused
@@ -60,12 +60,13 @@ class Ranges:
         return which in self._kept[which[1]]
 
     def get(self, which: _Range) -> memoryview:
-        """What no other thread has begun to fetch, the caller's does."""
+        """Return a range, fetching it on this thread unless another has begun to."""
         future = self._future(which)[0]
         self._fill(which, future)
         return future.result()
 
     def ask_for(self, which: _Range) -> None:
+        """Have a range fetched in the background, unless it is in the cache."""
         future, is_new = self._future(which)
         if is_new:
             _fetchers.submit(self._fill_if_kept, which, future)
@@ -103,7 +104,7 @@ class Ranges:
 
 
 class _Misses(threading.local):
-    """Each thread's own run of small reads that found nothing at hand."""
+    """Counts each thread's run of small, close reads that missed the cache."""
 
     last_offset = in_a_row = 0
 
@@ -113,7 +114,7 @@ class _Misses(threading.local):
 
 
 class ObjectReader(Reader):
-    """One object, as it was listed. Any thread may read it."""
+    """Reads one object, as it was listed. Any thread may use it."""
 
     def __init__(self, entry: Entry, ranges: Ranges) -> None:
         self.stamp = Stamp.of(entry.stat())
@@ -125,7 +126,10 @@ class ObjectReader(Reader):
         self._ranges.drop(self._entry)
 
     def ensure_unchanged(self) -> None:
-        """Each range has been checked. To be replaced afterwards leaves them as good as before."""
+        """Do nothing, since each range was checked as it was fetched.
+
+        An object that is replaced afterwards leaves those as good as before.
+        """
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
         entry, has = self._entry, self._ranges.has

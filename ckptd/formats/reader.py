@@ -74,7 +74,7 @@ class Chain(Reader):
 
 
 class FileReader:
-    """Reads with `pread` alone: a mapping raises SIGBUS when the trainer truncates the file."""
+    """Reads a local file with `pread`. A mapping would raise SIGBUS if it were truncated."""
 
     def __init__(self, path: str | os.PathLike[str], after_read: AfterRead | None = None) -> None:
         self._after_read = after_read

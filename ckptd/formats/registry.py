@@ -35,7 +35,7 @@ class Format(NamedTuple):
 
 
 def _describe_member(reader: Reader, file_name: str) -> Description:
-    """A file in an archive, whose loader hands it to `torch.load`."""
+    """Describe a file in an archive, whose loader hands it to `torch.load`."""
     head = reader.read(0, HEAD_BYTES)
     for format in (torch_zip, torch_legacy):
         if format.matches(head):
@@ -114,7 +114,10 @@ def _explain_unknown(reader: Reader, head: bytes, file_name: str) -> Exception:
 
 
 def _blame_line_endings(reader: Reader, refusal: Refusal) -> Refusal:
-    """In binary data, a CR before every LF does not come about by chance."""
+    """Replace a refusal with one about line endings, if those were converted.
+
+    In binary data, a CR before every LF does not come about by chance.
+    """
     if refusal.finding.code not in ("malformed", "truncated", "missing_data"):
         return refusal
     data = reader.read(0, CHUNK_BYTES)

@@ -30,7 +30,7 @@ _ALIGNMENT = 64  # torch's, so that a member's storages stay aligned in the arch
 
 
 def matches(head: bytes) -> bool:
-    """By the first member, since an archive that is cut has no directory."""
+    """Recognise the zip by its first record, since one that is cut has no directory."""
     if not head.startswith(zip_read.LOCAL_MAGIC) or len(head) < zip_read.LOCAL.size:
         return False
     _, _, _, method, *_, name_bytes, extra_bytes = zip_read.LOCAL.unpack_from(head)
@@ -71,7 +71,7 @@ def describe(describe_member: nested.Describe, reader: Reader, file_name: str) -
 
 
 def _stored(reader: Reader, records: list[Record]) -> tuple[Reader, list[Record]]:
-    """The same zip without compression, for one that another tool has packed again."""
+    """Present a zip that another tool has compressed as the same zip uncompressed."""
     layout, stored, at = zip_write.Layout(_ALIGNMENT), [], 0
     segments: list[bytes | Reader] = []
     for record in records:
@@ -126,7 +126,10 @@ def _describe_stored(
 
 
 def _crc(reader: Reader, plan: Plan, storages: list[Storage]) -> int:
-    """Of what a plan writes. A storage's stated CRC stands for its bytes: the pass checks those."""
+    """Return the CRC of what a plan writes.
+
+    A storage's stated CRC stands for its bytes, since the pass checks those.
+    """
     stated = sorted(
         (s.offset, s.size_bytes, s.crc)
         for s in storages

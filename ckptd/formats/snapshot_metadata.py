@@ -47,7 +47,7 @@ class Entry:
 
 
 def describe(reader: Reader, file_name: str) -> Description:
-    """The description's `root` is a list of `Entry`."""
+    """Parse the metadata. The description's `root` is a list of `Entry`."""
     if reader.read(0, 8) == b"version:":
         raise OtherFormat("torchsnapshot", "an early torchsnapshot, whose metadata is YAML")
     description = json_file.describe(reader, file_name)

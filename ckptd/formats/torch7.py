@@ -279,7 +279,7 @@ def _lua(class_name: str) -> Call:
 
 
 def _mark_scratch(state: Mapping) -> None:
-    """A module's gradients and buffers are allocated without being cleared."""
+    """Mark a module's gradients and buffers, which are allocated without being cleared."""
     named = {key: value for key, value in state.pairs() if type(key) is str}
     if "gradInput" in named or "output" in named or "gradWeight" in named:
         for key, value in named.items():

@@ -72,7 +72,10 @@ class Binary:
 
 
 class Ascii(Binary):
-    """Numbers are decimal, and a newline follows each write that is not empty."""
+    """Reads the fields of an ASCII file.
+
+    Numbers are decimal, and a newline follows each write that is not empty.
+    """
 
     def _word(self) -> bytes:
         match = _WORD.match(ahead := self.peek(512))

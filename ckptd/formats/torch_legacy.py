@@ -61,7 +61,10 @@ def _in_file_order(keys: Pickle, saved: SavedObject) -> list[View]:
 
 
 def _place(reader: Reader, views: list[View], at: int) -> Refusal | None:
-    """Each storage is its number of elements, as 8 bytes, followed by the elements."""
+    """Give each storage its offset, and return the first fault, if there is one.
+
+    Each storage is its number of elements, as 8 bytes, followed by the elements.
+    """
     due = at + sum(8 + view.size_bytes for view in views)
     first_fault = None
     for view in views:

@@ -40,7 +40,7 @@ class _Member(NamedTuple):
 
 
 def matches(head: bytes) -> bool:
-    """The first member's name may lie behind a PAX header of two blocks."""
+    """Recognise the tar by its first member's name, which may follow a PAX header."""
     if head.startswith(MAGICS[0]):
         return len(head) < 2 * _BLOCK + 300 or _FIRST.match(head, 2 * _BLOCK) is not None
     return _FIRST.match(head) is not None
@@ -98,7 +98,7 @@ def _explain_cut(size: int, storages: list[Storage], member: _Member, due: int) 
 
 
 def _list_members(reader: Reader) -> tuple[dict[str, _Member], int]:
-    """The members, and the size that the whole tar should have. `tarfile` would hide a cut."""
+    """Return the members, and the size that the tar should have. `tarfile` hides a cut."""
     members: dict[str, _Member] = {}
     at, true_size = 0, None
     while len(block := reader.read(at, _BLOCK)) == _BLOCK and any(block):

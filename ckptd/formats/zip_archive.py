@@ -40,7 +40,7 @@ class Archive:
     def whole(
         cls, reader: Reader, records: list[Record], directory_offset: int, file_name: str
     ) -> "Archive":
-        """Raises unless the zip is torch's, and sound as a container."""
+        """Open a zip, and raise unless it is torch's and sound as a container."""
         archive = cls(reader, records)
         files = [record.name for record in records if not record.name.endswith("/")]
         for marker, (format, what) in _OTHER_ARCHIVES.items():
@@ -65,7 +65,7 @@ class Archive:
 
     @classmethod
     def remains(cls, reader: Reader) -> "Archive":
-        """Whatever records of a damaged zip can be found."""
+        """Open whatever records of a damaged zip can be found."""
         try:
             directory = zip_read.read_directory(reader)
         except Refusal:
@@ -124,7 +124,10 @@ class Archive:
         return int(text) if text.isdecimal() and 0 < int(text) <= 1 << 15 else 64
 
     def is_mappable(self) -> bool:
-        """`torch.load(mmap=True)` returns garbage for a storage that is compressed."""
+        """Whether the records are aligned and uncompressed, but for code and extras.
+
+        `torch.load(mmap=True)` returns garbage for a storage that is compressed.
+        """
         alignment = self.alignment()
         return all(
             record.deflated_bytes is None and record.offset % alignment == 0
@@ -135,7 +138,7 @@ class Archive:
     def rewrite(
         self, literals: dict[str, bytes], storages: dict[str, Storage], *, swap: bool
     ) -> Plan:
-        """The zip with these records replaced or added; with `swap`, its storages reversed."""
+        """Plan the zip with these records replaced or added; with `swap`, byte-swapped too."""
 
         def rewritten(name: str) -> zip_write.NewRecord:
             if name in literals:

@@ -173,7 +173,7 @@ def locate(
 
 
 def _read_each(reader: Reader, starts: list[int], ends: list[int]) -> Iterator[bytes]:
-    """Spans that lie close together share a read. They come by rising start."""
+    """Yield the bytes of spans, given by rising start. Close ones share a read."""
     groups, first = [], 0
     while first < len(starts):
         last = bisect.bisect(starts, starts[first] + _GROUP_BYTES, first)

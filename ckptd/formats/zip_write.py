@@ -15,7 +15,7 @@ _UTF8_NAME = 0x0800
 
 
 class NewRecord(NamedTuple):
-    """One member of a zip that is to be written."""
+    """One record of a zip that is to be written."""
 
     name: str
     crc: int
@@ -23,7 +23,10 @@ class NewRecord(NamedTuple):
 
 
 class Layout:
-    """The bytes around the records' data. A record's CRC is needed only after its data."""
+    """Makes the bytes around each record's data, and then the directory.
+
+    A record's CRC is needed only after its data.
+    """
 
     def __init__(self, alignment: int = 64) -> None:
         self._alignment = alignment

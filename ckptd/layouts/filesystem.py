@@ -38,17 +38,18 @@ class OpenFile(Reader, Protocol):
 
 
 class FileSystem(Protocol):
-    """Every method blocks, and raises OSError."""
+    """Lists and opens files. Every method blocks, and raises OSError."""
 
     def entries(self, path: str) -> Sequence[DirEntry]:
-        """A directory that is gone has none."""
+        """List a directory. One that is gone has no entries."""
 
     def stat(self, path: str) -> os.stat_result: ...
     def open(self, path: str) -> OpenFile: ...
     def ensure_answered(self, path: str, *, deep: bool) -> None:
-        """Raise again an outage in a directory, which a glance may have taken for absence.
+        """Raise any earlier failure to list or read in a directory.
 
-        Without `deep`, it does not matter whether the files of its subdirectories could be read.
+        A caller may have taken that failure for the absence of a file. Without `deep`, it does not
+        matter whether the files of its subdirectories could be read.
         """
 
 
@@ -95,12 +96,12 @@ class Files:
         self._listings = listings or prefixes.Listings()
 
     def __reduce__(self) -> tuple[type, tuple[FileSystem]]:
-        """Another process makes a pass of its own."""
+        """Pickle it without its caches, since another process makes a pass of its own."""
         return Files, (self._local,)
 
     @classmethod
     def for_tree(cls, top: str) -> "Files":
-        """For a pass over all that lies below a path, which an object store lists in one go."""
+        """Make one for a pass over all below a path, which an object store lists in one go."""
         files = cls()
         if places.is_url(top := places.absolute(top)):
             files._listings.take_tree(top, prefixes.objects_below(top))
@@ -162,7 +163,10 @@ def matching(fs: FileSystem, pattern: str) -> list[str]:
 
 
 def files_below(fs: FileSystem, top: str) -> Iterator[str]:
-    """Links to directories are not followed, and one that cannot be listed is passed over."""
+    """Yield the files at any depth below a directory.
+
+    Links to directories are not followed, and one that cannot be listed is passed over.
+    """
     pending = [top]
     while pending:
         with contextlib.suppress(OSError):

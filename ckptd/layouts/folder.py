@@ -18,7 +18,7 @@ _SMALL_FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Folder:
-    """Its names are as they were listed; its methods may look at the file system."""
+    """A directory with the names that were listed in it. Its methods may look at the disk."""
 
     fs: FileSystem
     path: str
@@ -55,7 +55,10 @@ class Folder:
         return bool(self.matching(pattern))
 
     def a_sibling_has(self, file: str) -> bool:
-        """A save that has only begun shows its layout by the other saves of its series."""
+        """Whether another directory of the same series holds this file.
+
+        A save that has only begun shows its layout by the other saves of its series.
+        """
         parent, series = os.path.dirname(places.absolute(self.path)), names.series_of(self.name)
         if self.prefix or series == self.name:
             return False

@@ -28,7 +28,7 @@ def holds_dtensors(description: Description) -> bool:
 
 
 class Joining:
-    """Joins the roots as it is built, and renames the descriptions' tensors to match."""
+    """Joins the ranks' objects into `root`, and renames their tensors to match."""
 
     def __init__(self, described: Mapping[int, Description]) -> None:
         self.meshes: set[tuple[int, Mesh]] = set()  # each with the number of its file
@@ -112,10 +112,11 @@ class Joining:
         return slices.simplest(sliced)
 
     def _coordinates(self, shards: dict[int, Shard]) -> dict[int, Shape]:
-        """torch takes equal meshes for the same, so a shard can carry another rank's.
+        """Return each rank's place in the mesh.
 
-        A rank resumes from the file with its number, whatever that says. So if the stated places
-        collide, the numbers decide, unless one file is only a copy of another.
+        torch takes equal meshes for the same, so a shard can carry another rank's place. A rank
+        resumes from the file with its number, whatever that says. So if the stated places collide,
+        the numbers decide, unless one file is only a copy of another.
         """
         stated = {rank: shard.mesh.coordinate for rank, shard in shards.items()}
         shape = next(iter(shards.values())).mesh.shape
@@ -155,7 +156,10 @@ def _table(node: Any) -> nodes.Mapping | None:
 
 
 def _by_key(held: ByRank) -> dict[str, tuple[Any, ByRank]]:
-    """Each key as it is named, with the key itself and the ranks' values. Stages differ in keys."""
+    """Group the ranks' values by their key's name, each group with the key itself.
+
+    The stages of a pipeline differ in their keys.
+    """
     found: dict[str, tuple[Any, ByRank]] = {}
     for rank, node in held.items():
         table = _table(node) or nodes.Mapping()
@@ -177,7 +181,7 @@ def _are_sequences_of_branches(held: ByRank) -> bool:
 
 
 def _signature(tensor: Tensor) -> Hashable:
-    """Equal for two tensors only if their checksums, or their bytes, say that they are."""
+    """Return a value that two tensors share only if their checksums or bytes are equal."""
     storage = tensor.storage
     content = storage and (storage.inline or (storage if storage.crc is None else storage.crc))
     return tensor.dtype, tensor.shape, tensor.strides, tensor.offset_bytes, content

@@ -31,7 +31,10 @@ def open_save(
     swap: bool = False,
     lenient: bool = False,
 ) -> Iterator[Save]:
-    """Damage shows in the save's findings. Raises OSError, `SourceChanged` and `OtherFormat`."""
+    """Describe a checkpoint's files, check them against its layout, and yield the `Save`.
+
+    Damage shows in the save's findings. Raises OSError, `SourceChanged` and `OtherFormat`.
+    """
     with Save(checkpoint, fs or Files(), lenient) as save:
         if checkpoint.is_directory:
             try:
@@ -92,7 +95,10 @@ def _folders(save: Save) -> list[Folder]:
 
 
 def _describe_extra(reader: Reader, file_name: str) -> Description:
-    """A file that its layout does not name is judged if it is a checkpoint, else only copied."""
+    """Describe a file that its layout does not name.
+
+    It is judged if it is a checkpoint, and else only copied.
+    """
     named = foreign.is_checkpoint_name(file_name) or _PICKLED.fullmatch(file_name)
     if named or registry.looks_like_checkpoint(reader.read(0, registry.HEAD_BYTES)):
         with contextlib.suppress(OtherFormat):
@@ -101,7 +107,10 @@ def _describe_extra(reader: Reader, file_name: str) -> Description:
 
 
 def _join(save: Save) -> None:
-    """If only one part has tensors, it is the whole object. Else each part is a branch of it."""
+    """Make the save's root of its parts.
+
+    If only one part has tensors, it is the whole object. Else each part is a branch of it.
+    """
 
     def has_tensors(part: Part) -> bool:
         return any(

@@ -50,9 +50,10 @@ class Part:
 
 @dataclass(eq=False)
 class Save:
-    """Owns its members' descriptions and open files. One thread opens and uses it.
+    """An opened checkpoint, with its members' descriptions and open files.
 
-    Reading any member raises `SourceChanged` if it is no longer what was listed.
+    One thread opens and uses it. Reading any member raises `SourceChanged` if it is no longer what
+    was listed.
     """
 
     checkpoint: Checkpoint
@@ -83,14 +84,14 @@ class Save:
             self._readers.popitem()[1].close()
 
     def reader(self, file: File) -> Reader:
-        """The bytes that the offsets in the file's description count in."""
+        """Return the bytes that the file's description refers to, unpacked if need be."""
         member = self.members.get(file.path)
         unpacked = member.description.unpacked if member and member.description else None
         opened = self.open(file)  # before a pass's threads ask for it
         return unpacked or opened
 
     def open(self, file: File) -> OpenFile:
-        """It stays open until some dozens of others have been asked for."""
+        """Open a file, or reuse it. It stays open until some dozens of others have been used."""
         if file not in self._readers:
             if len(self._readers) >= _OPEN_FILES:  # the cache would drop one without closing it
                 with closing(self._readers.popitem()[1]) as oldest:
@@ -111,7 +112,7 @@ class Save:
             reader.ensure_unchanged()
 
     def describe(self, path: str, how: Describe = registry.describe) -> Description | None:
-        """None if the member is damaged. `OtherFormat` is left to the caller."""
+        """Describe a member, once. Returns None if it is damaged, and may raise `OtherFormat`."""
         member = self.members[path]
         if member.description is None and member.refusal is None:
             try:
@@ -125,7 +126,7 @@ class Save:
         return member.description
 
     def weights(self, path: str) -> Description | None:
-        """The same, for a member that has to be a checkpoint file."""
+        """Describe a member that has to be a checkpoint file. Any other format is a fault."""
         self.members[path].is_vouched_for = True
         try:
             return self.describe(path)
@@ -142,11 +143,13 @@ class Save:
         self.findings.append(finding(code, message, file=path, **details))
 
     def require(self, path: str, why: str) -> bool:
+        """Report a member as missing, with the reason, unless it is there. Returns which."""
         if path not in self.members:
             self.report("missing_file", f"{path} is missing: {why}.", path)
         return path in self.members
 
     def ignore(self, paths: Iterable[str], why: str) -> None:
+        """Drop members that loaders would not read, with a note for each."""
         for path in paths:
             del self.members[path]
             self.report("ignored_file", f"Loaders ignore {path}, {why}.", path)
@@ -172,7 +175,10 @@ class Save:
 
 
 class _Reopening:
-    """A description reads on when it plans its mirror, by when its file may have been closed."""
+    """A reader that opens its file again when it has to.
+
+    A description reads on when it plans its mirror, by when its file may have been closed.
+    """
 
     def __init__(self, save: Save, file: File) -> None:
         self._open = partial(save.open, file)

@@ -12,7 +12,10 @@ _MOST_COMPARED = 256  # slices that are tested for overlap pair by pair
 
 
 def add(sliced: Sliced, name: str, origin: Shape, tensor: Tensor) -> None:
-    """The first slice stands for the tensor where tensors are counted."""
+    """Add a slice to a tensor, and name it.
+
+    The first slice stands for the tensor where tensors are counted.
+    """
     tensor.name, tensor.origin = name, origin
     tensor.whole_shape = sliced.shape
     tensor.part = f"slice at {list(origin)}" if sliced.slices else ""
@@ -25,7 +28,10 @@ def simplest(sliced: Sliced) -> Sliced | Tensor:
 
 
 def gap(shape: Shape, boxes: Mapping[Shape, Shape]) -> str | None:
-    """What keeps these slices, by origin, from tiling the shape; it ends a sentence about them."""
+    """Say why these slices, by origin, do not tile the shape, or return None if they do.
+
+    The text ends a sentence about the slices.
+    """
     full = [(origin, sizes) for origin, sizes in boxes.items() if 0 not in sizes]
     for origin, sizes in full:
         if any(at + size > end for at, size, end in zip(origin, sizes, shape, strict=True)):

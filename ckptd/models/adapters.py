@@ -17,7 +17,7 @@ _IN_THE_SUM = (
 
 
 class Adapter:
-    """Changes nothing in the model, but for `rescale`."""
+    """The active adapter of a live model. Only `rescale` changes the model."""
 
     def __init__(self, model: Any, saved_config: dict[str, Any]) -> None:
         """`saved_config` is empty where the save has none."""
@@ -32,7 +32,7 @@ class Adapter:
         self._alpha = self._alpha_of(saved_config) if saved_config else None
 
     def _alpha_of(self, saved_config: dict[str, Any]) -> float | None:
-        """The saved lora_alpha, if it is not the model's. Any other difference is refused."""
+        """Return the saved lora_alpha if it is not the model's. Other differences are refused."""
         from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
         try:
@@ -62,7 +62,10 @@ class Adapter:
         return {*self.convert({key: tensor.to("meta") for key, tensor in own.items()}), *inner}
 
     def convert(self, saved: State) -> State:
-        """PEFT converts only as it loads, so it loads into a stand-in, which keeps what it gets."""
+        """Rename a saved adapter's tensors to the live model's keys.
+
+        PEFT converts only as it loads, so it loads into a stand-in, which keeps what it gets.
+        """
         state: State = {}
         stand_in = copy.copy(self._model)
         stand_in.load_state_dict = lambda given, strict: state.update(given)
@@ -76,6 +79,7 @@ class Adapter:
         return state
 
     def rescale(self) -> None:
+        """Give the model the saved lora_alpha, if that differs from its own."""
         if self._alpha is None:
             return
         for module in self._model.modules():

@@ -30,7 +30,7 @@ _NAMES_CODE = re.compile(r"auto_map|.*_implementation.*")  # the latter may name
 
 @dataclass
 class Fit:
-    """A whole model's weights."""
+    """A whole model's weights under their published names, and what was left out."""
 
     architecture: str = ""
     weights: dict[str, Weight] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Fit:
 
 
 def _classes_for(config: dict[str, Any]) -> list[Any]:
-    """Empty if this transformers does not know the model."""
+    """Return the classes that a config may be for; none if transformers does not know it."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         return []
@@ -58,7 +58,9 @@ def fit(
     is_published: bool,
     dtype: str | None,
 ) -> Fit | None:
-    """None if transformers has no such model, or cannot build one that is published already.
+    """Name the stored weights as the config's model publishes them, or raise `Mismatch`.
+
+    Returns None if transformers has no such model, or cannot build one that is published already.
 
     `base_names` are the keys of the model that training began with, if they are known.
     """
@@ -122,7 +124,7 @@ class _MetaModel:
         return result
 
     def _once_each(self, weights: dict[str, Weight], result: Fit) -> dict[str, Weight]:
-        """A tied weight is written once, under the name that the others are tied to."""
+        """Keep one name of each tied weight: the one that the others are tied to."""
         for alias, name in self._model.all_tied_weights_keys.items():
             if alias in weights and name in weights:
                 result.tied.append((f"{alias} to {name}", weights.pop(alias), weights[name]))
@@ -144,7 +146,10 @@ class _MetaModel:
         return reverted
 
     def _require_whole(self, result: Fit, *, keep_strays: bool) -> None:
-        """`from_pretrained` would fill a gap with random numbers, and only print a warning."""
+        """Raise `Mismatch` unless the weights make the whole model, and leave out strays.
+
+        `from_pretrained` would fill a gap with random numbers, and only print a warning.
+        """
         saved, live = _on_meta(result.weights), self._live
         given = conversions.to_live(self._model, live, saved, is_published=True).results(saved)
         names = defaultdict(list)
@@ -178,7 +183,10 @@ class _MetaModel:
 
 
 class _Converter:
-    """Holds the results of the group that was last converted. One thread uses it."""
+    """Converts a group of weights when a result is needed, and holds the other results.
+
+    One thread uses it.
+    """
 
     def __init__(self, weights: dict[str, Weight]) -> None:
         self._weights = weights

@@ -30,7 +30,7 @@ Read = Callable[[list[str]], list[bytes]]
 
 @dataclass
 class Companions:
-    """Their contents, by the names that they get."""
+    """The contents of a model's other files, by their names in the new directory."""
 
     files: dict[str, bytes]
     is_own: bool  # the config came with the save
@@ -51,7 +51,10 @@ def require_base(base: str) -> None:
 
 
 def gather(paths: Collection[str], read: Read, select: str | None, base: str | None) -> Companions:
-    """The save's own come first. A tokenizer is taken whole from one place or the other."""
+    """Collect a model's other files from the save, and from the base for any that it lacks.
+
+    A tokenizer is taken whole from one place or the other.
+    """
     own = _from_save(paths, read, select)
     files, names = dict(own), list[str]()
     if base is not None:
@@ -76,7 +79,7 @@ def gather(paths: Collection[str], read: Read, select: str | None, base: str | N
 
 
 def _from_save(paths: Collection[str], read: Read, select: str | None) -> dict[str, bytes]:
-    """From the folder nearest to what is selected: verl has `actor/huggingface/`."""
+    """Read them from the folder nearest to the selection, as verl's `actor/huggingface/`."""
     steps = (select or "").strip("/").split("/")
 
     def distance(folder: str) -> tuple[int, int, str]:
@@ -135,7 +138,10 @@ def parsed(files: dict[str, bytes], name: str) -> dict[str, Any]:
 
 
 def with_dtype(config: dict[str, Any], dtype: str, *, is_top: bool = True) -> dict[str, Any]:
-    """transformers 4 calls it `torch_dtype`, and a part such as `text_config` may have its own."""
+    """Return the config with its dtype changed.
+
+    transformers 4 calls it `torch_dtype`, and a part such as `text_config` may have its own.
+    """
     keys = [key for key in ("dtype", "torch_dtype") if config.get(key)]
     if is_top and not keys:
         keys = ["dtype"]

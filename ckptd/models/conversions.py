@@ -34,13 +34,13 @@ class Group:
 
 @dataclass
 class Conversion:
-    """From one set of names to the other."""
+    """The renamings and group conversions that turn one set of names into the other."""
 
     renamed: dict[str, str] = field(default_factory=dict)  # the old key, by the new
     groups: list[Group] = field(default_factory=list)
 
     def results(self, state: State) -> State:
-        """What would come of these meta tensors."""
+        """Return what the conversion makes of these meta tensors."""
         found = {new: state[old] for new, old in self.renamed.items()}
         return found | {key: t for group in self.groups for key, t in group.results.items()}
 
@@ -60,9 +60,11 @@ def meta(dtype: str, shape: tuple[int, ...]) -> Any:
 
 
 def to_live(model: Any, live: Collection[str], saved: State, *, is_published: bool) -> Conversion:
-    """As `from_pretrained` reads them. A key that the model has no place for keeps its name.
+    """Work out how `from_pretrained` would convert the saved keys to the live model's.
 
-    A few rules change a tensor and keep its name. They apply only if the save `is_published`, or
+        A key that the model has no place for keeps its name.
+
+            A few rules change a tensor and keep its name. They apply only if the save `is_published`, or
     other names in it show that it is.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -100,7 +102,7 @@ def to_live(model: Any, live: Collection[str], saved: State, *, is_published: bo
 
 
 def to_published(model: Any, state: State) -> Conversion:
-    """As `save_pretrained` writes them, by the rules that `choose_rules` gave the model."""
+    """Work out how `save_pretrained` would convert live keys, by `choose_rules`' rules."""
     from transformers.core_model_loading import rename_source_key, revert_weight_conversion
 
     rules = [rule.reverse_transform() for rule in reversed(model._weight_conversions)]
@@ -120,7 +122,10 @@ def to_published(model: Any, state: State) -> Conversion:
 
 
 def choose_rules(model: Any, published: Iterable[str]) -> None:
-    """Have a new model save as one that was loaded from these keys would; if none, as it does."""
+    """Give a new model the rules for saving that it would have if loaded from these keys.
+
+    With no keys, it saves as a new model does.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import PrefixChange, dot_natural_key, rename_source_key
 
@@ -137,7 +142,7 @@ def choose_rules(model: Any, published: Iterable[str]) -> None:
 def not_excused(
     model: Any, missing: Iterable[str], unexpected: Iterable[str]
 ) -> tuple[list[str], list[str]]:
-    """Without the keys that `from_pretrained` passes over in silence, such as old buffers."""
+    """Drop the keys that `from_pretrained` passes over in silence, such as old buffers."""
     keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
     model._adjust_missing_and_unexpected_keys(keys)
     return sorted(keys.missing_keys), sorted(keys.unexpected_keys)

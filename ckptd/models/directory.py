@@ -54,13 +54,16 @@ class Plan:
 
     @property
     def weights(self) -> list[Weight]:
-        """All that have to be read."""
+        """Every weight that has to be read, tied ones included."""
         written = [weight for shard in self.shards.values() for weight in shard.values()]
         return written + [alias for _, alias, _ in self.tied]
 
 
 def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Plan:
-    """`root` is what `options.select` picked. `read` gives the contents of some of the `paths`."""
+    """Decide what the directory will hold, or raise if the save makes no model.
+
+    `root` is what `options.select` picked. `read` gives the contents of some of the `paths`.
+    """
     if "model_index.json" in paths and not options.select:
         raise CkptdError("This is a diffusers pipeline, not one model. Take it without --to.")
     beside = companions.gather(paths, read, options.select, options.base)
@@ -133,7 +136,10 @@ def _plan_model(
 def _by_the_base(
     stored: dict[str, Weight], names: list[str], config: dict[str, Any]
 ) -> locating.Found:
-    """For a model that transformers cannot build, only the base's weights tell its names."""
+    """Find the model in a save by the names of the base's weights.
+
+    For a model that transformers cannot build, nothing else tells its names.
+    """
     if not names:
         raise CkptdError(
             f"transformers cannot tell the names of this {config.get('model_type')} model: it is "

@@ -26,7 +26,7 @@ _HARMLESS = (
 
 @dataclass
 class Update:
-    """What to copy where."""
+    """Which of a save's tensors go to which of a live model's."""
 
     targets: State  # the model's tensors that a whole save sets
     conversion: Conversion
@@ -36,7 +36,10 @@ class Update:
 
 
 def library_model(model: Any) -> Any:
-    """The transformers or PEFT model that this is, or that DDP or torch.compile has wrapped."""
+    """Return the transformers or PEFT model that this is or wraps, or else None.
+
+    DDP and torch.compile wrap a model.
+    """
     inner = dict(model.named_children()) if isinstance(model, torch.nn.Module) else {}
     if list(inner) in (["module"], ["_orig_mod"]):
         return library_model(*inner.values())
@@ -48,7 +51,7 @@ def library_model(model: Any) -> Any:
 def update_of(
     model: Any, saved: State, config_of: Callable[[str], dict[str, Any]], *, strict: bool
 ) -> Update:
-    """Raises `Mismatch` unless all can be copied.
+    """Match a save's tensors to the model's, or raise `Mismatch` unless all can be copied.
 
     `saved` is on the meta device. `config_of` gives a JSON file of the save, empty if it has none.
     """
@@ -77,7 +80,10 @@ def update_of(
 
 
 def _for_adapter(update: Update, model: Any, saved: State, config: dict[str, Any]) -> None:
-    """Only what the adapter sets has to be plain, so its base may be quantized."""
+    """Narrow the update to the tensors that the model's adapter sets.
+
+    Only those have to be plain, so the base may be quantized.
+    """
     from ckptd.models.adapters import Adapter
 
     adapter = Adapter(model, config)
@@ -102,7 +108,7 @@ def _differences(saved: dict[str, Any], live: dict[str, Any], prefix: str = "") 
 
 
 def tied(targets: State, keys: Iterable[str]) -> list[list[str]]:
-    """The keys, in groups that name one tensor."""
+    """Group the keys by the tensor that they name."""
     groups = defaultdict(list)
     for key in keys:
         t = targets[key]
@@ -165,7 +171,10 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _is_quantized(target: Any, value: Any) -> bool:
-    """bitsandbytes hangs the scales on the weight, where `load_state_dict` does not reach."""
+    """Whether the target is a quantized weight, which a copy cannot update.
+
+    bitsandbytes hangs the scales on the weight, where `load_state_dict` does not reach.
+    """
     has_scales = hasattr(target, "quant_state") or hasattr(target, "SCB")
     is_weight = isinstance(target, torch.nn.Parameter)
     return has_scales or (is_weight and target.dtype in _PACKED and value.is_floating_point())

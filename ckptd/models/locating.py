@@ -29,7 +29,10 @@ class Found:
 
 
 def find(stored: dict[str, Weight], names: Collection[str], base_prefix: str = "") -> Found:
-    """The base model alone may have been saved, whose keys lack `base_prefix`."""
+    """Find the state dict whose keys are these names, and strip its prefix.
+
+    The base model alone may have been saved, whose keys lack `base_prefix`.
+    """
     weights = {key if key in names else unwrapped(key): w for key, w in stored.items()}
     whole = _votes(weights, names)
     inner = {name.removeprefix(f"{base_prefix}.") for name in names}
@@ -64,7 +67,7 @@ def find(stored: dict[str, Weight], names: Collection[str], base_prefix: str = "
 
 
 def _votes(keys: Iterable[str], names: Collection[str]) -> Counter[str]:
-    """How many of the names there are under each prefix."""
+    """Count how many of the names there are under each prefix."""
     starts = ((key, dot.end()) for key in keys for dot in re.finditer(r"^|\.", key))
     return Counter(key[:at] for key, at in starts if key[at:] in names)
 

@@ -1,4 +1,7 @@
-"""The trap in `--select model`: where `model.` is a prefix of keys, the head does not have it."""
+"""The warning for a `--select model` that leaves the head behind.
+
+Where `model.` is a prefix of keys, the head's key does not have it.
+"""
 
 import re
 from collections.abc import Callable
@@ -11,7 +14,7 @@ _HEAD = re.compile(r"(\w*head|embed_out|score|classifier|cls)[./]")
 
 
 def notes(select: str | None, node_at: Callable[[str], Any]) -> list[str]:
-    """A warning, if it applies. `node_at` gives what another selection would pick."""
+    """Return the warning, if it applies. `node_at` gives what another selection would pick."""
     parent, _, step = (select or "").strip("/").rpartition("/")
     if not step:
         return []

@@ -57,7 +57,7 @@ def write(path: Path, weights: dict[str, Weight], arrays: Arrays) -> None:
 
 
 class _Weights(Arrays):
-    """Gives each stand-in its weight's elements."""
+    """Reads the elements of each stand-in array from the weight that it stands for."""
 
     def __init__(self, weights: dict[Array, Weight], arrays: Arrays) -> None:
         self._weights, self._arrays = weights, arrays
@@ -79,7 +79,7 @@ def offsets_in(path: Path) -> dict[str, int]:
 
 
 def keys_in(top: Path) -> list[str]:
-    """The names of a directory's weights. The index will do, without the shards."""
+    """Return the names of a directory's weights. The index will do, without the shards."""
     if (top / "model.safetensors").is_file():
         return list(offsets_in(top / "model.safetensors"))
     for index in (top / INDEX, top / "pytorch_model.bin.index.json"):

@@ -21,7 +21,10 @@ _WRAPPER = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Its elements are those of its sources, one after another, unless `compute` gives them."""
+    """One tensor of a model, and the saved arrays that it is made from.
+
+    Its elements are those of its sources, one after another, unless `compute` gives them.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -57,7 +60,10 @@ def tensors_of(array: Array) -> list[Tensor]:
 
 
 def stored_in(root: Any) -> dict[str, Weight]:
-    """By dotted key. An optimizer's state is left out, and so is a sharded tensor's placeholder."""
+    """Return the weights in a saved object, by dotted key.
+
+    An optimizer's state is left out, and so is a sharded tensor's placeholder.
+    """
     found = {}
     for name, node, _, in_optimizer in tree.walk(root, is_value=values.is_value):
         array = None if in_optimizer or name.endswith("_extra_state") else values.plain_array(node)
@@ -68,7 +74,7 @@ def stored_in(root: Any) -> dict[str, Weight]:
 
 
 def own_weights(root: Any, paths: Iterable[str]) -> Any:
-    """What `from_pretrained` would read of a directory, without a Trainer's other files."""
+    """Return the branch that `from_pretrained` would read, without a Trainer's other files."""
     branch = tree.lookup(root, "model") if has_weight_files(paths) else None
     return root if branch is None or values.plain_array(branch) is not None else branch
 

@@ -26,7 +26,10 @@ _DEEPEST = 3  # as in actor/global_step5/, or Lightning's checkpoint/
 
 
 def whole(root: Any, stored: dict[str, Weight]) -> dict[str, Weight]:
-    """What `root` stores, with the parameters in rank 0's `module` and not the ranks' parts."""
+    """Replace the ranks' parts among the stored weights with whole parameters.
+
+    These are named as if they lay in rank 0's `module`.
+    """
     return {key: w for key, w in stored.items() if not _PART.search(key)} | _joined(root, "")
 
 

@@ -1,4 +1,4 @@
-"""From nodes to Python objects and tensors, with no code of the checkpoint's run."""
+"""Building Python objects and tensors from nodes, without running any code of a checkpoint."""
 
 from __future__ import annotations
 
@@ -178,7 +178,10 @@ class _Builder:
 
 
 def _hashable(key: Any) -> Any:
-    """Lua allows any value as a key."""
+    """Return the key, or an `Inert` around it if it is unhashable or huge.
+
+    Lua allows any value as a key.
+    """
     pending, visited = [key], 0
     while pending and (visited := visited + 1) <= _LARGEST_KEY:
         item = pending.pop()

@@ -15,7 +15,10 @@ def write(
     metadata: dict[str, str],
     select: str | None,
 ) -> dict[str, str]:
-    """`root` is what `select` picked. Returns what the format cannot hold, by name."""
+    """Write a selected object in a format. Returns what that cannot hold, by name.
+
+    `root` is what `select` picked.
+    """
     if to == "torch":
         return to_torch.write(file, root, arrays, dtype)
     return to_safetensors.write(file, root, arrays, dtype, metadata, selection.last_key(select))

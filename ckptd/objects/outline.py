@@ -23,7 +23,10 @@ _LARGEST_BYTES = 4 << 30
 
 
 class Encoder:
-    """Takes in an object. `tensors` then lists those whose storages `finish` must be told of."""
+    """Encodes a saved object as an outline.
+
+    Once it is made, `tensors` lists those whose storages `finish` must be given places for.
+    """
 
     def __init__(self, root: Any) -> None:
         self.tensors: list[tuple[Tensor, list[Any]]] = []  # each with its row, to set its device
@@ -97,7 +100,10 @@ class Encoder:
 
 @dataclass
 class Outline:
-    """Each storage's `file` is an index into the manifest's files."""
+    """A saved object, and the chunks that hold its tensors' bytes.
+
+    Each storage's `file` is an index into the manifest's files.
+    """
 
     chunks: list[Chunk]
     metadata: dict[str, str]
@@ -114,7 +120,7 @@ class Outline:
 
 
 class StorageMap:
-    """Storages by where they lie in a mirror."""
+    """Finds the storages that a chunk of a mirror overlaps."""
 
     def __init__(self, storages: Iterable[Storage]) -> None:
         placed = (s for s in storages if s.offset is not None and s.size_bytes)
@@ -129,7 +135,7 @@ class StorageMap:
 
 
 def decode(data: bytes) -> Outline:
-    """Raises ValueError if the bytes are not an outline."""
+    """Read an outline, or raise ValueError if the bytes are not one."""
     try:
         if not 0 <= zstandard.frame_content_size(data) <= _LARGEST_BYTES:
             raise ValueError("it is too large")

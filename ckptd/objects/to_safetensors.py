@@ -21,7 +21,10 @@ def write(
     metadata: dict[str, str],
     lone_key: str,
 ) -> dict[str, str]:
-    """Returns what was left out, by name. Tensors that shared memory each get a copy."""
+    """Write the object's tensors under dotted keys. Returns what was left out, by name.
+
+    Tensors that shared memory each get a copy.
+    """
     flat = flatten(root, lone_key)
     for key, array in list(flat.arrays.items()):
         is_text = key.encode(errors="replace").decode() == key

@@ -49,7 +49,10 @@ def write(
     dtype: str | None,
     is_whole: Callable[[Storage], bool] = lambda storage: True,
 ) -> dict[str, str]:
-    """Returns what was left out, by name. Of a storage that is not whole, only tensors are read."""
+    """Write the object as a torch zip. Returns what was left out, by name.
+
+    Of a storage that is not whole, only the tensors are read.
+    """
     pickler, layout = _Pickler(dtype, is_whole), zip_write.Layout()
 
     def add(name: str, size_bytes: int, blocks: Iterable[bytes]) -> None:

@@ -43,7 +43,7 @@ def call(path: str, *args: Any) -> Call:
 
 
 def canonical(node: Any) -> Any:
-    """A `Tensor` for a plain tensor however it was spelt, and the CPU for any device."""
+    """Return a node in one spelling: a plain tensor as a `Tensor`, and any device as the CPU."""
     while type(node) is Call and node.path.startswith(tree.JIT_WRAPPERS) and node.args:
         node = node.args[0]
     if type(node) is Persistent:
@@ -83,7 +83,10 @@ def canonical(node: Any) -> Any:
 
 
 def _as_torch_has_it(tensor: Tensor) -> Tensor:
-    """safetensors counts packed 4-bit and 6-bit elements one by one; torch counts bytes."""
+    """Give a tensor of packed 4-bit or 6-bit elements the dtype and shape of torch's.
+
+    safetensors counts such elements one by one, and torch counts bytes.
+    """
     if (
         tensor.dtype not in ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
         or tensor.storage is None
@@ -127,7 +130,7 @@ def composite_kind(node: Any) -> str:
 
 
 def is_foreign(node: Any) -> bool:
-    """An object of Lua or TorchScript, whose class does not exist in Python."""
+    """Whether it is an object of Lua or TorchScript, whose class does not exist in Python."""
     return type(node) is Call and node.path.partition(".")[0] in (torch7.PACKAGE, "__torch__")
 
 
@@ -139,7 +142,7 @@ def class_name(node: Call) -> str:
 
 
 def is_value(node: Any) -> bool:
-    """A scalar, something like a date or a numpy array, or a sequence of scalars."""
+    """Whether it is a scalar, something like a date or a numpy array, or a list of scalars."""
     if type(node) is Call:
         return node.path in _VALUE_CALLS or node.path.startswith(_VALUE_MODULES)
     if type(node) in (list, tuple):
@@ -153,7 +156,7 @@ def is_value(node: Any) -> bool:
 
 
 def show(node: Any, depth: int = 0) -> str:
-    """A value, in a line."""
+    """Spell a value on one line."""
     if type(node) is Global:
         return printable(node.path)
     if type(node) in (list, tuple) and depth < 3:

@@ -25,7 +25,7 @@ _NO_ADMIN = (
 
 
 class Role(IntEnum):
-    """Each may do all that the ones before it may."""
+    """What a token allows. Each role may do all that the ones before it may."""
 
     NOBODY = 0
     READER = 1
@@ -34,7 +34,7 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class _Certificate:
-    """In the forms that the two servers need."""
+    """The daemon's certificate, in the forms that the gRPC and HTTP servers need."""
 
     grpc: grpc.ServerCertificateConfiguration
     http: ssl.SSLContext
@@ -74,7 +74,7 @@ class Tls:
         certificate = self.certificate
 
         class Current(ssl.SSLContext):
-            """asyncio calls this method, and no other, for each connection."""
+            """Hands each connection to the newest context. asyncio calls only `wrap_bio`."""
 
             def wrap_bio(self, incoming: Any, outgoing: Any, *more: Any, **options: Any) -> Any:
                 session: Any = certificate.value.http.wrap_bio(incoming, outgoing, *more, **options)
@@ -144,7 +144,10 @@ class Access:
 
 
 def _token_in(authorization: str) -> bytes:
-    """A browser cannot send a bearer token, so the password of a basic login counts too."""
+    """Return the token in an Authorization header.
+
+    A browser cannot send a bearer token, so the password of a basic login counts too.
+    """
     scheme, _, value = authorization.strip().partition(" ")
     try:
         if scheme.lower() == "basic":

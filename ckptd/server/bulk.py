@@ -22,7 +22,7 @@ _STRETCH_BYTES = 32 << 20  # the lease is renewed after each
 
 
 class Bulk:
-    """Owns the answers under way, and the threads that send them."""
+    """The route for bulk reads, with the threads that send their bodies."""
 
     def __init__(self, reads: MirrorReads, metrics: Metrics) -> None:
         self._reads, self._metrics = reads, metrics
@@ -57,7 +57,7 @@ class Bulk:
     async def _send(
         self, sender: Sender, mirror: Mirror, asked: pb.ReadRequest, counted: contextlib.ExitStack
     ) -> None:
-        """In a task of its own, since to aiohttp the connection has been lost."""
+        """Send the body. It runs as a task of its own, since aiohttp sees a lost connection."""
         loop = asyncio.get_running_loop()
         with counted:
             try:
@@ -74,7 +74,7 @@ class Bulk:
 
 
 def _stretches(ranges: Iterable[pb.Range]) -> Iterator[Range]:
-    """Ranges that follow each other are sent as one."""
+    """Join the ranges that follow each other, and cut the result to a bounded size."""
     runs: list[list[int]] = []
     for wanted in ranges:
         if runs and runs[-1][0] == wanted.file and runs[-1][2] == wanted.offset:

@@ -19,16 +19,20 @@ _LARGEST_TEXT_BYTES = 10_000_000  # where the Hub, too, stops keeping files in g
 
 
 def is_lfs(file: MirrorFile) -> bool:
-    """Such a file is known by its SHA-256, and any other by git's blob hash."""
+    """Whether the Hub would keep the file in Git LFS.
+
+    Such a file is known by its SHA-256, and any other by git's blob hash.
+    """
     return file.size_bytes > _LARGEST_TEXT_BYTES or not file.path.endswith(_TEXT)
 
 
 def git_hash(size_bytes: int) -> "hashlib._Hash":
-    """Ready for a blob of that size."""
+    """Start git's hash of a blob of this size."""
     return hashlib.sha1(b"blob %d\0" % size_bytes, usedforsecurity=False)
 
 
 def kept(mirror: Mirror, file: int) -> str | None:
+    """Return the digest that is stored for a file, unless it is absent or damaged."""
     with contextlib.suppress(OSError, ValueError):
         digest, check = (mirror.directory / _FOLDER / str(file)).read_text().split()
         return digest if check == _check(mirror, file, digest) else None
@@ -36,7 +40,7 @@ def kept(mirror: Mirror, file: int) -> str | None:
 
 
 def compute(mirror: Mirror, file: int) -> str:
-    """Of bytes that are checked as they are read. It is kept, if the store has room."""
+    """Compute a file's digest from checked bytes, and store it if there is room."""
     entry = mirror.files[file]
     state = hashlib.sha256() if is_lfs(entry) else git_hash(entry.size_bytes)
     for chunk in mirror.chunks(file):

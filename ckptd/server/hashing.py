@@ -1,4 +1,4 @@
-"""Working out a file's Hub digest when it is first asked for, once, and apart from verdicts."""
+"""Computing a file's Hub digest when it is first asked for."""
 
 import asyncio
 import math
@@ -21,9 +21,10 @@ _MOST_REMEMBERED = 16_384
 
 
 class Hashing:
-    """Owns workers of its own, so that no verdict waits for a digest. Event loop only.
+    """Computes and caches the Hub digests of mirrors' files. Event loop only.
 
-    It also remembers the latest digests, since a store that is full cannot keep them.
+    It has workers of its own, so that no verdict waits for a digest. It keeps the latest digests in
+    memory too, since a store that is full cannot keep them.
     """
 
     def __init__(self, reads: MirrorReads) -> None:

@@ -22,14 +22,14 @@ _FILES_AT_ONCE = 8  # so that a listing does not take every thread
 
 
 class HubFiles:
-    """Answers from the mirrors. Event loop only."""
+    """Answers the Hub's requests for trees and files from the mirrors. Event loop only."""
 
     def __init__(self, reads: MirrorReads, metrics: Metrics) -> None:
         self._reads, self._metrics = reads, metrics
         self._hashing = Hashing(reads)
 
     async def describe(self, mirror: Mirror, files: list[int]) -> list[dict[str, Any]]:
-        """Their entries in a tree. It waits for the digests, as the clients do."""
+        """Return these files' entries in a tree. It waits for their digests, as clients do."""
         turn = asyncio.Semaphore(_FILES_AT_ONCE)
 
         async def entry(file: int) -> dict[str, Any]:
@@ -93,7 +93,10 @@ class HubFiles:
         return response
 
     async def _tag(self, request: web.Request, mirror: Mirror, file: int) -> str:
-        """The Hub's digest; or, while that is not known, one that the manifest gives at once."""
+        """Return a file's ETag, which is its Hub digest.
+
+        While that is not known, it is an interim one that the manifest gives at once.
+        """
         interim, resumes = mirror.file_digest(file)[:40], request.headers.get("If-Range")
         if resumes == f'"{interim}"':
             return interim
@@ -125,7 +128,10 @@ def _blob_hash(text: str) -> str:
 
 
 def _range(request: web.Request, size_bytes: int) -> tuple[int, int] | None:
-    """A Range header of a kind that is not understood is ignored, as HTTP allows."""
+    """Return the start and end that the Range header asks for, or None for the whole file.
+
+    A Range header of a kind that is not understood is ignored, as HTTP allows.
+    """
     match = re.fullmatch(r"bytes=([0-9]{0,19})-([0-9]{0,19})", request.headers.get("Range", ""))
     if not match or not any(match.groups()):
         return None

@@ -39,7 +39,10 @@ def require_url(text: str) -> None:
 
 
 class _Anonymous(aiohttp.ClientRequest):
-    """`trust_env` finds the proxy, but also the daemon's own logins in ~/.netrc."""
+    """A request with no Authorization header.
+
+    `trust_env` finds the proxy, but also the daemon's own logins in ~/.netrc.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -47,7 +50,7 @@ class _Anonymous(aiohttp.ClientRequest):
 
 
 class Relay:
-    """Keeps no connection, cookie or file from one request to the next."""
+    """Passes requests on to the upstream hub. It keeps no connection, cookie or file."""
 
     def __init__(self, upstream: str) -> None:
         self._upstream = URL(upstream)
@@ -84,7 +87,10 @@ def _passed(answer: aiohttp.ClientResponse) -> dict[str, str]:
 
 
 async def _listing(session: aiohttp.ClientSession, url: URL) -> web.Response:
-    """All pages as one. Without `xetHash`, a client asks here for the bytes too."""
+    """Relay an API answer, joining the pages of a list into one.
+
+    `xetHash` is removed, so that a client asks here for the bytes too.
+    """
     entries: list[Any] = []
     size_bytes = 0
     for _ in range(_MOST_PAGES):
@@ -110,7 +116,10 @@ async def _listing(session: aiohttp.ClientSession, url: URL) -> web.Response:
 async def _file(
     request: web.Request, session: aiohttp.ClientSession, url: URL
 ) -> web.StreamResponse:
-    """The Hub describes a large file in its redirect, and the storage behind that does not."""
+    """Relay a file, following redirects and keeping the commit and ETag that they state.
+
+    The Hub describes a large file in its redirect, and the storage behind that does not.
+    """
     described: dict[str, str] = {}
     for _ in range(_MOST_REDIRECTS):
         async with session.request(request.method, url, allow_redirects=False) as answer:

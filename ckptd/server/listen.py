@@ -83,7 +83,7 @@ async def grpc_server(
     fleet: FleetService,
     history: HistoryService,
 ) -> AsyncIterator[str]:
-    """Yields the address, with the port that the system chose if it was 0."""
+    """Serve gRPC. Yields the address, with the port that the system chose if it was 0."""
     address.bind().close()  # grpc would not say why a port cannot be had
     server = grpc.aio.server(
         interceptors=[Gate(access)], options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS

@@ -19,10 +19,13 @@ _ENCRYPTED_BYTES = 256 << 10  # at a time, so that the copies of them stay in th
 
 
 class Sender:
-    """Owns the socket and its TLS session. One thread at a time may call `send`."""
+    """Sends a mirror's bytes on a socket that it owns. One thread at a time may call `send`."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        """The loop lets go of the session on its next turn. Only then may `send` be called."""
+        """Take the socket and its TLS session from the transport.
+
+        The loop lets go of the session on its next turn. Only then may `send` be called.
+        """
         self._socket: socket.socket = transport.get_extra_info("socket").dup()
         self._tls = transport.get_extra_info("ssl_object")
         transport.abort()  # the copy of the socket keeps the connection open

@@ -12,7 +12,7 @@ _GOOD_FOR = timedelta(minutes=9)  # botocore renews credentials that have under 
 
 
 def applies() -> bool:
-    """Keys in the environment come first, as for AWS's own tools."""
+    """Whether to use a profile. Keys in the environment come first, as for AWS's own tools."""
     if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE") == "true":
         return False
     paths = (os.path.expanduser(os.environ.get(name, usual)) for name, usual in _FILES.items())

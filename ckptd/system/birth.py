@@ -11,7 +11,7 @@ _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
 def birth_ns(path: str) -> int | None:
-    """None if the file is gone, or its file system does not record that."""
+    """Return when a file was created, or None if it is gone or that is not recorded."""
     answer = ctypes.create_string_buffer(_STATX_BYTES)
     if _statx is None or _statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, answer):
         return None

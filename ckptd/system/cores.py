@@ -11,7 +11,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 @functools.cache
 def usable_cores() -> int:
-    """Its affinity, and its container's CPU quota."""
+    """Count the cores that this process's affinity and its container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     own = ""
     with contextlib.suppress(OSError):
@@ -20,7 +20,7 @@ def usable_cores() -> int:
 
 
 def quotas(top: Path, own: str) -> list[int]:
-    """Those of a cgroup and of each above it, then that of version 1."""
+    """Return the CPU quotas, in cores, of a cgroup, of each above it, and of version 1."""
     sources = [[top / group / "cpu.max"] for group in (Path(own), *Path(own).parents)]
     sources.append([top / "cpu/cpu.cfs_quota_us", top / "cpu/cpu.cfs_period_us"])
     found = []

@@ -23,7 +23,10 @@ Known = Sequence[tuple[int, bytes]]  # the parts of a file that are at hand, by 
 
 
 class CachedWriter:
-    """Takes bytes in any order. The disk works meanwhile, and only the last pages stay cached."""
+    """Writes through the page cache, in any order.
+
+    It has the disk work meanwhile, and leaves only the last pages cached.
+    """
 
     def __init__(self, fd: int, known: Known) -> None:
         self._fd = fd
@@ -82,7 +85,10 @@ class DirectWriter:
         self._threads = ThreadPoolExecutor(_WRITES_AT_ONCE, "ckptd-direct")
 
     def room(self, offset: int, size_bytes: int) -> memoryview | None:
-        """Where these bytes will lie, if in one block. `write` then need not copy them."""
+        """Return the buffer that these bytes will lie in, if they fall within one block.
+
+        Bytes that are read straight into it need no copying by `write`.
+        """
         if (at := offset % _BLOCK_BYTES) + size_bytes > _BLOCK_BYTES:
             return None
         return self._buffer(offset - at)[at : at + size_bytes]
@@ -101,7 +107,7 @@ class DirectWriter:
             view, offset = view[len(part) :], offset + len(part)
 
     def finish(self) -> None:
-        """All is then written, but not yet synced."""
+        """Write all that is left, and wait for it. The file is not yet synced."""
         for start in sorted(self._unbegun):  # these hold only what was known
             self._begin(start)
             self._count(start, 0)

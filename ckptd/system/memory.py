@@ -14,7 +14,10 @@ _libc = ctypes.CDLL(None)
 
 
 def reuse_buffers() -> None:
-    """For ckptd's own processes. glibc would give each freed MiB back to the kernel."""
+    """Have glibc keep freed buffers, where it would give each MiB back to the kernel.
+
+    Call it only in ckptd's own processes.
+    """
     if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
@@ -22,7 +25,7 @@ def reuse_buffers() -> None:
 
 
 def prefer_huge_pages(address: int, size_bytes: int) -> None:
-    """For memory that is about to be filled for the first time.
+    """Ask for huge pages for memory that is about to be filled for the first time.
 
     The ragged ends count too, so that one huge page can hold the ends of two neighbours.
     """
@@ -33,7 +36,7 @@ def prefer_huge_pages(address: int, size_bytes: int) -> None:
 
 
 def aligned_buffer(size_bytes: int) -> memoryview:
-    """It starts on a page, as `O_DIRECT` requires."""
+    """Allocate a buffer that starts on a page, as `O_DIRECT` requires."""
     buffer = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # not every kernel has huge pages
         buffer.madvise(_MADV_HUGEPAGE)
@@ -42,7 +45,7 @@ def aligned_buffer(size_bytes: int) -> memoryview:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """For parsing, which makes millions of objects that all stay alive."""
+    """Pause the garbage collector, as for parsing, whose many objects all stay alive."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -54,7 +57,10 @@ def without_collection() -> Iterator[None]:
 
 @contextlib.contextmanager
 def never_collected() -> Iterator[None]:
-    """For the imports of a process of ckptd's own: no later collection visits what they make."""
+    """Hide what is made within from all later collections.
+
+    It is meant for the imports of ckptd's own processes.
+    """
     with without_collection():
         yield
         gc.freeze()

@@ -17,13 +17,16 @@ _REQUEST = re.compile(r".* in [0-9.]+.?s(, after \d+ retries.*?)? +- ")  # diffe
 
 
 def is_denied(error: CkptdError) -> bool:
-    """The library has a class for a denied read, but not for a denied listing."""
+    """Whether the object store refused access.
+
+    The library has a class for a denied read, but not for a denied listing.
+    """
     cause = error.__context__
     return isinstance(cause, exceptions.PermissionDeniedError) or "403 Forbidden" in str(cause)
 
 
 def _why(error: CkptdError) -> str:
-    """The same words for the same trouble, with no request's id or duration."""
+    """Describe a failure without its request's id or duration, so that a repeat reads the same."""
     return _REQUEST.sub("", in_brief(error.__context__ or error))[:300].rstrip(". ")
 
 
@@ -48,13 +51,13 @@ class ObjectSource(ObjectStore):
                 yield from batch
 
     def just_below(self, prefix: str) -> tuple[list[Item], list[str]]:
-        """The objects, and the prefixes."""
+        """List the objects and the prefixes that lie directly below a prefix."""
         with self._asking(prefix) as store:
             found = store.list_with_delimiter(prefix or None)
         return found["objects"], found["common_prefixes"]
 
     def range_of(self, key: str, tag: str | None, start: int, end: int) -> memoryview | None:
-        """None if the object has gone, or no longer has this tag."""
+        """Read a range of an object. Returns None if that has gone, or has another tag now."""
         options = {"range": (start, end)} | ({"if_match": tag} if tag else {})
         with (
             self._asking(key) as store,

@@ -24,7 +24,7 @@ class RemoteError(CkptdError):
 
 
 def in_brief(error: BaseException) -> str:
-    """On one line, with the service's code in place of its XML."""
+    """Return an error's text on one line, with the service's code in place of its XML."""
     text = str(error).partition("\n\nDebug source")[0].replace("\n", " ")
     code = re.search(r"<Code>(\w+)</Code>", text)
     return f"{text.partition('<')[0].strip(': ')}, {code[1]}" if code else text

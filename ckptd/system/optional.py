@@ -6,7 +6,7 @@ from ckptd.types.errors import CkptdError
 
 
 def lacking(*modules: str) -> str | None:
-    """The first of these that cannot be imported."""
+    """Return the first of these modules that cannot be imported, if any."""
     for module in modules:
         try:
             import_module(module)

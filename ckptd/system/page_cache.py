@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 
 def reserve(fd: int, size_bytes: int) -> None:
-    """Writes into space that is set aside cost less. Where that cannot be done, nothing is."""
+    """Set aside disk space for a large file if that can be done. Writes then cost less."""
     if size_bytes >= 1 << 20 and (function := _system_call("fallocate")):
         function(fd, 0, 0, size_bytes)
 
@@ -20,7 +20,10 @@ def forget(fd: int, offset: int, size_bytes: int) -> None:
 
 
 def await_writeback(fd: int, offset: int, size_bytes: int) -> None:
-    """Raises, since the kernel reports a failed write only once, and so not to the fsync."""
+    """Wait until this range is on the disk, and raise if writing it failed.
+
+    The kernel reports a failed write only once, so a later fsync would not.
+    """
     if (function := _system_call("sync_file_range")) and function(fd, offset, size_bytes, 7):
         import ctypes
 

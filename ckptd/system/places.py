@@ -27,7 +27,7 @@ def absolute(path: str) -> str:
 
 
 def local(path: str | os.PathLike[str]) -> str:
-    """A path as a user typed it, in a form that holds when the process changes its directory."""
+    """Make a user's path absolute, so that it holds when the process changes its directory."""
     return os.path.abspath(os.path.expanduser(path))
 
 
@@ -40,7 +40,7 @@ def is_absolute(path: str) -> bool:
 
 
 def without_file_scheme(path: str) -> str:
-    """A `file://` URL is a path of this host's."""
+    """Turn a `file://` URL into a path, and leave anything else as it is."""
     return unquote(urlsplit(path).path) if path.startswith("file://") else path
 
 

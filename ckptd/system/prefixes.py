@@ -45,7 +45,10 @@ class Entry(NamedTuple):
         return False
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        """The tag stands in for an inode, and so tells apart two objects of the same second."""
+        """Make up a `stat` from the listing.
+
+        The tag stands in for an inode, and so tells apart two objects of the same second.
+        """
         inode = int.from_bytes(blake3(ascii((self.path, self.tag)).encode()).digest(7), "little")
         mode = stat.S_IFDIR if self.is_dir() else stat.S_IFREG
         fields = (mode, inode, 0, 1, 0, 0, self.size_bytes or 0, *[self.second] * 3)
@@ -70,7 +73,7 @@ def _entries(bucket: str, items: Iterable[dict[str, Any]]) -> Iterator[Entry]:
 
 
 def objects_below(url: str) -> Iterator[Entry]:
-    """At any depth, for one request a page."""
+    """List the objects at any depth below a URL, at the cost of one request a page."""
     bucket, prefix = places.split(url)
     return (e for e in _entries(bucket, _bucket(bucket).all_below(prefix)) if e.path != url)
 
@@ -90,7 +93,7 @@ def read(entry: Entry, start: int, end: int) -> memoryview | None:
 
 
 class Listings:
-    """Owns what one pass has listed, failures included, so that nothing is asked for twice.
+    """Caches what one pass has listed, failures included, so nothing is asked for twice.
 
     Any thread may use it: at worst, two ask for the same.
     """
@@ -101,7 +104,7 @@ class Listings:
         self._trees: list[str] = []  # below which all is known
 
     def take_tree(self, top: str, objects: Iterable[Entry]) -> None:
-        """Take all that `objects_below` has found."""
+        """Cache all that `objects_below` has found below `top`, as directories."""
         tree: dict[str, dict[str, Entry]] = {top: {}}
         for entry in objects:
             while entry.path != top:
@@ -128,7 +131,10 @@ class Listings:
         return self._children.get(url, {})
 
     def entry(self, url: str, *, is_object: bool = False) -> Entry:
-        """The prefix above is listed only if need be: a policy may allow no more than this one."""
+        """Look up an object or a prefix, or raise FileNotFoundError.
+
+        The prefix above is listed only if need be: a policy may allow no more than this one.
+        """
         url = places.absolute(url)
         above, _, name = url.rpartition("/")
         is_bucket = not places.split(url)[1]

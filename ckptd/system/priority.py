@@ -14,7 +14,7 @@ _STARVED_FRACTION = 0.05  # of a core. Beside one busy thread a core, a worker g
 
 
 def yield_seconds(size_bytes: int) -> float:
-    """For how long a job on so many bytes yields to all others, however little CPU it gets."""
+    """Return how long a job on so many bytes yields to others, even if it is starved."""
     return _YIELD_SECONDS + size_bytes / _YIELD_BYTES_PER_SECOND
 
 
@@ -23,7 +23,7 @@ def lower(pid: int) -> None:
 
 
 def restore(pid: int) -> bool:
-    """To this process's own. False if that needs a privilege that it lacks."""
+    """Give a process this one's priority. Returns False if that needs a missing privilege."""
     try:
         _set(pid, os.getpriority(os.PRIO_PROCESS, 0))
     except PermissionError:
@@ -32,7 +32,7 @@ def restore(pid: int) -> bool:
 
 
 def _set(pid: int, niceness: int) -> None:
-    """On Linux each thread has its own."""
+    """Set the niceness of a process and of its threads, which on Linux each have their own."""
     for thread in psutil.Process(pid).threads() if psutil.LINUX else ():
         with contextlib.suppress(ProcessLookupError):
             os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
@@ -50,7 +50,7 @@ class StarvationWatch:
         self._since, self._used = time.monotonic(), sum(self._process.cpu_times()[:2])
 
     def is_starved(self) -> bool:
-        """Call it often."""
+        """Whether it was ready, yet hardly ran, for the last half second. Call it often."""
         if not self._is_ready():
             self._begin()
         elif (seconds := time.monotonic() - self._since) > _WINDOW_SECONDS:

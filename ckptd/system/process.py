@@ -48,15 +48,18 @@ class WorkerFailed(Exception):
 
 
 class WorkerDied(WorkerFailed):
-    """Its process ended, perhaps for reasons that are not the call's."""
+    """The worker's process ended, perhaps for reasons that are not the call's."""
 
 
 class WorkerHung(WorkerFailed):
-    """Its process made no progress, and was killed."""
+    """The worker's process made no progress, and was killed."""
 
 
 class Worker:
-    """One caller at a time may use it. After a failure, the next call starts a new process."""
+    """A child process that runs the functions of one module.
+
+    One caller at a time may use it. After a failure, the next call starts a new process.
+    """
 
     def __init__(self, module: str, patience_seconds: float) -> None:
         """A call fails once the process has used no CPU time and done no I/O for so long."""
@@ -81,6 +84,7 @@ class Worker:
             running[0].kill()
 
     def warm_up(self) -> None:
+        """Start the process, unless it is running, and wait until it has imported the module."""
         if self._running and self._running[0].poll() is None:
             return
         self._discard()
@@ -118,8 +122,9 @@ class Worker:
         memory_bytes: int,
         yield_seconds: float = math.inf,
     ) -> Any:
-        """A call that is starved of CPU after `yield_seconds` goes on at the parent's priority.
+        """Run one of the module's functions, within limits of time and memory.
 
+        A call that is starved of CPU after `yield_seconds` goes on at the parent's priority.
         Without the privilege for that, it raises `WorkerDied`, and the next process has it.
         """
         self.warm_up()

@@ -40,7 +40,7 @@ def read_token(path: FilePath) -> str:
 def tls_context(
     cert: FilePath | None, key: FilePath | None, ca: FilePath | None, *, for_client: bool = False
 ) -> "ssl.SSLContext":
-    """Building it proves that the files are whole, and that the key fits."""
+    """Build a TLS context, which proves that the files are whole and that the key fits."""
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if for_client else ssl.PROTOCOL_TLS_SERVER)
@@ -60,9 +60,9 @@ def tls_context(
 
 
 class Renewable(Generic[_T]):
-    """Owns a value that is made from files, and made again when they change.
+    """Holds a value that is made from files, and makes it again when they change.
 
-    Any thread may read `value`, and call `renew`, which works under `_lock`. Links are followed
+        Any thread may read `value`, and call `renew`, which works under `_lock`. Links are followed
     anew each time, since Kubernetes renews a secret by swapping one. A pipe is read only once.
     """
 
@@ -85,7 +85,10 @@ class Renewable(Generic[_T]):
         return [of(path) for path in self._paths]
 
     def renew(self, *, once_settled: bool = False) -> _T:
-        """Blocks. With `once_settled`, a change counts once two calls in a row have seen it."""
+        """Return the value, made again if its files have changed. It blocks.
+
+        With `once_settled`, a change counts once two calls in a row have seen it.
+        """
         with self._lock:
             before, self._last_seen = self._last_seen, (state := self._state())
             if state == self._made_from or (once_settled and state != before):

@@ -72,7 +72,7 @@ def _is_meta(array: Array) -> bool:
 def _contents(
     save: Save, select: str | None
 ) -> tuple[dict[str, Array], dict[str, tuple[str, Any]]]:
-    """The arrays, and the plain values as they are shown and as they are compared."""
+    """Return a save's arrays, and its plain values both as shown and as compared, by name."""
     source.require_sound(save)
     found: dict[str, Array] = {}
     plain: dict[str, tuple[str, Any]] = {}
@@ -95,7 +95,7 @@ def _quantization(node: Any) -> tuple[float, ...]:
 
 
 def _unused(name: str, taken: dict[str, Any]) -> str:
-    """The keys 1 and "1" have one name."""
+    """Add to a name until it is free. The keys 1 and "1" would have the same name."""
     while name in taken:
         name += " (again)"
     return name
@@ -112,7 +112,10 @@ def _in_full(node: Any) -> Any:
 
 
 def _measure(a: Save, before: Array, b: Save, after: Array) -> dict[str, Any]:
-    """Reads both, a block at a time. Amounts leave out elements that are not finite in both."""
+    """Measure how two tensors differ, reading a block at a time.
+
+    The amounts leave out elements that are not finite in both.
+    """
     changed, largest, squares, base = 0, 0.0, 0.0, 0.0
     width, is_numeric = dtypes.lookup(before.dtype).size_bytes, True
     for one, other in zip(

@@ -109,7 +109,10 @@ def _tensor(node: Any, tensors: list[Tensor]) -> dict[str, Any]:
 
 
 def _scalar(save: Save, tensor: Tensor) -> float | None:
-    """A float holds neither a complex number nor every 64-bit seed."""
+    """Return the value of a tensor of one element, unless it is complex.
+
+    A 64-bit integer, such as a seed, is read exactly, since a float would round it.
+    """
     if "complex" in tensor.dtype or (value := save.arrays.scalar(tensor)) is None:
         return None
     if tensor.dtype in ("int64", "uint64"):

@@ -74,6 +74,8 @@ def salvage(src: str, dst: str) -> Salvaged:
 
 
 class _Damage:
+    """Finds the damaged ranges of each storage of a save."""
+
     def __init__(self, save: Save, findings: list[Finding]) -> None:
         self.bad: dict[Storage, list[tuple[int, int, str]]] = {}  # ranges of each, with the reason
         for member, description in save.described:
@@ -122,7 +124,10 @@ class _Damage:
         return found
 
     def _mark_zeros_beside_lost_labels(self, reader: Reader, storages: list[Storage]) -> None:
-        """A hole that took the label between two storages took their ends too, however short."""
+        """Mark the zeros at the end of a storage as damage, if the next label is zeros too.
+
+        A hole that took the label between two storages took their ends too, however short.
+        """
         for storage in storages:
             start, size = storage.offset or 0, storage.size_bytes
             if storage.packed_bytes is None and reader.read(start + size, 8) == bytes(8):
@@ -135,6 +140,7 @@ class _Damage:
             self.bad.setdefault(storage, []).append((start, end, why))
 
     def of(self, node: Any, arrays: list[Tensor]) -> str | None:
+        """Say why a tensor is lost, or return None if it survived."""
         if type(node) is Sliced:
             if slices.gap(node.shape, {origin: tensor.shape for origin, tensor in node.slices}):
                 return "some of its slices are missing"
@@ -153,7 +159,7 @@ class _Damage:
 
 
 def _end_of_content(reader: Reader, least_zeros: int = 4096) -> int:
-    """Where the bytes end, or where the zeros start if they end in so many."""
+    """Return where the content ends: before its last zeros, if there are so many."""
     end = reader.size_bytes
     while end and not (
         kept := reader.read(start := max(0, end - CHUNK_BYTES), end - start).rstrip(b"\0")

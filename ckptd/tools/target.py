@@ -13,7 +13,7 @@ from ckptd.types.errors import CkptdError, reason
 
 @contextlib.contextmanager
 def scratch_beside(target: str, source: str, *, is_directory: bool = False) -> Iterator[Path]:
-    """A temporary directory on the target's file system, once the target is known to be fit."""
+    """Check that the target may be written, and yield a temporary directory beside it."""
     path = Path(target)
     try:
         if os.path.exists(source) and path.exists() and path.samefile(source):

@@ -109,6 +109,7 @@ def finding(
     offset: int | None = None,
     tensor: str | None = None,
 ) -> Finding:
+    """Make a finding, with its code's usual severity and hint unless others are given."""
     usual = CODES[code]
     return Finding(
         code=code,
@@ -153,7 +154,7 @@ def condense(findings: Iterable[Finding]) -> list[Finding]:
 
 @dataclass(frozen=True)
 class Allowance:
-    """A user's word that a suspect finding is expected in some runs and tensors."""
+    """One `--allow` rule, which makes a suspect finding a note in some runs and tensors."""
 
     code: str
     run: str = "*"

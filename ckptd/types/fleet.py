@@ -10,7 +10,7 @@ LONGEST_GROUP = 200
 
 
 class State(StrEnum):
-    """protos/ckptd/v1/fleet.proto explains each."""
+    """What a follower is doing. protos/ckptd/v1/fleet.proto explains each state."""
 
     WAITING = "waiting"
     FETCHING = "fetching"
@@ -26,7 +26,7 @@ class State(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class FollowerStatus:
-    """One row of `ckptd followers`. Text that it has none of is empty."""
+    """One row of `ckptd followers`. A text field that has no value is empty."""
 
     host: str
     dest: str
@@ -63,7 +63,7 @@ class Heartbeat(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """The daemon's reply."""
+    """The daemon's reply to a heartbeat."""
 
     may_go: bool = False
     halted_by: str = ""

@@ -10,7 +10,10 @@ from ckptd.types.report import Report, Severity, Status
 
 @dataclass(frozen=True)
 class Layer:
-    """One tensor, or in a large model the tensors under one prefix. None is for NaN or unknown."""
+    """The figures of one tensor, or in a large model of the tensors under one prefix.
+
+    None stands for NaN or unknown.
+    """
 
     name: str
     rms: float | None
@@ -31,7 +34,7 @@ class Figures:
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryRow:
-    """One save of a run. Without a daemon, `name` is its path."""
+    """The verdict and figures of one save. Without a daemon, `name` is its path."""
 
     name: str
     series: str

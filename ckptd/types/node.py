@@ -1,4 +1,4 @@
-"""A member of a cluster."""
+"""A node of a cluster."""
 
 from dataclasses import dataclass, field
 

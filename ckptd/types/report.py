@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Status(StrEnum):
-    """docs/findings.md says what each means."""
+    """The state of a checkpoint. docs/findings.md says what each means."""
 
     WRITING = "writing"
     VALID = "valid"
@@ -92,7 +92,10 @@ def report_from_dict(data: dict[str, Any]) -> Report:
 
 
 def status_of(findings: list[Finding]) -> Status:
-    """Proven damage outranks a failure to read, which outranks a doubt about values."""
+    """Return the status that these findings give a checkpoint.
+
+    Proven damage outranks a failure to read, which outranks a doubt about values.
+    """
     severities = {finding.severity for finding in findings}
     for severity in (Severity.INVALID, Severity.UNREADABLE, Severity.SUSPECT):
         if severity in severities:

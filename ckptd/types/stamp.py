@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 
 class Stamp(NamedTuple):
-    """The device number is left out, since it can change when a volume is mounted again."""
+    """The parts of a file's `stat` that change when it does.
+
+    The device number is left out, since it can change when a volume is mounted again.
+    """
 
     inode: int
     size_bytes: int
@@ -20,17 +23,23 @@ class Stamp(NamedTuple):
 
     @property
     def just_written(self) -> bool:
-        """A write sets both times alike; chmod, utime and rename set them apart."""
+        """Whether the last change was a write.
+
+        A write sets both times alike; chmod, utime and rename set them apart.
+        """
         return self.mtime_ns == self.ctime_ns
 
     @property
     def made_ns(self) -> int:
-        """Its mtime, unless that was set to a time that had not yet come."""
+        """When it was made: its mtime, unless that was set to a time that had not yet come."""
         return min(self.mtime_ns, self.ctime_ns or self.mtime_ns)
 
     @property
     def rounding_ns(self) -> int:
-        """An object store, like some file systems, keeps whole seconds only."""
+        """How much its times may have been rounded.
+
+        An object store, like some file systems, keeps whole seconds only.
+        """
         return 10**9 if self.just_written and not self.mtime_ns % 10**9 else 0
 
     @property
@@ -42,6 +51,7 @@ class Stamp(NamedTuple):
         return self[:3] == other[:3]
 
     def is_clearly_after(self, other: Stamp) -> bool:
+        """Whether it is later than the other by more than a copy of it could explain."""
         return self.mtime_ns - other.mtime_ns > self.copy_ns
 
     @property

@@ -13,7 +13,7 @@ _PLANES = 6  # four of a gap, two of a difference
 
 
 def encode(data: bytes, base: bytes) -> bytes | None:
-    """None where a difference would not pay."""
+    """Return the difference of `data` from `base`, or None if that would save too little."""
     if len(data) != len(base) or len(data) % 2:
         return None
     for size in sorted({min(_SAMPLE_BYTES, len(data)), len(data)}):
@@ -32,7 +32,7 @@ def encode(data: bytes, base: bytes) -> bytes | None:
 
 
 def decode(delta: bytes | memoryview, base: bytes) -> bytes:
-    """A garbled difference gives bytes that fail their digest."""
+    """Apply a difference to its base. A garbled one gives bytes that fail their digest."""
     try:
         if not 0 <= zstandard.frame_content_size(delta) <= _PLANES * len(base) // 2:
             return b""

@@ -28,7 +28,10 @@ def encode_status(status: FollowerStatus) -> pb.Follower:
 
 
 def decode_status(message: pb.Follower) -> FollowerStatus:
-    """A state of a later release counts as a turn, which errs on the safe side."""
+    """Read a follower's status.
+
+    An unknown state, of a later release, counts as holding a turn, which is the safe side.
+    """
     texts = {key: _read(getattr(message, key), key) for key in _LONGEST}
     state = _STATES.get(message.state, State.RELOADING)
     return FollowerStatus(state=state, at_once=max(1, message.at_once), **texts)

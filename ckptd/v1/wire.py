@@ -25,7 +25,10 @@ _SEVERITIES = {pb.Severity.Value(f"SEVERITY_{level.name}"): level for level in S
 
 
 def escape(text: str) -> str:
-    """A protobuf string must be UTF-8, which a file name need not be. See the proto's preamble."""
+    """Spell a name so that it is valid UTF-8, as the proto's preamble defines.
+
+    A protobuf string must be UTF-8, which a file name need not be.
+    """
 
     def spell(match: re.Match[str]) -> str:
         code = ord(match[0])
@@ -64,7 +67,10 @@ def decode_report(message: pb.Report) -> Report:
 
 
 def values_of(message: Any) -> dict[str, Any]:
-    """An optional field that is absent is None, and a repeated one is a list."""
+    """Return a message's fields by name, with names unescaped.
+
+    An optional field that is absent is None, and a repeated one is a list.
+    """
     values: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):
@@ -163,7 +169,7 @@ def _decode_tensor(t: pb.Tensor) -> TensorEntry:
 
 
 def frame(payload: bytes, *, is_delta: bool = False) -> bytes:
-    """A `ReadResponse`, without the two copies that protobuf would make."""
+    """Serialize a `ReadResponse`, without the two copies that protobuf would make."""
     header, length = bytearray(_DELTA_TAG if is_delta else _DATA_TAG), len(payload)
     while length > 0x7F:
         header.append(length & 0x7F | 0x80)

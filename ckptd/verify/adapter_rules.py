@@ -60,7 +60,10 @@ def _pair(config: dict[str, Any], shapes: Shapes, module: str) -> Iterator[Fault
 
 
 def _gap(modules: set[str]) -> Iterator[Fault]:
-    """A hybrid model has many layers without attention. One gap in a full stack is a loss."""
+    """Report a stack in which exactly one layer lacks its adapter.
+
+    More gaps prove nothing, since a hybrid model has many layers without attention.
+    """
     stacks: dict[str, set[int]] = defaultdict(set)
     attending = set()
     for match in filter(None, map(LAYER.fullmatch, modules)):

@@ -27,7 +27,7 @@ class Optimizer(NamedTuple):
 
 
 def stated_step(save: Save) -> int | None:
-    """As the contents state it, in a number or a tensor."""
+    """Return the step that the save's contents state, in a number or a tensor."""
     if save.step is not None:
         return save.step
     counters = (
@@ -44,13 +44,13 @@ def step(save: Save) -> int | None:
 
 
 def progress(save: Save) -> list[int]:
-    """What orders saves that state no step: the epoch within, then the numbers in the name."""
+    """Return what orders saves with no step: the stated epoch, then the numbers in the name."""
     epoch = next((node for key, node in tree.children(save.root) if key == "epoch"), None)
     return [int(epoch or 0) if is_count(epoch) else -1, *save.checkpoint.progress]
 
 
 def optimizers(save: Save) -> dict[str, Optimizer]:
-    """By the name of the branch that holds each."""
+    """Sum up each optimizer, by the name of the branch that holds it."""
     groups: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in filter(roles.is_optimizers, save.tensors):
         groups[_STATE.sub("", tensor.name)].append(tensor)

@@ -53,7 +53,10 @@ def measure(
 
 
 def _save_seconds(save: Save) -> float | None:
-    """A copy that keeps its mtime is born after it."""
+    """Return the time from the first file's creation to the last write, if it is known.
+
+    It is not for a copy that kept its mtime, which is then before its creation.
+    """
     files = save.checkpoint.members
     born_ns = birth_ns(min(files, key=lambda file: file.stamp.mtime_ns).location)
     written_ns = save.checkpoint.stamp.mtime_ns
@@ -61,7 +64,10 @@ def _save_seconds(save: Save) -> float | None:
 
 
 def _groups(now: Sketch) -> dict[str, list[str]]:
-    """A tensor each if there are few, else a block each, else runs of neighbouring blocks."""
+    """Group the tensors into a bounded number of layers.
+
+    A layer is one tensor if there are few, else a block, else a run of neighbouring blocks.
+    """
     if len(now.tensors) <= MOST_LAYERS:
         return {name_in(key): [key] for key in sorted(now.tensors, key=_natural)}
     blocks: dict[str, list[str]] = defaultdict(list)
@@ -98,5 +104,5 @@ def _mean(weighted: Iterable[tuple[float, int]]) -> float:
 
 
 def _rounded(value: float) -> float | None:
-    """JSON has no NaN, and a sample does not bear more digits."""
+    """Round to the five digits that a sample bears. NaN and Inf, which JSON lacks, are None."""
     return float(f"{value:.5g}") if math.isfinite(value) else None

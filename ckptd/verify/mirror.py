@@ -18,7 +18,10 @@ from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 
 
 class MirrorWriter:
-    """A failed write is raised only by `finish`, so that the pass ends and the verdict comes."""
+    """Writes one file of a mirror from the chunks that the pass hands it.
+
+    A failed write is raised only by `finish`, so that the pass ends and the verdict comes.
+    """
 
     def __init__(self, path: Path, description: Description) -> None:
         self._error: OSError | None = None
@@ -66,7 +69,7 @@ class MirrorWriter:
         os.close(self._fd)
 
     def room_for(self, offset: int, size_bytes: int) -> memoryview | None:
-        """A place to read this chunk of the source into, which spares `take` a copy."""
+        """Return a buffer to read this chunk of the source into, which spares `take` a copy."""
         copies = self._copies_in(offset, offset + size_bytes)
         if self._error or not isinstance(self._writer, DirectWriter) or len(copies) != 1:
             return None
@@ -103,7 +106,10 @@ class MirrorWriter:
         os.fsync(self._fd)
 
     def add_to(self, manifest: Manifest, path: str) -> None:
-        """Only the chunks that differ from the source's, such as headers, are read back."""
+        """Add the file, its chunks and its tensors to a manifest.
+
+        Only the chunks that differ from the source's, such as headers, are read back.
+        """
         index = len(manifest.files)
         manifest.files.append(MirrorFile(path, self._size_bytes))
         placed = ((self._target(s), s.size_bytes) for s in self._description.storages)

@@ -108,7 +108,10 @@ def _says(stated: Mapping[str, int]) -> str:
 
 
 def _layers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
-    """Only the main stack is counted, not a vision tower's or another part's."""
+    """Compare the number of layers with the config's.
+
+    Only the main stack is counted, not a vision tower's or another part's.
+    """
     stacks: dict[str, set[int]] = defaultdict(set)
     attending = set()
     for match in filter(None, map(LAYER.fullmatch, shapes)):
@@ -139,7 +142,10 @@ def _is_depth_of(stack: str, key: str) -> bool:
 
 
 def _projections(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
-    """Attention and MLP blocks of one stack have the same projections, or quite other ones."""
+    """Report a projection that a layer lacks and the others of its stack have.
+
+    Attention and MLP blocks of one stack have the same projections, or quite other ones.
+    """
     blocks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for match in filter(None, map(_PROJECTION.fullmatch, shapes)):
         blocks[re.sub(r"\.\d+\.", ".", match[1])][match[1]].add(match[2])
@@ -210,7 +216,7 @@ def _embeddings(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
 
 
 def _widths(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
-    """The inner widths of a Llama-like decoder."""
+    """Compare the inner widths of a Llama-like decoder with the config's."""
     inner = _stated(config, r"\w*(intermediate|ffn)\w*")
     top = _stated({k: v for k, v in config.items() if type(v) is int}, r"\w+")
     heads: dict[str, int] = {k: top[k] for k in ("num_key_value_heads", "head_dim") if k in top}

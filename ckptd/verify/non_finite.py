@@ -63,7 +63,10 @@ class _Spans(NamedTuple):
 
 
 class Scanner:
-    """For one pass, on any thread. A flat buffer has thousands of views, so each is met once."""
+    """Finds the peaks, NaN and Inf for one pass, on any thread.
+
+    It caches what it learns of a storage's views, since a flat buffer has thousands.
+    """
 
     def __init__(self, big_endian: bool) -> None:
         self._big_endian = big_endian

@@ -62,7 +62,7 @@ def _outliers(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Findi
 
 
 def _largest(save: Save, tensor: Tensor) -> NDArray[np.float64]:
-    """One value more than there can be outliers, by falling magnitude."""
+    """Return a tensor's largest values by falling magnitude: one more than can be outliers."""
     top = np.empty(0)
     for block in save.arrays.blocks(tensor, _BLOCK_ELEMENTS):
         values = arrays.to_numbers(block, tensor.dtype)
@@ -94,7 +94,10 @@ def _explain(tensor: Tensor, top: NDArray[np.float64]) -> str | None:
 
 
 def _is_sentinel(value: float, dtype: str) -> bool:
-    """A mask holds a power of ten or the end of a type's range, rounded to its own type."""
+    """Whether a value is one that masks hold.
+
+    A mask holds a power of ten or the end of a type's range, rounded to its own type.
+    """
     size, ends = abs(value), (65504, 2.0**31, 2.0**32, 2.0**127, 2.0**128, np.finfo(float).max)
     if not size:
         return True

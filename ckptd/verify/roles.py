@@ -54,18 +54,21 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def is_learned(tensor: Tensor) -> bool:
-    """A weight or a bias, though a mask too may be called a bias."""
+    """Whether it is named as a weight or a bias, though a mask too may be called a bias."""
     return is_weight(tensor) or (tensor.elements > 1 and bool(_BIAS_LEAF.fullmatch(_leaf(tensor))))
 
 
 def is_matrix(tensor: Tensor) -> bool:
-    """FSDP's flat parameters count, being mostly matrices."""
+    """Whether it is a weight matrix. FSDP's flat parameters count, being mostly matrices."""
     is_wide = len(tensor.shape) > 1 and tensor.elements >= _FEWEST_ELEMENTS
     return is_weight(tensor) and (is_wide or "flat_param" in tensor.name)
 
 
 def numbers_of_a_model(tensors: Sequence[Tensor]) -> set[Tensor]:
-    """The model's tensors, but for masks and the like. None if nothing is named like a weight."""
+    """Return the model's tensors, without masks and the like.
+
+    The set is empty if nothing is named like a weight.
+    """
     names = model_names(tensors)
     found = {
         t for t in tensors if t.name in names and t.elements > 1 and not _NOT_LEARNED.search(t.name)
@@ -80,7 +83,11 @@ def has_model_and_optimizer(tensors: Sequence[Tensor]) -> bool:
 
 
 def model_names(tensors: Sequence[Tensor]) -> set[str]:
-    """Those in a top-level branch that has a model's name or holds weights; failing that, all."""
+    """Return the names of the model's tensors.
+
+    They are those in a top-level branch that has a model's name or holds weights; failing that, all
+    but the optimizer's, random states and work buffers.
+    """
     names = {
         t.name for t in tensors if not (t.is_scratch or is_optimizers(t) or is_random_state(t))
     }

@@ -107,7 +107,10 @@ def _cause(tensor: Tensor, tally: Tally) -> str | None:
 
 
 def _is_infinite_weight(save: Save, tensor: Tensor, tally: Tally) -> bool:
-    """A bias may ban tokens or positions with -inf, and a mask holds nothing else but zeros."""
+    """Whether a tensor's infinities are in a learned weight, where none belong.
+
+    A bias may ban tokens or positions with -inf, and a mask holds nothing else but zeros.
+    """
     if not (roles.is_learned(tensor) and samples.can_take(tensor)):
         return False
     if tally.has_positive or not roles.is_weight(tensor):

@@ -22,7 +22,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall in step with no row length
 
 
 def take(save: Save, tensor: Tensor) -> NDArray[np.float64]:
-    """The tensor has a storage, some elements, and a dtype in `FLOATS`."""
+    """Return the tensor's values at its fixed places. `can_take` must hold for it."""
     offsets = _places(tensor.elements)
     if tensor.strides != contiguous_strides(tensor.shape):
         rest, offsets = offsets, np.zeros_like(offsets)
@@ -49,7 +49,10 @@ def take(save: Save, tensor: Tensor) -> NDArray[np.float64]:
 
 
 def can_take(tensor: Tensor) -> bool:
-    """An expanded view may claim any number of elements, and is no weight."""
+    """Whether a tensor holds floats that can be sampled.
+
+    An expanded view may claim any number of elements, and is no weight.
+    """
     is_held = tensor.storage is not None and tensor.dtype in FLOATS
     return is_held and 0 < tensor.elements <= tensor.span_elements
 

@@ -11,7 +11,10 @@ _TRAINER_STATE = "trainer_state.json"
 
 
 def find(save: Save, key: str) -> float | None:
-    """`key` is a name as tensors have, whose steps may be globs, or the Trainer's for a metric."""
+    """Return the first finite number that a key names in the save, if any.
+
+    `key` is a name as tensors have, whose steps may be globs, or the Trainer's for a metric.
+    """
     nodes = [save.root]
     for step in key.split("/"):
         nodes = [
@@ -25,7 +28,7 @@ def find(save: Save, key: str) -> float | None:
 
 
 def _logged(save: Save, key: str) -> list[Any]:
-    """The last evaluation up to this save, then the state's own field."""
+    """Return the Trainer's value for a key: its last evaluation, or else its state's field."""
     state = save.json(_TRAINER_STATE) if _TRAINER_STATE in save.members else None
     logged = (state or {}).get("log_history")
     entries = [*reversed(logged)] if type(logged) is list else []

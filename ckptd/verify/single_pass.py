@@ -58,7 +58,7 @@ class Observations:
         return non_finite.magnitude(self.peaks.get((tensor.storage, bits), 0), tensor.dtype)
 
     def reaching(self, magnitude: float) -> list[Storage]:
-        """Each storage whose peak may be so high. It is far quicker than asking each tensor."""
+        """List the storages whose peak may be so high, far faster than by asking each tensor."""
         least = {dtypes.lookup(d).floats: non_finite.bits_of(magnitude, d) for d in samples.FLOATS}
         return [storage for (storage, bits), top in self.peaks.items() if top >= least.get(bits, 0)]
 
@@ -80,6 +80,7 @@ def observe(
     digest: bool = False,
     mirror: MirrorWriter | None = None,
 ) -> Observations:
+    """Read a file once, and return what was seen. It also feeds the mirror, if one is given."""
     return _Pass(reader, description, digest, mirror).run()
 
 

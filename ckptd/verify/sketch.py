@@ -35,7 +35,10 @@ class Sampled(NamedTuple):
 
 @dataclass(eq=False)
 class Sketch:
-    """Never changed once it is made. A key is a steady name with the shape."""
+    """The samples and counters of one save. It never changes once it is made.
+
+    A tensor's key is its steady name with its shape.
+    """
 
     tensors: dict[str, Sampled]
     step: int | None
@@ -44,7 +47,7 @@ class Sketch:
 
     @cached_property
     def rms(self) -> dict[str, float]:
-        """Of each weight matrix."""
+        """The RMS of each weight matrix's sample."""
         return {key: rms(t.values) for key, t in self.tensors.items() if t.is_matrix}
 
     @cached_property
@@ -58,7 +61,7 @@ class Sketch:
 
     @classmethod
     def decode(cls, data: bytes) -> Sketch:
-        """Raise ValueError if another release wrote it."""
+        """Read an encoded sketch, or raise ValueError if it is of another format."""
         head, _, rest = data.partition(b"\n")
         format, step, progress, optimizers, table = json.loads(head)
         if format != _FORMAT:
@@ -74,7 +77,10 @@ def rms(values: NDArray[np.float64]) -> float:
 
 
 def chosen(save: Save) -> dict[str, Tensor]:
-    """By key, in the save's order. Of too many, matrices come first, and a hash picks the rest."""
+    """Pick the tensors to sample, by key and in the save's order.
+
+    Of too many, matrices come first, and a hash picks the rest.
+    """
     tensors, steady = save.tensors, structure.steady_names(save)
     model = roles.numbers_of_a_model(tensors)
     found = {

@@ -127,7 +127,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _restricted_pickle(stand_ins: dict[str, type], real: Any = None) -> Any:
-    """`real` is a module of plain data classes that the pickle may use too."""
+    """Return a pickle module that gives a stand-in for each global that is not allowed.
+
+    `real` is a module of plain data classes that the pickle may use too.
+    """
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -159,7 +162,10 @@ def _load_torch(path: str, stand_ins: dict[str, type], *, zipped: bool) -> None:
 
 
 def _load_torchscript(path: str, stand_ins: dict[str, type]) -> None:
-    """`torch.load` would hand it to `torch.jit.load`, which runs the archive's own code."""
+    """Load a TorchScript archive's data alone.
+
+    `torch.load` would hand it to `torch.jit.load`, which runs the archive's own code.
+    """
     mapped = torch.UntypedStorage.from_file(path, False, os.path.getsize(path))
     archive = torch._C.PyTorchFileReader(path)
     stand_ins["torch._utils._rebuild_sparse_tensor"] = _StandIn  # libtorch's takes other arguments
@@ -167,7 +173,7 @@ def _load_torchscript(path: str, stand_ins: dict[str, type]) -> None:
 
 
 def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
-    """Takes the steps of DCP's reader, which itself would unpickle without restriction."""
+    """Load a DCP save by the steps of its reader, which would unpickle without restriction."""
     from torch.distributed.checkpoint import metadata, utils
 
     directory = os.path.dirname(os.readlink(path))
@@ -188,7 +194,7 @@ def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
 
 
 def _load_member(file: Any, stand_ins: dict[str, type]) -> None:
-    """A torch file in an archive. Not by `torch.load`, which would run one that is TorchScript."""
+    """Load a torch file in an archive. `torch.load` would run one that is TorchScript."""
     restricted, serialization = _restricted_pickle(stand_ins), torch.serialization
     with serialization.skip_data():
         if serialization._is_zipfile(file):
@@ -238,7 +244,7 @@ _LOADERS: dict[str, Callable[[str, dict[str, type]], None]] = {
 
 
 def load(loader: str, path: str) -> tuple[str, str] | None:
-    """None if the mirror loads; else `load_failed` or `load_skipped`, with the reason."""
+    """Load a mirror's file. Returns None, or `load_failed` or `load_skipped` with the reason."""
     stand_ins: dict[str, type] = {}
     fd = os.open(path, os.O_RDONLY)
     try:

@@ -23,7 +23,7 @@ _STEP_IN_PATH = re.compile(r"(step|iter|epoch)[-_=]?\d+")
 
 
 def steady_name(name: str) -> str:
-    """Without what changes from save to save for no reason: wrappers, and a step in a path."""
+    """Strip a name of what may change between saves for no reason: wrappers, and a step."""
     return (
         _STEP_IN_PATH.sub(r"\1", _WRAPPER.sub("", name))
         if "mod" in name or "step" in name or "iter" in name or "epoch" in name
@@ -70,7 +70,10 @@ def changes(before: Save, after: Save) -> list[Finding]:
 
 
 def _tensors(save: Save, other: Save) -> dict[str, Tensor]:
-    """A file that only one of two directories has is for the check of parts to judge."""
+    """Return the tensors of a save that are compared with the other's, by steady name.
+
+    A file that only one of two directories has is for the check of parts to judge.
+    """
     alone, name_of = set(parts.lacking(save.members, other.members)), steady_names(save)
     folders = set(map(posixpath.dirname, other.members))
 
@@ -89,9 +92,10 @@ def _tensors(save: Save, other: Save) -> dict[str, Tensor]:
 
 
 def steady_names(save: Save) -> Callable[[str], str]:
-    """In a joined save, a tensor's name starts with its file's, which may hold the step.
+    """Return a function that gives the steady name of each of this save's tensors.
 
-    A number that tells two files of one save apart, or that is a rank, is no step.
+    In a joined save, a tensor's name starts with its file's, which may hold the step. A number that
+    tells two files of one save apart, or that is a rank, is no step.
     """
     families: dict[str, set[str]] = defaultdict(set)
     for path in save.members if save.is_joined else ():
@@ -116,7 +120,7 @@ def steady_names(save: Save) -> Callable[[str], str]:
 
 
 def _lost_files(before: Save, after: Save) -> list[str]:
-    """Those that the series has not gone on without."""
+    """List the files of the earlier save that are gone, and that the series still expects."""
     new = after.checkpoint
     if not new.is_directory or after.format == "directory":
         return []
@@ -130,7 +134,10 @@ def _lost_files(before: Save, after: Save) -> list[str]:
 
 
 def _is_unrelated(old: dict[str, Tensor], new: dict[str, Tensor], after: Save) -> bool:
-    """Models that share no tensor, as `model_1.pt` and `model_2.pt` may, are not of one run."""
+    """Whether the two saves look like different models, and so are not compared.
+
+    Models that share no tensor, as `model_1.pt` and `model_2.pt` may, are not of one run.
+    """
     says_its_step = after.step is not None or names.states_progress(
         after.checkpoint.step_directory.rpartition("/")[2]
     )
@@ -142,7 +149,10 @@ def _is_unrelated(old: dict[str, Tensor], new: dict[str, Tensor], after: Save) -
 
 
 def _moved(old: dict[str, Tensor], new: dict[str, Tensor]) -> set[str]:
-    """A branch that is gone, and is whole under a new key, as ultralytics' `ema` is at the end."""
+    """Name the tensors that have only moved to another top-level key.
+
+    ultralytics moves its `ema` so at the end of a run.
+    """
     added = {(n.partition("/")[2], _outline(t)[1]) for n, t in new.items() if n not in old}
     gone = (name for name in old if name not in new and "/" in name)
     return {name for name in gone if (name.partition("/")[2], _outline(old[name])[1]) in added}

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalVersion(NamedTuple):
-    """A version in a follower's directory."""
+    """A version that lies in a follower's directory."""
 
     name: str
     path: Path  # HOME/VERSION/LEAF: of this version alone, unlike the link
@@ -34,7 +34,10 @@ Command = Callable[[LocalVersion], None]  # raises CkptdError
 
 
 def command(flag: str, text: str) -> Command:
-    """Names reach the shell as variables, never as a part of the command."""
+    """Return a function that runs the user's shell command for a version.
+
+    Names reach the shell as variables, never as a part of the command.
+    """
 
     def run(copy: LocalVersion) -> None:
         variables = {
@@ -62,7 +65,7 @@ def command(flag: str, text: str) -> Command:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    """It must not outlive `follow`."""
+    """Kill the command's process group if it still runs. It must not outlive `follow`."""
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -71,6 +74,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
+    """Hold back the signals that stop the process until the block has ended."""
+
     def note(number: int, _: object) -> None:
         if not arrived:
             log.info("Stopping when this step has ended.")

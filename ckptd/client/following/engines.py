@@ -38,17 +38,21 @@ class Unfit(CkptdError):
 
 
 class LoadedModel(NamedTuple):
-    """What an engine has read."""
+    """The places that an engine has read its model from."""
 
     sources: list[str]  # the latest first. One may be a Hub id, or a path on another file system
     is_known: bool = True  # or else the first is only what it was last given
 
     def visible(self) -> list[Path]:
+        """Return the directories of those sources that this host can read."""
         return list(filter(None, map(fit.directory_of, self.sources)))
 
 
 class Engine(ABC):
-    """Used from the main thread only, where signals arrive."""
+    """An inference server that reloads weights over HTTP.
+
+    Only the main thread uses it, since that is where signals arrive.
+    """
 
     def __init__(self, title: str, url: str, key: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
@@ -98,7 +102,7 @@ class Engine(ABC):
             self._reload(copy, held)
 
     def _get(self, route: str) -> dict[str, Any]:
-        """Empty if this release of the engine has no such route."""
+        """Return the JSON at a route, or an empty dict if this release has no such route."""
         return self._call(route, None, _ASK_SECONDS)
 
     def _post(self, route: str, **body: Any) -> dict[str, Any]:
@@ -129,7 +133,7 @@ class Engine(ABC):
 
 
 class Sglang(Engine):
-    """It holds requests by itself during an update, so it is never paused."""
+    """An SGLang server. It holds requests by itself during an update, so it is never paused."""
 
     def __init__(self, url: str, key: str | None) -> None:
         super().__init__("SGLang", url, key)
@@ -155,7 +159,10 @@ class Sglang(Engine):
 
 
 def pinned(source: str, home: Path) -> str:
-    """An engine that was started with the link holds the version that the link has now."""
+    """Resolve a path that leads through the link to the version that the link has now.
+
+    That is the version which an engine holds if it was started with the link.
+    """
     with contextlib.suppress(ValueError):
         return str(home / Path(os.path.realpath(source)).relative_to(os.path.realpath(home)))
     return source

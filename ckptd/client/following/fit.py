@@ -34,7 +34,7 @@ def is_model(directory: Path) -> bool:
 
 
 def directory_of(source: str) -> Path | None:
-    """Where this host has an engine's model, which is a path or a Hub id."""
+    """Find an engine's model on this host, given its path or its Hub id."""
     if is_model(Path(source)):
         return Path(source)
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -46,7 +46,10 @@ def directory_of(source: str) -> Path | None:
 
 
 def misfit(new: Path, held: Sequence[Path]) -> str | None:
-    """Why an engine that has read the `held` directories, latest first, must restart for `new`."""
+    """Say why an engine must restart to take `new`, or return None if a reload will do.
+
+    `held` are the directories that it has read, latest first.
+    """
     if not held or held[0] == new:
         return None
     return next(_differences(new, held), None)
@@ -72,7 +75,10 @@ def _differences(new: Path, held: Sequence[Path]) -> Iterator[str]:
 
 def _shape_differences(old: Shapes, new: Shapes, is_tied: bool) -> Iterator[str]:
     def matters(name: str) -> bool:
-        """Writers differ on whether to save a tied head, and buffers that engines compute."""
+        """Whether it is a difference that this tensor has come or gone.
+
+        Writers differ on whether to save a tied head, and buffers that engines compute.
+        """
         return not (name.endswith("rotary_emb.inv_freq") or (is_tied and name == "lm_head.weight"))
 
     for name in sorted(old.keys() & new.keys()):
@@ -85,7 +91,7 @@ def _shape_differences(old: Shapes, new: Shapes, is_tied: bool) -> Iterator[str]
 
 
 def shapes(directory: Path) -> Shapes:
-    """Of the tensors that an engine would read. Empty if there are none."""
+    """Return the shapes of the tensors that an engine would read, by name."""
     index = _json(directory / "model.safetensors.index.json") or {}
     files = list(directory.glob("*.safetensors")) or list(directory.glob("pytorch_model*.bin"))
     if isinstance(weight_map := index.get("weight_map"), dict):
@@ -102,7 +108,10 @@ def shapes(directory: Path) -> Shapes:
 
 
 def _settings(directory: Path) -> dict[str, Any]:
-    """What an engine reads only at its start. A part that the save does not have is left out."""
+    """Return the settings that an engine reads only at its start.
+
+    A part that the save does not have is left out.
+    """
     found: dict[str, Any] = {}
     for file in _SETTINGS:
         if (content := _json(directory / file)) is not None:
@@ -118,7 +127,10 @@ def _settings(directory: Path) -> dict[str, Any]:
 
 @lru_cache(8)
 def _tokenizer_digest(path: Path, stamp: tuple[int, int]) -> bytes | None:
-    """Remembered, since the file is large and a follower that awaits a restart asks each second."""
+    """Return a digest of the parts of a tokenizer that decide its tokens.
+
+    It is cached, since the file is large and a follower that awaits a restart asks each second.
+    """
     if (tokenizer := _json(path)) is None:
         return None
     parts = [tokenizer.get(part) for part in _TOKENIZER_PARTS]
@@ -126,7 +138,10 @@ def _tokenizer_digest(path: Path, stamp: tuple[int, int]) -> bytes | None:
 
 
 def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Equal for configs that mean the same: a null is as good as no key, and `[2]` as `2`."""
+    """Flatten a config, so that two that mean the same are equal.
+
+    A null counts as no key, and `[2]` as `2`.
+    """
     flat: dict[str, Any] = {}
     for key, value in content.items():
         if key in _IDLE_KEYS or key.endswith(_IDLE_ENDINGS) or value is None:
@@ -139,7 +154,10 @@ def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _templates(directory: Path) -> dict[str, Any] | None:
-    """By name. transformers has kept them in three places, of which the later win."""
+    """Return the chat templates by name, or None if no file could hold one.
+
+    transformers has kept them in three places, of which the later win.
+    """
     found: dict[str, Any] | None = None
     for file in ("tokenizer_config.json", "chat_template.json"):
         if (content := _json(directory / file)) is not None:

@@ -23,7 +23,10 @@ from ckptd.types.report import Report
 
 
 class VersionFolder:
-    """The only writer of the link and its directory, by a file lock. It keeps nothing in memory."""
+    """The followed link, and the hidden directory of versions beside it.
+
+    A file lock makes this their only writer. It keeps nothing in memory.
+    """
 
     def __init__(self, dest: str) -> None:
         self.link = Path(os.path.abspath(dest))
@@ -32,7 +35,10 @@ class VersionFolder:
 
     @contextlib.contextmanager
     def ownership(self) -> Iterator[str]:
-        """Yields the follower's id, which outlasts a restart but not a copy to another host."""
+        """Lock the directory, and yield the follower's id.
+
+        The id outlasts a restart, but not a copy of the directory to another host.
+        """
         link = self.link
         with contextlib.ExitStack() as stack:
             with as_plain_error(str(link)):
@@ -55,6 +61,7 @@ class VersionFolder:
 
     @property
     def current(self) -> Path | None:
+        """The path that the link points to, if there is a link."""
         return _target_of(self.link)
 
     @property
@@ -66,6 +73,7 @@ class VersionFolder:
         return LocalVersion(name if _leaf_of(name) == path.name else path.name, path)
 
     def place_for(self, report: Report) -> LocalVersion:
+        """Return where a report's version belongs in the directory."""
         name, version = report.name or "", report.version or ""
         leaf = _leaf_of(name)
         if leaf in ("", ".", "..") or not version.isalnum():
@@ -73,6 +81,7 @@ class VersionFolder:
         return LocalVersion(name, self.home / version / leaf)
 
     def make_room_for(self, copy: LocalVersion, *, may_go_back: bool) -> None:
+        """Delete the other versions, but for the link's and any that it may go back to."""
         taken = _target_of(self._taken) if may_go_back else None
         kept = {path.parent for path in (copy.path, self.current, taken) if path}
         for directory in self.home.iterdir():
@@ -112,13 +121,19 @@ class VersionFolder:
             return ""
 
     def _note(self, note: str, text: str) -> None:
-        """Only a listing depends on these, so a full disk is no reason to stop."""
+        """Write a small file, if that is possible.
+
+        Only a listing depends on these files, so a full disk is no reason to stop.
+        """
         with contextlib.suppress(OSError), new_file(self.home / "note", self.home / note) as file:
             file.write(os.fsencode(text))
 
 
 def _replace(old: Path, new: Path) -> None:
-    """What a command has added to a directory stays, unless the version now has another form."""
+    """Put a newly fetched copy of a version in place of the old one.
+
+    What a command has added to a directory stays, unless the version now has another form.
+    """
     if old.is_dir() and new.is_dir():
         there, written = set(os.listdir(old)), set(os.listdir(new))
         if written <= there:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def put_mirror(client: Client) -> Put:
-    """The version's own files."""
+    """Return a `Put` that fetches the version's own files, unconverted."""
 
     def put(ref: str, path: Path, earlier: Path | None) -> None:
         get = partial(fetch.fetch, dest=str(path), progress=False, sync=True, earlier=earlier)
@@ -41,7 +41,10 @@ def put_mirror(client: Client) -> Put:
 
 
 class Follower:
-    """Decides when to try what, on the main thread. Its watching thread only sets `_newest`."""
+    """The main loop of `follow`: it starts a rollout of each version, and retries it.
+
+    It runs on the main thread. Its watching thread only sets `_newest`.
+    """
 
     def __init__(self, client: Client, ref: str, dest: str, plan: Plan) -> None:
         self._client, self._ref, self._plan, self._folder = client, ref, plan, VersionFolder(dest)
@@ -52,7 +55,7 @@ class Follower:
         self._rollout_error = self._engine_error = ""
 
     def run(self) -> Iterator[Path]:
-        """Yields each version's path once the link has it and everyone has been told."""
+        """Follow until stopped. Yields each version's path once the link and engines have it."""
         with self._folder.ownership() as id:
             self._look_after_engines()  # before it speaks, which frees a turn that it died with
             with Heartbeats(self._client._connections, id, self._first_status()) as heartbeats:
@@ -117,7 +120,10 @@ class Follower:
         return copy.path if copy else None
 
     def _is_superseded(self, report: Report) -> bool:
-        """It skips ahead only once in a row, or saves that come quickly would starve it."""
+        """Whether to drop this version for the one that the watch gave last.
+
+        It skips ahead only once in a row, or saves that come quickly would starve it.
+        """
         if not isinstance(newest := self._newest, Report):
             return True
         is_ahead = (newest.saved_at or 0) > (report.saved_at or 0)
@@ -132,7 +138,7 @@ class Follower:
         return any(response.report.rejected for response in responses)
 
     def _after(self, error: CkptdError, took_seconds: float) -> tuple[State, float]:
-        """The state that a failure leaves, and the time until the next try."""
+        """Return the state that a failure leaves, and the time until the next try."""
         if isinstance(error, Halted | GivenUp):
             return State.HALTED if isinstance(error, Halted) else State.FAILED, math.inf
         if isinstance(error, Unfit | EngineDown):
@@ -144,7 +150,10 @@ class Follower:
         return State.RETRYING, max(self._backoff_seconds, rest_seconds)
 
     def _look_after_engines(self) -> None:
-        """It needs no daemon and no turn: the engine is not serving what it should."""
+        """Give the current version back to any engine that has lost it.
+
+        That needs no daemon and no turn, since the engine is not serving what it should.
+        """
         folder, began_at, error, seconds = self._folder, time.monotonic(), "", 0.0
         for engine in self._plan.engines:
             try:

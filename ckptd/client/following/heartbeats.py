@@ -1,4 +1,4 @@
-"""A follower's word to the daemon: what it has, how it fares, and its wish for a turn."""
+"""A follower's heartbeats to the daemon: they report its state, and ask for a turn."""
 
 from __future__ import annotations
 
@@ -51,9 +51,10 @@ def _ask(connections: Connections, method: str, request: Any, response: Any) -> 
 
 
 class Heartbeats:
-    """Owns the follower's status, under `_changed`. Its thread sends it, one call at a time.
+    """Holds the follower's status, and sends it from a thread, one call at a time.
 
-    Only a wait for a turn depends on the daemon: all else goes on whether or not it hears.
+    The status is guarded by `_changed`. Only a wait for a turn depends on the daemon: all else goes
+    on whether or not it hears.
     """
 
     def __init__(self, connections: Connections, id: str, status: FollowerStatus) -> None:
@@ -74,6 +75,7 @@ class Heartbeats:
         self._thread.join(_FAREWELL_SECONDS)
 
     def update(self, **changes: Any) -> None:
+        """Change fields of the status. A change is sent at once."""
         with self._changed:
             beat = self._beat
             if (status := replace(beat.status, **changes)) != beat.status:
@@ -84,7 +86,11 @@ class Heartbeats:
                 self._changed.notify_all()
 
     def wait_for_turn(self, is_superseded: Callable[[], bool]) -> bool:
-        """False if another version came first. The turn lasts while it says that it has one."""
+        """Wait until the group lets this follower reload, or raise `Halted`.
+
+        Returns False if another version came first. The turn lasts for as long as the follower's
+        state is `gating` or `reloading`.
+        """
         if not self._beat.status.group:
             return True
         self.update(state=State.QUEUED)

@@ -42,11 +42,11 @@ class GivenUp(CkptdError):
 
 
 class ReloadFailed(CkptdError):
-    """An engine's requests have waited for nothing, so the next try should not be soon."""
+    """An engine's reload failed. It held up requests, so the next try should wait."""
 
 
 class Rollout:
-    """Knows how far its version has come. Main thread only."""
+    """Takes one version through the steps, and remembers how far it is. Main thread only."""
 
     def __init__(
         self, report: Report, plan: Plan, folder: VersionFolder, heartbeats: Heartbeats
@@ -59,10 +59,13 @@ class Rollout:
     def attempt(
         self, is_superseded: Callable[[], bool], is_rejected: Callable[[], bool]
     ) -> LocalVersion | None:
-        """None if it has given way to another version."""
+        """Run the remaining steps. Returns the version, or None if another has superseded it."""
 
         def require_not_rejected() -> None:
-            """A watch says nothing of a rejection that leaves no version to go back to."""
+            """Raise if the version has been rejected meanwhile.
+
+            A watch says nothing of a rejection that leaves no version to go back to.
+            """
             if is_rejected():
                 raise CkptdError(f"{copy} has been rejected.")
 
@@ -132,7 +135,10 @@ class Rollout:
             raise (ReloadFailed(str(error)) if self._engines else error) from None
 
     def _go_back(self, taken: LocalVersion) -> None:
-        """An engine that has failed has gone back by itself."""
+        """Return the link, and whatever took the new version, to the one before.
+
+        An engine that has failed has gone back by itself.
+        """
         plan, has_command_run = self._plan, not self._engines
         done = [engine for engine in plan.engines if engine not in self._engines]
         self._engines = list(plan.engines)

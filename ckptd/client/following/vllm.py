@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Vllm(Engine):
-    """Labels the engine with each version, and knows whether it may have been left paused."""
+    """A vLLM server, which is paused for each reload and labelled with the version it holds."""
 
     def __init__(self, url: str) -> None:
         super().__init__("vLLM", url)
@@ -41,7 +41,7 @@ class Vllm(Engine):
         return LoadedModel([*map(str, labelled), *sources])
 
     def _root(self) -> str | None:
-        """The model that it was started with."""
+        """Return the model that the engine was started with."""
         match self._get("/v1/models") or self._get("/server_info?config_format=json"):
             case {"data": [{"root": str(root)}, *_]}:
                 return root
@@ -78,6 +78,7 @@ class Vllm(Engine):
         self._resume()
 
     def _restore(self, held: LoadedModel, home: Path) -> None:
+        """Load the first of its earlier models that still loads, and resume the engine."""
         for source in held.sources:
             path = Path(source)
             with contextlib.suppress(CkptdError):

@@ -11,7 +11,10 @@ from ckptd.types.text import human_size
 
 
 class Devices:
-    """`wanted` is a device, a map from saved devices to new ones, or "original"."""
+    """Maps the device that a tensor was saved on to the one that it is loaded to.
+
+    `wanted` is a device, a map from saved devices to new ones, or "original".
+    """
 
     def __init__(self, wanted: Any) -> None:
         self._only = None
@@ -22,7 +25,7 @@ class Devices:
             self._only = _usable("cpu" if wanted is None else wanted)
 
     def for_saved(self, saved: str | None) -> Any:
-        """As with torch's `map_location`, a device that a map leaves out stays as it was."""
+        """Return the device to load to. As with `map_location`, one that a map omits stays."""
         if self._only is not None:
             return self._only
         if (saved := saved or "cpu") not in self._by_saved:

@@ -30,7 +30,10 @@ log = logging.getLogger("ckptd")
 def load_into(
     model: Any, version: Version, select: str | None, *, strict: bool, low_memory: bool
 ) -> None:
-    """For a transformers or PEFT model, the version must have been resolved with its chunks."""
+    """Copy a version's tensors into the model, once they are known to fit it.
+
+    For a transformers or PEFT model, the version must have been resolved with its chunks.
+    """
     outline = outline_of(version, select)
     root = outline.root
     if live.library_model(model) is not None and version.manifest.is_directory:
@@ -48,7 +51,10 @@ def load_into(
 
 
 def _config(version: Version, select: str | None, name: str) -> dict[str, Any]:
-    """A second adapter, or a part of a pipeline, has its config in the folder that selects it."""
+    """Read a JSON file of the save, or return an empty dict if there is none.
+
+    A second adapter, or a part of a pipeline, has its config in the folder that selects it.
+    """
     paths = {file.path for file in version.manifest.files}
     for path in (f"{(select or '').strip('/')}/{name}", name):
         if path in paths:
@@ -59,6 +65,7 @@ def _config(version: Version, select: str | None, name: str) -> dict[str, Any]:
 def _all_at_once(
     model: Any, update: Update, version: Version, outline: Outline, saved: dict[str, Array]
 ) -> None:
+    """Receive and convert every tensor first, and only then change the model."""
     targets, groups = update.targets, update.conversion.groups
     wanted = set(update.pairs.values())
     renamed = {new: old for new, old in update.conversion.renamed.items() if new in wanted}
@@ -85,6 +92,7 @@ def _all_at_once(
 def _chunk_by_chunk(
     model: Any, update: Update, version: Version, outline: Outline, saved: dict[str, Array]
 ) -> None:
+    """Write each chunk into the model as it arrives, and each converted group in turn."""
     targets, pairs, renamed = update.targets, update.pairs, update.conversion.renamed
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     if copies := [key for key in pairs if id(targets[key]) not in own]:
@@ -121,6 +129,7 @@ def _require_fit(targets: State, state: State) -> None:
 
 
 def _like(current: Any, state: State) -> Any:
+    """Refill a state dict with this state, which keeps its class and its `_metadata`."""
     current.clear()
     current.update(state)
     return current

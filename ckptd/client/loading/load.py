@@ -24,6 +24,7 @@ from ckptd.types.manifest import Chunk
 
 
 def receive(version: Version, placement: Placement) -> None:
+    """Deliver every chunk that the placement needs, from the store or the network."""
     try:
         missing = transfer.from_store(version, placement.begin(), placement.deliver)
         transfer.from_network(version, missing, placement.deliver, home=placement.home)
@@ -33,7 +34,7 @@ def receive(version: Version, placement: Placement) -> None:
 
 
 class LoadedArrays:
-    """Some arrays of an outline, in memory and verified, for `build` to make objects of."""
+    """Loads and verifies some arrays of an outline, for `build` to make objects of."""
 
     def __init__(
         self,
@@ -74,7 +75,10 @@ class LoadedArrays:
         return self._where.for_saved(next((t.device for t in tensors_of(array)), None))
 
     def _new_dtype(self, array: Array) -> str:
-        """A storage is cast as a whole, so that its tensors go on sharing it."""
+        """Return the dtype that an array is loaded as.
+
+        A storage is cast as a whole, so that its tensors go on sharing it.
+        """
         storage = array.storage if isinstance(array, Tensor) else None
         if self._dtype is None or (
             storage
@@ -92,6 +96,7 @@ class LoadedArrays:
         return array.elements * new
 
     def _is_as_stored(self, tensor: Tensor) -> bool:
+        """Whether the tensor's storage can be mapped from the mirror just as it lies."""
         storage = tensor.storage
         assert storage
         if not (storage.offset and storage.size_bytes) or storage in self._outline.big_endian:
@@ -141,7 +146,10 @@ def _no_file() -> Any:
 
 
 def _mapped(version: Version, outline: Outline, tensors: list[Tensor]) -> dict[Storage, Any]:
-    """The storages as private mappings of the mirror; none unless every byte is as it should be."""
+    """Map the tensors' storages privately from the mirror.
+
+    Returns none of them unless every byte matches its digest.
+    """
     storages = [tensor.storage for tensor in tensors if tensor.storage]
     files = {}
     try:

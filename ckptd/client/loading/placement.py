@@ -29,7 +29,10 @@ class _Window(NamedTuple):
 
 
 class Placement:
-    """Owns the windows that bytes go to. All are added before `begin`; then any thread delivers."""
+    """Copies the bytes of arriving chunks into the tensors that they belong to.
+
+    All targets are added before `begin`. After that, any thread may deliver.
+    """
 
     def __init__(self, outline: Outline, *, is_unseen: bool = False) -> None:
         """`is_unseen` says that nobody gets the targets unless every chunk has been checked."""
@@ -85,7 +88,10 @@ class Placement:
         return self._outline.chunks_of(self._windows)
 
     def home(self, chunk: Chunk) -> memoryview | None:
-        """The one place that takes the whole chunk as it is, if that may hold unchecked bytes."""
+        """Return the target's own memory for a chunk to be received into, if that is allowed.
+
+        It is if one target takes the whole chunk as it is, and may hold unchecked bytes.
+        """
         storages = self._storage_map.storages_in(chunk)
         if not self._is_unseen or len(storages) != 1 or storages[0] in self._outline.big_endian:
             return None
@@ -133,6 +139,7 @@ class Placement:
             ring.finish()
 
     def finish(self) -> None:
+        """Fill the targets of the tensors that had gaps or repeats."""
         with torch.inference_mode():
             for target, source in self._afterwards:
                 target.copy_(source)
@@ -144,6 +151,7 @@ def is_narrower(new: Any, old: Any) -> bool:
 
 
 def require_fit(source: Any, dtype: Any) -> None:
+    """Raise `Overflow` if a finite value is too large for this dtype."""
     sizes = (source.float() if source.itemsize == 1 else source).abs()
     largest = torch.finfo(dtype).max
     if len(sizes) and (most := sizes.nan_to_num_(0, 0).max().item()) > largest:

@@ -21,7 +21,7 @@ _SLOTS = 4
 
 
 class Ring:
-    """One thread uses it, for one device."""
+    """The staging buffers of one thread for one device, which are used in turn."""
 
     def __init__(self, device: Any, after: Any) -> None:
         """`after` is the stream on which the targets were allocated or last used."""
@@ -42,7 +42,7 @@ class Ring:
 
     @contextlib.contextmanager
     def staged(self, data: memoryview) -> Iterator[Any]:
-        """The bytes as a tensor. It stays as it is until the copies made from it have ended."""
+        """Yield the bytes as a tensor, which is not reused until the copies from it have ended."""
         slot = next(self._turns)
         if event := self._events[slot]:
             event.synchronize()

@@ -31,7 +31,10 @@ class Shard(NamedTuple):
     cuts: dict[int, list[int]] | None  # None unless a shard is a box, as a partial sum is not
 
     def origin(self, coordinate: Shape) -> Shape | None:
-        """Where it starts, if it fits this place in the mesh. Each cut is `torch.chunk`'s."""
+        """Return where the shard starts, if it fits this place in the mesh.
+
+        Each cut is made as `torch.chunk` makes it.
+        """
         if self.cuts is None:
             return None
         origin, sizes = [0] * len(self.whole_shape), list(self.whole_shape)
@@ -52,13 +55,13 @@ def is_dtensor(node: Any) -> bool:
 
 
 class ShardReader:
-    """Keeps each mesh that it has read, since a file's tensors have only a few between them."""
+    """Reads DTensors, and caches their meshes, of which a file has only a few."""
 
     def __init__(self) -> None:
         self._meshes: dict[int, Mesh | None] = {}
 
     def read(self, node: Any) -> Shard | None:
-        """None for anything but a DTensor with a plain shard and a mesh that can be read."""
+        """Return a DTensor's shard, or None unless that is plain and its mesh can be read."""
         if not is_dtensor(node):
             return None
         state = tensors.attributes(node)
@@ -83,7 +86,10 @@ def _items(node: Any) -> list[Any]:
 
 
 def _mesh(fields: dict[str | None, Any]) -> Mesh | None:
-    """Older meshes are a tensor of ranks. Newer ones are a layout over their root's ranks."""
+    """Read a pickled mesh, or return None if that cannot be done.
+
+    Older meshes are a tensor of ranks. Newer ones are a layout over their root's ranks.
+    """
     layout = _fields(fields.get("_layout"))
     if ranks := TensorReader().read(fields.get("mesh", fields.get("_mesh")), ""):
         shape = ranks[0].shape
@@ -104,7 +110,7 @@ def _cuts(dimensions: int, mesh: Mesh, spec: dict[str | None, Any]) -> dict[int,
     """The mesh's axes that cut each dimension, in the order in which they do.
 
     That is from left to right, but FSDP cuts after tensor parallelism, and says so by a strided
-    shard whose factor is the number of counts that there were by then.
+    shard whose factor is the number of parts that there were by then.
     """
     placements = _items(spec.get("placements"))
     if len(placements) != len(mesh.shape):

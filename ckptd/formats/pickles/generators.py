@@ -13,7 +13,7 @@ _CLASSES = ("torch._C.Generator", "torch.Generator")
 
 
 def on_a_gpu(pickle: Pickle) -> Iterator[tuple[int, int]]:
-    """The offset of the BUILD that gives each its state, and its seed."""
+    """Yield for each GPU generator the offset of the BUILD that sets its state, and its seed."""
     for target, state, at in pickle.builds:
         if type(target) is not Call or target.path not in _CLASSES or not target.args:
             continue

@@ -94,7 +94,7 @@ class _Machine:
         self.far_memo: dict[int, Any] = {}
 
     def run(self) -> Pickle | None:
-        """None if it runs out of room."""
+        """Run the opcodes up to STOP. Returns None if the objects outgrow their memory."""
         out, memo, far, stack = self.out, self.memo, self.far_memo, self.stack
         data, at = out.data, out.start
         try:

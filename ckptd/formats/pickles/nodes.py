@@ -38,7 +38,10 @@ class Global:
 
 
 def modern_path(module: str, name: str) -> str:
-    """Up to protocol 2, even Python 3 writes the names of Python 2, such as `commands.Popen`."""
+    """Return a global's dotted path under Python 3's names.
+
+    Up to protocol 2, even Python 3 writes the names of Python 2, such as `commands.Popen`.
+    """
     module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
     return f"{module}.{name}"
 
@@ -103,7 +106,10 @@ class Pickle:
 
 
 def use_of(value: str, start: int, end: int) -> str:
-    """Only a device or a module of torch needs a span, and most of a state dict's are neither."""
+    """Return a string as a `Text` with its span, if `retag` may have to rewrite it.
+
+    Only a device or a module of torch needs a span, and most of a state dict's are neither.
+    """
     is_dotted_name = "." in value and not value.startswith("torch.")
     if is_dotted_name or value.isdigit() or value == "storage" or len(value) > _LONGEST_TEXT:
         return value
@@ -122,7 +128,10 @@ def recall(pickle: Pickle, value: Text, start: int, end: int) -> tuple[Text, int
 
 
 def class_of(reference: Persistent) -> Global | None:
-    """Old files refer to a class as (class, file, source), some with "module" before that."""
+    """Return the class that a persistent id refers to, if it does.
+
+    Old files refer to a class as (class, file, source), some with "module" before that.
+    """
     value = reference.id
     is_class = type(value) is tuple and len(value) in (3, 4) and type(value[-3]) is Global
     return value[-3] if is_class else None

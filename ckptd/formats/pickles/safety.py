@@ -70,7 +70,7 @@ _DEEPEST = 16
 
 
 def unsafe_call(pickle: Pickle, depth: int = 0) -> tuple[str, int] | None:
-    """What the pickle would do, and the offset of the opcode that would do it."""
+    """Return the first harm that loading would do, and the offset of its opcode, or None."""
     cleared: set[Global] = set()  # harmless however they are called
     for call in pickle.calls:
         if call.callee in cleared:
@@ -98,7 +98,10 @@ def unsafe_call(pickle: Pickle, depth: int = 0) -> tuple[str, int] | None:
 
 
 def _unsafe_payload(call: Call, depth: int) -> str | None:
-    """`_load_from_bytes` hands its argument to an unrestricted `torch.load`."""
+    """Say what harm the pickles in the argument of `_load_from_bytes` would do.
+
+    That function hands them to an unrestricted `torch.load`.
+    """
     data = as_bytes(call.args[0]) if call.args else None
     if data is None or not data.startswith(b"\x80") or depth >= _DEEPEST:
         return "call torch.load on bytes that cannot be inspected"
@@ -144,7 +147,10 @@ def _resolve(node: Any, depth: int = 0) -> str:
 
 
 def _attribute(owner: str, name: str) -> str:
-    """A module that is reached through another, as in `torch.serialization.os`, is still itself."""
+    """Return the dotted path of an attribute.
+
+    A module that is reached through another, as in `torch.serialization.os`, is still itself.
+    """
     if through := _MODULE_AS_ATTRIBUTE.match(name):
         return name[through.end() :].removesuffix(".__call__")
     return modern_path(owner, name).removesuffix(".__call__")

@@ -33,12 +33,15 @@ class SavedObject:
 
 
 def interpret(pickle: Pickle, *, legacy: bool, base: int = 0) -> SavedObject:
-    """`base` is the offset in the file at which `pickle.data` starts."""
+    """Bind a pickle's persistent ids to storages, and find its tensors.
+
+    `base` is the offset in the file at which `pickle.data` starts.
+    """
     return summarise(pickle, _bind_storages(pickle, legacy, base), base)
 
 
 def summarise(pickle: Pickle, storages: dict[str, View], base: int) -> SavedObject:
-    """The same, for a pickle whose persistent ids are already bound."""
+    """Find the tensors, notes and step of a pickle whose persistent ids are bound."""
     tensors = tree.find_tensors(pickle.root, base)
     notes = retag.embedded_gpu_notes(pickle) + generators.notes(pickle)
     foreign = {g.path for g in pickle.globals if g.path.partition(".")[0] not in _ALWAYS_THERE}

@@ -36,7 +36,7 @@ _PUT_COST, _GET_COST, _TEXT_COST = (costs.OF_OPCODE[code] for code in b"rhX")
 def build_tensors(
     out: Pickle, memo: list[Any], stack: list[Any], at: int, room_bytes: int
 ) -> tuple[int, int]:
-    """Run as many as follow one another, and the keys between them, while there is room.
+    """Build as many tensors as follow one another, with their keys, while there is room.
 
     Returns where the machine is to go on, and the room that is left.
     """
@@ -95,7 +95,7 @@ def _form(memo: list[Any], spelling: tuple[bytes, ...]) -> tuple[Any, ...] | Non
 
 @lru_cache(1024)
 def _decode(head: bytes, *spellings: bytes) -> tuple[Any, ...] | None:
-    """The same, with places in the memo for the nodes."""
+    """Decode what `_form` returns, with places in the memo instead of the nodes."""
     *gets, count, offset, shape, strides = re.findall(_GET, head, re.DOTALL) + list(spellings)
     values: list[Any] = [_operand(each) for each in (*gets, count, offset)]
     opcodes = [count[0], offset[0]]

@@ -93,7 +93,10 @@ class View:
     def tensor(
         self, name: str, start: int, shape: tuple[int, ...], strides: tuple[int, ...], at: int
     ) -> Tensor:
-        """`start` counts elements, and `at` is where the file describes the tensor."""
+        """Make a tensor that looks into this view, and raise if it does not fit.
+
+        `start` counts elements, and `at` is where the file describes the tensor.
+        """
         limits.enforce("A tensor's number of dimensions", len(shape), limits.DIMENSIONS)
         bits = dtypes.lookup(self.dtype).bits
         offset = self.offset_bytes + start * bits // 8
@@ -200,7 +203,7 @@ class TensorReader:
         return []
 
     def _read_usual(self, node: Call, name: str) -> Tensor | None:
-        """The usual dense tensor, whose geometry needs checking only the first time."""
+        """Read the usual dense tensor quickly, checking each geometry only the first time."""
         if len(node.args) != 6 or type(node.args[0]) is not Persistent:
             return None
         reference, start, shape, strides, requires_grad, _ = node.args
@@ -275,7 +278,7 @@ def numpy_dtype(dtype: Any) -> str | None:
 
 
 def from_numpy(array: Any, name: str) -> list[Tensor]:
-    """A numpy array, whose bytes lie inside the pickle. XLA tensors were saved as these."""
+    """Read a numpy array, whose bytes lie inside the pickle. XLA saved tensors as these."""
     if type(array) is not Call or not array.path.startswith("numpy."):
         return []
     if type(array.state) is tuple and len(array.state) == 5:

@@ -53,7 +53,7 @@ def unescape_key(step: str) -> str:
 
 
 def find_tensors(root: Any, base: int = 0) -> list[Tensor]:
-    """Also tells each storage which tensors look into it."""
+    """List the tensors of a saved object, and tell each storage which look into it."""
     found: list[Tensor] = []
     for _, _, arrays, in_optimizer in walk(root, base):
         for tensor in arrays:
@@ -129,7 +129,10 @@ def _is_container(node: Any) -> bool:
 
 
 def entries(node: Any) -> list[Child]:
-    """The children, seen through those that add no step. Only a leaf is left without one."""
+    """List a node's children, seeing through those that add no step to a name.
+
+    Only a leaf is left without a step.
+    """
     found: list[Child] = []
     pending: list[Child] = [(None, node)]
     seen: set[int] = set()
@@ -170,7 +173,10 @@ def nest(branches: Iterable[tuple[Sequence[str | int], Any]]) -> Mapping:
 
 
 def _as_list(table: Mapping) -> Any:
-    """An item that held nothing, such as an empty dict, leaves a gap."""
+    """Turn a table into a list, if its keys are indices.
+
+    An item that held nothing, such as an empty dict, leaves a gap.
+    """
     keys = table.flat[::2]
     if not all(is_count(key) and key < len(keys) + 1000 for key in keys):
         return table

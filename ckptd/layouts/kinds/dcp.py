@@ -86,7 +86,7 @@ def check(save: Save, folder: Folder) -> None:
 
 
 def _describe_alone(reader: Reader, file_name: str) -> Description:
-    """Without the metadata, all that is known of a shard is that it ends where an item does."""
+    """Describe a shard that has no metadata. It can only be seen to end with an item."""
     size = reader.size_bytes
     is_of_zips = reader.read(0, 4) == zip_read.LOCAL_MAGIC and size >= zip_read.END.size
     if is_of_zips and reader.read(size - zip_read.END.size, 4) != zip_read.END_MAGIC:
@@ -100,7 +100,7 @@ def _whose(file: str) -> str:
 
 
 def _metadata_files(save: Save, folder: Folder) -> list[str]:
-    """One for the whole save or, if it was made without collectives, one for each rank."""
+    """List the metadata files: one, or one for each rank if there were no collectives."""
     by_rank = {int(m[1]): folder.prefix + m[0] for m in folder.matching(_RANK_METADATA)}
     if ".metadata" in folder.files:
         save.ignore(by_rank.values(), "since there is a .metadata")

@@ -24,7 +24,7 @@ OWN = re.compile(r".*_(model|optim)_states\.pt|layer_\d+-.*\.pt|checkpoint")
 
 
 def claims(folder: Folder) -> bool:
-    """Lightning puts the files in `NAME.ckpt/checkpoint/`."""
+    """Whether it holds DeepSpeed's states, or is Lightning's `NAME.ckpt` with `checkpoint/`."""
     return folder.has(_STATES) or (
         folder.name.endswith(".ckpt") and "checkpoint" in folder.subdirectories
     )
@@ -72,7 +72,10 @@ def check(save: Save, folder: Folder) -> None:
 
 
 def _require_experts(save: Save, folder: Folder, model: Any) -> None:
-    """`num_experts` has a count for each MoE layer. Old saves have one file for all layers."""
+    """Require a file for each expert that the model counts.
+
+    `num_experts` has a count for each MoE layer. Old saves have one file for all layers.
+    """
     stated = tree.lookup(model, "num_experts")
     counts = [n for n in (stated if type(stated) is list else [stated]) if is_count(n)]
     limits.enforce("The number of files", sum(counts), limits.FILES)
@@ -94,7 +97,10 @@ def _require_experts(save: Save, folder: Folder, model: Any) -> None:
 
 
 def _require_layers(save: Save, folder: Folder, models: list[Description]) -> None:
-    """A pipeline's stage saves no `module`. Under ZeRO, `param_shapes` names its trained layers."""
+    """Require a file for each trained layer of a pipeline.
+
+    A pipeline's stage saves no `module`. Under ZeRO, `param_shapes` names its trained layers.
+    """
     layers: set[int] = set()
     for model in models:
         fields = dict(tree.entries(model.root))

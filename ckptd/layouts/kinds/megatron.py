@@ -60,7 +60,11 @@ def check(save: Save, folder: Folder) -> None:
 
 
 def _is_plain_dcp(save: Save, folder: Folder) -> bool:
-    """`torch_dcp` and `fsdp_dtensor` have no marker. `torch_dist` keeps these items elsewhere."""
+    """Whether it is one of Megatron's DCP formats that write no `metadata.json`.
+
+    Those are `torch_dcp` and `fsdp_dtensor`. They keep the common items in DCP itself, and
+    `torch_dist` keeps them elsewhere.
+    """
     if "common.pt" in folder.files:
         return False
     if ".metadata" not in folder.files:
@@ -71,7 +75,10 @@ def _is_plain_dcp(save: Save, folder: Folder) -> bool:
 
 
 def _expected_ranks(present: list[str], *stated: object) -> list[str]:
-    """The name has the tensor rank, then the pipeline and expert ranks if there are several."""
+    """List the rank directories that the stated sizes call for.
+
+    A name has the tensor rank, then the pipeline and expert ranks if there are several.
+    """
     tensor, pipeline, expert = (
         size if isinstance(size, int) and is_count(size) else 0 for size in stated
     )

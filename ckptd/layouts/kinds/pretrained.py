@@ -53,7 +53,10 @@ def is_adapter(folder: Folder) -> bool:
 
 
 def _is_anothers(folder: Folder) -> bool:
-    """mlx-lm, among others, gives its own settings the name of PEFT's config."""
+    """Whether `adapter_config.json` is not PEFT's.
+
+    mlx-lm, among others, gives its own settings the name of PEFT's config.
+    """
     try:
         config = json.loads(folder.head("adapter_config.json"))
     except (ValueError, RecursionError):
@@ -76,7 +79,10 @@ def is_model(folder: Folder) -> bool:
 
 
 def _has_only_begun(folder: Folder) -> bool:
-    """The config is written first. But one is often kept alone, so there must be more signs."""
+    """Whether it is a save that has its config, which is written first, and no weights.
+
+    A config is often kept alone, so there must be more signs.
+    """
     if (
         "config.json" not in folder.files
         or folder.subdirectories
@@ -167,7 +173,7 @@ def _check_passed_over(
     way: _Way,
     chosen: _Way,
 ) -> None:
-    """Weights that the loader ignores are a fault if they are the later save."""
+    """Leave out the weights that loaders ignore, and report them if they are newer."""
     weights = [path for path in paths if not path.endswith(".json")]
     if picked and weights:
         stamps = [save.members[path].file.stamp for path in picked]
@@ -237,7 +243,7 @@ def _check_placeholders(save: Save, path: str) -> None:
 
 
 def _hollow(tensors: list[Tensor]) -> list[str]:
-    """The placeholders, unless they are only the empty buffers that a healthy model may have.
+    """Name the placeholders, unless they are only empty buffers that a healthy model may have.
 
     e3nn gives a module that has no weights of its own an empty `weight`, beside its `output_mask`.
     """

@@ -25,7 +25,10 @@ CONFIGS = "huggingface"  # where verl puts the model's config and tokenizer, bes
 
 
 def _is_a_ranks(folder: Folder, match: re.Match[str]) -> bool:
-    """Outside a save's own directory, a name with another number in it is one of a series."""
+    """Whether a name that has a rank in it is really one rank's file.
+
+    Outside a save's own directory, a name with another number in it is one of a series.
+    """
     rest = _WORLD_SIZE.sub("", f"{match['before']} {match['after']}")
     return not _NOT_A_PROCESS.search(rest) and (folder.is_step or not re.search(r"\d", rest))
 
@@ -50,7 +53,10 @@ def claims(folder: Folder) -> bool:
 
 
 def _are_counted(ranks: Collection[int]) -> bool:
-    """Ranks that only double, as 1, 2, 4 and 8 do, are those of low-rank models."""
+    """Whether these numbers look like the ranks of processes.
+
+    Ranks that only double, as 1, 2, 4 and 8 do, are those of low-rank models.
+    """
     if len(ranks) > 2 and all(rank.bit_count() == 1 for rank in ranks):
         return False
     return len(ranks) > 1 and (min(ranks) <= 1 or min(ranks) + 1 in ranks)
@@ -108,7 +114,10 @@ def require_all(
     *,
     vouch: bool = True,
 ) -> None:
-    """Ranks count from 0, with no gaps. Unless `vouch`, a lost last rank would not be noticed."""
+    """Report the ranks whose files are missing.
+
+    Ranks count from 0, with no gaps. `vouch` says that a lost last rank would be noticed.
+    """
     count = max(world_size, max(paths, default=-1) + 1)
     limits.enforce("The number of ranks", count, limits.FILES)
     save.is_open_ended |= not vouch

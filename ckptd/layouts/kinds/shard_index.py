@@ -12,7 +12,10 @@ from ckptd.types.text import listing, shorten
 
 
 def check(save: Save, folder: Folder, paths: list[str]) -> list[str]:
-    """Returns the shards that are there. `paths` starts with the index, if there is one."""
+    """Check the shards against their index, and return those that are there.
+
+    `paths` starts with the index, if there is one.
+    """
     index, *present = paths
     if not index.endswith(".json"):
         save.require(

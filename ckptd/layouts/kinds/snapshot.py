@@ -43,7 +43,10 @@ def _holds_payloads(subdirectory: str) -> bool:
 
 
 def owns(folder: Folder, name: str) -> bool:
-    """A numbered directory is a rank's only in a snapshot. Elsewhere it may be a step."""
+    """Whether a name is the snapshot's own.
+
+    A numbered directory is a rank's only in a snapshot. Elsewhere it may be a step.
+    """
     is_snapshot = _METADATA in folder.files or folder.is_step or "batched" in folder.subdirectories
     return name == _METADATA or (is_snapshot and _holds_payloads(name))
 
@@ -105,7 +108,10 @@ def check(save: Save, folder: Folder) -> None:
 
 
 def _by_path(entries: list[Entry]) -> dict[Path, Entry]:
-    """What is rank 0's or shared is at the top. Each other rank's own is under `rank_R`."""
+    """Key the entries by their paths in the joined object.
+
+    What is rank 0's or shared is at the top. Each other rank's own is under `rank_R`.
+    """
     found: dict[Path, Entry] = {}
     for entry in entries:
         if entry.rank and not entry.is_shared:
@@ -132,7 +138,10 @@ def _read(save: Save, path: str, names: dict[Payload, str]) -> dict[Payload, Any
 
 
 def _describe_raw(names: dict[Payload, str], reader: Reader, file_name: str) -> Description:
-    """The description's `root` maps each payload that is a plain tensor to that tensor."""
+    """Describe a file of raw payloads.
+
+    The description's `root` maps each payload that is a plain tensor to that tensor.
+    """
     whole, at = opaque(reader.size_bytes), 0
     whole.root = {}
     whole.findings.append(finding("no_checksum", "torchsnapshot stores no checksums of tensors."))
@@ -188,7 +197,10 @@ def _leaf(save: Save, marker: str, path: Path, entry: Entry, held: dict[Payload,
 
 
 def _nest(entries: dict[Path, Entry], leaves: dict[Path, Any]) -> Mapping:
-    """A dict's entry lists its keys, which tells the key 0 from the key "0"."""
+    """Build the saved object from its entries.
+
+    A dict's entry lists its keys, which tells the key 0 from the key "0".
+    """
     root = Mapping()
     nodes: dict[Path, Any] = {(): root}
     keys = {path: {str(key): key for key in entry.keys} for path, entry in entries.items()}

@@ -23,7 +23,7 @@ _WEIGHTS_ELSEWHERE = re.compile(
 
 
 def is_trainers(folder: Folder) -> bool:
-    """A model that is merely saved as `checkpoint-5` has none of these signs."""
+    """Whether the Trainer wrote it. A model merely saved as `checkpoint-5` does not count."""
     has_state, has_rng = _STATE in folder.files, folder.has(_RNG)
     if folder.prefix or folder.has(_RANDOM_STATES):
         return False
@@ -99,7 +99,10 @@ def is_accelerates(folder: Folder) -> bool:
 
 
 def check_accelerate(save: Save, folder: Folder) -> None:
-    """It leaves no marker, but writes every rank's random state after the model and optimizer."""
+    """Require the files of a `save_state`.
+
+    accelerate leaves no marker, but writes every rank's random state after the model and optimizer.
+    """
     numbered = {int(match[1]): match[0] for match in folder.matching(_RANDOM_STATES)}
     ranks.require_all(save, numbered, 1, lambda rank: f"random_states_{rank}.pkl", vouch=False)
     if not (folder.subdirectories or any(map(_WEIGHTS_ELSEWHERE.fullmatch, folder.files))):

@@ -12,7 +12,10 @@ _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forward
 
 @dataclass(frozen=True)
 class Addresses:
-    """`files` are the daemon's certificates and tokens, by the names of their settings."""
+    """The daemon's own addresses, and the files that a client needs to connect.
+
+    `files` are the daemon's certificates and tokens, by the names of their settings.
+    """
 
     grpc: str
     http: str
@@ -26,7 +29,11 @@ class Addresses:
         return (self.external_url or f"{scheme}://{_named(self.http)}").rstrip("/") + "/"
 
     def server(self, request: web.Request) -> str:
-        """A name that the browser has reached the daemon by is in its certificate, too."""
+        """Return the gRPC address to put in the commands that this request is shown.
+
+        It has the host name that the browser used, if it can, since the certificate has that name
+        too.
+        """
         host, _, port = self.grpc.rpartition(":")
         asked, _, asked_port = request.host.rpartition(":")
         own, _, own_port = self.http.rpartition(":")

@@ -12,7 +12,7 @@ from ckptd.types.report import Status
 
 
 class Command(NamedTuple):
-    """With no text, the purpose says why it cannot be run."""
+    """A command to copy. If it has no text, `purpose` says why it cannot be run."""
 
     title: str
     purpose: str
@@ -21,7 +21,7 @@ class Command(NamedTuple):
 
 @dataclass(frozen=True)
 class Commands:
-    """For one request."""
+    """Makes the commands for one request, with the flags that reach this daemon."""
 
     _server: str
     _files: Mapping[str, str]
@@ -34,7 +34,10 @@ class Commands:
         return self._line("fetch", _ref(save), f"./{names.leaf_of(save.name)}")
 
     def of(self, save: Save, way_back: Save | None, path: str | None) -> list[Command]:
-        """Nobody is offered to resume from a bad save, but from the good one before it."""
+        """List the commands that apply to a save.
+
+        For a bad save, the command to resume fetches `way_back`, the good one before it.
+        """
         found = []
         if good := (save if save.is_good and save.can_be_fetched else way_back):
             which = "it" if good is save else f"{good.label}, the good save before it"
@@ -82,7 +85,10 @@ def _ref(save: Save) -> str:
 
 
 def _or_else(setting: str, path: str) -> str:
-    """On another host, the user's variable takes the place of the daemon's file."""
+    """Return shell text for the setting's variable, or the daemon's file if that is unset.
+
+    On another host, the user has to set the variable.
+    """
     variable = f"CKPTD_{setting.upper()}"
     if quoted(path) == path:
         return f'"${{{variable}:-{path}}}"'

@@ -40,7 +40,10 @@ class Onset(NamedTuple):
 
 
 def onset(pair: Sequence[Save], layers: Sequence[list[Layer]]) -> Onset | None:
-    """Of the first bad save and the last good one. NaN soon spreads, so look before it."""
+    """Find where a series' trouble shows first, from its first bad and last good saves.
+
+    NaN soon spreads, so if the bad save has any, the movers are taken from the good one.
+    """
     if not layers[0]:
         return None
     broken = [layer.name for layer in layers[0] if is_broken(layer)]
@@ -50,7 +53,7 @@ def onset(pair: Sequence[Save], layers: Sequence[list[Layer]]) -> Onset | None:
 
 
 def window_end(series: Sequence[Save], first_bad: Save | None, asked: int) -> int:
-    """The index past the last column. By default, the map shows where an alarm began."""
+    """Return the index past the last column. By default, an alarm's start is in view."""
     end = asked or len(series)
     if first_bad and not asked:
         at = next(index for index, save in enumerate(series) if save is first_bad)
@@ -98,5 +101,5 @@ def heat_map(saves: Sequence[Save], layers: Sequence[list[Layer]], measure: str)
 
 
 def most_moved(layers: Sequence[Layer]) -> list[Layer]:
-    """Those with NaN or Inf come first."""
+    """Sort layers by falling update ratio, with those that hold NaN or Inf first."""
     return sorted(layers, key=lambda layer: (not is_broken(layer), -(layer.update_ratio or 0)))

@@ -21,7 +21,7 @@ class RunRow(NamedTuple):
 
 
 class Overview:
-    """One request for it. Event loop only."""
+    """The overview, for one request. Event loop only."""
 
     template = "overview.html"
 
@@ -66,7 +66,7 @@ class Overview:
 
 
 def room_of(source: Source, run: str) -> int:
-    """Of its mirrors on this node, with each shared file once."""
+    """Return the bytes of a run's mirrors on this node, counting each shared file once."""
     own = source.ledger.catalog
     return source.ledger.room.taken_by(
         {r.version for r in own.by_run[run]} & own.mirror_bytes.keys()

@@ -16,7 +16,7 @@ _MOST_WORDS = 8
 
 
 class Query:
-    """Any field may be missing or senseless, and then has its default."""
+    """A request's query. A field that is missing or senseless has its default."""
 
     def __init__(self, request: web.Request, path: str) -> None:
         fields = parse_qs(request.rel_url.raw_query_string, errors="surrogateescape")
@@ -35,13 +35,13 @@ class Query:
         return all(word in text for word in self._words)
 
     def link(self, **changes: str | int | None) -> str:
-        """To this view, with some fields changed."""
+        """Return the URL of this view, with some fields changed."""
         known = ("run", "name", "version", "q", "under", "series", "heat", "upto", "page", "files")
         return links.view(self._path, **{key: self[key] for key in known} | changes)
 
 
 class Page(Generic[_T]):
-    """The page that a query's field asks for, or the last one. They count from 0."""
+    """The page of a list that a query asks for, or else the last. Pages count from 0."""
 
     def __init__(self, items: Sequence[_T], size: int, query: Query, field: str = "page") -> None:
         self.total, self.last = len(items), max(0, math.ceil(len(items) / size) - 1)

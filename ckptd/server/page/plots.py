@@ -81,7 +81,10 @@ class Plot(NamedTuple):
 
 
 def axis(series: Sequence[Save]) -> Axis:
-    """The saves come oldest first. One that states no step takes that of the one before."""
+    """Place the saves, given oldest first, by their steps or else by their order.
+
+    One that states no step takes that of the one before.
+    """
     steps = [save.report.step for save in series]
     known = [step for step in steps if step is not None and abs(step) < 2**63]
     title, places = "save", [float(n) for n in range(1, len(series) + 1)]
@@ -106,7 +109,11 @@ def axis(series: Sequence[Save]) -> Axis:
 
 
 def _thinned(series: Sequence[Save]) -> list[int]:
-    """Of each stretch: a tagged save, the first bad one and the one before, or the liveliest."""
+    """Pick the saves to draw, by index, so that a long series still shows what matters.
+
+    Each stretch gives a tagged save, and either its first bad save with the one before, or the save
+    that moved most.
+    """
 
     def movement(index: int) -> float:
         figures = series[index].figures
@@ -165,7 +172,10 @@ def _is_marked(save: Save, count: int) -> bool:
 
 
 def _line(points: Sequence[Point]) -> Iterator[str]:
-    """It breaks where a value is missing, and where the run went back to an earlier step."""
+    """Yield the SVG path through the points.
+
+    It breaks where a value is missing, and where the run went back to an earlier step.
+    """
     for has_value, stretch in groupby(points, lambda point: point.y > 0):
         last = math.inf
         for point in stretch if has_value else ():
@@ -174,7 +184,7 @@ def _line(points: Sequence[Point]) -> Iterator[str]:
 
 
 def _round_values(low: float, high: float) -> list[float]:
-    """Two to five multiples of 1, 2 or 5 times a power of ten."""
+    """Return two to five ticks that are multiples of 1, 2 or 5 times a power of ten."""
     if high <= low:
         return [low]
     power = 10.0 ** math.floor(math.log10((high - low) / 4))
@@ -183,7 +193,7 @@ def _round_values(low: float, high: float) -> list[float]:
 
 
 def _round_powers(low: float, high: float) -> list[float]:
-    """Between two powers of ten, which are given by their exponents."""
+    """Return the ticks of a log scale, whose ends are given as exponents of ten."""
     powers = range(math.floor(low), math.floor(high) + 1, math.ceil((high - low) / 4))
     marks = [n * 10.0**power for power in powers for n in ((1, 3) if high - low < 2.5 else (1,))]
     return [mark for mark in marks if low <= math.log10(mark) <= high]

@@ -15,7 +15,7 @@ _TURN_SECONDS = 0.002
 
 
 class RunPlace(NamedTuple):
-    """Sorts as the overview does."""
+    """A run's place in the overview, which sorts by these fields."""
 
     severity: int
     minus_saved_at: float
@@ -27,7 +27,10 @@ class RunPlace(NamedTuple):
 
 
 class RunOrder:
-    """Owns the last count, which all tabs share. Event loop only, and it yields as it goes."""
+    """Sorts all runs for the overview, and keeps the result for every tab to use.
+
+    Event loop only. It yields to other tasks as it goes.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -60,5 +63,5 @@ def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
 
 
 def unjudged(run: str) -> RunPlace:
-    """A run whose first save is still being written is the newest."""
+    """Return the place of a run whose first save is still being written. It is the newest."""
     return RunPlace(len(_WORST_FIRST), -math.inf, run)

@@ -22,7 +22,7 @@ _MOST_SERIES = 30
 
 
 class RunView:
-    """One request for it. Event loop only, but for `finish`."""
+    """The view of a run, for one request. Event loop only, but for `finish`."""
 
     template = "run.html"
 
@@ -94,7 +94,10 @@ class RunView:
 
 
 async def layers_of(source: Source, wanted: Sequence[Save]) -> list[list[Layer]]:
-    """Empty for a save that has none. `RunSaves` logs a history that cannot be read."""
+    """Return each save's layers from the history, or an empty list if it has none.
+
+    If the history cannot be read, `RunSaves` has logged that already.
+    """
     found = {}
     with contextlib.suppress(CkptdError):
         found = await source.history.layers([(s.name, s.key) for s in wanted if s.figures])

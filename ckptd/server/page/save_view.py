@@ -33,7 +33,7 @@ class FileRow(NamedTuple):
 
 
 class SaveView:
-    """One request for it. Event loop only, but for `finish`."""
+    """The view of a save, for one request. Event loop only, but for `finish`."""
 
     template = "save.html"
 
@@ -119,7 +119,7 @@ class SaveView:
 
 
 def _run_above(source: Source, name: str) -> str:
-    """For a save that only the history knows. It may lie in a step directory."""
+    """Guess the run of a save that only the history knows. It may lie in a step directory."""
     run = above = names.run_of(name)
     while above and not source.catalog.by_run[above]:
         above = above.rpartition("/")[0]
@@ -127,7 +127,7 @@ def _run_above(source: Source, name: str) -> str:
 
 
 def _opened(directory: Path | None) -> LocalMirror | None:
-    """Retention may take a mirror at any time."""
+    """Read a mirror's contents, or return None: retention may take it at any time."""
     with contextlib.suppress(OSError, ValueError):
         return LocalMirror(directory, tensors.of_mirror(directory)) if directory else None
     return None
@@ -142,7 +142,7 @@ def _statistics(
 
 
 def _file_rows(save: Save, files: Sequence[MirrorFile]) -> list[FileRow]:
-    """Those with a fault come first, whether or not they are there."""
+    """List a save's files. Those with a fault come first, whether or not they are there."""
     faults: dict[str, list[Finding]] = defaultdict(list)
     for item in save.faults:
         if item.file:

@@ -84,7 +84,7 @@ class Save(NamedTuple):
 
 
 class Incident(NamedTuple):
-    """A series' alarm."""
+    """A series' alarm: its streak of bad saves, and the good ones before that."""
 
     bad: list[Save]  # oldest first
     last_good: Save | None
@@ -92,7 +92,7 @@ class Incident(NamedTuple):
 
 
 class Saves(NamedTuple):
-    """Of one run."""
+    """The saves of one run, and its alarms."""
 
     listed: list[Save]  # newest first
     incidents: list[Incident]
@@ -105,7 +105,7 @@ class Saves(NamedTuple):
 
 
 def fingerprint(catalog: Catalog, run: str) -> int:
-    """It changes with whatever is shown of a run's saves."""
+    """Return a hash that changes whenever something shown of a run's saves does."""
     mirrors = catalog.mirror_bytes
     return hash(
         tuple(
@@ -116,7 +116,7 @@ def fingerprint(catalog: Catalog, run: str) -> int:
 
 
 class RunSaves:
-    """Owns a cache of the runs last shown. Event loop only."""
+    """Lists a run's saves, and caches the runs that were last shown. Event loop only."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -126,10 +126,11 @@ class RunSaves:
         )
 
     async def whole(self, run: str) -> Saves:
+        """Return the run's saves, with all of its history."""
         return await self._of(run, MOST_ROWS)
 
     async def recent(self, run: str) -> Saves:
-        """With enough of the history to show the last few saves, and the start of any alarm."""
+        """Return them with just enough history for the last few, and any alarm's start."""
         saves = await self._of(run, RECENT)
         if all(each.last_good and each.last_good.figures for each in saves.incidents):
             return saves

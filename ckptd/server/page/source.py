@@ -33,7 +33,7 @@ class Original(NamedTuple):
 
 
 class Source(Protocol):
-    """Event loop only. Nothing here changes the daemon."""
+    """The page's view of the daemon, through which nothing changes. Event loop only."""
 
     catalog: Catalog  # the cluster's, if there is one
     ledger: Ledger
@@ -46,9 +46,9 @@ class Source(Protocol):
     def followers(self) -> list[FollowerStatus]: ...
 
     def writing(self) -> Mapping[str, list[str]]:
-        """By run, the names of the saves that have no verdict yet."""
+        """Return the names of the saves that have no verdict yet, by run."""
 
     def path_of(self, record: Record) -> str | None:
-        """Of the trainer's own file or directory, if this node has it."""
+        """Return the path of the trainer's own file or directory, if this node has it."""
 
     async def original(self, record: Record) -> Original: ...

@@ -28,7 +28,11 @@ class LocalMirror(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of the finite values. None where there are none, or nothing to compare them with."""
+    """A summary of a tensor's sampled values.
+
+    The RMS, the extremes and the update ratio are of the finite values. They are None where there
+    are none, or nothing to compare them with.
+    """
 
     rms: float | None
     least: float | None
@@ -39,7 +43,10 @@ class Statistics(NamedTuple):
 
 
 def of(tensor: JoinedTensor, mirror: LocalMirror, before: LocalMirror | None) -> Statistics | None:
-    """None for a tensor that is no plain range of numbers. Raises OSError."""
+    """Sample a tensor, and compare it with the save before. Raises OSError.
+
+    Returns None for a tensor that is no plain range of numbers.
+    """
     if (values := _sample(tensor, mirror)) is None:
         return None
     old, earlier = before.contents.by_name.get(tensor.name) if before else None, None

@@ -48,7 +48,7 @@ class JoinedTensor:
 
 @dataclass(eq=False)
 class Contents:
-    """A save's files and tensors. Nothing changes it."""
+    """A save's files and tensors. It never changes once it is made."""
 
     files: list[MirrorFile]
     tensors: list[JoinedTensor]  # in the order in which they were saved
@@ -57,7 +57,7 @@ class Contents:
 
     @cached_property
     def in_order(self) -> list[JoinedTensor]:
-        """By name, with layer 2 before layer 10."""
+        """The tensors sorted by name, with layer 2 before layer 10."""
         return sorted(self.tensors, key=lambda w: _NUMBER.sub(lambda n: n[0].zfill(12), w.name))
 
 
@@ -82,7 +82,10 @@ def is_dense(entry: TensorEntry) -> bool:
 
 @lru_cache(4)  # a mirror never changes, and a view needs two
 def of_mirror(directory: Path) -> Contents:
-    """Raises OSError, or ValueError if the manifest is damaged."""
+    """Read a mirror's files and tensors from its manifest.
+
+    Raises OSError, or ValueError if the manifest is damaged.
+    """
     with memory.without_collection(), open(directory / mirrors.MANIFEST, "rb") as lines:
         pages = [mirrors.parse_page(line) for line in lines if not line.startswith(b'{"chunks"')]
         files = [file for page in pages for file in page.files]
@@ -90,6 +93,7 @@ def of_mirror(directory: Path) -> Contents:
 
 
 def joined(files: list[MirrorFile], entries: Iterable[TensorEntry]) -> Contents:
+    """Group a manifest's entries into whole tensors, and count each byte once."""
     tensors: list[JoinedTensor] = []
     by_name: dict[str, JoinedTensor] = {}
     places: set[tuple[object, ...]] = set()
@@ -107,7 +111,10 @@ def joined(files: list[MirrorFile], entries: Iterable[TensorEntry]) -> Contents:
 
 
 def _charge(tensors: Sequence[JoinedTensor]) -> Counter[str]:
-    """Each byte counts once, for the first and largest of the tensors that hold it."""
+    """Set each tensor's `own_bytes` and `shares_with`, and return the bytes by device.
+
+    Each byte counts once, for the first and largest of the tensors that hold it.
+    """
     by_device: Counter[str] = Counter()
     sized = [(entry, size_of(entry), tensor) for tensor in tensors for entry in tensor.entries]
     sized.sort(key=lambda item: (item[0].file, item[0].offset or 0, -item[1]))
@@ -135,7 +142,7 @@ def _charge(tensors: Sequence[JoinedTensor]) -> Counter[str]:
 
 
 def branches(tensors: Sequence[JoinedTensor]) -> tuple[str, list[Branch]]:
-    """What their names all start with, and the branches just below that have several."""
+    """Return the prefix of all the names, and each branch below it with several tensors."""
     stem = words.common_branch([tensor.name for tensor in tensors])
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()

@@ -43,22 +43,25 @@ Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
 class View(Protocol):
-    """One request for one view."""
+    """One view of the page, for one request."""
 
     template: str
 
     def state(self) -> object:
-        """Its repr changes when the view does."""
+        """Return a quick summary, whose repr changes when the view does."""
 
     async def values(self) -> dict[str, Any]:
-        """Raises `web.HTTPNotFound`. With `is_provisional`, a tab asks for it afresh."""
+        """Gather the template's values from the daemon, or raise `web.HTTPNotFound`.
+
+        If they include `is_provisional`, a tab asks for the view afresh.
+        """
 
     def finish(self) -> dict[str, Any]:
-        """More values, from those. It may block, and touches nothing of the daemon's."""
+        """Work out further values. It may block, and must touch nothing of the daemon's."""
 
 
 class StatusPage:
-    """Owns the templates and the thread that renders them. Event loop only."""
+    """Serves the page, and owns the thread that renders it. Event loop only."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -70,7 +73,10 @@ class StatusPage:
         self._templates = _environment(blake3(b"".join(self._files.values())).hexdigest(4))
 
     def routes(self, external_url: str | None) -> list[web.RouteDef]:
-        """Every link is relative, so a proxy may strip its prefix or pass it on."""
+        """Return the routes, at the top and under the prefix of the external URL.
+
+        Every link is relative, so a proxy may strip its prefix or pass it on.
+        """
         prefix = prefix_of(external_url) if external_url else ""
 
         async def to_the_top(request: web.Request) -> web.Response:
@@ -134,7 +140,7 @@ def prefix_of(external_url: str) -> str:
 
 
 def _environment(files_digest: str) -> jinja2.Environment:
-    """It escapes all that it is given, and spells out what is not printable."""
+    """Set up templates that escape all that they are given, even what is not printable."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,

@@ -11,7 +11,7 @@ def number(value: float | None) -> str:
 
 
 def tame(value: float) -> float:
-    """Within a range in which a scale's arithmetic cannot overflow."""
+    """Clamp a value other than 0 to a range in which a scale's arithmetic cannot overflow."""
     return value and min(max(value, 1e-100), 1e100)
 
 
@@ -29,7 +29,7 @@ def seconds(value: float | None) -> str:
 
 
 def moment(at: float | None) -> str:
-    """page.js turns it into an age, or into local time."""
+    """Spell a time in UTC. page.js turns it into an age, or into local time."""
     try:
         return f"{datetime.fromtimestamp(at or 0, UTC):%Y-%m-%dT%H:%M:%SZ}"
     except (ValueError, OverflowError, OSError):
@@ -49,7 +49,7 @@ def change(before: float | None, after: float | None) -> str:
 
 
 def common_branch(names: Sequence[str]) -> str:
-    """What they all start with, up to a slash or a dot."""
+    """Return the prefix that all the names have, up to a slash or a dot."""
     pairs = zip(min(names, default=""), max(names, default=""), strict=False)
     shared = "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     return shared[: max(shared.rfind("/"), shared.rfind(".")) + 1]
