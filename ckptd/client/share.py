@@ -1,6 +1,5 @@
 """Fetching only some of a directory's files: one node's, or some ranks'."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from ckptd.client.client import Client
 from ckptd.client.versions import Version
 from ckptd.types.errors import CkptdError
 from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import wire
 
 
 def fetch_share(client: Client, ref: str, dest: str, ranks: Collection[int]) -> Path:
@@ -21,13 +21,12 @@ def fetch_share(client: Client, ref: str, dest: str, ranks: Collection[int]) -> 
         wanted = rank_files.select(paths, ranks) if ranks else own(version) or paths
         return fetch.fetch(version, dest, progress=True, sync=True, only=wanted)
 
-    def own(version: Version) -> list[str] | None:
-        """Ask which files the daemon's node had. Returns None if it had them all."""
-        request = pb.SharesRequest(json=json.dumps(version.report.version).encode())
-        answers = client._ask("/ckptd.v1.Shares/Own", request, pb.SharesResponse)
-        paths: list[str] | None = json.loads(b"".join(answer.part for answer in answers))
-        if paths == []:
+    def own(version: Version) -> list[str]:
+        """Ask which files the daemon's node had. Returns none if it had them all."""
+        request = pb.OwnRequest(version=version.report.version)
+        (answer,) = client._ask("/ckptd.v1.Shares/Own", request, pb.OwnResponse)
+        if not (answer.paths or answer.has_all):
             raise CkptdError(f"This node had no share of {version.report.name}. Use --rank.")
-        return paths
+        return list(map(wire.unescape, answer.paths))
 
     return client._with_version(ref, put, chunks=True)

@@ -41,7 +41,7 @@ def key_of(record: Record) -> str:
 
 
 def _spelt(path: str) -> str:
-    """Object keys cannot hold every character, nor `.` as a step."""
+    """Percent-encode a path, since a key cannot hold every character, nor `.` as a step."""
 
     def escape(match: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in os.fsencode(match[0]))
@@ -50,7 +50,7 @@ def _spelt(path: str) -> str:
 
 
 def path_of(record: Record, file: str | None = None) -> str:
-    """Of one of its files; by default, of what a loader would be given."""
+    """Return the key of one of a version's files; by default, of what a loader would be given."""
     top = f"{_spelt(record.name.removesuffix('/.'))}/{record.version}"
     if file is None and record.is_directory:
         return top
@@ -67,7 +67,7 @@ class Bucket(ObjectStore):
         return found is not None
 
     def index(self, known: dict[str, Holding | Mark | None]) -> dict[str, Holding | Mark | None]:
-        """The manifests and marks, by path and time. Those that are `known` are not read."""
+        """Read the manifests and marks that are not `known`. Returns all, by path and time."""
         paths = {
             f"{path} {item['last_modified']} {item['e_tag']}": path
             for folder in ("manifests", "marks")
@@ -100,14 +100,14 @@ class Bucket(ObjectStore):
         return holding
 
     def upload_files(self, record: Record, mirror: Mirror, only: set[str] | None = None) -> None:
-        """A file that is there already is not sent again. Raises `Rotten`."""
+        """Send the files that are not there already. Raises `Rotten`."""
         for index, (file, size_bytes) in enumerate(mirror.files):
             is_wanted = only is None or file in only
             if is_wanted and self.size_of(path := path_of(record, file)) != size_bytes:
                 self._upload_file(path, map(mirror.read_chunk, mirror.chunks(index)), size_bytes)
 
     def upload(self, record: Record, mirror: Mirror) -> tuple[str, Holding]:
-        """Returns its manifest's path, and what that says. Raises `Rotten`."""
+        """Send a version. Returns its manifest's path, and what that says. Raises `Rotten`."""
         holding = self.begin(record, mirror)
         self.upload_files(record, mirror)
         self.put(path := f"{OWN}/manifests/{key_of(record)}.json", holding.encode())
@@ -133,7 +133,7 @@ class Bucket(ObjectStore):
             raise
 
     def manifest_of(self, record: Record) -> Manifest:
-        """Raises `Rotten`."""
+        """Read an upload's list of contents. Raises `Rotten`."""
         manifest, lines = Manifest(), self.get(f"{OWN}/contents/{key_of(record)}.jsonl") or b""
         try:
             for page in map(mirrors.parse_page, lines.splitlines()[1:]):
@@ -154,7 +154,7 @@ class Bucket(ObjectStore):
     def download(
         self, record: Record, manifest: Manifest, deliver: Callable[[Chunk, memoryview], None]
     ) -> None:
-        """Raises `Rotten`."""
+        """Fetch each chunk, check it and deliver it. Raises `Rotten`."""
 
         def work(batch: list[Chunk]) -> None:
             file, start = manifest.files[batch[0].file], batch[0].offset

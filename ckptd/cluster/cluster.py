@@ -6,30 +6,34 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import asdict
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from ckptd._version import __version__
-from ckptd.cluster import keeping, keys
+from ckptd.cluster import keys
 from ckptd.cluster.copies import Copies
 from ckptd.cluster.etcd import Entry
 from ckptd.cluster.etcd_member import EtcdMember
 from ckptd.cluster.fan_out import FanOut
-from ckptd.cluster.holdings import Holding, Holdings
+from ckptd.cluster.holdings import REMOTE, Holding, Holdings
 from ckptd.cluster.peers import Peers
-from ckptd.cluster.piece_copies import PieceCopies
 from ckptd.cluster.pulls import Pulls
 from ckptd.cluster.roster import Roster
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.cluster.spread import Spread
-from ckptd.cluster.trouble import Trouble
+from ckptd.cluster.spread_files import RemoteReader, SpreadMirror
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.metrics import Metrics
 from ckptd.store import pieces
-from ckptd.store.ledger import Ledger, LedgerHooks
+from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
-from ckptd.store.reading import Mirror
-from ckptd.store.record import Record
+from ckptd.store.others import Others, Outage
+from ckptd.store.pieces import Reach, Tree
+from ckptd.store.record import Fate, Record
 from ckptd.store.space import Space
+from ckptd.system.waiting import poll_until
 from ckptd.types.errors import CkptdError
 from ckptd.types.node import Node
 from ckptd.types.report import Status
@@ -41,65 +45,54 @@ if TYPE_CHECKING:
     from ckptd.cluster.uploads import Uploads
 
 _NEWS_SECONDS = 2  # for word of another node's new mirror to come through etcd
+_RIVAL_SECONDS = 0.25  # for the verdict of a node whose claim has just ended
+_NOTICEABLE_SKEW_SECONDS = 3  # etcd states its time to the second
 
 log = logging.getLogger(__name__)
 
 
-class Cluster(LedgerHooks):
-    """Carries news between the ledger and etcd, and owns what is announced. Event loop only."""
+class Cluster(Others):
+    """Carries news between the ledger and etcd, and owns what is announced. Event loop only.
+
+    `Others` says what each of its methods is for.
+    """
+
+    is_alone = False
 
     def __init__(self, settings: ClusterSettings, ledger: Ledger, space: Space) -> None:
         self.settings, self.ledger = settings, ledger
-        self.node = ledger.disk.node_id()
-        self.holdings = Holdings(self.node, ledger.catalog, ledger.forgotten)
-        self.member = EtcdMember(settings.etcd, self.node, self._hear) if settings.etcd else None
-        self._peers = Peers(settings.credentials)
-        self.roster = roster = Roster(self.node, settings.remote, self.holdings, self._peers)
-        self.nodes, self.addresses = roster.nodes, roster.addresses
-        self.spread = spread = Spread(
-            settings, ledger, self.holdings, roster, self._peers, self.series_changed
-        )
+        self.node = node = ledger.disk.node_id()
+        holdings = Holdings(node, settings.replicas, ledger.catalog, ledger.forgotten)
+        super().__init__(holdings.catalog)
+        self.holdings = holdings
+        self.member = EtcdMember(settings.etcd, node, self._hear) if settings.etcd else None
+        self.peers = peers = Peers(settings.credentials)
+        self.roster = roster = Roster(node, settings.remote, holdings, self.is_connected)
+        self.spread = spread = Spread(ledger, holdings, roster, peers)
         self.uploads: Uploads | None = None
         if settings.remote:
             from ckptd.cluster import bucket, uploads  # obstore takes a while to import
 
             remote, keep = bucket.Bucket(settings.remote), settings.remote_keep_last
             self.uploads = uploads.Uploads(
-                remote, keep, ledger, self.holdings, spread, self._refresh, self.is_paused
+                remote, keep, ledger, holdings, roster, peers, spread, self._refresh, self.is_paused
             )
-        self._fan_out = fan_out = FanOut(settings, ledger.catalog, self.holdings, roster)
-        self.pulls = Pulls(
-            *(ledger, space, self.holdings, roster, fan_out),
-            *(self._peers, spread, self.member, self.uploads),
-        )
-        self.copies = Copies(settings, ledger, space, self.holdings, roster, self.pulls, fan_out)
-        self.pieces = PieceCopies(ledger, self.holdings, roster, spread, self.pulls, self.copies)
+        self._fan_out = fan_out = FanOut(settings, ledger.catalog, holdings, roster)
+        self.pulls = pulls = Pulls(ledger, space, holdings, roster, peers, spread, self.uploads)
+        self.copies = Copies(settings, ledger, space, holdings, roster, spread, pulls, fan_out)
         self._announced: dict[str, set[str]] = {}  # this node's keys, by series
         self._marks: asyncio.Queue[Mark] = asyncio.Queue()  # heard, and not yet stored
-        ledger.hooks = self
+        self._has_met_rivals = False
+        ledger.others = self
         for series in ledger.catalog.by_series:
             self.series_changed(series)
         for mark in ledger.catalog.marks.values():
             self.marked(mark)
 
-    @property
     def is_connected(self) -> bool:
         return bool(self.member and self.member.is_connected)
 
-    def troubles(self) -> list[Trouble]:
-        """With etcd and with the object store. Empty while all is well."""
-        return [part.trouble for part in (self.member, self.uploads) if part and part.trouble]
-
-    def require_informed(self) -> None:
-        """Before saying that there is no checkpoint, on which a job would start from scratch."""
-        if self.member and not self.member.has_joined:
-            service, trouble = "etcd", self.member.trouble
-        elif self.uploads and not self.uploads.has_read_index:
-            service, trouble = self.uploads.bucket.url, self.uploads.trouble
-        else:
-            return
-        why = f" {trouble.reason}." if trouble else ""
-        raise Busy(f"The daemon knows of none, but has yet to read {service}.{why}")
+    # Starting and stopping.
 
     def introduce(self, address: str, roots: list[str], *, is_node_local: bool) -> None:
         if self.member:
@@ -111,10 +104,42 @@ class Cluster(LedgerHooks):
             }
             self.member.want(keys.node(self.node), json.dumps(asdict(node) | extra).encode())
 
-    async def flush(self) -> None:
-        """So that a client that goes to another node next finds this node's news there."""
+    def jobs(
+        self, upload_seconds: float, mend: Callable[[str, str], Awaitable[None]]
+    ) -> list[Coroutine[Any, Any, None]]:
+        """Return what must run for as long as the daemon does. `mend` repairs a rotten mirror."""
+        jobs = []
         if self.member:
-            await self.member.flush()
+            jobs += [self.member.run(), self._keep_storing_marks()]
+            jobs += [self.spread.keep_stand_ins(), self.spread.keep_auditing()]
+        if self.uploads:
+            jobs.append(self.uploads.run(upload_seconds, mend))
+        return [*jobs, self.copies.run()]
+
+    def add_metrics(self, metrics: Metrics) -> None:
+        gauge = metrics.add_gauge
+        if member := self.member:
+            gauge("etcd_up", "1 while etcd answers.", self.is_connected)
+            gauge("etcd_full", "1 while etcd is out of space.", lambda: member.is_full)
+            gauge("cluster_nodes", "Members last heard of.", lambda: len(self.roster.members))
+            gauge("under_replicated", "Kept versions with too few copies.", self.copies.lacks)
+        if uploads := self.uploads:
+            gauge("upload_lag_seconds", "For how long an upload has been due.", uploads.lag_seconds)
+            failures = metrics.add_counter("upload_failures", "Failures to use the object store.")
+            uploads.on_failure = failures.inc
+
+    async def until_tried(self) -> None:
+        await asyncio.gather(*(p.first_try.wait() for p in (self.member, self.uploads) if p))
+
+    async def hand_over(self) -> None:
+        if uploads := self.uploads:
+            uploads.wake(hurry=True)
+            await poll_until(lambda: not (uploads.due or uploads.unsent_marks()))
+        await poll_until(lambda: not (self.is_connected() and self.copies.awaits_others()))
+
+    async def leave(self) -> None:
+        if self.member:
+            await self.member.leave()
 
     # What the ledger tells and asks.
 
@@ -122,17 +147,15 @@ class Cluster(LedgerHooks):
         self._refresh({series}, is_own=True)
 
     def _announce(self, series: str) -> None:
-        """All but the shares, which `node_local` sends to the node that needs them."""
+        """Tell etcd of a series' saves. `node_local` sends shares to the node that needs them."""
         if self.member is None:
             return
         announced = set()
-        for _, record, size_bytes, *_ in self.holdings.own(series):
-            is_own_affair = pieces.is_stand_in(
-                record, self.ledger.catalog
-            ) or self._fan_out.is_quiet(record)
+        for holding in self.holdings.own(series):
+            record, local = holding.record, self.ledger.catalog
+            is_own_affair = pieces.is_stand_in(record, local) or self._fan_out.is_quiet(record)
             if record.report.status is not Status.PARTIAL and not is_own_affair:
                 announced.add(key := keys.save(self.node, record))
-                holding = Holding(self.node, record, size_bytes, self.settings.replicas)
                 self.member.want(key, holding.encode())
         for key in self._announced.pop(series, set()) - announced:
             self.member.want(key, None)
@@ -145,24 +168,21 @@ class Cluster(LedgerHooks):
         if self.uploads:
             self.uploads.wake()
         subjects = {mark.name, mark.content, *(holder.name for holder in mark.before)} - {""}
-        records = self.holdings.catalog.bearing(subjects)
-        self._refresh({record.series for record in records})
+        self._refresh({record.series for record in self.catalog.bearing(subjects)})
 
     def surplus(self, series: str) -> set[str]:
-        return keeping.surplus(series, self.ledger, self.holdings) if self.member else set()
+        return self.copies.surplus(series) if self.member else set()
 
     def holds_on_to(self, version: str) -> bool:
         if self.is_paused() or self.awaits_upload(version):
             return True
-        local = self.ledger.catalog
         return any(
-            self.copies.would_fetch(record)
-            or (self.member and keeping.is_awaited(record, local, self.holdings))
-            for record in local.by_version[version]
+            self.copies.would_fetch(record) or (self.member and self.copies.is_awaited(record))
+            for record in self.ledger.catalog.by_version[version]
         )
 
     def is_paused(self) -> bool:
-        """A node that is cut off cannot know what has been tagged."""
+        """Whether retention must wait: a node that is cut off cannot know what has been tagged."""
         return self.member is not None and not (self.member.is_connected and self._marks.empty())
 
     def awaits_upload(self, version: str) -> bool:
@@ -172,7 +192,7 @@ class Cluster(LedgerHooks):
 
     def _hear(self, entries: list[Entry]) -> None:
         touched, has_new_pullers = set[str](), False
-        for key, value, _, _ in entries:
+        for key, value, _ in entries:
             kind, node = keys.parse(key)
             try:
                 if kind == "nodes":
@@ -198,7 +218,7 @@ class Cluster(LedgerHooks):
         elif known > mark:
             self.marked(known)
 
-    async def keep_storing_marks(self) -> None:
+    async def _keep_storing_marks(self) -> None:
         while True:
             await self.ledger.set_mark(await self._marks.get(), must_be_stored=False)
 
@@ -216,47 +236,82 @@ class Cluster(LedgerHooks):
         if changed and not is_own:
             self.ledger.published.fire()
 
-    # What the server asks.
+    # What the judge asks. Of daemons that watch one directory, the one with a save's claim in etcd
+    # judges it, and the others take its word.
 
-    def is_spread(self, version: str) -> bool:
-        return self.spread.is_spread(version)
+    def clocks(self) -> tuple[int | None, int]:
+        """A save that is made now gets a later moment than any that this node has heard of."""
+        seconds = self.member.clock.seconds if self.member else 0
+        skew_ns = int(seconds * 1e9) if abs(seconds) > _NOTICEABLE_SKEW_SECONDS else 0
+        return max(time.time_ns() - skew_ns, self.holdings.latest_moment_ns + 1), skew_ns
 
-    async def is_whole(self, version: str) -> bool:
-        return await self.spread.is_whole(version)
-
-    async def open_spread(self, version: str) -> Mirror:
-        return await self.spread.mirror(version)
-
-    def answerers(self) -> dict[str, Callable[[Any], Awaitable[bytes]]]:
-        """For the `Shares` service."""
-        always = {"Map": self.spread.own_map, "Own": self.pieces.own_files}
-        return {**always, **({"Upload": self.uploads.send_piece} if self.uploads else {})}
-
-    def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
-        return self._peers.forward(self.addresses(version), method, request)
-
-    def arriving(self, version: str, ranges: Sequence[pb.Range]) -> AsyncIterator[bytes] | None:
-        if arrival := self.pulls.arrivals.get(version):
-            return arrival.read(ranges)
-        is_known = self.holdings.catalog.by_version[version]
-        is_due = any(record.version == version for record in self._fan_out.due())
-        is_expected = is_due or (self.settings.pull and not is_known)
-        return self._once_arriving(version, ranges) if is_expected else None
-
-    async def _once_arriving(
-        self, version: str, ranges: Sequence[pb.Range]
-    ) -> AsyncIterator[bytes]:
-        """A node below this one in a fan-out may be the quicker to hear of a version."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_NEWS_SECONDS):
-                while version not in self.pulls.arrivals:
-                    await self.roster.changed.next.wait()
-        if arrival := self.pulls.arrivals.get(version):
-            messages = arrival.read(ranges)
+    @contextlib.asynccontextmanager
+    async def claim(self, checkpoint: Checkpoint) -> AsyncIterator[Record | bool]:
+        if self.member is None:
+            yield True
+        elif verdict := self._peers_verdict(checkpoint):
+            yield verdict
+        elif not await self.member.claim(key := self._claim_key(checkpoint)):
+            self._has_met_rivals = True
+            yield False
         else:
-            messages = self.forward("Read", pb.ReadRequest(version=version, ranges=ranges), version)
-        async for message in messages:
-            yield message
+            try:  # a verdict is announced before its claim ends, so look once more
+                if self._has_met_rivals and not keys.is_public(key):
+                    await asyncio.sleep(_RIVAL_SECONDS)
+                yield self._peers_verdict(checkpoint) or True
+            finally:
+                self.member.release(key)
+
+    def _claim_key(self, checkpoint: Checkpoint) -> str:
+        """Return a claim's key. A node's claim on its own share is no news, so none watch that."""
+        roster, key = self.roster, keys.claim(checkpoint)
+        is_own = checkpoint.is_directory and self.node in roster.gatherers
+        are_all_local = roster.watchers(checkpoint.name) <= roster.gatherers
+        return keys.unheard(key) if is_own and are_all_local else key
+
+    def _peers_verdict(self, checkpoint: Checkpoint) -> Record | None:
+        for node, theirs, *_ in self.holdings.named(checkpoint.name):
+            is_first_hand = node not in (self.node, REMOTE) and not theirs.is_foreign
+            if is_first_hand and theirs.stamp.same_save(checkpoint.stamp):
+                return replace(theirs, stamp=checkpoint.stamp, source=Fate.PRESENT)
+        return None
+
+    # What clients' calls ask.
+
+    def nodes(self) -> list[Node]:
+        return self.roster.nodes()
+
+    def troubles(self) -> list[Outage]:
+        return [part.trouble for part in (self.member, self.uploads) if part and part.trouble]
+
+    def addresses(self, version: str) -> list[str]:
+        return self.roster.addresses(version)
+
+    def whole_of(self, share: Record) -> Record | None:
+        return self.holdings.whole_of(share)
+
+    def require_informed(self) -> None:
+        if self.member and not self.member.has_joined:
+            service, trouble = "etcd", self.member.trouble
+        elif self.uploads and not self.uploads.has_read_index:
+            service, trouble = self.uploads.bucket.url, self.uploads.trouble
+        else:
+            return
+        why = f" {trouble.reason}." if trouble else ""
+        raise Busy(f"The daemon knows of none, but has yet to read {service}.{why}")
+
+    async def flush(self) -> None:
+        if self.member:
+            await self.member.flush()
+
+    async def ask_to_keep(self, record: Record) -> None:
+        ref = wire.escape(f"{record.name}@{record.version}")
+        request = pb.ResolveRequest(ref=ref, omit_chunks=True)
+        addresses = self.addresses(record.version) or self.roster.sources(record.version)
+        with contextlib.suppress(CkptdError):
+            if [page async for page in self.peers.forward(addresses, "Resolve", request)]:
+                changed = self.roster.changed
+                await changed.until(lambda: self.catalog.is_mirrored(record), _NEWS_SECONDS)
 
     async def bring(self, record: Record) -> None:
         self.ledger.leases.renew(record.version)
@@ -267,14 +322,48 @@ class Cluster(LedgerHooks):
                 f"Cannot get {record.name} from the nodes that hold it. {error}"
             ) from None
 
-    async def ask_to_keep(self, record: Record) -> None:
-        """Have another node lease the version, making its mirror again if none has one."""
-        request = pb.ResolveRequest(
-            ref=wire.escape(f"{record.name}@{record.version}"), omit_chunks=True
+    async def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
+        """A `Read` of a version that this node is fetching is answered as its chunks arrive."""
+        arrivals = self.pulls.arrivals
+        if method == "Read" and version not in arrivals and self._may_soon_fetch(version):
+            await self.roster.changed.until(lambda: version in arrivals, _NEWS_SECONDS)
+        if method == "Read" and version in arrivals:
+            messages = arrivals[version].read(request.ranges)
+        else:
+            messages = self.peers.forward(self.addresses(version), method, request)
+        async for message in messages:
+            yield message
+
+    def _may_soon_fetch(self, version: str) -> bool:
+        """Whether to expect a version here. A node below in its tree may hear of it first."""
+        if self.catalog.by_version[version]:
+            return self.copies.is_due(version)
+        return bool(self.settings.pull) or self.settings.replicas > 1
+
+    # What is asked about a mirror that has only its manifest here.
+
+    async def is_whole(self, version: str) -> bool:
+        return await self.spread.is_whole(version)
+
+    def reach(self) -> Reach:
+        mirrors, metadata = self.ledger.disk.path / "mirrors", self.peers.copying.metadata
+        return Reach(mirrors, self.settings.tls_files, metadata)
+
+    async def open_spread(self, version: str) -> SpreadMirror:
+        reader = RemoteReader(self.reach().mirrors, self.peers.copying)
+        return await asyncio.to_thread(SpreadMirror, await self.spread.tree(version), reader)
+
+    async def locate_spread(self, version: str) -> tuple[Reach, Tree]:
+        return self.reach(), await self.spread.tree(version)
+
+    async def own_files(self, version: str) -> list[str] | None:
+        """A node with a new store, and so a new id, is known by its address."""
+        if any(not record.is_foreign for record in self.ledger.catalog.by_version[version]):
+            return None
+        origins, addresses = (
+            await self.spread.map_of(version),
+            self.roster.addresses_of([self.node]),
         )
-        addresses = self.addresses(record.version) or self.roster.sources(record.version)
-        with contextlib.suppress(CkptdError, TimeoutError):
-            async for _ in self._peers.forward(addresses, "Resolve", request):
-                async with asyncio.timeout(_NEWS_SECONDS):
-                    while not self.holdings.catalog.is_mirrored(record):
-                        await self.roster.changed.next.wait()
+        own = [origin for origin in origins if origin.node == self.node]
+        own = own or [origin for origin in origins if origin.address in addresses]
+        return [path for origin in own for path in origin.files + origin.others]

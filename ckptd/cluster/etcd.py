@@ -10,6 +10,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import math
 import re
 import ssl
 import time
@@ -20,7 +21,6 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from ckptd.cluster.clock import ClockOffset
 from ckptd.system import secrets
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.text import shorten
@@ -37,11 +37,11 @@ class EtcdError(Exception):
 
 
 class EtcdFull(EtcdError):
-    """Its quota is used up, and it takes no key or lease until an operator has made room."""
+    """etcd's quota is used up. It takes no key or lease until an operator has made room."""
 
 
 class _LoginLapsed(EtcdError):
-    """By default etcd drops a token that has not been used for five minutes."""
+    """The token is no longer good. By default etcd drops one after five idle minutes."""
 
 
 _ERRORS = {
@@ -63,8 +63,7 @@ class Entry(NamedTuple):
 
     key: str  # without the prefix
     value: bytes | None  # None if it has been deleted
-    created: int  # revisions
-    modified: int
+    modified: int  # a revision
 
 
 @dataclass(frozen=True)
@@ -103,8 +102,31 @@ class EtcdSettings:
             if not colon:
                 raise CkptdError(f"{login_file} must hold USER:PASSWORD.")
             login = name, password
-        urls = [t.rstrip("/") if "//" in t else f"http{'s' * bool(tls)}://{t}" for t in texts]
+        scheme = "https" if tls else "http"
+        urls = [text.rstrip("/") if "//" in text else f"{scheme}://{text}" for text in texts]
         return cls(urls, f"{prefix.rstrip('/')}/v1/", tls, login)
+
+
+class ClockOffset:
+    """How far this host's clock is from etcd's, which states its time only to the second.
+
+    Each answer bounds the offset within a second and a round trip. Answers come at different
+    fractions of a second, so together they bound it more closely, and a slow one does no harm.
+    """
+
+    def __init__(self) -> None:
+        self._least, self._most = -math.inf, math.inf
+
+    def take(self, asked_at: float, stated: float, answered_at: float) -> None:
+        least, most = asked_at - stated - 1, answered_at - stated
+        if least > self._most or most < self._least:  # a clock has been set, or has drifted
+            self._least, self._most = least, most
+        self._least, self._most = max(least, self._least), min(most, self._most)
+
+    @property
+    def seconds(self) -> float:
+        """How far ahead it is: the least offset that fits, so exactly 0 for clocks that agree."""
+        return min(max(0.0, self._least), self._most)
 
 
 class Etcd:
@@ -114,25 +136,19 @@ class Etcd:
         self.clock = ClockOffset()
         self._settings, self._url, self._session = settings, url, session
         self._token = ""
-        self._all = {
-            "key": self._key(""),
-            "range_end": _text(settings.prefix.removesuffix("/").encode() + b"0"),
-        }
 
     def _key(self, key: str) -> str:
         return _text((self._settings.prefix + key).encode())
 
-    def _range(self, span: Span | None) -> dict[str, str]:
-        return (
-            {"key": self._key(span.start), "range_end": self._key(span.end)} if span else self._all
-        )
+    def _range(self, span: Span) -> dict[str, str]:
+        return {"key": self._key(span.start), "range_end": self._key(span.end)}
 
     def _entry(self, kv: dict[str, Any], *, is_deleted: bool = False) -> Entry:
         key = (
             base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._settings.prefix)
         )
         value = None if is_deleted else base64.b64decode(kv.get("value", ""))
-        return Entry(key, value, int(kv.get("create_revision", 0)), int(kv["mod_revision"]))
+        return Entry(key, value, int(kv["mod_revision"]))
 
     def _post(self, route: str, body: Any, seconds: float | None, **headers: str) -> Any:
         headers["Grpc-Metadata-Hasleader"] = "true"  # a member that is cut off says so
@@ -177,8 +193,8 @@ class Etcd:
     async def revoke(self, lease: str) -> None:
         await self._call("lease/revoke", ID=lease)
 
-    async def everything(self, span: Span | None = None) -> tuple[list[Entry], int]:
-        """And the revision that they are from."""
+    async def everything(self, span: Span) -> tuple[list[Entry], int]:
+        """Return the entries in a span, and the revision that they are from."""
         entries, body = list[Entry](), {**self._range(span), "limit": _PAGE_KEYS}
         while True:
             page = await self._call("kv/range", 5 * _CALL_SECONDS, **body)
@@ -195,7 +211,10 @@ class Etcd:
         *,
         unchanged_since: int | None = None,
     ) -> int | None:
-        """One transaction. Returns its revision, or None if a key is not at `unchanged_since`."""
+        """Put and delete keys in one transaction.
+
+        Returns its revision, or None if a key is not at `unchanged_since`.
+        """
         operations = [
             {"request_delete_range": {"key": self._key(key)}}
             if value is None
@@ -210,8 +229,11 @@ class Etcd:
         answer = await self._call("kv/txn", compare=compare, success=operations)
         return int(answer["header"]["revision"]) if answer.get("succeeded") else None
 
-    async def changes(self, after: int, span: Span | None = None) -> AsyncIterator[list[Entry]]:
-        """Raises `EtcdError` too if the connection goes silent, as when a NAT has forgotten it."""
+    async def changes(self, after: int, span: Span) -> AsyncIterator[list[Entry]]:
+        """Yield the changes to a span after a revision.
+
+        It raises `EtcdError` too if the connection goes silent, as when a NAT has forgotten it.
+        """
 
         async def requests() -> AsyncIterator[bytes]:
             # Not from `after + 1`: etcd need not report progress on a revision that is yet to come.

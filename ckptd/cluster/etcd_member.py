@@ -16,10 +16,9 @@ from typing import NoReturn
 import aiohttp
 
 from ckptd.cluster import keys
-from ckptd.cluster.clock import ClockOffset
-from ckptd.cluster.etcd import Entry, Etcd, EtcdError, EtcdFull, EtcdSettings, Span
-from ckptd.cluster.trouble import Trouble, noted
-from ckptd.system.waiting import Broadcast, until_set
+from ckptd.cluster.etcd import ClockOffset, Entry, Etcd, EtcdError, EtcdFull, EtcdSettings, Span
+from ckptd.store.others import Outage
+from ckptd.system.waiting import Backoff, Broadcast
 
 LEASE_SECONDS = 10
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 3
@@ -33,7 +32,8 @@ log = logging.getLogger(__name__)
 class EtcdMember:
     """The only writer of this node's keys in etcd. Event loop only.
 
-    `on_entries` hears of every change to the public keys and to this node's inbox.
+    It has the daemon's one connection to etcd. `on_entries` hears of every change to the public
+    keys and to this node's inbox. Add to `listeners` before `run`, to watch more.
     """
 
     def __init__(
@@ -43,11 +43,12 @@ class EtcdMember:
         self.heard = Broadcast()  # at each change of the entries, or of the connection
         self.first_try = asyncio.Event()
         self.clock = ClockOffset()
-        self.trouble: Trouble | None = None
+        self.trouble: Outage | None = None
         self.is_full = self.has_joined = False
-        self._settings, self._node, self._on_entries = settings, node, on_entries
-        self._session: tuple[Etcd, str] | None = None  # with its lease
-        self._revision = 0  # of the public keys
+        self.listeners = {keys.PUBLIC: on_entries, keys.inbox(node): on_entries}
+        self.etcd: Etcd | None = None  # while it is connected
+        self._settings, self._node, self._lease = settings, node, ""
+        self._revisions: dict[Span, int] = {}  # the last that each watch has told of
         self._unheard_claims: set[str] = set()
         self._wanted: dict[str, bytes] = {}
         self._lasting: dict[str, bytes] = {}  # with no lease
@@ -57,10 +58,10 @@ class EtcdMember:
 
     @property
     def is_connected(self) -> bool:
-        return self._session is not None
+        return self.etcd is not None
 
     def want(self, key: str, value: bytes | None) -> None:
-        """A key that lasts as long as this node does. Keys are written in the order given."""
+        """Set a key that lasts as long as this node does. Keys are written in the order given."""
         if self._wanted.get(key) != value:
             self._wanted[key] = value or b""
             if value is None:
@@ -68,7 +69,7 @@ class EtcdMember:
             self._touch(key)
 
     def want_for_good(self, key: str, value: bytes) -> None:
-        """It replaces only the value that this node has seen there."""
+        """Set a key that has no lease. It replaces only the value that this node has seen there."""
         self._lasting[key] = value
         self._touch(key)
 
@@ -79,16 +80,17 @@ class EtcdMember:
 
     async def flush(self) -> None:
         """Wait, briefly, until etcd has this node's keys and this node has heard them back."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PROMPT_SECONDS):
-                while self.is_connected and (self._dirty or self._is_writing):
-                    await self.heard.next.wait()
+        await self.heard.until(
+            lambda: not (self.etcd and (self._dirty or self._is_writing)), _PROMPT_SECONDS
+        )
 
     async def claim(self, key: str, *, in_doubt: bool = True) -> bool:
-        """False if another node has the key. In doubt, it is usually best to do the work too."""
-        if self._session is None:
+        """Take a key, or return False if another node has it.
+
+        `in_doubt` is the answer if etcd gives none. It is usually best to do the work too.
+        """
+        if self.etcd is None:
             return in_doubt
-        etcd, lease = self._session
         value, known = self._node.encode(), self.entries.get(key)
         if known and known.value != value:
             return False
@@ -97,13 +99,13 @@ class EtcdMember:
         with contextlib.suppress(EtcdError, TimeoutError):
             async with asyncio.timeout(_PROMPT_SECONDS if in_doubt else None):
                 since = known.modified if known else 0
-                revision = await etcd.write({key: value}, lease, unchanged_since=since)
+                revision = await self.etcd.write({key: value}, self._lease, unchanged_since=since)
                 if revision is None:
                     if key not in self._dirty:  # else it is this node's last, yet to be deleted
                         self._unheard_claims.discard(key)
                     return False
                 if keys.is_public(key):
-                    await self._catch_up(revision)
+                    await self.catch_up(keys.PUBLIC, revision, None)
                 return True
         if not in_doubt:
             self.release(key)
@@ -112,18 +114,19 @@ class EtcdMember:
     def release(self, key: str) -> None:
         self._touch(key)
 
-    async def _catch_up(self, revision: int) -> None:
-        while self.is_connected and self._revision < revision:
-            await self.heard.next.wait()
+    async def catch_up(self, span: Span, revision: int, seconds: float | None) -> bool:
+        """Wait for at most so long until a span's watch has told of a write, and say if it has."""
+        await self.heard.until(lambda: not self.etcd or self._revisions[span] >= revision, seconds)
+        return self._revisions[span] >= revision
 
     async def leave(self) -> None:
-        if session := self._session:
+        if self.etcd:
             self._wanted.clear()
             with contextlib.suppress(EtcdError):
-                await session[0].revoke(session[1])
+                await self.etcd.revoke(self._lease)
 
     async def run(self) -> None:
-        pause = 0.0
+        backoff = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         async with aiohttp.ClientSession() as http:
             for url in itertools.cycle(self._settings.urls):
                 started = time.monotonic()
@@ -131,15 +134,16 @@ class EtcdMember:
                     await self._attend(Etcd(self._settings, url, http), url)
                 except* EtcdError as group:
                     self._complain(url, group.exceptions[0])
-                if self._session and time.monotonic() > started + LEASE_SECONDS:
-                    pause = 0
-                self._session = None
+                if self.etcd and time.monotonic() > started + LEASE_SECONDS:
+                    backoff.reset()
+                self.etcd = None
                 self.first_try.set()
                 self.heard.fire()
                 most = _LONGEST_RETRY_WHEN_FULL_SECONDS if self.is_full else _LONGEST_RETRY_SECONDS
-                pause = min(2 * pause or _FIRST_RETRY_SECONDS, most)
+                backoff.longest_seconds = most
                 # A pause is for a round of the endpoints, and nodes must not all return at once.
-                await asyncio.sleep(pause / len(self._settings.urls) * random.uniform(0.75, 1))
+                pause = backoff.failed() / len(self._settings.urls)
+                await asyncio.sleep(pause * random.uniform(0.75, 1))
 
     def _complain(self, url: str, error: BaseException) -> None:
         is_full, why = isinstance(error, EtcdFull), str(error)
@@ -148,7 +152,7 @@ class EtcdMember:
         if self.trouble is None or is_full > self.is_full:
             log.error("Cannot use etcd at %s: %s. Going on alone.", url, why)
         self.is_full |= is_full
-        self.trouble = noted(self.trouble, "etcd", f"{url}: {why}")
+        self.trouble = Outage.after(self.trouble, "etcd", f"{url}: {why}")
 
     async def _attend(self, etcd: Etcd, url: str) -> None:
         await etcd.log_in()
@@ -156,27 +160,26 @@ class EtcdMember:
         self.is_full = False
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_lease(etcd, lease))
-            entries, self._revision = await etcd.everything(keys.PUBLIC)
-            mail, mail_revision = await etcd.everything(inbox := keys.inbox(self._node))
-            self._session, self.clock, self.trouble = (etcd, lease), etcd.clock, None
+            found = {span: await etcd.everything(span) for span in self.listeners}
+            self.etcd, self._lease, self.clock, self.trouble = etcd, lease, etcd.clock, None
             log.info("Joined the cluster through %s.", url)
-            gone = self.entries.keys() - {entry.key for entry in (*entries, *mail)}
-            self._take([*(Entry(key, None, 0, 0) for key in gone), *entries, *mail])
+            for span, (entries, revision) in found.items():
+                known = {key for key in self.entries if span.start <= key < span.end}
+                gone = [Entry(key, None, 0) for key in known - {entry.key for entry in entries}]
+                self._take(span, gone + entries, revision)
+                tasks.create_task(self._keep_hearing(etcd, span, revision))
             for key in (*self._wanted, *self._lasting):  # each must move to the new lease
                 self._touch(key)
             self.has_joined = True
             self.first_try.set()
             tasks.create_task(self._keep_writing(etcd, lease))
-            tasks.create_task(self._keep_hearing(etcd, keys.PUBLIC, self._revision))
-            tasks.create_task(self._keep_hearing(etcd, inbox, mail_revision))
 
     async def _keep_hearing(self, etcd: Etcd, span: Span, revision: int) -> None:
         async for changes in etcd.changes(revision, span):
-            if span == keys.PUBLIC:
-                self._revision = changes[-1].modified
-            self._take(changes)
+            self._take(span, changes, changes[-1].modified)
 
-    def _take(self, entries: list[Entry]) -> None:
+    def _take(self, span: Span, entries: list[Entry], revision: int) -> None:
+        self._revisions[span] = revision
         for entry in entries:
             self.entries[entry.key] = entry
             if entry.value is None:
@@ -189,7 +192,7 @@ class EtcdMember:
             if entry.key == keys.node(self._node) and entry.value is None:
                 for key in self._wanted:  # what it has sent to others has surely gone too
                     self._touch(key)
-        self._on_entries(entries)
+        self.listeners[span](entries)
         self.heard.fire()
 
     async def _keep_lease(self, etcd: Etcd, lease: str) -> NoReturn:
@@ -200,7 +203,7 @@ class EtcdMember:
 
     async def _keep_writing(self, etcd: Etcd, lease: str) -> NoReturn:
         while True:
-            await until_set(self._wake, None)
+            await self._wake.wait()
             self._wake.clear()
             self._is_writing = True
             try:
@@ -229,9 +232,8 @@ class EtcdMember:
                 since = known.modified if known else 0
                 written = await etcd.write({key: self._lasting[key]}, unchanged_since=since)
                 revision = written or revision
-        with contextlib.suppress(TimeoutError):  # a delete of what is gone raises no event
-            async with asyncio.timeout(_PROMPT_SECONDS):
-                await self._catch_up(revision or 0)
+        # Not for long, since a delete of what is gone raises no event.
+        await self.catch_up(keys.PUBLIC, revision or 0, _PROMPT_SECONDS)
 
     def _is_mine(self, key: str) -> bool:
         known = self.entries.get(key)

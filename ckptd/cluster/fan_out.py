@@ -1,11 +1,14 @@
-"""--pull: which versions are due here, and this node's place among those that pull the same.
+"""Which versions --pull calls for, and the tree in which nodes fetch a version together.
+
+All who fetch a version work out one binary tree, in their series' order. Each reads from its parent
+as the chunks arrive there, so the trainer's node sends the version once.
 
 Every node hears of every copy that is announced, so if all of them were, etcd's traffic would grow
-with the square of the nodes. Nodes with the same --pull therefore work out one order for a series.
-The first few fetch and announce like any other node. The rest are *quiet*: each reads from its
-parent in a binary tree of that order, and says nothing unless its copy is needed.
+with the square of the nodes. Of the nodes with the same --pull, only the first few in that order
+announce theirs. The rest are *quiet*, and say nothing unless their copy is needed.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ckptd.cluster.holdings import REMOTE, Holdings
@@ -39,37 +42,33 @@ class FanOut:
         return any(refs.select(base, names) for base in bases)
 
     def series(self) -> set[str]:
-        """Those in which this node's place depends on the members."""
+        """Return the series in which this node's place depends on the members."""
         known = self._holdings.catalog.by_series if self._settings.pull else ()
         return set(filter(self._is_pulled, known))
 
-    def heads(self) -> list[Record]:
-        """For each ref, the newest of each series."""
+    def heads(self, pull: Iterable[str]) -> list[Record]:
+        """Return the newest version of each series in each of these refs."""
         catalog, heads = self._holdings.catalog, dict[tuple[str, str], Record]()
-        for ref in self._settings.pull:
+        for ref in pull:
             for record in refs.matching(catalog, ref)[0]:
                 if record.is_good and catalog.is_mirrored(record):
                     heads.setdefault((ref, record.series), record)
         return list(heads.values())
 
-    def due(self) -> list[Record]:
-        return [r for r in self.heads() if not self._local.mirror_bytes.get(r.version)]
-
-    def _ahead(self, series: str) -> list[str]:
-        """The nodes that come before this one."""
+    def _place(self, series: str) -> int:
+        """Count the nodes with the same --pull that come before this one."""
         roster, mine = self._roster, frozenset(self._settings.pull)
         fellows = {node for node, pulled in roster.pulls.items() if pulled == mine}
-        order = in_order_for(series, fellows | {roster.node})
-        return order[: order.index(roster.node)]
+        return in_order_for(series, fellows | {roster.node}).index(roster.node)
 
     def consider(self, series: str) -> bool:
-        """True if this may have changed what is to be announced."""
+        """Work out if this node is quiet in a series. True if its announcements may change."""
         if not self._settings.pull:
             return False
         holdings, node = self._holdings.in_series(series), self._roster.node
         heard = max([_LEAST_HEARD, self._settings.replicas, *(h.replicas for h in holdings)])
         self._quiet.discard(series)
-        if self._is_pulled(series) and len(self._ahead(series)) >= heard:
+        if self._is_pulled(series) and self._place(series) >= heard:
             self._quiet.add(series)
         elsewhere = {
             h.record.version
@@ -90,24 +89,26 @@ class FanOut:
         return True
 
     def speak_up(self, record: Record) -> None:
-        """The others count on this node for a replica."""
+        """Announce this copy in any case, since the others count on it as a replica."""
         if record.series in self._quiet:
             self._needed.setdefault(record.series, set()).add(record.version)
 
-    def _is_hushed(self, record: Record) -> bool:
-        series = record.series
-        return series in self._quiet and record.version not in self._needed.get(series, ())
-
     def is_quiet(self, record: Record) -> bool:
         """Whether this node has a copy of it that the others are not told of."""
-        own = self._local.find(record.name, record.version) if self._is_hushed(record) else None
-        return own is not None and own.source is Fate.ELSEWHERE
+        series, own = record.series, self._local.find(record.name, record.version)
+        is_hushed = series in self._quiet and record.version not in self._needed.get(series, ())
+        return is_hushed and own is not None and own.source is Fate.ELSEWHERE
 
-    def above(self, record: Record) -> list[str]:
-        """The addresses from this node's parent up to the top. None, unless it is to be quiet."""
-        ahead, above = self._ahead(record.series) if self._is_hushed(record) else [], []
-        place = len(ahead)
+    def above(self, record: Record, takers: Iterable[str]) -> list[str]:
+        """List the addresses from this node's parent up to the top of a version's tree.
+
+        The tree has the nodes that pull the version, and the `takers` of its replicas.
+        """
+        roster, above = self._roster, []
+        heads = {pull: [r.version for r in self.heads(pull)] for pull in set(roster.pulls.values())}
+        pullers = (node for node, pull in roster.pulls.items() if record.version in heads[pull])
+        order = in_order_for(record.series, {*pullers, *takers, roster.node})
+        place = order.index(roster.node)
         while place:
-            place = (place - 1) // 2
-            above.append(self._roster.members[ahead[place]].address)
-        return above
+            above.append(order[place := (place - 1) // 2])
+        return roster.addresses_of(above)

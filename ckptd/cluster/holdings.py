@@ -32,16 +32,19 @@ class Holding(NamedTuple):
 
     node: str  # its id, or REMOTE
     record: Record
-    size_bytes: int | None  # of its mirror there, if it has one. 0 if that is spread
+    size_bytes: int | None  # of its mirror there, if it has one
     replicas: int = 1  # the copies that its node asks for
     sighting: ShareSighting | None = None  # for a share
     is_public: bool = True  # else it was sent to this node alone
+    is_manifest_only: bool = False  # its mirror there has no files
 
     def encode(self) -> bytes:
         report = self.record.as_judged or self.record.report
         report = replace(report, findings=report.findings[:_FINDINGS_SENT])
         brief = replace(self.record, report=report, as_judged=None, parts=frozenset())
         extra: dict[str, object] = {"size_bytes": self.size_bytes, "replicas": self.replicas}
+        if self.is_manifest_only:
+            extra["is_manifest_only"] = True
         if self.sighting:
             extra["sighting"] = self.sighting._asdict()
         return json.dumps(json.loads(brief.encode()) | extra, separators=(",", ":")).encode()
@@ -62,17 +65,19 @@ class Holding(NamedTuple):
             ):
                 raise ValueError("its sighting has the wrong form")
             sighting = ShareSighting(*(seen[field] for field in ShareSighting._fields))
-        return cls(node, record, size_bytes, replicas, sighting)
+        is_manifest_only = bool(content.get("is_manifest_only"))
+        return cls(node, record, size_bytes, replicas, sighting, is_manifest_only=is_manifest_only)
 
 
 class Holdings:
     """Owns the others' saves, and the catalog that merges them with ours. Event loop only."""
 
-    def __init__(self, node: str, local: Catalog, forgotten: Forgotten) -> None:
+    def __init__(self, node: str, replicas: int, local: Catalog, forgotten: Forgotten) -> None:
         self.catalog = Catalog(marks_of=local)
         self.latest_moment_ns = 0  # of any save that has been heard of
-        self.broken: set[str] = set()  # spread mirrors here that lack a piece; `Spread` sets it
+        self.broken: set[str] = set()  # manifests here that lack a piece; `Spread` sets it
         self._node, self._local, self._forgotten = node, local, forgotten
+        self._replicas = replicas
         self._foreign: dict[str, dict[str, Holding]] = defaultdict(dict)  # by series, then by key
         self._series_by_key: dict[str, str] = {}
         self._holdings: dict[str, list[Holding]] = {}  # by series
@@ -80,7 +85,7 @@ class Holdings:
             self.refresh(series)
 
     def hear(self, key: str, holding: Holding | None) -> set[str]:
-        """Returns the series that need a `refresh`."""
+        """Take in a holding, or its end. Returns the series that need a `refresh`."""
         touched = set()
         if (series := self._series_by_key.pop(key, None)) is not None:
             del self._foreign[series][key]
@@ -99,22 +104,35 @@ class Holdings:
         return [h for each in series for h in self.in_series(each) if h.record.name == name]
 
     def of(self, version: str) -> list[Holding]:
-        """Whether or not they have its mirror."""
+        """Return the holdings of a version, whether or not they have its mirror."""
         series = {record.series for record in self.catalog.by_version[version]}
         return [h for each in series for h in self.in_series(each) if h.record.version == version]
 
+    def on_others(self, version: str) -> list[Holding]:
+        return [h for h in self.of(version) if h.node not in (self._node, REMOTE)]
+
+    def is_uploaded(self, version: str) -> bool:
+        return any(holding.node == REMOTE for holding in self.of(version))
+
+    def replicas(self, version: str) -> int:
+        """Return the most copies of a version that any of its nodes asks for, this one included."""
+        return max([self._replicas, *(holding.replicas for holding in self.on_others(version))])
+
     def own(self, series: str) -> list[Holding]:
-        """But for its pieces, which no client is told of."""
+        """Return this node's holdings, but for its pieces, which no client is told of."""
         local, holdings = self._local, []
         for record in local.by_series[series]:
             size_bytes = local.mirror_bytes.get(record.version)
-            if size_bytes == 0 and record.version in self.broken:
-                size_bytes = None
+            is_manifest_only = record.version in local.manifest_only
+            if is_manifest_only and record.version in self.broken:
+                size_bytes, is_manifest_only = None, False
             if not pieces.is_piece(record):
-                holdings.append(Holding(self._node, record, size_bytes))
+                holding = Holding(self._node, record, size_bytes, self._replicas)
+                holdings.append(holding._replace(is_manifest_only=is_manifest_only))
         return holdings
 
     def refresh(self, series: str) -> None:
+        """Work out again the holdings of a series, and its records in the merged catalog."""
         catalog, holdings = self.catalog, self.own(series)
         for holding in self._foreign.get(series, {}).values():
             record = holding.record
@@ -155,7 +173,7 @@ class Holdings:
                     catalog.mirror_bytes[record.version] = max(known, size_bytes)
 
     def whole_of(self, share: Record) -> Record | None:
-        """The verdict on the checkpoint that a share has gone into."""
+        """Return the verdict on the checkpoint that a share has gone into."""
         wholes = (
             r for r in self.catalog.by_name[share.name] if r.report.status is not Status.PARTIAL
         )
@@ -163,7 +181,7 @@ class Holdings:
 
 
 def _authority(record: Record) -> tuple[bool, int, bool, bool]:
-    """The node that has the source knows best what has become of it."""
+    """Rank the nodes' records of one save. The one with the source knows best of its fate."""
     is_copy = record.source is Fate.ELSEWHERE
     joined_ns = record.stamp.mtime_ns if record.pieces else 0  # the same bytes, of later shares
     return record.source is Fate.PRESENT, joined_ns, not is_copy, record.report.status in SERVABLE

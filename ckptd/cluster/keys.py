@@ -14,6 +14,7 @@ from ckptd.store.marks import Mark
 from ckptd.store.record import Record
 
 PUBLIC = Span("", "~")
+FLEET = Span("~fleet/", "~fleet0")
 
 
 def inbox(node: str) -> Span:
@@ -25,19 +26,19 @@ def is_public(key: str) -> bool:
 
 
 def addressed(key: str, recipient: str) -> str:
-    """A node's key, for one other node only."""
+    """Return a node's key as it is spelt for the inbox of one other node."""
     kind, sender, rest = key.split("/", 2)
     return f"~{recipient}/{sender}/{kind}/{rest}"
 
 
 def parse(key: str) -> tuple[str, str]:
-    """Its kind and its second part, whether or not it is addressed."""
+    """Return a key's kind and its second part, whether or not it is addressed."""
     first, second, third, *_ = *key.split("/"), "", ""
     return first if is_public(key) else third, second
 
 
 def unheard(key: str) -> str:
-    """A claim that no node is told of."""
+    """Return a claim's key as it is spelt where no node watches."""
     return f"~{key}"
 
 
@@ -69,9 +70,13 @@ def question(node: str, name: str) -> str:
     return f"asks/{node}/{_digest(name)}"
 
 
-def pull(node: str, version: str) -> str:
-    return f"pulls/{node}/{version}"
-
-
 def writing(node: str, name: str) -> str:
     return f"writing/{node}/{_digest(name)}"
+
+
+def follower(id: str) -> str:
+    return f"{FLEET.start}followers/{id}"
+
+
+def halt(id: str) -> str:
+    return f"{FLEET.start}halts/{id}"

@@ -1,28 +1,18 @@
-"""Copying a version into this node's store, from other nodes or from the object store.
-
-Nodes that fetch one version at once form a binary tree: by `FanOut` if it has a place for them,
-else in the order in which etcd heard of them. Each passes chunks on as they arrive, so the
-trainer's node sends the version once.
-"""
+"""Copying a version into this node's store, from other nodes or from the object store."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Awaitable, Callable, Sequence
+import os
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptd.client import writing
-from ckptd.client.versions import Version, ask_for
-from ckptd.cluster import keys
-from ckptd.cluster.arrival import Arrival
-from ckptd.cluster.etcd_member import EtcdMember
-from ckptd.cluster.fan_out import FanOut
-from ckptd.cluster.holdings import REMOTE, Holdings
+from ckptd.cluster.holdings import Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.roster import Roster
 from ckptd.cluster.spread import Spread
@@ -31,8 +21,9 @@ from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Rotten
 from ckptd.store.record import Fate, Record
 from ckptd.store.space import Space
-from ckptd.system.waiting import SingleFlight
-from ckptd.types.errors import CkptdError, reason
+from ckptd.system.waiting import Broadcast, SingleFlight, until_set
+from ckptd.types.errors import CkptdError, Unavailable, reason
+from ckptd.types.manifest import Chunk, Manifest
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
@@ -40,9 +31,50 @@ if TYPE_CHECKING:  # obstore takes a while to import
     from ckptd.cluster.uploads import Uploads
 
 _MOST_SOURCES = 4
-_PIECES_SECONDS, _POLL_SECONDS = 10, 0.1  # for which a replica waits for those of its pieces
+_PATIENCE_SECONDS = 20  # for the next chunk of an arrival
 
 log = logging.getLogger(__name__)
+
+
+class Arrival:
+    """A mirror on its way into the store, whose chunks can be passed on as they come.
+
+    Its copying thread says which chunks are here, and readers wait for them on the event loop.
+    """
+
+    def __init__(self, published_at: Path) -> None:
+        self.manifest = Manifest()
+        self.staging: Path | None = None
+        self._published_at = published_at
+        self._here: set[tuple[int, int, int]] = set()
+        self._has_ended = False
+        self._moved = Broadcast()
+        self._loop = asyncio.get_running_loop()
+
+    def have(self, chunk: Chunk) -> None:
+        """Take note that a chunk has been written. Any thread may call it."""
+        self._here.add(chunk[:3])
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._moved.fire)
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._moved.fire()
+
+    async def read(self, ranges: Sequence[pb.Range]) -> AsyncIterator[bytes]:
+        """Yield whole chunks as they come. A client that asks for others is told to try again."""
+        for wanted in ranges:
+            while (place := (wanted.file, wanted.offset, wanted.size_bytes)) not in self._here:
+                if self._has_ended or not await until_set(self._moved.next, _PATIENCE_SECONDS):
+                    raise Unavailable("This node is still fetching that version.")
+            yield await asyncio.to_thread(self._read, *place)
+
+    def _read(self, file: int, offset: int, size_bytes: int) -> bytes:
+        for directory in filter(None, (self.staging, self._published_at)):
+            path = directory / mirrors.FILES / self.manifest.files[file].path
+            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as opened:
+                return wire.frame(os.pread(opened.fileno(), size_bytes, offset))
+        raise Unavailable("This node has given up fetching that version.")
 
 
 @dataclass(eq=False)
@@ -53,84 +85,49 @@ class Pulls:
     _space: Space
     _holdings: Holdings
     _roster: Roster
-    _fan_out: FanOut
     _peers: Peers
     _spread: Spread
-    _member: EtcdMember | None
     _uploads: Uploads | None
 
     def __post_init__(self) -> None:
         self.arrivals: dict[str, Arrival] = {}
         self._transfers = SingleFlight()
 
-    async def pull(self, record: Record) -> None:
-        """With all its files."""
-        await self._transfers.run(record.version, lambda: self._pull(record))
+    async def pull(self, record: Record, above: Sequence[str] = ()) -> None:
+        """Copy a version with all its files. `above` has this node's ancestors in its tree."""
+        await self._transfers.run(record.version, lambda: self._pull(record, above))
 
-    async def replicate(self, record: Record) -> None:
-        """The manifest of a spread version comes last, so that its replica stands for them all."""
-        spread, give_up_at = self._spread, time.monotonic() + _PIECES_SECONDS
-        if not spread.keepers(record.version):
-            await self.pull(record)
+    async def pull_manifest(self, whole: Record) -> None:
+        """Copy the manifest and the map of a spread version."""
+        version, spread = whole.version, self._spread
+        if self._ledger.catalog.is_mirrored(whole):  # under another name, or broken
+            spread.renew(version)
+            await self._ledger.publish(self._copy_of(whole), None)
             return
-        confirmed, pause = set[tuple[str, str]](), _POLL_SECONDS
-        while True:
-            due = {(n, p.version) for p, nodes in spread.places(record).items() for n in nodes}
-            asked = list(due - confirmed)
-            answers = await asyncio.gather(
-                *(spread.has(spread.addresses([n]), v) for n, v in asked)
-            )
-            confirmed |= {place for place, is_there in zip(asked, answers, strict=True) if is_there}
-            if due <= confirmed:
-                break
-            if time.monotonic() > give_up_at:
-                raise CkptdError("Its shares do not have their replicas yet.")
-            await asyncio.sleep(pause := pause * 1.5)
-        await self.pull_manifest(record)
-
-    async def pull_manifest(self, record: Record) -> None:
-        """Of a spread version."""
-
-        def copy(staging: Path, addresses: list[str], map: bytes) -> None:
-            with contextlib.ExitStack() as stack:
-                manifest = self.describe(record.version, addresses, [], stack).manifest
-            mirrors.seal_spread(staging, manifest, map)
-
-        async def fill(staging: Path) -> None:
-            addresses = self._spread.addresses(self._spread.keepers(record.version))
-            map = await self._spread.map_of(record.version)
-            await asyncio.to_thread(copy, staging, addresses, map)
-            self._spread.renew(record.version)
-
-        if record.version in self._ledger.catalog.mirror_bytes:  # under another name, or broken
-            self._spread.renew(record.version)
-            await self._ledger.publish(self._copy_of(record), None)
-        else:
-            await self._stage(self._copy_of(record), 0, fill)
+        async with self._staging(self._copy_of(whole), 0) as staging:
+            addresses = self._roster.addresses_of(spread.keepers(version))
+            manifest = await asyncio.to_thread(self._peers.manifest, version, addresses)
+            origins = await spread.map_of(version)
+            await asyncio.to_thread(mirrors.seal_manifest_only, staging, manifest, origins)
+            spread.renew(version)
+            self._ledger.leases.renew_briefly(version)
 
     async def pull_piece(self, piece: Record, addresses: Sequence[str]) -> None:
-        def copy(staging: Path) -> None:
-            with contextlib.ExitStack() as stack:
-                found = self.describe(piece.version, [], addresses, stack)
-                manifest, top = found.manifest, staging / mirrors.FILES
-                writing.fill(top, found, manifest.chunks, lambda chunk: None, to_sync=True)
-            writing.seal(top, manifest)
-            mirrors.seal(staging, manifest, lambda _: piece.stamp.mtime_ns)
-
         if not await self._spread.has(addresses, piece.version):  # before room is made for it
             raise CkptdError("No node that answers has it.")
-        await self._stage(
-            piece, piece.report.bytes, lambda staging: asyncio.to_thread(copy, staging)
-        )
+        async with self._staging(piece, piece.report.bytes) as staging:
+            arrival = Arrival(staging)
+            await asyncio.to_thread(self._from_peers, piece, arrival, staging, [], addresses, None)
+            await asyncio.to_thread(_seal, staging, arrival.manifest, piece)
+            self._ledger.leases.renew_briefly(piece.version)
 
-    async def _stage(
-        self, record: Record, size_bytes: int, fill: Callable[[Path], Awaitable[None]]
-    ) -> None:
+    @contextlib.asynccontextmanager
+    async def _staging(self, record: Record, size_bytes: int) -> AsyncIterator[Path]:
+        """Yield a directory to fill, and then publish the record with that as its mirror."""
         try:
             async with self._space.staging(size_bytes) as (staging, why_not):
                 if staging:
-                    await fill(staging)
-                    self._ledger.leases.renew_briefly(record.version)
+                    yield staging
                     why_not = await self._ledger.publish(record, staging)
         except CkptdError:
             raise
@@ -143,86 +140,56 @@ class Pulls:
         own = self._ledger.catalog.find(record.name, record.version)
         return own or replace(record, source=Fate.ELSEWHERE, is_foreign=True)
 
-    async def _pull(self, record: Record) -> None:
+    async def _pull(self, record: Record, above: Sequence[str]) -> None:
         ledger, version, copy = self._ledger, record.version, self._copy_of(record)
-        if ledger.catalog.mirror_bytes.get(version):  # under another name
+        if ledger.catalog.has_files(version):  # under another name
             await ledger.publish(copy, None)
             return
         self.arrivals[version] = arrival = Arrival(ledger.disk.mirror(version))
         self._roster.changed.fire()
+        size_bytes = self._holdings.catalog.mirror_bytes.get(version) or record.report.bytes
         try:
-            size_bytes = self._holdings.catalog.mirror_bytes.get(version) or record.report.bytes
-            async with self._space.staging(size_bytes) as (arrival.staging, why_not):
-                if arrival.staging:
-                    if not await self._fill(record, arrival, arrival.staging):
-                        return
-                    why_not = await ledger.publish(copy, arrival.staging)
-        except CkptdError:
-            raise
-        except OSError as error:
-            why_not = reason(error)
+            async with self._staging(copy, size_bytes) as arrival.staging:
+                await self._fill(record, arrival, arrival.staging, above)
+            log.info("%s@%s has been copied here.", record.name, version[:12])
+        except Rotten as rot:
+            assert self._uploads
+            log.error("The copy of %s in the object store has rotted: %s.", record.name, rot)
+            self._uploads.disown(version)
         finally:
             self.arrivals.pop(version).end()
-            if self._member:
-                self._member.want(keys.pull(self._roster.node, version), None)
-        if why_not:
-            raise CkptdError(f"Cannot keep a copy of {record.name}: {why_not}.")
-        log.info("%s@%s has been copied here.", record.name, version[:12])
 
-    async def _fill(self, record: Record, arrival: Arrival, staging: Path) -> bool:
-        """False if its only copy has turned out to be damaged."""
-        is_in_remote = any(h.node == REMOTE for h in self._holdings.of(record.version))
+    async def _fill(
+        self, record: Record, arrival: Arrival, staging: Path, above: Sequence[str]
+    ) -> None:
+        """Fetch the files, from the object store if no node can send them. Raises `Rotten`."""
         try:
-            if self._roster.node in self._spread.keepers(record.version):  # it passes them on
-                near, far = self._spread.addresses([self._roster.node]), list[str]()
-            elif self._roster.addresses(record.version):
-                near, far = await self._sources(record)
-            else:
-                raise CkptdError(f"No node holds a mirror of {record.name} now.")
-            earlier = self._earlier(record)
+            (near, far), earlier = self._sources(record, above), self._earlier(record)
             await asyncio.to_thread(self._from_peers, record, arrival, staging, near, far, earlier)
         except CkptdError:
-            if not (is_in_remote and self._uploads):
+            if not self._holdings.is_uploaded(record.version):
                 raise
-            try:
-                await asyncio.to_thread(self._from_remote, record, arrival, staging)
-            except Rotten as rot:
-                log.error("The copy of %s in the object store has rotted: %s.", record.name, rot)
-                self._uploads.disown(record.version)
-                return False
-        if self._spread.is_spread(record.version):  # this copy takes the place of one with the map
-            map = await self._spread.map_of(record.version)
-            await asyncio.to_thread(mirrors.write_map, staging, map)
-        await asyncio.to_thread(writing.seal, staging / mirrors.FILES, arrival.manifest)
-        await asyncio.to_thread(
-            mirrors.seal, staging, arrival.manifest, lambda _: record.stamp.mtime_ns
-        )
-        return True
+            await asyncio.to_thread(self._from_remote, record, arrival, staging)
+        if record.version in self._ledger.catalog.manifest_only:  # this copy takes over its map
+            origins = await self._spread.map_of(record.version)
+            await asyncio.to_thread(mirrors.write_map, staging, origins)
+        await asyncio.to_thread(_seal, staging, arrival.manifest, record)
 
-    async def _sources(self, record: Record) -> tuple[list[str], list[str]]:
-        """Those to read from at once, and those to fall back on; the last of these hold it all."""
-        roster, version, ahead = self._roster, record.version, list[str]()
-        if above := self._fan_out.above(record):
-            return above[:1], [*above[1:], *roster.addresses(version)]
-        if member := self._member:
-            member.want(keys.pull(roster.node, version), b"1")
-            await member.flush()
-            pulling = (keys.pull(node, version) for node in roster.members)
-            queue = sorted(
-                (e.created, e.key.split("/")[1]) for e in map(member.entries.get, pulling) if e
-            )
-            nodes = [node for _, node in queue]
-            if roster.node in nodes:
-                ahead = [roster.members[node].address for node in nodes[: nodes.index(roster.node)]]
-        everyone, copies = roster.addresses(version), roster.addresses(version, only_copies=True)
-        if copies or not ahead:
-            return (copies or everyone)[:_MOST_SOURCES], everyone
-        parent = (len(ahead) - 1) // 2
-        return [ahead[parent]], [*reversed(ahead[:parent][-_MOST_SOURCES:]), *everyone]
+    def _sources(self, record: Record, above: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Return the nodes to read from at once, and those to fall back on."""
+        roster, version = self._roster, record.version
+        if roster.node in self._spread.keepers(version):  # it passes the files on, to itself too
+            return roster.addresses_of([roster.node]), []
+        if not (holders := roster.addresses(version)):
+            raise CkptdError(f"No node holds a mirror of {record.name} now.")
+        if above:
+            return [above[0]], [*above[1:], *holders]
+        return (roster.addresses(version, only_copies=True) or holders)[:_MOST_SOURCES], holders
 
     def _earlier(self, record: Record) -> Path | None:
+        """Return the newest mirror of the series, which may have some of the same chunks."""
         catalog = self._ledger.catalog
-        held = (r for r in catalog.by_series[record.series] if catalog.mirror_bytes.get(r.version))
+        held = (r for r in catalog.by_series[record.series] if catalog.has_files(r.version))
         return next((self._ledger.disk.mirror_of(other) for other in held), None)
 
     def _from_peers(
@@ -230,43 +197,23 @@ class Pulls:
         record: Record,
         arrival: Arrival,
         staging: Path,
-        near: list[str],
-        far: list[str],
+        near: Sequence[str],
+        far: Sequence[str],
         earlier: Path | None,
     ) -> None:
-        with contextlib.ExitStack() as stack:
-            version = self.describe(record.version, near, far, stack)
+        with self._peers.open(record.version, near, far) as version:
             arrival.manifest = manifest = version.manifest
             paths = writing.earlier_paths(earlier, manifest) if earlier else ()
-            writing.fill(
-                staging / mirrors.FILES, version, manifest.chunks, arrival.have, paths, to_sync=True
-            )
-
-    def describe(
-        self, version: str, near: Sequence[str], far: Sequence[str], stack: contextlib.ExitStack
-    ) -> Version:
-        """Blocks. The stack closes the connections."""
-        daemons = {
-            address: stack.enter_context(contextlib.closing(self._peers.connection(address)))
-            for address in dict.fromkeys([*near, *far])
-        }
-        failure = CkptdError("No node holds that version now.")
-        for daemon in daemons.values():
-            try:
-                first, manifest = ask_for(daemon, pb.ResolveRequest(version=version))
-            except CkptdError as error:
-                failure = error
-                continue
-            holders = [daemons[address] for address in near] or [daemon]
-            others = [other for other in daemons.values() if other not in holders]
-            return Version(wire.decode_report(first.report), manifest, "", holders, others)
-        raise failure
+            top = staging / mirrors.FILES
+            writing.fill(top, version, manifest.chunks, arrival.have, paths, to_sync=True)
 
     def _from_remote(self, record: Record, arrival: Arrival, staging: Path) -> None:
         assert self._uploads
-        bucket = self._uploads.bucket
-        arrival.manifest = bucket.manifest_of(record)
-        write = writing.writer(
-            staging / mirrors.FILES, arrival.manifest, arrival.have, to_sync=True
-        )
-        bucket.download(record, arrival.manifest, write)
+        bucket, top = self._uploads.bucket, staging / mirrors.FILES
+        arrival.manifest = manifest = bucket.manifest_of(record)
+        bucket.download(record, manifest, writing.writer(top, manifest, arrival.have, to_sync=True))
+
+
+def _seal(staging: Path, manifest: Manifest, record: Record) -> None:
+    writing.seal(staging / mirrors.FILES, manifest)
+    mirrors.seal(staging, manifest, lambda _: record.stamp.mtime_ns)

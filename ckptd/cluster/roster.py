@@ -5,13 +5,14 @@ import logging
 import os
 import random
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from blake3 import blake3
 
 from ckptd._version import __version__
-from ckptd.cluster.holdings import Holding, Holdings
-from ckptd.cluster.peers import Peers
+from ckptd.client.connection import Connection, Credentials
+from ckptd.cluster.holdings import Holdings
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import Broadcast
 from ckptd.types.node import Node
@@ -23,22 +24,25 @@ log = logging.getLogger(__name__)
 
 
 def in_order_for(series: str, nodes: set[str]) -> list[str]:
-    """Every node works out the same order, and a series' versions go to the same nodes."""
+    """Sort nodes in an order that all work out alike, so a series' versions go to the same ones."""
     return sorted(nodes, key=lambda node: blake3(os.fsencode(node + series)).digest())
 
 
 class Roster:
     """Owns the members as etcd last told of them, this node among them. Event loop only."""
 
-    def __init__(self, node: str, remote: str | None, holdings: Holdings, peers: Peers) -> None:
+    def __init__(
+        self, node: str, remote: str | None, holdings: Holdings, is_connected: Callable[[], bool]
+    ) -> None:
         self.node = node
+        self.is_connected = is_connected  # to etcd; while it is not, all this may be out of date
         self.changed = Broadcast()  # when the members or the holdings have
         self.members: dict[str, Node] = {}
         self.last_addresses: dict[str, str] = {}  # of those that have left too
         self.gatherers: set[str] = set()  # the members that have --node-local
         self.pulls: dict[str, frozenset[str]] = {}  # each member's --pull
         self._remotes: dict[str, str | None] = {}  # by member
-        self._remote, self._holdings, self._peers = remote, holdings, peers
+        self._remote, self._holdings = remote, holdings
 
     def hear(self, node: str, value: bytes | None) -> None:
         self.members.pop(node, None)
@@ -46,7 +50,7 @@ class Roster:
         self.gatherers.discard(node)
         if value:
             content = json.loads(value)
-            self._peers.connection(address := str(content["address"]))
+            Connection(address := str(content["address"]), Credentials())  # or it is no address
             roots = list(map(str, content["roots"]))
             self.members[node] = Node(
                 id=node, address=address, release=str(content["release"]), roots=roots
@@ -71,16 +75,24 @@ class Roster:
                     log.warning(
                         "The node %s also has the address %s. Unless this daemon has replaced it, "
                         "give each a --grpc and an --advertise that the other can reach.",
-                        *(other.id, own.address),
+                        other.id,
+                        own.address,
                     )
 
+    def addresses_of(self, nodes: Iterable[str]) -> list[str]:
+        """List the addresses of those nodes that are members, each once."""
+        return [self.members[node].address for node in dict.fromkeys(nodes) if node in self.members]
+
     def watchers(self, name: str) -> set[str]:
-        """The members that watch a directory with the name of this checkpoint's root."""
+        """Return the members that watch a directory with the name of this checkpoint's root."""
         root = name.partition("/")[0]
         return {node for node, member in self.members.items() if root in member.roots}
 
     def is_my_turn_to_upload(self, record: Record, due_since: float) -> bool:
-        """Its maker; else the first copy in the series' order, which is one that all know of."""
+        """Whether this node is to upload a save.
+
+        That falls to its maker, or else to the first announced copy in the series' order.
+        """
         rivals = [
             holding
             for holding in self._holdings.of(record.version)
@@ -104,19 +116,14 @@ class Roster:
         return sorted(counted, key=lambda node: node.address)
 
     def addresses(self, version: str, *, only_copies: bool = False) -> list[str]:
-        """In random order, but with the nodes that trainers write to last."""
-        held = [h for h in self._others(version) if h.size_bytes is not None]
+        """List the other nodes with a mirror, in random order but with the trainers' last."""
+        held = [h for h in self._holdings.on_others(version) if h.size_bytes is not None]
         random.shuffle(held)
         copies = [h for h in held if h.record.source is Fate.ELSEWHERE]
         chosen = copies if only_copies else copies + held
-        return list(dict.fromkeys(self.members[holding.node].address for holding in chosen))
+        return self.addresses_of(holding.node for holding in chosen)
 
     def sources(self, version: str) -> list[str]:
-        """The other nodes that could make its mirror again."""
-        present = (h for h in self._others(version) if h.record.source is Fate.PRESENT)
-        return [self.members[holding.node].address for holding in present]
-
-    def _others(self, version: str) -> list[Holding]:
-        return [
-            h for h in self._holdings.of(version) if h.node != self.node and h.node in self.members
-        ]
+        """List the addresses of the other nodes that could make a version's mirror again."""
+        others = self._holdings.on_others(version)
+        return self.addresses_of(h.node for h in others if h.record.source is Fate.PRESENT)

@@ -10,7 +10,7 @@ from ckptd.types.errors import CkptdError
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
-    """They hold together once it is built."""
+    """The flags for etcd, the other daemons and the object store, checked against each other."""
 
     etcd: EtcdSettings | None
     advertise: str | None

@@ -4,37 +4,35 @@ No piece is announced, or etcd's traffic would grow with the square of the nodes
 a ring for each series, and a piece belongs on its own node and on those that follow it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
-import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from ckptd.cluster.holdings import REMOTE, Holdings
+from ckptd.cluster.holdings import Holdings
 from ckptd.cluster.peers import Peers
-from ckptd.cluster.piece_reader import PieceReader, Reach, Remote, Source, SpreadMirror, Tree
 from ckptd.cluster.roster import Roster, in_order_for
-from ckptd.cluster.settings import ClusterSettings
 from ckptd.store import mirrors, pieces
 from ckptd.store.ledger import Ledger
-from ckptd.store.pieces import Piece
+from ckptd.store.mirrors import Origin
+from ckptd.store.pieces import Piece, RemoteFile, Source, Tree
 from ckptd.store.reading import Rotten
-from ckptd.store.record import Record
-from ckptd.system.waiting import SingleFlight
+from ckptd.store.record import Fate, Record
+from ckptd.system.waiting import Backoff, SingleFlight, until_set
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import wire
 
 _FURTHER_NODES = 8  # are asked too, since members that have joined may have moved a piece's places
 _MOST_CALLS = 32
 _ANSWER_SECONDS = 10
 _FRESH_SECONDS = 2  # the nodes of a job that resumes all ask at once
+_AUDIT_SECONDS = 60  # a full store may have dropped a piece, which no event tells
+_REPLICAS_SECONDS = 10  # for which a manifest's replica waits for those of its pieces
 
 log = logging.getLogger(__name__)
 
@@ -43,59 +41,49 @@ log = logging.getLogger(__name__)
 class Spread:
     """Owns `Holdings.broken`, and when each version was last looked for. Event loop only."""
 
-    _settings: ClusterSettings
     _ledger: Ledger
     _holdings: Holdings
     _roster: Roster
     _peers: Peers
-    _on_change: Callable[[str], None]
 
     def __post_init__(self) -> None:
         self._calls = asyncio.Semaphore(_MOST_CALLS)
         self._audits = SingleFlight()
         self._audited_at: dict[str, float] = {}
 
-    def is_spread(self, version: str) -> bool:
-        """Whether this node has its manifest, and none of its files."""
-        return self._ledger.catalog.mirror_bytes.get(version) == 0
-
     def keepers(self, version: str) -> list[str]:
-        """The members that have only its manifest."""
+        """List the members that have only a version's manifest."""
         holdings = self._holdings.of(version)
-        return [h.node for h in holdings if h.size_bytes == 0 and h.node in self._roster.members]
+        return [h.node for h in holdings if h.is_manifest_only and h.node in self._roster.members]
 
-    def addresses(self, nodes: Iterable[str]) -> list[str]:
-        members = self._roster.members
-        return [members[node].address for node in dict.fromkeys(nodes) if node in members]
-
-    def replicas(self, whole: Record) -> int:
-        asked = (h.replicas for h in self._holdings.of(whole.version) if h.node != REMOTE)
-        return max([self._settings.replicas, *asked])
+    def wholes(self) -> list[Record]:
+        """List the spread versions that any node can serve."""
+        return [record for record in self._holdings.catalog.mirrored() if record.pieces]
 
     def places(self, whole: Record, further: int = 0) -> dict[Piece, list[str]]:
-        """The members that should hold each piece, and so many after them."""
+        """Return the members that should hold each piece, and `further` more after them."""
         own, members = pieces.of(whole), self._roster.members
         ring = in_order_for(whole.series, members.keys() | {piece.node for piece in own})
         live = [node for node in ring if node in members]
-        count, starts, passed = min(self.replicas(whole) + further, len(live)), {}, 0
+        count, starts, passed = (
+            min(self._holdings.replicas(whole.version) + further, len(live)),
+            {},
+            0,
+        )
         for node in ring:
             starts[node], passed = passed, passed + (node in members)
         return {p: [live[(starts[p.node] + n) % len(live)] for n in range(count)] for p in own}
 
     def sources(self, whole: Record) -> dict[Piece, Source]:
-        """Where to ask for each piece: its places, then the nodes that have the manifest."""
+        """Say where to ask for each piece: its places, then the nodes that have the manifest."""
         keepers = self.keepers(whole.version)
         return {
-            piece: Source(piece.version, self.addresses([*nodes, *keepers]))
+            piece: Source(piece.version, self._roster.addresses_of([*nodes, *keepers]))
             for piece, nodes in self.places(whole, _FURTHER_NODES).items()
         }
 
-    def reach(self) -> Reach:
-        metadata = self._peers.copying().metadata
-        return Reach(self._ledger.disk.path / "mirrors", self._settings.tls_files, metadata)
-
     async def tree(self, version: str) -> Tree:
-        """Of a spread mirror that is here. Raises `Rotten`."""
+        """List the files of a manifest-only mirror here, with their sources. Raises `Rotten`."""
         directory, records = self._ledger.disk.mirror(version), self._records(version)
         by_node: dict[str, list[Source]] = defaultdict(list)
         for record in records:
@@ -110,20 +98,6 @@ class Spread:
         )
         return list({(r.name, *r.shares): r for r in known if r.pieces}.values())
 
-    async def mirror(self, version: str) -> SpreadMirror:
-        """Raises `Rotten`."""
-        files, disk = (await self.tree(version)).files, self._ledger.disk
-        reader = PieceReader(disk.path / "mirrors", self._peers.copying())
-        return await asyncio.to_thread(
-            SpreadMirror, disk.mirror(version), reader, lambda path: files[path].sources
-        )
-
-    async def ask(self, addresses: Sequence[str], method: str, content: Any) -> bytes:
-        """A call of the `Shares` service, to the first of them that answers."""
-        request = pb.SharesRequest(json=json.dumps(content).encode())
-        answers = self._peers.forward(addresses, f"/ckptd.v1.Shares/{method}", request)
-        return b"".join([pb.SharesResponse.FromString(each).part async for each in answers])
-
     async def has(self, addresses: Sequence[str], version: str) -> bool:
         request = pb.ResolveRequest(version=version, omit_chunks=True)
         for address in addresses:
@@ -134,20 +108,20 @@ class Spread:
         return False
 
     async def is_whole(self, version: str) -> bool:
-        """Ask for each piece of a spread mirror. While one is nowhere, it counts as no mirror."""
+        """Ask for each piece of a manifest here. While one is nowhere, it counts as no mirror."""
         if time.monotonic() > self._audited_at.get(version, 0) + _FRESH_SECONDS:
             await self._audits.run(version, lambda: self._audit(version))
         return version not in self._holdings.broken
 
     async def _audit(self, version: str) -> None:
-        records, is_whole = self._records(version), False
+        records, local, is_whole = self._records(version), self._ledger.catalog, False
         for record in records:
             sources = self.sources(record).values()
-            elsewhere = [s for s in sources if s.version not in self._ledger.catalog.mirror_bytes]
+            elsewhere = [s for s in sources if s.version not in local.mirror_bytes]
             is_whole = is_whole or all(
                 await asyncio.gather(*(self.has(s.addresses, s.version) for s in elsewhere))
             )
-        self._audited_at = {v: at for v, at in self._audited_at.items() if self.is_spread(v)}
+        self._audited_at = {v: at for v, at in self._audited_at.items() if v in local.manifest_only}
         self._audited_at[version] = time.monotonic()
         if records and is_whole == (version in self._holdings.broken):
             self._holdings.broken ^= {version}
@@ -156,30 +130,83 @@ class Spread:
                     "No node has one of the shares of %s, so it is not served.", records[0].name
                 )
             for series in {record.series for record in records}:
-                self._on_change(series)
+                self._ledger.others.series_changed(series)
 
     def renew(self, version: str) -> None:
-        """It has just been put together, or copied."""
+        """Forget the last audit of a version that has just been put together, or copied."""
         self._holdings.broken.discard(version)
         self._audited_at.pop(version, None)
 
-    async def own_map(self, version: str) -> bytes:
+    async def keep_auditing(self) -> None:
+        """Ask for the pieces of each manifest here when the members change, and now and then."""
+        members, due_at, local = set[str](), 0.0, self._ledger.catalog
+        while True:
+            change = self._roster.changed.next
+            is_due = members != self._roster.members.keys() or time.monotonic() > due_at
+            if is_due and self._roster.is_connected():
+                members = set(self._roster.members)
+                for version in list(local.manifest_only):
+                    await self.is_whole(version)
+                is_sound = local.manifest_only.isdisjoint(self._holdings.broken)
+                due_at = time.monotonic() + _AUDIT_SECONDS / (1 if is_sound else 10)
+            await until_set(change, max(_FRESH_SECONDS, due_at - time.monotonic()))
+
+    async def until_replicated(self, whole: Record) -> None:
+        """Wait until each piece is in all its places. Raises `CkptdError` if that takes long."""
+        give_up_at, backoff = time.monotonic() + _REPLICAS_SECONDS, Backoff(0.1, 1)
+        confirmed = set[tuple[str, str]]()
+
+        async def confirm(node: str, version: str) -> None:
+            if await self.has(self._roster.addresses_of([node]), version):
+                confirmed.add((node, version))
+
+        while True:
+            due = {(n, p.version) for p, nodes in self.places(whole).items() for n in nodes}
+            await asyncio.gather(*(confirm(node, version) for node, version in due - confirmed))
+            if due <= confirmed:
+                return
+            if time.monotonic() > give_up_at:
+                raise CkptdError("Its shares do not have their replicas yet.")
+            await asyncio.sleep(backoff.failed())
+
+    async def keep_stand_ins(self) -> None:
+        """Give each piece here an up-to-date record of its whole, by which retention goes."""
+        local = self._ledger.catalog
+        while True:
+            change = self._roster.changed.next
+            for whole in self.wholes():
+                own = local.find(whole.name, whole.version)
+                is_outdated = own and own.shares != whole.shares and own.is_foreign
+                if is_outdated or (own is None and pieces.held(local, whole)):
+                    stand_in = replace(whole, source=Fate.ELSEWHERE, is_foreign=True)
+                    await self._ledger.publish(stand_in, None)
+            await change.wait()
+
+    async def own_map(self, version: str) -> list[Origin]:
+        """Read which node had which files of a version, from its mirror here."""
         if version in self._ledger.catalog.mirror_bytes:
-            with contextlib.suppress(OSError):
-                path = self._ledger.disk.mirror(version) / mirrors.MAP
-                return await asyncio.to_thread(path.read_bytes)
+            with contextlib.suppress(OSError, ValueError):
+                return await asyncio.to_thread(mirrors.read_map, self._ledger.disk.mirror(version))
         raise NoMatch("No node knows which files each node had of that version. Use --rank.")
 
-    async def map_of(self, version: str) -> bytes:
+    async def map_of(self, version: str) -> list[Origin]:
+        """Get a version's map, from another node if it is not here."""
         with contextlib.suppress(NoMatch):
             return await self.own_map(version)
         holders = [h.node for h in self._holdings.of(version) if h.size_bytes is not None]
-        return await self.ask(self.addresses([*self.keepers(version), *holders]), "Map", version)
+        addresses = self._roster.addresses_of([*self.keepers(version), *holders])
+        answers = self._peers.forward(addresses, "Shares/Map", pb.MapRequest(version=version))
+        return [_origin(pb.MapResponse.FromString(each)) async for each in answers]
+
+
+def _origin(line: pb.MapResponse) -> Origin:
+    files, others = list(map(wire.unescape, line.files)), list(map(wire.unescape, line.others))
+    return Origin(line.node, line.address, files, others)
 
 
 def _tree(directory: Path, mtime_ns: int, by_node: dict[str, list[Source]]) -> Tree:
     try:
-        origins, files = pieces.read_map(directory), mirrors.list_files(directory)
+        origins, files = mirrors.read_map(directory), mirrors.list_files(directory)
     except (FileNotFoundError, ValueError):
         raise Rotten("its manifest or its map is damaged") from None
     sources: dict[str, list[Source]] = defaultdict(list)
@@ -188,5 +215,5 @@ def _tree(directory: Path, mtime_ns: int, by_node: dict[str, list[Source]]) -> T
             sources[path] += by_node.get(origin.node, [])
     # Other nodes may have saved the same bytes since. Every chunk has its digest.
     anywhere = [source for each in by_node.values() for source in each]
-    remotes = {path: Remote(size_bytes, sources[path] or anywhere) for path, size_bytes in files}
+    remotes = {path: RemoteFile(size, sources[path] or anywhere) for path, size in files}
     return Tree(str(directory / mirrors.FILES), mtime_ns, remotes)

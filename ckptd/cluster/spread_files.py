@@ -1,61 +1,107 @@
-"""Several nodes' files as one `FileSystem`, so that layouts and checks see one directory."""
+"""Reading a checkpoint whose files are on several nodes. All of it blocks.
 
-from __future__ import annotations
+`SpreadMirror` reads them for clients. `SpreadFiles` shows them as one `FileSystem`, so that
+layouts and checks see one directory.
+"""
 
 import contextlib
 import errno
 import os
-import stat
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ckptd.cluster.piece_reader import PieceReader, Reach, Remote, SpreadMirror, Tree
+from ckptd.client.connection import Connection, Credentials
+from ckptd.client.versions import ask_for
 from ckptd.formats.description import OtherFormat, Refusal
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.filesystem import LOCAL, DirEntry, OpenFile
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.survey import Surveyor
-from ckptd.store.reading import Rotten
+from ckptd.store.pieces import Reach, RemoteFile, Source, Tree
+from ckptd.store.reading import Mirror, Rotten
+from ckptd.system.prefixes import Entry
 from ckptd.types.errors import CkptdError
+from ckptd.types.manifest import Chunk
 from ckptd.types.stamp import Stamp
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import wire
 from ckptd.v1.status import Lost
 from ckptd.workers import outlines
 
+_READ_SECONDS = 60
 _AHEAD_BYTES = 2048  # a header is parsed in many small reads, and each would be a call
 
 
-@dataclass(frozen=True)
-class _Entry:
-    path: str
-    status: os.stat_result
+class RemoteReader:
+    """Reads ranges of files from whichever node has them. Any thread may use it.
 
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.path)
+    It keeps its connections, and remembers which holders have failed. Each byte has been checked
+    against its holder's manifest.
+    """
 
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return stat.S_ISDIR(self.status.st_mode)
+    def __init__(self, mirrors: Path, credentials: Credentials) -> None:
+        self._mirrors, self._credentials = mirrors, credentials
+        self._connections: dict[str, Connection] = {}
+        self._numbers: dict[tuple[str, str], dict[str, int]] = {}  # by address and version
+        self._failed: set[tuple[str, str]] = set()
+        self._lock = threading.Lock()
 
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return not self.is_dir()
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
 
-    def is_symlink(self) -> bool:
-        return False
+    def read(self, sources: Sequence[Source], path: str, offset: int, size_bytes: int) -> bytes:
+        """Read from a mirror here if there is one, else from another node. Raises `Lost`."""
+        for source in sources:
+            with contextlib.suppress(Rotten):
+                mirror = Mirror(self._mirrors / source.version, shared=True)
+                if (file := mirror.number_of(path)) is not None:
+                    return mirror.read(file, offset, size_bytes)
+        places = [(address, source.version) for source in sources for address in source.addresses]
+        for place in sorted(places, key=self._failed.__contains__):
+            with contextlib.suppress(CkptdError, KeyError):
+                return self._read(*place, path, offset, size_bytes)
+            self._failed.add(place)
+        raise Lost(f"No node that answers has {path}.")
 
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return self.status
+    def _read(self, address: str, version: str, path: str, offset: int, size_bytes: int) -> bytes:
+        with self._lock:
+            if address not in self._connections:
+                self._connections[address] = Connection(address, self._credentials)
+            daemon = self._connections[address]
+        if (address, version) not in self._numbers:
+            files = ask_for(daemon, pb.ResolveRequest(version=version, omit_chunks=True))[1].files
+            self._numbers[address, version] = {file.path: n for n, file in enumerate(files)}
+        request, file = pb.ReadRequest(version=version), self._numbers[address, version][path]
+        request.ranges.add(file=file, offset=offset, size_bytes=size_bytes)
+        messages = daemon.all("Read", request, None, _READ_SECONDS)
+        return b"".join(wire.unframe(message)[0] for message in messages)
 
 
-def _status(mode: int, size_bytes: int, at_ns: int) -> os.stat_result:
-    times = {"st_mtime_ns": at_ns, "st_ctime_ns": at_ns}
-    return os.stat_result((mode, 0, 0, 1, 0, 0, size_bytes, *[at_ns // 10**9] * 3), times)
+class SpreadMirror(Mirror):
+    """A mirror that has only its manifest here. What goes wrong elsewhere is `Lost`, not rot."""
+
+    def __init__(self, tree: Tree, reader: RemoteReader) -> None:
+        super().__init__(Path(tree.top).parent, shared=True)
+        self._tree, self._reader = tree, reader
+
+    def read_unchecked(self, file: int, offset: int, size_bytes: int) -> bytes:
+        path = self.files[file].path
+        return self._reader.read(self._tree.files[path].sources, path, offset, size_bytes)
+
+    def read_chunk(self, chunk: Chunk) -> bytes:
+        try:
+            return super().read_chunk(chunk)
+        except Rotten as rot:
+            raise Lost(f"Another node has sent what was not checked: {rot}.") from None
 
 
 class _OpenFile:
-    """Any thread may read it. A mirror never changes."""
+    """A file on another node. Any thread may read it, and it never changes."""
 
     def __init__(self, read: Callable[[int, int], bytes], stamp: Stamp) -> None:
         self.stamp, self.size_bytes, self._read = stamp, stamp.size_bytes, read
@@ -83,20 +129,21 @@ class _OpenFile:
 
 
 class SpreadFiles:
-    """The trees, over this host's own files. Every method blocks."""
+    """A `FileSystem` with the files of some trees, and elsewhere this host's own."""
 
-    def __init__(self, reader: PieceReader, trees: Sequence[Tree]) -> None:
+    def __init__(self, reader: RemoteReader, trees: Sequence[Tree]) -> None:
         self.reader, self._outages = reader, list[OSError]()
-        self._files: dict[str, tuple[str, Remote]] = {}
-        self._entries: dict[str, _Entry] = {}
+        self._files: dict[str, tuple[str, RemoteFile]] = {}
+        self._entries: dict[str, Entry] = {}
         for top, at_ns, files in trees:
+            entry_at = partial(Entry, second=at_ns // 10**9, nanosecond=at_ns % 10**9)
             for path, remote in files.items():
                 self._files[full := f"{top}/{path}"] = path, remote
-                self._entries[full] = _Entry(full, _status(stat.S_IFREG, remote.size_bytes, at_ns))
+                self._entries[full] = entry_at(full, remote.size_bytes)
                 while full != top:
                     full = os.path.dirname(full)
-                    self._entries[full] = _Entry(full, _status(stat.S_IFDIR, 0, at_ns))
-        self._below: dict[str, list[_Entry]] = defaultdict(list)
+                    self._entries[full] = entry_at(full)
+        self._below: dict[str, list[Entry]] = defaultdict(list)
         for full, entry in self._entries.items():
             self._below[os.path.dirname(full)].append(entry)
 
@@ -106,14 +153,16 @@ class SpreadFiles:
 
     def stat(self, path: str) -> os.stat_result:
         entry = self._entries.get(os.path.normpath(path))
-        return entry.status if entry else LOCAL.stat(path)
+        return entry.stat() if entry else LOCAL.stat(path)
 
     def open(self, path: str) -> OpenFile:
         if (found := self._files.get(os.path.normpath(path))) is None:
             return LOCAL.open(path)
         return _OpenFile(partial(self._read, path, *found), Stamp.of(self.stat(path)))
 
-    def _read(self, full: str, path: str, remote: Remote, offset: int, size_bytes: int) -> bytes:
+    def _read(
+        self, full: str, path: str, remote: RemoteFile, offset: int, size_bytes: int
+    ) -> bytes:
         try:
             return self.reader.read(remote.sources, path, offset, size_bytes)
         except Lost:
@@ -121,7 +170,7 @@ class SpreadFiles:
             raise error from None
 
     def ensure_answered(self, path: str, *, deep: bool) -> None:
-        """A file's head that could not be read would pass for a file of another kind."""
+        """Raise any earlier failure to read. Such a file would pass for one of another kind."""
         for error in self._outages:
             if error.filename.startswith(f"{path}/"):
                 raise error
@@ -134,12 +183,14 @@ class SpreadFiles:
 
 @contextlib.contextmanager
 def opened(reach: Reach, *trees: Tree) -> Iterator[SpreadFiles]:
-    with contextlib.closing(PieceReader(reach.mirrors, reach.credentials())) as reader:
+    ca, cert, key = reach.tls_files
+    credentials = replace(Credentials.load(ca, None, cert, key), extra=reach.metadata)
+    with contextlib.closing(RemoteReader(reach.mirrors, credentials)) as reader:
         yield SpreadFiles(reader, trees)
 
 
 def listed(tree: Tree, name: str) -> Checkpoint:
-    """With no reading: enough for its record, but it does not know its layout."""
+    """Make a checkpoint of a tree without reading it. It lacks a layout, but makes a record."""
     files = [
         File(path, f"{tree.top}/{path}", Stamp(0, remote.size_bytes, tree.mtime_ns, tree.mtime_ns))
         for path, remote in tree.files.items()
@@ -148,13 +199,12 @@ def listed(tree: Tree, name: str) -> Checkpoint:
 
 
 def outline(reach: Reach, tree: Tree, name: str, select: str) -> bytes | Rotten | CkptdError:
-    """Runs in a worker. The tree is that of a spread mirror."""
+    """Outline a selection from a manifest-only mirror's tree. It runs in a worker."""
     try:
         with opened(reach, tree) as fs, open_save(fs.checkpoint(tree, name), fs=fs) as save:
             if refusal := next((m.refusal for m in save.members.values() if m.refusal), None):
                 raise refusal
-            mirror = SpreadMirror(Path(tree.top).parent, fs.reader, lambda p: tree.files[p].sources)
-            return outlines.of(mirror, save, select)
+            return outlines.of(SpreadMirror(tree, fs.reader), save, select)
     except (Rotten, CkptdError) as error:
         return error
     except (OSError, Refusal, OtherFormat) as trouble:

@@ -122,7 +122,7 @@ class Forgetting:
 
 
 def _is_gone(path: str) -> bool:
-    """One that cannot be looked at may still be there."""
+    """Whether a path is known to be absent. One that cannot be looked at may still be there."""
     try:
         Files().stat(path) if places.is_url(path) else os.lstat(path)
     except OSError as error:

@@ -71,13 +71,10 @@ class Daemon:
         hub = Hub(parts.queries, parts.reads, parts.metrics, parts.roots, upstream)
         routes = page.routes(parts.settings.external_url) + hub.routes()
         routes += Bulk(parts.reads, parts.metrics).routes()
-        history = parts.history_service
         await parts.history.load()
         app = http.application(access, parts.metrics, ready, routes)
         async with (
-            listen.grpc_server(
-                grpc, access, parts.service, parts.admin, parts.fleet_service, history
-            ) as grpc_at,
+            listen.grpc_server(grpc, access, parts.metrics, parts.servicers) as grpc_at,
             listen.http_server(web, access, app) as http_at,
         ):
             source.listening(grpc_at, http_at)
@@ -85,8 +82,10 @@ class Daemon:
                 parts.service.offer_bulk(*(int(at.rpartition(":")[2]) for at in (grpc_at, http_at)))
             with contextlib.closing(parts.examiner):
                 log.info(
-                    "ckptd %s: gRPC on %s, status and metrics on %s://%s/, store in %s.",
-                    *(__version__, grpc_at, "https" if access.tls else "http", http_at, store),
+                    f"ckptd {__version__}: gRPC on %s, status and metrics on %s, store in %s.",
+                    grpc_at,
+                    f"{'https' if access.tls else 'http'}://{http_at}/",
+                    store,
                     extra={"fields": {"event": "listening", "grpc": grpc_at, "http": http_at}},
                 )
                 self._start(parts.ledger.run(), self._get_ready(ready), access.keep_renewing())
@@ -104,47 +103,23 @@ class Daemon:
             self._tasks.create_task(job)
 
     def _join(self, cluster: Cluster, grpc_at: str) -> None:
-        parts = self._parts
-        metrics, (host, _, port) = parts.metrics, grpc_at.rpartition(":")
+        parts, (host, _, port) = self._parts, grpc_at.rpartition(":")
+        judging = parts.settings.judging
         address = cluster.settings.advertise or (
             f"{socket.getfqdn()}:{port}" if host in ("0.0.0.0", "[::]") else grpc_at
         )
-        cluster.introduce(address, parts.roots, is_node_local=parts.settings.judging.node_local)
-        self._start(cluster.copies.run(lambda: cluster.is_connected))
-        if member := cluster.member:
-            self._start(member.run(), cluster.keep_storing_marks())
-            self._start(cluster.pieces.run(lambda: cluster.is_connected))
-            metrics.add_gauge("etcd_up", "1 while etcd answers.", lambda: cluster.is_connected)
-            metrics.add_gauge("etcd_full", "1 while etcd is out of space.", lambda: member.is_full)
-            metrics.add_gauge(
-                "cluster_nodes", "Members last heard of.", lambda: len(cluster.roster.members)
-            )
-            metrics.add_gauge(
-                "under_replicated",
-                "Kept versions with too few copies.",
-                lambda: cluster.copies.under_replicated() + len(cluster.pieces.due),
-            )
-        if uploads := cluster.uploads:
-            metrics.add_gauge(
-                "upload_lag_seconds", "For how long an upload has been due.", uploads.lag_seconds
-            )
-            failures = metrics.add_counter("upload_failures", "Failures to use the object store.")
-            interval = max(1, parts.settings.judging.scan_seconds)
-            self._start(
-                uploads.run(
-                    interval, cluster.roster.is_my_turn_to_upload, parts.upkeep.mend, failures.inc
-                )
-            )
+        cluster.introduce(address, parts.roots, is_node_local=judging.node_local)
+        cluster.add_metrics(parts.metrics)
+        self._start(*cluster.jobs(max(1, judging.scan_seconds), parts.upkeep.mend))
         if parts.assembler:
             self._start(parts.assembler.run())
 
     async def _get_ready(self, ready: asyncio.Event) -> None:
         parts = self._parts
         warming = self._tasks.create_task(parts.examiner.warm_up(loader=bool(parts.roots)))
-        if cluster := parts.cluster:  # so that a shared directory is not judged twice
-            tries = [part.first_try.wait() for part in (cluster.member, cluster.uploads) if part]
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*tries), _JOIN_SECONDS)
+        with contextlib.suppress(TimeoutError):  # so that a shared directory is not judged twice
+            async with asyncio.timeout(_JOIN_SECONDS):
+                await parts.ledger.others.until_tried()
         parts.queries.informed.set()
         self._start(*(watcher.run() for watcher in parts.judge.watchers.values()))
         for watcher in parts.judge.watchers.values():

@@ -1,16 +1,14 @@
-"""The daemon's side of tag, reject, accept and scrub."""
+"""The daemon's side of tag, reject and accept."""
 
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
-from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.judge import Judge
-from ckptd.store import leases, marks, refs
+from ckptd.store import marks, refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
@@ -29,11 +27,6 @@ class Marking:
     _ledger: Ledger
     _judge: Judge
     _queries: Queries
-    _upkeep: Upkeep
-    _cluster: Cluster | None
-
-    def scrub(self, ref: str) -> AsyncIterator[tuple[Report, str]]:
-        return self._upkeep.scrub(ref)
 
     async def tag(self, ref: str, tag: str, *, delete: bool, by: str) -> Report:
         marks.require_tag(tag)
@@ -44,10 +37,9 @@ class Marking:
                 raise NoMatch(f"Nothing that '{ref}' covers has the tag {tag}.")
             await self.untag(holders, {tag}, by)
             return self._report(holders[0])
-        leases.reader.set(reader := uuid.uuid4().hex)
-        record = await self._queries.resolve(ref)
-        if self._cluster and not self._ledger.catalog.is_mirrored(record):
-            await self._cluster.ask_to_keep(record)  # until its holder has heard of the tag
+        record = await self._queries.resolve(ref, reader := uuid.uuid4().hex)
+        if not self._ledger.catalog.is_mirrored(record):
+            await self._ledger.others.ask_to_keep(record)  # until its holder has heard of the tag
         mark = self._mark(record, tag, by=by)
         rivals = [other for other in catalog.by_run[record.run] if _is_rival(other, record)]
         moved = {old for old in self._tags_of(rivals) if old.tag == tag}
@@ -126,8 +118,7 @@ class Marking:
     async def _set(self, batch: list[Mark]) -> None:
         for mark in batch:
             await self._ledger.set_mark(mark)
-        if self._cluster:
-            await self._cluster.flush()
+        await self._ledger.others.flush()
 
 
 def _is_rival(other: Record, record: Record) -> bool:

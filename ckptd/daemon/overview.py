@@ -31,7 +31,7 @@ class Overview:
         return [self._run(name, records, words) for name, records in sorted(by_run.items())]
 
     def _reasons(self, versions: set[str]) -> _Words:
-        """Several series may share a version, and each may have a reason to keep it."""
+        """Collect the reasons to keep each version, from all the series that share it."""
         catalog, words = self._ledger.catalog, _Words(dict)
         for series in {r.series for version in versions for r in catalog.by_version[version]}:
             for reason in retention.reasons_in(catalog, series, self._ledger.policy):
@@ -67,7 +67,7 @@ class Overview:
         holds = {
             "being read": ledger.leases.holds,
             "a mark is damaged": ledger.may_be_tagged,
-            "needed by the cluster": ledger.hooks.holds_on_to,
+            "needed by the cluster": ledger.others.holds_on_to,
         }
         return [
             KeptMirror(
@@ -81,7 +81,7 @@ class Overview:
         ]
 
     async def log(self, ref: str) -> list[Event]:
-        """Oldest first. `REF@TAG` gives the history of that tag."""
+        """List a ref's events, oldest first. `REF@TAG` gives the history of that tag."""
         events, ref = self._ledger.journal.events, await self._queries.unalias(ref)
         names = {event.name for event in events}
         base, at, pin = ref.rpartition("@")

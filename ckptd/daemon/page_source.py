@@ -41,7 +41,7 @@ class PageSource:
         self._looked_at = -math.inf
 
     def listening(self, grpc: str, http: str) -> None:
-        """The system may choose the ports, so they are known only once they are open."""
+        """Take the daemon's addresses. The system may choose the ports, so this comes late."""
         settings = self._parts.settings
         files = settings.access.files
         self.addresses = Addresses(grpc, http, settings.advertise, settings.external_url, files)
@@ -50,7 +50,7 @@ class PageSource:
         return self._parts.space.usage()
 
     def nodes(self) -> list[Node]:
-        return self._parts.cluster.nodes() if self._parts.cluster else []
+        return self.ledger.others.nodes()
 
     def followers(self) -> list[FollowerStatus]:
         return self._parts.fleet.followers()
@@ -110,8 +110,8 @@ class PageSource:
             yield Trouble("A tag or rejection cannot be read", detail, remedy)
 
     def _of_services(self) -> Iterator[Trouble]:
-        cluster, webhook = self._parts.cluster, self._parts.webhook
-        for service, reason, since in cluster.troubles() if cluster else ():
+        webhook = self._parts.webhook
+        for service, reason, since in self.ledger.others.troubles():
             detail = _SIGNATURE.sub("", reason).rstrip(".") + "."
             if service == "etcd":
                 remedy = "Verdicts go on here. Other nodes' saves and tags may be out of date."

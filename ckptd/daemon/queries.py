@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptd.cluster.cluster import Cluster
 from ckptd.judge.judge import Judge
 from ckptd.judge.members import Members
 from ckptd.judge.settings import JudgeSettings
@@ -38,7 +37,6 @@ class Queries:
     _tracker: Tracker
     _judge: Judge
     _members: Members
-    _cluster: Cluster | None
 
     def __post_init__(self) -> None:
         self.informed = asyncio.Event()  # etcd and the object store have been tried once
@@ -48,7 +46,7 @@ class Queries:
     @property
     def catalog(self) -> Catalog:
         """What clients are told of."""
-        return self._cluster.holdings.catalog if self._cluster else self._catalog
+        return self._ledger.others.catalog
 
     async def list(self, ref: str, *, to_resume: bool = False) -> list[Report]:
         await self.informed.wait()
@@ -78,8 +76,8 @@ class Queries:
                 saved_at=stamp.mtime_ns / 1e9,
             )
             rows.append((rank, report))
-        if to_resume and not rows and self._cluster:
-            self._cluster.require_informed()
+        if to_resume and not rows:
+            self._ledger.others.require_informed()
         return [report for _, report in sorted(rows, key=lambda row: row[0], reverse=True)]
 
     async def _on_disk(self, function: Callable[..., Any], *arguments: str) -> Any:
@@ -122,9 +120,8 @@ class Queries:
         while True:
             await watcher.look(name, insist=True)
             if record := await self._verdict(name, path, done):
-                if cluster := self._cluster:
-                    record = cluster.holdings.whole_of(record) or record
-                    await cluster.flush()
+                record = self._ledger.others.whole_of(record) or record
+                await self._ledger.others.flush()
                 report = self.catalog.report(record)
                 return (
                     replace(report, mirrored=True) if self._catalog.is_mirrored(record) else report
@@ -189,7 +186,7 @@ class Queries:
             f"This daemon watches {watched or 'nothing'}."
         )
 
-    async def resolve(self, ref: str) -> Record:
+    async def resolve(self, ref: str, reader: str = "") -> Record:
         """The record to serve, with its mirror in place and leased."""
         await self.informed.wait()
         ref = await self.unalias(ref)
@@ -207,19 +204,19 @@ class Queries:
                 ) from error
             raise
         if self._catalog.by_version[best.version]:
-            self._ledger.leases.grant(best.version)
+            self._ledger.leases.grant(best.version, reader)
         if not self.catalog.is_mirrored(best) and (
             own := self._catalog.find(best.name, best.version)
         ):
             await self._judge.rejudge(own)
             if own.is_member:
                 await self._members.mirror_again(own.name)
-        if not self.catalog.is_mirrored(best) and self._cluster:
-            await self._cluster.ask_to_keep(best)
+        if not self.catalog.is_mirrored(best):
+            await self._ledger.others.ask_to_keep(best)
         for record in refs.choices(self.catalog, ref):
             if self.catalog.is_mirrored(record):
                 if self._catalog.is_mirrored(record):
-                    self._ledger.leases.grant(record.version)
+                    self._ledger.leases.grant(record.version, reader)
                 return record
         raise CkptdError(
             f"{best.name} is {best.report.status}, but has no mirror, and none can be made now. "

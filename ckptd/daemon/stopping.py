@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 
-from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.wiring import Parts
+from ckptd.system.waiting import poll_until
 
 _LINGER_SECONDS = 2  # for a watcher to come and fetch what it has just been told of
 _LAST_WRITES_SECONDS = 2
@@ -27,8 +26,7 @@ async def stop(parts: Parts) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_LAST_WRITES_SECONDS):
             await parts.ledger.tidy()
-            if parts.cluster and parts.cluster.member:
-                await parts.cluster.member.leave()
+            await parts.ledger.others.leave()
 
 
 async def _drain(parts: Parts, grace_seconds: float) -> None:
@@ -39,7 +37,7 @@ async def _drain(parts: Parts, grace_seconds: float) -> None:
     await asyncio.gather(*(watcher.look_everywhere() for watcher in parts.judge.watchers.values()))
 
     def has_no_saves() -> bool:
-        """One whose writer has it open is awaited only for as long as it keeps changing."""
+        """Whether no new save is due. One that is open is awaited only while it keeps changing."""
         horizon = time.monotonic() - grace_seconds / 3
         return not any(
             p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
@@ -47,31 +45,15 @@ async def _drain(parts: Parts, grace_seconds: float) -> None:
             if not (p.is_preexisting or p.is_recheck)
         )
 
-    await _until(has_no_saves)
-    if cluster := parts.cluster:
-        await _hand_over(parts, cluster)
-    await _until(lambda: not (parts.webhook and parts.webhook.due))
-    await _until(lambda: not parts.metrics.owes_a_scrape)
+    await poll_until(has_no_saves)
+    await parts.ledger.others.flush()
+    await poll_until(lambda: not (parts.assembler and parts.assembler.is_awaited()))
+    await parts.ledger.others.hand_over()
+    await poll_until(lambda: not (parts.webhook and parts.webhook.due))
+    await poll_until(lambda: not parts.metrics.owes_a_scrape)
     if parts.service.watches and parts.ledger.published.fired_at > started - _LINGER_SECONDS:
         reads.note_use()
-        await _until(
+        await poll_until(
             lambda: not reads.transfers and time.monotonic() > reads.last_used_at + _LINGER_SECONDS
         )
-    await _until(lambda: not reads.transfers)
-
-
-async def _hand_over(parts: Parts, cluster: Cluster) -> None:
-    """This node's disk may go with it."""
-    assembler, uploads = parts.assembler, cluster.uploads
-    await cluster.flush()
-    if assembler:
-        await _until(lambda: not (cluster.is_connected and assembler.is_awaited()))
-    if uploads:
-        uploads.wake(hurry=True)
-        await _until(lambda: not (uploads.due or uploads.unsent_marks()))
-    await _until(lambda: not (cluster.is_connected and cluster.copies.awaits_others()))
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(0.05)
+    await poll_until(lambda: not reads.transfers)

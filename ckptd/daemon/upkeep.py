@@ -7,15 +7,13 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.queries import Queries
 from ckptd.judge.judge import Judge
 from ckptd.metrics import Metrics
 from ckptd.store import mirrors, refs, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
-from ckptd.system.process import WorkerFailed
-from ckptd.system.waiting import SingleFlight
+from ckptd.system.waiting import Backoff, SingleFlight
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report
 from ckptd.workers.examiner import Examiner
@@ -35,7 +33,6 @@ class Upkeep:
     _judge: Judge
     _queries: Queries
     _metrics: Metrics
-    _cluster: Cluster | None
 
     def __post_init__(self) -> None:
         self._catalog = self._ledger.catalog
@@ -43,7 +40,7 @@ class Upkeep:
         self._scrubbing = asyncio.Lock()  # so that scrubs never hold every worker
 
     async def mend(self, version: str, problem: str) -> None:
-        """Several readers may meet the same rot, and any of them may go away."""
+        """Withdraw a rotten mirror, and make it again. Readers that meet it share one repair."""
         await self._mending.run(version, lambda: self._mend(version, problem))
 
     async def _mend(self, version: str, problem: str) -> None:
@@ -58,14 +55,15 @@ class Upkeep:
             if self._catalog.is_mirrored(record):
                 log.info("The mirror of %s has been rebuilt.", record.name)
                 return
-        if self._cluster and self._queries.catalog.is_mirrored(records[0]):
+        if self._queries.catalog.is_mirrored(records[0]):
             with contextlib.suppress(CkptdError):
-                await self._cluster.pulls.pull(records[0])
+                await self._ledger.others.bring(records[0])
         if self._catalog.is_mirrored(records[0]):
             return
         log.error(
             "The mirror of %s cannot be rebuilt, and is not served. What is left of it is in %s.",
-            *(records[0].name, self._ledger.disk.path / "rotten" / version),
+            records[0].name,
+            self._ledger.disk.path / "rotten" / version,
         )
 
     async def _remake(self, record: Record) -> None:
@@ -84,15 +82,10 @@ class Upkeep:
                 yield self._catalog.report(record), problem
 
     async def _scrub(self, version: str) -> str:
-        disk = self._ledger.disk
-        async with self._scrubbing, self._examiner.pool.turn(AFTER_EVERY_VERDICT) as worker:
-            size_bytes = self._catalog.mirror_bytes.get(version, 0)
-            try:
-                problem = await self._examiner.run(
-                    worker, size_bytes, "scrub", disk.mirror(version)
-                )
-            except WorkerFailed as failure:
-                raise CkptdError(f"Cannot scrub {version[:12]}: the worker {failure}.") from None
+        disk, size_bytes = self._ledger.disk, self._catalog.mirror_bytes.get(version, 0)
+        async with self._scrubbing:
+            job = "scrub", disk.mirror(version)
+            problem = await self._examiner.run_in_turn(AFTER_EVERY_VERDICT, size_bytes, *job)
         if version not in self._catalog.mirror_bytes:  # retention has removed it meanwhile
             return ""
         self._metrics.scrubbed.inc()
@@ -113,11 +106,11 @@ class Upkeep:
                     try:
                         await self._scrub(version)
                     except CkptdError as error:
-                        log.warning("%s", error)
+                        log.warning("Cannot scrub %s. %s", version[:12], error)
 
     async def keep_mirroring(self, interval_seconds: float) -> None:
         """Give the saves that matter most the mirror that a full or failing store denied them."""
-        pause = interval_seconds
+        backoff = Backoff(2 * interval_seconds, _LONGEST_RETRY_SECONDS)
         while True:
             started = time.thread_time()
             heads = (r for series in self._catalog.by_series for r in self._newest(series))
@@ -126,27 +119,27 @@ class Upkeep:
             cost = time.thread_time() - started
             for record in due:
                 await self._remake(record)
-            has_failed = any(map(self._lacks_mirror, due))
-            pause = min(2 * pause, _LONGEST_RETRY_SECONDS) if has_failed else interval_seconds
+            (backoff.failed if any(map(self._lacks_mirror, due)) else backoff.reset)()
+            pause = backoff.seconds or interval_seconds
             await asyncio.sleep(max(pause, 1000 * cost))  # at most 0.1% of a core
 
     def _newest(self, series: str) -> list[Record]:
-        """In a cluster, the mirrors of the recent ones may have gone with another node.
+        """Return the saves of a series that must have a mirror.
 
+        In a cluster, the mirrors of the recent ones may have gone with another node.
         A finished series that has given way under the cap gets its mirror back only on demand.
         Until a share has one, its whole has no verdict.
         """
         policy = self._ledger.policy
         if policy.most_bytes and retention.has_finished(self._queries.catalog.saves(series)):
             return []
-        count = (
-            policy.rule_for(series).keep_last if self._cluster and policy.most_bytes is None else 1
-        )
+        is_one_enough = self._ledger.others.is_alone or policy.most_bytes is not None
+        count = 1 if is_one_enough else policy.rule_for(series).keep_last
         good = [record for record in self._queries.catalog.saves(series) if record.is_good]
         return good[:count] + retention.awaited_shares(self._catalog.by_series[series])
 
     def _lacks_mirror(self, record: Record) -> bool:
-        """And could have one now."""
+        """Whether a save has no mirror, and there is room for one now."""
         try:
             return not self._queries.catalog.is_mirrored(record) and self._examiner.space.has_room(
                 record.stamp.size_bytes

@@ -3,19 +3,18 @@
 import asyncio
 import time
 
-from ckptd.cluster.board import EtcdBoard
-from ckptd.cluster.claims import Claims
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.fleet import Fleet
+from ckptd.daemon.fleet_state import EtcdFleetState, LocalFleetState
 from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
 from ckptd.daemon.overview import Overview
 from ckptd.daemon.queries import Queries
+from ckptd.daemon.services import Services
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.sources import Sources
 from ckptd.daemon.upkeep import Upkeep
-from ckptd.judge.coordinator import Alone, Coordinator
 from ckptd.judge.judge import Judge
 from ckptd.judge.members import Members
 from ckptd.judge.publisher import Publisher
@@ -23,13 +22,9 @@ from ckptd.judge.tracker import Tracker
 from ckptd.judge.webhook import Webhook
 from ckptd.metrics import Metrics
 from ckptd.node_local.assembly import Assembler
-from ckptd.node_local.piece_maker import PieceMaker
-from ckptd.server.admin import Admin
-from ckptd.server.fleet import FleetService
-from ckptd.server.history import HistoryService
+from ckptd.node_local.service import SharesService
 from ckptd.server.reads import MirrorReads
 from ckptd.server.service import Service
-from ckptd.store.board import LocalBoard
 from ckptd.store.disk import Disk
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
@@ -45,14 +40,12 @@ class Parts:
     def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
         self.settings, judging = settings, settings.judging
         sources = Sources(settings.roots, judging.candidates)
-        self.ledger = ledger = Ledger(
-            disk, settings.policy, sources.has, is_alone=not settings.cluster
-        )
+        self.ledger = ledger = Ledger(disk, settings.policy, sources.has)
         self.space = space = Space(ledger, settings.min_free_bytes)
         self.cluster = cluster = (
             Cluster(settings.cluster, ledger, space) if settings.cluster else None
         )
-        catalog = cluster.holdings.catalog if cluster else ledger.catalog
+        catalog = ledger.others.catalog
         self.roots = [root.name for root in settings.roots]
         self.history = history = HistoryBook(disk.path, catalog)
         self.metrics = metrics = Metrics(
@@ -65,35 +58,40 @@ class Parts:
         self.publisher = publisher = Publisher(ledger, catalog, metrics, self.webhook)
         rate = ReadRate(disk.path / "pace", settings.max_read_rate)
         self.examiner = examiner = Examiner(space, judging.read_seconds, rate)
-        others: Coordinator = Claims(cluster) if cluster else Alone()
         self.judge = judge = Judge(
             *(judging, settings.roots, ledger, self.tracker, metrics),
-            *(examiner, publisher, others, tasks, history),
+            *(examiner, publisher, tasks, history),
         )
         members = Members(judging, ledger, self.tracker, judge, examiner)
-        self.queries = queries = Queries(judging, ledger, self.tracker, judge, members, cluster)
-        self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics, cluster)
-        self.reads = reads = MirrorReads(ledger, queries, upkeep.mend, cluster)
-        self.overview = Overview(ledger, queries)
-        outliner = Outliner(ledger, examiner, upkeep, cluster)
-        shares = cluster.answerers() if cluster else {}
-        if cluster and judging.node_local:
-            shares["Examine"] = PieceMaker(cluster, examiner)
-        self.service = Service(queries, self.overview, reads, ledger, metrics, outliner, shares)
-        marking = Marking(ledger, judge, queries, upkeep, cluster)
+        self.queries = queries = Queries(judging, ledger, self.tracker, judge, members)
+        self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics)
+        self.reads = reads = MirrorReads(ledger, queries, upkeep.mend)
+        self.service = Service(queries, reads, ledger, metrics, Outliner(ledger, examiner, reads))
+        marking = Marking(ledger, judge, queries)
         self.forgetting = Forgetting(
             ledger, self.tracker, judge, queries, marking, metrics, history
         )
-        self.admin = Admin(marking, self.forgetting, metrics)
-        etcd = settings.cluster.etcd if settings.cluster else None
-        self.fleet = Fleet(EtcdBoard(etcd) if etcd else LocalBoard(disk.path), metrics)
-        self.fleet_service = FleetService(self.fleet, metrics)
-        self.history_service = HistoryService(history, queries, metrics)
+        member = cluster.member if cluster else None
+        self.fleet = Fleet(
+            EtcdFleetState(member) if member else LocalFleetState(disk.path), metrics
+        )
+        services = Services(
+            queries,
+            Overview(ledger, queries),
+            history,
+            marking,
+            self.forgetting,
+            upkeep,
+            self.fleet,
+        )
+        self.servicers: list[object] = [self.service, services]
         self.assembler = None
-        if cluster and cluster.member and judging.node_local:
-            self.assembler = Assembler(
-                judging, cluster, examiner, publisher, history, judge, self.tracker
-            )
+        if cluster and member:
+            self.servicers.append(SharesService(cluster, examiner))
+            if judging.node_local:
+                self.assembler = Assembler(
+                    judging, cluster, examiner, publisher, history, judge, self.tracker
+                )
         metrics.transfers.set_function(lambda: reads.transfers)
         metrics.add_gauge(
             "store_over_cap_bytes", "By how much mirrors pass the cap.", ledger.excess_bytes

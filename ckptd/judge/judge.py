@@ -15,7 +15,6 @@ from itertools import islice
 from weakref import WeakValueDictionary
 
 from ckptd.judge import past, placing, records
-from ckptd.judge.coordinator import Coordinator
 from ckptd.judge.pending import Pending
 from ckptd.judge.publisher import Publisher
 from ckptd.judge.settings import JudgeSettings
@@ -59,7 +58,6 @@ class Judge:
     _metrics: Metrics
     _examiner: Examiner
     _publisher: Publisher
-    _coordinator: Coordinator
     _tasks: asyncio.TaskGroup
     _history: HistoryBook
 
@@ -72,7 +70,6 @@ class Judge:
                 self._ledger,
                 self._tracker,
                 self._metrics,
-                self._coordinator,
                 self._consider,
             )
             for root in self._roots
@@ -190,7 +187,7 @@ class Judge:
 
     async def _settle(self, pending: Pending, worker: Worker, watcher: RootWatcher) -> bool:
         """Judge it, or take another node's word for it. True if it has changed."""
-        claim = self._coordinator.claim
+        claim = self._ledger.others.claim
         async with nullcontext(True) if pending.is_recheck else claim(pending.checkpoint) as answer:
             if isinstance(answer, Record):
                 answer = replace(answer, parts=pending.parts)
@@ -239,7 +236,7 @@ class Judge:
                 return False
             outcome = await self._examiner.load_test(outcome, staged)
             record, is_news = records.record_after(
-                catalog, pending, outcome, self._coordinator.node
+                catalog, pending, outcome, self._ledger.others.node
             )
             await self._history.add(record, outcome.figures, outcome.sketch)
             await self._publisher.publish(

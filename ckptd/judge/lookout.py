@@ -84,7 +84,7 @@ class Lookout:
                     break  # no event says that the root has come, or has been renamed
 
     async def _stat_root(self) -> None:
-        """On a dead mount even this hangs, and the scan must go on, so as to say so."""
+        """Note the root's identity and device. On a dead mount it gives up, so the scan goes on."""
 
         async def stat() -> None:
             self._identity, self.device = await asyncio.to_thread(_stat, self._root.path)
@@ -112,7 +112,7 @@ class Lookout:
         return scan
 
     def _report(self, errors: dict[str, OSError], exists: bool) -> None:
-        """The log has each outage once."""
+        """Update `blind_spots`, and log each outage once."""
         root = self._root
         for directory in sorted(errors.keys() - self._failing):
             path, why = root.path_of(directory), reason(errors[directory])
@@ -129,7 +129,7 @@ class Lookout:
 
 
 def _stat(root: str) -> tuple[tuple[str, int] | None, int | None]:
-    """Its identity and its device."""
+    """Return a root's identity and its device."""
     try:
         return identity(root), os.stat(root).st_dev
     except OSError:

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from ckptd.judge.coordinator import Coordinator
 from ckptd.judge.first_finds import FirstFinds
 from ckptd.judge.lookout import REST_FACTOR, Lookout
 from ckptd.judge.pending import Activity, Clocks
@@ -58,7 +57,6 @@ class RootWatcher:
     _ledger: Ledger
     _tracker: Tracker
     _metrics: Metrics
-    _coordinator: Coordinator
     _on_change: Callable[[set[str], "RootWatcher"], None]
 
     def __post_init__(self) -> None:
@@ -223,7 +221,7 @@ class RootWatcher:
         self._wake.set()
 
     def _take(self, listings: dict[str, _Found]) -> None:
-        moment_ns, skew_ns = self._coordinator.clocks()
+        moment_ns, skew_ns = self._ledger.others.clocks()
         is_first = not self.surveyed.is_set()
         if is_first:  # what is found at the start may be older than others' saves
             moment_ns = None

@@ -22,7 +22,7 @@ from ckptd.judge import messages
 from ckptd.metrics import Metrics
 from ckptd.store.disk import Disk, read_all
 from ckptd.store.record import Record
-from ckptd.system.waiting import until_set
+from ckptd.system.waiting import Backoff, until_set
 from ckptd.types import links
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import ALARMS
@@ -67,10 +67,11 @@ class Webhook:
         metrics.webhook_backlog.set_function(lambda: len(self.due))
 
     def link_to(self, page_url: str) -> None:
-        """The page's address is known only once its port is open."""
+        """Set the page's address for the links in posts. It is known once its port is open."""
         self._page_url = page_url
 
     async def prepare(self, record: Record) -> dict[str, Any]:
+        """Make the post for a verdict, and store it in the outbox."""
         report = record.report
         is_bad = report.status in ALARMS
         text = (
@@ -106,7 +107,7 @@ class Webhook:
             self._disk.delete(_FOLDER, post["id"])
 
     def hurry(self) -> None:
-        """The daemon is stopping, so long pauses are of no use."""
+        """Try again each second from now on, since the daemon is stopping."""
         self._hurry.set()
 
     async def run(self) -> None:
@@ -121,7 +122,7 @@ class Webhook:
                 await self._added.wait()
 
     async def _deliver(self, session: aiohttp.ClientSession, post: dict[str, Any]) -> None:
-        pause, refused = _FIRST_RETRY_SECONDS, 0
+        backoff, refused = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS), 0
         while True:
             try:
                 async with session.post(self._url, json=post, allow_redirects=False) as response:
@@ -137,10 +138,9 @@ class Webhook:
             if refused == _MOST_REFUSED:
                 log.error("Dropping a post that the webhook keeps refusing (%s).", why)
                 return
-            log.warning("The webhook failed (%s). Trying again in %g s.", why, pause)
-            if await until_set(self._hurry, pause):
+            log.warning("The webhook failed (%s). Trying again in %g s.", why, backoff.failed())
+            if await until_set(self._hurry, backoff.seconds):
                 await asyncio.sleep(1)
-            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
 
 def _is_loopback(host: str) -> bool:

@@ -65,7 +65,7 @@ class Assembler:
 
     def is_awaited(self) -> bool:
         shares = self._exchange.open_shares()
-        return any(self._cluster.holdings.whole_of(share) is None for share in shares)
+        return self._cluster.is_connected() and not all(map(self._cluster.whole_of, shares))
 
     async def run(self) -> None:
         await asyncio.gather(self._exchange.run(), self._follow_writes(), self._keep_gathering())
@@ -93,7 +93,7 @@ class Assembler:
             mine = [own for own in self._exchange.open_shares() if self._to_judge(own)]
             for name in self._gatherings.keys() - {own.name for own in mine}:
                 del self._gatherings[name]
-            for own in mine if self._cluster.is_connected else ():
+            for own in mine if self._cluster.is_connected() else ():
                 try:
                     await self._attend(own)
                 except (CkptdError, OSError) as error:
@@ -245,11 +245,7 @@ class Assembler:
     async def _offer_again(self) -> None:
         """A share is needed again when a node has lost its store, and the whole or a piece."""
         holdings, catalog = self._cluster.holdings, self._ledger.catalog
-        others = (
-            r
-            for version in holdings.catalog.mirror_bytes
-            for r in holdings.catalog.by_version[version]
-        )
+        others = holdings.catalog.mirrored()
         for other in [r for r in others if r.is_open_share and not share.replaces_another(r)]:
             own = catalog.latest(other.name)
             if (

@@ -59,7 +59,8 @@ def mixed_save(ruling: Ruling, addresses: Mapping[str, str]) -> Finding:
     message = f"Nothing shows that these are of one save. Written earlier: {told(doubted)}."
     if doubted is late:
         message = f"No node confirms that these are still in place: {told(doubted)}."
-    message += f" The others: {told(rest)}." * bool(rest)
+    if rest:
+        message += f" The others: {told(rest)}."
     return finding(
         "mixed_save", message, hint=_HINT, severity=Severity.INVALID, file=doubted[0][1].path
     )

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.cluster.piece_reader import Remote, Source, Tree
 from ckptd.layouts.order import Rank
 from ckptd.node_local import jobs
 from ckptd.node_local.gathering import Gathering
-from ckptd.node_local.piece_maker import Answer, Order, PieceMaker
-from ckptd.store.pieces import Origin
+from ckptd.store.mirrors import Origin
+from ckptd.store.pieces import RemoteFile, Source, Tree
 from ckptd.store.reading import Rotten
-from ckptd.system.process import WorkerFailed
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import SERVABLE, Finding, Severity, status_of
 from ckptd.types.text import listing
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import wire
 from ckptd.verify import course
 from ckptd.verify.examine import Outcome, Request
 from ckptd.verify.history import Earlier
@@ -36,7 +35,7 @@ _METADATA = re.compile(r"\.[a-z_]*metadata")  # without it, no rank's file can b
 def tree_of(gathering: Gathering, top: Path, mtime_ns: int) -> Tree:
     """The nodes' clocks say nothing, so the files have one time."""
     files = {
-        path: Remote(held.size_bytes, [Source(held.share.record.version, [held.address])])
+        path: RemoteFile(held.size_bytes, [Source(held.share.record.version, [held.address])])
         for path, held in gathering.files.items()
     }
     return Tree(str(top), mtime_ns, files)
@@ -53,7 +52,7 @@ async def before(cluster: Cluster, series: str, rank: Rank) -> tuple[list[Earlie
     held, trees = list(filter(local.is_mirrored, good)), []
     for record in held[: course.LENGTH]:
         with contextlib.suppress(Rotten):
-            if cluster.is_spread(record.version):
+            if record.version in local.manifest_only:
                 trees.append(await cluster.spread.tree(record.version))
     return [Earlier(str(disk.mirror_of(r)), r.name, r.is_disowned) for r in held[:1]], trees
 
@@ -73,14 +72,10 @@ class Examination:
         self.piece_bytes: dict[str, int] = {}  # by share
 
     async def _run(self, job: Any, *arguments: Any) -> Any:
-        size_bytes, reach = self._request.checkpoint.stamp.size_bytes, self._cluster.spread.reach()
-        try:
-            async with self._examiner.pool.turn(AFTER_NEW_SAVES) as worker:
-                return await self._examiner.run(
-                    worker, size_bytes, "call", job, reach, *arguments, is_awaited=True
-                )
-        except WorkerFailed as failure:
-            raise CkptdError(f"The checking worker {failure}.") from None
+        size_bytes, reach = self._request.checkpoint.stamp.size_bytes, self._cluster.reach()
+        return await self._examiner.run_in_turn(
+            AFTER_NEW_SAVES, size_bytes, "call", job, reach, *arguments, is_awaited=True
+        )
 
     async def plan(self) -> jobs.Plan | Outcome:
         found: jobs.Plan | Outcome = await self._run(jobs.plan, self._tree, self._request)
@@ -99,9 +94,8 @@ class Examination:
         for result in results:
             if isinstance(result, BaseException):
                 raise result
-            head, _, rest = result.partition(b"\n")
-            answers.append(Answer(*json.loads(head)))
-            summaries.append(rest)
+            answers.append(result[0])
+            summaries.append(b"".join(part.summaries for part in result))
         lacking = [(o, a) for o, a in zip(origins, answers, strict=True) if not a.size_bytes]
         into = None if lacking else staging
         trees = [self._tree, *earlier]
@@ -113,7 +107,8 @@ class Examination:
         outcome = replace(outcome, mirror_error=outcome.mirror_error or no_room)
         if lacking:
             origin, answer = lacking[0]
-            outcome = replace(outcome, mirror_error=f"on {origin.address}, {answer.mirror_error}")
+            why = f"on {origin.address}, {wire.unescape(answer.mirror_error)}"
+            outcome = replace(outcome, mirror_error=why)
         self.piece_bytes = {
             self._ids[o.node]: a.size_bytes for o, a in zip(origins, answers, strict=True)
         }
@@ -129,7 +124,7 @@ class Examination:
         findings = list(gathering.clashes)
         for item in outcome.report.findings:
             if item.code == "missing_file":
-                remark = f" No share has come from {listing(silent)}." * bool(silent)
+                remark = f" No share has come from {listing(silent)}." if silent else ""
                 hint = "No node has it. Look at that rank's log, and at its node's ckptd."
                 item = replace(item, message=item.message + remark, hint=hint)
             elif item.file in gathering.files and item.severity is not Severity.NOTE:
@@ -145,38 +140,35 @@ class Examination:
         address = self._cluster.roster.last_addresses[node]
         return Origin(node, address, sorted(same), sorted(set(paths) - same))
 
-    async def _ask(self, origin: Origin, plan: jobs.Plan) -> bytes:
+    async def _ask(self, origin: Origin, plan: jobs.Plan) -> list[pb.ExamineResponse]:
         """Have a node make its piece: from its own files alone if it can, else from the whole."""
-        cluster, whole = self._cluster, self._gathering.files
+        whole, own = self._gathering.files, self._gathering.lists[origin.node]
         metadata = [p for p in plan.fingerprints if _METADATA.fullmatch(posixpath.basename(p))]
-        for opened in ([*metadata, *origin.files], whole):
-            order = self._order(origin, plan, opened, [*metadata, *origin.files])
-            if origin.node == cluster.node:
-                data = await PieceMaker(cluster, self._examiner)(order)
-            else:
-                data = await cluster.spread.ask([origin.address], "Examine", order)
-            if data:
-                return data
+        read = {path: whole[path] for path in metadata} | {path: own[path] for path in origin.files}
+        for opened in (read, whole | read):
+            request = pb.ExamineRequest(
+                name=wire.escape(self._request.checkpoint.name),
+                shares=sorted(self._ids.values()),
+                share=self._ids[origin.node],
+                is_mirrored=plan.outcome.report.status in SERVABLE,
+            )
+            for path, held in opened.items():
+                request.files.add(
+                    path=wire.escape(path),
+                    size_bytes=held.size_bytes,
+                    version=held.share.record.version,
+                    node=held.share.node,
+                    fingerprint=plan.fingerprints[path] if path in read else "",
+                )
+            parts = self._cluster.peers.forward([origin.address], "Shares/Examine", request)
+            if answers := [pb.ExamineResponse.FromString(part) async for part in parts]:
+                return answers
         raise CkptdError(f"{origin.address} reads its files otherwise. Give all nodes one release.")
 
-    def _order(
-        self, origin: Origin, plan: jobs.Plan, opened: Iterable[str], read: list[str]
-    ) -> Order:
-        own = {path: self._gathering.lists[origin.node][path] for path in origin.files}
-        held = {path: own.get(path) or self._gathering.files[path] for path in opened}
-        return Order(
-            self._request.checkpoint.name,
-            sorted(self._ids.values()),
-            self._ids[origin.node],
-            {p: (h.size_bytes, h.share.record.version, h.share.node) for p, h in held.items()},
-            {path: plan.fingerprints[path] for path in read},
-            plan.outcome.report.status in SERVABLE,
-        )
 
-
-def _with_load_tests(outcome: Outcome, answers: Sequence[Answer]) -> Outcome:
-    told = (Finding(**item) for answer in answers for item in answer.findings)
-    unique = {(f.code, f.file): replace(f, severity=Severity(f.severity)) for f in told}
+def _with_load_tests(outcome: Outcome, answers: Sequence[pb.ExamineResponse]) -> Outcome:
+    told = (item for answer in answers for item in wire.decode_report(answer.load_test).findings)
+    unique = {(item.code, item.file): item for item in told}
     findings = [*outcome.report.findings, *unique.values()]
     findings.sort(key=lambda item: item.code != "load_failed")
     is_loaded = bool(outcome.to_load) and all(answer.is_loaded for answer in answers)

@@ -46,9 +46,7 @@ class Exchange:
     def open_shares(self) -> list[Record]:
         """This node's, newest first, but for those whose whole has a verdict."""
         ledger, holdings = self._cluster.ledger, self._holdings
-        catalog = ledger.catalog
-        held = (r for version in catalog.mirror_bytes for r in catalog.by_version[version])
-        shares = [record for record in held if record.is_open_share]
+        shares = [record for record in ledger.catalog.mirrored() if record.is_open_share]
         for share in shares:
             whole = holdings.whole_of(share)
             if whole and whole.report.status in SERVABLE and holdings.catalog.is_mirrored(whole):

@@ -1,7 +1,6 @@
 """The lists of files of one checkpoint's shares, put together. No file is copied."""
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -70,12 +69,11 @@ class Gathering:
                 )
 
     def _list(self, share: Holding, address: str) -> dict[str, Held]:
-        with contextlib.ExitStack() as stack:
-            found = self._cluster.pulls.describe(share.record.version, [address], [], stack)
+        manifest = self._cluster.peers.manifest(share.record.version, [address])
         digests: dict[int, bytes] = defaultdict(bytes)
-        for chunk in found.manifest.chunks:
+        for chunk in manifest.chunks:
             digests[chunk.file] = blake3(digests[chunk.file] + chunk.digest).digest()
         return {
             file.path: Held(file.size_bytes, digests[index], share, address)
-            for index, file in enumerate(found.manifest.files)
+            for index, file in enumerate(manifest.files)
         }

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptd.cluster import spread_files
-from ckptd.cluster.piece_reader import Reach, Tree
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Member, Save
-from ckptd.store import mirrors, pieces, twins
-from ckptd.system.durable import sync_tree
+from ckptd.store import hard_links, mirrors
+from ckptd.store.pieces import Reach, Tree
 from ckptd.types.errors import reason
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.types.report import Status
@@ -29,10 +28,6 @@ class Plan(NamedTuple):
 
     fingerprints: dict[str, str]  # by path
     outcome: Outcome  # of its structure alone
-
-    @property
-    def is_open_ended(self) -> bool:
-        return self.outcome.is_open_ended
 
 
 class Made(NamedTuple):
@@ -91,8 +86,7 @@ def make_piece(
         return Made(files, to_load, False, mirror.error)
     try:
         mirrors.seal(directory, mirror.manifest, lambda _: tree.mtime_ns)
-        if twins.link(directory, mirror.manifest.files, others):
-            sync_tree(directory / mirrors.FILES)
+        hard_links.link(directory, mirror.manifest.files, others)
     except OSError as error:
         return Made(files, to_load, False, reason(error))
     told = [files[file.path] for file in mirror.manifest.files]
@@ -110,7 +104,7 @@ def conclude(
     trees: Sequence[Tree],
     request: Request,
     summaries: Sequence[bytes],
-    origins: list[pieces.Origin],
+    origins: list[mirrors.Origin],
     directory: Path | None,
 ) -> Outcome:
     """The first tree is the save's, and each origin has its summaries. Seals the spread mirror."""
@@ -134,7 +128,7 @@ def conclude(
     if not (directory and outcome.manifest):
         return outcome
     try:
-        mirrors.seal_spread(directory, outcome.manifest, pieces.encode_map(origins))
+        mirrors.seal_manifest_only(directory, outcome.manifest, origins)
     except OSError as error:
         return replace(outcome, manifest=None, mirror_error=reason(error))
     return replace(outcome, manifest=None)

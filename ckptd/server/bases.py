@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptd.layouts import names
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.manifest import Chunk
@@ -13,16 +12,16 @@ _MOST_SEARCHED = 16
 
 
 def candidates(ledger: Ledger, version: str) -> list[Path]:
-    """The other mirrors of the version's run: its own series first, and the newest first."""
+    """List the other mirrors of the version's run: its own series first, and the newest first."""
     catalog, found = ledger.catalog, []
     for record in catalog.by_version[version]:
-        found += catalog.by_series[record.series] + catalog.by_run[names.run_of(record.name)]
+        found += catalog.by_series[record.series] + catalog.by_run[record.run]
     versions = dict.fromkeys(r.version for r in found if catalog.is_mirrored(r))
     return [ledger.disk.mirror(v) for v in versions if v != version][:_MOST_SEARCHED]
 
 
 class Bases:
-    """Every method blocks."""
+    """Finds chunks in some mirrors by their digests, and reads them. Every method blocks."""
 
     def __init__(self, directories: Iterable[Path], digests: set[bytes]) -> None:
         self._places: dict[bytes, tuple[Mirror, Chunk]] = {}

@@ -13,7 +13,6 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from ckptd.layouts import names
 from ckptd.metrics import Metrics
 from ckptd.server.calls import Backend
 from ckptd.server.hub_files import HubFiles
@@ -47,7 +46,7 @@ class _Asked(NamedTuple):
 
 
 def _readings(raw_path: str) -> list[_Asked]:
-    """There may be several, as a run may be called `refs`. A revision may hold %2F."""
+    """List the ways to read a URL's path. There may be several, as a run may be called `refs`."""
     found = []
     for route, pattern in _ROUTES.items():
         if match := pattern.fullmatch(raw_path):
@@ -98,7 +97,7 @@ class Hub:
         return any(f"{home}/".startswith(f"{repo}/") for home in self._backend.catalog.by_home)
 
     async def _is_ours(self, root: str) -> bool:
-        """A run that is mistyped, or has yet to save, must not become a stranger's model."""
+        """Whether a root is known here. A mistyped run must not become a stranger's model."""
         return root in self._roots or bool(await self._backend.list(root))
 
     async def _from_the_store(self, request: web.Request, asked: _Asked) -> web.StreamResponse:
@@ -116,7 +115,7 @@ class Hub:
         return await answer(request, mirror, asked.path)
 
     async def _ref(self, repo: str, revision: str) -> str:
-        """A name goes before a tag or a short version that is spelled the same."""
+        """Turn a revision into a ref. A name goes before a tag or version of the same spelling."""
         if _VERSION.fullmatch(revision) or revision.startswith("refs/tags/"):
             return f"{repo}@{revision.removeprefix('refs/tags/')}"
         if revision in ("main", "refs/heads/main"):
@@ -142,7 +141,7 @@ class Hub:
         return web.json_response({"id": repo, "sha": mirror.directory.name, "siblings": siblings})
 
     def _refs(self, repo: str) -> dict[str, list[dict[str, str]]]:
-        """Those that lead to a version now."""
+        """List the branch and the tags that lead to a version now."""
         catalog = self._backend.catalog
         tags = sorted({tag for record in refs.matching(catalog, repo)[0] for tag in record.tags})
         wanted = [("branches", "main", "refs/heads/main", repo)]
@@ -156,9 +155,9 @@ class Hub:
         return found
 
     def _history(self, head: Record) -> list[Record]:
-        """It, and the good saves before it that could stand in for it."""
+        """List a version, and the good saves before it that could stand in for it."""
         by_version = {head.version: head}
-        for record in self._backend.catalog.by_run[names.run_of(head.name)]:
+        for record in self._backend.catalog.by_run[head.run]:
             is_earlier = record.rank < head.rank and refs.kind_of(record) == refs.kind_of(head)
             if is_earlier and record.is_good and record.source is not Fate.ABSORBED:
                 by_version.setdefault(record.version, record)

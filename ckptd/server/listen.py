@@ -6,7 +6,7 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 import grpc
@@ -14,16 +14,14 @@ from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from ckptd.metrics import Metrics
+from ckptd.server import calls
 from ckptd.server.access import Access, Gate
-from ckptd.server.admin import Admin
-from ckptd.server.fleet import FleetService
-from ckptd.server.history import HistoryService
-from ckptd.server.service import Service
 from ckptd.types.errors import CkptdError, reason
-from ckptd.v1 import ckptd_pb2, ckptd_pb2_grpc, fleet_pb2_grpc, history_pb2_grpc
+from ckptd.v1 import ckptd_pb2, fleet_pb2, history_pb2
 
-_SERVICES = [service.full_name for service in ckptd_pb2.DESCRIPTOR.services_by_name.values()]
-_SERVICES += ["ckptd.v1.Fleet", "ckptd.v1.History"]
+_PROTOS = ckptd_pb2.DESCRIPTOR, fleet_pb2.DESCRIPTOR, history_pb2.DESCRIPTOR
+_SERVICES = {s.full_name: s for proto in _PROTOS for s in proto.services_by_name.values()}
 _MOST_CALLS = 4096
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two daemons would silently share the port
@@ -76,25 +74,17 @@ class Address(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def grpc_server(
-    address: Address,
-    access: Access,
-    service: Service,
-    admin: Admin,
-    fleet: FleetService,
-    history: HistoryService,
+    address: Address, access: Access, metrics: Metrics, servicers: Sequence[object]
 ) -> AsyncIterator[str]:
     """Serve gRPC. Yields the address, with the port that the system chose if it was 0."""
     address.bind().close()  # grpc would not say why a port cannot be had
     server = grpc.aio.server(
         interceptors=[Gate(access)], options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS
     )
-    service.add_to(server)
-    ckptd_pb2_grpc.add_AdminServicer_to_server(admin, server)
-    fleet_pb2_grpc.add_FleetServicer_to_server(fleet, server)
-    history_pb2_grpc.add_HistoryServicer_to_server(history, server)
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    for name in _SERVICES:
+    for name, service in _SERVICES.items():
+        server.add_generic_rpc_handlers([calls.handlers(service, servicers, metrics)])
         await status.set(name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection(
         [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from ckptd.server.calls import Backend, ClusterBackend, is_copying
+from ckptd.server.calls import Backend, is_copying
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
@@ -40,7 +40,6 @@ class MirrorReads:
     _ledger: Ledger
     _backend: Backend
     _mend: Callable[[str, str], Awaitable[None]]
-    elsewhere: ClusterBackend | None
 
     def __post_init__(self) -> None:
         self.transfers = 0
@@ -48,56 +47,44 @@ class MirrorReads:
         # Two nodes that pass on each other's bytes must leave threads to send their own.
         self._relays = ThreadPoolExecutor(MOST_TRANSFERS, "ckptd-relay")
 
-    async def resolve(self, ref: str, only: str | None = None, *, spread: bool = False) -> Record:
-        """Its mirror is then here. One that is visibly damaged is rebuilt, or passed over.
+    async def resolve(
+        self, ref: str, only: str | None = None, *, reader: str = "", spread: bool = False
+    ) -> Record:
+        """Resolve a ref, and have its mirror here. One that is damaged is rebuilt, or passed over.
 
         With `only`, the mirror's other files are not looked at. With `spread`, it is enough that
         other nodes have the files.
         """
         self.note_use()
+        catalog, others = self._ledger.catalog, self._ledger.others
         while True:
-            record = await self._backend.resolve(ref)
-            elsewhere, is_spread = self.elsewhere, self.is_spread(record.version)
-            if elsewhere and is_spread and await elsewhere.is_whole(record.version):
-                if spread:
-                    return record
-            elif is_spread and (await self._backend.resolve(ref)).version != record.version:
-                continue
-            if elsewhere and (is_spread or not self.has(record.version)):
-                await elsewhere.bring(record)
-                continue
-            if is_spread:
-                raise CkptdError(
-                    f"The files of {record.name} are on other nodes. That needs --etcd."
-                )
-            directory = self.locate(record.version)
-            assert directory
-            if await asyncio.to_thread(_looks_whole, directory, only):
+            record = await self._backend.resolve(ref, reader)
+            if (version := record.version) in catalog.manifest_only:
+                if await others.is_whole(version):
+                    if spread:
+                        return record
+                elif (await self._backend.resolve(ref, reader)).version != version:
+                    continue
+            if not catalog.has_files(version):
+                await others.bring(record)
+            elif await asyncio.to_thread(_looks_whole, self._ledger.disk.mirror(version), only):
                 return record
-            await self._mend(record.version, "a file is missing or has the wrong size")
-
-    def locate(self, version: str) -> Path | None:
-        """The mirror's directory, if it is here. Every route that sends bytes asks this."""
-        is_here = version in self._ledger.catalog.mirror_bytes
-        return self._ledger.disk.mirror(version) if is_here else None
+            else:
+                await self._mend(version, "a file is missing or has the wrong size")
 
     def has(self, version: str) -> bool:
-        return self.locate(version) is not None
-
-    def is_spread(self, version: str) -> bool:
-        return self._ledger.catalog.mirror_bytes.get(version) == 0
+        return version in self._ledger.catalog.mirror_bytes
 
     def note_use(self) -> None:
         self.last_used_at = time.monotonic()
 
     def lease(self, version: str) -> None:
-        (self._ledger.leases.renew_briefly if is_copying.get() else self._ledger.leases.renew)(
-            version
-        )
+        leases = self._ledger.leases
+        (leases.renew_briefly if is_copying.get() else leases.renew)(version)
 
     async def open(self, version: str) -> Mirror:
-        if (elsewhere := self.elsewhere) and self.is_spread(version):
-            return await self.attempt(version, lambda _: elsewhere.open_spread(version))
+        if version in self._ledger.catalog.manifest_only:
+            return await self.attempt(version, lambda _: self._ledger.others.open_spread(version))
         return await self.consult(version, lambda mirror: mirror)
 
     async def consult(self, version: str, question: Callable[[Mirror], _T]) -> _T:
@@ -110,9 +97,10 @@ class MirrorReads:
 
     async def attempt(self, version: str, work: Callable[[Path], Awaitable[_T]]) -> _T:
         """Work on a mirror's directory. If that raises `Rotten`, mend it and work once more."""
-        if (directory := self.locate(version)) is None:
+        if not self.has(version):
             raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
         self.lease(version)
+        directory = self._ledger.disk.mirror(version)
         with _as_plain_error(version):
             try:
                 return await work(directory)
@@ -124,7 +112,7 @@ class MirrorReads:
 
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:
-        """Each holds some MiB, so their number bounds the daemon's memory."""
+        """Count a transfer, or raise `Busy`. Each holds some MiB, so their number is bounded."""
         # Another daemon's read may be what the transfers here are waiting for.
         if self.transfers >= MOST_TRANSFERS * (2 if is_copying.get() else 1):
             raise Busy(f"The daemon is busy with {MOST_TRANSFERS} transfers. Try again soon.")
@@ -139,7 +127,7 @@ class MirrorReads:
         self, mirror: Mirror, ranges: Iterator[Range], read: Callable[[Mirror, Range], _T]
     ) -> AsyncIterator[_T]:
         version, loop = mirror.directory.name, asyncio.get_running_loop()
-        threads = self._relays if self.is_spread(version) else None
+        threads = self._relays if version in self._ledger.catalog.manifest_only else None
 
         def read_all(mirror: Mirror, batch: Sequence[Range]) -> tuple[Mirror, list[_T]]:
             return mirror, [read(mirror, each) for each in batch]

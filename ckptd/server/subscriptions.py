@@ -53,7 +53,7 @@ async def changes(
 
 
 def _current(catalog: Catalog, ref: str, last: Cursor | None) -> Record:
-    """A watch stays with its series when another appears, as a run's final model does."""
+    """Return what a ref gives now. If a new series has made it ambiguous, it keeps to the old."""
     try:
         return refs.choices(catalog, ref)[0]
     except AmbiguousRef:
@@ -62,7 +62,7 @@ def _current(catalog: Catalog, ref: str, last: Cursor | None) -> Record:
     pin = refs.matching(catalog, ref)[1]
     known = catalog.by_name[last.rank.name]
     series = known[0].series if known else steps.series_by_name(last.rank.name)
-    return refs.choices(catalog, series + f"@{pin}" * bool(pin))[0]
+    return refs.choices(catalog, f"{series}@{pin}" if pin else series)[0]
 
 
 def _supersedes(catalog: Catalog, ref: str, record: Record, last: Cursor) -> bool:

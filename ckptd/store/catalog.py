@@ -50,6 +50,7 @@ class Catalog:
         self.by_name, self.by_series, self.by_run, self.by_version = (Index() for _ in range(4))
         self.by_home, self.by_content, self._by_stamp = Index(), Index(), Index()
         self.mirror_bytes: dict[str, int] = {}  # by version, for each mirror in the store
+        self.manifest_only: set[str] = set()  # those whose files are on other nodes
         self._marks: Marks = marks_of._marks if marks_of else Marks()
         self.marks = self._marks.by_key
 
@@ -133,6 +134,22 @@ class Catalog:
     def judged_as(self, stamp: Stamp) -> Record | None:
         """A verdict on these very files, under whatever name they had."""
         return next((r for r in self._by_stamp[stamp.identity] if not r.is_foreign), None)
+
+    def add_mirror(self, version: str, size_bytes: int, *, is_manifest_only: bool) -> None:
+        self.mirror_bytes[version] = size_bytes
+        (self.manifest_only.add if is_manifest_only else self.manifest_only.discard)(version)
+
+    def remove_mirror(self, version: str) -> bool:
+        """Take a mirror off the list, and say whether it was on it."""
+        self.manifest_only.discard(version)
+        return self.mirror_bytes.pop(version, None) is not None
+
+    def has_files(self, version: str) -> bool:
+        """Whether the version has a mirror that is more than its manifest."""
+        return version in self.mirror_bytes and version not in self.manifest_only
+
+    def mirrored(self) -> list[Record]:
+        return [record for version in self.mirror_bytes for record in self.by_version[version]]
 
     def is_mirrored(self, record: Record) -> bool:
         return record.version in self.mirror_bytes

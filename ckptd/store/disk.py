@@ -240,7 +240,8 @@ def read_catalog(store: Path) -> Contents:
         if not catalog.by_version[directory.name]:
             unnamed.append(directory)
         elif (size_bytes := mirrors.whole_size(directory)) is not None:
-            catalog.mirror_bytes[directory.name] = size_bytes
+            is_manifest_only = mirrors.is_manifest_only(directory)
+            catalog.add_mirror(directory.name, size_bytes, is_manifest_only=is_manifest_only)
         else:
             log.warning("The mirror %s is damaged or unreadable, and is not served.", directory)
     return Contents(catalog, [] if damaged else unnamed, damaged_marks)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Iterable
-from contextvars import ContextVar
 
 from ckptd.store.disk import Disk
 
@@ -12,8 +11,6 @@ _SYNC_SECONDS = 10  # so that a long read does not touch the disk for each chunk
 _BRIEF_SECONDS = 3
 _MOST_READERS = 1000  # of one version; any more count as silent
 _SILENT = ""  # stands for each client that does not say when it has finished
-
-reader = ContextVar("reader", default=_SILENT)  # what the client of this call calls itself
 
 
 class Leases:
@@ -29,14 +26,14 @@ class Leases:
         self._readers = {version: {_SILENT} for version in self._read_at}
         self._copied_at: dict[str, float] = {}
 
-    def grant(self, version: str) -> None:
-        """To the client of the call under way."""
+    def grant(self, version: str, reader: str) -> None:
+        """Lease a version to a client, by the id that it has given, which may be empty."""
         self.renew(version)
         readers = self._readers.setdefault(version, set())
-        readers.add(reader.get() if len(readers) < _MOST_READERS else _SILENT)
+        readers.add(reader if len(readers) < _MOST_READERS else _SILENT)
 
     def renew(self, version: str) -> None:
-        """It outlasts a restart."""
+        """Start the ten minutes again. The time is stored, so the lease outlasts a restart."""
         now = time.time()
         if now > self._read_at.get(version, 0) + LEASE_SECONDS:
             self._readers.pop(version, None)
@@ -47,7 +44,7 @@ class Leases:
             loop.run_in_executor(None, self._disk.note_time, version, "last-read")
 
     def renew_briefly(self, version: str) -> None:
-        """For as long as another node keeps reading it."""
+        """Keep a version for a few seconds more, as while another node is reading it."""
         self._copied_at[version] = time.monotonic()
 
     def release(self, version: str, by: str) -> None:

@@ -12,12 +12,13 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 
-from ckptd.store import mirrors, retention, twins
+from ckptd.store import hard_links, mirrors, retention
 from ckptd.store.disk import Disk
 from ckptd.store.forgotten import Forgotten
 from ckptd.store.journal import Journal, event_of
 from ckptd.store.leases import Leases
 from ckptd.store.marks import IMPLIED, Mark
+from ckptd.store.others import Others
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
 from ckptd.system.waiting import Broadcast, until_set
@@ -31,27 +32,6 @@ _REVIEW_SECONDS = 3600  # some reasons to keep a mirror lapse with time alone
 log = logging.getLogger(__name__)
 
 
-class LedgerHooks:
-    """What a cluster or an object store has to say on the mirrors here. By default, nothing."""
-
-    def series_changed(self, series: str) -> None:
-        pass
-
-    def marked(self, mark: Mark) -> None:
-        pass
-
-    def surplus(self, series: str) -> set[str]:
-        """Versions that may go, though this node's own rules would keep them."""
-        return set()
-
-    def holds_on_to(self, version: str) -> bool:
-        """Though this node's own rules would let it go."""
-        return False
-
-    def awaits_upload(self, version: str) -> bool:
-        return False
-
-
 class Ledger:
     """The only writer of the catalog, its records and marks, the log and what is forgotten.
 
@@ -60,24 +40,18 @@ class Ledger:
     """
 
     def __init__(
-        self,
-        disk: Disk,
-        policy: Policy,
-        has_source: Callable[[Record], Awaitable[bool]],
-        *,
-        is_alone: bool = False,
+        self, disk: Disk, policy: Policy, has_source: Callable[[Record], Awaitable[bool]]
     ) -> None:
         """`has_source` looks whether a save is still in a watched directory, as it was judged."""
         self.disk, self.policy, self._has_source = disk, policy, has_source
-        self._is_alone = is_alone  # there is neither another node nor an object store
         self.catalog, _, self.damaged_marks = disk.load()
         self.published = Broadcast()  # at each new verdict or mark
-        self.hooks = LedgerHooks()
+        self.others = Others(self.catalog)  # a cluster puts itself here
         self.leases = Leases(disk, self.catalog.mirror_bytes)
         self.journal, self.forgotten = Journal(disk, self.catalog.marks.values()), Forgotten(disk)
-        self.room = twins.Room()
+        self.room = hard_links.Room()
         for version in self.catalog.mirror_bytes:
-            self.room.add(version, twins.inodes_of(disk.mirror(version)))
+            self.room.add(version, hard_links.inodes_of(disk.mirror(version)))
         self._maybe_tagged = set(self.catalog.mirror_bytes if self.damaged_marks else ())
         for path in self.damaged_marks:
             log.error("%s may have been a tag, so no mirror from before now goes. %s", path, _MEND)
@@ -90,11 +64,14 @@ class Ledger:
         """Store and announce a verdict. Returns the reason if its mirror could not be kept."""
         catalog, version, failure = self.catalog, record.version, None
         async with self._writing:
-            size_bytes, inodes = None, {}
+            size_bytes, inodes, is_manifest_only = None, {}, False
             try:
-                if staged and not catalog.mirror_bytes.get(version):  # a spread one gives way
+                if staged and not catalog.has_files(version):  # a manifest alone gives way
+                    is_manifest_only = await asyncio.to_thread(mirrors.is_manifest_only, staged)
                     size_bytes = await asyncio.to_thread(self.disk.install, staged, version)
-                    inodes = await asyncio.to_thread(twins.inodes_of, self.disk.mirror(version))
+                    inodes = await asyncio.to_thread(
+                        hard_links.inodes_of, self.disk.mirror(version)
+                    )
                 if not record.content and (inodes or catalog.is_mirrored(record)):
                     mirror = self.disk.mirror(version)
                     record.content = await asyncio.to_thread(mirrors.read_content, mirror)
@@ -109,7 +86,7 @@ class Ledger:
                     await self._remove_mirror(version)
             else:
                 if size_bytes is not None:
-                    catalog.mirror_bytes[version] = size_bytes
+                    catalog.add_mirror(version, size_bytes, is_manifest_only=is_manifest_only)
                     self.room.add(version, inodes)
             for earlier in catalog.by_name[record.name]:
                 if earlier.version in (version, ""):
@@ -133,7 +110,7 @@ class Ledger:
                     raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
             for record in self.catalog.take_mark(mark):
                 self._tidy_soon(record)
-            self.hooks.marked(mark)
+            self.others.marked(mark)
             if mark.by != IMPLIED and not self.journal.has(mark):
                 await asyncio.to_thread(self.journal.add, event_of(mark))
         self.published.fire()
@@ -167,7 +144,7 @@ class Ledger:
 
     def note_listed(self, home: str, names: Collection[str]) -> None:
         """A forgotten save need not be remembered once nothing can bring it back."""
-        if self._is_alone:
+        if self.others.is_alone:
             self.forgotten.keep_only(home, names)
 
     def set_fate(self, record: Record, source: Fate) -> None:
@@ -187,7 +164,7 @@ class Ledger:
     async def condemn(self, version: str) -> None:
         """Stop serving a rotten mirror, so that it can be made again."""
         async with self._writing:
-            if self.catalog.mirror_bytes.pop(version, None) is not None:
+            if self.catalog.remove_mirror(version):
                 self.room.remove(version)
                 await asyncio.to_thread(self.disk.set_aside, version)
                 for record in self.catalog.by_version[version]:
@@ -211,7 +188,7 @@ class Ledger:
         """A last good mirror goes only if its source is seen to be there."""
         catalog, chosen = self.catalog, list[str]()
         versions = retention.dispensable(catalog, self.policy)
-        for version in sorted(versions, key=self.hooks.awaits_upload):
+        for version in sorted(versions, key=self.others.awaits_upload):
             if self.room.freed_by(chosen) >= size_bytes:
                 break
             last = [r for r in catalog.by_version[version] if r is catalog.last_mirrored(r.series)]
@@ -224,7 +201,7 @@ class Ledger:
         for version in versions:
             if self.is_held(version):
                 continue
-            remark = ", though its upload is still due" * self.hooks.awaits_upload(version)
+            remark = ", though its upload is still due" * self.others.awaits_upload(version)
             removal = await self._remove_mirror(version)
             for record in self.catalog.by_version[version]:
                 log.warning("The store is full, so the mirror of %s goes%s.", record.name, remark)
@@ -243,7 +220,7 @@ class Ledger:
         self._wake.set()
 
     def _tidy_soon(self, record: Record) -> None:
-        self.hooks.series_changed(record.series)
+        self.others.series_changed(record.series)
         self.review(record.series)
 
     def review(self, series: str) -> None:
@@ -306,11 +283,11 @@ class Ledger:
 
     async def _retain(self, series: str) -> None:
         catalog = self.catalog
-        wanted = retention.wanted(catalog, series, self.policy).keys() - self.hooks.surplus(series)
+        wanted = retention.wanted(catalog, series, self.policy).keys() - self.others.surplus(series)
         mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
         for version in mirrored - wanted:
             sharers = {record.series for record in catalog.by_version[version]} - {series}
-            if self.is_held(version) or self.hooks.holds_on_to(version):
+            if self.is_held(version) or self.others.holds_on_to(version):
                 self._untidy.add(series)
             elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
                 self._untidy |= sharers
@@ -319,16 +296,16 @@ class Ledger:
         for record in spent:
             catalog.remove(record)
         if spent:
-            self.hooks.series_changed(series)
+            self.others.series_changed(series)
         for record in spent:
             with contextlib.suppress(OSError):  # it is found spent again at the next start
                 await asyncio.to_thread(self.disk.erase, record.name, record.version)
 
     async def _remove_mirror(self, version: str) -> asyncio.Future[None]:
         """Returns once the mirror is out of the way. The future ends when its space is free."""
-        self.catalog.mirror_bytes.pop(version, None)
+        self.catalog.remove_mirror(version)
         for series in {record.series for record in self.catalog.by_version[version]}:
-            self.hooks.series_changed(series)
+            self.others.series_changed(series)
         self.room.remove(version)
         self.leases.drop(version)
         trash = await asyncio.to_thread(self.disk.withdraw, version)

@@ -1,7 +1,7 @@
 """A mirror's own directory: `files/`, and `manifest.jsonl` with one page on each line.
 
-The first page lists the files, and tensors come last. Any other page fits in 1 MiB. A spread
-mirror has `map.json`, and no files: see `pieces.py`.
+The first page lists the files, and tensors come last. Any other page fits in 1 MiB. A
+*manifest-only* mirror has `map.json`, and no files: see `pieces.py`.
 """
 
 import json
@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 
@@ -22,6 +22,15 @@ MAP = "map.json"
 _PAGE_BYTES = 512 << 10
 
 
+class Origin(NamedTuple):
+    """One line of a map: the files that a node had."""
+
+    node: str
+    address: str
+    files: list[str]
+    others: list[str]  # the whole has another node's file of this name
+
+
 def seal(directory: Path, manifest: Manifest, mtime_ns: Callable[[str], int]) -> None:
     """Finish a mirror whose files are written and synced."""
     for file in manifest.files:
@@ -32,26 +41,34 @@ def seal(directory: Path, manifest: Manifest, mtime_ns: Callable[[str], int]) ->
     _write_manifest(directory, manifest)
 
 
-def seal_spread(directory: Path, manifest: Manifest, map: bytes) -> None:
-    write_map(directory, map)
+def seal_manifest_only(directory: Path, manifest: Manifest, origins: list[Origin]) -> None:
+    write_map(directory, origins)
     _write_manifest(directory, manifest)
 
 
-def write_map(directory: Path, map: bytes) -> None:
-    with open(directory / MAP, "xb") as file:
-        file.write(map)
+def write_map(directory: Path, origins: list[Origin]) -> None:
+    with open(directory / MAP, "x") as file:
+        json.dump(origins, file)
         file.flush()
         os.fsync(file.fileno())
 
 
-def is_spread(directory: Path) -> bool:
-    """A full copy of such a mirror has the map too."""
+def read_map(directory: Path) -> list[Origin]:
+    """Read which node had which files. Raises OSError, or ValueError if the map is damaged."""
+    try:
+        return [Origin(*row) for row in json.loads((directory / MAP).read_bytes())]
+    except TypeError as error:
+        raise ValueError(f"bad map: {error}") from None
+
+
+def is_manifest_only(directory: Path) -> bool:
+    """Whether a mirror's files are on other nodes. A full copy of such a one has the map too."""
     return (directory / MAP).exists() and not any((directory / FILES).glob("*"))
 
 
 def size_of(directory: Path) -> int:
-    """Of the files that it holds."""
-    return 0 if is_spread(directory) else sum(file.size_bytes for file in list_files(directory))
+    """Return the size of the files that a mirror holds."""
+    return 0 if is_manifest_only(directory) else sum(f.size_bytes for f in list_files(directory))
 
 
 def _write_manifest(directory: Path, manifest: Manifest) -> None:
@@ -80,7 +97,7 @@ def _pages(key: str, rows: Iterable[Any]) -> Iterator[str]:
 
 
 def read_manifest(directory: Path) -> Iterator[Manifest]:
-    """Raises OSError, or ValueError if the manifest is damaged."""
+    """Yield the manifest's pages. Raises OSError, or ValueError if it is damaged."""
     with open(directory / MANIFEST, "rb") as file:
         yield from map(parse_page, file)
 
@@ -108,7 +125,7 @@ def whole_size(directory: Path) -> int | None:
     """The mirror's size in bytes, or None if a file is missing or has the wrong size."""
     try:
         files = list_files(directory)
-        if is_spread(directory):
+        if is_manifest_only(directory):
             return 0
         whole = all((directory / FILES / f.path).stat().st_size == f.size_bytes for f in files)
     except (OSError, ValueError):

@@ -5,15 +5,14 @@ and a map of which node had which. A node that holds a piece keeps the whole's r
 *stand-in*, and retention gives the piece whatever worth it finds for that.
 """
 
-import json
 import time
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
 
-from ckptd.store import mirrors
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import Report, Status
@@ -21,7 +20,7 @@ from ckptd.types.stamp import Stamp
 
 
 class Piece(NamedTuple):
-    """One of a whole's."""
+    """The mirror of one node's files of a whole."""
 
     share: str  # the id of the share that it was made of
     version: str
@@ -32,17 +31,41 @@ class Piece(NamedTuple):
         return self.share.partition("/")[0]
 
 
-class Origin(NamedTuple):
-    """One line of the map: the files that a node had."""
+class Source(NamedTuple):
+    """A share or a piece, and the daemons that may have it, the likeliest first."""
 
-    node: str
-    address: str
-    files: list[str]
-    others: list[str]  # the whole has another node's file of this name
+    version: str
+    addresses: Sequence[str]
+
+
+class RemoteFile(NamedTuple):
+    """A file that other nodes may hold."""
+
+    size_bytes: int
+    sources: Sequence[Source]
+
+
+class Tree(NamedTuple):
+    """A directory that exists only as a list of files. All of them have one mtime."""
+
+    top: str
+    mtime_ns: int
+    files: Mapping[str, RemoteFile]
+
+
+class Reach(NamedTuple):
+    """How a worker gets at the other nodes, and at this node's mirrors."""
+
+    mirrors: Path
+    tls_files: tuple[str | None, str | None, str | None]  # the CA, a certificate and its key
+    metadata: tuple[tuple[str, str], ...]
 
 
 def versions(name: str, shares: list[str]) -> dict[str, str]:
-    """By share. Other shares make other pieces, so a piece is never taken for another save's."""
+    """Return the version of each share's piece.
+
+    Other shares make other pieces, so a piece is never taken for another save's.
+    """
     return _versions(name, tuple(sorted(shares)))
 
 
@@ -53,20 +76,25 @@ def _versions(name: str, shares: tuple[str, ...]) -> dict[str, str]:
 
 
 def of(whole: Record) -> list[Piece]:
-    """None unless it was judged where it lay."""
+    """List a whole's pieces. It has none unless it was judged where it lay."""
     named = versions(whole.name, whole.shares) if whole.pieces else {}
     sizes = zip(whole.shares, whole.pieces, strict=False)
     return [Piece(share, named[share], size_bytes) for share, size_bytes in sizes if size_bytes]
 
 
 def record_of(piece: Piece, save: Record) -> Record:
-    """`save` is its share or its whole. Its stamp has the time at which it came to this node."""
+    """Make a piece's record from its share or its whole. Its stamp says when it came here."""
     report = Report(
         status=Status.PARTIAL, name=save.name, version=piece.version, bytes=piece.size_bytes
     )
     stamp = Stamp(0, piece.size_bytes, now_ns := time.time_ns(), now_ns)
     return Record(
-        *(report, save.rank, stamp, "", True, Fate.ELSEWHERE),
+        report,
+        save.rank,
+        stamp,
+        tensor_names_digest="",
+        is_directory=True,
+        source=Fate.ELSEWHERE,
         is_foreign=True,
         shares=[piece.share],
         series=save.series,
@@ -83,24 +111,7 @@ def is_stand_in(record: Record, catalog: Catalog) -> bool:
 
 
 def held(catalog: Catalog, whole: Record) -> list[Record]:
-    """The pieces of it that a store has."""
+    """Return the records of those pieces of a whole that a store has."""
     here = [r for r in catalog.by_name[whole.name] if is_piece(r) and catalog.is_mirrored(r)]
     named = versions(whole.name, whole.shares).values() if here and whole.pieces else ()
     return [record for record in here if record.version in named]
-
-
-def encode_map(origins: list[Origin]) -> bytes:
-    return json.dumps(origins).encode()
-
-
-def decode_map(data: bytes) -> list[Origin]:
-    """Raises ValueError."""
-    try:
-        return [Origin(*row) for row in json.loads(data)]
-    except TypeError as error:
-        raise ValueError(f"bad map: {error}") from None
-
-
-def read_map(directory: Path) -> list[Origin]:
-    """Blocks. Raises OSError and ValueError."""
-    return decode_map((directory / mirrors.MAP).read_bytes())

@@ -38,7 +38,7 @@ def _damage_is_rot() -> Iterator[None]:
 
 
 class Mirror:
-    """One thread at a time may use it."""
+    """Reads a mirror's files, and checks them by its manifest. For one thread at a time."""
 
     def __init__(self, directory: Path, *, shared: bool = False) -> None:
         """A `shared` one takes its files and chunks from memory, if they were lately read."""
@@ -69,7 +69,7 @@ class Mirror:
         return self._index.numbers.get(path)
 
     def chunks(self, file: int, start: int = 0, end: int | None = None) -> Iterator[Chunk]:
-        """Those that overlap a range of a file."""
+        """Return the chunks that overlap a range of a file."""
         with _damage_is_rot():
             return self._index.chunks(file, start, end)
 
@@ -82,7 +82,7 @@ class Mirror:
             return self._index.file_digest(file)
 
     def descriptor(self, file: int) -> int:
-        """It is good until another file is asked for. No link is followed."""
+        """Open a file, following no link. The descriptor is good until another is asked for."""
         if self._open is None or self._open[0] != file:
             self.close()
             top = Path(os.path.realpath(self.directory.parent), self.directory.name, mirrors.FILES)
@@ -121,7 +121,7 @@ class Mirror:
     def verify(self) -> None:
         for _ in self.pages():
             pass
-        for file in () if mirrors.is_spread(self.directory) else range(len(self.files)):
+        for file in () if mirrors.is_manifest_only(self.directory) else range(len(self.files)):
             page_cache.forget(self.descriptor(file), 0, 0)  # the disk's bytes, not the cache's
             for chunk in self.chunks(file):
                 self.read_chunk(chunk)

@@ -13,7 +13,7 @@ from ckptd.types.errors import reason
 from ckptd.types.text import human_size
 
 _USUAL_MIN_FREE_BYTES = 2 << 30
-_TWINS = 16  # mirrors of each kind that are looked into
+_LINK_CANDIDATES = 16  # mirrors of each kind that are looked into
 
 
 class Usage(NamedTuple):
@@ -38,7 +38,7 @@ class Space:
         self._device = ledger.disk.path.stat().st_dev
 
     def share_with_trainer(self, device: int | None) -> None:
-        """A trainer writes to this device."""
+        """Take note that a trainer writes to this device, so that room is left for it."""
         self._is_trainers_disk |= device == self._device
 
     def usage(self) -> Usage:
@@ -60,21 +60,21 @@ class Space:
         return floor + size_bytes + self._reserved_bytes - usage.free, words
 
     def has_room(self, size_bytes: int) -> bool:
-        """Without removing anything. Raises OSError."""
+        """Whether a mirror would fit without removing anything. Raises OSError."""
         return self.shortfall(size_bytes)[0] <= 0 and not self._ledger.excess_bytes(
             self._reserved_bytes + size_bytes
         )
 
-    def twins_for(self, run: str) -> list[Path]:
-        """The mirrors that may have some of a new save's files: its run's, then the newest."""
+    def link_candidates(self, run: str) -> list[Path]:
+        """List the mirrors that may have some of a new save's files: its run's, then the newest."""
         catalog = self._ledger.catalog
-        own = [record.version for record in catalog.by_run[run] if catalog.is_mirrored(record)]
-        latest = islice(reversed(catalog.mirror_bytes), _TWINS)
-        return [self._ledger.disk.mirror(v) for v in dict.fromkeys((*own[:_TWINS], *latest))]
+        own = [r.version for r in catalog.by_run[run] if catalog.is_mirrored(r)][:_LINK_CANDIDATES]
+        latest = islice(reversed(catalog.mirror_bytes), _LINK_CANDIDATES)
+        return [self._ledger.disk.mirror(v) for v in dict.fromkeys((*own, *latest))]
 
     @contextlib.asynccontextmanager
     async def staging(self, size_bytes: int) -> AsyncIterator[tuple[Path | None, str | None]]:
-        """A directory to build a mirror in, or the reason for having none."""
+        """Yield a directory to build a mirror in, or the reason for having none."""
         directory, why_not = None, None
         if excess := self._ledger.excess_bytes(self._reserved_bytes + size_bytes):
             await self._ledger.make_room(excess, or_less=True)  # this one save may pass the cap

@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     size_bytes: int | None = None  # None for a prefix
     second: int = 0
     tag: str | None = None
+    nanosecond: int = 0  # an object store states none
 
     @property
     def name(self) -> str:
@@ -52,7 +53,7 @@ class Entry(NamedTuple):
         inode = int.from_bytes(blake3(ascii((self.path, self.tag)).encode()).digest(7), "little")
         mode = stat.S_IFDIR if self.is_dir() else stat.S_IFREG
         fields = (mode, inode, 0, 1, 0, 0, self.size_bytes or 0, *[self.second] * 3)
-        at_ns = self.second * 10**9
+        at_ns = self.second * 10**9 + self.nanosecond
         return os.stat_result(fields, {"st_mtime_ns": at_ns, "st_ctime_ns": at_ns})
 
 

@@ -194,7 +194,7 @@ def _add_from_store(options: list[_Option], where: str, store: Path) -> None:
                 source.rank, source.record = rank._replace(mtime_ns=rank.mtime_ns + 1), record
             is_renamed = source is None and record.stamp.identity in identities
             is_wanted = not (record.is_member or is_renamed) or path == places.real(where)
-            if record.is_good and catalog.mirror_bytes.get(record.version) and is_wanted:
+            if record.is_good and catalog.has_files(record.version) and is_wanted:
                 step = names.step_directory_of(record.name, record.series)
                 above = path[: len(path) - len(record.name) + len(step)]
                 series = names.series_of(above, record.series.rpartition("/")[2])

@@ -444,14 +444,93 @@ class ScrubResponse(_message.Message):
     problem: str
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., problem: _Optional[str] = ...) -> None: ...
 
-class SharesRequest(_message.Message):
-    __slots__ = ("json",)
-    JSON_FIELD_NUMBER: _ClassVar[int]
-    json: bytes
-    def __init__(self, json: _Optional[bytes] = ...) -> None: ...
+class ExamineRequest(_message.Message):
+    __slots__ = ("name", "shares", "share", "files", "is_mirrored")
+    class File(_message.Message):
+        __slots__ = ("path", "size_bytes", "version", "node", "fingerprint")
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        NODE_FIELD_NUMBER: _ClassVar[int]
+        FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+        path: str
+        size_bytes: int
+        version: str
+        node: str
+        fingerprint: str
+        def __init__(self, path: _Optional[str] = ..., size_bytes: _Optional[int] = ..., version: _Optional[str] = ..., node: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    IS_MIRRORED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shares: _containers.RepeatedScalarFieldContainer[str]
+    share: str
+    files: _containers.RepeatedCompositeFieldContainer[ExamineRequest.File]
+    is_mirrored: bool
+    def __init__(self, name: _Optional[str] = ..., shares: _Optional[_Iterable[str]] = ..., share: _Optional[str] = ..., files: _Optional[_Iterable[_Union[ExamineRequest.File, _Mapping]]] = ..., is_mirrored: bool = ...) -> None: ...
 
-class SharesResponse(_message.Message):
-    __slots__ = ("part",)
-    PART_FIELD_NUMBER: _ClassVar[int]
-    part: bytes
-    def __init__(self, part: _Optional[bytes] = ...) -> None: ...
+class ExamineResponse(_message.Message):
+    __slots__ = ("size_bytes", "mirror_error", "load_test", "is_loaded", "summaries")
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MIRROR_ERROR_FIELD_NUMBER: _ClassVar[int]
+    LOAD_TEST_FIELD_NUMBER: _ClassVar[int]
+    IS_LOADED_FIELD_NUMBER: _ClassVar[int]
+    SUMMARIES_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: int
+    mirror_error: str
+    load_test: Report
+    is_loaded: bool
+    summaries: bytes
+    def __init__(self, size_bytes: _Optional[int] = ..., mirror_error: _Optional[str] = ..., load_test: _Optional[_Union[Report, _Mapping]] = ..., is_loaded: bool = ..., summaries: _Optional[bytes] = ...) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ("remote", "name", "version", "piece", "paths")
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    PATHS_FIELD_NUMBER: _ClassVar[int]
+    remote: str
+    name: str
+    version: str
+    piece: str
+    paths: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, remote: _Optional[str] = ..., name: _Optional[str] = ..., version: _Optional[str] = ..., piece: _Optional[str] = ..., paths: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class UploadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class MapRequest(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    def __init__(self, version: _Optional[str] = ...) -> None: ...
+
+class MapResponse(_message.Message):
+    __slots__ = ("node", "address", "files", "others")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    address: str
+    files: _containers.RepeatedScalarFieldContainer[str]
+    others: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node: _Optional[str] = ..., address: _Optional[str] = ..., files: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class OwnRequest(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    def __init__(self, version: _Optional[str] = ...) -> None: ...
+
+class OwnResponse(_message.Message):
+    __slots__ = ("has_all", "paths")
+    HAS_ALL_FIELD_NUMBER: _ClassVar[int]
+    PATHS_FIELD_NUMBER: _ClassVar[int]
+    has_all: bool
+    paths: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, has_all: bool = ..., paths: _Optional[_Iterable[str]] = ...) -> None: ...

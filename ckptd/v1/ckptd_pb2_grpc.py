@@ -803,7 +803,7 @@ class Admin(object):
 
 class SharesStub(object):
     """For checkpoints whose files lie on several nodes. The daemons of a cluster call it on each other,
-    and its JSON may change from release to release.
+    and it may change from release to release.
     """
 
     def __init__(self, channel):
@@ -814,33 +814,34 @@ class SharesStub(object):
         """
         self.Examine = channel.unary_stream(
                 '/ckptd.v1.Shares/Examine',
-                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ExamineRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ExamineResponse.FromString,
                 _registered_method=True)
-        self.Upload = channel.unary_stream(
+        self.Upload = channel.unary_unary(
                 '/ckptd.v1.Shares/Upload',
-                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.UploadRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.UploadResponse.FromString,
                 _registered_method=True)
         self.Map = channel.unary_stream(
                 '/ckptd.v1.Shares/Map',
-                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.MapRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.MapResponse.FromString,
                 _registered_method=True)
-        self.Own = channel.unary_stream(
+        self.Own = channel.unary_unary(
                 '/ckptd.v1.Shares/Own',
-                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.OwnRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.OwnResponse.FromString,
                 _registered_method=True)
 
 
 class SharesServicer(object):
     """For checkpoints whose files lie on several nodes. The daemons of a cluster call it on each other,
-    and its JSON may change from release to release.
+    and it may change from release to release.
     """
 
     def Examine(self, request, context):
-        """Checks and mirrors this node's files of a save, and gives a summary of each.
+        """Checks and mirrors this node's files of a save, and gives a summary of each. There is no answer
+        if the request must name more of the save's files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -854,14 +855,14 @@ class SharesServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Map(self, request, context):
-        """Given a version, which node had which of its files.
+        """Says which node had which of a version's files, with one answer for each node.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Own(self, request, context):
-        """Given a version, the paths that this node had; or null, if it had them all.
+        """Says which of a version's files this node had.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -872,23 +873,23 @@ def add_SharesServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Examine': grpc.unary_stream_rpc_method_handler(
                     servicer.Examine,
-                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
-                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ExamineRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ExamineResponse.SerializeToString,
             ),
-            'Upload': grpc.unary_stream_rpc_method_handler(
+            'Upload': grpc.unary_unary_rpc_method_handler(
                     servicer.Upload,
-                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
-                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.UploadRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.UploadResponse.SerializeToString,
             ),
             'Map': grpc.unary_stream_rpc_method_handler(
                     servicer.Map,
-                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
-                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.MapRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.MapResponse.SerializeToString,
             ),
-            'Own': grpc.unary_stream_rpc_method_handler(
+            'Own': grpc.unary_unary_rpc_method_handler(
                     servicer.Own,
-                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.FromString,
-                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.SerializeToString,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.OwnRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.OwnResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -900,7 +901,7 @@ def add_SharesServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Shares(object):
     """For checkpoints whose files lie on several nodes. The daemons of a cluster call it on each other,
-    and its JSON may change from release to release.
+    and it may change from release to release.
     """
 
     @staticmethod
@@ -918,8 +919,8 @@ class Shares(object):
             request,
             target,
             '/ckptd.v1.Shares/Examine',
-            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            ckptd_dot_v1_dot_ckptd__pb2.ExamineRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.ExamineResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -941,12 +942,12 @@ class Shares(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
+        return grpc.experimental.unary_unary(
             request,
             target,
             '/ckptd.v1.Shares/Upload',
-            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            ckptd_dot_v1_dot_ckptd__pb2.UploadRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.UploadResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -972,8 +973,8 @@ class Shares(object):
             request,
             target,
             '/ckptd.v1.Shares/Map',
-            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            ckptd_dot_v1_dot_ckptd__pb2.MapRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.MapResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -995,12 +996,12 @@ class Shares(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
+        return grpc.experimental.unary_unary(
             request,
             target,
             '/ckptd.v1.Shares/Own',
-            ckptd_dot_v1_dot_ckptd__pb2.SharesRequest.SerializeToString,
-            ckptd_dot_v1_dot_ckptd__pb2.SharesResponse.FromString,
+            ckptd_dot_v1_dot_ckptd__pb2.OwnRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.OwnResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -16,6 +16,7 @@ from ckptd.store import mirrors
 from ckptd.store.space import Space
 from ckptd.system.priority import yield_seconds
 from ckptd.system.process import Worker, WorkerDied, WorkerFailed
+from ckptd.types.errors import CkptdError
 from ckptd.types.report import SERVABLE
 from ckptd.verify import load_test
 from ckptd.verify.examine import Outcome, Request, unreadable
@@ -67,13 +68,23 @@ class Examiner:
             call = partial(call, yield_seconds=yield_seconds(size_bytes))
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
+    async def run_in_turn(
+        self, priority: tuple[int, ...], size_bytes: int, *job: Any, is_awaited: bool = False
+    ) -> Any:
+        """Wait for a worker, and `run` a job on it. Raises `CkptdError` if the worker fails."""
+        try:
+            async with self.pool.turn(priority) as worker:
+                return await self.run(worker, size_bytes, *job, is_awaited=is_awaited)
+        except WorkerFailed as failure:
+            raise CkptdError(f"The checking worker {failure}.") from None
+
     @contextlib.asynccontextmanager
     async def examine(
         self, worker: Worker, request: Request
     ) -> AsyncIterator[tuple[Outcome | None, Path | None]]:
         """Yield the outcome, or None if the source changed, and any staged mirror."""
         size_bytes = request.checkpoint.stamp.size_bytes
-        twins = self.space.twins_for(request.checkpoint.run)
+        others = self.space.link_candidates(request.checkpoint.run)
         for is_last_try in (False, True):  # a worker may be killed for reasons of its own
             async with self.space.staging(size_bytes) as (staging, no_room):
                 try:
@@ -84,7 +95,7 @@ class Examiner:
                         request,
                         staging,
                         self.rate,
-                        twins,
+                        others,
                         is_awaited=True,
                     )
                 except WorkerFailed as failure:

@@ -8,10 +8,9 @@ from typing import Any
 from ckptd.formats.reader import SourceChanged
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files, LocalFiles
-from ckptd.store import mirrors, twins
+from ckptd.store import hard_links, mirrors
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.system import memory
-from ckptd.system.durable import sync_tree
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.manifest import TensorEntry
 from ckptd.verify.examine import Outcome, Request, examine
@@ -39,8 +38,7 @@ def examine_into(
     try:
         mtimes = {file.path: file.stamp.mtime_ns for file in request.checkpoint.members}
         mirrors.seal(directory, outcome.manifest, mtimes.__getitem__)
-        if twins.link(directory, outcome.manifest.files, others):
-            sync_tree(directory / mirrors.FILES)
+        hard_links.link(directory, outcome.manifest.files, others)
     except OSError as error:
         return replace(outcome, manifest=None, mirror_error=reason(error)), False
     return replace(outcome, manifest=None), True

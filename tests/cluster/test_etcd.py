@@ -13,10 +13,10 @@ from members import eventually, joined
 from servers import Relay
 from services import Etcd
 
-from ckptd.client.connection import Credentials
+import ckptd
 from ckptd.cluster import etcd as etcd_module
-from ckptd.cluster.clock import ClockOffset
-from ckptd.cluster.peers import Peers
+from ckptd.cluster import keys
+from ckptd.cluster.etcd import ClockOffset
 from ckptd.cluster.roster import Roster, in_order_for
 from ckptd.types.report import Status
 
@@ -92,7 +92,7 @@ def test_an_idle_watch_lives_on_and_a_silent_one_is_noticed(etcd, monkeypatch):
         async with aiohttp.ClientSession() as http:
             near = etcd_module.Etcd(settings, etcd.url, http)
             far = etcd_module.Etcd(settings, f"http://{relay.address}", http)
-            changes = far.changes(await near.write({"old": b"1"}))
+            changes = far.changes(await near.write({"old": b"1"}), keys.PUBLIC)
             news = asyncio.ensure_future(anext(changes))
             assert not (await asyncio.wait([news], timeout=2))[0]
             await near.write({"new": b"1"})
@@ -164,8 +164,8 @@ def test_a_login_that_has_lapsed_is_made_again(etcd, tmp_path):
 
 
 def test_two_nodes_with_one_address_are_warned_of(caplog):
-    roster = Roster("own", None, None, Peers(Credentials()))
+    roster = Roster("own", None, None, lambda: True)
     for node, port in (("early", 1), ("apart", 2), ("own", 1), ("late", 1)):
-        told = {"address": f"127.0.0.1:{port}", "roots": [], "release": ""}
+        told = {"address": f"127.0.0.1:{port}", "roots": [], "release": ckptd.__version__}
         roster.hear(node, json.dumps(told).encode())
     assert [message.split()[2] for message in caplog.messages] == ["early", "late"]

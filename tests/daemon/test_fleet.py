@@ -1,4 +1,4 @@
-"""Turns and halts, on a daemon's own board and on a real etcd."""
+"""Turns and halts, on a daemon's own store and on a real etcd."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from ckptd.cluster import board as etcd_board
 from ckptd.cluster.etcd import EtcdSettings
-from ckptd.daemon import fleet
-from ckptd.store.board import LocalBoard
+from ckptd.cluster.etcd_member import EtcdMember
+from ckptd.daemon import fleet, fleet_state
+from ckptd.daemon.fleet_state import EtcdFleetState, LocalFleetState
 from ckptd.types.fleet import SILENT_SECONDS, FollowerStatus, Heartbeat, State
 from ckptd.v1 import fleet_pb2 as pb
 from ckptd.v1 import fleet_wire
@@ -51,17 +51,20 @@ def play(request, tmp_path):
         address = request.getfixturevalue("etcd").address
         settings = EtcdSettings.load(address, "/ckptd", None, None, None, None)
 
-    def new_boards():
+    def new_states():
+        """Each with the function that keeps it up to date."""
         if request.param == "alone":
-            return [LocalBoard(tmp_path)]
-        return [etcd_board.EtcdBoard(settings) for _ in range(2)]
+            return {(state := LocalFleetState(tmp_path)): state.run}
+        members = [EtcdMember(settings, node, lambda entries: None) for node in "ab"]
+        return {EtcdFleetState(member): member.run for member in members}
 
     async def main(story):
         def restart():
             for task in tasks:
                 task.cancel()
-            daemons[:] = [fleet.Fleet(board, Mock()) for board in new_boards()]
-            tasks[:] = [asyncio.create_task(daemon.run()) for daemon in daemons]
+            states = new_states()
+            daemons[:] = [fleet.Fleet(state, Mock()) for state in states]
+            tasks[:] = [asyncio.create_task(run()) for run in states.values()]
 
         daemons, tasks = [], []
         restart()
@@ -118,22 +121,21 @@ def test_a_silent_follower_loses_its_turn(play, monkeypatch):
         assert (await next_one.turn()).may_go
 
     assert SILENT_SECONDS < 60
-    monkeypatch.setattr("ckptd.store.board.SILENT_SECONDS", 1)
-    monkeypatch.setattr(etcd_board, "SILENT_SECONDS", 2)  # etcd's shortest lease
-    monkeypatch.setattr(etcd_board, "HEARTBEAT_SECONDS", 0.5)
+    monkeypatch.setattr(fleet_state, "SILENT_SECONDS", 2)  # etcd's shortest lease
+    monkeypatch.setattr(fleet_state, "HEARTBEAT_SECONDS", 0.5)
     play(story)
 
 
 def test_followers_and_halts_are_bounded_and_a_damaged_file_is_no_obstacle(tmp_path, monkeypatch):
     async def story():
-        daemon = fleet.Fleet(board := LocalBoard(tmp_path), Mock())
+        daemon = fleet.Fleet(state := LocalFleetState(tmp_path), Mock())
         known = Caller([daemon], 1)
         for version in ("v1", "v2", "v3"):
             await known.say(State.FAILED, wanted=version, error=version)
-        assert [halt.cause for halt in board.halts.values()] == ["h1: v2", "h1: v3"]
+        assert [halt.cause for halt in state.halts.values()] == ["h1: v2", "h1: v3"]
         with pytest.raises(Busy, match="takes no more"):
             await daemon.hear(Heartbeat("f" * 32, 0, known.status))
-        await board.drop_silent(time.monotonic() + SILENT_SECONDS + 1)
+        await state.drop_silent(time.monotonic() + SILENT_SECONDS + 1)
         assert daemon.followers() == []
 
     monkeypatch.setattr(fleet, "MOST_FOLLOWERS", 1)

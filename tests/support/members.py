@@ -12,7 +12,6 @@ import time
 from blake3 import blake3
 
 from ckptd.client.connection import Credentials
-from ckptd.cluster.claims import Claims
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.etcd import EtcdSettings
 from ckptd.cluster.roster import in_order_for
@@ -71,18 +70,13 @@ class Member:
         )
         self.ledger = Ledger(Disk(top / str(number)), Policy(Rule(keep_last=1)), has_source)
         self.cluster = cluster = Cluster(settings, self.ledger, Space(self.ledger, 0))
-        self.catalog, self.claims = cluster.holdings.catalog, Claims(cluster)
+        self.catalog = cluster.catalog
         cluster.pulls._from_peers = self._from_peers
         cluster.introduce(self.address, [] if pull else ["runs"], is_node_local=is_node_local)
-        jobs = []
+        jobs = [*cluster.jobs(1, None), self.ledger.run()]
         if cluster.member:
             self.exchange = Exchange(cluster, lambda name: asyncio.sleep(0))
-            jobs += [cluster.member.run(), cluster.keep_storing_marks(), self.exchange.run()]
-        if cluster.uploads:
-            jobs += [
-                cluster.uploads.run(1, cluster.roster.is_my_turn_to_upload, None, lambda: None)
-            ]
-        jobs += [cluster.copies.run(lambda: cluster.is_connected), self.ledger.run()]
+            jobs.append(self.exchange.run())
         self.tasks = list(map(asyncio.create_task, jobs))
 
     def _from_peers(self, record, arrival, staging, near, far, earlier):
@@ -123,7 +117,7 @@ class Member:
         if status is Status.PARTIAL:
             share.describe(record, checkpoint, None, self.cluster.node)
             self.exchange.note_writing({name})
-        async with self.claims.claim(checkpoint) as answer:
+        async with self.cluster.claim(checkpoint) as answer:
             assert answer is True
             await self._publish(record)
         if status is Status.PARTIAL:

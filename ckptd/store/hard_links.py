@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ckptd.store import mirrors
+from ckptd.system.durable import sync_tree
 from ckptd.types.manifest import CHUNK_BYTES, MirrorFile
 
 _MOST_TRIES = 8  # for each file
@@ -17,10 +18,10 @@ _MARKER = re.compile(r".*(index\.json|\.metadata|trainer_state\.json)")
 Inodes = dict[int, int]  # the size of each of a mirror's files, by inode
 
 
-def link(staged: Path, files: Sequence[MirrorFile], others: Iterable[Path]) -> int:
-    """Replace each file of a new mirror with a link to its twin, in the first mirror that has one.
+def link(staged: Path, files: Sequence[MirrorFile], others: Iterable[Path]) -> None:
+    """Replace each file of a new mirror with a link to the first equal file in the other mirrors.
 
-    Every byte is compared, so a file that has rotted is no twin. Returns the number of links.
+    Every byte is compared, so a file that has rotted is never linked to. The links are synced.
     """
     by_size: dict[int, list[Path]] = defaultdict(list)
     by_path: dict[MirrorFile, list[Path]] = defaultdict(list)
@@ -29,25 +30,26 @@ def link(staged: Path, files: Sequence[MirrorFile], others: Iterable[Path]) -> i
             for file in mirrors.list_files(other):
                 by_size[file.size_bytes].append(path := other / mirrors.FILES / file.path)
                 by_path[file].append(path)
-    count = 0
+    has_linked = False
     for file in files:
         path = staged / mirrors.FILES / file.path
         if not file.size_bytes or _MARKER.fullmatch(file.path):
             continue
         tries = dict.fromkeys(by_path[file][:_MOST_TRIES] + by_size[file.size_bytes][:_MOST_TRIES])
-        for twin in tries:
+        for candidate in tries:
             with contextlib.suppress(OSError):  # it has gone, or the file system has no links
-                if _are_alike(path, twin, file.size_bytes):
-                    os.link(twin, scratch := staged / "link")
+                if _are_alike(path, candidate, file.size_bytes):
+                    os.link(candidate, scratch := staged / "link")
                     os.replace(scratch, path)
-                    count += 1
+                    has_linked = True
                     break
         by_size[file.size_bytes].append(path)
-    return count
+    if has_linked:
+        sync_tree(staged / mirrors.FILES)
 
 
 def _are_alike(one: Path, other: Path, size_bytes: int) -> bool:
-    """From the end, where checksums are, and where a model with a frozen base differs."""
+    """Compare two files from the end, where checksums are, and where a fine-tune differs."""
     with open(one, "rb", buffering=0) as a, open(other, "rb", buffering=0) as b:
         starts = reversed(range(0, size_bytes, CHUNK_BYTES))
         ranges = ((4096, max(0, size_bytes - 4096)), *((CHUNK_BYTES, at) for at in starts))
@@ -55,7 +57,7 @@ def _are_alike(one: Path, other: Path, size_bytes: int) -> bool:
 
 
 def inodes_of(mirror: Path) -> Inodes:
-    """Blocks. Empty if the mirror cannot be read."""
+    """List a mirror's inodes, or none if it cannot be read. It blocks."""
     try:
         found = [(mirror / mirrors.FILES / f.path).stat() for f in mirrors.list_files(mirror)]
     except (OSError, ValueError):

@@ -1,0 +1,92 @@
+"""The gRPC calls that each hand a request to one part of the daemon. The protos say what they mean.
+
+`server/service.py` has those that find and read mirrors.
+"""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from ckptd.daemon.fleet import Fleet
+from ckptd.daemon.forgetting import Forgetting
+from ckptd.daemon.marking import Marking
+from ckptd.daemon.overview import Overview
+from ckptd.daemon.queries import Queries
+from ckptd.daemon.upkeep import Upkeep
+from ckptd.server.calls import Context, text
+from ckptd.store.history_book import HistoryBook
+from ckptd.types.text import printable, shorten
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import fleet_pb2, fleet_wire, history_pb2, history_wire, wire
+
+
+@dataclass(eq=False)
+class Services:
+    """Translates each call for the part that answers it, and keeps no state."""
+
+    _queries: Queries
+    _overview: Overview
+    _history: HistoryBook
+    _marking: Marking
+    _forgetting: Forgetting
+    _upkeep: Upkeep
+    _fleet: Fleet
+
+    async def Runs(self, request: pb.RunsRequest, _: Context) -> AsyncIterator[pb.RunsResponse]:
+        for run in await self._overview.runs(text(request.ref)):
+            yield wire.encode_run(run)
+
+    async def Log(self, request: pb.LogRequest, _: Context) -> AsyncIterator[pb.LogResponse]:
+        for event in await self._overview.log(text(request.ref)):
+            yield wire.encode_event(event)
+
+    async def Rows(
+        self, request: history_pb2.RowsRequest, _: Context
+    ) -> AsyncIterator[history_pb2.RowsResponse]:
+        for row in await self._history.rows(await self._queries.unalias(text(request.ref))):
+            yield history_wire.encode(row)
+
+    async def Tag(self, request: pb.TagRequest, context: Context) -> pb.TagResponse:
+        ref, by = text(request.ref), _who(request.by, context)
+        report = await self._marking.tag(ref, request.tag, delete=request.delete, by=by)
+        return pb.TagResponse(report=wire.encode_report(report))
+
+    async def Reject(self, request: pb.RejectRequest, context: Context) -> pb.RejectResponse:
+        ref, by = text(request.ref), _who(request.by, context)
+        report = await self._marking.reject(ref, undo=request.undo, by=by)
+        return pb.RejectResponse(report=wire.encode_report(report))
+
+    async def Accept(self, request: pb.AcceptRequest, context: Context) -> pb.AcceptResponse:
+        ref, by = text(request.ref), _who(request.by, context)
+        report = await self._marking.accept(ref, undo=request.undo, by=by)
+        return pb.AcceptResponse(report=wire.encode_report(report))
+
+    async def Forget(
+        self, request: pb.ForgetRequest, context: Context
+    ) -> AsyncIterator[pb.ForgetResponse]:
+        ref, by, forget = text(request.ref), _who(request.by, context), self._forgetting.forget
+        for report in await forget(ref, force=request.force, dry_run=request.dry_run, by=by):
+            yield pb.ForgetResponse(report=wire.encode_report(report))
+
+    async def Scrub(self, request: pb.ScrubRequest, _: Context) -> AsyncIterator[pb.ScrubResponse]:
+        async for report, problem in self._upkeep.scrub(text(request.ref)):
+            yield pb.ScrubResponse(report=wire.encode_report(report), problem=printable(problem))
+
+    async def Heartbeat(
+        self, request: fleet_pb2.HeartbeatRequest, _: Context
+    ) -> fleet_pb2.HeartbeatResponse:
+        answer = await self._fleet.hear(fleet_wire.decode_heartbeat(request))
+        return fleet_pb2.HeartbeatResponse(**answer._asdict())
+
+    async def ListFollowers(self, *_: object) -> AsyncIterator[fleet_pb2.ListFollowersResponse]:
+        for status in await self._fleet.fresh_followers():
+            yield fleet_pb2.ListFollowersResponse(follower=fleet_wire.encode_status(status))
+
+
+def _who(said: str, context: Context) -> str:
+    """Say who gave an order: the client's own word, its address, and any certificate's name."""
+    address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+    certified = [
+        name.decode(errors="replace") for name in context.auth_context().get("x509_common_name", ())
+    ]
+    return printable(f"{shorten(said, 200)} ({', '.join([*certified, address])})".strip())
