@@ -90,7 +90,7 @@ class Cluster(Others):
             self.marked(mark)
 
     def is_connected(self) -> bool:
-        return bool(self.member and self.member.is_connected)
+        return bool(self.member and self.member.etcd)
 
     # Starting and stopping.
 
@@ -183,7 +183,7 @@ class Cluster(Others):
 
     def is_paused(self) -> bool:
         """Whether retention must wait: a node that is cut off cannot know what has been tagged."""
-        return self.member is not None and not (self.member.is_connected and self._marks.empty())
+        return self.member is not None and not (self.is_connected() and self._marks.empty())
 
     def awaits_upload(self, version: str) -> bool:
         return bool(self.uploads and self.uploads.awaits(version))
@@ -240,7 +240,7 @@ class Cluster(Others):
     # judges it, and the others take its word.
 
     def clocks(self) -> tuple[int | None, int]:
-        """A save that is made now gets a later moment than any that this node has heard of."""
+        """Give a save that is made now a later moment than any that this node has heard of."""
         seconds = self.member.clock.seconds if self.member else 0
         skew_ns = int(seconds * 1e9) if abs(seconds) > _NOTICEABLE_SKEW_SECONDS else 0
         return max(time.time_ns() - skew_ns, self.holdings.latest_moment_ns + 1), skew_ns
@@ -323,7 +323,7 @@ class Cluster(Others):
             ) from None
 
     async def forward(self, method: str, request: Any, version: str) -> AsyncIterator[bytes]:
-        """A `Read` of a version that this node is fetching is answered as its chunks arrive."""
+        """Pass a call on to a holder. A `Read` of what is being fetched is answered as it comes."""
         arrivals = self.pulls.arrivals
         if method == "Read" and version not in arrivals and self._may_soon_fetch(version):
             await self.roster.changed.until(lambda: version in arrivals, _NEWS_SECONDS)
@@ -357,7 +357,7 @@ class Cluster(Others):
         return self.reach(), await self.spread.tree(version)
 
     async def own_files(self, version: str) -> list[str] | None:
-        """A node with a new store, and so a new id, is known by its address."""
+        """Look this node up in the map: by its id, or by its address if its store is new."""
         if any(not record.is_foreign for record in self.ledger.catalog.by_version[version]):
             return None
         origins, addresses = (

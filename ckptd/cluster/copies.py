@@ -8,7 +8,6 @@ keeps its own newest, so no two nodes can each count on the other's copy.
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -240,12 +239,8 @@ class Copies:
 
         Only a series' newest may push others out, or they would be fetched again in turn.
         """
-        if record is self._holdings.catalog.last_good(record.series):
-            return True
-        with contextlib.suppress(OSError):
-            is_under_cap = not self._ledger.excess_bytes(size_bytes)
-            return is_under_cap and self._space.shortfall(size_bytes)[0] <= 0
-        return False
+        is_newest = record is self._holdings.catalog.last_good(record.series)
+        return is_newest or self._space.has_room(size_bytes)
 
     async def _replicate(self, record: Record) -> None:
         """Make a replica. A spread version's is its manifest, and vouches for all its pieces'."""

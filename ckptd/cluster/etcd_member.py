@@ -56,10 +56,6 @@ class EtcdMember:
         self._wake = asyncio.Event()
         self._is_writing = False
 
-    @property
-    def is_connected(self) -> bool:
-        return self.etcd is not None
-
     def want(self, key: str, value: bytes | None) -> None:
         """Set a key that lasts as long as this node does. Keys are written in the order given."""
         if self._wanted.get(key) != value:

@@ -57,14 +57,10 @@ class Holding(NamedTuple):
         is_version = len(record.version) in (0, 40) and not record.version.strip("0123456789abcdef")
         if not (is_version and isinstance(size_bytes, int | None) and isinstance(replicas, int)):
             raise ValueError("a field has the wrong form")
-        sighting = None
-        if seen := content.get("sighting"):
-            if not (
-                isinstance(seen, dict)
-                and all(type(seen.get(f)) is int for f in ShareSighting._fields)
-            ):
-                raise ValueError("its sighting has the wrong form")
-            sighting = ShareSighting(*(seen[field] for field in ShareSighting._fields))
+        seen, fields = content.get("sighting"), ShareSighting._fields
+        if seen and not (isinstance(seen, dict) and all(type(seen.get(f)) is int for f in fields)):
+            raise ValueError("its sighting has the wrong form")
+        sighting = ShareSighting(*map(seen.get, fields)) if seen else None
         is_manifest_only = bool(content.get("is_manifest_only"))
         return cls(node, record, size_bytes, replicas, sighting, is_manifest_only=is_manifest_only)
 

@@ -7,7 +7,6 @@ layouts and checks see one directory.
 import contextlib
 import errno
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -48,7 +47,6 @@ class RemoteReader:
         self._connections: dict[str, Connection] = {}
         self._numbers: dict[tuple[str, str], dict[str, int]] = {}  # by address and version
         self._failed: set[tuple[str, str]] = set()
-        self._lock = threading.Lock()
 
     def close(self) -> None:
         for connection in self._connections.values():
@@ -69,10 +67,7 @@ class RemoteReader:
         raise Lost(f"No node that answers has {path}.")
 
     def _read(self, address: str, version: str, path: str, offset: int, size_bytes: int) -> bytes:
-        with self._lock:
-            if address not in self._connections:
-                self._connections[address] = Connection(address, self._credentials)
-            daemon = self._connections[address]
+        daemon = self._connections.setdefault(address, Connection(address, self._credentials))
         if (address, version) not in self._numbers:
             files = ask_for(daemon, pb.ResolveRequest(version=version, omit_chunks=True))[1].files
             self._numbers[address, version] = {file.path: n for n, file in enumerate(files)}
@@ -202,8 +197,6 @@ def outline(reach: Reach, tree: Tree, name: str, select: str) -> bytes | Rotten 
     """Outline a selection from a manifest-only mirror's tree. It runs in a worker."""
     try:
         with opened(reach, tree) as fs, open_save(fs.checkpoint(tree, name), fs=fs) as save:
-            if refusal := next((m.refusal for m in save.members.values() if m.refusal), None):
-                raise refusal
             return outlines.of(SpreadMirror(tree, fs.reader), save, select)
     except (Rotten, CkptdError) as error:
         return error

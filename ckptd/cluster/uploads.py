@@ -108,9 +108,9 @@ class Uploads:
 
     def _candidates(self, series: str) -> set[str]:
         """Return the mirrors here, less those that later saves superseded before their turn."""
-        local, sending = self._ledger.catalog, self._sending.get(series)
-        here = [r for r in local.by_series[series] if r.is_good and local.is_mirrored(r)]
-        here = [r for r in here if r.version not in self._holdings.broken & local.manifest_only]
+        sending = self._sending.get(series)
+        held = (h.record for h in self._holdings.own(series) if h.size_bytes is not None)
+        here = [record for record in held if record.is_good]
         rule = self._ledger.policy.rule_for(series)
         room = rule.keep_last + _SPARE_MIRRORS - (sending is not None)
         waiting = [record for record in here if key_of(record) != sending]

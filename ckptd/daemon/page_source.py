@@ -8,19 +8,29 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ckptd.daemon.originals import Originals
+from cachetools import LRUCache
+
 from ckptd.daemon.sources import Sources
 from ckptd.daemon.wiring import Parts
 from ckptd.judge.pending import Pending
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.server.page import tensors
 from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.source import Original, Trouble
 from ckptd.store.record import Fate, Record
 from ckptd.store.space import Usage
+from ckptd.system.process import WorkerFailed
+from ckptd.system.waiting import SingleFlight
 from ckptd.types.fleet import FollowerStatus
+from ckptd.types.manifest import MirrorFile
 from ckptd.types.node import Node
 from ckptd.types.text import human_size, listing, plural
+from ckptd.workers.examiner import Examiner
+from ckptd.workers.pool import AFTER_EVERY_VERDICT
 
 _FRESH_SECONDS = 1  # for which all tabs share one look, since it goes through every old save
+_ORIGINALS_KEPT = 4
+_PATIENCE_SECONDS = 0.3  # after which a view comes without them, and is completed later
 _LITTLE_FREE = 0.05
 _LONG_BACKLOG = 10
 _SIGNATURE = re.compile(r"\?\S*")  # the query of a signed URL is a secret
@@ -134,3 +144,43 @@ class PageSource:
         due = sum(self._parts.tracker.due_at(p) <= self._looked_at for p in self._writing.values())
         if due > _LONG_BACKLOG:
             yield Trouble("Verdicts are behind", f"{due:,} saves are waiting for theirs.", "")
+
+
+class Originals:
+    """What the page shows of a save that has no mirror, from the trainer's own files.
+
+    It lists them in a worker, and caches the last few. Event loop only.
+    """
+
+    def __init__(self, sources: Sources, examiner: Examiner) -> None:
+        self._sources, self._examiner = sources, examiner
+        self._kept: LRUCache[str, Original] = LRUCache(_ORIGINALS_KEPT)
+        self._reading, self._turn = SingleFlight(), asyncio.Lock()  # views never hold every worker
+
+    async def of(self, record: Record) -> Original:
+        """Return what is known of the save's files after a short wait. The reading goes on."""
+        key = record.stamp.identity
+        if key not in self._kept or self._kept[key].is_being_read:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await self._reading.run(key, lambda: self._read(key, record))
+        return self._kept.get(key, Original(is_being_read=True))
+
+    async def _read(self, key: str, record: Record) -> None:
+        if (found := await self._sources.find(record)) is None:
+            self._kept[key] = Original()
+            return
+        files = [MirrorFile(file.path, file.stamp.size_bytes) for file in found.members]
+        self._kept[key] = Original(files, is_being_read=True)
+        contents = None
+        try:
+            contents = await self._contents(found, files)
+        finally:
+            self._kept[key] = Original(files, contents)
+
+    async def _contents(self, save: Checkpoint, files: list[MirrorFile]) -> tensors.Contents | None:
+        examiner, entries = self._examiner, []
+        async with self._turn, examiner.pool.turn(AFTER_EVERY_VERDICT) as worker:
+            with contextlib.suppress(WorkerFailed):
+                entries = await examiner.run(worker, 0, "list_tensors", save, examiner.rate)
+        return await asyncio.to_thread(tensors.joined, files, entries) if entries else None

@@ -140,9 +140,5 @@ class Upkeep:
 
     def _lacks_mirror(self, record: Record) -> bool:
         """Whether a save has no mirror, and there is room for one now."""
-        try:
-            return not self._queries.catalog.is_mirrored(record) and self._examiner.space.has_room(
-                record.stamp.size_bytes
-            )
-        except OSError:
-            return False
+        has_room = self._examiner.space.has_room
+        return not self._queries.catalog.is_mirrored(record) and has_room(record.stamp.size_bytes)

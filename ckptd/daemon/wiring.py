@@ -4,8 +4,7 @@ import asyncio
 import time
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.daemon.fleet import Fleet
-from ckptd.daemon.fleet_state import EtcdFleetState, LocalFleetState
+from ckptd.daemon.fleet import EtcdFleetState, Fleet, LocalFleetState
 from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner

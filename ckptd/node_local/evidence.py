@@ -33,7 +33,7 @@ def share_of(holding: Holding) -> Share:
 
 
 def leftovers(ruling: Ruling) -> list[tuple[Share, RankFile]]:
-    """The stale files that are still there, and that the newest save has nothing in place of."""
+    """List the stale files that are still there, and that the newest save has not replaced."""
     new = {file.path for share in ruling.together for file in share.files}
     nodes = {share.node for share in ruling.together}
     return [

@@ -44,7 +44,7 @@ class Exchange:
         self._keys: dict[str, bytes] = {}
 
     def open_shares(self) -> list[Record]:
-        """This node's, newest first, but for those whose whole has a verdict."""
+        """Close the shares whose whole is sound, and list this node's others, newest first."""
         ledger, holdings = self._cluster.ledger, self._holdings
         shares = [record for record in ledger.catalog.mirrored() if record.is_open_share]
         for share in shares:
@@ -54,7 +54,7 @@ class Exchange:
         return sorted((s for s in shares if not s.is_assembled), key=lambda s: s.rank, reverse=True)
 
     def _current(self) -> dict[str, Record]:
-        """The open shares by name, with a mirror or not: a full store is no missing file."""
+        """Return the open shares by name, with a mirror or not: a full store is no missing file."""
         catalog = self._cluster.ledger.catalog
         self.open_shares()
         return {
@@ -65,7 +65,7 @@ class Exchange:
         }
 
     def note_writing(self, names: set[str]) -> None:
-        """A share that is still being written is not missing, however slow it is."""
+        """Take the names of the shares being written. They are not missing, however slow."""
         if names != self._writing:
             self._began_ns |= dict.fromkeys(names - self._writing, time.time_ns())
             self._writing = names
@@ -85,14 +85,14 @@ class Exchange:
         return next(iter(in_order_for(series, announcers)), None)
 
     def holding_of(self, share: Record) -> Holding:
-        """One of this node's, as the others hear of it."""
+        """Describe one of this node's shares as the others hear of it."""
         sighting = self._sightings.get(share) or ShareSighting(
             began_ns=self._began_ns.get(share.name, 0)
         )
         if share.source is Fate.DELETED and not sighting.deleted_ns:
             sighting = sighting._replace(deleted_ns=time.time_ns())
         self._sightings[share] = sighting
-        if self._member.is_connected:  # once, or each better estimate would be an event
+        if self._cluster.is_connected():  # once, or each better estimate would be an event
             self._offsets.setdefault(share, self._offset_ns())
         size_bytes = self._cluster.ledger.catalog.mirror_bytes.get(share.version)
         sighting = sighting._replace(offset_ns=self._offsets.get(share, 0))
@@ -102,7 +102,7 @@ class Exchange:
         return int(self._member.clock.seconds * 1e9)
 
     def now_ns(self) -> int:
-        """By etcd's clock."""
+        """Return the time by etcd's clock."""
         return time.time_ns() - self._offset_ns()
 
     def ask(self, name: str, at_ns: int) -> None:

@@ -38,7 +38,7 @@ class Gathering:
         self.ids: set[str] = set()
 
     def note(self, ids: Iterable[str]) -> None:
-        """Of every share under the name. A change calls for a new look, whatever the bytes."""
+        """Take the ids of the name's shares. A change calls for a new look, whatever the bytes."""
         if (ids := set(ids)) != self.ids:
             self.ids = ids
             self.touch()

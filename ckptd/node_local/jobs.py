@@ -44,7 +44,7 @@ def _opened_for(request: Request, fs: spread_files.SpreadFiles, tree: Tree) -> R
 
 
 def plan(reach: Reach, tree: Tree, request: Request) -> Plan | Outcome:
-    """An outcome, if its structure is enough for a verdict."""
+    """Open the whole, and plan the pass. If its structure settles it, return the outcome."""
     fingerprints: dict[str, str] = {}
 
     def look(save: Save, request: Request) -> Outcome:
@@ -66,7 +66,10 @@ def make_piece(
     directory: Path | None,
     others: list[Path],
 ) -> Made | None:
-    """None if this much of the checkpoint is not enough to describe the files as the whole does."""
+    """Make the pass over this node's files, and mirror them into the directory.
+
+    Returns None if the tree is too little of the checkpoint to describe them as the whole does.
+    """
     with (
         spread_files.opened(reach, tree) as fs,
         open_save(fs.checkpoint(tree, name), fs=fs) as save,
@@ -107,7 +110,10 @@ def conclude(
     origins: list[mirrors.Origin],
     directory: Path | None,
 ) -> Outcome:
-    """The first tree is the save's, and each origin has its summaries. Seals the spread mirror."""
+    """Judge the whole by each origin's summaries, and seal its manifest in the directory.
+
+    The first tree is the save's, and the others are earlier saves'.
+    """
     told: dict[str, Any] = {}
     for origin, data in zip(origins, summaries, strict=True):
         files = json.loads(data)

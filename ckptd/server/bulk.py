@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator
+import os
+import select
+import socket
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from aiohttp import web
 from google.protobuf.message import DecodeError
 
 from ckptd.metrics import Metrics
-from ckptd.server.calls import is_copying
+from ckptd.server.calls import STALL_SECONDS, is_copying
 from ckptd.server.reads import MOST_TRANSFERS, MirrorReads, Range, require_within
-from ckptd.server.sender import Sender
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.types.errors import CkptdError
 from ckptd.v1 import ckptd_pb2 as pb
@@ -19,6 +22,57 @@ from ckptd.v1 import wire
 from ckptd.v1.status import COPYING
 
 _STRETCH_BYTES = 32 << 20  # the lease is renewed after each
+_ENCRYPTED_BYTES = 256 << 10  # at a time, so that the copies of them stay in the CPU's cache
+
+
+class Sender:
+    """A connection that is taken from the event loop, so that threads can send a mirror on it.
+
+    The loop would copy each byte twice more, and encrypt for every reader on its one core. One
+    thread at a time may call `send`.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        """Take the socket and its TLS session from the transport.
+
+        The loop lets go of the session on its next turn. Only then may `send` be called.
+        """
+        self._socket: socket.socket = transport.get_extra_info("socket").dup()
+        self._tls = transport.get_extra_info("ssl_object")
+        transport.abort()  # the copy of the socket keeps the connection open
+
+    def send(self, mirror: Mirror, stretch: Range) -> None:
+        file, start, size_bytes = stretch
+        end = start + size_bytes
+        if self._tls is None:
+            while start < end:
+                arguments = self._socket.fileno(), mirror.descriptor(file), start, end - start
+                if not (sent := self._when_writable(partial(os.sendfile, *arguments))):
+                    raise Rotten("a file has been cut short")
+                start += sent
+            return
+        for at in range(start, end, _ENCRYPTED_BYTES):
+            self._tls.write(mirror.read_unchecked(file, at, min(_ENCRYPTED_BYTES, end - at)))
+            records = memoryview(self._tls.outgoing.read())
+            while records:
+                records = records[self._when_writable(partial(self._socket.send, records)) :]
+
+    def _when_writable(self, write: Callable[[], int]) -> int:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return write()
+            writable = select.poll()
+            writable.register(self._socket, select.POLLOUT)
+            if not writable.poll(1000 * STALL_SECONDS):
+                raise TimeoutError
+
+    def interrupt(self) -> None:
+        """End a `send` that may be under way. The socket is closed once that has let go of it."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
 
 
 class Bulk:

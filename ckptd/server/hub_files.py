@@ -1,24 +1,91 @@
-"""The Hub's routes that list a mirror's files and send them."""
+"""The Hub's routes that list a mirror's files and send them, with the digests that they need."""
 
 import asyncio
 import contextlib
+import math
 import re
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
+from cachetools import LRUCache
 
 from ckptd.metrics import Metrics
 from ckptd.server import digests
 from ckptd.server.calls import STALL_SECONDS
-from ckptd.server.hashing import SMALL_BYTES, Hashing
 from ckptd.server.hub_protocol import not_found, size_for_head
 from ckptd.server.reads import MirrorReads
 from ckptd.store.reading import Mirror
+from ckptd.system.process import WorkerFailed
+from ckptd.system.waiting import SingleFlight
 from ckptd.types.errors import CkptdError
+from ckptd.workers.pool import Pool
 
 # After 10 s the stock client gives up on a `HEAD`, and uses whatever version it has cached.
 _DIGEST_SECONDS = {"HEAD": 7, "GET": 2}
 _FILES_AT_ONCE = 8  # so that a listing does not take every thread
+_SMALL_BYTES = 4 << 20  # hashing so much takes less time than starting a worker
+_PATIENCE_SECONDS = 60
+_MEMORY_BYTES = 4 << 30
+_MOST_REMEMBERED = 16_384
+
+
+class Hashing:
+    """Computes and caches the Hub digests of mirrors' files. Event loop only.
+
+    It has workers of its own, so that no verdict waits for a digest. It keeps the latest digests in
+    memory too, since a store that is full cannot keep them.
+    """
+
+    def __init__(self, reads: MirrorReads) -> None:
+        self._reads = reads
+        self._pool = Pool(digests.__name__, _PATIENCE_SECONDS)  # none starts until it is needed
+        self._under_way = SingleFlight()
+        self._remembered: LRUCache[tuple[str, int], str] = LRUCache(_MOST_REMEMBERED)
+
+    async def known(self, mirror: Mirror, file: int) -> str | None:
+        """Return the file's digest if it is in memory or in the store, and else None."""
+        key = mirror.directory.name, file
+        return self._remembered.get(key) or await self._reads.consult(
+            key[0], lambda mirror: digests.kept(mirror, file)
+        )
+
+    async def digest(self, mirror: Mirror, file: int) -> str:
+        """Return the file's digest. Callers share one computation, which goes on if they leave."""
+        version = mirror.directory.name
+        while (version, file) not in self._remembered:
+            await self._under_way.run(f"{version}/{file}", lambda: self._work_out(mirror, file))
+        return self._remembered[version, file]
+
+    async def _work_out(self, mirror: Mirror, file: int) -> None:
+        version, size_bytes = mirror.directory.name, mirror.files[file].size_bytes
+        if known := await self.known(mirror, file):
+            digest = known
+        elif size_bytes <= _SMALL_BYTES:
+            digest = await self._reads.consult(version, lambda m: digests.compute(m, file))
+        else:
+            digest = await self._reads.attempt(
+                version, lambda directory: self._in_worker(directory, file, size_bytes)
+            )
+        self._remembered[version, file] = digest
+
+    async def _in_worker(self, directory: Path, file: int, size_bytes: int) -> str:
+        async with self._pool.turn((size_bytes,)) as worker:  # the smallest first
+            self._reads.lease(directory.name)
+            try:
+                result: str | Exception = await asyncio.to_thread(
+                    worker.call,
+                    digests.compute_in_worker.__name__,
+                    directory,
+                    file,
+                    seconds=math.inf,
+                    memory_bytes=_MEMORY_BYTES,
+                )
+            except WorkerFailed as failure:
+                raise CkptdError(f"The daemon's worker {failure}.") from None
+        if isinstance(result, Exception):
+            raise result
+        return result
 
 
 class HubFiles:
@@ -100,7 +167,7 @@ class HubFiles:
         interim, resumes = mirror.file_digest(file)[:40], request.headers.get("If-Range")
         if resumes == f'"{interim}"':
             return interim
-        is_large = mirror.files[file].size_bytes > SMALL_BYTES
+        is_large = mirror.files[file].size_bytes > _SMALL_BYTES
         if is_large and "Range" in request.headers and not resumes:  # a part must stay cheap
             return await self._hashing.known(mirror, file) or interim
         with contextlib.suppress(TimeoutError):

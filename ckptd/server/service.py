@@ -8,17 +8,17 @@ from itertools import chain
 from typing import Any
 
 from ckptd.metrics import Metrics
-from ckptd.server import bases, reads, subscriptions
+from ckptd.server import reads, subscriptions
 from ckptd.server.calls import Backend, Context, has_metadata, in_parts, text
 from ckptd.server.reads import MirrorReads, Range
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
-from ckptd.store.reading import Mirror, Rotten
+from ckptd.store.reading import Mirror
 from ckptd.store.record import Record
 from ckptd.types.errors import NoMatch, Timeout, Unavailable
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import delta, wire
-from ckptd.v1.status import FORWARDED, BadRequest, Lost
+from ckptd.v1.status import FORWARDED, BadRequest
 
 _MOST_RANGES = 65_536
 _MOST_HOLDERS = 8
@@ -74,15 +74,13 @@ class Service:
         mirror = await self._reads.consult(record.version, Mirror.with_table)
         yield self._first_page(record, str(mirror.directory / mirrors.FILES))
         pages = mirror.pages()
-        try:
+        with reads.as_plain_error(record.version):
             while page := await asyncio.to_thread(next, pages, None):
                 if (page.tensors and request.omit_tensors) or (
                     request.omit_chunks and not page.files
                 ):
                     break
                 yield await asyncio.to_thread(wire.encode_page, page)
-        except Rotten as rot:
-            raise Lost(f"The mirror of {record.name} has rotted: {rot}.") from None
 
     async def _from_a_holder(
         self, ref: str, reader: str, request: pb.ResolveRequest, context: Context
@@ -155,8 +153,8 @@ class Service:
         reads.require_within(request.ranges, mirror.files)
         offers = {(r.file, r.offset, r.size_bytes): r.base for r in request.ranges if r.base}
         if offers:
-            others = bases.candidates(self._ledger, request.version)
-            earlier = await asyncio.to_thread(bases.Bases, others, set(offers.values()))
+            others = reads.base_candidates(self._ledger, request.version)
+            earlier = await asyncio.to_thread(reads.Bases, others, set(offers.values()))
         ranges = chain.from_iterable(
             reads.split(r.file, r.offset, r.size_bytes) for r in request.ranges
         )

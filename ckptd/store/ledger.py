@@ -201,7 +201,8 @@ class Ledger:
         for version in versions:
             if self.is_held(version):
                 continue
-            remark = ", though its upload is still due" * self.others.awaits_upload(version)
+            is_due = self.others.awaits_upload(version)
+            remark = ", though its upload is still due" if is_due else ""
             removal = await self._remove_mirror(version)
             for record in self.catalog.by_version[version]:
                 log.warning("The store is full, so the mirror of %s goes%s.", record.name, remark)

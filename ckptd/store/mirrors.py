@@ -122,7 +122,7 @@ def list_files(directory: Path) -> list[MirrorFile]:
 
 
 def whole_size(directory: Path) -> int | None:
-    """The mirror's size in bytes, or None if a file is missing or has the wrong size."""
+    """Return the mirror's size in bytes, or None if a file is missing or has the wrong size."""
     try:
         files = list_files(directory)
         if is_manifest_only(directory):
@@ -134,7 +134,7 @@ def whole_size(directory: Path) -> int | None:
 
 
 def read_content(directory: Path) -> str:
-    """A digest of a mirror's bytes, whatever its files are called. Empty if it is unreadable."""
+    """Digest a mirror's bytes, whatever its files are called. Empty if it is unreadable."""
     digest = blake3()
     try:
         for page in takewhile(lambda page: not page.tensors, read_manifest(directory)):

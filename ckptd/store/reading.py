@@ -41,7 +41,7 @@ class Mirror:
     """Reads a mirror's files, and checks them by its manifest. For one thread at a time."""
 
     def __init__(self, directory: Path, *, shared: bool = False) -> None:
-        """A `shared` one takes its files and chunks from memory, if they were lately read."""
+        """Open a mirror. A `shared` one takes its manifest from memory, if that was lately read."""
         self.directory = directory
         self._open: tuple[int, int] | None = None  # a file's index and its descriptor
         with _damage_is_rot():

@@ -49,7 +49,7 @@ class Space:
         return Usage(mirrors, self._ledger.room.total_bytes, self._reserved_bytes, free, total, cap)
 
     def shortfall(self, size_bytes: int) -> tuple[int, str]:
-        """How many bytes are lacking for a mirror of this size, and that in words."""
+        """Return how many bytes are lacking for a mirror of this size, and that in words."""
         usage = shutil.disk_usage(self._ledger.disk.path)
         floor = self._min_free_bytes
         if floor is None:
@@ -60,10 +60,11 @@ class Space:
         return floor + size_bytes + self._reserved_bytes - usage.free, words
 
     def has_room(self, size_bytes: int) -> bool:
-        """Whether a mirror would fit without removing anything. Raises OSError."""
-        return self.shortfall(size_bytes)[0] <= 0 and not self._ledger.excess_bytes(
-            self._reserved_bytes + size_bytes
-        )
+        """Whether a mirror is known to fit without removing anything."""
+        with contextlib.suppress(OSError):
+            is_over_cap = self._ledger.excess_bytes(self._reserved_bytes + size_bytes)
+            return self.shortfall(size_bytes)[0] <= 0 and not is_over_cap
+        return False
 
     def link_candidates(self, run: str) -> list[Path]:
         """List the mirrors that may have some of a new save's files: its run's, then the newest."""

@@ -35,8 +35,6 @@ def outline(mirror: Mirror, name: str, select: str) -> bytes:
         checkpoint = Surveyor().at(str(path), copy_of=name)
         assert checkpoint
         with open_save(checkpoint) as save:
-            if refusal := next((m.refusal for m in save.members.values() if m.refusal), None):
-                raise refusal
             return of(mirror, save, select)
     except (Refusal, OtherFormat, SourceChanged) as trouble:
         mirror.verify()
@@ -44,6 +42,8 @@ def outline(mirror: Mirror, name: str, select: str) -> bytes:
 
 
 def of(mirror: Mirror, save: Save, select: str) -> bytes:
+    if refusal := next((m.refusal for m in save.members.values() if m.refusal), None):
+        raise refusal
     encoder = Encoder(selection.select(save.root, select))
     indices = {file.path: index for index, file in enumerate(mirror.files)}
     devices = {(t.file, t.offset): t.device for page in mirror.pages() for t in page.tensors}

@@ -43,6 +43,23 @@ def test_an_older_save_that_is_pulled_by_name_is_fetched_once(etcd, tmp_path, ca
     asyncio.run(main())
 
 
+def test_replicas_and_pullers_of_different_refs_form_one_tree(etcd, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        members, "ClusterSettings", lambda **usual: ClusterSettings(**usual | {"replicas": 5})
+    )
+
+    async def main():
+        options = [{}, {}, {}, {"pull": ["runs"]}, {"pull": ["runs/a"]}]
+        async with joined(tmp_path, etcd.address, options) as (origin, *others):
+            record = await origin.save("runs/a/step-1")
+            for member in others:
+                await until_copied(record, member)
+            sources = [address for m in others for address in m.sources[record.version]]
+            assert sources.count(origin.address) == 1
+
+    asyncio.run(main())
+
+
 def test_the_replica_of_the_last_save_before_a_divergence_stays(etcd, tmp_path, monkeypatch):
     """The node with the replica has no record of the bad save."""
     monkeypatch.setattr(

@@ -11,8 +11,8 @@ import pytest
 
 from ckptd.cluster.etcd import EtcdSettings
 from ckptd.cluster.etcd_member import EtcdMember
-from ckptd.daemon import fleet, fleet_state
-from ckptd.daemon.fleet_state import EtcdFleetState, LocalFleetState
+from ckptd.daemon import fleet
+from ckptd.daemon.fleet import EtcdFleetState, LocalFleetState
 from ckptd.types.fleet import SILENT_SECONDS, FollowerStatus, Heartbeat, State
 from ckptd.v1 import fleet_pb2 as pb
 from ckptd.v1 import fleet_wire
@@ -121,8 +121,8 @@ def test_a_silent_follower_loses_its_turn(play, monkeypatch):
         assert (await next_one.turn()).may_go
 
     assert SILENT_SECONDS < 60
-    monkeypatch.setattr(fleet_state, "SILENT_SECONDS", 2)  # etcd's shortest lease
-    monkeypatch.setattr(fleet_state, "HEARTBEAT_SECONDS", 0.5)
+    monkeypatch.setattr(fleet, "SILENT_SECONDS", 2)  # etcd's shortest lease
+    monkeypatch.setattr(fleet, "HEARTBEAT_SECONDS", 0.5)
     play(story)
 
 

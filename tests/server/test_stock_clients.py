@@ -85,6 +85,13 @@ def test_revisions_refs_commits_and_digests(run, tmp_path):
     assert hf("cache", "verify") == 1
 
 
+def test_the_commits_of_a_file_in_a_step_directory_include_the_earlier_steps(run):
+    paths = [save(weights(step), run / f"step_{step}/model.pt") for step in (10, 20, 30)]
+    versions = [run.client.wait(path).version for path in paths]
+    _, body = run.daemon.request(f"/api/models/{run.name}/commits/step_20/model.pt")
+    assert [commit["id"] for commit in json.loads(body)] == [versions[1], versions[0]]
+
+
 def test_a_sha256_is_worked_out_once_on_demand_and_only_of_sound_bytes(run):
     def etag(**headers):
         response, _ = run.daemon.request(f"/{run.name}/resolve/main/a.pt", headers)
