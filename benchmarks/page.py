@@ -18,7 +18,7 @@ import torch
 from harness import Daemon, scratch
 
 from ckptd.store.disk import Disk
-from ckptd.store.history_table import Entry, HistoryTable
+from ckptd.store.history_table import HistoryTable, StoredRow
 from ckptd.types.history import Figures, HistoryRow, Layer
 from ckptd.types.stamp import Stamp
 
@@ -73,7 +73,7 @@ def fill(top):
                 ]
                 figures = Figures(weight_rms=1 + step / 1e3, update_ratio=0.01, layers=layers)
                 row = HistoryRow.of(report, record.series, figures)
-                history.add(record.run, Entry(row, rank, stamp))
+                history.add(record.run, StoredRow(row, rank, stamp))
 
 
 async def view(session, route, etag=""):

@@ -57,12 +57,9 @@ def _judge(checker: "Checker", path: str) -> Iterator[Report]:
 
 
 def _search(checker: "Checker", path: str) -> Iterator[Report]:
-    from ckptd.verify.offline import in_series
-
     found = checker.find(path, output.note)
     yield from found.failures
-    for ranked in in_series(found.checkpoints):
-        yield from checker.judge_series([save for _, save in ranked], output.note)
+    yield from (outcome.report for _, outcome in checker.judge_all(found.checkpoints, output.note))
 
 
 @click.command()
@@ -77,17 +74,18 @@ def latest(where: str, store: str | None, daemon: str | None, **options: Any) ->
 
     Exit status: 3 if there is none yet, 1 if all are bad, 2 if a newer one cannot be read.
     """
-    if is_url(where):
-        from ckptd.cluster.urls import latest
-    else:
-        from ckptd.tools.latest import latest
+    from ckptd.resume.known import KnownToDaemon
+    from ckptd.resume.latest import find, latest
 
-    if daemon:
-        from ckptd.cli import latest_served
+    with checker_for(options) as checker:
+        if daemon:
+            from ckptd.client.client import Client
 
-        path = latest_served.latest(where, daemon, {key: options[key] for key in CREDENTIALS})
-    else:
-        with checker_for(options) as checker:
+            with Client(daemon, **{key: options[key] for key in CREDENTIALS}) as client:
+                known = KnownToDaemon(client, where, is_directory=False, to_resume=True)
+                best = find(where, [known], checker, output.note, has_directory=False)
+            path = best.where if best else None
+        else:
             path = latest(where, store, checker, output.note)
     if path is None:
         output.note(f"There is no checkpoint in {where} yet.")

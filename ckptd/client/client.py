@@ -93,12 +93,12 @@ class Client:
 
     def ls(self, ref: str = "") -> list[Report]:
         """List every version that the daemon knows, and every save under way, newest first."""
-        return self._list(ref)
-
-    def _list(self, ref: str, *, to_resume: bool = False) -> list[Report]:
-        request = pb.ListRequest(ref=wire.escape(ref), to_resume=to_resume)
-        responses = self._ask("List", request, pb.ListResponse)
+        responses = self._ask("List", pb.ListRequest(ref=wire.escape(ref)), pb.ListResponse)
         return [wire.decode_report(response.report) for response in responses]
+
+    def _verdicts(self, ref: str, *, to_resume: bool) -> list[pb.VerdictsResponse]:
+        request = pb.ListRequest(ref=wire.escape(ref), to_resume=to_resume)
+        return list(self._ask("Verdicts", request, pb.VerdictsResponse))
 
     def runs(self, ref: str = "") -> list[Run]:
         """List the state of each run, and the room that its mirrors take."""

@@ -60,6 +60,9 @@ def path_of(record: Record, file: str | None = None) -> str:
 class Bucket(ObjectStore):
     """An object store that holds mirrors. It keeps no state, so any thread may call it."""
 
+    def url_of(self, record: Record) -> str:
+        return f"{self.url}/{path_of(record)}"
+
     def is_ckptds(self) -> bool:
         found = self.get(f"{OWN}/format")
         if found is not None and found.strip() != b"%d" % FORMAT:

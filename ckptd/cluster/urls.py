@@ -1,4 +1,4 @@
-"""`check` and `latest` on a URL: what --remote has uploaded, or else what a trainer has saved."""
+"""What --remote has uploaded to a URL, and `check` on a URL."""
 
 import shutil
 import tempfile
@@ -18,26 +18,25 @@ from ckptd.store.record import Record
 from ckptd.system import places
 from ckptd.system.object_source import is_denied
 from ckptd.system.object_store import RemoteError
-from ckptd.tools import latest as plain
-from ckptd.types.errors import BadCheckpoint, CkptdError
+from ckptd.types.errors import CkptdError
 from ckptd.types.findings import finding
 from ckptd.types.report import Report, Status
 from ckptd.types.text import human_size
 from ckptd.verify.offline import Checker
 
 _DAMAGED = "The object was changed or removed after its upload. Use another version."
-_VERSION = "[0-9a-f]" * 40  # the directory that holds an upload's files
 
 
-def _find_top(url: str) -> tuple[Bucket, str] | None:
-    """The place that a daemon uploads to, at or above a URL, and the path below it."""
+def uploads_at(url: str) -> tuple[Bucket, Catalog, str] | None:
+    """The place that a daemon uploads to at or above a URL, its catalog, and the URL as a ref."""
     Bucket(url, create=False)  # refuses what is not a URL of an object store
     steps = url.rstrip("/").split("/")
     for count in range(len(steps), 3 if url.startswith("file:") else 2, -1):
         top = "/".join(steps[:count])
         exists = not top.startswith("file:") or Path(urlsplit(top).path).is_dir()
         if exists and _is_ckptds(bucket := Bucket(top, create=False)):
-            return bucket, "/".join(steps[count:])
+            catalog = _catalog(bucket)
+            return bucket, catalog, _as_ref(catalog, "/".join(steps[count:]))
     return None
 
 
@@ -67,45 +66,19 @@ def _as_ref(catalog: Catalog, path: str) -> str:
     return next((f"{record.name}@{record.version}" for record in exact), path or "*")
 
 
-def latest(
-    where: str, store: str | None, checker: Checker, note: Callable[[str], None]
-) -> str | None:
-    if found := _find_top(where):
-        catalog = _catalog(found[0])
-        if refs.matching(catalog, ref := _as_ref(catalog, found[1]))[0]:
-            return _latest_upload(where, found[0], catalog, ref, note)
-        exclude = (*checker.candidates.exclude, _VERSION)  # one with no manifest is not whole
-        checker.candidates = replace(checker.candidates, exclude=exclude)
-    return plain.latest(places.without_file_scheme(where), store, checker, note)
-
-
-def _latest_upload(
-    url: str, bucket: Bucket, catalog: Catalog, ref: str, note: Callable[[str], None]
-) -> str:
-    """The objects are counted and measured, not read."""
-    for record in refs.choices(catalog, ref):
-        try:
-            bucket.require_files(record, bucket.manifest_of(record))
-        except Rotten as rot:
-            note(f"Passing over {record.name}: {rot}.")
-        else:
-            return f"{bucket.url}/{path_of(record)}"
-    raise BadCheckpoint(f"No checkpoint in {url} is whole.")
-
-
 def check(url: str, checker: Checker, judge: Callable[[str], Iterator[Report]]) -> Iterator[Report]:
     """Each upload is downloaded to a temporary directory. `judge` takes any other place."""
     records: list[Record] = []
-    if found := _find_top(url):
-        catalog = _catalog(found[0])
-        records = refs.matching(catalog, _as_ref(catalog, found[1]))[0]
-        yield from (_check_upload(found[0], record, checker) for record in reversed(records))
+    if found := uploads_at(url):
+        bucket, catalog, ref = found
+        records = refs.matching(catalog, ref)[0]
+        yield from (_check_upload(bucket, record, checker) for record in reversed(records))
     if not records:
         yield from judge(places.without_file_scheme(url))
 
 
 def _check_upload(bucket: Bucket, record: Record, checker: Checker) -> Report:
-    url = f"{bucket.url}/{path_of(record)}"
+    url = bucket.url_of(record)
     with tempfile.TemporaryDirectory(prefix="ckptd-") as scratch:
         top = Path(scratch, "files")
         try:

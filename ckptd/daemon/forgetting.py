@@ -49,7 +49,7 @@ class Forgetting:
         records, pin = refs.matching(catalog, ref)
         refs.require_one_version(ref, records, pin)
         named = {(r.name, r.version) for r in records} if pin else {(ref, None)}
-        records = list(dict.fromkeys(records + catalog.members_of(records)))
+        records = list(dict.fromkeys(records + catalog.selections_of(records)))
         unjudged = (
             [] if pin else refs.select(ref, (p.checkpoint.name for p in self._tracker.unjudged()))
         )
@@ -115,7 +115,7 @@ class Forgetting:
             if (
                 watcher
                 and has_no_save
-                and await asyncio.to_thread(_is_gone, watcher.root.path_of(run))
+                and await watcher.root.call(_is_gone, watcher.root.path_of(run))
             ):
                 found.append(run)
         return found

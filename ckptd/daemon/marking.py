@@ -74,11 +74,11 @@ class Marking:
     async def reject(self, ref: str, *, undo: bool, by: str) -> Report:
         catalog, ref = self._queries.catalog, await self._queries.unalias(ref)
         record = refs.to_reject(catalog, ref, undo=undo)
-        members = catalog.members_of(
+        members = catalog.selections_of(
             catalog.by_content[record.content] if record.content else [record]
         )
         covered = refs.matching(catalog, ref)[0]
-        named = covered if all(each.is_member for each in covered) else []
+        named = covered if all(each.is_selection for each in covered) else []
         await self._rule_on(record, marks.REJECTION, undo, by)
         # So that their tags fall back. Good steps may have some of the same files, as frozen
         # weights are, so the rejection follows the contents only of a member that was named.
@@ -132,6 +132,6 @@ class Marking:
 
 def _is_rival(other: Record, record: Record) -> bool:
     """Whether one of two saves of a run takes a tag from the other."""
-    if other.is_member and record.is_member:
+    if other.is_selection and record.is_selection:
         return refs.kind_of(other) == refs.kind_of(record)
     return other.series == record.series or refs.kind_of(other) == refs.kind_of(record)

@@ -41,7 +41,7 @@ class Overview:
 
     def _run(self, name: str, records: list[Record], words: _Words) -> Run:
         catalog = self._queries.catalog
-        saves = [record for record in records if not record.is_member] or records
+        saves = [record for record in records if not record.is_selection] or records
         last_good = next((record for record in saves if record.is_good), None)
         streaks = {
             record

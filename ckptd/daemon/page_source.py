@@ -86,7 +86,7 @@ class PageSource:
         lacking, words = 0, ""
         with contextlib.suppress(OSError):
             lacking, words = parts.space.shortfall(0)
-        record, why = parts.publisher.unmirrored or (None, "")
+        record, why = parts.verdicts.unmirrored or (None, "")
         if usage.free_bytes is None or usage.disk_bytes is None:
             yield Trouble(
                 "The store does not answer", f"It is {ledger.disk.path}.", "Check its mount."

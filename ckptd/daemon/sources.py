@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
@@ -15,26 +14,22 @@ _SECONDS = 2
 
 
 class Sources:
-    """Owns one thread, which may hang with a file system. What does not answer is not there."""
+    """Looks for a save's files. Those on a file system that does not answer count as gone."""
 
     def __init__(self, roots: Sequence[Root], candidates: Candidates) -> None:
         self._roots, self._candidates = {root.name: root for root in roots}, candidates
-        self._thread = ThreadPoolExecutor(1, "ckptd-sources")
 
     async def has(self, record: Record) -> bool:
         return await self.find(record) is not None
 
     async def find(self, record: Record) -> Checkpoint | None:
-        with contextlib.suppress(OSError, TimeoutError):
-            async with asyncio.timeout(_SECONDS):
-                return await asyncio.get_running_loop().run_in_executor(
-                    self._thread, self._find, record
-                )
+        if root := self._roots.get(record.name.partition("/")[0]):
+            with contextlib.suppress(OSError, TimeoutError):
+                async with asyncio.timeout(_SECONDS):
+                    return await root.call(self._find, root, record)
         return None
 
-    def _find(self, record: Record) -> Checkpoint | None:
-        if (root := self._roots.get(record.name.partition("/")[0])) is None:
-            return None
+    def _find(self, root: Root, record: Record) -> Checkpoint | None:
         found = Surveyor(self._candidates, root.path).listing(
             root.path_of(record.home), record.home, [record.name]
         )

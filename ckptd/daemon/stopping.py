@@ -44,7 +44,7 @@ async def _drain(parts: Parts, grace_seconds: float) -> None:
         return not any(
             p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
             for p in tracker.awake()
-            if not (p.is_preexisting or p.is_recheck)
+            if p.counts
         )
 
     await _until(has_no_saves)

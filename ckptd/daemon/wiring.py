@@ -11,15 +11,16 @@ from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
 from ckptd.daemon.overview import Overview
+from ckptd.daemon.paths import Paths
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.sources import Sources
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.coordinator import Alone, Coordinator
 from ckptd.judge.judge import Judge
-from ckptd.judge.members import Members
-from ckptd.judge.publisher import Publisher
+from ckptd.judge.selections import Selections
 from ckptd.judge.tracker import Tracker
+from ckptd.judge.verdicts import Verdicts
 from ckptd.judge.webhook import Webhook
 from ckptd.metrics import Metrics
 from ckptd.node_local.assembly import Assembler
@@ -62,16 +63,25 @@ class Parts:
         patience = Patience(judging.settle_seconds, judging.stall_seconds, judging.learns_stalls)
         self.tracker: Tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
         self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
-        self.publisher = publisher = Publisher(ledger, catalog, metrics, self.webhook)
+        self.verdicts = verdicts = Verdicts(
+            settings=judging,
+            roots=settings.roots,
+            ledger=ledger,
+            everywhere=catalog,
+            tracker=self.tracker,
+            figures=history,
+            metrics=metrics,
+            webhook=self.webhook,
+        )
         rate = ReadRate(disk.path / "pace", settings.max_read_rate)
         self.examiner = examiner = Examiner(space, judging.read_seconds, rate)
         others: Coordinator = Claims(cluster) if cluster else Alone()
-        self.judge = judge = Judge(
-            *(judging, settings.roots, ledger, self.tracker, metrics),
-            *(examiner, publisher, others, tasks, history),
+        self.judge = judge = Judge(verdicts, examiner, others, tasks)
+        selections = Selections(judging, ledger, self.tracker, judge, examiner)
+        paths = Paths(settings.roots, judging.candidates)
+        self.queries = queries = Queries(
+            judging, ledger, self.tracker, judge, selections, paths, cluster
         )
-        members = Members(judging, ledger, self.tracker, judge, examiner)
-        self.queries = queries = Queries(judging, ledger, self.tracker, judge, members, cluster)
         self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics, cluster)
         self.reads = reads = MirrorReads(ledger, queries, upkeep.mend, cluster)
         self.overview = Overview(ledger, queries)
@@ -91,9 +101,7 @@ class Parts:
         self.history_service = HistoryService(history, queries, metrics)
         self.assembler = None
         if cluster and cluster.member and judging.node_local:
-            self.assembler = Assembler(
-                judging, cluster, examiner, publisher, history, judge, self.tracker
-            )
+            self.assembler = Assembler(judging, cluster, examiner, verdicts, judge, self.tracker)
         metrics.transfers.set_function(lambda: reads.transfers)
         metrics.add_gauge(
             "store_over_cap_bytes", "By how much mirrors pass the cap.", ledger.excess_bytes

@@ -11,7 +11,6 @@ from ckptd.client.client import Client
 from ckptd.job.command import Command, with_latest
 from ckptd.job.daemon import OwnDaemon
 from ckptd.job.family import Family
-from ckptd.job.reports import FromServer, FromStore
 from ckptd.job.resume import Resume
 from ckptd.job.signals import Signals
 from ckptd.job.verdicts import Verdicts
@@ -57,12 +56,7 @@ class Job:
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
         self._resume = Resume(plan.directory, plan.store, self._checker, self._note)
         self._remote = self._client() if plan.server else None
-        read = (
-            FromServer(self._remote, plan.directory, self._checker.candidates)
-            if self._remote
-            else FromStore(plan.store, plan.directory)
-        )
-        self._verdicts = Verdicts(plan.directory, read, self._note)
+        self._verdicts = Verdicts(plan.directory, plan.store, self._remote, self._note)
         self._starts = 0
 
     def run(self) -> int:

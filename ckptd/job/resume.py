@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import glob
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -14,19 +13,9 @@ from pathlib import Path
 from typing import IO
 
 from ckptd.client.client import Client
-from ckptd.job.reports import source_of
-from ckptd.store import disk
-from ckptd.tools.latest import latest
-from ckptd.types.errors import (
-    AmbiguousRef,
-    BadCheckpoint,
-    CkptdError,
-    Denied,
-    Timeout,
-    Unavailable,
-    reason,
-)
-from ckptd.types.report import Report, Status
+from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
+from ckptd.resume.latest import find
+from ckptd.types.errors import AmbiguousRef, CkptdError, reason
 from ckptd.verify.offline import Checker
 from ckptd.watch.root import Root
 
@@ -51,75 +40,28 @@ class Resume:
 
     def find(self, server: Client | None) -> str | None:
         """None if there is no save yet. A `server` knows more than the store does."""
-        refusal = None
+        where = as_glob(self._directory)
+        known: list[Known] = [KnownToStore(self._store, where)]
         try:
-            path = self._latest(self._directory, str(self._store))
-        except BadCheckpoint as error:
-            path, refusal = None, error
+            if server:
+                known.append(
+                    KnownToDaemon(server, self._directory, is_directory=True, to_resume=True)
+                )
+        except UNANSWERED as error:
+            self._note(f"The save is chosen without the daemon's mirrors and rejections. {error}")
+        try:
+            best = find(where, known, self._checker, self._note)
         except AmbiguousRef as error:  # a glob for DIR would be a new directory, with no save yet
             raise AmbiguousRef(
                 f"{error} `ckptd run` takes no glob: give it one run's directory, or pass over the "
                 "other series with --exclude."
             ) from None
-        if path and Path(path).resolve().is_relative_to(self._store.resolve() / "mirrors"):
-            return self._copy_mirror(Path(path))
-        if server and (reports := self._ask(server)):
-            path = self._with_server(server, reports, path)
-        if refusal and path is None:
-            raise refusal
-        return path
-
-    def _latest(self, path: str, store: str | None) -> str | None:
-        where = path if os.path.lexists(path) else glob.escape(path)
-        return latest(where, store, self._checker, self._note)
-
-    def _ask(self, server: Client) -> list[Report]:
-        try:
-            return server._list(self._directory, to_resume=True)
-        except (Unavailable, Timeout, Denied) as error:
-            self._note(f"The save is chosen without the daemon's mirrors and rejections. {error}")
-            return []
-
-    def _with_server(self, server: Client, reports: list[Report], path: str | None) -> str | None:
-        """The same path, unless the server disowns it or has a newer save whose source is lost."""
-        sources = ((report, source_of(report, self._directory)) for report in reports)
-        own = next((report for report, source in sources if path and source == Path(path)), None)
-        if path and (own is None or own.status is Status.WRITING):
-            return path
-        if own:
-            fellows = [report for report in reports if _series(report) == _series(own)]
-            reports = fellows if any(map(_is_good, fellows)) else reports
-            if not _is_good(own):
-                self._note(f"Passing over {path}, which is {_state(own)}.")
-        for report in filter(_is_good, reports):
-            if report is own:
-                return path
-            with contextlib.suppress(BadCheckpoint):
-                source = source_of(report, self._directory)
-                if source and self._latest(str(source), None):
-                    return str(source)
-            if report.mirrored:
-                fetch = partial(server.fetch, f"{report.name}@{report.version}", progress=False)
-                return self._copy(report.name or "", fetch)
-        if own:
-            raise BadCheckpoint(f"No checkpoint in {self._directory} is valid.")
-        return None
-
-    def _copy_mirror(self, mirror: Path) -> str:
-        version = mirror.resolve().relative_to(self._store.resolve()).parts[1]
-        records = disk.read_catalog(self._store)[0].by_version[version]
-        name = max(records, key=lambda r: (r.name.endswith(mirror.name), r.is_good, r.rank)).name
-
-        def copy(to: Path) -> None:
-            if mirror.is_dir():
-                shutil.copytree(mirror, to)
-            else:
-                shutil.copy2(mirror, to)
-
-        return self._copy(name, copy)
+        if best and best.record and best.holder is not None:
+            return self._copy(best.record.name, partial(known[best.holder].bring, best.record))
+        return best.where if best else None
 
     def _copy(self, name: str, write: Callable[[Path], object]) -> str:
-        """It keeps the save's name, from which many trainers take the step."""
+        """Make a writable copy under the save's name, from which many trainers take the step."""
         if Root("dir", self._directory).locate(str(self._copies)):
             raise CkptdError(f"{self._copies} is inside {self._directory}. Choose another --store.")
         self._note(f"The source of {name} is gone or damaged, so its mirror is copied.")
@@ -159,14 +101,6 @@ class Resume:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _series(report: Report) -> str:
-    """A report does not name its series, and a step's number may be in a directory's name."""
-    return re.sub(r"\d+", "*", report.name or "")
-
-
-def _is_good(report: Report) -> bool:
-    return report.status is Status.VALID and not report.rejected
-
-
-def _state(report: Report) -> str:
-    return "rejected" if report.rejected else report.status
+def as_glob(directory: str) -> str:
+    """A directory that is not there yet would be taken for a pattern."""
+    return directory if os.path.lexists(directory) else glob.escape(directory)

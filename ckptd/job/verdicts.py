@@ -5,9 +5,11 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ckptd.client.client import Client
-from ckptd.job.reports import BAD
+from ckptd.job.resume import as_glob
+from ckptd.resume.known import Known, KnownToDaemon, KnownToStore
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.report import ALARMS, Report, Severity, Status
 from ckptd.verify.offline import Checker
@@ -25,7 +27,8 @@ class Verdicts:
     """
 
     _directory: str
-    _read: Callable[[], list[Report]]
+    _store: Path
+    _server: Client | None  # is asked in place of the store
     _note: Callable[[str], None]
 
     def __post_init__(self) -> None:
@@ -34,6 +37,7 @@ class Verdicts:
         self._before_job: set[float | None] = set()
         self._before_command: set[float | None] = set()
         self._has_read = self._is_failing = False
+        self._stored: tuple[object, list[Report]] = None, []  # with the state of its folder
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_polling, name="verdicts", daemon=True)
 
@@ -77,6 +81,21 @@ class Verdicts:
         for report in reports:
             self._take(report)
 
+    def _read(self) -> list[Report]:
+        if self._server:
+            return _reports(
+                KnownToDaemon(self._server, self._directory, is_directory=True, to_resume=False)
+            )
+        try:
+            with os.scandir(self._store / "verdicts") as entries:
+                files = {(entry.name, entry.inode()) for entry in entries}
+            state = files, (self._store / "verdicts").stat().st_mtime_ns
+        except OSError:  # no daemon has run yet, or could
+            return []
+        if state != self._stored[0]:
+            self._stored = state, _reports(KnownToStore(self._store, as_glob(self._directory)))
+        return self._stored[1]
+
     def _take(self, report: Report) -> None:
         if report.saved_at in self._before_job or report.status not in (Status.VALID, *ALARMS):
             return
@@ -86,7 +105,7 @@ class Verdicts:
                 return
             self._saves[key] = report
             is_new = report.saved_at not in self._before_command and not report.rejected
-            if is_new and report.status in BAD:
+            if is_new and report.status in (Status.INVALID, Status.SUSPECT):
                 self.bad = self.bad or report
         if report.status in ALARMS:
             first = next(item for item in report.findings if item.severity is not Severity.NOTE)
@@ -112,8 +131,21 @@ class Verdicts:
                     return
 
 
+def _reports(known: Known) -> list[Report]:
+    """Give each report the time of its last writing.
+
+    A verdict keeps its `saved_at` when the same bytes are written again, as they are by a run that
+    goes to NaN twice in the same way. Shares have no one stamp, so their whole keeps it here too.
+    """
+    reports = ((record, known.catalog.report(record)) for record in known.paths)
+    return [
+        report if record.shares else replace(report, saved_at=record.stamp.mtime_ns / 1e9)
+        for record, report in reports
+    ]
+
+
 def _mtimes(directory: str) -> set[float | None]:
-    """As a report gives them."""
+    """The mtimes of all that is in a directory, in the form of a report's `saved_at`."""
     found: set[float | None] = set()
     for folder, _, files in os.walk(directory):
         for name in (".", *files):

@@ -8,30 +8,22 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from weakref import WeakValueDictionary
 
-from ckptd.judge import past, placing, records
+from ckptd.judge import records
 from ckptd.judge.coordinator import Coordinator
-from ckptd.judge.pending import Pending
-from ckptd.judge.publisher import Publisher
-from ckptd.judge.settings import JudgeSettings
-from ckptd.judge.tracker import Tracker
+from ckptd.judge.pending import Kind, Pending
+from ckptd.judge.verdicts import Verdicts
 from ckptd.judge.watcher import RootWatcher
-from ckptd.metrics import Metrics
-from ckptd.store.history_book import HistoryBook
-from ckptd.store.ledger import Ledger
+from ckptd.series import order
 from ckptd.store.record import Fate, Record
 from ckptd.system.process import Worker
 from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import NoMatch
 from ckptd.types.report import Status
-from ckptd.verify.history import Earlier
-from ckptd.verify.offline import earlier_at
-from ckptd.watch.root import Root
 from ckptd.watch.timing import Writer
 from ckptd.workers.examiner import Examiner
 from ckptd.workers.pool import ASKED_FOR, NEW_SAVE, OLD_SAVE
@@ -40,7 +32,6 @@ _AFTER_A_CHANGE_SECONDS = 0.25  # so that a file that is being written is not re
 _ASK_AGAIN_SECONDS = 0.1  # for a save that another node is judging
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
 _REJUDGED = 3  # of the newest saves, after an acceptance
-_UNJUDGED_COMPARED = 3  # each is opened, so a long backlog must not make every verdict slow
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +43,14 @@ class Judge:
     A series has a task for as long as the tracker has a save of it to judge.
     """
 
-    _settings: JudgeSettings
-    _roots: Sequence[Root]
-    _ledger: Ledger
-    _tracker: Tracker
-    _metrics: Metrics
+    _verdicts: Verdicts
     _examiner: Examiner
-    _publisher: Publisher
     _coordinator: Coordinator
     _tasks: asyncio.TaskGroup
-    _history: HistoryBook
 
     def __post_init__(self) -> None:
+        self._settings, self._metrics = self._verdicts.settings, self._verdicts.metrics
+        self._ledger, self._tracker = self._verdicts.ledger, self._verdicts.tracker
         self.progressed = Broadcast()  # when any pending save may have ended
         self.watchers = {
             root.name: RootWatcher(
@@ -75,7 +62,7 @@ class Judge:
                 self._coordinator,
                 self._consider,
             )
-            for root in self._roots
+            for root in self._verdicts.roots
         }
         self._places: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by run
         self._wakers: dict[str, asyncio.Event] = {}
@@ -98,7 +85,7 @@ class Judge:
         while pending:
             while pending.result is None and (pending.busy or pending.fate is Fate.PRESENT):
                 await self.progressed.next.wait()
-            if pending.result or pending.fate is Fate.ABSORBED:
+            if pending.result or pending.is_forgotten or pending.fate is Fate.ABSORBED:
                 return pending.result
             pending = self._tracker.get(name)
         if (record := self._ledger.catalog.latest(name)) and record.source is Fate.PRESENT:
@@ -190,12 +177,12 @@ class Judge:
 
     async def _settle(self, pending: Pending, worker: Worker, watcher: RootWatcher) -> bool:
         """Judge it, or take another node's word for it. True if it has changed."""
-        claim = self._coordinator.claim
-        async with nullcontext(True) if pending.is_recheck else claim(pending.checkpoint) as answer:
+        claim, is_own = self._coordinator.claim, pending.kind is Kind.RECHECK
+        async with nullcontext(True) if is_own else claim(pending.checkpoint) as answer:
             if isinstance(answer, Record):
                 answer = replace(answer, parts=pending.parts)
                 await self._ledger.publish(answer, None)
-                self._tracker.set_result(pending, answer)
+                await self._conclude(pending, answer)
             elif answer:
                 return await self._judge(pending, worker, watcher)
             else:
@@ -206,21 +193,13 @@ class Judge:
         """Publish a verdict if the save has been quiet for long enough. True if it changed."""
         checkpoint, catalog, started = pending.checkpoint, self._ledger.catalog, time.monotonic()
         self._examiner.space.share_with_trainer(watcher.lookout.device)
-        if rank := await watcher.first_finds.rank_of(pending):
+        if rank := await watcher.fingerprints.rank_of(pending):
             self._tracker.restore(pending, rank)
-        earlier, saves = self._earlier(pending, watcher.root), catalog.saves(pending.series)
-        if checkpoint.is_directory and not self._settings.node_local:
-            expected = placing.expected(pending, saves, self._tracker.ranked(pending.series))
-            checkpoint = checkpoint._replace(expected=expected)
-        request = records.request_for(checkpoint, earlier, self._settings, self._ledger.policy)
         assert pending.rank
-        before = await past.before(
-            *(pending.series, pending.rank, checkpoint.stamp, self._history, self._ledger),
-            *(watcher.root.path_of, self._tracker.ranked(pending.series)),
-        )
-        request = replace(
-            request, may_be_share=self._settings.node_local, past=before, measured=True
-        )
+        replaced = None if pending.kind is Kind.RECHECK else catalog.latest(checkpoint.name)
+        rank = order.once_read(pending.rank, replaced.rank if replaced else None, is_same=False)
+        request = await self._verdicts.request(checkpoint, pending.series, rank)
+        request = replace(request, may_be_share=self._settings.node_local)
         async with self._examiner.examine(worker, request) as (outcome, staged):
             if outcome is None:
                 return True
@@ -233,65 +212,31 @@ class Judge:
             is_overwrite = bool(catalog.by_name[checkpoint.name])
             look = records.look_of(outcome, checkpoint, is_overwrite=is_overwrite)
             self._tracker.set_look(pending, look)
-            if self._tracker.due_at(pending) > time.monotonic() or records.was_only_a_stage(
-                pending
-            ):
+            is_early = self._tracker.due_at(pending) > time.monotonic()
+            if is_early or records.was_only_a_stage(pending):
                 return False
             outcome = await self._examiner.load_test(outcome, staged)
-            record, is_news = records.record_after(
-                catalog, pending, outcome, self._coordinator.node
+            node, counts = self._coordinator.node, not pending.is_preexisting
+            record, is_news = records.record_after(catalog, pending, outcome, node)
+            await self._verdicts.publish(
+                record, outcome, staged, started=started, is_news=is_news, counts=counts
             )
-            await self._history.add(record, outcome.figures, outcome.sketch)
-            await self._publisher.publish(
-                record,
-                staged,
-                outcome.mirror_error,
-                started=started,
-                is_news=is_news,
-                counts=not pending.is_preexisting,
-            )
-            self._tracker.set_result(pending, record)
-            for mark in records.inherited_rejections(catalog, record, checkpoint):
-                await self._ledger.set_mark(mark, must_be_stored=False)
+            await self._conclude(pending, record)
         return False
 
-    def _earlier(self, pending: Pending, root: Root) -> list[Earlier]:
-        """The few saves before it that have no verdict yet, then the last valid one."""
-        catalog, rank = self._ledger.catalog, pending.rank
-        name, stamp = pending.checkpoint.name, pending.checkpoint.stamp
-        assert rank
-
-        def is_before(record: Record) -> bool:
-            if record.name != name:
-                return record.rank < rank
-            is_itself = pending.is_recheck and record.rank.moment_ns >= rank.moment_ns
-            return not is_itself
-
-        readable = (
-            record
-            for record in filter(is_before, catalog.saves(pending.series))
-            if record.report.status is Status.VALID
-            and not record.stamp.same_save(stamp)
-            and (catalog.is_mirrored(record) or record.source is Fate.PRESENT)
-        )
-        last = next(readable, None)
-        unjudged = (
-            earlier_at(other.checkpoint)
-            for other in self._tracker.ranked(pending.series)
-            if other.rank
-            and other.rank < rank
-            and (last is None or other.rank > last.rank)
-            and not (other.is_recheck or other.has_shrunk)
-        )
-        earlier = list(islice(unjudged, _UNJUDGED_COMPARED))
-        if last:
-            copy_of = last.name if catalog.is_mirrored(last) else None
-            path = str(self._ledger.disk.mirror_of(last)) if copy_of else root.path_of(last.name)
-            earlier.append(Earlier(path, copy_of, last.is_disowned, last.name == name))
-        return earlier
+    async def _conclude(self, pending: Pending, record: Record) -> None:
+        """Give a save its verdict, and tie to that what was selected from it before."""
+        catalog = self._ledger.catalog
+        self._tracker.set_result(pending, record)
+        selections = records.selections_in(catalog, record, pending.checkpoint)
+        for selection in selections:
+            self._ledger.set_step(selection, record)
+        for selection in selections:
+            for mark in records.inherited_rejections(catalog, record, selection):
+                await self._ledger.set_mark(mark, must_be_stored=False)
 
 
 def _urgency(pending: Pending) -> int:
     if pending.writer is Writer.DONE and not pending.attempts:
         return ASKED_FOR
-    return OLD_SAVE if pending.is_preexisting or pending.is_recheck else NEW_SAVE
+    return NEW_SAVE if pending.counts else OLD_SAVE

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 
 from ckptd.layouts import names, parts
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.order import Rank, Sighting
+from ckptd.series.order import Rank, Sighting
 from ckptd.store.record import Fate, Record
 from ckptd.types.stamp import Stamp
 from ckptd.watch.events import Hint
@@ -36,6 +37,14 @@ class Activity:
         return Writer.OPEN if self.modified_since and stamp.just_written else self.writer
 
 
+class Kind(Enum):
+    """Why a save awaits a verdict."""
+
+    NEW = auto()  # it has had none
+    RECHECK = auto()  # it has one, and probably the same weights
+    REMNANT = auto()  # parts have been removed from it, as rotation does to old steps
+
+
 @dataclass(eq=False)
 class Pending:
     """One state of one save. A change to its files makes a new one. Only `Tracker` writes it."""
@@ -43,20 +52,18 @@ class Pending:
     checkpoint: Checkpoint
     writer: Writer
     quiet_since: float
+    sighting: Sighting
+    kind: Kind = Kind.NEW
     is_preexisting: bool = False  # it was there before this store first watched its directory
-    is_recheck: bool = False  # it has a verdict, and probably the same weights
-    has_shrunk: bool = False  # parts have been removed from it, as rotation does to old steps
     former: Record | None = None  # a verdict on these same files, perhaps under another name
     look: Look = Look.PROVEN  # the best case, until it has been examined
     not_before: float = -math.inf
     attempts: int = 0
     rank: Rank | None = None
-    least_moment_ns: int = 0
-    moment_ns: int | None = None  # in place of its own times
-    found_at_ns: int | None = None  # set unless it was seen as it was made
     pause_seconds: float = 0  # the longest so far between two changes to a directory
     busy: bool = False
     fate: Fate = Fate.PRESENT
+    is_forgotten: bool = False  # so it gets no verdict, even if it is being read
     was_a_save: bool = False  # with a fate: it was not just an earlier stage of its successor
     result: Record | None = None
     series: str = field(init=False)
@@ -70,12 +77,10 @@ class Pending:
     def parts(self) -> frozenset[str]:
         return parts.of(self.checkpoint)
 
-    @cached_property
-    def sighting(self) -> Sighting:
-        return Sighting.of(self.checkpoint)
-
-    def take_place(self, rank: Rank) -> None:
-        self.rank = self.sighting.own._replace(moment_ns=rank.moment_ns)
+    @property
+    def counts(self) -> bool:
+        """Whether it is a save that the trainer has made under this store's watch."""
+        return not self.is_preexisting and self.kind is not Kind.RECHECK
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ class Clocks:
 
     now: float  # monotonic
     wall: float
-    history_ends_ns: int
+    preexisting_until_ns: int
     is_first: bool = False  # the daemon has only just started
     inherits: bool = False  # the store knows this root's name from another directory
     moment_ns: int | None = None  # in a cluster, for a save that is seen as it is made

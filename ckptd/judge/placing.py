@@ -3,67 +3,79 @@
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from ckptd.judge.pending import Clocks, Pending
-from ckptd.layouts import membership, order, parts
+from ckptd.judge.pending import Clocks, Kind, Pending
+from ckptd.layouts import membership, parts
+from ckptd.series.order import Rank, Sighting
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import SERVABLE, Status
+from ckptd.types.report import SERVABLE
 from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Writer
 
 _RECENT_SAVES = 5  # that are looked at
 
 
-def place(
+def kind_of(
     new: Pending,
     old: Pending | None,
     record: Record | None,
     saves: Sequence[Record],
     clocks: Clocks,
-) -> None:
+) -> Kind:
     """`old` and `record` are its name's last state and verdict. `saves` are newest first."""
-    own, now_ns, is_directory = (
-        new.sighting.own,
-        int(clocks.wall * 1e9),
-        new.checkpoint.is_directory,
-    )
-    same = (
-        record if record and not record.is_gone and own.moment_ns <= record.stamp.made_ns else None
-    )
-    if known := (record if new.is_recheck or (same and is_directory) else None) or new.former:
-        new.take_place(known.rank)
-    if clocks.is_first:
-        new.found_at_ns = now_ns
-    if clocks.moment_ns or clocks.skew_ns:
-        new.moment_ns = clocks.moment_ns or own.moment_ns - clocks.skew_ns
-    if clocks.inherits:  # another directory's saves may not hide this one's
-        gone = (save.rank.moment_ns + 1 for save in saves if save.is_gone)
-        new.least_moment_ns = max(gone, default=0)
-    if is_directory and not new.is_recheck:
-        had = set(same.parts if same and same.report.status in SERVABLE else ())
-        if old and own.moment_ns <= old.checkpoint.stamp.made_ns:
-            had |= old.parts
-            new.has_shrunk = old.has_shrunk
-        newer = (
-            save for save in saves[:_RECENT_SAVES] if save.rank > own and save.name != own.name
-        )
-        is_found_so = clocks.is_first and not new.is_preexisting
-        new.has_shrunk |= bool(parts.lacking(had, new.parts)) or (
-            is_found_so and any(_is_remnant_of(new, save) for save in newer)
-        )
-    if not (new.is_preexisting or new.has_shrunk):
-        ranks = (save.rank for save in saves[:1])
-        least = order.least_moment_ns(own, ranks, now_ns, is_new_name=record is None)
-        new.least_moment_ns = max(new.least_moment_ns, least)
+    checkpoint, own = new.checkpoint, new.sighting.own
+    is_sound = record is not None and record.report.status in SERVABLE
+    if record and (
+        record.stamp.same_save(checkpoint.stamp)
+        or (is_sound and parts.was_only_added_to(checkpoint, record.parts, record.stamp))
+    ):
+        return Kind.RECHECK
+    if not checkpoint.is_directory:
+        return Kind.NEW
+    had = set(record.parts if record and is_sound and _has_no_new_weights(new, record) else ())
+    if old and own.moment_ns <= old.checkpoint.stamp.made_ns:
+        if old.kind is Kind.REMNANT:
+            return Kind.REMNANT
+        had |= old.parts
+    newer = (save for save in saves[:_RECENT_SAVES] if save.rank > own and save.name != own.name)
+    is_found_so = clocks.is_first and not new.is_preexisting
+    if parts.lacking(had, new.parts) or (is_found_so and any(_is_left_of(new, s) for s in newer)):
+        return Kind.REMNANT
+    return Kind.NEW
 
 
-def _is_remnant_of(new: Pending, save: Record) -> bool:
+def _has_no_new_weights(new: Pending, record: Record) -> bool:
+    return not record.is_gone and new.sighting.own.moment_ns <= record.stamp.made_ns
+
+
+def _is_left_of(new: Pending, save: Record) -> bool:
     return bool(parts.lacking(save.parts, new.parts)) and not parts.lacking(new.parts, save.parts)
 
 
-def succeed(new: Pending, old: Pending | None) -> None:
-    if old and old.rank:
-        new.is_preexisting, new.has_shrunk = old.is_preexisting, new.has_shrunk or old.has_shrunk
-        new.take_place(old.rank)
+def known_rank(new: Pending, record: Record | None, records: Iterable[Record]) -> Rank | None:
+    """The rank of the verdict that it has had, if it is a save that has had one."""
+    is_same = record and new.checkpoint.is_directory and _has_no_new_weights(new, record)
+    if record is None:
+        known = _lone_before(new, records) or new.former
+    else:
+        known = record if is_same or new.kind is Kind.RECHECK else new.former
+    return known.rank if known else None
+
+
+def sighted(
+    new: Pending, saves: Sequence[Record], clocks: Clocks, *, is_new_name: bool
+) -> Sighting:
+    """Add to a save's own times what the clocks and the saves with a verdict show."""
+    now_ns, sighting = int(clocks.wall * 1e9), new.sighting
+    if clocks.is_first:
+        sighting = sighting._replace(found_at_ns=now_ns)
+    if clocks.moment_ns or clocks.skew_ns:
+        cluster_ns = clocks.moment_ns or sighting.own.moment_ns - clocks.skew_ns
+        sighting = sighting._replace(cluster_ns=cluster_ns)
+    if clocks.inherits and (gone := [save.rank for save in saves if save.is_gone]):
+        sighting = sighting.after(gone[0])  # another directory's saves may not hide this one's
+    if saves and not new.is_preexisting and new.kind is not Kind.REMNANT:
+        sighting = sighting.following(saves[0].rank, now_ns, is_new_name=is_new_name)
+    return sighting
 
 
 def is_replaced(old: Pending, stamp: Stamp) -> bool:
@@ -85,7 +97,7 @@ def fate_of(record: Record, stamp: Stamp) -> Fate:
     return Fate.DELETED if record.is_open_share and is_remnant else Fate.REPLACED
 
 
-def lone_before(new: Pending, records: Iterable[Record]) -> Record | None:
+def _lone_before(new: Pending, records: Iterable[Record]) -> Record | None:
     """The verdict on an old step's only checkpoint, if something has now been put beside that."""
     name, is_old = new.checkpoint.name, False
     stamps = {f"{name}/{file.path}": file.stamp for file in new.checkpoint.files or ()}
@@ -113,27 +125,3 @@ def has_parts(last_good: Record) -> bool:
     """Whether a series' steps are of several checkpoints each."""
     weights = filter(membership.looks_like_weights, last_good.parts)
     return last_good.name == last_good.step_directory and len(list(weights)) > 1
-
-
-def expected(
-    pending: Pending, saves: Sequence[Record], unjudged: Iterable[Pending]
-) -> frozenset[str] | None:
-    """The parts that a directory should have. None if its series does not tell.
-
-    Both lists are newest first.
-    """
-    rank, name = pending.rank, pending.checkpoint.name
-    assert rank
-    states = {}
-    for save in reversed(saves):
-        is_valid = save.report.status is Status.VALID
-        if save.parts and (is_valid if save.name == name else save.rank < rank):
-            states[save.name] = save.rank, parts.Before.of(save.parts, save.report.status)
-    later = [(save.parts, save.stamp.size_bytes) for save in saves[:1] if save.rank > rank]
-    others = [other for other in unjudged if other is not pending and not other.has_shrunk]
-    for other in [o for o in others if o.rank and o.rank > rank][:_RECENT_SAVES]:
-        later.append((other.parts, other.checkpoint.stamp.size_bytes))
-    for other in [o for o in others if o.rank and o.rank < rank][:_RECENT_SAVES]:
-        before = parts.Before(parts.before(other.checkpoint, pending.checkpoint), None)
-        states.setdefault(other.checkpoint.name, (other.rank or rank, before))
-    return parts.expected(pending.checkpoint, (b for _, b in sorted(states.values())), later)

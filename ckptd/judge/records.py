@@ -1,14 +1,14 @@
 """From a checkpoint to a request, and from its outcome to a record. All of it is pure."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckptd.judge.pending import Pending
+from ckptd.judge.pending import Kind, Pending
 from ckptd.judge.settings import JudgeSettings
 from ckptd.layouts import names
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.order import Rank
+from ckptd.series import order
+from ckptd.series.order import Rank
 from ckptd.store import share
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import IMPLIED, REJECTION, Mark
@@ -17,18 +17,14 @@ from ckptd.store.retention import Policy
 from ckptd.types.findings import allowances_for
 from ckptd.types.report import SERVABLE, Severity, Status
 from ckptd.verify.examine import Outcome, Request
-from ckptd.verify.history import Earlier
 from ckptd.watch.timing import Look
 
 
-def request_for(
-    checkpoint: Checkpoint, earlier: Sequence[Earlier], settings: JudgeSettings, policy: Policy
-) -> Request:
+def request_for(checkpoint: Checkpoint, settings: JudgeSettings, policy: Policy) -> Request:
     best = policy.rule_for(checkpoint.step_directory).keep_best
     return Request(
         checkpoint=checkpoint,
         versioned=True,
-        earlier=earlier,
         allowances=[
             rule
             for run in {checkpoint.run, names.run_of(checkpoint.name)}
@@ -51,6 +47,7 @@ def record_of(
         checkpoint.is_directory,
         scores=scores,
         series=checkpoint.series,
+        has_optimizer=outcome.has_optimizer,
         **more,
     )
 
@@ -68,50 +65,60 @@ def record_after(
     if before and is_repeat:
         if before.report.status is Status.VALID:
             parts, pause = before.parts or parts, before.pause_seconds
-            if (
-                before.version == outcome.report.version
-                and outcome.report.status is Status.SUSPECT
-                and not pending.is_recheck
-            ):
-                outcome = replace(
-                    outcome, report=before.as_judged or before.report
-                )  # it was compared with later saves
-        rank = before.rank._replace(mtime_ns=before.rank.mtime_ns + 1)
+            is_touched = before.version == outcome.report.version and pending.kind != Kind.RECHECK
+            if is_touched and outcome.report.status is Status.SUSPECT:  # against later saves
+                outcome = replace(outcome, report=before.as_judged or before.report)
         saved_at, former = before.report.saved_at, before
         outcome = replace(outcome, scores=before.scores | outcome.scores)
-    elif before:  # a save is newer than the one that it replaced, whatever its mtime says
-        rank = rank.after(before.rank)
+    rank = order.once_read(rank, before.rank if before else None, is_same=is_repeat)
     record = record_of(outcome, checkpoint, rank, saved_at, parts=parts)
     record.pause_seconds = pause if record.report.status in SERVABLE else None
     if before and is_repeat:
-        record.is_inherited, record.content = before.is_inherited, before.content
+        record.is_kept, record.content = before.is_kept, before.content
     if record.report.status is Status.PARTIAL:
         share.describe(record, checkpoint, before, node)
     return record, former is None or former.report.status is not record.report.status
 
 
-def inherited_rejections(catalog: Catalog, record: Record, checkpoint: Checkpoint) -> list[Mark]:
-    """A step is rejected if a file of it was, while that was a checkpoint of its own."""
+def selections_in(catalog: Catalog, step: Record, checkpoint: Checkpoint) -> list[Record]:
+    """The selections that belong to a step's new verdict: unchanged, and of no other save."""
     stamps = {f"{checkpoint.name}/{file.path}": file.stamp for file in checkpoint.files or ()}
-    members = (r for r in catalog.by_series[record.series] if r.is_member and r.is_rejected)
-    same = (r for r in members if r.name in stamps and r.stamp.same_save(stamps[r.name]))
-    marks = [m for member in same for m in catalog.marks_on(member, REJECTION) if m.by != IMPLIED]
-    return [m._replace(name=record.name, save=record.save, content=record.content) for m in marks]
+
+    def is_unchanged(selection: Record) -> bool:
+        if selection.name in stamps:
+            return selection.stamp.same_save(stamps[selection.name])
+        times = [s.mtime_ns for name, s in stamps.items() if name.startswith(f"{selection.name}/")]
+        return bool(times) and max(times) <= selection.stamp.mtime_ns
+
+    return [
+        record
+        for record in catalog.by_series[step.series]
+        if record.is_selection
+        and record.step_directory == step.name
+        and (catalog.step_of(record) or step).rank.moment_ns == step.rank.moment_ns
+        and is_unchanged(record)
+    ]
+
+
+def inherited_rejections(catalog: Catalog, step: Record, selection: Record) -> list[Mark]:
+    """A step is rejected if a file of it was, while that was a checkpoint of its own."""
+    marks = (mark for mark in catalog.marks_on(selection, REJECTION) if mark.by != IMPLIED)
+    return [mark._replace(name=step.name, save=step.save, content=step.content) for mark in marks]
 
 
 def _parts_of(catalog: Catalog, pending: Pending) -> frozenset[str]:
     """In a series of lone checkpoints, what joins one after its verdict is an export."""
     name, records = pending.checkpoint.name, catalog.by_series[pending.series]
-    own = (r for r in records if r.is_member and r.is_good and r.step_directory == name)
-    others = (r for r in records if r.is_good and not r.is_member and r.step_directory != name)
+    own = (r for r in records if r.is_selection and r.is_good and r.step_directory == name)
+    others = (r for r in records if r.is_good and not r.is_selection and r.step_directory != name)
     lone, last = next(own, None), next(others, None)
     is_export = lone and last and last.name != last.step_directory
-    return lone.parts if lone and is_export else pending.parts
+    return (lone.parts if lone and is_export else None) or pending.parts
 
 
 def _is_repeat(before: Record, pending: Pending, version: str | None) -> bool:
     has_same_bytes = not before.is_gone and before.version == version
-    was_added_to = pending.is_recheck and before.report.status in SERVABLE
+    was_added_to = pending.kind is Kind.RECHECK and before.report.status in SERVABLE
     return has_same_bytes or was_added_to or before.stamp.same_save(pending.checkpoint.stamp)
 
 
@@ -143,5 +150,6 @@ def was_only_a_stage(pending: Pending) -> bool:
     return (
         pending.look >= Look.DOUBTFUL
         or pending.fate is Fate.ABSORBED
+        or pending.is_forgotten
         or pending.checkpoint.is_directory
     )

@@ -13,14 +13,15 @@ from dataclasses import dataclass, replace
 from weakref import WeakSet
 
 from ckptd.judge import placing
-from ckptd.judge.pending import Activity, Clocks, Pending
-from ckptd.layouts import names, order, parts
+from ckptd.judge.pending import Activity, Clocks, Kind, Pending
+from ckptd.layouts import names, parts
 from ckptd.layouts.checkpoint import Checkpoint, Listing
-from ckptd.layouts.order import Rank
+from ckptd.series import order
+from ckptd.series.order import Rank, Sighting
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.system import places
-from ckptd.types.report import SERVABLE, Severity, Status
+from ckptd.types.report import Severity, Status
 from ckptd.watch.timing import Look, Patience, Writer
 
 
@@ -159,8 +160,11 @@ class Tracker:
             writer = writer or old.writer
         new = self._new(checkpoint, writer or Writer.UNKNOWN, record, clocks)
         new.pause_seconds = placing.longest_pause(new, old)
-        if was or (old and self._is_old_and_unchanged(old, new)):
-            placing.succeed(new, was or old)
+        was = was or (old if old and self._is_old_and_unchanged(old, new) else None)
+        if was and was.rank:
+            new.is_preexisting, new.rank = was.is_preexisting, new.sighting.at(was.rank)
+            if was.kind is Kind.REMNANT and new.kind is Kind.NEW:
+                new.kind = Kind.REMNANT
         if old:
             self._end(old, Fate.REPLACED, placing.is_replaced(old, stamp))
         return self._add(new)
@@ -177,35 +181,20 @@ class Tracker:
         self, checkpoint: Checkpoint, writer: Writer, record: Record | None, clocks: Clocks
     ) -> Pending:
         stamp, catalog = checkpoint.stamp, self._catalog
-        new = Pending(checkpoint, writer, clocks.now, former=catalog.judged_as(stamp))
-        new.is_preexisting = stamp.ctime_ns <= clocks.history_ends_ns or (
-            record is None and checkpoint.is_plain and self._was_judged_in_parts(checkpoint)
-        )
-        new.is_recheck = record is not None and (
-            record.stamp.same_save(stamp)
-            or (
-                record.report.status in SERVABLE
-                and parts.was_only_added_to(checkpoint, record.parts, record.stamp)
-            )
-        )
+        new = Pending(checkpoint, writer, clocks.now, Sighting.of(checkpoint))
+        new.former, saves = catalog.judged_as(stamp), catalog.saves(new.series)
+        new.is_preexisting = stamp.ctime_ns <= clocks.preexisting_until_ns
+        new.kind = placing.kind_of(new, self.get(checkpoint.name), record, saves, clocks)
+        new.sighting = placing.sighted(new, saves, clocks, is_new_name=record is None)
+        if known := placing.known_rank(new, record, catalog.by_series[new.series]):
+            new.rank = new.sighting.at(known)
         if checkpoint.is_filling:
             new.look = Look.INCOMPLETE
         # An old file has been quiet, even if two hosts disagree. But an object's time is that at
         # which its upload began.
         if writer is Writer.UNKNOWN and (clocks.is_first or not places.is_url(checkpoint.path)):
             new.quiet_since -= max(0, clocks.wall - (stamp.ctime_ns + order.CLOCK_SKEW_NS) / 1e9)
-        placing.place(new, self.get(checkpoint.name), record, catalog.saves(new.series), clocks)
-        if lone := record is None and placing.lone_before(new, catalog.by_series[new.series]):
-            new.take_place(lone.rank)
         return new
-
-    def _was_judged_in_parts(self, checkpoint: Checkpoint) -> bool:
-        """By the first release. It is history, like a save from before the store."""
-        paths = {
-            p for file in checkpoint.members for p in (file.path, posixpath.dirname(file.path))
-        }
-        found = (self._catalog.latest(f"{checkpoint.name}/{path}") for path in paths)
-        return any(record and record.is_inherited for record in found)
 
     def _add(self, pending: Pending) -> Pending:
         name = pending.checkpoint.name
@@ -224,7 +213,7 @@ class Tracker:
 
     def _end(self, pending: Pending, fate: Fate, was_a_save: bool) -> None:
         pending.fate = fate
-        pending.was_a_save = was_a_save and not (pending.is_preexisting or pending.is_recheck)
+        pending.was_a_save = was_a_save and pending.counts
         self._remove(pending)
         if not pending.busy:
             self.release(pending)
@@ -233,7 +222,8 @@ class Tracker:
         return list(self._by_name.values())
 
     def forget(self, pending: Pending) -> None:
-        self._end(pending, Fate.ABSORBED, was_a_save=False)  # so it gets no verdict, even if busy
+        pending.is_forgotten = True
+        self._end(pending, Fate.DELETED, was_a_save=False)
 
     def hurry(self, grace_seconds: float) -> None:
         """The daemon is stopping."""
@@ -268,7 +258,9 @@ class Tracker:
             self._on_skipped(pending.checkpoint.run)
 
     def retry(self, pending: Pending, not_before: float) -> None:
-        again = Pending(pending.checkpoint, pending.writer, pending.quiet_since, is_recheck=True)
+        again = Pending(
+            pending.checkpoint, pending.writer, pending.quiet_since, pending.sighting, Kind.RECHECK
+        )
         again.is_preexisting, again.attempts = pending.is_preexisting, pending.attempts + 1
         again.rank = pending.rank
         self.postpone(self._add(again), not_before)
@@ -282,8 +274,7 @@ class Tracker:
 
     def restore(self, pending: Pending, rank: Rank) -> None:
         """It has turned out to be a save from before the store, whose times have been changed."""
-        pending.is_preexisting = True
-        pending.take_place(rank)
+        pending.is_preexisting, pending.rank = True, pending.sighting.at(rank)
 
     def ranked(self, series: str) -> list[Pending]:
         """The pending saves of a series, newest first."""
@@ -291,16 +282,13 @@ class Tracker:
         if new := [pending for pending in saves if pending.rank is None]:
             # One that has had a verdict, and was only renamed, did not come with the new ones.
             fresh = (pending for pending in saves if not (pending.rank and pending.former))
-            sightings = [pending.sighting._replace(rank=pending.rank) for pending in fresh]
-            ranks = order.rank_together(sightings, new[0].found_at_ns)
+            ranks = order.place([pending.sighting.known_as(pending.rank) for pending in fresh])
             for pending in new:
-                rank = ranks[pending.checkpoint.name]
-                moment_ns = max(pending.moment_ns or rank.moment_ns, pending.least_moment_ns)
-                pending.rank = rank._replace(moment_ns=moment_ns)
+                pending.rank = ranks[pending.checkpoint.name]
         return sorted(saves, key=lambda pending: pending.rank or (), reverse=True)
 
     def queue(self, series: str) -> list[Pending]:
-        """Those that are to be judged. History is left alone once a newer save is valid."""
+        """Those that are to be judged. A preexisting one is left once a newer save is valid."""
         if not (saves := self.ranked(series)):
             return []
         records = self._catalog.saves(series)
@@ -309,13 +297,13 @@ class Tracker:
         newest = max([*(p.rank for p in saves[:1] if p.rank), *(r.rank for r in records[:1])])
 
         def is_dormant(p: Pending) -> bool:
-            is_history = p.is_preexisting and bool(best and p.rank and p.rank < best)
-            is_rotated = p.has_shrunk and p.checkpoint.name != newest.name
-            return (is_history or is_rotated) and not (p.writer is Writer.DONE or p.is_recheck)
+            is_old = p.is_preexisting and bool(best and p.rank and p.rank < best)
+            is_rotated = p.kind is Kind.REMNANT and p.checkpoint.name != newest.name
+            return (is_old or is_rotated) and p.writer is not Writer.DONE and p.kind != Kind.RECHECK
 
         return [pending for pending in saves if not is_dormant(pending)]
 
-    def history(self, root: str) -> list[Pending]:
+    def preexisting(self, root: str) -> list[Pending]:
         """The saves from before the store that have no verdict."""
         saves = (p for series in self._by_series for p in self.ranked(series) if p.is_preexisting)
         return [p for p in saves if p.checkpoint.name.partition("/")[0] == root]
@@ -325,7 +313,7 @@ class Tracker:
 
     def writing(self) -> dict[str, Pending]:
         """Those that are to be judged and have no verdict yet, by name."""
-        return {p.checkpoint.name: p for p in self.awake() if not p.is_recheck}
+        return {p.checkpoint.name: p for p in self.awake() if p.kind is not Kind.RECHECK}
 
     def backlog(self, now: float) -> tuple[int, int]:
         """How many of those are due, and how many are not yet."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ckptd.judge.coordinator import Coordinator
-from ckptd.judge.first_finds import FirstFinds
+from ckptd.judge.fingerprints import Fingerprints
 from ckptd.judge.lookout import REST_FACTOR, Lookout
 from ckptd.judge.pending import Activity, Clocks
 from ckptd.judge.settings import JudgeSettings
@@ -65,13 +65,17 @@ class RootWatcher:
         self.surveyed = asyncio.Event()  # the whole tree has been listed once
         self._loop = asyncio.get_running_loop()
         self.lookout = Lookout(
-            *(self.root, self._settings, self._metrics),
-            *(self._take_hint, self._nominate, self._unlisted),
+            self.root,
+            self._settings,
+            self._metrics,
+            self._take_hint,
+            self._nominate,
+            self._unlisted,
         )
-        self.first_finds = FirstFinds(self._ledger.disk, self.root.name)
+        self.fingerprints = Fingerprints(self._ledger.disk, self.root.name)
         self._calls = BlockingCalls(self._take_late)
         self._held: dict[str, _Held] = {}  # for each directory that is being listed
-        self._history_ends_ns = 0
+        self._preexisting_until_ns = 0
         self._inherits = False
         self._failed: dict[str, OSError] = {}  # by directory, at its last listing
         self._remarks: set[str] = set()
@@ -87,7 +91,7 @@ class RootWatcher:
         try:
             first = await self.lookout.scan()
             await asyncio.to_thread(self._introduce, first.newest_ctime_ns)
-            is_remembered = await asyncio.to_thread(self.first_finds.load) and not self._inherits
+            is_remembered = await asyncio.to_thread(self.fingerprints.load) and not self._inherits
             homes = [*self._ledger.catalog.by_home, *self._ledger.forgotten.by_home]
             self._nominate(home for home in homes if home.partition("/")[0] == self.root.name)
             await self._list_due(Files(listings=None if self._askers else first.listings))
@@ -96,7 +100,7 @@ class RootWatcher:
             self.surveyed.set()
             jobs = [self.lookout.keep_scanning(), self._keep_listing()]
             if not is_remembered:
-                jobs.append(self.first_finds.remember(self._tracker.history(self.root.name)))
+                jobs.append(self.fingerprints.remember(self._tracker.preexisting(self.root.name)))
             await asyncio.gather(*jobs)
         finally:
             self.lookout.stop()
@@ -108,9 +112,11 @@ class RootWatcher:
             log.warning(
                 "The store has saves named %s/... from %s. They are still served, until saves in "
                 "%s take their place. If these are two projects, give each a --store or a NAME=.",
-                *(name, before.directory, path),
+                name,
+                before.directory,
+                path,
             )
-        self._history_ends_ns = disk.history_ends(name, path, newest_ctime_ns)
+        self._preexisting_until_ns = disk.preexisting_until(name, path, newest_ctime_ns)
 
     async def look_everywhere(self) -> None:
         """Bring the tracker up to date on the whole tree."""
@@ -140,7 +146,8 @@ class RootWatcher:
         else:
             with self._lock:
                 self._activity[names.run_of(name)][name].add(hint)
-            self._nominate([names.run_of(name)], _WHILE_WRITING_SECONDS * (hint is Hint.MODIFIED))
+            delay_seconds = _WHILE_WRITING_SECONDS if hint is Hint.MODIFIED else 0
+            self._nominate([names.run_of(name)], delay_seconds)
 
     def _nominate(self, directories: Iterable[str], delay_seconds: float = 0) -> None:
         soon, sooner = time.monotonic() + delay_seconds, False
@@ -230,7 +237,7 @@ class RootWatcher:
         clocks = Clocks(
             time.monotonic(),
             time.time(),
-            self._history_ends_ns,
+            self._preexisting_until_ns,
             is_first,
             self._inherits,
             moment_ns,

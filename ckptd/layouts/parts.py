@@ -8,18 +8,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
 
 from ckptd.layouts import candidates, membership
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.kinds import pretrained
 from ckptd.layouts.save import Save
-from ckptd.types.report import Status
 from ckptd.types.stamp import Stamp
 
 _LATE_NS, _SLOW_NS_PER_BYTE = 60 * 10**9, 100  # a minute, and the time to write it at 10 MB/s
 _TICK_NS = 500_000_000  # a copy writes several saves' files in any order, but faster than this
-_SAVES_TO_SETTLE = 3  # so many in a row with the same parts are no accident
 _REMNANT_SHARE = 0.25  # weights alone are a third of a save with Adam, and can be resumed from
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{8,}\b|\d+(\.\d+)?")
 _FOR_PEOPLE = re.compile(
@@ -31,19 +28,11 @@ _TO_RESUME = re.compile(
 _OPEN_LAYOUTS = ("pretrained", "peft", "ranks")  # a trainer's own files may lie beside theirs
 
 
-class Before(NamedTuple):
-    """An earlier save of a series."""
-
-    parts: frozenset[str]
-    is_valid: bool | None  # None if only its parts can tell
-
-    @classmethod
-    def of(cls, parts: frozenset[str], status: Status) -> "Before":
-        return cls(parts, None if status is Status.SUSPECT else status is Status.VALID)
-
-
 def written_together(checkpoint: Checkpoint) -> list[File]:
-    """Oldest first. A gap before the first weights is no end: a config may be an old file."""
+    """The files that are a save's parts, oldest first.
+
+    A gap before the first weights does not end them, since a config may be an old file.
+    """
     kept: list[File] = []
     has_weights = False
     for file in sorted(checkpoint.members, key=lambda file: file.stamp.made_ns):
@@ -73,23 +62,11 @@ def before(checkpoint: Checkpoint, later: Checkpoint) -> frozenset[str]:
     return of(checkpoint)
 
 
-def expected(
-    save: Checkpoint, earlier: Iterable[Before], later: Iterable[tuple[frozenset[str], int]] = ()
-) -> frozenset[str] | None:
-    """What a save should have. `earlier` is oldest first, and `later` gives parts and sizes."""
-    wanted: frozenset[str] = frozenset()
-    last, run = wanted, 0
-    for parts, is_valid in (*earlier, Before(of(save), False)):
-        run, last = 1 if lacking(last, parts) or lacking(parts, last) else run + 1, parts
-        if is_valid or run >= _SAVES_TO_SETTLE or (is_valid is None and not lacking(wanted, parts)):
-            wanted = parts
-    return next((parts for parts, size in later if is_remnant(save, parts, size)), wanted or None)
-
-
 def lacking(wanted: Iterable[str], has: Iterable[str]) -> list[str]:
-    """A new name may take the place of one old one that differs in its numbers alone.
+    """The wanted parts that are missing.
 
-    So `ema_100.pt` gives way to `ema_200.pt`, but nothing takes the place of a lost rank's file.
+    A new name may take the place of one old one that differs in its numbers alone. So `ema_100.pt`
+    gives way to `ema_200.pt`, but nothing takes the place of a lost rank's file.
     """
     old, new = set(wanted), set(has)
     successors, gone = Counter(map(family_of, new - old)), []

@@ -11,24 +11,24 @@ import asyncio
 import contextlib
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from weakref import WeakSet
 
 from ckptd.cluster import spread_files
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.holdings import Holding
-from ckptd.judge import past, records
+from ckptd.judge import records
 from ckptd.judge.judge import Judge
-from ckptd.judge.publisher import Publisher
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
+from ckptd.judge.verdicts import Verdicts
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.node_local import evidence, examination, joining
 from ckptd.node_local.examination import Examination
 from ckptd.node_local.exchange import Exchange
 from ckptd.node_local.gathering import Gathering
+from ckptd.series import order
 from ckptd.store import mirrors, share
-from ckptd.store.history_book import HistoryBook
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
@@ -52,8 +52,7 @@ class Assembler:
     _settings: JudgeSettings
     _cluster: Cluster
     _examiner: Examiner
-    _publisher: Publisher
-    _history: HistoryBook
+    _verdicts: Verdicts
     _local_judge: Judge
     _tracker: Tracker
 
@@ -163,22 +162,11 @@ class Assembler:
         top = self._ledger.disk.path / "staging" / "whole"
         tree = examination.tree_of(gathering, top, time.time_ns())
         checkpoint = spread_files.listed(tree, name)
-        rank = max(share.record.rank for share in shares.values())
-        rank = rank._replace(mtime_ns=rank.mtime_ns + 1)
-        earlier, trees = await examination.before(self._cluster, series, rank)
-        request = records.request_for(checkpoint, earlier, self._settings, self._ledger.policy)
+        rank = order.just_after(share.record.rank for share in shares.values())
+        trees = await examination.earlier_trees(self._cluster, series, rank)
+        request = await self._verdicts.request(checkpoint, series, rank)
         ids = {node: share.record.shares[0] for node, share in shares.items()}
-        saves = await past.before(series, rank, checkpoint.stamp, self._history, self._ledger)
-        parts = (
-            r for r in self._ledger.catalog.by_series[series] if r.report.status is Status.PARTIAL
-        )
-        no_saves = {str(self._ledger.disk.mirror_of(part)) for part in parts}
-        exam = Examination(
-            *(self._cluster, self._examiner, gathering, ids, tree),
-            replace(
-                request, past=[each for each in saves if each.path not in no_saves], measured=True
-            ),
-        )
+        exam = Examination(self._cluster, self._examiner, gathering, ids, tree, request)
         found = await exam.plan()
         if isinstance(found, Outcome) and found.report.status is Status.UNREADABLE:
             gathering.postpone(time.monotonic() + self._settings.scan_seconds)
@@ -216,10 +204,7 @@ class Assembler:
                 record.pieces = [exam.piece_bytes.get(share, 0) for share in record.shares]
                 record.content = await asyncio.to_thread(mirrors.read_content, staged)
                 self._cluster.spread.renew(record.version)
-            await self._history.add(record, outcome.figures, outcome.sketch)
-            await self._publisher.publish(
-                record, staged, outcome.mirror_error, started=started, is_news=True, counts=True
-            )
+            await self._verdicts.publish(record, outcome, staged, started=started)
 
     def _puts_off(self, own: Record, ruling: joining.Ruling, gathering: Gathering) -> bool:
         """A save that may yet grow has no verdict while more can come, or once it is deleted."""
@@ -240,7 +225,7 @@ class Assembler:
         for record in self._ledger.catalog.by_name[own.name]:
             if record.is_open_share:
                 self._ledger.set_assembled(record, True)
-        self._publisher.skipped(own.run)
+        self._verdicts.metrics.skipped(own.run)
 
     async def _offer_again(self) -> None:
         """A share is needed again when a node has lost its store, and the whole or a piece."""

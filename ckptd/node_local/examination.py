@@ -14,19 +14,18 @@ from typing import Any
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.piece_reader import Remote, Source, Tree
-from ckptd.layouts.order import Rank
 from ckptd.node_local import jobs
 from ckptd.node_local.gathering import Gathering
 from ckptd.node_local.piece_maker import Answer, Order, PieceMaker
+from ckptd.series.order import Rank
+from ckptd.series.series import FOLLOWED
 from ckptd.store.pieces import Origin
 from ckptd.store.reading import Rotten
 from ckptd.system.process import WorkerFailed
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import SERVABLE, Finding, Severity, status_of
 from ckptd.types.text import listing
-from ckptd.verify import course
 from ckptd.verify.examine import Outcome, Request
-from ckptd.verify.history import Earlier
 from ckptd.workers.examiner import Examiner
 from ckptd.workers.pool import AFTER_NEW_SAVES
 
@@ -42,20 +41,20 @@ def tree_of(gathering: Gathering, top: Path, mtime_ns: int) -> Tree:
     return Tree(str(top), mtime_ns, files)
 
 
-async def before(cluster: Cluster, series: str, rank: Rank) -> tuple[list[Earlier], list[Tree]]:
-    """The last good save, and the files of the spread ones that the checks may look into."""
-    local, everywhere, disk = cluster.ledger.catalog, cluster.holdings.catalog, cluster.ledger.disk
+async def earlier_trees(cluster: Cluster, series: str, rank: Rank) -> list[Tree]:
+    """Make the last good saves readable from this node, and list the files of the spread ones."""
+    local, everywhere = cluster.ledger.catalog, cluster.holdings.catalog
     good = [r for r in everywhere.by_series[series] if r.is_good and r.rank < rank]
     good = [record for record in good if everywhere.is_mirrored(record)]
     if good and not local.is_mirrored(good[0]) and cluster.spread.keepers(good[0].version):
         with contextlib.suppress(CkptdError):  # another node gathered it
             await cluster.pulls.pull_manifest(good[0])
     held, trees = list(filter(local.is_mirrored, good)), []
-    for record in held[: course.LENGTH]:
+    for record in held[:FOLLOWED]:
         with contextlib.suppress(Rotten):
             if cluster.is_spread(record.version):
                 trees.append(await cluster.spread.tree(record.version))
-    return [Earlier(str(disk.mirror_of(r)), r.name, r.is_disowned) for r in held[:1]], trees
+    return trees
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -87,6 +88,16 @@ class Service:
         async with answering("List", context, self._metrics):
             for report in await self._backend.list(text(request.ref), to_resume=request.to_resume):
                 await send(context, pb.ListResponse(report=wire.encode_report(report)))
+
+    async def Verdicts(self, request: pb.ListRequest, context: Context) -> None:
+        async with answering("Verdicts", context, self._metrics):
+            ref, catalog = text(request.ref), self._backend.catalog
+            name, records = await self._backend.verdicts(ref, to_resume=request.to_resume)
+            marks = [m.encode() for m in catalog.marks.values() if m.holds and not m.is_tag]
+            await send(context, pb.VerdictsResponse(name=os.fsencode(name), marks=marks))
+            for record in records:
+                data, mirrored = record.encode(), catalog.is_mirrored(record)
+                await send(context, pb.VerdictsResponse(record=data, mirrored=mirrored))
 
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         async with answering("Wait", context, self._metrics):

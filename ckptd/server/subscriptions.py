@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from ckptd.layouts import steps
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.server.calls import Backend
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog

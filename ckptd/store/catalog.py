@@ -141,15 +141,18 @@ class Catalog:
         return replace(
             record.report,
             mirrored=self.is_mirrored(record),
-            source_exists=(self.whole_of(record) or record).source in (Fate.PRESENT, Fate.SPREAD),
+            source_exists=(self.step_of(record) or record).source in (Fate.PRESENT, Fate.SPREAD),
             tags=list(record.tags),
             rejected=record.is_rejected,
             accepted=record.as_judged is not None,
         )
 
     def saves(self, series: str) -> list[Record]:
-        """Newest first, and without the records of their members."""
-        return [record for record in self.by_series[series] if not record.is_member]
+        """Newest first, and without selections."""
+        return [record for record in self.by_series[series] if not record.is_selection]
+
+    def saves_in(self, run: str) -> list[Record]:
+        return [record for record in self.by_run[run] if not record.is_selection]
 
     def last_good(self, series: str) -> Record | None:
         return next((record for record in self.saves(series) if record.is_good), None)
@@ -158,39 +161,27 @@ class Catalog:
         """The newest good save that has a mirror."""
         return next((r for r in self.saves(series) if r.is_good and self.is_mirrored(r)), None)
 
-    def members_of(self, steps: Iterable[Record]) -> list[Record]:
-        wholes = set(steps)
-        records = (r for series in {step.series for step in wholes} for r in self.by_series[series])
-        return [record for record in records if self.whole_of(record) in wholes]
+    def selections_of(self, steps: Iterable[Record]) -> list[Record]:
+        steps = set(steps)
+        records = (r for series in {step.series for step in steps} for r in self.by_series[series])
+        return [record for record in records if self.step_of(record) in steps]
 
-    def whole_of(self, member: Record) -> Record | None:
-        """The verdict on the save of a step directory that a record's save is a part of.
-
-        A name such as `last` has several. A member has the moment of the last that it was seen
-        in, or is of the first that is late enough to hold it.
-        """
-        named = self.by_name[member.step_directory] if member.is_member else ()
-        if not (wholes := [record for record in named if not record.is_member]):
-            return None
-        fit = [w for w in wholes if w.stamp.mtime_ns >= member.stamp.mtime_ns] or wholes[:1]
-        moment_ns = max(member.rank.moment_ns, fit[-1].rank.moment_ns)
-        return next(whole for whole in fit if whole.rank.moment_ns <= moment_ns)
+    def step_of(self, selection: Record) -> Record | None:
+        """The verdict on the step that a selection is from. None for any other record."""
+        steps = self.by_name[selection.step_directory] if selection.is_selection else ()
+        return next((s for s in steps if s.save == selection.of_step and not s.is_selection), None)
 
     def alarms(self, run: str) -> list[Record]:
         """Each series' newest save that was not deleted, if it is bad and was not rejected."""
         heads: dict[str, Record] = {}
-        for record in self.by_run[run]:
-            status = record.report.status
-            if not record.is_member and (
-                status is Status.VALID
-                or record.is_rejected
-                or (status in ALARMS and not record.is_gone)
-            ):
+        for record in self.saves_in(run):
+            is_alarm = record.report.status in ALARMS and not record.is_gone
+            if is_alarm or record.is_rejected or record.report.status is Status.VALID:
                 heads.setdefault(record.series, record)
         return [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
 
     def last_valid_at(self, run: str) -> float | None:
-        valid = (r for r in self.by_run[run] if r.is_good and not r.is_member)
+        valid = (record for record in self.saves_in(run) if record.is_good)
         return max((record.report.saved_at or 0 for record in valid), default=None)
 
 

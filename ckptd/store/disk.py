@@ -29,7 +29,7 @@ from ckptd.store.record import Record
 from ckptd.system.durable import move_into_place, new_file, sync_directory
 from ckptd.types.errors import CkptdError, reason
 
-FORMAT = 1
+FORMAT, MIGRATING = "2", "1-2"
 _FOLDERS = ("staging", "verdicts", "mirrors", "marks")
 _ROTTEN_KEPT = 2
 
@@ -56,8 +56,7 @@ class Disk:
         if self.path.is_file():
             raise CkptdError(f"The store {self.path} is a file. Give a directory with --store.")
         self.path.mkdir(parents=True, exist_ok=True)
-        marker = self.path / "format"
-        is_new = not marker.exists()
+        is_new = not (self.path / "format").exists()
         if is_new and any((self.path / folder).exists() for folder in _FOLDERS):
             raise CkptdError(
                 f"{self.path} holds other things and is not a ckptd store. Choose another --store."
@@ -71,13 +70,16 @@ class Disk:
                 "so give this one its own --store."
             ) from None
         if is_new:
-            _write(self.path / "format.new", marker, b"%d\n" % FORMAT)
+            self.set_format(FORMAT)
             sync_directory(self.path.parent)
-        require_format(self.path)
+        format_of(self.path)
         shutil.rmtree(self.path / "staging", ignore_errors=True)
         for folder in _FOLDERS:
             (self.path / folder).mkdir(exist_ok=True)
         sync_directory(self.path)
+
+    def set_format(self, name: str) -> None:
+        _write(self.path / "format.new", self.path / "format", f"{name}\n".encode())
 
     def close(self) -> None:
         if self._lock >= 0:
@@ -177,7 +179,7 @@ class Disk:
             _write(self._scratch(), path, uuid.uuid4().hex[:16].encode())
         return path.read_text().strip()
 
-    def history_ends(self, name: str, directory: str, default_ns: int) -> int:
+    def preexisting_until(self, name: str, directory: str, default_ns: int) -> int:
         """The newest ctime that a watched directory held when this store first saw it."""
         known = read_watched(self.path).get(name)
         if known and known.directory == directory:
@@ -252,12 +254,15 @@ def mirror_path(store: Path, record: Record) -> Path:
     return files if record.is_directory else files / record.name.rpartition("/")[2]
 
 
-def require_format(store: Path) -> None:
-    if (found := (store / "format").read_bytes()[:20].strip()) != b"%d" % FORMAT:
+def format_of(store: Path) -> str:
+    """Raise unless it is a format that this release reads."""
+    found = (store / "format").read_bytes()[:20].strip().decode(errors="replace")
+    if found not in ("1", MIGRATING, FORMAT):
         raise CkptdError(
-            f"The store {store} has format '{found.decode(errors='replace')}', and this "
-            f"ckptd reads format {FORMAT}. Upgrade ckptd, or choose another --store."
+            f"The store {store} has format '{found}', and this ckptd reads up to format "
+            f"{FORMAT}. Upgrade ckptd, or choose another --store."
         )
+    return found
 
 
 def _write(scratch: Path, target: Path, data: bytes) -> None:

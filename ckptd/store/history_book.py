@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog
-from ckptd.store.history_table import Entry, HistoryTable
+from ckptd.store.history_table import HistoryTable, StoredRow
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.history import Figures, HistoryRow, Layer, codes_of
@@ -63,22 +63,22 @@ class HistoryBook:
         self.newest = {run: entry.row for run, entry in found.items()}
 
     async def add(self, record: Record, figures: Figures | None, sketch: bytes | None) -> None:
-        if record.report.status in _NO_SAVES or record.is_member:
+        if record.report.status in _NO_SAVES or record.is_selection:
             return
         run, row = record.run, HistoryRow.of(record.report, record.series, figures)
         began = (row.saved_at or 0) - (row.save_seconds or 0)
         others = (r for r in self._catalog.by_name[record.name] if r.version != record.version)
         if any((other.report.saved_at or 0) >= began for other in others):
             row = replace(row, save_seconds=None)  # the files are older than this save of them
-        entry = Entry(row, record.rank, record.stamp, time.time_ns(), sketch)
+        entry = StoredRow(row, record.rank, record.stamp, time.time_ns(), sketch)
 
-        def add(table: HistoryTable) -> dict[str, Entry]:
+        def add(table: HistoryTable) -> dict[str, StoredRow]:
             table.add(run, entry)
             return table.newest(run)
 
         self.newest |= {run: e.row for run, e in (await self._try(add) or {}).items()}
 
-    async def sketched(self, series: str) -> list[Entry]:
+    async def sketched(self, series: str) -> list[StoredRow]:
         """The saves that a new one can be compared with, though their files be gone."""
         return await self._current(await self._try(lambda table: table.sketched(series)) or [])
 
@@ -101,7 +101,7 @@ class HistoryBook:
             e.row.version for e in entries if e.row.version
         }
         entries += [
-            Entry(
+            StoredRow(
                 HistoryRow.of(catalog.report(record), record.series, None),
                 record.rank,
                 record.stamp,
@@ -109,13 +109,13 @@ class HistoryBook:
             for record in records
             if not ({record.stamp.identity, record.version} & known)
             and record.report.status not in _NO_SAVES
-            and not record.is_member
+            and not record.is_selection
         ]
         if not entries:
             raise NoMatch(f"No save that has been judged matches '{ref}'.")
         return [entry.row for entry in sorted(entries, key=lambda entry: entry.rank)]
 
-    async def of_run(self, run: str, most: int) -> list[Entry]:
+    async def of_run(self, run: str, most: int) -> list[StoredRow]:
         """The rows last added, as they were stored, and without layers."""
         return await self._ask(lambda table: table.of_run(run, most))
 
@@ -134,13 +134,13 @@ class HistoryBook:
         await self._try(lambda table: table.drop_run(run))
         self.newest.pop(run, None)
 
-    async def _current(self, entries: list[Entry]) -> list[Entry]:
+    async def _current(self, entries: list[StoredRow]) -> list[StoredRow]:
         """With what has been said of each since, which is stored for when its verdict has gone."""
         current = []
         for entry in entries:
             row = entry.row
             record = self._catalog.find(row.name, row.version or "")
-            if record and record.is_member:
+            if record and record.is_selection:
                 await self._try(partial(HistoryTable.drop, names=[row.name]))
                 continue
             is_rejected = self._catalog.is_rejected(row.name, row.version or entry.stamp.identity)

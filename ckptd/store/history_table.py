@@ -15,13 +15,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
+from ckptd.series.series import FOLLOWED, Entry, Grade
 from ckptd.types.history import HistoryRow, Layer
 from ckptd.types.stamp import Stamp
 
 MOST_ROWS = 1000  # of one run
 _MOST_SKETCHES = 32  # of one run
-_SKETCHES = 4  # of a series' newest saves, and as many of those that it may go on from
 
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
@@ -39,7 +39,7 @@ CREATE INDEX IF NOT EXISTS by_name ON saves (name);
 log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class StoredRow(NamedTuple):
     """A row, and what places its save in a series."""
 
     row: HistoryRow
@@ -47,6 +47,10 @@ class Entry(NamedTuple):
     stamp: Stamp
     judged_ns: int | None = None
     sketch: bytes | None = None
+
+    def as_entry(self) -> Entry:
+        entry = Entry(self.rank, self.stamp, self.row.as_report(), self.row.rejected)
+        return entry._replace(is_deleted=True, sketch=self.sketch, judged_ns=self.judged_ns)
 
 
 class HistoryTable:
@@ -70,7 +74,7 @@ class HistoryTable:
         self._db = sqlite3.connect(f"{path.absolute().as_uri()}?vfs=unix-none", uri=True)
         self._db.executescript(_SCHEMA)
 
-    def add(self, run: str, entry: Entry) -> None:
+    def add(self, run: str, entry: StoredRow) -> None:
         """It replaces the row of the same files, or of the same bytes under the same name."""
         row, key = entry.row, os.fsencode(run)
         same = "run = ? AND (identity = ? OR (name = ? AND version = ?))"
@@ -99,9 +103,10 @@ class HistoryTable:
         for number in [row[0] for row in rows if row[2]]:
             row = self._select("id = ?", number)[0].row
             newest[row.series] += 1
-            sound[row.series] += row.can_be_followed
-            is_needed = row.can_be_followed and sound[row.series] <= _SKETCHES
-            if len(kept) < _MOST_SKETCHES and (is_needed or newest[row.series] <= _SKETCHES):
+            is_followed = Grade.of(row.status, row.codes, row.rejected).is_followed
+            sound[row.series] += is_followed
+            is_needed = is_followed and sound[row.series] <= FOLLOWED
+            if len(kept) < _MOST_SKETCHES and (is_needed or newest[row.series] <= FOLLOWED):
                 kept.add(number)
             else:
                 self._db.execute("UPDATE saves SET sketch = NULL WHERE id = ?", [number])
@@ -130,20 +135,20 @@ class HistoryTable:
             os.fsdecode(name) for (name,) in self._db.execute("SELECT DISTINCT name FROM saves")
         ]
 
-    def named(self, names: Iterable[str], *, layers: bool) -> list[Entry]:
+    def named(self, names: Iterable[str], *, layers: bool) -> list[StoredRow]:
         return [e for n in names for e in self._select("name = ?", os.fsencode(n), layers=layers)]
 
-    def of_run(self, run: str, most: int) -> list[Entry]:
+    def of_run(self, run: str, most: int) -> list[StoredRow]:
         return self._select("run = ? ORDER BY id DESC LIMIT ?", os.fsencode(run), most)
 
     def layers(self, name: str, version: str) -> list[Layer]:
         found = self._select("name = ? AND version = ?", os.fsencode(name), version, layers=True)
         return found[0].row.layers if found else []
 
-    def sketched(self, series: str) -> list[Entry]:
+    def sketched(self, series: str) -> list[StoredRow]:
         return self._select("series = ? AND length(sketch)", os.fsencode(series), sketch=True)
 
-    def newest(self, run: str | None = None) -> dict[str, Entry]:
+    def newest(self, run: str | None = None) -> dict[str, StoredRow]:
         """The newest save that has figures, of one run or of each."""
         query = "SELECT DISTINCT run FROM saves"
         runs = [os.fsencode(run)] if run else [key for (key,) in self._db.execute(query)]
@@ -152,7 +157,7 @@ class HistoryTable:
 
     def _select(
         self, where: str, *values: Any, layers: bool = False, sketch: bool = False
-    ) -> list[Entry]:
+    ) -> list[StoredRow]:
         more = f"{'layers' if layers else 'NULL'}, {'sketch' if sketch else 'NULL'}"
         query = f"SELECT place, summary, {more} FROM saves WHERE {where}"
         return [_entry(*columns) for columns in self._db.execute(query, values)]
@@ -162,12 +167,14 @@ def _summary(row: HistoryRow) -> str:
     return json.dumps(vars(replace(row, layers=[])))
 
 
-def _entry(place: str, summary: str, layers: bytes | None, sketch: bytes | None) -> Entry:
+def _entry(place: str, summary: str, layers: bytes | None, sketch: bytes | None) -> StoredRow:
     try:
         (moment_ns, progress, *rest), stamp, judged_ns = json.loads(place)
         row = HistoryRow.from_dict(json.loads(summary))
         if layers:
             row = replace(row, layers=[Layer(*v) for v in json.loads(zlib.decompress(layers))])
-        return Entry(row, Rank(moment_ns, tuple(progress), *rest), Stamp(*stamp), judged_ns, sketch)
+        return StoredRow(
+            row, Rank(moment_ns, tuple(progress), *rest), Stamp(*stamp), judged_ns, sketch
+        )
     except (ValueError, TypeError, KeyError, zlib.error) as error:
         raise sqlite3.DataError(f"a row is damaged: {error}") from None

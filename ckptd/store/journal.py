@@ -17,19 +17,26 @@ _KEPT = 10_000  # events; the file is cut back to so many when it has twice that
 class Journal:
     """Owns the file and its events. `Ledger` writes it, one change at a time."""
 
-    def __init__(self, disk: Disk, marks: Iterable[Mark]) -> None:
-        """A store that has no log yet starts with its `marks`."""
+    def __init__(self, disk: Disk) -> None:
         self._path = disk.path / "log.jsonl"
         self.events: list[Event] = []
         self._is_whole = False  # the file holds just the events, and ends with a whole line
         try:
             lines = self._path.read_bytes().splitlines()
         except FileNotFoundError:
-            self.events = [event_of(mark) for mark in sorted(marks)]
             return
         for line in lines:
             with contextlib.suppress(ValueError, TypeError):  # a crash may have cut it
                 self.events.append(Event(**json.loads(line)))
+
+    def seed(self, events: Iterable[Event]) -> None:
+        """Start the log with these, if there is none yet. Blocks."""
+        if not self._path.exists():
+            self._rewrite(events)
+
+    def _rewrite(self, events: Iterable[Event]) -> None:
+        with new_file(self._path.with_name("staging") / "log", self._path) as new:
+            new.writelines(map(_line, events))
 
     def has(self, mark: Mark) -> bool:
         """A mark may come again, mended or by way of a node that knows fewer of its fields."""
@@ -48,8 +55,7 @@ class Journal:
                     os.fsync(file.fileno())
             else:
                 self.events = self.events[-_KEPT:]
-                with new_file(self._path.with_name("staging") / "log", self._path) as new:
-                    new.writelines(map(_line, self.events))
+                self._rewrite(self.events)
             self._is_whole = True
 
 

@@ -18,11 +18,13 @@ from ckptd.store.forgotten import Forgotten
 from ckptd.store.journal import Journal, event_of
 from ckptd.store.leases import Leases
 from ckptd.store.marks import IMPLIED, Mark
+from ckptd.store.migrate import migrate
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Policy
 from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.event import Event
+from ckptd.types.report import Report
 
 _MEND = "Delete it, and give the tag or the rejection again."
 _RETRY_SECONDS = 3
@@ -71,10 +73,12 @@ class Ledger:
         self.disk, self.policy, self._has_source = disk, policy, has_source
         self._is_alone = is_alone  # there is neither another node nor an object store
         self.catalog, _, self.damaged_marks = disk.load()
+        migrate(disk, self.catalog)
         self.published = Broadcast()  # at each new verdict or mark
+        self.on_change: Callable[[Record], None] = lambda record: None  # judged, marked, forgotten
         self.hooks = LedgerHooks()
         self.leases = Leases(disk, self.catalog.mirror_bytes)
-        self.journal, self.forgotten = Journal(disk, self.catalog.marks.values()), Forgotten(disk)
+        self.journal, self.forgotten = Journal(disk), Forgotten(disk)
         self.room = twins.Room()
         for version in self.catalog.mirror_bytes:
             self.room.add(version, twins.inodes_of(disk.mirror(version)))
@@ -117,7 +121,7 @@ class Ledger:
                 elif _replaces(record, earlier):
                     self.set_fate(earlier, Fate.REPLACED)
             catalog.add(record)
-        self._tidy_soon(record)
+        self._changed(record)
         self.published.fire()
         return failure
 
@@ -132,7 +136,7 @@ class Ledger:
                 if must_be_stored:
                     raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
             for record in self.catalog.take_mark(mark):
-                self._tidy_soon(record)
+                self._changed(record)
             self.hooks.marked(mark)
             if mark.by != IMPLIED and not self.journal.has(mark):
                 await asyncio.to_thread(self.journal.add, event_of(mark))
@@ -158,7 +162,7 @@ class Ledger:
                         await asyncio.to_thread(self.disk.erase, own.name, own.version)
                     if catalog.is_mirrored(record) and not catalog.by_version[record.version]:
                         await (await self._remove_mirror(record.version))
-                    self._tidy_soon(record)
+                    self._changed(record)
             except OSError as error:
                 raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
             await self.forgotten.save()
@@ -174,6 +178,14 @@ class Ledger:
         if record.source is not source:
             record.source = source
             self._amend(record)
+
+    def set_report(self, record: Record, report: Report) -> None:
+        record.report = report
+        self._amend(record)
+
+    def set_step(self, selection: Record, step: Record) -> None:
+        selection.of_step = step.save
+        self._amend(selection)
 
     def set_assembled(self, share: Record, value: bool, *, store: bool = True) -> None:
         share.is_assembled = value
@@ -242,6 +254,10 @@ class Ledger:
         self.leases.release(version, by)
         self._wake.set()
 
+    def _changed(self, record: Record) -> None:
+        self.on_change(record)
+        self._tidy_soon(record)
+
     def _tidy_soon(self, record: Record) -> None:
         self.hooks.series_changed(record.series)
         self.review(record.series)
@@ -252,7 +268,6 @@ class Ledger:
 
     async def run(self) -> None:
         """Apply retention and save what has changed, for as long as the daemon runs."""
-        await self._learn_contents()
         reviewed_at = time.monotonic()
         while True:
             self._wake.clear()
@@ -262,19 +277,6 @@ class Ledger:
                 self._untidy, reviewed_at = set(self.catalog.by_series), time.monotonic()
             await self.tidy()
             await until_set(self._wake, _RETRY_SECONDS)
-
-    async def _learn_contents(self) -> None:
-        """The first release did not record them."""
-        catalog = self.catalog
-        for record in filter(catalog.is_mirrored, catalog.by_content[""]):
-            content = await asyncio.to_thread(
-                mirrors.read_content, self.disk.mirror(record.version)
-            )
-            if record in catalog:
-                catalog.remove(record)
-                record.content = content
-                catalog.add(record)
-                self._amend(record)
 
     async def _read_damaged_marks(self) -> None:
         for path in list(self.damaged_marks):

@@ -5,27 +5,28 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from ckptd.layouts import names, steps
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
+from ckptd.series.series import Entry
 from ckptd.types.report import STATE_FIELDS, Report, Status, report_from_dict
 from ckptd.types.stamp import Stamp
 
-_PLAIN_FIELDS = {
+_FIELDS = {  # that are stored as they are. A record of format 1 may lack any of them
     "scores": dict,
     "is_foreign": bool,
     "shares": list,
     "is_assembled": bool,
-    "not_before_ns": int,
-}
-_LATER_FIELDS = {  # the first release wrote none of these
     "series": str,
     "parts": frozenset,
     "pause_seconds": float,
-    "is_inherited": bool,
+    "is_kept": bool,
     "content": str,
     "written": dict,
     "pieces": list,
+    "of_step": str,
+    "has_optimizer": bool,
 }
 
 
@@ -35,7 +36,7 @@ class Fate(StrEnum):
     PRESENT = "present"
     REPLACED = "replaced"
     DELETED = "deleted"
-    ABSORBED = "absorbed"  # it turned out to be a part of a directory checkpoint
+    ABSORBED = "absorbed"  # it is a part of a directory checkpoint
     SPREAD = "spread"  # over the disks of several nodes
     ELSEWHERE = "elsewhere"  # this node has only ever had a copy of the mirror
 
@@ -54,11 +55,12 @@ class Record:
     is_foreign: bool = False  # it is not the verdict on a file or directory of this node
     shares: list[str] = field(default_factory=list)  # the one that it is, or those it is made of
     is_assembled: bool = False  # a share that has gone into a whole
-    not_before_ns: int = 0  # a share that replaced another: no share from before this is its fellow
     series: str = ""
     parts: frozenset[str] = frozenset()  # as it had them when it was first found valid
     pause_seconds: float | None = None  # the longest while it was written, if that was seen
-    is_inherited: bool = False  # from a release that took each step directory for a run
+    is_kept: bool = False  # a file of a step, from a release that took each step for a run
+    of_step: str = ""  # of a selection: the `save` of its step, once that has a verdict
+    has_optimizer: bool | None = None  # beside a model. None if format 1 has left it unknown
     content: str = ""  # a digest of its bytes, whatever they are called. Empty if it had no mirror
     written: dict[str, list[int]] = field(default_factory=dict)  # of a share: see `share.py`
     pieces: list[int] = field(default_factory=list)  # their sizes, by share: see `pieces.py`
@@ -80,9 +82,14 @@ class Record:
         return names.run_of(self.step_directory)
 
     @property
-    def is_member(self) -> bool:
-        """It is a part of a larger checkpoint, and no save of its own."""
+    def is_selection(self) -> bool:
+        """Whether it is on some of a step's files, and so on no save of its own."""
         return self.source is Fate.ABSORBED
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether its run shows it. A selection is shown only while it has a mirror of its own."""
+        return not self.is_selection or bool(self.tags) or self.is_kept
 
     @property
     def name(self) -> str:
@@ -123,6 +130,18 @@ class Record:
         is_current = self.source in (Fate.PRESENT, Fate.DELETED)
         return self.report.status is Status.PARTIAL and is_current and not self.is_assembled
 
+    def as_entry(self) -> Entry:
+        return Entry(
+            self.rank,
+            self.stamp,
+            self.report,
+            is_rejected=self.is_rejected,
+            is_deleted=self.is_gone,
+            is_copy=self.report.format == "directory",
+            depth=self.name.count("/") - self.step_directory.count("/"),
+            parts=self.parts,
+        )
+
     def encode(self) -> bytes:
         verdict = (self.as_judged or self.report).to_dict()
         report = {k: v for k, v in verdict.items() if k not in STATE_FIELDS}
@@ -133,8 +152,7 @@ class Record:
             "tensor_names_digest": self.tensor_names_digest,
             "is_directory": self.is_directory,
             "source": self.source,
-            **{key: getattr(self, key) for key in _PLAIN_FIELDS},
-            **{key: getattr(self, key) for key in _LATER_FIELDS},
+            **{key: getattr(self, key) for key in _FIELDS},
             "parts": sorted(self.parts),
         }
         return json.dumps(content).encode()
@@ -145,8 +163,8 @@ class Record:
         try:
             content = json.loads(data)
             rank = Rank(**content["rank"])
-            if "series" not in content:
-                content |= {"series": steps.series_by_name(rank.name), "is_inherited": True}
+            if "of_step" not in content:
+                content = _from_format_1(content)
             return cls(
                 report_from_dict(content["report"]),
                 rank._replace(progress=tuple(rank.progress)),
@@ -154,12 +172,20 @@ class Record:
                 content["tensor_names_digest"],
                 content["is_directory"],
                 Fate(content["source"]),
-                **{key: kind(content[key]) for key, kind in _PLAIN_FIELDS.items()},
                 **{
-                    k: kind(content[k])
-                    for k, kind in _LATER_FIELDS.items()
-                    if content.get(k) is not None
+                    k: kind(content[k]) for k, kind in _FIELDS.items() if content.get(k) is not None
                 },
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"bad field {error}") from None
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what needs no other record. Buckets hold that format too, and are not migrated."""
+    name = content["rank"]["name"]
+    series = content.get("series") or steps.series_by_name(name)
+    is_part = content["source"] == Fate.ABSORBED or names.step_directory_of(name, series) != name
+    is_old = content.get("is_inherited", "series" not in content)
+    if content["report"]["status"] == Status.PARTIAL and not content.get("written"):
+        content["written"] = {"a share": [0, content["stamp"]["mtime_ns"], 0]}
+    return content | {"series": series, "is_kept": is_old and is_part}

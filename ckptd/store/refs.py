@@ -65,7 +65,7 @@ def choices(catalog: Catalog, ref: str) -> list[Record]:
     records, pin = matching(catalog, ref)
     allowed = SERVABLE if _HEX.match(pin) else {Status.VALID}
     usable = [r for r in records if r.report.status in allowed and not r.is_rejected]
-    good = [record for record in usable if not record.is_member]
+    good = [record for record in usable if not record.is_selection]
     if not good:
         asked = (r for r in usable if pin or reaches_into(ref, r))
         good = [r for r in asked if _may_be_served_alone(catalog, r, bool(pin) or r.name == ref)]
@@ -74,24 +74,36 @@ def choices(catalog: Catalog, ref: str) -> list[Record]:
     return _of_one_kind(ref, good, pin)
 
 
-def reaches_into(ref: str, member: Record) -> bool:
-    """Whether a ref that covers a member does so without covering its step directory."""
-    return member.step_directory == member.name or not select(ref, [member.step_directory])
+def to_resume(catalog: Catalog, ref: str) -> list[Record]:
+    """The verdicts that a job may choose among. A pin or a file of a step means what it serves."""
+    records, pin = matching(catalog, ref)
+    saves = [record for record in records if not record.is_selection]
+    if saves and not pin:
+        return saves
+    try:
+        return choices(catalog, ref)[:1]
+    except NoMatch:
+        return list(dict.fromkeys(catalog.step_of(record) or record for record in records))
 
 
-def _may_be_served_alone(catalog: Catalog, member: Record, is_named: bool) -> bool:
-    """A glob passes over the members of a bad step, and nothing gives those of a rejected one."""
-    whole = catalog.whole_of(member)
+def reaches_into(ref: str, selection: Record) -> bool:
+    """Whether a ref that covers a selection does so without covering its step directory."""
+    return selection.step_directory == selection.name or not select(ref, [selection.step_directory])
+
+
+def _may_be_served_alone(catalog: Catalog, selection: Record, is_named: bool) -> bool:
+    """A glob passes over the files of a bad step, and nothing gives those of a rejected one."""
+    whole = catalog.step_of(selection)
     return whole is None or whole.is_good or (is_named and not whole.is_rejected)
 
 
 def to_reject(catalog: Catalog, ref: str, *, undo: bool) -> Record:
     """What the ref serves. A name or a version means that save, though it be bad."""
     records, pin = matching(catalog, ref)
-    if all(record.is_member for record in records):
-        records = [catalog.whole_of(record) or record for record in records]
+    if all(record.is_selection for record in records):
+        records = [catalog.step_of(record) or record for record in records]
     else:
-        records = [record for record in records if not record.is_member]
+        records = [record for record in records if not record.is_selection]
     fitting = [record for record in records if record.is_rejected == undo]
     if not pin and not undo and not catalog.by_name[ref]:
         fitting = [record for record in fitting if record.is_good] or fitting
@@ -106,7 +118,7 @@ def to_reject(catalog: Catalog, ref: str, *, undo: bool) -> Record:
 def to_accept(catalog: Catalog, ref: str, *, undo: bool) -> Record:
     """The newest suspect save that a ref covers, or the newest accepted one."""
     records, pin = matching(catalog, ref)
-    records = [catalog.whole_of(record) or record for record in records] if ref else []
+    records = [catalog.step_of(record) or record for record in records] if ref else []
     fitting = [r for r in records if (r.as_judged if undo else r.report.status is Status.SUSPECT)]
     if not (fitting or undo):  # saying it twice is no error
         fitting = [record for record in records[:1] if record.as_judged]

@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from ckptd.layouts import names
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store import pieces
 from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.record import Fate, Record
@@ -84,7 +84,7 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
     saves: dict[str, Record] = {}  # a renamed save counts once, under its present name
     for record in records:
         is_new = record.stamp.identity not in saves or record.source is Fate.PRESENT
-        if is_new and not record.is_member:
+        if is_new and not record.is_selection:
             saves[record.stamp.identity] = record
     # So does one that was added to.
     states = {(r.name, r.rank.moment_ns): r for r in reversed(saves.values()) if r.is_good}
@@ -106,7 +106,7 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
         Reason(Worth.LAST_GOOD, "last good", good[:1]),
         Reason(Worth.VITAL, "only copy", _without_source(good[:1] + undoable)),
         Reason(Worth.VITAL, "tagged", [record for record in records if record.tags]),
-        Reason(Worth.VITAL, "from before the upgrade", _inherited(records, good, rule)),
+        Reason(Worth.VITAL, "from before the upgrade", _kept(records, good, rule)),
     ]
 
 
@@ -137,9 +137,9 @@ def _without_source(records: list[Record]) -> list[Record]:
     return [record for record in records if record.source is not Fate.PRESENT]
 
 
-def _inherited(records: Sequence[Record], good: list[Record], rule: Rule) -> list[Record]:
+def _kept(records: Sequence[Record], good: list[Record], rule: Rule) -> list[Record]:
     """An upgrade deletes nothing: steps that were runs of their own stay until new ones come."""
-    old = [r for r in records if r.is_inherited and (r.is_member or r.step_directory != r.name)]
+    old = [record for record in records if record.is_kept]
     steps = {record.step_directory for record in old}
     new = {record.step_directory for record in good} - steps
     return old if len(new) < rule.keep_last else []
@@ -254,19 +254,19 @@ def has_finished(saves: Sequence[Record]) -> bool:
 def spent_records(catalog: Catalog, series: str) -> list[Record]:
     """Records with neither a source nor a mirror, other than the last few alarms.
 
-    A step and its members go together.
+    A step and its selections go together.
     """
     records = catalog.by_series[series]
     gone = [r for r in records if r.source is not Fate.PRESENT and not catalog.is_mirrored(r)]
-    alarms = [r for r in gone if r.report.status in ALARMS and not r.is_member]
+    alarms = [r for r in gone if r.report.status in ALARMS and not r.is_selection]
     # A share must know of the one that it replaces, and a tag must be able to explain itself.
     replaced = [
         r for r in gone if r.source is Fate.REPLACED and r.shares and r is catalog.latest(r.name)
     ]
     breaks = _breaks(catalog.saves(series)) if alarms else {}
     stand_ins = [record for record in gone if record.pieces and pieces.held(catalog, record)]
-    wholes = [catalog.whole_of(r) for r in records if r.tags or catalog.is_mirrored(r)]
+    wholes = [catalog.step_of(r) for r in records if r.tags or catalog.is_mirrored(r)]
     kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values(), *stand_ins, *wholes}
     spent = [record for record in gone if not (record.tags or record in kept)]
     no_whole = {None, *spent}
-    return [record for record in spent if catalog.whole_of(record) in no_whole]
+    return [record for record in spent if catalog.step_of(record) in no_whole]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.history import HistoryRow
 from ckptd.types.report import Status
-from ckptd.verify.offline import Checker, in_series
+from ckptd.verify.offline import Checker
 
 
 def rows_in(directory: str, checker: Checker, note: Callable[[str], None]) -> list[HistoryRow]:
@@ -17,13 +17,13 @@ def rows_in(directory: str, checker: Checker, note: Callable[[str], None]) -> li
         failure = found.failures[0]
         raise CkptdError(f"Cannot search {failure.path}. {failure.findings[0].message}")
     rows = []
-    for ranked in in_series(found.checkpoints):
-        for save, outcome in checker.outcomes([save for _, save in ranked], note, measured=True):
-            report = replace(outcome.report, saved_at=save.stamp.mtime_ns / 1e9)
-            row = HistoryRow.of(report, save.series, outcome.figures)
-            if "*" not in os.path.basename(save.series):  # its file may be as old as the run
-                row = replace(row, save_seconds=None)
-            rows += [row] * (row.status is not Status.UNSUPPORTED)
+    for save, outcome in checker.judge_all(found.checkpoints, note, measured=True, versioned=True):
+        report = replace(outcome.report, saved_at=save.stamp.mtime_ns / 1e9)
+        row = HistoryRow.of(report, save.series, outcome.figures)
+        if "*" not in os.path.basename(save.series):  # its file may be as old as the run
+            row = replace(row, save_seconds=None)
+        if row.status is not Status.UNSUPPORTED:
+            rows.append(row)
     if not rows:
         raise NoMatch(f"There is no checkpoint in {directory}.")
     return rows

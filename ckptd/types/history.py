@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ckptd.types.report import Report, Severity, Status
+from ckptd.types.findings import CODES, finding
+from ckptd.types.report import ALARMS, Report, Severity, Status
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,25 @@ class HistoryRow:
         """The row as `history --json` prints it."""
         return asdict(self)
 
+    def as_report(self) -> Report:
+        """What is left of a verdict that has gone with its save."""
+        return Report(
+            status=self.status,
+            name=self.name,
+            version=self.version,
+            step=self.step,
+            bytes=self.bytes,
+            saved_at=self.saved_at,
+            findings=[
+                finding(code, "Its details went with the save.", severity=Severity(self.status))
+                for code in self.codes
+                if code in CODES and self.status in ALARMS
+            ],
+        )
+
     @property
     def is_good(self) -> bool:
         return self.status is Status.VALID and not self.rejected
-
-    @property
-    def can_be_followed(self) -> bool:
-        """Whether later saves are compared with it. A run may go on from a reset."""
-        return self.is_good or (self.codes == ["reset"] and not self.rejected)
 
 
 def codes_of(report: Report) -> list[str]:

@@ -106,6 +106,18 @@ class ListResponse(_message.Message):
     report: Report
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
+class VerdictsResponse(_message.Message):
+    __slots__ = ("name", "marks", "record", "mirrored")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    MIRRORED_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    marks: _containers.RepeatedScalarFieldContainer[bytes]
+    record: bytes
+    mirrored: bool
+    def __init__(self, name: _Optional[bytes] = ..., marks: _Optional[_Iterable[bytes]] = ..., record: _Optional[bytes] = ..., mirrored: bool = ...) -> None: ...
+
 class WaitRequest(_message.Message):
     __slots__ = ("name", "path")
     NAME_FIELD_NUMBER: _ClassVar[int]

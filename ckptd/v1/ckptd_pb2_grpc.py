@@ -55,6 +55,11 @@ class CheckpointsStub(object):
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ListRequest.SerializeToString,
                 response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ListResponse.FromString,
                 _registered_method=True)
+        self.Verdicts = channel.unary_stream(
+                '/ckptd.v1.Checkpoints/Verdicts',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ListRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.VerdictsResponse.FromString,
+                _registered_method=True)
         self.Wait = channel.unary_unary(
                 '/ckptd.v1.Checkpoints/Wait',
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.WaitRequest.SerializeToString,
@@ -123,6 +128,14 @@ class CheckpointsServicer(object):
 
     def List(self, request, context):
         """Every version that the daemon knows, and every save under way, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verdicts(self, request, context):
+        """The stored verdicts that `ckptd latest` and `ckptd run` choose from. Its messages hold the
+        store's own JSON, so other programs should use `List`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -202,6 +215,11 @@ def add_CheckpointsServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ListRequest.FromString,
                     response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ListResponse.SerializeToString,
+            ),
+            'Verdicts': grpc.unary_stream_rpc_method_handler(
+                    servicer.Verdicts,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ListRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.VerdictsResponse.SerializeToString,
             ),
             'Wait': grpc.unary_unary_rpc_method_handler(
                     servicer.Wait,
@@ -292,6 +310,33 @@ class Checkpoints(object):
             '/ckptd.v1.Checkpoints/List',
             ckptd_dot_v1_dot_ckptd__pb2.ListRequest.SerializeToString,
             ckptd_dot_v1_dot_ckptd__pb2.ListResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verdicts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ckptd.v1.Checkpoints/Verdicts',
+            ckptd_dot_v1_dot_ckptd__pb2.ListRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.VerdictsResponse.FromString,
             options,
             channel_credentials,
             insecure,

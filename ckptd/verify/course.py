@@ -16,10 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckptd.series.series import FOLLOWED
 from ckptd.types.stamp import Stamp
 from ckptd.verify.sketch import Sketch, rms
-
-LENGTH = 4
 
 _GROWTH = 20
 _ABOVE_PEERS, _SETTLED = 5, 1.5
@@ -76,7 +75,7 @@ class Course:
         else:
             point = point._replace(is_good=not self.restarts(point.sketch))
         points = (*self.points, point)
-        dropped = max(0, len(points) - LENGTH)
+        dropped = max(0, len(points) - FOLLOWED)
         floor = len(self.points) if is_beyond or not point.is_good else self.floor
         return Course(points[dropped:], max(0, floor - dropped))
 

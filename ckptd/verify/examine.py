@@ -16,6 +16,7 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files, FileSystem
 from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Member, Save
+from ckptd.series.series import Entry
 from ckptd.system import memory
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, finding
@@ -23,11 +24,12 @@ from ckptd.types.history import Figures
 from ckptd.types.manifest import Manifest
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, Status, status_of
 from ckptd.verify import byte_order, figures, holes, roles, rules, scores, single_pass, structure
-from ckptd.verify.drift import Drift, Past
-from ckptd.verify.history import Earlier, History
+from ckptd.verify.comparison import Comparison
+from ckptd.verify.drift import Drift
+from ckptd.verify.earlier import EarlierSaves
 from ckptd.verify.mirror import MirrorWriter
 from ckptd.verify.single_pass import Observations
-from ckptd.verify.verdict import decide, version_of
+from ckptd.verify.verdict import decide, digests_of, version_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +40,7 @@ class Request:
     fs: FileSystem = field(default_factory=Files)
     versioned: bool = False
     mirror_into: Path | None = None  # an empty directory, of use only if a manifest comes back
-    earlier: Sequence[Earlier] = ()
-    past: Sequence[Past] = ()  # the whole series before it, oldest first
+    earlier: Sequence[Entry] = ()  # from `Series.before`
     measured: bool = False  # the outcome is to have figures and a sketch
     allowances: Sequence[Allowance] = ()
     score_key: str | None = None
@@ -61,13 +62,14 @@ class Outcome:
     scores: dict[str, float] = field(default_factory=dict)
     has_optimizer: bool = False  # beside a model
     figures: Figures | None = None
-    sketch: bytes | None = None  # for `Past`
+    sketch: bytes | None = None  # for later saves to be compared with
+    digest: bytes = b""  # of a single file's bytes, if it has a version
 
 
 def examine(request: Request, how: Callable[[Save, Request], Outcome] | None = None) -> Outcome:
-    """Raise `SourceChanged` if the files did not hold still. Any other trouble is a report.
+    """Open a checkpoint and judge it, with `how` in place of `examine_open` if that is given.
 
-    `how` takes the place of `examine_open`.
+    Raises `SourceChanged` if the files did not hold still. Any other trouble is a report.
     """
     checkpoint = request.checkpoint
     path, size_bytes = checkpoint.path, checkpoint.stamp.size_bytes
@@ -113,7 +115,7 @@ def _bare_report(path: str, size_bytes: int, cause: Finding, status: Status) -> 
 
 
 def is_worth_reading(save: Save) -> bool:
-    """What is incomplete may be still growing."""
+    """Whether a save is complete enough to be read. One that is not may still be growing."""
     return len(save.described) == len(save.members) and not any(
         f.code in ("missing_file", "limit_exceeded") for f in save.all_findings()
     )
@@ -137,14 +139,14 @@ def conclude(
     request: Request,
     manifest: Manifest | None = None,
 ) -> Outcome:
-    """All that follows the pass. It reads only samples, and the few tensors that are in doubt."""
-    drift = Drift(save, request.past)
-    with History(save, request.earlier) as history:
-        report = decide(save, seen, history, drift, request.allowances)
+    """Judge a save after the pass. This reads only samples, and the few tensors in doubt."""
     measured = sketch = None
-    if request.measured and "values" in report.checks:
-        measured = figures.measure(save, seen, drift.sketch, drift.previous)
-        sketch = drift.sketch.encode()
+    with EarlierSaves(save, request.earlier) as earlier:
+        drift = Drift(save, earlier)
+        report = decide(save, seen, Comparison(save, earlier), drift, request.allowances)
+        if request.measured and "values" in report.checks:
+            measured = figures.measure(save, seen, drift.sketch, drift.previous)
+            sketch = drift.sketch.encode()
     score = None
     if request.score_key and "values" in report.checks:
         score = scores.find(save, request.score_key)
@@ -159,15 +161,15 @@ def conclude(
     return Outcome(
         report,
         manifest if report.status in SERVABLE else None,
-        None,
-        blake3(tensor_names.encode("utf-8", "surrogatepass")).hexdigest(16),
-        blank_tail,
-        to_load(save.described),
-        save.is_open_ended,
-        {request.score_key: score} if request.score_key and score is not None else {},
-        roles.has_model_and_optimizer(save.tensors),
-        measured,
-        sketch,
+        tensor_names_digest=blake3(tensor_names.encode("utf-8", "surrogatepass")).hexdigest(16),
+        blank_tail=blank_tail,
+        to_load=to_load(save.described),
+        is_open_ended=save.is_open_ended,
+        scores={request.score_key: score} if request.score_key and score is not None else {},
+        has_optimizer=roles.has_model_and_optimizer(save.tensors),
+        figures=measured,
+        sketch=sketch,
+        digest=b"" if save.checkpoint.is_directory else b"".join(digests_of(seen).values()),
     )
 
 
@@ -204,10 +206,10 @@ def _is_share(save: Save) -> bool:
 
 
 def _examine_share(save: Save, request: Request) -> Outcome:
-    """A sound share is copied as it is, so that the whole has the same version as on one disk."""
+    """Judge one node's share, and copy it unchanged so that the whole gets its usual version."""
     save.findings = [item for item in save.findings if item.code != "missing_file"]
-    alone = replace(request, earlier=(), past=(), measured=False)
-    outcome = examine_open(save, replace(alone, mirror_into=None, versioned=False))
+    alone = replace(request, earlier=(), measured=False, mirror_into=None, versioned=False)
+    outcome = examine_open(save, alone)
     if outcome.report.status not in SERVABLE:
         return outcome
     for member in (members := [Member(file) for file in save.checkpoint.members]):
@@ -219,7 +221,7 @@ def _examine_share(save: Save, request: Request) -> Outcome:
             seen[member] = observe_member(save, member, digest=True, mirror=writer)
     save.ensure_unchanged()
     notes = [item for item in outcome.report.findings if item.severity is Severity.NOTE]
-    version = blake3(b"share" + version_of(seen).encode()).hexdigest(20)
+    version = blake3(b"share" + version_of(digests_of(seen)).encode()).hexdigest(20)
     report = replace(outcome.report, status=Status.PARTIAL, version=version, findings=notes)
     return Outcome(report, mirror.manifest, mirror.error)
 

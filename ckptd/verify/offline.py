@@ -13,24 +13,23 @@ from dataclasses import replace
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptd.formats.reader import SourceChanged
-from ckptd.layouts import filesystem, order, parts
+from ckptd.layouts import filesystem, parts
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
-from ckptd.layouts.order import Rank, Sighting
 from ckptd.layouts.survey import Surveyor
+from ckptd.series import order
+from ckptd.series.order import Rank, Sighting
+from ckptd.series.series import Entry, Series
 from ckptd.system import places
 from ckptd.types.errors import reason
 from ckptd.types.findings import Allowance, allowances_for
-from ckptd.types.history import HistoryRow
-from ckptd.types.report import SERVABLE, Report, Status
+from ckptd.types.report import SERVABLE, Report
 from ckptd.types.text import plural
-from ckptd.verify.drift import Past, Standing
 from ckptd.verify.examine import Outcome, Request, examine, unreadable
-from ckptd.verify.history import Earlier
 
 if TYPE_CHECKING:
     from ckptd.system.process import Worker
@@ -69,27 +68,16 @@ class Checker(contextlib.ExitStack):
         super().__init__()
         self.candidates = candidates or Candidates()
         self._allowances = allowances
-        # By series: its last valid save, if it has one, and each save since.
-        self._judged: dict[str, list[tuple[Checkpoint, Status]]] = defaultdict(list)
-        self._past: dict[str, list[Past]] = defaultdict(list)  # by series, every save so far
+        self._judged: dict[str, list[Entry]] = defaultdict(list)  # by series, oldest first
         self._loader: Worker | None = None
         if load:
             from ckptd.verify import load_test  # its imports would slow down a plain check
 
             self._loader = self.enter_context(load_test.new_worker())
 
-    def judge(
-        self,
-        path: str,
-        earlier: Sequence[Earlier] = (),
-        *,
-        copy_of: str | None = None,
-        listed: Checkpoint | None = None,
-        past: Sequence[Past] = (),
-        measured: bool = False,
-    ) -> Outcome:
-        look = partial(self.examine, path, earlier=earlier, copy_of=copy_of, listed=listed)
-        look = partial(look, past=past, measured=measured)
+    def judge(self, path: str, **options: Any) -> Outcome:
+        """As `examine`, and then with the load test if this checker has one."""
+        look = partial(self.examine, path, **options)
         if self._loader is None:
             return look()
         from ckptd.verify import load_test
@@ -104,21 +92,28 @@ class Checker(contextlib.ExitStack):
             return replace(outcome, report=load_test.skipped(outcome.report, why))
         return outcome
 
+    def judge_in(self, series: Series, save: Entry, **fields: Any) -> Outcome:
+        """Judge a save that has been listed, against the others of its series."""
+        listed = save.source
+        assert listed
+        if listed.is_directory:
+            listed = listed._replace(expected=series.expected_parts(save))
+        outcome = self.judge(listed.path, listed=listed, earlier=series.before(save), **fields)
+        return replace(outcome, report=series.naming_last_good(save, outcome.report))
+
     def examine(
         self,
         path: str,
         *,
-        earlier: Sequence[Earlier] = (),
         mirror_in: Path | None = None,
-        swap: bool = False,
         copy_of: str | None = None,
         listed: Checkpoint | None = None,
-        past: Sequence[Past] = (),
-        measured: bool = False,
+        **fields: Any,
     ) -> Outcome:
-        """Look again if the files change meanwhile. The mirror's files go to `mirror_in/files`.
+        """Judge what is at a path, and look again if it changes meanwhile.
 
-        `listed` is the checkpoint as a search found it, with its place in its series.
+        The mirror's files go to `mirror_in/files`. `listed` is the checkpoint as a search found
+        it, and `fields` are more of the `Request`'s.
         """
         # A run has no name here, so an allow rule may match any tail of the directory.
         above = Path(places.absolute(path)).parents
@@ -139,9 +134,8 @@ class Checker(contextlib.ExitStack):
                 message = "This directory is not one checkpoint. `ckptd check` lists those in it."
                 return unreadable(path, 0, message)
             try:
-                request = Request(checkpoint=checkpoint, earlier=earlier, allowances=allowances)
-                request = replace(request, past=past, measured=measured, versioned=measured)
-                return examine(replace(request, mirror_into=into, swap=swap))
+                request = Request(checkpoint=checkpoint, allowances=allowances, mirror_into=into)
+                return examine(replace(request, **fields))
             except SourceChanged:
                 if into:
                     shutil.rmtree(into, ignore_errors=True)
@@ -170,53 +164,52 @@ class Checker(contextlib.ExitStack):
             note(text)
         return found
 
-    def judge_series(
-        self, saves: Sequence[Checkpoint], note: Callable[[str], None]
-    ) -> Iterator[Report]:
-        """Judge each against those before it, here and in earlier calls. They come oldest first."""
-        return (outcome.report for _, outcome in self.outcomes(saves, note))
-
-    def outcomes(
-        self, saves: Sequence[Checkpoint], note: Callable[[str], None], *, measured: bool = False
+    def judge_all(
+        self, checkpoints: Iterable[Checkpoint], note: Callable[[str], None], **fields: Any
     ) -> Iterator[tuple[Checkpoint, Outcome]]:
-        fullest = parts.and_size(max(saves, key=lambda save: save.stamp.size_bytes))
-        whole = list(dropwhile(lambda save: parts.is_remnant(save, *fullest), saves))
-        if count := len(saves) - len(whole):
-            steps = plural(count, "step")
-            note(f"Skipping what rotation has left of {steps} before {whole[0].path}.")
-        judged, past = self._judged[whole[0].series], self._past[whole[0].series]
-        if judged and judged[-1][0].progress >= whole[0].progress:
-            judged.clear()
-            past.clear()
-        for at, save in enumerate(whole):
-            if save.is_directory:
-                before = (
-                    parts.Before.of(parts.before(other, save), status) for other, status in judged
-                )
-                later = map(parts.and_size, whole[max(at + 1, len(whole) - 2) :])
-                save = save._replace(expected=parts.expected(save, before, later))
-            earlier = [earlier_at(other) for other, status in judged[:1] if status is Status.VALID]
-            outcome = self.judge(save.path, earlier, listed=save, past=past, measured=measured)
-            report = outcome.report
-            past.append(Past.of(save, Standing.of(HistoryRow.of(report, save.series, None))))
-            if report.status is Status.VALID:
+        """Judge each series in turn, oldest save first.
+
+        A series goes on from an earlier call if its steps do, as with `check step-1.pt step-2.pt`.
+        """
+        for key, saves in sorted(by_series(checkpoints).items()):
+            judged = self._judged[key]
+            if judged and judged[-1].rank.progress >= min(save.progress for save in saves):
                 judged.clear()
-            judged.append((save, report.status))
-            yield save, outcome
+            entries = _without_remnants(placed(saves, judged[-1].rank if judged else None), note)
+            series = Series([*judged, *(entry for _, entry in entries)])
+            for save, entry in entries:
+                outcome = self.judge_in(series, entry, **fields)
+                judged.append(entry._replace(report=outcome.report))
+                series.add(judged[-1])
+                yield save, outcome
 
 
-def earlier_at(save: Checkpoint) -> Earlier:
-    """It may be a checkpoint only by the user's globs, so a plain directory is opened as a copy."""
-    return Earlier(save.path, save.name if save.is_plain else None)
+def by_series(checkpoints: Iterable[Checkpoint]) -> dict[str, list[Checkpoint]]:
+    """Group saves by their series. One that was found under several paths counts once."""
+    found = defaultdict(list)
+    for save in {save.name: save for save in reversed(list(checkpoints))}.values():
+        found[save.series].append(save)
+    return found
 
 
-def in_series(checkpoints: Iterable[Checkpoint]) -> list[list[tuple[Rank, Checkpoint]]]:
-    """Each series, oldest save first. A save that was found under several paths counts once."""
-    series: dict[str, dict[str, Checkpoint]] = defaultdict(dict)
-    for save in checkpoints:
-        series[save.series].setdefault(save.name, save)
-    ordered = []
-    for _, saves in sorted(series.items()):
-        ranks = order.rank_together(list(map(Sighting.of, saves.values())), time.time_ns())
-        ordered.append([(rank, saves[rank.name]) for rank in sorted(ranks.values())])
-    return ordered
+def placed(
+    saves: Sequence[Checkpoint], after: Rank | None = None
+) -> list[tuple[Checkpoint, Entry]]:
+    """The saves of one series that a search has found, oldest first."""
+    sightings = [Sighting.of(save, time.time_ns()) for save in saves]
+    ranks = order.place([each.after(after) for each in sightings] if after else sightings)
+    ordered = sorted(saves, key=lambda save: ranks[save.name])
+    return [(save, Entry.of(save, ranks[save.name])) for save in ordered]
+
+
+def _without_remnants(
+    saves: list[tuple[Checkpoint, Entry]], note: Callable[[str], None]
+) -> list[tuple[Checkpoint, Entry]]:
+    """Leave out what rotation has left of a series' oldest steps."""
+    fullest = parts.and_size(max((save for save, _ in saves), key=lambda c: c.stamp.size_bytes))
+    whole = list(dropwhile(lambda pair: parts.is_remnant(pair[0], *fullest), saves))
+    if count := len(saves) - len(whole):
+        note(
+            f"Skipping what rotation has left of {plural(count, 'step')} before {whole[0][0].path}."
+        )
+    return whole

@@ -11,44 +11,33 @@ from ckptd.types.findings import Allowance, condense
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, status_of
 from ckptd.types.text import printable
 from ckptd.verify import model_config, outliers, rules
+from ckptd.verify.comparison import Comparison
 from ckptd.verify.drift import Drift
-from ckptd.verify.history import History
 from ckptd.verify.single_pass import Observations
-
-_WRONG_WEIGHTS = ("config_mismatch", "diverged", "non_finite", "outlier", "reset", "untrained")
 
 
 def decide(
     save: Save,
     seen: Mapping[Member, Observations],
-    history: History,
+    comparison: Comparison,
     drift: Drift,
     allowances: Sequence[Allowance],
 ) -> Report:
-    """`seen` has every member, or none if the save was not worth reading."""
+    """Make a save's report. `seen` has every member, or none if the save was not worth reading."""
     findings = save.all_findings() + [item for each in seen.values() for item in each.findings]
-    checks = ["structure"] + ["crc"] * any(
-        m.description and m.description.checksummed for m in seen
-    )
+    has_crc = any(member.description and member.description.checksummed for member in seen)
+    checks = ["structure", "crc"] if has_crc else ["structure"]
     # The values of a damaged file mean nothing, and nor do those of one that is read backwards.
     if seen and status_of(findings) in SERVABLE and all(f.code != "byte_order" for f in findings):
         checks.append("values")
-        findings += rules.value_findings(save, seen, history.finite_before)
+        findings += rules.value_findings(save, seen, comparison.finite_before)
         findings += [*outliers.findings(save, seen), *model_config.mismatches(save)]
-        findings += history.findings()
+        findings += comparison.findings()
         grave = [item for item in findings if item.severity is not Severity.NOTE]
         findings += drift.findings({f.tensor for f in grave if f.code in ("non_finite", "outlier")})
-        findings = [_with_last_good(item, drift) for item in findings]
-    version = version_of(seen) if any(each.digest for each in seen.values()) else None
+    digests = digests_of(seen)
+    version = version_of(digests) if any(digests.values()) else None
     return replace(_report(save, findings, allowances), checks=checks, version=version)
-
-
-def _with_last_good(item: Finding, drift: Drift) -> Finding:
-    if item.code not in _WRONG_WEIGHTS or item.severity is Severity.NOTE or not drift.last_good:
-        return item
-    return replace(
-        item, message=f"{item.message} The last good save is {printable(drift.last_good)}."
-    )
 
 
 def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]) -> Report:
@@ -81,15 +70,18 @@ def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]
 
 
 def _naming_its_file(item: Finding) -> Finding:
-    """A format knows of one file, and calls it "the file"."""
+    """Put the file's name in a finding, since a format knows only of "the file"."""
     file = printable(item.file or "")
     if item.severity is Severity.NOTE or file in item.message:
         return item
     return replace(item, message=f"{file}: {item.message}")
 
 
-def version_of(seen: Mapping[Member, Observations]) -> str:
-    digests = sorted(
-        os.fsencode(member.path) + b"\0" + (s.digest or b"") for member, s in seen.items()
-    )
-    return blake3(b"".join(digests)).hexdigest(20)
+def digests_of(seen: Mapping[Member, Observations]) -> dict[str, bytes]:
+    return {member.path: each.digest or b"" for member, each in seen.items()}
+
+
+def version_of(digests: Mapping[str, bytes]) -> str:
+    """The version of a save whose files have these paths and digests."""
+    named = sorted(os.fsencode(path) + b"\0" + digest for path, digest in digests.items())
+    return blake3(b"".join(named)).hexdigest(20)

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 from ckptd.system import places
 from ckptd.system.object_store import ObjectStore
 from ckptd.types.errors import CkptdError
+
+_THREADS = 8
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -45,3 +54,11 @@ class Root:
         """The name of whatever a path leads to, if that is in this directory."""
         below = places.below(self.path, path)
         return None if below is None else self.name_of(below)
+
+    async def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Make a call on its file system. That may hang, so each root has threads of its own."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_THREADS, "ckptd-root")

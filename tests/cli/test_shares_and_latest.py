@@ -6,8 +6,8 @@ from daemons import cli
 from directories import contents, megatron
 from saves import flip, save, weights
 
-from ckptd import CkptdError, Client, Report, Status
-from ckptd.cli import ckptd, latest_served
+from ckptd import CkptdError, Report, Status
+from ckptd.cli import ckptd
 from ckptd.types.findings import finding
 
 
@@ -36,10 +36,12 @@ def test_latest_asks_a_daemon_and_keeps_its_exit_statuses(run):
     assert latest() == (0, f"{run.name}/step-2.pt")
 
 
-def test_a_save_that_the_daemon_cannot_judge_is_neither_bad_nor_absent(run, monkeypatch):
-    def refusal():
+def test_a_save_that_the_daemon_cannot_judge_is_neither_bad_nor_absent(run):
+    def refusal(*more):
+        known = KnownToDaemon(run.client, run.name, is_directory=False, to_resume=True)
+        known.paths |= {record: record.name for record in more}
         with pytest.raises(CkptdError) as caught:
-            latest_served.latest(run.name, run.daemon.grpc, {})
+            find(run.name, [known], Checker(), print, has_directory=False)
         assert caught.type is CkptdError  # exit status 2
         return str(caught.value)
 
@@ -48,12 +50,13 @@ def test_a_save_that_the_daemon_cannot_judge_is_neither_bad_nor_absent(run, monk
     run.client.wait(run / "step-1.ckpt")
     assert "step-1.ckpt may be a checkpoint" in refusal()
 
-    ls, why = Client._list, finding("io_error", "Permission denied.")
-    newer = Report(status=Status.UNREADABLE, name="step-3.pt", findings=[why], source_exists=True)
-    monkeypatch.setattr(Client, "_list", lambda *given, **_: [newer, *ls(*given)])
-    assert "step-3.pt may be the newest" in refusal()
+    report = Report(status=Status.UNREADABLE, findings=[finding("io_error", "Permission denied.")])
+    newer = Record(
+        report, Rank(2**63, (), 0, f"{run.name}/step-3.pt"), Stamp(0, 0, 0, 0), "", False
+    )
+    assert "step-3.pt may be the newest" in refusal(newer)
     run.client.wait(save(weights(2), run / "step-2.pt"))
-    assert "step-3.pt may be the newest" in refusal()
+    assert "step-3.pt may be the newest" in refusal(newer)
 
 
 def test_latest_takes_its_credentials_from_the_config_file(run, tmp_path):

@@ -14,7 +14,7 @@ from ckptd.judge import records
 from ckptd.judge.pending import Clocks
 from ckptd.judge.tracker import Tracker
 from ckptd.layouts.checkpoint import Checkpoint, Listing
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import Report, Status
@@ -130,7 +130,7 @@ def test_a_touch_of_a_save_that_was_never_judged_is_told_from_a_roll_back(serve,
         age(save({"step": step, **weights(step)}, runs / f"a/step-{step}.pt"), 100 - 10 * step)
     with serve() as daemon:
         daemon.run("a").becomes("step-3.pt", "valid")
-        until(lambda: list(daemon.store.glob("history/*")))
+        until(lambda: list(daemon.store.glob("preexisting/*")))
     os.utime(runs / "a/step-1.pt", (time.time(),) * 2)
     run = serve().run("a")
     run.becomes("step-1.pt", "valid")

@@ -10,7 +10,7 @@ from loaders import assert_same
 from saves import codes, cut, save, weights
 
 import ckptd
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store import retention
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
@@ -120,17 +120,18 @@ def test_a_member_shares_the_fate_of_its_own_save_of_a_name_that_is_saved_over(r
 
 
 def test_the_verdicts_on_members_go_with_that_on_their_save():
-    def add(name, at, source):
+    def add(name, at, source, of_step=""):
         report = ckptd.Report(status=ckptd.Status.VALID, version=f"{name}{at}")
         rank, stamp = Rank(at, (), at, f"a/{name}"), Stamp(at, 0, at, at)
-        catalog.add(record := Record(report, rank, stamp, "", False, source, series="a/last"))
+        record = Record(report, rank, stamp, "", False, source, series="a/last", of_step=of_step)
+        catalog.add(record)
         return record
 
     catalog = Catalog()
     wholes = [add("last", at, Fate.REPLACED if at < 3 else Fate.PRESENT) for at in (1, 2, 3)]
-    members = [add("last/model.pt", at, Fate.ABSORBED) for at in (1, 2, 3)]
+    members = [add("last/model.pt", at, Fate.ABSORBED, f"last{at}") for at in (1, 2, 3)]
     catalog.mirror_bytes[members[0].version] = 1
-    assert list(map(catalog.whole_of, members)) == wholes
+    assert list(map(catalog.step_of, members)) == wholes
     assert set(retention.spent_records(catalog, "a/last")) == {wholes[1], members[1]}
 
 

@@ -5,7 +5,7 @@ import pytest
 from ckptd.layouts import names
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.order import Sighting, rank_together
+from ckptd.series.order import Sighting, place
 from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Look, Patience, Writer
 
@@ -52,7 +52,7 @@ def order(**mtimes):
         Sighting.of(Checkpoint(f"r/{leaf}.pt", "", Stamp(0, 1000, int(at * 1e9), 0)))
         for leaf, at in mtimes.items()
     ]
-    return [rank.name[2:-3] for rank in sorted(rank_together(saves, None).values())]
+    return [rank.name[2:-3] for rank in sorted(place(saves).values())]
 
 
 def test_in_a_copied_tree_the_step_decides():

@@ -14,19 +14,16 @@ from saves import codes, cut, save, weights
 import ckptd
 from ckptd.layouts import steps
 from ckptd.layouts.candidates import Candidates
-from ckptd.tools.latest import latest
-from ckptd.verify.offline import Checker, in_series
+from ckptd.resume.latest import latest
+from ckptd.verify.offline import Checker
 
 NESTED = ("actor/model.pt", "actor/optim.pt", "critic/model.pt", ".metadata.json", "data.pt")
 
 
 def reports(top, **globs):
     checker = Checker(candidates=Candidates(**globs))
-    return {
-        os.path.relpath(report.path, top): report
-        for ranked in in_series(checker.find(str(top), print).checkpoints)
-        for report in checker.judge_series([each for _, each in ranked], print)
-    }
+    judged = checker.judge_all(checker.find(str(top), print).checkpoints, print)
+    return {os.path.relpath(save.path, top): outcome.report for save, outcome in judged}
 
 
 def statuses(top, **globs):

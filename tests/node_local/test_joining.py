@@ -6,8 +6,8 @@ import pytest
 
 from ckptd.cluster.holdings import Holding, ShareSighting
 from ckptd.layouts.checkpoint import Checkpoint, File
-from ckptd.layouts.order import Rank
 from ckptd.node_local import evidence, joining
+from ckptd.series.order import Rank
 from ckptd.store import share
 from ckptd.store.record import Record
 from ckptd.types.report import Report, Status

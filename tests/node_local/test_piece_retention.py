@@ -1,6 +1,6 @@
 """A piece is worth what its whole is, on a node that has only a stand-in for that."""
 
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store import pieces, retention
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark

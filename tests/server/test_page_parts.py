@@ -11,7 +11,7 @@ from aiohttp.test_utils import make_mocked_request
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.server.page import heat, plots, saves, tensors, views
 from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.commands import Commands

@@ -11,9 +11,9 @@ from daemons import cli, until
 from saves import codes, cut, save
 
 import ckptd
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store import history_table
-from ckptd.store.history_table import Entry, HistoryTable
+from ckptd.store.history_table import HistoryTable, StoredRow
 from ckptd.tools.history import rows_in
 from ckptd.types.history import HistoryRow
 from ckptd.types.stamp import Stamp
@@ -99,7 +99,7 @@ def entry(step, status="valid"):
     name = f"r/\udcff-{step}.pt"
     report = ckptd.Report(status=ckptd.Status(status), name=name, version=str(step), step=step)
     stamp = Stamp(step, 1, step, step)
-    return Entry(
+    return StoredRow(
         HistoryRow.of(report, "r/*", None), Rank(step, (), step, name), stamp, 0, b"sketch"
     )
 

@@ -9,7 +9,7 @@ from directories import by_hand
 from saves import cut, save, weights
 
 import ckptd
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store import retention
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import ACCEPTANCE, REJECTION, Mark

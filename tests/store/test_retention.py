@@ -13,7 +13,7 @@ from loaders import assert_same
 from saves import cut, diverged, save, weights
 
 import ckptd
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store.record import Fate, Record
 from ckptd.store.retention import Best, Rule, Worth, worths
 from ckptd.types.stamp import Stamp

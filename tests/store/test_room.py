@@ -14,7 +14,7 @@ from loaders import assert_same
 from saves import diverged, save, weights
 
 import ckptd
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store.disk import Disk
 from ckptd.store.forgotten import Forgotten
 from ckptd.store.ledger import Ledger

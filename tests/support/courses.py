@@ -6,8 +6,8 @@ import time
 import torch
 from saves import save
 
+from ckptd.resume.latest import latest
 from ckptd.tools.history import rows_in
-from ckptd.tools.latest import latest
 from ckptd.verify.offline import Checker
 
 

@@ -18,9 +18,9 @@ from ckptd.cluster.etcd import EtcdSettings
 from ckptd.cluster.roster import in_order_for
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.layouts.checkpoint import Checkpoint, File
-from ckptd.layouts.order import Rank
 from ckptd.node_local import evidence, joining
 from ckptd.node_local.exchange import Exchange
+from ckptd.series.order import Rank
 from ckptd.store import mirrors, share
 from ckptd.store.disk import Disk
 from ckptd.store.ledger import Ledger

@@ -8,7 +8,7 @@ from courses import state, verdicts, write
 from daemons import cli
 from saves import save
 
-from ckptd.tools.latest import latest
+from ckptd.resume.latest import latest
 from ckptd.types.findings import Allowance
 from ckptd.verify import drift
 from ckptd.verify.offline import Checker

@@ -6,7 +6,6 @@ from saves import FORMATS, codes, diverged, only, overwrite, save, weights
 
 import ckptd
 from ckptd.types.findings import Allowance
-from ckptd.verify.history import Earlier
 from ckptd.verify.offline import Checker
 
 NAN, INF = float("nan"), float("inf")
@@ -58,7 +57,9 @@ def test_an_infinity_is_suspect_only_where_the_previous_save_was_finite(tmp_path
     before = save({"w": torch.ones(2), "mask": mask}, tmp_path / "1.pt")
     after = save({"w": torch.tensor([1.0, INF]), "mask": mask}, tmp_path / "2.pt")
     assert ckptd.check(after).status == "valid"
-    report = Checker().judge(str(after), [Earlier(str(before))]).report
+    checker = Checker()
+    saves = [checker.find(str(path), print).checkpoints[0] for path in (before, after)]
+    report = list(checker.judge_all(saves, print))[-1][1].report
     assert {f.tensor: f.severity for f in report.findings} == {"w": "suspect", "mask": "note"}
 
 

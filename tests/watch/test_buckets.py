@@ -22,7 +22,6 @@ from services import program
 import ckptd
 from ckptd.cli import ckptd as command_line
 from ckptd.cli.values import Directory
-from ckptd.cluster import urls
 from ckptd.formats.object_reader import BLOCK_BYTES
 from ckptd.formats.reader import SourceChanged
 from ckptd.judge.pending import Clocks
@@ -30,11 +29,12 @@ from ckptd.judge.tracker import Tracker
 from ckptd.layouts.checkpoint import Checkpoint, File, Listing
 from ckptd.layouts.filesystem import Files
 from ckptd.layouts.survey import Surveyor
+from ckptd.resume.latest import latest as find_latest
 from ckptd.store.catalog import Catalog
 from ckptd.system import prefixes
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint
 from ckptd.types.stamp import Stamp
-from ckptd.verify.offline import Checker, in_series
+from ckptd.verify.offline import Checker, placed
 from ckptd.watch.prefix import PrefixScanner
 from ckptd.watch.root import Root
 from ckptd.watch.timing import Patience
@@ -63,8 +63,7 @@ def verdicts(top):
     with Checker() as checker:
         found = checker.find(top, print)
         assert not found.failures
-        series = ([save for _, save in ranked] for ranked in in_series(found.checkpoints))
-        reports = [report for saves in series for report in checker.judge_series(saves, print)]
+        reports = [outcome.report for _, outcome in checker.judge_all(found.checkpoints, print)]
     return {
         r.path.removeprefix(top): (r.status, r.format, r.step, [f.code for f in r.findings])
         for r in reports
@@ -73,7 +72,7 @@ def verdicts(top):
 
 def latest(url):
     with Checker() as checker:
-        return urls.latest(url, None, checker, print)
+        return find_latest(url, None, checker, print)
 
 
 def test_each_layout_has_the_verdict_that_it_has_on_a_disk(prefix, gateway, runs):
@@ -205,8 +204,8 @@ def test_a_copy_that_crosses_into_the_next_second_is_no_rollback(seconds_later, 
         entry = prefixes.Entry(f"s3://ckpt/gpt/step-{step}.pt", 1000, second, "tag")
         return Checkpoint(entry.path, entry.path, Stamp.of(entry.stat()))
 
-    (ranked,) = in_series([saved(10, 1_700_000_000), saved(9, 1_700_000_000 + seconds_later)])
-    assert ranked[-1][1].step == newest
+    ranked = placed([saved(10, 1_700_000_000), saved(9, 1_700_000_000 + seconds_later)])
+    assert ranked[-1][0].step == newest
 
 
 def test_a_shard_whose_upload_began_long_ago_has_not_been_quiet_since():

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.server.page.source import Source
 from ckptd.store.catalog import Catalog
-from ckptd.store.history_table import MOST_ROWS, Entry
+from ckptd.store.history_table import MOST_ROWS, StoredRow
 from ckptd.store.record import Fate, Record
 from ckptd.types import links
 from ckptd.types.errors import CkptdError
-from ckptd.types.findings import CODES, finding
 from ckptd.types.history import HistoryRow
 from ckptd.types.report import ALARMS, SERVABLE, Finding, Report, Severity, Status
 
@@ -153,7 +152,7 @@ class RunSaves:
 
 
 def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | None) -> Save:
-    series = f"{record.series} (parts)" if record.is_member else record.series
+    series = f"{record.series} (parts)" if record.is_selection else record.series
     return Save(
         rank=record.rank,
         key=record.save,
@@ -170,31 +169,14 @@ def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | 
     )
 
 
-def _merged(catalog: Catalog, run: str, entries: Sequence[Entry]) -> Iterator[Save]:
+def _merged(catalog: Catalog, run: str, entries: Sequence[StoredRow]) -> Iterator[Save]:
     left = {(e.row.name, e.row.version or e.stamp.identity): e for e in entries}
     for record in catalog.by_run[run]:
         entry = left.pop((record.name, record.save), None)
-        if not record.is_member or record.tags or record.is_inherited:
+        if record.is_listed:
             yield of_record(catalog, record, run, entry.row if entry else None)
     for (name, key), (row, rank, *_) in left.items():
-        yield Save(rank, key, run, row.series, _report_of(row), row, catalog.is_rejected(name, key))
-
-
-def _report_of(row: HistoryRow) -> Report:
-    message = "Its details went with the save."
-    return Report(
-        status=row.status,
-        name=row.name,
-        version=row.version,
-        step=row.step,
-        bytes=row.bytes,
-        saved_at=row.saved_at,
-        findings=[
-            finding(code, message, severity=Severity(row.status))
-            for code in row.codes
-            if code in CODES and row.status in ALARMS
-        ],
-    )
+        yield Save(rank, key, run, row.series, row.as_report(), row, catalog.is_rejected(name, key))
 
 
 def _incident(listed: Sequence[Save], head: Record) -> Incident:

@@ -16,15 +16,15 @@ from ckptd.judge.pending import Pending
 from ckptd.layouts import membership
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
-from ckptd.layouts.order import Rank
+from ckptd.series.order import Rank
 from ckptd.store.disk import Disk
 
-_FOLDER = "history"
+_FOLDER = "preexisting"
 _MOST_SAVES = 10_000  # of one watched directory
 _FILES, _PLACES, _BYTES = 2, 4, 1024  # a save's largest weights, and what is read of each
 
 
-class FirstFinds:
+class Fingerprints:
     """Owns the fingerprint and moment of each such save of one root. Event loop only."""
 
     def __init__(self, disk: Disk, root: str) -> None:

@@ -1,24 +1,29 @@
-"""Verdicts and mirrors for single members of a step directory, made when they are asked for."""
+"""Selections: single checkpoints of a step directory, such as `step_10/model.pt`.
+
+A selection gets a version and a mirror when a reader asks for it, so that it can be fetched and
+tagged alone. It is no save: its place, its rejection and its source are those of its step.
+"""
 
 import asyncio
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from ckptd.judge import records
 from ckptd.judge.judge import Judge
+from ckptd.judge.pending import Kind
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
 from ckptd.layouts import names, steps
 from ckptd.layouts.checkpoint import Checkpoint, Listing
-from ckptd.layouts.order import Sighting
 from ckptd.layouts.survey import Surveyor
+from ckptd.series import order
 from ckptd.store import refs
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
 from ckptd.system.waiting import SingleFlight
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import SERVABLE
+from ckptd.watch.root import Root
 from ckptd.workers.examiner import Examiner
 from ckptd.workers.pool import ASKED_FOR
 
@@ -27,8 +32,8 @@ _LISTING_SECONDS = 2
 
 
 @dataclass(eq=False)
-class Members:
-    """Owns the checks under way; a member's record is in the catalog. Event loop only."""
+class Selections:
+    """Owns the checks under way; a selection's record is in the catalog. Event loop only."""
 
     _settings: JudgeSettings
     _ledger: Ledger
@@ -39,7 +44,6 @@ class Members:
     def __post_init__(self) -> None:
         self._catalog = self._ledger.catalog
         self._examining = SingleFlight()
-        self._threads = ThreadPoolExecutor(8, "ckptd-members")  # they may hang with a file system
 
     def step_above(self, name: str) -> str | None:
         """The step directory of no known layout that a name lies in."""
@@ -49,36 +53,31 @@ class Members:
                 return step
         return None
 
-    async def provide(self, ref: str) -> None:
-        """Give the members that a ref covers a verdict, and a mirror for a reader that may come."""
+    async def provide(self, ref: str, *, must_have_mirror: bool = False) -> None:
+        """Give what a ref selects a verdict, and a mirror for the reader that may come."""
         step, below = self._split(ref)
-        if step and not self._is_known(f"{step}/{below}", step):
-            for member in await self._find(step, below):
-                if not self._record_of(member):
-                    await self._examine_for_readers(member, step)
-                await self._update_moment(member, step)
+        if step and (must_have_mirror or not self._is_known(f"{step}/{below}", step)):
+            for found in await self._find(step, below):
+                record = self._record_of(found)
+                if not record or (must_have_mirror and not self._catalog.is_mirrored(record)):
+                    await self._examine_for_readers(found, step)
+                await self._follow_step(found, step)
 
     async def verdict(self, name: str) -> Record | None:
-        """On the member that is at a name now."""
+        """The verdict on what is at a name in a step directory now."""
         step, below = self._split(name)
-        for member in await self._find(step, below):
-            if member.name == name:
-                if record := self._record_of(member) or await self._examine(member, step):
+        for found in await self._find(step, below):
+            if found.name == name:
+                if record := self._record_of(found) or await self._examine(found, step):
                     return record
                 raise CkptdError(f"{name} changed while it was being read. Try again.")
         return None
 
-    async def mirror_again(self, name: str) -> None:
-        step, below = self._split(name)
-        for member in await self._find(step, below):
-            if not ((record := self._record_of(member)) and self._catalog.is_mirrored(record)):
-                await self._examine_for_readers(member, step)
-
-    async def lone_in(self, step: str, path: str) -> str | None:
+    async def lone_in(self, step: str, root: Root) -> str | None:
         """The name of a step directory's checkpoint, if it has just one."""
         if not names.may_be_step(names.leaf_of(step)):
             return None
-        held = await self._held_in_source(path, step)
+        held = await root.call(self._held, root.path_of(step), step)
         return next(iter(held.values())).name if len(held) == 1 else None
 
     def _split(self, ref: str) -> tuple[str, str]:
@@ -89,44 +88,35 @@ class Members:
     def _newest_step(self, ref: str) -> str | None:
         for glob in _prefixes(ref):
             covered = refs.matching(self._catalog, glob)[0] if set(glob) & set("*?[") else []
-            for record in covered:
-                if (
-                    record.is_good
-                    and _is_plain(record)
-                    and record.name.count("/") == glob.count("/")
-                ):
-                    return record.name
+            for step in covered:
+                if step.is_good and _is_plain(step) and step.name.count("/") == glob.count("/"):
+                    return step.name
         return None
 
     def _settled(self, step: str) -> Record | None:
-        """Its verdict, unless something has been written to it since."""
+        """A step's verdict, unless something has been written to it since."""
         pending = self._tracker.get(step)
-        return self._catalog.latest(step) if pending is None or pending.has_shrunk else None
+        return None if pending and pending.kind is not Kind.REMNANT else self._catalog.latest(step)
 
     def _is_known(self, name: str, step: str) -> bool:
-        """Without a look at any disk, since each watch asks whenever it wakes."""
+        """Tell from the catalog alone, since each `watch` asks whenever it wakes."""
         whole = self._settled(step)
-        return bool(whole) and whole in map(self._catalog.whole_of, self._catalog.by_name[name])
+        return bool(whole) and whole in map(self._catalog.step_of, self._catalog.by_name[name])
 
     async def _find(self, step: str, below: str) -> list[Checkpoint]:
-        """In the trainer's directory, or else in the step's mirror."""
+        """Look in the trainer's directory, and then in the step's mirror."""
         if (watcher := self._judge.watcher_of(step)) is None:
             return []
-        whole, found = self._catalog.latest(step), list[Checkpoint]()
+        whole, found, root = self._catalog.latest(step), list[Checkpoint](), watcher.root
         mirror = whole and self._catalog.is_mirrored(whole) and self._ledger.disk.mirror_of(whole)
         if not (whole and mirror) or whole.source is Fate.PRESENT or self._tracker.get(step):
             patience = _LISTING_SECONDS if mirror and self._settled(step) else None
             with contextlib.suppress(TimeoutError):  # mirrors are served whatever hangs
                 async with asyncio.timeout(patience):
-                    held = await self._held_in_source(watcher.root.path_of(step), step)
-                found = _choose(below, held)
+                    found = _choose(below, await root.call(self._held, root.path_of(step), step))
         if mirror and not found:
             found = _choose(below, await asyncio.to_thread(self._held, str(mirror), step))
         return found
-
-    async def _held_in_source(self, path: str, step: str) -> dict[str, Checkpoint]:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._held, path, step)
 
     def _held(self, path: str, step: str) -> dict[str, Checkpoint]:
         """The checkpoints below a directory, by their paths in it."""
@@ -138,33 +128,31 @@ class Members:
                     found[below] = each._replace(name=f"{step}/{below}", depth=depth, required=())
         return found
 
-    def _record_of(self, member: Checkpoint) -> Record | None:
-        records = self._catalog.by_name[member.name]
-        return next((record for record in records if record.stamp.same_save(member.stamp)), None)
+    def _record_of(self, found: Checkpoint) -> Record | None:
+        records = self._catalog.by_name[found.name]
+        return next((record for record in records if record.stamp.same_save(found.stamp)), None)
 
-    async def _update_moment(self, member: Checkpoint, step: str) -> None:
+    async def _follow_step(self, found: Checkpoint, step: str) -> None:
         """A file that a later save of its step has left in place is a part of that save."""
-        record, whole = self._record_of(member), self._settled(step)
-        if record and whole and record.is_member and self._catalog.whole_of(record) is not whole:
-            rank = record.rank._replace(moment_ns=whole.rank.moment_ns)
-            if rank > record.rank:
-                await self._ledger.publish(replace(record, rank=rank), None)
+        record, whole = self._record_of(found), self._settled(step)
+        if record and whole and record.is_selection and record.of_step != whole.save:
+            rank = max(record.rank, order.Sighting.of(found).at(whole.rank))
+            await self._ledger.publish(replace(record, rank=rank, of_step=whole.save), None)
 
-    async def _examine_for_readers(self, member: Checkpoint, step: str) -> None:
-        """Once, though a whole fleet asks together."""
+    async def _examine_for_readers(self, found: Checkpoint, step: str) -> None:
+        """Judge and mirror a selection. Callers that ask at the same time share one job."""
 
         async def examine() -> None:
-            await self._examine(member, step, is_for_readers=True)
+            await self._examine(found, step, is_for_readers=True)
 
-        await self._examining.run(f"{member.name}\0{member.stamp.identity}", examine)
+        await self._examining.run(f"{found.name}\0{found.stamp.identity}", examine)
 
     async def _examine(
-        self, member: Checkpoint, step: str, *, is_for_readers: bool = False
+        self, found: Checkpoint, step: str, *, is_for_readers: bool = False
     ) -> Record | None:
         """None if it is still being written. Unlike `wait`, a reader does not know if it is."""
         catalog, ledger = self._catalog, self._ledger
-        whole = catalog.latest(step)
-        request = records.request_for(member, (), self._settings, ledger.policy)
+        request = records.request_for(found, self._settings, ledger.policy)
         async with (
             self._examiner.pool.turn((ASKED_FOR,)) as worker,
             self._examiner.examine(worker, request) as (outcome, staged),
@@ -172,20 +160,20 @@ class Members:
             if outcome is None:
                 return None
             outcome = await self._examiner.load_test(outcome, staged)
-            rank = Sighting.of(member).own
-            rank = rank._replace(moment_ns=whole.rank.moment_ns) if whole else rank
-            if before := catalog.latest(member.name):
-                rank = rank.after(before.rank)
-            saved_at = member.stamp.mtime_ns / 1e9
-            record = records.record_of(outcome, member, rank, saved_at, source=Fate.ABSORBED)
-            record.series = whole.series if whole else record.series
-            if record.report.status not in SERVABLE:
-                if is_for_readers and step in self._tracker.writing():
-                    return None
-                staged = None
-            if staged and is_for_readers:
+            whole, before = catalog.latest(step), catalog.latest(found.name)
+            sighting, saved_at = order.Sighting.of(found), found.stamp.mtime_ns / 1e9
+            rank = sighting.at(whole.rank) if whole else sighting.own
+            rank = order.once_read(rank, before.rank if before else None, is_same=False)
+            record = records.record_of(outcome, found, rank, saved_at, source=Fate.ABSORBED)
+            is_finished = step not in self._tracker.writing()
+            if whole:
+                record.series, record.of_step = whole.series, whole.save if is_finished else ""
+            is_sound = record.report.status in SERVABLE
+            if not (is_finished or (is_for_readers and is_sound)):
+                return None if is_for_readers else record
+            if staged and is_sound and is_for_readers:
                 ledger.leases.renew_briefly(record.version)
-            await ledger.publish(record, staged)
+            await ledger.publish(record, staged if is_sound else None)
         return record
 
 

@@ -1,90 +1,59 @@
-"""Judging a save against the earlier saves of its series."""
+"""A save against the files of earlier ones: `structure_changed`, `unchanged` and `mixed_save`."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple
 
 from ckptd.formats import dtypes
 from ckptd.formats.description import Tensor
-from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Save
-from ckptd.layouts.survey import Surveyor
 from ckptd.types.findings import finding
 from ckptd.types.manifest import CHUNK_BYTES
-from ckptd.types.report import SERVABLE, Finding, Severity, Status, status_of
+from ckptd.types.report import Finding, Severity, Status, status_of
 from ckptd.verify import counters, roles, rules, single_pass, structure
-from ckptd.verify.drift import TROUBLE
+from ckptd.verify.earlier import TROUBLE, EarlierSaves
 
 _GLANCE_BYTES = 256
 # A shard this much newer than its index was not just slow to arrive.
 _LATE_SECONDS, _SLOW_BYTES_PER_SECOND = 300, 10 << 20
 
 
-class Earlier(NamedTuple):
-    """Where an earlier save of the series can be read."""
+class Comparison:
+    """Compares a save with the last valid one, and with any since that have no verdict."""
 
-    path: str
-    copy_of: str | None = None  # the name, if the path is a mirror's
-    is_deleted: bool = False  # deleting a save accepts a change of structure
-    has_same_name: bool = False
-
-
-class History(contextlib.ExitStack):
-    """`earlier` is newest first. All but its last may be bad, having no verdict yet."""
-
-    def __init__(self, save: Save, earlier: Sequence[Earlier]) -> None:
-        super().__init__()
-        self._save = save
-        self._earlier = earlier
-
-    @cached_property
-    def _opened(self) -> list[tuple[Earlier, Save]]:
-        opened = []
-        for earlier in self._earlier:
-            with contextlib.suppress(*TROUBLE):
-                if checkpoint := Surveyor(fs=self._save.fs).at(
-                    earlier.path, copy_of=earlier.copy_of
-                ):
-                    save = self.enter_context(open_save(checkpoint, fs=self._save.fs))
-                    if status_of(save.all_findings()) in SERVABLE:
-                        opened.append((earlier, save))
-        return opened
+    def __init__(self, save: Save, earlier: EarlierSaves) -> None:
+        self._save, self._earlier = save, earlier
 
     def findings(self) -> Iterator[Finding]:
         yield from self._rewritten_in_part()
-        if not self._opened:
+        if not (opened := self._earlier.nearest):
             return
         baseline = None
-        for earlier, save in reversed(self._opened):
-            if earlier.is_deleted:
+        for entry, save in reversed(opened):
+            if entry.is_deleted or entry.is_rejected:  # either accepts a change of structure
                 baseline = None
             elif baseline is None or status_of(structure.changes(baseline, save)) is Status.VALID:
                 baseline = save
         if baseline:
             yield from structure.changes(baseline, self._save)
         with contextlib.suppress(*TROUBLE):  # if it was this save that changed, the caller sees it
-            yield from _unchanged(self._opened[0][1], self._save)
+            yield from _unchanged(opened[0][1], self._save)
 
     def finite_before(self, tensor_names: set[str]) -> set[str]:
         """Which of these tensors were finite in an earlier save. Reads only their bytes."""
         finite: set[str] = set()
-        for _, save in self._opened if tensor_names else ():
+        for _, save in self._earlier.nearest if tensor_names else ():
             with contextlib.suppress(*TROUBLE):
                 finite |= _finite(save, tensor_names - finite)
         return finite
 
     def _rewritten_in_part(self) -> Iterator[Finding]:
-        """Saving over a directory leaves the old index in place until the end."""
-        same_name = (save for earlier, save in self._opened if earlier.has_same_name)
-        before = (
-            {p: m.file.stamp.mtime_ns for save in same_name for p, m in save.members.items()}
-            if self._save.markers
-            else {}
-        )
+        """Find shards that are newer than their index, which a trainer writes last."""
+        name, opened = self._save.checkpoint.name, self._earlier.nearest
+        same_name = (save for entry, save in opened if entry.name == name)
+        before = {p: m.file.stamp.mtime_ns for save in same_name for p, m in save.members.items()}
         for marker, closed in self._save.markers:
             at_ns = marker.file.stamp.mtime_ns
             newer = [member for member in closed if member.file.stamp.mtime_ns > at_ns]
@@ -122,7 +91,7 @@ def _finite(save: Save, names: set[str]) -> set[str]:
 
 def _unchanged(before: Save, after: Save) -> Iterator[Finding]:
     def state(save: Save) -> dict[tuple[str, str], Tensor]:
-        """Counters and random generators move on even when a saver is stuck on old weights."""
+        """Its tensors but for counters and random generators, which move on in a stale save."""
         kept = (
             t for t in save.tensors if t.storage and t.elements > 1 and not roles.is_random_state(t)
         )

@@ -1,0 +1,156 @@
+"""The one way to a verdict: the request for a save, and the publication of its outcome.
+
+A save on this node and the whole of several nodes' shares both go this way.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+
+from ckptd.judge import messages, records
+from ckptd.judge.pending import Kind
+from ckptd.judge.settings import JudgeSettings
+from ckptd.judge.tracker import Tracker
+from ckptd.judge.webhook import Webhook
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.metrics import Metrics
+from ckptd.series.order import Rank
+from ckptd.series.series import Entry, Series, has_wrong_weights
+from ckptd.store.catalog import Catalog
+from ckptd.store.history_book import HistoryBook
+from ckptd.store.ledger import Ledger
+from ckptd.store.record import Fate, Record
+from ckptd.types.report import ALARMS, SERVABLE, Status
+from ckptd.verify.examine import Outcome, Request
+from ckptd.watch.root import Root
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, kw_only=True)
+class Verdicts:
+    """Stores each verdict, then reports it. Event loop only.
+
+    A post is on disk before its verdict is, so a crash loses no alarm.
+    """
+
+    settings: JudgeSettings
+    roots: Sequence[Root]
+    ledger: Ledger
+    everywhere: Catalog  # the cluster's verdicts, or else this node's
+    tracker: Tracker
+    figures: HistoryBook
+    metrics: Metrics
+    webhook: Webhook | None
+
+    def __post_init__(self) -> None:
+        self.unmirrored: tuple[Record, str] | None = None  # and why; until a mirror is made again
+        self.ledger.on_change = self._name_last_good_after
+
+    async def request(self, checkpoint: Checkpoint, series: str, rank: Rank) -> Request:
+        """Ask for a save to be judged against those that came before it."""
+        sketched = await self.figures.sketched(series)
+        by_files = {row.stamp.identity: row for row in sketched}
+        by_version = {row.row.version: row for row in sketched if row.row.version}
+        entries = []
+        for record, entry in self._judged(series):
+            if row := by_files.get(record.stamp.identity) or by_version.get(record.version):
+                by_files.pop(row.stamp.identity, None)
+                entries.append(entry._replace(sketch=row.sketch, judged_ns=row.judged_ns))
+            else:
+                entries.append(entry)
+        entries += [row.as_entry() for row in by_files.values()]
+        saves, save = Series([*entries, *self._unjudged(series)]), Entry.of(checkpoint, rank)
+        if checkpoint.is_directory and not self.settings.node_local:
+            checkpoint = checkpoint._replace(expected=saves.expected_parts(save))
+        request = records.request_for(checkpoint, self.settings, self.ledger.policy)
+        return replace(request, earlier=saves.before(save), measured=True)
+
+    def _judged(self, series: str) -> Iterator[tuple[Record, Entry]]:
+        """Each save of a series that has a verdict, with where this node can read it."""
+        here, roots = self.ledger.catalog, {root.name: root for root in self.roots}
+        saves = {(r.name, r.save): r for r in (*self.everywhere.saves(series), *here.saves(series))}
+        for record in saves.values():
+            if record.report.status is Status.PARTIAL:
+                continue
+            entry, root = record.as_entry(), roots.get(record.name.partition("/")[0])
+            if here.is_mirrored(record):
+                entry = entry._replace(path=str(self.ledger.disk.mirror_of(record)), is_copy=True)
+            elif root and record.source is Fate.PRESENT and record in here:
+                entry = entry._replace(path=root.path_of(record.name))
+            yield record, entry
+
+    def _unjudged(self, series: str) -> Iterator[Entry]:
+        """Of node-local saves, a node sees only its share, which tells nothing of the whole."""
+        for pending in self.tracker.ranked(series):
+            is_share = self.settings.node_local and pending.checkpoint.is_directory
+            if pending.rank and pending.kind is Kind.NEW and not is_share:
+                yield Entry.of(pending.checkpoint, pending.rank)
+
+    def _series(self, series: str) -> Series:
+        return Series([*(entry for _, entry in self._judged(series)), *self._unjudged(series)])
+
+    def _name_last_good_after(self, changed: Record) -> None:
+        """Correct "the last good save" in the bad saves after one that was judged or marked."""
+        later = [r for r in self.ledger.catalog.saves(changed.series) if r.rank > changed.rank]
+        bad = takewhile(lambda record: not record.is_good, reversed(later))
+        saves = None
+        for record in (record for record in bad if has_wrong_weights(record.report)):
+            saves = saves or self._series(changed.series)
+            report = saves.naming_last_good(record.as_entry(), record.report)
+            if report == record.report:
+                break  # so are those after it
+            self.ledger.set_report(record, report)
+
+    async def publish(
+        self,
+        record: Record,
+        outcome: Outcome,
+        staged: Path | None,
+        *,
+        started: float,
+        is_news: bool = True,
+        counts: bool = True,
+    ) -> None:
+        """A verdict that repeats an earlier one is no news. A preexisting save does not count."""
+        catalog, post = self.ledger.catalog, None
+        await self.figures.add(record, outcome.figures, outcome.sketch)
+        self._name_last_good(record)
+        if self.webhook and is_news and counts and self._is_worth_a_post(record):
+            post = await self.webhook.prepare(record)
+        report = record.report
+        needs_mirror = report.status in SERVABLE or record.is_open_share
+        failure = await self.ledger.publish(record, staged if needs_mirror else None)
+        if needs_mirror and not catalog.is_mirrored(record):
+            self.metrics.mirror_failed(record.run)
+            log.error("%s has no mirror: %s.", record.name, failure or outcome.mirror_error)
+            self.unmirrored = record, str(failure or outcome.mirror_error)
+        elif needs_mirror:
+            self.unmirrored = None
+            self.metrics.mirrored(catalog.mirror_bytes[record.version])
+        if self.webhook and post:
+            self.webhook.send(post)
+        if is_news:
+            messages.verdict(catalog.report(record), seconds := time.monotonic() - started)
+            if counts:
+                self.metrics.judged(record.run, report, seconds)
+            best = self.ledger.policy.rule_for(record.step_directory).keep_best
+            if best and record.is_good and best.key not in record.scores:
+                log.warning("%s holds no number at '%s', for --keep-best.", record.name, best.key)
+
+    def _name_last_good(self, record: Record) -> None:
+        if has_wrong_weights(record.report):
+            saves = self._series(record.series)
+            record.report = saves.naming_last_good(record.as_entry(), record.report)
+
+    def _is_worth_a_post(self, record: Record) -> bool:
+        """A bad save is, and so is the good one that comes after a bad one."""
+        if record.report.status is not Status.VALID:
+            return record.report.status in ALARMS
+        for other in self.everywhere.saves(record.series):
+            if other.report.status in (Status.VALID, *ALARMS):
+                return other.report.status in ALARMS and other.rank < record.rank
+        return False

@@ -1,0 +1,1 @@
+"""The save that a job should resume from, as `latest` and `run` both choose it."""

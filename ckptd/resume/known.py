@@ -1,0 +1,146 @@
+"""What a store, a daemon or a bucket knows of some saves, and the copies that it has of them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptd.resume.choose import Candidate
+from ckptd.store import disk, refs
+from ckptd.store.catalog import Catalog
+from ckptd.store.marks import Mark
+from ckptd.store.reading import Rotten
+from ckptd.store.record import Fate, Record
+from ckptd.system import places
+from ckptd.types.errors import CkptdError, Denied, Timeout, Unavailable, reason
+from ckptd.types.findings import finding
+from ckptd.types.report import SERVABLE, Status
+from ckptd.verify.offline import Checker
+
+if TYPE_CHECKING:  # a plain `latest` imports no network library
+    from ckptd.client.client import Client
+    from ckptd.cluster.bucket import Bucket
+
+UNANSWERED = (Unavailable, Timeout, Denied)
+
+
+class Known:
+    """The verdicts that bear on a search, with their marks."""
+
+    catalog: Catalog
+    paths: dict[Record, str]  # of each one's source; its name, if no directory is searched
+
+    def copy_of(self, record: Record) -> str | None:
+        """What to call its copy of a save, if it has one."""
+        raise NotImplementedError
+
+    def check(self, copy: Candidate, record: Record, checker: Checker) -> Candidate:
+        """Make sure that the copy can be had."""
+        raise NotImplementedError
+
+    def bring(self, record: Record, to: Path) -> None:
+        raise NotImplementedError
+
+
+class KnownToStore(Known):
+    """Reads a store without its lock, so it works on any node that sees it."""
+
+    def __init__(self, store: Path, where: str) -> None:
+        self._store, self.catalog, self.paths = store, Catalog(), {}
+        if not (store / "format").exists():  # the daemon may not have run yet
+            return
+        try:
+            disk.format_of(store)
+            self.catalog, watched = disk.read_catalog(store)[0], disk.read_watched(store)
+        except OSError as error:
+            raise CkptdError(f"Cannot read the store {store}: {reason(error)}.") from None
+        tops = {root: places.real(each.directory) for root, each in watched.items()}
+        names = {
+            tops[root] + name.removeprefix(root): name
+            for name in self.catalog.by_name
+            if (root := name.partition("/")[0]) in tops
+        }
+        for path in refs.select(top := places.real(where), names):
+            for record in self.catalog.by_name[names[path]]:
+                # Only a daemon knows what has become of the other shares of a save.
+                is_part = record.is_selection or record.report.status is Status.PARTIAL
+                if not is_part or (record.is_selection and path == top):
+                    self.paths[record] = path
+
+    def copy_of(self, record: Record) -> str | None:
+        has_files = self.catalog.mirror_bytes.get(record.version)
+        return str(disk.mirror_path(self._store, record)) if has_files else None
+
+    def check(self, copy: Candidate, record: Record, checker: Checker) -> Candidate:
+        outcome = checker.examine(copy.where, copy_of=record.name)
+        if outcome.report.status not in SERVABLE:
+            return copy._replace(save=copy.save._replace(report=outcome.report))
+        return copy._replace(has_optimizer=outcome.has_optimizer)
+
+    def bring(self, record: Record, to: Path) -> None:
+        if record.is_directory:
+            shutil.copytree(disk.mirror_path(self._store, record), to)
+        else:
+            shutil.copy2(disk.mirror_path(self._store, record), to)
+
+
+class KnownToDaemon(Known):
+    """A daemon speaks for its cluster and its bucket too."""
+
+    def __init__(self, client: Client, ref: str, *, is_directory: bool, to_resume: bool) -> None:
+        self._client, self.catalog, self.paths = client, Catalog(), {}
+        first, *answers = client._verdicts(ref, to_resume=to_resume)
+        for mark in first.marks:
+            self.catalog.take_mark(Mark.decode(mark))
+        top, name = os.path.realpath(ref), os.fsdecode(first.name)
+        for answer in answers:
+            self.catalog.add(record := Record.decode(answer.record))
+            if answer.mirrored:
+                self.catalog.mirror_bytes[record.version] = record.report.bytes
+            if not is_directory:
+                self.paths[record] = record.name
+            elif f"{record.name}/".startswith(f"{name}/"):
+                self.paths[record] = top + record.name.removeprefix(name)
+
+    def copy_of(self, record: Record) -> str | None:
+        """A daemon makes a missing mirror again, if it still has the source."""
+        has_source = record.source is Fate.PRESENT
+        return record.name if has_source or self.catalog.is_mirrored(record) else None
+
+    def check(self, copy: Candidate, record: Record, checker: Checker) -> Candidate:
+        ref = f"{record.name}@{record.version}"
+        try:
+            self._client._with_version(ref, lambda version: None)
+        except UNANSWERED:
+            raise
+        except CkptdError as error:
+            if any(report.mirrored and not report.rejected for report in self._client.ls(ref)):
+                raise  # a passing trouble must not send a job back to an older save
+            return copy._replace(lack=str(error))
+        return copy
+
+    def bring(self, record: Record, to: Path) -> None:
+        self._client.fetch(f"{record.name}@{record.version}", to, progress=False)
+
+
+class KnownToBucket(Known):
+    """The uploads of `--remote`. Their objects are counted and measured, not read."""
+
+    def __init__(self, bucket: Bucket, catalog: Catalog, ref: str) -> None:
+        self._bucket, self.catalog = bucket, catalog
+        self.paths = {record: record.name for record in refs.to_resume(catalog, ref)}
+
+    def copy_of(self, record: Record) -> str:
+        return self._bucket.url_of(record)
+
+    def check(self, copy: Candidate, record: Record, checker: Checker) -> Candidate:
+        try:
+            self._bucket.require_files(record, self._bucket.manifest_of(record))
+        except Rotten as rot:
+            findings = [finding("missing_file", f"It is not as it was uploaded: {rot}.")]
+            report = replace(record.report, status=Status.INVALID, findings=findings)
+            return copy._replace(save=copy.save._replace(report=report))
+        return copy

@@ -1,0 +1,62 @@
+"""Finding the save to resume from: gather the candidates, choose, check, and choose again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ckptd.resume import sources
+from ckptd.resume.candidates import Candidates
+from ckptd.resume.choose import Candidate, choose, require_safe, unknown_kind
+from ckptd.resume.known import Known, KnownToBucket, KnownToStore
+from ckptd.system import places
+from ckptd.types.text import listing
+from ckptd.verify.offline import Checker
+
+_VERSION = "[0-9a-f]" * 40  # the directory that holds an upload's files
+
+
+def latest(
+    where: str, store: str | None, checker: Checker, note: Callable[[str], None]
+) -> str | None:
+    """The path or URL of the save to resume from, in a directory, a prefix or uploads."""
+    if places.is_url(where):
+        from ckptd.cluster import urls
+
+        if uploads := urls.uploads_at(where):
+            if (bucket := KnownToBucket(*uploads)).paths:
+                best = find(where, [bucket], checker, note, has_directory=False)
+                return best and best.where
+            exclude = (*checker.candidates.exclude, _VERSION)  # one with no manifest is not whole
+            checker.candidates = replace(checker.candidates, exclude=exclude)
+        where = places.without_file_scheme(where)
+    known = [KnownToStore(Path(os.path.expanduser(store)), where)] if store else []
+    best = find(where, known, checker, note)
+    return best and best.where
+
+
+def find(
+    where: str,
+    known: Sequence[Known],
+    checker: Checker,
+    note: Callable[[str], None],
+    *,
+    has_directory: bool = True,
+) -> Candidate | None:
+    """None if there is no save yet. Raises if all are bad, or if a newer one cannot be read."""
+    saves = sources.search(where, checker, note) if has_directory else None
+    candidates = Candidates(saves, known, checker)
+    while (choice := choose(candidates.all, where)).to_check:
+        for candidate in choice.to_check:
+            candidates.check(candidate)
+    if choice.look_alikes:
+        alike = listing(choice.look_alikes, 20)
+        note(f"Taking {alike} for one run. If they are not, give the glob of one.")
+    for each in choice.passed_over:
+        note(f"Passing over {each.where}, which is {each.objection}")
+    require_safe(choice, where)
+    if has_directory and not choice.best and (archives := sources.archives_in(where, checker)):
+        raise unknown_kind(archives[0])
+    return choice.best

@@ -1,0 +1,70 @@
+"""Searching the trainer's own files for saves to resume from."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from ckptd.layouts import filesystem, names
+from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.filesystem import Files
+from ckptd.system import places
+from ckptd.types.errors import CkptdError, reason
+from ckptd.verify.offline import Checker
+
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
+
+
+def search(where: str, checker: Checker, note: Callable[[str], None]) -> list[Checkpoint]:
+    """Find the saves in a directory, glob or prefix.
+
+    Links are followed only if nothing else is found, since most lead to a base model or to data.
+    """
+    candidates, fs = checker.candidates, Files()
+    if not where:  # as an unset variable gives
+        raise CkptdError("The path to search is empty.")
+    try:
+        paths = filesystem.matching(fs, where)
+    except (OSError, ValueError) as error:
+        raise CkptdError(f"Cannot search {where}: {reason(error)}.") from None
+    for above in () if paths else (Path(where), *Path(where).parents):
+        _refuse_a_broken_link(str(above))
+    if paths != [where]:
+        paths = [p for p in paths if not candidates.barred(f"./{os.path.basename(p.rstrip('/'))}")]
+    found: list[Checkpoint] = []
+    seen = set()
+    while paths and not found:
+        links = []
+        for path in paths:
+            if (real := places.real(path)) in seen:
+                continue
+            seen.add(real)
+            _refuse_a_broken_link(path)
+            if (
+                path == where
+                or filesystem.is_directory(fs, path)
+                or candidates.accepts(os.path.basename(path), path, fs)
+            ):
+                checkpoints, failures, more = checker.find(path, note)
+                if failures:
+                    cause = failures[0].findings[0].message
+                    raise CkptdError(f"Cannot search {failures[0].path}. {cause}")
+                found += checkpoints
+                links += more
+        paths = links
+    return found
+
+
+def _refuse_a_broken_link(path: str) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise CkptdError(f"{path} may lead to a checkpoint, but its target is not there.")
+
+
+def archives_in(where: str, checker: Checker) -> list[str]:
+    """Find the archives that are named like saves."""
+    found = []
+    for path in filesystem.files_below(Files(), where):
+        file = os.path.basename(path)
+        is_barred = checker.candidates.barred(f"./{os.path.relpath(path, where)}")
+        if file.endswith(_ARCHIVES) and names.is_like_a_save(file) and not is_barred:
+            found.append(path)
+    return found

@@ -1,0 +1,1 @@
+"""A run's saves in order: where each one stands, and what came before it. All pure."""

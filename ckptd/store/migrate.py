@@ -1,0 +1,69 @@
+"""Bringing a store of format 1 to format 2, once, under the store's lock.
+
+Each step can be repeated, so the daemon may be killed at any point. Meanwhile the store's format
+reads `1-2`, which older releases refuse. Nothing is deleted.
+"""
+
+import json
+import logging
+from dataclasses import replace
+
+from ckptd.store import mirrors
+from ckptd.store.catalog import Catalog
+from ckptd.store.disk import FORMAT, MIGRATING, Disk, format_of, read_watched
+from ckptd.store.journal import Journal, event_of
+from ckptd.store.record import Record
+from ckptd.types.errors import reason
+
+log = logging.getLogger(__name__)
+
+
+def migrate(disk: Disk, catalog: Catalog) -> None:
+    """Complete the records of a store that has just been loaded, and write them back. Blocks."""
+    if format_of(disk.path) == FORMAT:
+        return
+    records = [record for name in catalog.by_name for record in catalog.by_name[name]]
+    completed = [_completed(record, catalog, disk) for record in records]
+    for old, new in zip(records, completed, strict=True):
+        catalog.remove(old)
+        catalog.add(new)
+    try:
+        disk.set_format(MIGRATING)
+        for record in completed:
+            disk.write(record)
+        Journal(disk).seed(map(event_of, sorted(catalog.marks.values())))
+        _count_as_preexisting(disk, [record for record in completed if record.is_kept])
+        if (disk.path / "history").is_dir() and not (disk.path / "preexisting").exists():
+            (disk.path / "history").rename(disk.path / "preexisting")
+        disk.set_format(FORMAT)
+    except OSError as error:  # a full store must still raise alarms
+        log.warning("The store's upgrade is left for the next start: %s.", reason(error))
+
+
+def _completed(record: Record, catalog: Catalog, disk: Disk) -> Record:
+    content = record.content
+    if not content and catalog.is_mirrored(record):
+        content = mirrors.read_content(disk.mirror(record.version))
+    return replace(record, content=content, of_step=record.of_step or _step_of(record, catalog))
+
+
+def _step_of(record: Record, catalog: Catalog) -> str:
+    """Tell which save of a step a selection is from, which format 1 left to their times.
+
+    A name such as `last` has several saves. A selection has the moment of the last that it was
+    seen in, or is of the first that is late enough to hold it.
+    """
+    steps = [step for step in catalog.by_name[record.step_directory] if not step.is_selection]
+    if not (record.is_selection and steps):
+        return ""
+    fit = [step for step in steps if step.stamp.mtime_ns >= record.stamp.mtime_ns] or steps[:1]
+    moment_ns = max(record.rank.moment_ns, fit[-1].rank.moment_ns)
+    return next(step.save for step in fit if step.rank.moment_ns <= moment_ns)
+
+
+def _count_as_preexisting(disk: Disk, kept: list[Record]) -> None:
+    """The first release judged a step's files one by one. Such a step is no new save."""
+    for name, watched in read_watched(disk.path).items():
+        times = (r.stamp.ctime_ns for r in kept if r.name.partition("/")[0] == name)
+        raised = watched._replace(history_ends_ns=max([watched.history_ends_ns, *times]))
+        disk.put("watched", name, json.dumps(raised._asdict()).encode())
