@@ -62,9 +62,9 @@ def meta(dtype: str, shape: tuple[int, ...]) -> Any:
 def to_live(model: Any, live: Collection[str], saved: State, *, is_published: bool) -> Conversion:
     """Work out how `from_pretrained` would convert the saved keys to the live model's.
 
-        A key that the model has no place for keeps its name.
+    A key that the model has no place for keeps its name.
 
-            A few rules change a tensor and keep its name. They apply only if the save `is_published`, or
+    A few rules change a tensor and keep its name. They apply only if the save `is_published`, or
     other names in it show that it is.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping

@@ -62,7 +62,7 @@ def tls_context(
 class Renewable(Generic[_T]):
     """Holds a value that is made from files, and makes it again when they change.
 
-        Any thread may read `value`, and call `renew`, which works under `_lock`. Links are followed
+    Any thread may read `value`, and call `renew`, which works under `_lock`. Links are followed
     anew each time, since Kubernetes renews a secret by swapping one. A pipe is read only once.
     """
 
