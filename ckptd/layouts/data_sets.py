@@ -116,7 +116,7 @@ class DataSets:
                 found = self._alike(
                     e for e in self._entries(path) if e.is_file(follow_symlinks=False)
                 )[1]
-            elif below and not any(names.states_progress(entry.name) for entry in below):
+            elif below and not any(names.parse(entry.name).states_progress for entry in below):
                 each = [self._below(entry.path, depth - 1) for entry in _spread(below)]
                 if 2 * sum(bool(sample.files) for sample in each) > len(each):
                     files = len(below) * statistics.mean(sample.files for sample in each)

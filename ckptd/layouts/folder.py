@@ -38,7 +38,7 @@ class Folder:
     @cached_property
     def is_step(self) -> bool:
         """Whether it is named as one save among several, as `checkpoint-500` is."""
-        return not self.prefix and names.is_step_directory(self.name)
+        return not self.prefix and names.parse(self.name).is_step_directory
 
     @property
     def steps(self) -> tuple[str, ...]:

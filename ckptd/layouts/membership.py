@@ -59,11 +59,8 @@ def own_entries(folder: Folder, *, was_one: bool) -> set[str] | None:
     if not (claimants or own or (folder.is_step and any(map(looks_like_weights, folder.files)))):
         return None
     if folder.is_step:
-        return (
-            own
-            | folder.files
-            | {name for name in folder.subdirectories if not names.is_step_directory(name)}
-        )
+        steps = {name for name in folder.subdirectories if names.parse(name).is_step_directory}
+        return own | folder.files | (folder.subdirectories - steps)
     return own | {
         name
         for name in folder.files

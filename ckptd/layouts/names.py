@@ -1,65 +1,136 @@
-"""What a checkpoint's name says: its run, its series and its step."""
+"""What a checkpoint's name says: its run, its series, and how far training had come.
+
+`parse` reads the last part of a name once. Ask it, rather than match steps, epochs or aliases
+elsewhere. Add no pattern for the sake of one trainer: `--checkpoint` and `--require` are the
+general means.
+"""
 
 import re
+from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
 
-_NUMBER = re.compile(
-    r"(?P<fixed>(rank|shard|seed|fold)[-_=.]?\d+|\d+-of-\d+|\.t7\Z)"
-    r"|((?<==)-)?\d+(\.\d+(?!-of-))?((?<=\d)e[-+]\d+)?|(?<=[-=_])(nan|inf)(?![a-z])",
-    re.IGNORECASE | re.ASCII,
-)
-_STEP = re.compile(r"(?:steps?|iter(?:ation)?s?|updates?)[-_=.]?(\d{1,18})(k\b)?", re.I | re.A)
-_BARE_STEP = re.compile(
-    r"(?:.*(?:checkpoint|ckpt|model|snapshot)[-_=.]?)?(\d{1,18})(\.\D|\Z)", re.I | re.A
-)
-_STEP_DIRECTORY = re.compile(
-    r"(.*[-_.])?(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?([-_.].*)?|\d+", re.I | re.A
-)
-_DATED = re.compile(
-    r"((save|snap(shot)?|backup|model)[-_]?)?20\d\d[-_.]?\d\d[-_.]?\d\d([-_T ]\d[-_:.\d]*Z?)?", re.A
-)
-_PURE_STEP = re.compile(
-    r"(global_?)?(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?", re.I | re.A
-)
-_OTHER_STEP = re.compile(
-    r"(checkpoints?|ckpts?|chkpt|snap(shot)?|save|update|round|episode|ep|it|steps?|epoch)"
-    r"[-_=.]?\d+k?(-ba\d+)?|model[-_]?\d{2,}k?|\d+k|\d+k?[-_]?(steps?|iters?|updates?)",
-    re.I | re.A,
-)
+
+class Certainty(IntEnum):
+    """How sure it is, by its name alone, that a directory holds one step of a run."""
+
+    NONE = 0
+    POSSIBLE = 1  # `round_5` or a date, which may also be a job's. What it holds must decide
+    NUMBER = 2  # `500`
+    WORDED = 3  # `resnet_epoch_50`
+    SURE = 4  # `step_50`
+
+
+class Leaf(NamedTuple):
+    """What the last part of a name says."""
+
+    step: int | None  # as in `step-100.pt` and `ckpt_100.pt`, but not `resnet50.pt`
+    epoch: int | None
+    states_progress: bool  # it says in words that its number is a step or an epoch
+    is_alias: bool  # such as `last.pt` or `model_best`, which saves of some series take in turn
+    certainty: Certainty
+
+    @property
+    def may_be_step(self) -> bool:
+        return self.certainty >= Certainty.POSSIBLE
+
+    @property
+    def is_step_directory(self) -> bool:
+        return self.certainty >= Certainty.NUMBER
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether it has a number that may count the saves of a series."""
+        return self.step is not None or self.states_progress or self.may_be_step
+
+
+_FLAGS = re.IGNORECASE | re.ASCII
+_COUNTED = r"(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?"
 _FILLER = r"(model|checkpoints?|ckpts?|weights|net|saved)"
+
+# The first pattern that matches the whole of a name gives its certainty.
+_CERTAINTIES = [
+    (Certainty.SURE, re.compile(rf"(global_)?{_COUNTED}", _FLAGS)),
+    (Certainty.WORDED, re.compile(rf"(.*[-_.])?{_COUNTED}([-_.].*)?", _FLAGS)),
+    (Certainty.NUMBER, re.compile(r"\d+", _FLAGS)),
+    (
+        Certainty.POSSIBLE,
+        re.compile(
+            r"(checkpoints?|ckpts?|chkpt|snap(shot)?|save|update|round|episode|ep|it|steps?|epoch)"
+            r"[-_=.]?\d+k?(-ba\d+)?|model[-_]?\d{2,}k?|\d+k|\d+k?[-_]?(steps?|iters?|updates?)"
+            r"|(?-i:((save|snap(shot)?|backup|model)[-_]?)?"
+            r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_T ]\d[-_:.\d]*Z?)?)",
+            _FLAGS,
+        ),
+    ),
+]
+_STEP = re.compile(r"(?:steps?|iter(?:ation)?s?|updates?)[-_=.]?(\d{1,18})(k\b)?", _FLAGS)
+_BARE_STEP = re.compile(
+    r"(?:.*(?:checkpoint|ckpt|model|snapshot)[-_=.]?)?(\d{1,18})(\.\D|\Z)", _FLAGS
+)
+_EPOCH = re.compile(r"(?:(epochs?)|(?<![a-z])ep?)[-_=.]?(\d{1,18})", _FLAGS)
 _ALIAS = re.compile(
     rf"({_FILLER}[-_.]?)*(last|latest|best|final)([-_.]?{_FILLER})*(-v\d+)?(\.[a-z.]+)?", re.I
 )
 _SAVES_WORD = re.compile(
     r"step|iter|epoch|ckpt|checkpoint|model|snapshot|weights|optim|rank|last|latest|best", re.I
 )
-_EPOCH = re.compile(r"(?:epochs?|(?<![a-z])ep?)[-_=.]?(\d{1,18})", re.I | re.A)
+_NUMBER = re.compile(
+    r"(?P<fixed>(rank|shard|seed|fold)[-_=.]?\d+|\d+-of-\d+|\.t7\Z)"
+    r"|((?<==)-)?\d+(\.\d+(?!-of-))?((?<=\d)e[-+]\d+)?|(?<=[-=_])(nan|inf)(?![a-z])",
+    _FLAGS,
+)
 
 
-def is_step_directory(leaf: str) -> bool:
-    return _STEP_DIRECTORY.fullmatch(leaf) is not None
+@lru_cache(4096)  # each listing asks about the same directories again
+def parse(leaf: str) -> Leaf:
+    """Read the name of a file or directory, without the directories above it."""
+    step: int | None
+    if worded := _STEP.search(leaf):
+        step = int(worded[1]) * (1000 if worded[2] else 1)
+    else:
+        step = int(bare[1]) if (bare := _BARE_STEP.match(leaf)) else None
+    epochs = _EPOCH.findall(leaf)
+    fitting = (certainty for certainty, pattern in _CERTAINTIES if pattern.fullmatch(leaf))
+    return Leaf(
+        step=step,
+        epoch=int(epochs[0][1]) if epochs else None,
+        states_progress=bool(worded) or any(word for word, _ in epochs),
+        is_alias=_ALIAS.fullmatch(leaf) is not None,
+        certainty=next(fitting, Certainty.NONE),
+    )
 
 
 def may_be_step(leaf: str) -> bool:
-    """Some of these names may also be a job's, so what the directory holds must decide."""
-    return is_step_directory(leaf) or bool(_DATED.fullmatch(leaf) or _OTHER_STEP.fullmatch(leaf))
-
-
-def is_surely_a_step(leaf: str) -> bool:
-    """As `step_50` is, but not `resnet_epoch_50`."""
-    return _PURE_STEP.fullmatch(leaf) is not None
+    return parse(leaf).may_be_step
 
 
 def is_alias(leaf: str) -> bool:
-    """A name such as `last.pt` or `model_best`, which saves of some series take in turn."""
-    return _ALIAS.fullmatch(leaf) is not None
+    return parse(leaf).is_alias
+
+
+def step_of(name: str) -> int | None:
+    return parse(name.rpartition("/")[2]).step
+
+
+def progress(name: str) -> tuple[int, ...]:
+    """Return how far training had come, by the name alone: epoch, step, then each other number."""
+    said = parse(leaf := name.rpartition("/")[2])
+    numbers = (int(match[0]) for match in _NUMBER.finditer(leaf) if match[0].isdecimal())
+    epoch, step = (-1 if count is None else count for count in (said.epoch, said.step))
+    return epoch, step, *numbers
 
 
 def is_like_a_save(leaf: str) -> bool:
+    """Whether it has a word that saves' names have.
+
+    This is no part of `parse`, since it is asked of each sample of a data set.
+    """
     return _SAVES_WORD.search(leaf) is not None
 
 
 def step_directory_of(name: str, series: str) -> str:
-    """What stands for a checkpoint in its series: the step directory that it lies in, or itself."""
+    """Return what stands for a checkpoint in its series: its step directory, or else itself."""
     return "/".join(name.split("/")[: series.count("/") + 1])
 
 
@@ -68,17 +139,17 @@ def run_of(name: str) -> str:
 
 
 def leaf_of(name: str) -> str:
-    """What its file or directory is called."""
+    """Return what its file or directory is called."""
     return name.removesuffix("/.").rpartition("/")[2]
 
 
 def home_of(name: str, is_directory: bool) -> str:
-    """The directory whose listing shows a checkpoint."""
+    """Return the directory whose listing shows a checkpoint."""
     return name.removesuffix("/.") if is_directory else run_of(name)
 
 
 def series_of(name: str, pattern: str = "") -> str:
-    """The name with `*` for each number that changes from save to save; it doubles as a glob."""
+    """Return the name with `*` for each number that changes between saves. It is also a glob."""
     run, slash, leaf = name.rpartition("/")
     leaf = pattern or _NUMBER.sub(lambda match: match["fixed"] or "*", _escape(leaf))
     return _escape(run) + slash + leaf
@@ -86,28 +157,6 @@ def series_of(name: str, pattern: str = "") -> str:
 
 def _escape(text: str) -> str:
     return re.sub(r"([*?[])", r"[\1]", text)
-
-
-def step_of(name: str) -> int | None:
-    """The step that a name states, as `step-100.pt` and `ckpt_100.pt` do, but not `resnet50.pt`."""
-    leaf = name.rpartition("/")[2]
-    if match := _STEP.search(leaf):
-        return int(match[1]) * (1000 if match[2] else 1)
-    match = _BARE_STEP.match(leaf)
-    return int(match[1]) if match else None
-
-
-def progress(name: str) -> tuple[int, ...]:
-    """How far training had come, by the name alone: epoch, step, then each other number."""
-    leaf = name.rpartition("/")[2]
-    epoch, step = _EPOCH.search(leaf), step_of(leaf)
-    numbers = [int(m[0]) for m in _NUMBER.finditer(leaf) if m[0].isdecimal()]
-    return int(epoch[1]) if epoch else -1, -1 if step is None else step, *numbers
-
-
-def states_progress(leaf: str) -> bool:
-    """Whether it says in words that its number is a step or an epoch."""
-    return bool(_STEP.search(leaf) or re.search(r"epochs?[-_=.]?\d", leaf, re.I))
 
 
 def numbers_in(leaf: str) -> set[int]:

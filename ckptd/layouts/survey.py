@@ -27,8 +27,9 @@ _MANY_FILES = 1000  # in a longer series of images or the like, the first file s
 
 @dataclass
 class Surveyor:
-    """Remembers what it learns of neighbouring directories, so it serves one pass over a tree.
+    """Finds the checkpoints in directories.
 
+    It remembers what it learns of their neighbours, so it serves one pass over a tree.
     `top` is the watched directory. Without one, a link may lead to any weights.
     """
 
@@ -45,7 +46,7 @@ class Surveyor:
     def listing(
         self, path: str, name: str, known: Collection[str] = (), wanted: Collection[str] = ()
     ) -> Listing:
-        """One that is gone is empty; one that cannot be read raises OSError.
+        """List a directory. One that is gone is empty; one that cannot be read raises OSError.
 
         A `known` name stays a checkpoint whatever its first bytes, or its other files, have become.
         One that is `wanted` too stays one among the samples of a data set.
@@ -102,8 +103,8 @@ class Surveyor:
         return self._directory(name, path, entries)
 
     def in_its_series(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Without a daemon, a checkpoint's name is its real path."""
-        path = places.real(checkpoint.path) + "/." * checkpoint.path.endswith("/.")
+        """Name a checkpoint by its real path, as without a daemon, and find its step directory."""
+        path = places.real(checkpoint.path) + ("/." if checkpoint.path.endswith("/.") else "")
         return self._placed(checkpoint._replace(name=path))
 
     def walk(self, top: str) -> Iterator[tuple[str, Listing | OSError]]:
@@ -120,7 +121,7 @@ class Surveyor:
                 pending += [(os.path.join(path, s), f"{name}/{s}") for s in listing.subdirectories]
 
     def _ensure_answered(self, path: str) -> None:
-        """What a step directory is depends on all the files below it."""
+        """Raise any failure to read in a directory; for a step, at any depth, since all counts."""
         self.fs.ensure_answered(path, deep=names.may_be_step(os.path.basename(path)))
 
     def _below(self, path: str) -> Iterator[Listing | OSError]:
@@ -141,10 +142,9 @@ class Surveyor:
         if self.joins_steps and self._is_declared(path, name, folder):
             return everything or None
         was_one = name in known or f"{name}/." in known
-        may_be_step = self.joins_steps and (
-            names.may_be_step(folder.name) or names.is_alias(folder.name)
-        )
-        if may_be_step and not (self._is_root(name) or any(k.claims(folder) for k in kinds.KINDS)):
+        said = names.parse(folder.name)
+        may_be_step = self.joins_steps and (said.may_be_step or said.is_alias)
+        if may_be_step and not (self._is_root(name) or kinds.is_claimed(folder)):
             is_likely = True if was_one or required else self.has_parts.get(name)
             is_one = self._steps.is_one_checkpoint(places.absolute(path), is_likely)
             is_one = is_one and not self._holds_samples(path, name, entries)
@@ -153,7 +153,7 @@ class Surveyor:
         return own and own | {entry for entry in everything if matches(entry, required)}
 
     def _holds_samples(self, path: str, name: str, entries: Entries) -> bool:
-        """As a numbered folder for each sample does."""
+        """Whether it is one of the numbered folders of a data set, which has one a sample."""
         files = [entry for entry in entries if entry.is_file(follow_symlinks=False)]
         if not names.leaf_of(name).isdecimal() or self.candidates.forced(name):
             return False
@@ -162,14 +162,17 @@ class Surveyor:
         return bool(self._data_sets.among(path, files, name.count("/"))[0])
 
     def _is_declared(self, path: str, name: str, folder: Folder) -> bool:
-        """The glob `*` means each directory in the one that was given, and not that one."""
+        """Whether --checkpoint makes it one checkpoint.
+
+        The glob `*` means each directory in the one that was given, and not that one.
+        """
         if not self.candidates.declared(name, path) or self._is_root(name):
             return False
         below = ((f"{name}/{s}", os.path.join(path, s)) for s in folder.subdirectories)
         return "/" in name or not any(self.candidates.declared(*each) for each in below)
 
     def _placed(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The only checkpoint below a step directory is of that directory's series."""
+        """Put the only checkpoint below a step directory into that directory's series."""
         name, path = checkpoint.name, places.real(checkpoint.path)
         is_own_step = checkpoint.is_directory and (
             checkpoint.pattern or names.may_be_step(names.leaf_of(name))
@@ -179,7 +182,7 @@ class Surveyor:
         for depth in range(1, min(name.count("/") - bool(self.top), steps.DEEPEST) + 1):
             path = os.path.dirname(path)
             if names.may_be_step(os.path.basename(path)):
-                return checkpoint._replace(depth=depth * bool(self._steps.held(path)))
+                return checkpoint._replace(depth=depth if self._steps.held(path) else 0)
         return checkpoint
 
     def _add_files(
@@ -219,7 +222,7 @@ class Surveyor:
         glob, leaf = self.candidates.declared(name, path), names.leaf_of(name)
         folder = replace(self._folder(path, entries), known_as=leaf)
         return found._replace(
-            is_plain=not any(kind.claims(folder) for kind in kinds.KINDS),
+            is_plain=not kinds.is_claimed(folder),
             pattern=glob.rpartition("/")[2] if names.series_of(leaf) == leaf else "",
             required=required,
         )
@@ -229,13 +232,13 @@ class Surveyor:
         return Folder(self.fs, path, frozenset(entry.name for entry in entries) - below, below)
 
     def _hold_checkpoints(self, path: str, subdirectories: list[str]) -> bool:
-        if any(map(names.is_step_directory, subdirectories)):
+        if any(names.parse(name).is_step_directory for name in subdirectories):
             return True
         for name in sorted(subdirectories)[:_PEEKS]:
             with contextlib.suppress(OSError):
                 folder = self._folder(below := os.path.join(path, name), self.fs.entries(below))
-                if any(map(membership.looks_like_weights, folder.files)) or any(
-                    k.claims(folder) for k in kinds.KINDS
+                if any(map(membership.looks_like_weights, folder.files)) or kinds.is_claimed(
+                    folder
                 ):
                     return True
         return False

@@ -138,9 +138,8 @@ def _is_unrelated(old: dict[str, Tensor], new: dict[str, Tensor], after: Save) -
 
     Models that share no tensor, as `model_1.pt` and `model_2.pt` may, are not of one run.
     """
-    says_its_step = after.step is not None or names.states_progress(
-        after.checkpoint.step_directory.rpartition("/")[2]
-    )
+    said = names.parse(after.checkpoint.step_directory.rpartition("/")[2])
+    says_its_step = after.step is not None or said.states_progress
     shared = [name for name in old if name in new]
     alike = sum(_outline(old[name]) == _outline(new[name]) for name in shared)
     is_damage = any(_kind(old[name], new[name]) in ("emptied", "flattened") for name in shared)

@@ -31,6 +31,24 @@ def test_series_and_step(leaf, series, step):
 
 
 @pytest.mark.parametrize(
+    ("leaf", "step", "epoch", "states_progress", "is_alias", "certainty"),
+    [
+        ("global_step50", 50, None, True, False, "SURE"),
+        ("checkpoint-500", 500, None, False, False, "SURE"),
+        ("resnet_epoch_50", None, 50, True, False, "WORDED"),
+        ("500", 500, None, False, False, "NUMBER"),
+        ("ep3-ba100", None, 3, False, False, "POSSIBLE"),
+        ("2025-01-31_12-00", None, None, False, False, "POSSIBLE"),
+        ("model_best.pt", None, None, False, True, "NONE"),
+        ("resnet50", None, None, False, False, "NONE"),
+    ],
+)
+def test_what_a_name_says(leaf, step, epoch, states_progress, is_alias, certainty):
+    expected = step, epoch, states_progress, is_alias, names.Certainty[certainty]
+    assert names.parse(leaf) == expected
+
+
+@pytest.mark.parametrize(
     ("name", "barred"),
     [
         (".runs/a.pt", False),

@@ -50,3 +50,7 @@ KINDS = [
     Kind("pretrained", pretrained.is_model, pretrained.check_model, pretrained.owns),
     Kind("ranks", ranks.claims, ranks.check, ranks.owns),
 ]
+
+
+def is_claimed(folder: Folder) -> bool:
+    return any(kind.claims(folder) for kind in KINDS)

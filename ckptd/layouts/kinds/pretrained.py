@@ -104,7 +104,7 @@ def owns(folder: Folder, name: str) -> bool:
             filesystem.exists(folder.fs, os.path.join(folder.path, name, f))
             for f in ("adapter_config.json", "training_args.bin")
         )
-        return config and not arguments and not names.is_step_directory(name)
+        return config and not arguments and not names.parse(name).is_step_directory
     return _COMPANIONS.fullmatch(name) is not None
 
 
