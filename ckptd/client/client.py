@@ -24,7 +24,7 @@ from ckptd.types.report import Report
 from ckptd.types.run import Run
 from ckptd.types.text import listing, printable
 from ckptd.v1 import ckptd_pb2 as pb
-from ckptd.v1 import history_pb2, history_wire, wire
+from ckptd.v1 import history_pb2, wire
 
 _RECONNECT_SECONDS = 0.5
 _SHORTEST_WAIT_SECONDS = 0.25  # enough to ask for a verdict that is already there
@@ -81,11 +81,9 @@ class Client:
     def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:
         return self._connections.ask(lambda daemon: daemon.all(method, request, response, timeout))
 
-    def _report(
-        self, method: str, request: Any, response: Any, timeout: float | None = None
-    ) -> Report:
-        """Make a call whose answer is one report, and return that."""
-        return wire.decode_report(self._ask(method, request, response, timeout)[0].report)
+    def _reports(self, *call: Any) -> list[Report]:
+        """Make a call as `_ask` does, and return the report in each of its responses."""
+        return [wire.decode_report(response.report) for response in self._ask(*call)]
 
     def _with_version(self, ref: str, use: Callable[[Version], _T], *, chunks: bool = False) -> _T:
         """Resolve a ref, call `use` with its version, and release that."""
@@ -97,13 +95,12 @@ class Client:
 
     def _list(self, ref: str, *, to_resume: bool = False) -> list[Report]:
         request = pb.ListRequest(ref=wire.escape(ref), to_resume=to_resume)
-        responses = self._ask("List", request, pb.ListResponse)
-        return [wire.decode_report(response.report) for response in responses]
+        return self._reports("List", request, pb.ListResponse)
 
     def runs(self, ref: str = "") -> list[Run]:
         """List the state of each run, and the room that its mirrors take."""
         responses = self._ask("Runs", pb.RunsRequest(ref=wire.escape(ref)), pb.RunsResponse)
-        return list(map(wire.decode_run, responses))
+        return list(map(wire.decode, responses))
 
     def wait(self, name: FilePath, timeout: float | None = None) -> Report:
         """Say that a save is done, and get its verdict. Takes the save's name or its path."""
@@ -111,7 +108,7 @@ class Client:
         request = pb.WaitRequest(name=wire.escape(name), path=wire.escape(os.path.abspath(name)))
         seconds = None if timeout is None else min(max(timeout, _SHORTEST_WAIT_SECONDS), 1e7)
         try:
-            return self._report("Wait", request, pb.WaitResponse, seconds)
+            return self._reports("Wait", request, pb.WaitResponse, seconds)[0]
         except Timeout:
             waited = min(3600, 3600 if timeout is None else timeout)
             raise Timeout(f"There is no verdict on {name} after {waited:g} seconds.") from None
@@ -262,27 +259,27 @@ class Client:
         """
         request = history_pb2.RowsRequest(ref=wire.escape(ref))
         responses = self._ask("/ckptd.v1.History/Rows", request, history_pb2.RowsResponse)
-        return list(map(history_wire.decode, responses))
+        return list(map(wire.decode, responses))
 
     def nodes(self) -> list[Node]:
         """List the nodes of the daemon's cluster. There are none without etcd."""
         (response,) = self._ask("Nodes", pb.NodesRequest(), pb.NodesResponse)
-        return list(map(wire.decode_node, response.nodes))
+        return list(map(wire.decode, response.nodes))
 
     def tag(self, ref: str, tag: str, *, delete: bool = False) -> Report:
         """Name the ref's version, and keep it."""
         request = pb.TagRequest(ref=wire.escape(ref), tag=printable(tag), delete=delete, by=_who())
-        return self._report(_ADMIN + "Tag", request, pb.TagResponse)
+        return self._reports(_ADMIN + "Tag", request, pb.TagResponse)[0]
 
     def reject(self, ref: str, *, undo: bool = False) -> Report:
         """Withdraw the ref's version. Given a bad save's name, clear its alarm."""
         request = pb.RejectRequest(ref=wire.escape(ref), undo=undo, by=_who())
-        return self._report(_ADMIN + "Reject", request, pb.RejectResponse)
+        return self._reports(_ADMIN + "Reject", request, pb.RejectResponse)[0]
 
     def accept(self, ref: str, *, undo: bool = False) -> Report:
         """Say that the newest suspect save that the ref covers is fine. It becomes valid."""
         request = pb.AcceptRequest(ref=wire.escape(ref), undo=undo, by=_who())
-        return self._report(_ADMIN + "Accept", request, pb.AcceptResponse)
+        return self._reports(_ADMIN + "Accept", request, pb.AcceptResponse)[0]
 
     def forget(self, ref: str, *, force: bool = False, dry_run: bool = False) -> list[Report]:
         """Drop the mirrors and verdicts of all that the ref covers, and give what they were.
@@ -290,13 +287,12 @@ class Client:
         A tagged version needs `force`. With `dry_run`, nothing is dropped.
         """
         request = pb.ForgetRequest(ref=wire.escape(ref), force=force, dry_run=dry_run, by=_who())
-        responses = self._ask(_ADMIN + "Forget", request, pb.ForgetResponse)
-        return [wire.decode_report(response.report) for response in responses]
+        return self._reports(_ADMIN + "Forget", request, pb.ForgetResponse)
 
     def log(self, ref: str = "") -> list[Event]:
         """List who tagged, rejected, accepted or forgot what, oldest first."""
         responses = self._ask("Log", pb.LogRequest(ref=wire.escape(ref)), pb.LogResponse)
-        return list(map(wire.decode_event, responses))
+        return list(map(wire.decode, responses))
 
     def scrub(self, ref: str = "") -> list[tuple[Report, str]]:
         """Have the mirrors read again. Gives each one's report, and what was wrong or ""."""

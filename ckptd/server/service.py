@@ -217,7 +217,7 @@ class Service:
     async def Nodes(self, request: pb.NodesRequest, context: Context) -> pb.NodesResponse:
         async with answering("Nodes", context, self._metrics):
             nodes = self._reads.elsewhere.nodes() if self._reads.elsewhere else []
-        return pb.NodesResponse(nodes=map(wire.encode_node, nodes))
+        return pb.NodesResponse(nodes=[pb.Node(**wire.fields_of(node)) for node in nodes])
 
     async def Runs(self, request: pb.RunsRequest, context: Context) -> None:
         async with answering("Runs", context, self._metrics):
@@ -227,7 +227,7 @@ class Service:
     async def Log(self, request: pb.LogRequest, context: Context) -> None:
         async with answering("Log", context, self._metrics):
             for event in await self._overview.log(text(request.ref)):
-                await send(context, wire.encode_event(event))
+                await send(context, pb.LogResponse(**wire.fields_of(event)))
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         async with answering("Watch", context, self._metrics):

@@ -1,13 +1,14 @@
-"""Reports and manifests as protobuf messages, and back."""
+"""Reports, manifests and the other shared values as protobuf messages, and back."""
 
 import re
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from blake3 import blake3
 
 from ckptd.types.event import Event
+from ckptd.types.history import HistoryRow, Layer
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.types.node import Node
 from ckptd.types.report import Finding, Report, Severity, Status
@@ -22,6 +23,19 @@ BULK_ROUTE = "/ckptd.v1/read"
 _DATA_TAG, _DELTA_TAG = b"\x0a", b"\x12"  # fields 1 and 2, each with a length
 _STATUSES = {pb.Status.Value(f"STATUS_{status.name}"): status for status in Status}
 _SEVERITIES = {pb.Severity.Value(f"SEVERITY_{level.name}"): level for level in Severity}
+# The values of each enum, and what stands for one that only a later release knows.
+_ENUMS: dict[str, tuple[dict[int, Any], Any]] = {
+    "Status": (_STATUSES, Status.UNSUPPORTED),
+    "Severity": (_SEVERITIES, Severity.NOTE),
+}
+# The dataclass of each message, by the message's name.
+_KINDS: dict[str, type] = {
+    **{kind.__name__: kind for kind in (Report, Finding, Node, KeptMirror, Layer)},
+    "RunsResponse": Run,
+    "LogResponse": Event,
+    "RowsResponse": HistoryRow,
+}
+_NAMES = {"name", "file", "tensor", "series", "roots"}  # the fields that need not be UTF-8
 
 
 def escape(text: str) -> str:
@@ -47,80 +61,52 @@ def unescape(text: str) -> str:
     return _ESCAPED.sub(read, text)
 
 
-def encode_report(report: Report) -> pb.Report:
-    findings = [
-        _with_names(vars(item), escape) | {"severity": f"SEVERITY_{item.severity.name}"}
-        for item in report.findings
-    ]
-    values = _with_names(vars(report), escape) | {"status": f"STATUS_{report.status.name}"}
-    del values["path"]
-    return pb.Report(**values | {"findings": findings})
+def fields_of(value: Any) -> dict[str, Any]:
+    """Return a dataclass as the arguments of its message, whose fields have the same names."""
+
+    def written(key: str, item: Any) -> Any:
+        if (kind := type(item)) in (list, tuple):
+            return [written(key, each) for each in item]
+        if kind in (Status, Severity):
+            return f"{kind.__name__}_{item.name}".upper()
+        if kind in _KINDS.values():
+            return fields_of(item)
+        return escape(item) if key in _NAMES and item else item
+
+    # A report's path belongs to a check without a daemon.
+    return {key: written(key, item) for key, item in vars(value).items() if key != "path"}
 
 
-def decode_report(message: pb.Report) -> Report:
-    findings = [
-        Finding(**values_of(item) | {"severity": _SEVERITIES.get(item.severity, Severity.NOTE)})
-        for item in message.findings
-    ]
-    status = _STATUSES.get(message.status, Status.UNSUPPORTED)
-    return Report(**values_of(message) | {"status": status, "findings": findings})
+def decode(message: Any) -> Any:
+    """Return the dataclass that a message stands for. An absent optional field is None."""
 
+    def read(field: Any, item: Any) -> Any:
+        if isinstance(item, str):
+            return unescape(item) if field.name in _NAMES else item
+        if isinstance(item, Sequence):
+            return [read(field, each) for each in item]
+        if field.enum_type:
+            known, otherwise = _ENUMS[field.enum_type.name]
+            return known.get(item, otherwise)
+        return decode(item) if field.message_type else item
 
-def values_of(message: Any) -> dict[str, Any]:
-    """Return a message's fields by name, with names unescaped.
-
-    An optional field that is absent is None, and a repeated one is a list.
-    """
-    values: dict[str, Any] = {}
+    values = {}
     for field in message.DESCRIPTOR.fields:
-        if field.has_presence and not message.HasField(field.name):
-            values[field.name] = None
-        else:
-            value = getattr(message, field.name)
-            values[field.name] = value if isinstance(value, str | int | float) else list(value)
-    return _with_names(values, unescape)
+        is_absent = field.has_presence and not message.HasField(field.name)
+        values[field.name] = None if is_absent else read(field, getattr(message, field.name))
+    return _KINDS[message.DESCRIPTOR.name](**values)
 
 
-def _with_names(values: dict[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
-    return values | {k: spell(values[k]) for k in ("name", "file", "tensor") if values.get(k)}
+decode_report: Callable[[pb.Report], Report] = decode
 
 
-def encode_node(node: Node) -> pb.Node:
-    return pb.Node(**asdict(node) | {"roots": list(map(escape, node.roots))})
-
-
-def decode_node(message: pb.Node) -> Node:
-    return Node(**values_of(message) | {"roots": list(map(unescape, message.roots))})
+def encode_report(report: Report) -> pb.Report:
+    return pb.Report(**fields_of(report))
 
 
 def encode_run(run: Run) -> pb.RunsResponse:
-    reports = {
-        "newest": encode_report(run.newest),
-        "last_good": run.last_good and encode_report(run.last_good),
-        "bad": [encode_report(replace(bad, findings=bad.findings[:1])) for bad in run.bad],
-        "mirrors": [_with_names(vars(mirror), escape) for mirror in run.mirrors],
-    }
-    return pb.RunsResponse(**_with_names(vars(run), escape) | reports)
-
-
-def decode_run(message: pb.RunsResponse) -> Run:
-    return Run(
-        name=unescape(message.name),
-        saves=message.saves,
-        newest=decode_report(message.newest),
-        last_good=decode_report(message.last_good) if message.HasField("last_good") else None,
-        bad=list(map(decode_report, message.bad)),
-        bytes=message.bytes,
-        mirrors=[KeptMirror(**values_of(mirror)) for mirror in message.mirrors],
-    )
-
-
-def encode_event(event: Event) -> pb.LogResponse:
-    return pb.LogResponse(**_with_names(vars(event), escape))
-
-
-def decode_event(message: pb.LogResponse) -> Event:
-    return Event(**values_of(message))
+    bad = [replace(report, findings=report.findings[:1]) for report in run.bad]
+    return pb.RunsResponse(**fields_of(replace(run, bad=bad)))
 
 
 def encode_page(page: Manifest) -> pb.ResolveResponse:
@@ -130,7 +116,7 @@ def encode_page(page: Manifest) -> pb.ResolveResponse:
             pb.Chunk(file=c.file, offset=c.offset, size_bytes=c.size_bytes, blake3=c.digest)
             for c in page.chunks
         ],
-        tensors=[_encode_tensor(tensor) for tensor in page.tensors],
+        tensors=[pb.Tensor(**t._replace(name=escape(t.name))._asdict()) for t in page.tensors],
         is_directory=page.is_directory,
         files_blake3=files_digest(page.files) if page.files else b"",
     )
@@ -138,10 +124,6 @@ def encode_page(page: Manifest) -> pb.ResolveResponse:
 
 def files_digest(files: list[MirrorFile]) -> bytes:
     return blake3("".join(f"{escape(f.path)}\0{f.size_bytes}\0" for f in files).encode()).digest()
-
-
-def _encode_tensor(tensor: TensorEntry) -> pb.Tensor:
-    return pb.Tensor(**tensor._replace(name=escape(tensor.name))._asdict())
 
 
 def append_page(manifest: Manifest, page: pb.ResolveResponse) -> None:
