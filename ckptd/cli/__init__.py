@@ -11,7 +11,6 @@ from ckptd.cli import (
     admin,
     demo,
     fetch,
-    follow,
     guide,
     history,
     listing,
@@ -38,7 +37,7 @@ def ckptd() -> None:
     """
 
 
-for _module in (run, serve, demo, offline, tools, listing, history, remote, fetch, follow, admin):
+for _module in (run, serve, demo, offline, tools, listing, history, remote, fetch, admin):
     for _value in vars(_module).values():
         if isinstance(_value, click.Command):
             ckptd.add_command(_value)
@@ -53,7 +52,10 @@ def main() -> None:
 
 
 def _run() -> int:
-    """Run the command, and turn any error into one line and an exit status."""
+    """Run the command, and turn any error into one line and an exit status.
+
+    A command returns its exit status, or nothing if it has only one way to succeed.
+    """
     try:
         return int(ckptd.main(prog_name="ckptd", standalone_mode=False) or 0)
     except click.UsageError as error:

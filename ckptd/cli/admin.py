@@ -28,36 +28,33 @@ def _say(report: Report, news: str) -> None:
 @click.argument("tag")
 @click.option("--delete", is_flag=True, help="Take the tag off.")
 @with_client
-def tag(client: "Client", ref: str, tag: str, delete: bool) -> int:
+def tag(client: "Client", ref: str, tag: str, delete: bool) -> None:
     """Name the version that REF gives, and keep it. REF@TAG then gives that version."""
     _say(client.tag(ref, tag, delete=delete), _is(f"tagged {tag}", undone=delete))
-    return output.FINE
 
 
 @click.command()
 @click.argument("ref")
 @click.option("--undo", is_flag=True, help="Serve it again.")
 @with_client
-def reject(client: "Client", ref: str, undo: bool) -> int:
+def reject(client: "Client", ref: str, undo: bool) -> None:
     """Withdraw the version that REF gives, so that clients go back to the one before it.
 
     Given the name of a bad save, it clears that save's alarm.
     """
     _say(client.reject(ref, undo=undo), _is("rejected", undone=undo))
-    return output.FINE
 
 
 @click.command()
 @click.argument("ref")
 @click.option("--undo", is_flag=True, help="Make it suspect again.")
 @with_client
-def accept(client: "Client", ref: str, undo: bool) -> int:
+def accept(client: "Client", ref: str, undo: bool) -> None:
     """Say that the newest suspect save in REF is fine, so that it becomes valid.
 
     Its alarm clears, and later saves are compared with it.
     """
     _say(client.accept(ref, undo=undo), _is("accepted", undone=undo))
-    return output.FINE
 
 
 @click.command()
@@ -95,7 +92,7 @@ def _show_loss(reports: list[Report]) -> None:
 @click.argument("ref", default="")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
 @with_client
-def log(client: "Client", ref: str, as_json: bool) -> int:
+def log(client: "Client", ref: str, as_json: bool) -> None:
     """Show who tagged, rejected, accepted or forgot what, and when, oldest first."""
     events = client.log(ref)
     if as_json:
@@ -108,7 +105,6 @@ def log(client: "Client", ref: str, as_json: bool) -> int:
             action, version = f"{event.action} {event.tag or ''}", (event.version or "-")[:12]
             rows.append((output.when(event.at), action, event.name, version, event.by or "-"))
         output.show_table(rows)
-    return output.FINE
 
 
 @click.command()

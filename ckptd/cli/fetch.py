@@ -1,18 +1,21 @@
-"""`ckptd fetch`, and its `--to pretrained` for `follow`."""
+"""The commands that bring a model to a node: `fetch`, `follow` and `followers`."""
 
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckptd.cli import output
 from ckptd.cli.remote import with_client
-from ckptd.cli.tools import conversion, require_pretrained, show_remarks
+from ckptd.cli.settings import setting
+from ckptd.cli.tools import conversion, show_remarks
+from ckptd.cli.values import File
+from ckptd.objects.options import Options
+from ckptd.types.fleet import LONGEST_GROUP
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
+    from ckptd.client.following.engines import Engine
 
 
 @click.command()
@@ -27,64 +30,123 @@ if TYPE_CHECKING:
     multiple=True,
     help="Only this rank's files, and the common ones. May be repeated.",
 )
-@conversion
+@conversion()
 @with_client
 def fetch(
-    client: "Client",
-    ref: str,
-    dest: str,
-    share: bool,
-    ranks: tuple[int, ...],
-    to: str | None,
-    base: str | None,
-    select: str | None,
-    dtype: str | None,
-) -> int:
+    client: "Client", ref: str, dest: str, share: bool, ranks: tuple[int, ...], options: Options
+) -> None:
     """Put the newest valid match of REF at DEST, verified.
 
     REF is a name, a directory above names, or a glob. REF@HEX picks a version by its first digits,
     and REF@TAG by its tag.
     """
-    require_pretrained(to, base=base)
-    converts = to or dtype or select is not None
     if share or ranks:
-        if converts:
+        if options.converts:
             raise click.UsageError("--share and --rank bring files as they are, and convert none.")
         from ckptd.client.share import fetch_share
 
         output.show_path(fetch_share(client, ref, dest, ranks))
-    elif converts:
-        show_remarks(*client._export(ref, dest, select, to, dtype, base, progress=True))
-        output.show_path(dest)
     else:
-        output.show_path(client.fetch(ref, dest))
-    return output.FINE
+        path, left_out, notes = client._put(ref, dest, options, progress=True)
+        show_remarks(left_out, notes)
+        output.show_path(path)
 
 
-def put_model(
-    client: "Client", to: str | None, base: str | None, select: str | None, dtype: str | None
-) -> Callable[[str, Path, Path | None], None] | None:
-    """Return the function by which `follow --to pretrained` writes a version, or None."""
-    require_pretrained(to, base=base, select=select, dtype=dtype)
-    if to is None:
-        return None
-    import logging
+@click.command()
+@click.argument("ref")
+@click.argument("dest")
+@click.option("--gate", metavar="CMD", help="Take a version only if this succeeds on it.")
+@click.option("--exec", "command", metavar="CMD", help="Run this in a shell after each change.")
+@setting("--vllm", metavar="URL", help="Have this vLLM server reload the weights.")
+@setting("--sglang", metavar="URL", help="Have this SGLang server reload the weights.")
+@setting("--sglang-key-file", type=File(), help="Holds its --admin-api-key.")
+@setting("--group", metavar="NAME", help="Take turns with these followers, and halt with them.")
+@setting(
+    "--at-once",
+    type=click.IntRange(1, 1 << 20),
+    metavar="N",
+    help="How many of the group may reload at a time; 1 by default.",
+)
+@conversion(only_pretrained=True)
+@with_client
+def follow(
+    client: "Client",
+    ref: str,
+    dest: str,
+    gate: str | None,
+    command: str | None,
+    group: str | None,
+    at_once: int | None,
+    options: Options,
+    **servers: Any,
+) -> None:
+    """Keep the symlink DEST at the newest valid match of REF, until stopped.
 
-    from ckptd.client import pretrained
-    from ckptd.models.directory import Options
-    from ckptd.system import optional
+    Each CMD gets $CKPTD_PATH, $CKPTD_NAME and $CKPTD_VERSION. A failed --exec is run again until it
+    succeeds, except in a group, which it halts.
+    """
+    import signal
+    import sys
 
-    options, told = Options(base, select, dtype), set[str]()
-    if dtype:
-        optional.require("--dtype", "torch")
+    from ckptd.client.following import commands
+    from ckptd.client.following.follower import Follower, put_with
+    from ckptd.client.following.rollout import Plan
+    from ckptd.system import logs
 
-    def put(ref: str, path: Path, earlier: Path | None) -> None:
-        get = partial(
-            pretrained.put, dest=str(path), options=options, progress=False, earlier=earlier
+    if not (ref and dest):
+        raise click.UsageError("REF and DEST cannot be empty.")
+    if gate is not None and not gate.strip():
+        raise click.UsageError("--gate is empty, and would pass every version.")
+    if at_once and group is None:
+        raise click.UsageError("--at-once needs --group.")
+    if group is not None and not (0 < len(group) <= LONGEST_GROUP and group.isprintable()):
+        raise click.UsageError(
+            f"--group takes a name of 1 to {LONGEST_GROUP} printable characters."
         )
-        for note in client._with_version(ref, get, chunks=True):
-            if note not in told:  # each version would repeat it
-                told.add(note)
-                logging.getLogger("ckptd").warning("%s", note)
+    plan = Plan(
+        put=put_with(client, options),
+        gate=commands.command("--gate", gate) if gate else None,
+        engines=_engines(**servers),
+        command=commands.command("--exec", command) if command else None,
+        group=group or "",
+        at_once=at_once or 1,
+    )
+    logs.configure(as_json=False)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(output.FINE))
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as `nohup` leaves it
+        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
+    for path in Follower(client, ref, dest, plan).run():
+        output.show_path(path)
 
-    return put
+
+def _engines(vllm: str | None, sglang: str | None, sglang_key_file: str | None) -> "list[Engine]":
+    from ckptd.client.following.engines import Sglang
+    from ckptd.client.following.vllm import Vllm
+    from ckptd.system import secrets
+
+    key = secrets.read_token(sglang_key_file) if sglang_key_file else None
+    engines: list[Engine] = [Vllm(vllm)] if vllm else []
+    return [*engines, Sglang(sglang, key)] if sglang else engines
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
+@with_client
+def followers(client: "Client", as_json: bool) -> None:
+    """List the running `follow` commands, with the version and last error of each."""
+    from ckptd.client.following.heartbeats import list_followers
+
+    statuses = list_followers(client._connections)
+    if as_json:
+        output.print_json([{k: v or None for k, v in asdict(each).items()} for each in statuses])
+    elif not statuses:
+        output.note("Nothing is following this daemon.")
+    else:
+        table = [("HOST", "DEST", "REF", "GROUP", "STATE", "VERSION", "ERROR")]
+        for each in statuses:
+            version = each.version[:12] or "-"
+            if each.is_behind:
+                version += f" -> {each.wanted[:12]}"
+            where = each.host, each.dest, each.ref, each.group or "-"
+            table.append((*where, each.state, version, each.error))
+        output.show_table(table)

@@ -29,7 +29,7 @@ _SPARK_WIDTH = 60
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array of rows.")
 @judging
 @with_client
-def history(client: "Client", ref: str, as_json: bool, **options: Any) -> int:
+def history(client: "Client", ref: str, as_json: bool, **options: Any) -> None:
     """Show how a run's weights have moved, a row for each save, oldest first.
 
     A directory is read here, with no daemon, unless --server names one that knows it.
@@ -44,7 +44,6 @@ def history(client: "Client", ref: str, as_json: bool, **options: Any) -> int:
         output.show_json(rows)
     else:
         show(rows)
-    return output.FINE
 
 
 def _from_daemon(client: "Client", ref: str) -> list[HistoryRow] | None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ckptd.client.client import Client
 
 
-def with_client(command: Callable[..., int]) -> Callable[..., int]:
+def with_client(command: Callable[..., int | None]) -> Callable[..., int | None]:
     """Add the options for reaching a daemon to a command, and pass it a `Client`."""
 
     @setting(
@@ -29,7 +29,7 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
     @credentials
     @config
     @functools.wraps(command)
-    def connected(server: str, no_local: bool, **arguments: Any) -> int:
+    def connected(server: str, no_local: bool, **arguments: Any) -> int | None:
         from ckptd.client.client import Client
         from ckptd.system import memory
 
@@ -44,7 +44,7 @@ def with_client(command: Callable[..., int]) -> Callable[..., int]:
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
 @with_client
-def nodes(client: "Client", as_json: bool) -> int:
+def nodes(client: "Client", as_json: bool) -> None:
     """List the members of the daemon's cluster."""
     found = client.nodes()
     if as_json:
@@ -57,7 +57,6 @@ def nodes(client: "Client", as_json: bool) -> int:
             held = str(node.mirrors), human_size(node.mirror_bytes)
             rows.append((node.address, node.id, node.release, *held, ", ".join(node.roots)))
         output.show_table(rows)
-    return output.FINE
 
 
 @click.command()

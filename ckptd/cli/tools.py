@@ -1,13 +1,15 @@
 """The commands that look into checkpoints and rewrite them."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any, TypeVar
+from dataclasses import asdict, replace
+from typing import Any
 
 import click
 
 from ckptd.cli import output
 from ckptd.objects import casting
+from ckptd.objects.options import FORMATS, Options
 from ckptd.types.report import Status
 from ckptd.types.text import plural, printable
 
@@ -27,7 +29,7 @@ _dtype = click.option(
 )
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _MOST_LISTED = 200
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+_Command = Callable[..., int | None]
 
 
 @click.command()
@@ -53,7 +55,7 @@ def inspect(path: str, select: str | None, as_json: bool) -> int:
 @click.argument("b")
 @_select
 @_as_json
-def diff(a: str, b: str, select: str | None, as_json: bool) -> int:
+def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
     """Show what changed from checkpoint A to checkpoint B, and by how much."""
     from ckptd.tools import diff
 
@@ -62,33 +64,32 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> int:
         output.print_json(asdict(result))
     else:
         click.echo("\n".join(diff.lines(result)))
-    return output.FINE
 
 
-def conversion(command: _Command) -> _Command:
-    """Add the options that `convert` and `fetch` share."""
-    to = click.option(
-        "--to",
-        type=click.Choice(["torch", "safetensors", "pretrained"]),
-        help="Write one file in this format, or a directory that from_pretrained and engines open.",
-    )
-    return to(_base(_select(_dtype(command))))
+def conversion(*, only_pretrained: bool = False) -> Callable[[_Command], _Command]:
+    """Add the options of a conversion to a command, and pass them to it as one `Options`."""
+    directory = "a directory that from_pretrained and engines open"
+    if only_pretrained:
+        formats, help = ["pretrained"], f"Make of each version {directory}."
+    else:
+        formats, help = list(FORMATS), f"Write one file in this format, or {directory}."
 
+    def decorate(command: _Command) -> _Command:
+        @click.option("--to", type=click.Choice(formats), help=help)
+        @_base
+        @_select
+        @_dtype
+        @functools.wraps(command)
+        def converting(to: str | None, **arguments: Any) -> int | None:
+            given = {key: arguments.pop(key) for key in ("base", "select", "dtype")}
+            for key in given if only_pretrained else ["base"]:
+                if given[key] is not None and to != "pretrained":
+                    raise click.UsageError(f"--{key} needs --to pretrained.")
+            return command(options=Options(to=to, **given), **arguments)
 
-def only_pretrained(command: _Command) -> _Command:
-    """Add the options of conversion to `follow`, whose only `--to` is `pretrained`."""
-    to = click.option(
-        "--to",
-        type=click.Choice(["pretrained"]),
-        help="Make of each version a directory that from_pretrained and engines open.",
-    )
-    return to(_base(_select(_dtype(command))))
+        return converting
 
-
-def require_pretrained(to: str | None, **options: str | None) -> None:
-    given = [name for name, value in options.items() if value is not None]
-    if given and to != "pretrained":
-        raise click.UsageError(f"--{given[0]} needs --to pretrained.")
+    return decorate
 
 
 def show_remarks(left_out: dict[str, str], notes: list[str]) -> None:
@@ -102,54 +103,41 @@ def show_remarks(left_out: dict[str, str], notes: list[str]) -> None:
 @click.command()
 @click.argument("src")
 @click.argument("dst")
-@conversion
+@conversion()
 @click.option(
     "--byteorder", type=click.Choice(["little", "big"]), help="The source's, where it does not say."
 )
-def convert(
-    src: str,
-    dst: str,
-    to: str | None,
-    base: str | None,
-    select: str | None,
-    dtype: str | None,
-    byteorder: str | None,
-) -> int:
+def convert(src: str, dst: str, options: Options, byteorder: str | None) -> None:
     """Write a copy that loads without a GPU: by default the whole, in the same format."""
-    from ckptd.models.directory import Options
     from ckptd.tools import convert
 
     swap, left_out, notes = byteorder == "big", dict[str, str](), list[str]()
-    require_pretrained(to, base=base)
     if dst.endswith(".safetensors") and not src.endswith(".safetensors"):
-        to = to or "safetensors"
-    if to == "pretrained":
-        report, notes = convert.pretrained(src, dst, Options(base, select, dtype), swap=swap)
-    elif to or dtype or select is not None:
-        report, left_out = convert.export(
-            src, dst, to=to, select=select, dtype=dtype, swap=swap, note=notes.append
-        )
+        options = replace(options, to=options.to or "safetensors")
+    if options.is_pretrained:
+        report, notes = convert.pretrained(src, dst, options, swap=swap)
+    elif options.converts:
+        report, left_out, notes = convert.export(src, dst, options, swap=swap)
     else:
         report = convert.mirror(src, dst, swap=swap)
     if report.status is not Status.VALID or any(f.code == "cuda_in_code" for f in report.findings):
         output.show(report, err=True)
     show_remarks(left_out, notes)
     output.show_path(dst)
-    return output.FINE
 
 
 @click.command()
 @click.argument("src")
 @click.argument("dst")
 @_as_json
-def salvage(src: str, dst: str, as_json: bool) -> int:
+def salvage(src: str, dst: str, as_json: bool) -> None:
     """Write the tensors that survived in a damaged checkpoint, and list the lost ones."""
     from ckptd.tools.salvage import salvage
 
     result = salvage(src, dst)
     if as_json:
         output.print_json(asdict(result))
-        return output.FINE
+        return
     for item in result.findings[:3]:
         output.note(f"{item.file + ': ' if item.file else ''}{item.message}")
     if result.unverified:
@@ -159,7 +147,6 @@ def salvage(src: str, dst: str, as_json: bool) -> int:
     lost = f"Lost {len(result.lost):,}{':' if result.lost else '.'}"
     click.echo(printable(f"Wrote {plural(len(result.kept), 'tensor')} to {dst}. {lost}"))
     _list(result.lost, err=False, most=len(result.lost))
-    return output.FINE
 
 
 def _list(items: dict[str, str], *, err: bool, most: int) -> None:

@@ -15,8 +15,10 @@ from typing import Any, TypeVar
 from ckptd.client import fetch, versions
 from ckptd.client.connection import Closed, Connections, Credentials, FilePath
 from ckptd.client.versions import Version
+from ckptd.objects import casting
+from ckptd.objects.options import Options
 from ckptd.system import optional
-from ckptd.types.errors import CkptdError, Denied, Timeout, Unavailable
+from ckptd.types.errors import Denied, Timeout, Unavailable
 from ckptd.types.event import Event
 from ckptd.types.history import HistoryRow
 from ckptd.types.node import Node
@@ -31,6 +33,8 @@ _SHORTEST_WAIT_SECONDS = 0.25  # enough to ask for a verdict that is already the
 _ADMIN = "/ckptd.v1.Admin/"
 
 _T = TypeVar("_T")
+
+Written = tuple[FilePath, dict[str, str], list[str]]  # where; what was left out, by name; notes
 log = logging.getLogger("ckptd")
 
 
@@ -132,46 +136,43 @@ class Client:
         directory with the config and tokenizer, for a save that lacks them.
         The progress bar shows only on a terminal.
         """
-        path = os.fsdecode(dest)
-        if select is None and to is None and dtype is None and base is None:
-            return self._with_version(
-                ref, lambda v: fetch.fetch(v, path, progress=progress), chunks=True
-            )
-        left_out, notes = self._export(ref, path, select, to, dtype, base, progress)
+        base = None if base is None else os.fsdecode(base)
+        options = Options(to=to, base=base, select=select, dtype=casting.named(dtype))
+        path, left_out, notes = self._put(ref, os.fsdecode(dest), options, progress=progress)
         if left_out:
             notes.append(f"{path} cannot hold {listing(list(left_out))}.")
         for note in notes:
             log.warning("%s", printable(note))
         return Path(path)
 
-    def _export(
+    def _put(
         self,
         ref: str,
-        path: str,
-        select: str | None,
-        to: str | None,
-        dtype: Any,
-        base: FilePath | None,
+        dest: str,
+        options: Options,
+        *,
         progress: bool,
-    ) -> tuple[dict[str, str], list[str]]:
-        """Fetch a version converted. Returns what was left out, by name, and notes."""
-        from ckptd.client.export import export
-        from ckptd.objects import casting
+        earlier: Path | None = None,
+        sync: bool = False,
+    ) -> Written:
+        """Fetch a version in the form that the options ask for.
 
-        name = casting.named(dtype)
-        if to == "pretrained":
-            from ckptd.client.pretrained import put
-            from ckptd.models.directory import Options
+        `earlier` and `sync` are as for `fetch.fetch`. What is converted is always synced.
+        """
 
-            options = Options(None if base is None else os.fsdecode(base), select, name)
-            return {}, self._with_version(
-                ref, lambda v: put(v, path, options, progress=progress), chunks=True
-            )
-        if base is not None:
-            raise CkptdError('base needs to="pretrained".')
-        return self._with_version(
-            ref, lambda v: export(v, path, select=select, to=to, dtype=name, progress=progress)
-        )
+        def put(version: Version) -> Written:
+            if options.is_pretrained:
+                from ckptd.client import pretrained
+
+                notes = pretrained.put(version, dest, options, progress=progress, earlier=earlier)
+                return dest, {}, notes
+            if options.converts:
+                from ckptd.client.export import export
+
+                return dest, *export(version, dest, options, progress=progress)
+            return fetch.fetch(version, dest, progress=progress, earlier=earlier, sync=sync), {}, []
+
+        return self._with_version(ref, put, chunks=options.is_pretrained or not options.converts)
 
     def load(
         self, ref: str, *, select: str | None = None, device: Any = "cpu", dtype: Any = None
@@ -184,7 +185,7 @@ class Client:
         optional.require("Client.load", "torch")
         from ckptd.client.loading.devices import Devices
         from ckptd.client.loading.load import LoadedArrays
-        from ckptd.objects import build, casting
+        from ckptd.objects import build
 
         where, name = Devices(device), casting.named(dtype)
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ckptd.client import fetch, transfer, writing
@@ -10,24 +11,16 @@ from ckptd.client.versions import Version, outline_of
 from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Storage
 from ckptd.formats.reader import FileReader, Reader
-from ckptd.models import selecting
-from ckptd.objects import casting
-from ckptd.objects.export import write
+from ckptd.objects.export import require_cast, selection_notes, write
+from ckptd.objects.options import Options
 from ckptd.objects.outline import Outline
-from ckptd.system import optional
 from ckptd.system.durable import new_file
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk
 
 
 def export(
-    version: Version,
-    dest: str,
-    *,
-    select: str | None,
-    to: str | None,
-    dtype: str | None,
-    progress: bool,
+    version: Version, dest: str, options: Options, *, progress: bool
 ) -> tuple[dict[str, str], list[str]]:
     """Write the selected part as one file. Returns what was left out, by name, and notes.
 
@@ -36,13 +29,11 @@ def export(
     target = Path(dest)
     if not dest or dest.endswith("/") or (target.exists() and not target.is_file()):
         raise CkptdError(f"'{dest}' is not a file's name. Give the name of the file to write.")
-    if to not in (None, "torch", "safetensors"):
-        raise CkptdError(f"The format is torch, safetensors or pretrained, not '{to}'.")
-    to = to or ("safetensors" if dest.endswith(".safetensors") else "torch")
-    outline = outline_of(version, select)
-    if any(casting.target_of(array.dtype, dtype) != array.dtype for array in outline.arrays):
-        optional.require("--dtype", "torch")
-    notes = selecting.notes(select, lambda parent: outline_of(version, parent).root)
+    usual = "safetensors" if dest.endswith(".safetensors") else "torch"
+    options = replace(options, to=options.to or usual)
+    outline = outline_of(version, options.select)
+    require_cast(outline.arrays, options.dtype)
+    notes = selection_notes(options.select, lambda parent: outline_of(version, parent).root)
     bar = writing.progress_bar(version, outline.chunks, progress)
     with fetch.as_plain_error(dest), fetch.part_directory(target) as part, bar as advance:
         writing.fill(part / "source", version, outline.chunks, advance)
@@ -50,7 +41,7 @@ def export(
             new_file(part / "new", target) as file,
             arrays_in(part / "source", version, outline) as arrays,
         ):
-            left_out = write(file, outline.root, arrays, to, dtype, outline.metadata, select)
+            left_out = write(file, outline.root, arrays, options, outline.metadata)
     return left_out, notes
 
 

@@ -8,9 +8,10 @@ from ckptd.client import delta_bases, export, fetch, writing
 from ckptd.client.versions import Version, outline_of
 from ckptd.formats.pickles import tree
 from ckptd.models import directory
-from ckptd.models.directory import Options, Plan
+from ckptd.models.directory import Plan
 from ckptd.models.weights import tensors_of
 from ckptd.objects import values
+from ckptd.objects.options import Options
 from ckptd.objects.outline import Outline
 from ckptd.system.durable import swap_into_place
 from ckptd.types.errors import CkptdError
@@ -18,7 +19,7 @@ from ckptd.types.manifest import Chunk
 
 
 def put(
-    version: Version, dest: str, options: Options, *, progress: bool, earlier: Path | None = None
+    version: Version, dest: str, options: Options, *, progress: bool, earlier: Path | None
 ) -> list[str]:
     """Put a checked model at `dest`, synced, or leave that as it was. Returns notes for the user.
 

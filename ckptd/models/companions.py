@@ -1,7 +1,6 @@
 """The files that go with a model's weights: its config, tokenizer and processor."""
 
 import json
-import os
 import posixpath
 import re
 from collections.abc import Callable, Collection
@@ -43,11 +42,6 @@ class Companions:
     @property
     def has_tokenizer(self) -> bool:
         return any(map(_VOCABULARY.fullmatch, self.files))
-
-
-def require_base(base: str) -> None:
-    if not os.path.isdir(base):
-        raise CkptdError(f"--base {base} is not a directory. Give one that holds {CONFIG}.")
 
 
 def gather(paths: Collection[str], read: Read, select: str | None, base: str | None) -> Companions:
@@ -106,7 +100,6 @@ def _from_save(paths: Collection[str], read: Read, select: str | None) -> dict[s
 
 
 def _from_base(base: str) -> tuple[dict[str, bytes], list[str]]:
-    require_base(base)
     top = Path(base)
     try:
         found = (*top.iterdir(), *top.glob("additional_chat_templates/*"))

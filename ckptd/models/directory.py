@@ -14,33 +14,18 @@ from typing import Any
 
 from blake3 import blake3
 
-from ckptd.formats import dtypes
 from ckptd.formats.arrays import Arrays
 from ckptd.models import companions, locating, shards, zero
 from ckptd.models.companions import CONFIG, Companions, Read
 from ckptd.models.shards import Shards
 from ckptd.models.weights import Weight, has_weight_files, own_weights, stored_in, unwrapped
+from ckptd.objects.options import Options
 from ckptd.system import optional
 from ckptd.system.durable import sync_tree
 from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
 from ckptd.types.report import SERVABLE
 from ckptd.types.text import listing
 from ckptd.verify.offline import check
-
-
-@dataclass(frozen=True)
-class Options:
-    """What a user asks of the directory. Making one refuses what no save could satisfy."""
-
-    base: str | None = None
-    select: str | None = None
-    dtype: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.base is not None:
-            companions.require_base(self.base)
-        if self.dtype and dtypes.lookup(self.dtype).size_bytes == 1:
-            raise CkptdError(f"No engine opens a model that is merely cast to {self.dtype}.")
 
 
 @dataclass

@@ -1,15 +1,15 @@
 """`convert`: a CPU mirror, a part of a checkpoint in another format or dtype, or a model."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ckptd.layouts.filesystem import Files, is_directory
 from ckptd.layouts.save import Save
-from ckptd.models import directory, selecting
-from ckptd.models.directory import Options
-from ckptd.objects import casting, selection
-from ckptd.objects.export import write
-from ckptd.system import optional
+from ckptd.models import directory
+from ckptd.objects import selection
+from ckptd.objects.export import require_cast, selection_notes, write
+from ckptd.objects.options import Options
 from ckptd.system.durable import move_into_place, sync_tree
 from ckptd.tools import source, target
 from ckptd.types.errors import CkptdError
@@ -52,33 +52,23 @@ def pretrained(src: str, dst: str, options: Options, *, swap: bool) -> tuple[Rep
 
 
 def export(
-    src: str,
-    dst: str,
-    *,
-    to: str | None,
-    select: str | None,
-    dtype: str | None,
-    swap: bool,
-    note: Callable[[str], None] = lambda text: None,
-) -> tuple[Report, dict[str, str]]:
-    """Write one file. Returns the source's report, and what was left out, by name."""
+    src: str, dst: str, options: Options, *, swap: bool = False
+) -> tuple[Report, dict[str, str], list[str]]:
+    """Write one file. Returns the source's report, what was left out, by name, and notes."""
     with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
         report = source.require_sound(save)
-        root = selection.select(save.root, select)
-        to = to or natural_format(save, dst)
-        if any(casting.target_of(tensor.dtype, dtype) != tensor.dtype for tensor in save.tensors):
-            optional.require("--dtype", "torch")
-        for text in selecting.notes(select, lambda parent: selection.select(save.root, parent)):
-            note(text)
-        return report, write(file, root, save.arrays, to, dtype, metadata_of(save), select)
+        root = selection.select(save.root, options.select)
+        options = replace(options, to=options.to or natural_format(save, dst))
+        require_cast(save.tensors, options.dtype)
+        notes = selection_notes(options.select, partial(selection.select, save.root))
+        return report, write(file, root, save.arrays, options, metadata_of(save)), notes
 
 
 def natural_format(save: Save, dst: str) -> str:
     if dst.endswith((".pt", ".pth", ".bin", ".ckpt")):
         return "torch"
-    return (
-        "safetensors" if dst.endswith(".safetensors") or save.format == "safetensors" else "torch"
-    )
+    is_safetensors = dst.endswith(".safetensors") or save.format == "safetensors"
+    return "safetensors" if is_safetensors else "torch"
 
 
 def metadata_of(save: Save) -> dict[str, str]:

@@ -15,8 +15,9 @@ from saves import diverged, flip, save, weights
 from servers import Receiver
 
 import ckptd
-from ckptd.client.following.follower import Follower, put_mirror
+from ckptd.client.following.follower import Follower, put_with
 from ckptd.client.following.rollout import Plan
+from ckptd.objects.options import Options
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import ckptd_pb2_grpc
 
@@ -89,7 +90,9 @@ def test_a_full_disk_leaves_the_earlier_version_in_place(run, tmp_path):
 
 def follow_once(run, link, put=None):
     with ckptd.Client(run.daemon.grpc) as client:
-        follower = Follower(client, run.name, str(link), Plan(put=put or put_mirror(client)))
+        follower = Follower(
+            client, run.name, str(link), Plan(put=put or put_with(client, Options()))
+        )
         with closing(follower.run()) as paths:
             return next(paths)
 

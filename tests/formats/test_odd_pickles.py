@@ -8,6 +8,7 @@ from saves import codes, only, rezip, save
 
 import ckptd
 from ckptd.formats import limits
+from ckptd.objects.options import Options
 from ckptd.tools import convert, diff, inspection
 
 
@@ -69,7 +70,7 @@ def test_a_large_state_that_stands_twice_is_named_in_both_places(tmp_path):
 
 def to_torch(source, dtype=None):
     target = str(source.with_name("b.pt"))
-    return convert.export(str(source), target, to="torch", select=None, dtype=dtype, swap=False)[1]
+    return convert.export(str(source), target, Options(to="torch", dtype=dtype))[1]
 
 
 def test_a_tensor_that_hangs_on_another_is_not_dropped_in_silence(tmp_path):

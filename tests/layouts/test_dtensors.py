@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import ckptd
 from ckptd.layouts.survey import Surveyor
+from ckptd.objects.options import Options
 from ckptd.tools import convert
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -60,9 +61,7 @@ def test_shares_in_a_subfolder_are_joined_and_counted_once(tmp_path):
     step = directories.per_rank(tmp_path / "step_5", range(1))
     actor(step / "actor", (2, 2), [Replicate(), Shard(0)], model())
     out = str(tmp_path / "out.safetensors")
-    report, _ = convert.export(
-        str(step), out, to=None, select="actor/model", dtype=None, swap=False
-    )
+    report, *_ = convert.export(str(step), out, Options(select="actor/model"))
     assert_close(safetensors.torch.load_file(out), model(), **EXACT)
     assert report.tensors == 3 + 3 + 2 * 3 + 4  # rank_0.pt, the model, Adam, each rank's generator
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import ckptd
 from ckptd.models import directory, shards
-from ckptd.models.directory import Options
+from ckptd.objects.options import Options
 from ckptd.tools import convert
 
 transformers = pytest.importorskip("transformers")
@@ -31,7 +31,7 @@ def export(tmp_path):
     """Writes `tmp_path / "out"`, and gives the notes."""
 
     def export(source, base=None, **options):
-        options = Options(base and str(base), **options)
+        options = Options(to="pretrained", base=base and str(base), **options)
         return convert.pretrained(str(source), str(tmp_path / "out"), options, swap=False)[1]
 
     return export
@@ -235,8 +235,5 @@ def test_a_selection_that_parts_a_model_from_its_head_warns(tmp_path, keys, sele
         {"sd": {key: torch.ones(2) for key in keys}, "n": torch.ones(1)}, tmp_path / "a.pt"
     )
     for key, expected in [(f"sd/{select}", left), ("sd", None)]:
-        notes, options = [], {"to": None, "dtype": None, "swap": False}
-        convert.export(
-            str(source), str(tmp_path / "b.pt"), select=key, note=notes.append, **options
-        )
+        *_, notes = convert.export(str(source), str(tmp_path / "b.pt"), Options(select=key))
         assert [f"leaves {expected} behind" in note for note in notes] == [True] * bool(expected)

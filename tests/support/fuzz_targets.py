@@ -19,6 +19,7 @@ from saves import rezip, save
 from torch.distributed.tensor import Replicate, Shard
 
 import ckptd
+from ckptd.objects.options import Options
 from ckptd.tools import convert, diff, inspection, salvage
 
 
@@ -134,6 +135,4 @@ class Target:
         return report
 
     def _export(self, to):
-        convert.export(
-            str(self.path), str(self.out / to), to=to, select=None, dtype=None, swap=False
-        )
+        convert.export(str(self.path), str(self.out / to), Options(to=to))

@@ -32,6 +32,7 @@ from saves import (
 import ckptd
 from ckptd.formats import arrays
 from ckptd.objects import casting
+from ckptd.objects.options import Options
 from ckptd.tools.convert import export
 from ckptd.tools.diff import diff
 from ckptd.tools.inspection import inspect
@@ -41,7 +42,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def exported(source, target, to=None, select=None, dtype=None):
-    export(str(source), str(target), to=to, select=select, dtype=dtype, swap=False)
+    export(str(source), str(target), Options(to=to, select=select, dtype=dtype))
     assert ckptd.check(target).status == "valid"
     return safetensors.torch.load_file(target) if target.suffix == ".safetensors" else load(target)
 
@@ -126,7 +127,7 @@ def test_to_torch_keeps_everything(tmp_path, format, protocol):
     assert_same(
         exported(source, tmp_path / "b.pt", "torch"), load(save(state, tmp_path / "cpu.pt"))
     )
-    export(str(source), str(tmp_path / "c.pt"), to=None, select="model", dtype=None, swap=False)
+    export(str(source), str(tmp_path / "c.pt"), Options(select="model"))
     assert_same(torch.load(tmp_path / "c.pt", weights_only=True, mmap=True), state["model"])
 
 

@@ -12,6 +12,7 @@ from loaders import assert_mirrors, assert_same, assert_same_in_lua, convert, lo
 from saves import codes, only
 
 import ckptd
+from ckptd.objects.options import Options
 from ckptd.tools.convert import export
 from ckptd.tools.diff import diff
 from ckptd.tools.inspection import inspect
@@ -67,7 +68,7 @@ def test_the_tools_read_it(path, tmp_path):
     ckptd.load(source)
     names = [entry["name"] for entry in inspect(source, None).entries if entry["kind"] == "tensor"]
     assert len(names) == ckptd.check(source).tensors
-    export(source, copy, to="torch", select=None, dtype=None, swap=False)
+    export(source, copy, Options(to="torch"))
     if (format := ckptd.check(source).format) in ("torch7", "torchscript"):
         assert ckptd.check(copy).tensors == len(names)
     else:

@@ -15,6 +15,8 @@ from ckptd.client.following.engines import EngineDown, Unfit
 from ckptd.client.following.folder import VersionFolder
 from ckptd.client.following.heartbeats import Halted, Heartbeats
 from ckptd.client.following.rollout import GivenUp, Plan, Put, ReloadFailed, Rollout
+from ckptd.objects.options import Options
+from ckptd.system import optional
 from ckptd.types.errors import CkptdError, Unavailable
 from ckptd.types.fleet import FollowerStatus, State
 from ckptd.types.report import Report
@@ -30,12 +32,18 @@ _REST = 5  # an engine serves this many times as long as a failed reload took, b
 log = logging.getLogger(__name__)
 
 
-def put_mirror(client: Client) -> Put:
-    """Return a `Put` that fetches the version's own files, unconverted."""
+def put_with(client: Client, options: Options) -> Put:
+    """Return a `Put` that fetches each version in the form that the options ask for."""
+    if options.dtype:
+        optional.require("--dtype", "torch")
+    told: set[str] = set()
 
     def put(ref: str, path: Path, earlier: Path | None) -> None:
-        get = partial(fetch.fetch, dest=str(path), progress=False, sync=True, earlier=earlier)
-        client._with_version(ref, get, chunks=True)
+        *_, notes = client._put(ref, str(path), options, progress=False, earlier=earlier, sync=True)
+        for note in notes:
+            if note not in told:  # each version would repeat it
+                told.add(note)
+                log.warning("%s", note)
 
     return put
 
