@@ -8,7 +8,13 @@ from saves import flip, save, weights
 
 from ckptd import CkptdError, Report, Status
 from ckptd.cli import ckptd
+from ckptd.resume.known import KnownToDaemon
+from ckptd.resume.latest import find
+from ckptd.series.order import Rank
+from ckptd.store.record import Record
 from ckptd.types.findings import finding
+from ckptd.types.stamp import Stamp
+from ckptd.verify.offline import Checker
 
 
 def test_fetch_brings_some_ranks_files_in_place_of_others(run, tmp_path):

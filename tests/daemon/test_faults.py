@@ -1,11 +1,13 @@
 """The worst day: each fault gives the right status, and the daemon recovers without a restart."""
 
+import asyncio
 import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,8 +20,12 @@ from loaders import assert_same
 from saves import codes, cut, save, weights
 
 import ckptd
+from ckptd.daemon.paths import Paths
+from ckptd.layouts.candidates import Candidates
+from ckptd.system import places
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import ckptd_pb2_grpc
+from ckptd.watch.root import Root
 
 
 @pytest.fixture(scope="session")
@@ -109,6 +115,31 @@ def test_a_hang_that_only_a_listing_meets_is_reported_and_members_are_served(fau
     with hanging(tmp_path, "step_1"):
         assert_same(dict(run.client.load(f"{run.name}/step_*/model.pt")), weights(1))
     until(lambda: run.daemon.metric("scan_errors") == 0)
+
+
+def test_a_root_that_does_not_answer_holds_up_no_other(tmp_path, monkeypatch):
+    def realpath(path):
+        if path.startswith(dead.path):
+            released.wait()
+        return real(path)
+
+    async def ask():
+        paths = Paths([dead, fine], Candidates())
+        stuck = [asyncio.create_task(paths.identify(f"dead/{n}.pt", "")) for n in range(50)]
+        try:
+            async with asyncio.timeout(60):
+                given = (tmp_path / "fine/a.pt", tmp_path / "link/a.pt")
+                names = [await paths.identify("a.pt", str(path)) for path in given]
+            assert not any(task.done() for task in stuck)
+            return names
+        finally:
+            released.set()
+
+    dead, fine = (Root(name, str(tmp_path / name)) for name in ("dead", "fine"))
+    (tmp_path / "link").symlink_to(save(weights(), tmp_path / "fine/a.pt").parent)
+    real, released = os.path.realpath, threading.Event()
+    monkeypatch.setattr(places, "real", realpath)
+    assert asyncio.run(ask()) == ["fine/a.pt"] * 2
 
 
 @pytest.mark.parametrize("fate", ["changed", "deleted"])

@@ -10,7 +10,7 @@ from saves import save
 
 from ckptd.resume.latest import latest
 from ckptd.types.findings import Allowance
-from ckptd.verify import drift
+from ckptd.verify import earlier
 from ckptd.verify.offline import Checker
 
 SOUND = [state(step) for step in (10, 20, 30)]
@@ -43,9 +43,9 @@ def test_growth_that_creeps(tmp_path):
 def test_a_long_run_that_grows_soundly_is_crossed_in_a_few_reads(tmp_path, monkeypatch):
     write(tmp_path, [state(step, scale=1.07**step) for step in range(1, 121)])
     assert set(verdicts(tmp_path)) == {""}
-    opened, real = [], drift.open_save
-    monkeypatch.setattr(drift, "open_save", lambda c, **k: opened.append(c) or real(c, **k))
-    monkeypatch.setattr(drift, "_recent", {})
+    opened, real = [], earlier.open_save
+    monkeypatch.setattr(earlier, "open_save", lambda c, **k: opened.append(c) or real(c, **k))
+    monkeypatch.setattr(earlier, "_sketches", {})
     assert latest(str(tmp_path), None, Checker(), print).endswith("step-120.pt")
     assert 4 < len(opened) < 25
 

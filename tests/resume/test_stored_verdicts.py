@@ -1,0 +1,112 @@
+"""What is stored of a save holds after changes that no daemon has seen, and only for that save."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from courses import state, write
+from daemons import Daemon, until
+from directories import by_hand
+from saves import Reduces, save
+
+from ckptd.job.resume import Resume
+from ckptd.resume.latest import latest
+from ckptd.store.disk import Disk, read_catalog
+from ckptd.types.findings import finding
+from ckptd.types.report import Status
+from ckptd.verify.offline import Checker
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """A daemon that has judged some runs, and has stopped. Each test has a run to itself."""
+    (top := tmp_path_factory.mktemp("stopped")).joinpath("runs").mkdir()
+    with Daemon(top) as daemon:
+        client = daemon.client
+        for seed, name in enumerate([*HARMS, "forgotten", "saved-over"]):
+            for path in write(daemon.runs / name, [state(1, seed), state(2, seed)]):
+                client.wait(path)
+            client.reject(f"runs/{name}/step-2.pt")
+        client.forget("runs/forgotten/step-2.pt")
+        for step in (1, 2):
+            client.wait(by_hand(daemon.runs / f"grown/step_{step}", step))
+        client.reject("runs/grown/step_2")
+        refused = Reduces(torch._utils._rebuild_parameter, torch.arange(3), True, {})
+        for path in write(
+            daemon.runs / "unloadable", [state(1, 20), state(2, 20) | {"n": refused}]
+        ):
+            client.wait(path)
+        states = [state(100, 21), state(200, 21), state(300, 21, scale=1000)]
+        for path in write(daemon.runs / "diverged", states):
+            client.wait(path)
+    return daemon
+
+
+def chosen(daemon, name):
+    path = latest(str(daemon.runs / name), str(daemon.store), Checker(), print)
+    return os.path.relpath(path, daemon.runs / name)
+
+
+HARMS = {
+    "touched": os.utime,
+    "renamed": lambda path: path.rename(path.with_name("step-3.pt")),
+    "copied": lambda path: shutil.copy(path, path.with_name("last.pt")),
+    "rewritten": lambda path: path.write_bytes(path.read_bytes()),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_rejection_follows_the_bytes(stopped, harm):
+    HARMS[harm](stopped.runs / harm / "step-2.pt")
+    assert chosen(stopped, harm) == "step-1.pt"
+
+
+def test_a_rejection_outlasts_forgetting_and_a_touch(stopped):
+    os.utime(stopped.runs / "forgotten/step-2.pt")
+    assert chosen(stopped, "forgotten") == "step-1.pt"
+
+
+def test_a_rejected_step_that_is_added_to_stays_rejected(stopped):
+    (stopped.runs / "grown/step_2/eval.json").write_text("{}")
+    assert chosen(stopped, "grown") == "step_1"
+
+
+def test_a_new_save_under_a_rejected_name_is_not_rejected(stopped):
+    save(state(3, len(HARMS) + 1), stopped.runs / "saved-over/step-2.pt")
+    assert chosen(stopped, "saved-over") == "step-2.pt"
+
+
+def test_a_check_without_the_loader_does_not_overrule_it(stopped):
+    assert chosen(stopped, "unloadable") == "step-1.pt"
+    os.utime(stopped.runs / "unloadable/step-2.pt")
+    assert chosen(stopped, "unloadable") == "step-1.pt"
+
+
+def test_a_save_that_was_unreadable_is_still_compared(stopped):
+    (record,) = read_catalog(stopped.store).catalog.by_name["runs/diverged/step-300.pt"]
+    findings = [finding("io_error", "It failed.")]
+    report = replace(record.report, status=Status.UNREADABLE, findings=findings, version=None)
+    disk = Disk(stopped.store)
+    disk.erase(record.name, record.version)
+    disk.write(replace(record, report=report))
+    disk.close()
+    assert chosen(stopped, "diverged") == "step-200.pt"
+
+
+@pytest.mark.parametrize("has_an_old_mirror", [True, False])
+def test_a_job_takes_the_newest_whole_save_that_another_node_has_uploaded(
+    node, tmp_path, has_an_old_mirror
+):
+    remote = ["--remote", f"file://{tmp_path}/bucket"]
+    here, there = node("here", *remote), node("there", *remote)
+    if has_an_old_mirror:
+        here.client.wait(*write(here.runs / "a", [state(100)]))
+        shutil.rmtree(here.runs / "a")
+    there.client.wait(save(state(900), there.runs / "a/step-900.pt"))
+    there.client.wait(save(state(950)["model"], there.runs / "a/ema-950.pt"))
+    until(lambda: here.run("a").status("ema-950.pt") and here.run("a").status("step-900.pt"))
+    resume = Resume(str(here.runs / "a"), here.store, Checker(), print)
+    assert torch.load(resume.find(here.client))["step"] == 900
+    resume.clean_up()
