@@ -17,7 +17,7 @@ from ckptd.server.calls import Context, text
 from ckptd.store.history_book import HistoryBook
 from ckptd.types.text import printable, shorten
 from ckptd.v1 import ckptd_pb2 as pb
-from ckptd.v1 import fleet_pb2, fleet_wire, history_pb2, history_wire, wire
+from ckptd.v1 import fleet_pb2, fleet_wire, history_pb2, wire
 
 
 @dataclass(eq=False)
@@ -38,13 +38,13 @@ class Services:
 
     async def Log(self, request: pb.LogRequest, _: Context) -> AsyncIterator[pb.LogResponse]:
         for event in await self._overview.log(text(request.ref)):
-            yield wire.encode_event(event)
+            yield pb.LogResponse(**wire.fields_of(event))
 
     async def Rows(
         self, request: history_pb2.RowsRequest, _: Context
     ) -> AsyncIterator[history_pb2.RowsResponse]:
         for row in await self._history.rows(await self._queries.unalias(text(request.ref))):
-            yield history_wire.encode(row)
+            yield history_pb2.RowsResponse(**wire.fields_of(row))
 
     async def Tag(self, request: pb.TagRequest, context: Context) -> pb.TagResponse:
         ref, by = text(request.ref), _who(request.by, context)

@@ -9,15 +9,16 @@ from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
 from ckptd.daemon.overview import Overview
+from ckptd.daemon.paths import Paths
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.services import Services
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.sources import Sources
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.judge import Judge
-from ckptd.judge.members import Members
-from ckptd.judge.publisher import Publisher
+from ckptd.judge.selections import Selections
 from ckptd.judge.tracker import Tracker
+from ckptd.judge.verdicts import Verdicts
 from ckptd.judge.webhook import Webhook
 from ckptd.metrics import Metrics
 from ckptd.node_local.assembly import Assembler
@@ -54,15 +55,22 @@ class Parts:
         patience = Patience(judging.settle_seconds, judging.stall_seconds, judging.learns_stalls)
         self.tracker: Tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
         self.webhook = Webhook(settings.webhook, disk, metrics) if settings.webhook else None
-        self.publisher = publisher = Publisher(ledger, catalog, metrics, self.webhook)
+        self.verdicts = verdicts = Verdicts(
+            settings=judging,
+            roots=settings.roots,
+            ledger=ledger,
+            everywhere=catalog,
+            tracker=self.tracker,
+            figures=history,
+            metrics=metrics,
+            webhook=self.webhook,
+        )
         rate = ReadRate(disk.path / "pace", settings.max_read_rate)
         self.examiner = examiner = Examiner(space, judging.read_seconds, rate)
-        self.judge = judge = Judge(
-            *(judging, settings.roots, ledger, self.tracker, metrics),
-            *(examiner, publisher, tasks, history),
-        )
-        members = Members(judging, ledger, self.tracker, judge, examiner)
-        self.queries = queries = Queries(judging, ledger, self.tracker, judge, members)
+        self.judge = judge = Judge(verdicts, examiner, tasks)
+        selections = Selections(judging, ledger, self.tracker, judge, examiner)
+        paths = Paths(settings.roots, judging.candidates)
+        self.queries = queries = Queries(judging, ledger, self.tracker, judge, selections, paths)
         self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics)
         self.reads = reads = MirrorReads(ledger, queries, upkeep.mend)
         self.service = Service(queries, reads, ledger, metrics, Outliner(ledger, examiner, reads))
@@ -89,7 +97,7 @@ class Parts:
             self.servicers.append(SharesService(cluster, examiner))
             if judging.node_local:
                 self.assembler = Assembler(
-                    judging, cluster, examiner, publisher, history, judge, self.tracker
+                    judging, cluster, examiner, verdicts, judge, self.tracker
                 )
         metrics.transfers.set_function(lambda: reads.transfers)
         metrics.add_gauge(

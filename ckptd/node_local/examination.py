@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.cluster.cluster import Cluster
-from ckptd.layouts.order import Rank
 from ckptd.node_local import jobs
 from ckptd.node_local.gathering import Gathering
+from ckptd.series.order import Rank
+from ckptd.series.series import FOLLOWED
 from ckptd.store.mirrors import Origin
 from ckptd.store.pieces import RemoteFile, Source, Tree
 from ckptd.store.reading import Rotten
@@ -23,9 +24,7 @@ from ckptd.types.report import SERVABLE, Finding, Severity, status_of
 from ckptd.types.text import listing
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
-from ckptd.verify import course
 from ckptd.verify.examine import Outcome, Request
-from ckptd.verify.history import Earlier
 from ckptd.workers.examiner import Examiner
 from ckptd.workers.pool import AFTER_NEW_SAVES
 
@@ -33,7 +32,7 @@ _METADATA = re.compile(r"\.[a-z_]*metadata")  # without it, no rank's file can b
 
 
 def tree_of(gathering: Gathering, top: Path, mtime_ns: int) -> Tree:
-    """The nodes' clocks say nothing, so the files have one time."""
+    """List a gathering's files as a tree. The nodes' clocks differ, so all get one time."""
     files = {
         path: RemoteFile(held.size_bytes, [Source(held.share.record.version, [held.address])])
         for path, held in gathering.files.items()
@@ -41,20 +40,20 @@ def tree_of(gathering: Gathering, top: Path, mtime_ns: int) -> Tree:
     return Tree(str(top), mtime_ns, files)
 
 
-async def before(cluster: Cluster, series: str, rank: Rank) -> tuple[list[Earlier], list[Tree]]:
-    """The last good save, and the files of the spread ones that the checks may look into."""
-    local, everywhere, disk = cluster.ledger.catalog, cluster.holdings.catalog, cluster.ledger.disk
+async def earlier_trees(cluster: Cluster, series: str, rank: Rank) -> list[Tree]:
+    """Make the last good saves readable from this node, and list the files of the spread ones."""
+    local, everywhere = cluster.ledger.catalog, cluster.holdings.catalog
     good = [r for r in everywhere.by_series[series] if r.is_good and r.rank < rank]
     good = [record for record in good if everywhere.is_mirrored(record)]
     if good and not local.is_mirrored(good[0]) and cluster.spread.keepers(good[0].version):
         with contextlib.suppress(CkptdError):  # another node gathered it
             await cluster.pulls.pull_manifest(good[0])
     held, trees = list(filter(local.is_mirrored, good)), []
-    for record in held[: course.LENGTH]:
+    for record in held[:FOLLOWED]:
         with contextlib.suppress(Rotten):
             if record.version in local.manifest_only:
                 trees.append(await cluster.spread.tree(record.version))
-    return [Earlier(str(disk.mirror_of(r)), r.name, r.is_disowned) for r in held[:1]], trees
+    return trees
 
 
 @dataclass(eq=False)
@@ -84,7 +83,10 @@ class Examination:
     async def finish(
         self, plan: jobs.Plan, earlier: Sequence[Tree], staging: Path | None, no_room: str | None
     ) -> Outcome:
-        """If it is servable and has no `mirror_error`, `staging` holds its spread mirror."""
+        """Have each node read its files, and judge the whole.
+
+        If it is servable and has no `mirror_error`, `staging` then holds its manifest.
+        """
         origins = [o for node in self._gathering.lists if (o := self._origin(node, plan)).files]
         results = await asyncio.gather(
             *(self._ask(origin, plan) for origin in origins),
@@ -115,7 +117,7 @@ class Examination:
         return _with_load_tests(outcome, answers)
 
     def with_nodes(self, outcome: Outcome, series: str) -> Outcome:
-        """Its findings say which node each file is from, and which have sent nothing."""
+        """Add to the findings which node each file is from, and which have sent nothing."""
         cluster, gathering = self._cluster, self._gathering
         last_good = cluster.holdings.catalog.last_good(series)
         usual = {share.partition("/")[0] for share in last_good.shares} if last_good else set()

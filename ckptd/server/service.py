@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -48,6 +49,16 @@ class Service:
     async def List(self, request: pb.ListRequest, _: Context) -> AsyncIterator[pb.ListResponse]:
         for report in await self._backend.list(text(request.ref), to_resume=request.to_resume):
             yield pb.ListResponse(report=wire.encode_report(report))
+
+    async def Verdicts(
+        self, request: pb.ListRequest, _: Context
+    ) -> AsyncIterator[pb.VerdictsResponse]:
+        ref, catalog = text(request.ref), self._backend.catalog
+        name, records = await self._backend.verdicts(ref, to_resume=request.to_resume)
+        marks = [m.encode() for m in catalog.marks.values() if m.holds and not m.is_tag]
+        yield pb.VerdictsResponse(name=os.fsencode(name), marks=marks)
+        for record in records:
+            yield pb.VerdictsResponse(record=record.encode(), mirrored=catalog.is_mirrored(record))
 
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         left = context.time_remaining()
@@ -166,7 +177,7 @@ class Service:
         return pb.OwnResponse(has_all=paths is None, paths=map(wire.escape, paths or ()))
 
     async def Nodes(self, request: pb.NodesRequest, _: Context) -> pb.NodesResponse:
-        return pb.NodesResponse(nodes=map(wire.encode_node, self._ledger.others.nodes()))
+        return pb.NodesResponse(nodes=map(wire.fields_of, self._ledger.others.nodes()))
 
     async def Watch(
         self, request: pb.WatchRequest, context: Context

@@ -5,7 +5,7 @@ import pytest
 from ckptd.layouts import names
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.order import Sighting, rank_together
+from ckptd.series.order import Sighting, place
 from ckptd.types.stamp import Stamp
 from ckptd.watch.timing import Look, Patience, Writer
 
@@ -31,6 +31,24 @@ def test_series_and_step(leaf, series, step):
 
 
 @pytest.mark.parametrize(
+    ("leaf", "step", "epoch", "states_progress", "is_alias", "certainty"),
+    [
+        ("global_step50", 50, None, True, False, "SURE"),
+        ("checkpoint-500", 500, None, False, False, "SURE"),
+        ("resnet_epoch_50", None, 50, True, False, "WORDED"),
+        ("500", 500, None, False, False, "NUMBER"),
+        ("ep3-ba100", None, 3, False, False, "POSSIBLE"),
+        ("2025-01-31_12-00", None, None, False, False, "POSSIBLE"),
+        ("model_best.pt", None, None, False, True, "NONE"),
+        ("resnet50", None, None, False, False, "NONE"),
+    ],
+)
+def test_what_a_name_says(leaf, step, epoch, states_progress, is_alias, certainty):
+    expected = step, epoch, states_progress, is_alias, names.Certainty[certainty]
+    assert names.parse(leaf) == expected
+
+
+@pytest.mark.parametrize(
     ("name", "barred"),
     [
         (".runs/a.pt", False),
@@ -52,7 +70,7 @@ def order(**mtimes):
         Sighting.of(Checkpoint(f"r/{leaf}.pt", "", Stamp(0, 1000, int(at * 1e9), 0)))
         for leaf, at in mtimes.items()
     ]
-    return [rank.name[2:-3] for rank in sorted(rank_together(saves, None).values())]
+    return [rank.name[2:-3] for rank in sorted(place(saves).values())]
 
 
 def test_in_a_copied_tree_the_step_decides():
