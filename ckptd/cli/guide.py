@@ -60,7 +60,7 @@ class Commands(click.Group):
         cmd.epilog = f"\b\nExample:\n  {example}"
         for param in cmd.params:
             if isinstance(param, click.Argument) and param.type is click.STRING:
-                param.type = _Ref() if param.name == "ref" else _Path()
+                param.type = _Completed()
         super().add_command(cmd, name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -73,18 +73,15 @@ class Commands(click.Group):
                 )
 
 
-class _Path(StringParamType):
+class _Completed(StringParamType):
+    """Text that a shell completes: as a ref, or else as a path."""
+
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
     ) -> list[CompletionItem]:
+        if param.name == "ref":
+            return list(map(CompletionItem, _refs(ctx, incomplete)))
         return [CompletionItem(incomplete, type="file")]
-
-
-class _Ref(StringParamType):
-    def shell_complete(
-        self, ctx: click.Context, param: click.Parameter, incomplete: str
-    ) -> list[CompletionItem]:
-        return list(map(CompletionItem, _refs(ctx, incomplete)))
 
 
 def _refs(context: click.Context, typed: str) -> list[str]:

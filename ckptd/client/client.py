@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ckptd.client import fetch, versions
-from ckptd.client.connection import Closed, Connections, Credentials, FilePath
+from ckptd.client.connection import Closed, Connections, Credentials
 from ckptd.client.versions import Version
 from ckptd.objects import casting
 from ckptd.objects.options import Options
 from ckptd.system import optional
+from ckptd.system.secrets import FilePath
 from ckptd.types.errors import Denied, Timeout, Unavailable
 from ckptd.types.event import Event
 from ckptd.types.history import HistoryRow

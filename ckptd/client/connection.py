@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import grpc
 
 from ckptd.system import secrets
+from ckptd.system.secrets import FilePath
 from ckptd.types.errors import AmbiguousRef, CkptdError, Denied, NoMatch, Timeout, Unavailable
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ _TRIAL_SECONDS = 5
 _SERVICE = "/ckptd.v1.Checkpoints/"
 
 _T = TypeVar("_T")
-FilePath = str | os.PathLike[str]
 
 
 class Rotted(CkptdError):
@@ -311,14 +311,18 @@ class Connections:
         """Ask this daemon first from now on."""
         self._named = sorted(self._named, key=lambda other: other is not connection)
 
-    def ask(self, question: Callable[[Connection], _T]) -> _T:
-        """Return the answer of the first daemon that can be reached."""
-        *first, last = self.in_turn()
-        for connection in first:
-            with contextlib.suppress(Unavailable):
+    def ask(
+        self, question: Callable[[Connection], _T], passing: type[CkptdError] = Unavailable
+    ) -> _T:
+        """Return the answer of the first daemon that does not fail with a `passing` error."""
+        failure = None
+        for connection in self.in_turn():
+            try:
                 answer = question(connection)
-                self.prefer(connection)
+            except passing as error:
+                failure = error
+            else:
+                if failure:  # else a watch may have chosen another daemon meanwhile
+                    self.prefer(connection)
                 return answer
-        answer = question(last)
-        self.prefer(last)
-        return answer
+        raise failure or AssertionError

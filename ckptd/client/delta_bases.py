@@ -17,7 +17,7 @@ from ckptd.formats import dtypes
 from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.models import shards
 from ckptd.models.directory import Plan
-from ckptd.models.weights import Weight
+from ckptd.objects.flatten import Weight
 from ckptd.objects.outline import StorageMap
 from ckptd.types.manifest import Chunk, Manifest
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptd.client.client import Client
-from ckptd.client.connection import FilePath
+from ckptd.system.secrets import FilePath
 from ckptd.types.errors import BadCheckpoint, CkptdError
 from ckptd.types.findings import saving_again_may_help
 from ckptd.types.report import Report, Status

@@ -9,8 +9,8 @@ from ckptd.client.versions import Version, outline_of
 from ckptd.formats.pickles import tree
 from ckptd.models import directory
 from ckptd.models.directory import Plan
-from ckptd.models.weights import tensors_of
 from ckptd.objects import values
+from ckptd.objects.flatten import tensors_of
 from ckptd.objects.options import Options
 from ckptd.objects.outline import Outline
 from ckptd.system.durable import swap_into_place

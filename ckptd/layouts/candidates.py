@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from ckptd.formats import foreign, registry
 from ckptd.layouts import filesystem, names
-from ckptd.layouts.filesystem import LOCAL, FileSystem
+from ckptd.layouts.filesystem import FileSystem
 from ckptd.system import places
 
 _TEMPORARY = re.compile(
@@ -64,7 +64,7 @@ class Candidates:
     def named_like_one(self, name: str) -> bool:
         return foreign.is_checkpoint_name(name) or self.forced(name)
 
-    def accepts(self, name: str, path: str, fs: FileSystem = LOCAL) -> bool:
+    def accepts(self, name: str, path: str, fs: FileSystem) -> bool:
         return not self.barred(name) and (
             self.named_like_one(name)
             or registry.looks_like_checkpoint(filesystem.head(fs, path, registry.HEAD_BYTES), name)

@@ -5,7 +5,6 @@ import glob
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Protocol
 
@@ -53,32 +52,6 @@ class FileSystem(Protocol):
         """
 
 
-@dataclass(frozen=True)
-class LocalFiles:
-    """This host's files."""
-
-    after_read: AfterRead | None = None
-
-    def entries(self, path: str) -> Sequence[DirEntry]:
-        try:
-            with os.scandir(path) as entries:
-                return list(entries)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-
-    def stat(self, path: str) -> os.stat_result:
-        return os.stat(path)
-
-    def open(self, path: str) -> OpenFile:
-        return FileReader(path, self.after_read)
-
-    def ensure_answered(self, path: str, *, deep: bool) -> None:
-        pass
-
-
-LOCAL = LocalFiles()
-
-
 class Files:
     """This host's files, and the objects that URLs name.
 
@@ -87,17 +60,17 @@ class Files:
 
     def __init__(
         self,
-        local: FileSystem = LOCAL,
+        after_read: AfterRead | None = None,
         spend: Callable[[int], None] | None = None,
         listings: prefixes.Listings | None = None,
     ) -> None:
-        """`spend` is told the size of each range of an object that has been fetched."""
-        self._local, self._ranges = local, Ranges(spend)
+        """`after_read` hears of each local read, and `spend` of each range that is fetched."""
+        self._after_read, self._ranges = after_read, Ranges(spend)
         self._listings = listings or prefixes.Listings()
 
-    def __reduce__(self) -> tuple[type, tuple[FileSystem]]:
+    def __reduce__(self) -> tuple[type, tuple[AfterRead | None]]:
         """Pickle it without its caches, since another process makes a pass of its own."""
-        return Files, (self._local,)
+        return Files, (self._after_read,)
 
     @classmethod
     def for_tree(cls, top: str) -> "Files":
@@ -110,15 +83,19 @@ class Files:
     def entries(self, path: str) -> Sequence[DirEntry]:
         if places.is_url(path):
             return list(self._listings.children(path).values())
-        return self._local.entries(path)
+        try:
+            with os.scandir(path) as entries:
+                return list(entries)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def stat(self, path: str) -> os.stat_result:
-        return self._listings.entry(path).stat() if places.is_url(path) else self._local.stat(path)
+        return self._listings.entry(path).stat() if places.is_url(path) else os.stat(path)
 
     def open(self, path: str) -> OpenFile:
         if places.is_url(path):
             return ObjectReader(self._listings.entry(path, is_object=True), self._ranges)
-        return self._local.open(path)
+        return FileReader(path, self._after_read)
 
     def ensure_answered(self, path: str, *, deep: bool) -> None:
         for failures, any_depth in ((self._listings.failures, True), (self._ranges.failures, deep)):
@@ -126,6 +103,9 @@ class Files:
                 below = places.below(path, url)
                 if below is not None and (any_depth or "/" not in below):
                     raise error
+
+
+LOCAL = Files()  # for paths that are no URLs, of which it remembers nothing
 
 
 def exists(fs: FileSystem, path: str) -> bool:

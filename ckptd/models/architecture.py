@@ -18,8 +18,8 @@ from transformers.models.auto import modeling_auto
 from ckptd.formats.arrays import BLOCK_BYTES, Arrays
 from ckptd.models import conversions, locating
 from ckptd.models.conversions import Group, State
-from ckptd.models.weights import Weight
 from ckptd.objects import build
+from ckptd.objects.flatten import Weight
 from ckptd.types.errors import CkptdError, Mismatch
 from ckptd.types.text import listing, shorten
 

@@ -5,7 +5,6 @@ fit is refused before its weights are read. `write` then streams them, and check
 """
 
 import json
-import os
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -18,10 +17,11 @@ from ckptd.formats.arrays import Arrays
 from ckptd.models import companions, locating, shards, zero
 from ckptd.models.companions import CONFIG, Companions, Read
 from ckptd.models.shards import Shards
-from ckptd.models.weights import Weight, has_weight_files, own_weights, stored_in, unwrapped
+from ckptd.models.weights import has_weight_files, own_weights, stored_in, unwrapped
+from ckptd.objects.flatten import Weight
 from ckptd.objects.options import Options
 from ckptd.system import optional
-from ckptd.system.durable import sync_tree
+from ckptd.system.durable import sync_file, sync_tree
 from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
 from ckptd.types.report import SERVABLE
 from ckptd.types.text import listing
@@ -175,8 +175,7 @@ def write(top: Path, planned: Plan, arrays: Arrays) -> None:
         if is_damaged or item.code == "config_mismatch":
             raise BadCheckpoint(f"The model was not written: {item.code}: {item.message}")
     for name in (*planned.shards, *planned.files):
-        with open(top / name, "rb") as file:
-            os.fsync(file.fileno())
+        sync_file(top / name)
     sync_tree(top)
 
 

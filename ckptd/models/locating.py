@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ckptd.models.weights import Weight, unwrapped
+from ckptd.models.weights import unwrapped
+from ckptd.objects.flatten import Weight
 from ckptd.types.errors import CkptdError, Mismatch
 from ckptd.types.text import listing
 

@@ -2,16 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ckptd.formats.arrays import Array, Arrays
-from ckptd.formats.description import Sliced
-from ckptd.formats.pickles.nodes import Mapping
+from ckptd.formats.arrays import Arrays
 from ckptd.formats.safetensors import LARGEST_HEADER_BYTES
-from ckptd.models.weights import Weight
 from ckptd.objects import to_safetensors
+from ckptd.objects.flatten import Weight
 from ckptd.types.errors import CkptdError
 from ckptd.types.text import listing
 
@@ -48,22 +45,9 @@ def index_of(shards: Shards) -> dict[str, Any]:
 
 
 def write(path: Path, weights: dict[str, Weight], arrays: Arrays) -> None:
-    stand_ins = {key: Sliced(weight.dtype, weight.shape, []) for key, weight in weights.items()}
-    root = Mapping.of(stand_ins.items())
-    source = _Weights({stand_ins[key]: weight for key, weight in weights.items()}, arrays)
     with open(path, "wb") as file:
-        if left_out := to_safetensors.write(file, root, source, None, {}, ""):
+        if left_out := to_safetensors.write_weights(file, weights, arrays, {}):
             raise CkptdError(f"safetensors cannot hold {listing(list(left_out))}.")
-
-
-class _Weights(Arrays):
-    """Reads the elements of each stand-in array from the weight that it stands for."""
-
-    def __init__(self, weights: dict[Array, Weight], arrays: Arrays) -> None:
-        self._weights, self._arrays = weights, arrays
-
-    def blocks(self, array: Array, block_elements: int | None = None) -> Iterator[bytes]:
-        return self._weights[array].blocks(self._arrays)
 
 
 def offsets_in(path: Path) -> dict[str, int]:

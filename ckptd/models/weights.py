@@ -1,62 +1,19 @@
 """A model's tensors by name, each with the arrays of a save that its elements come from."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
 from typing import Any
 
-from ckptd.formats import dtypes
-from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Tensor
 from ckptd.formats.pickles import tree
-from ckptd.objects import casting, values
+from ckptd.objects import values
+from ckptd.objects.flatten import Weight
 
 _WEIGHTS = re.compile(r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)")
 # DDP and DeepSpeed; torch.compile; Lightning; FSDP; activation checkpointing.
 _WRAPPER = re.compile(
     r"(^|(?<=\.))(module|_orig_mod|_forward_module|_(fsdp|checkpoint)_wrapped_module)\."
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """One tensor of a model, and the saved arrays that it is made from.
-
-    Its elements are those of its sources, one after another, unless `compute` gives them.
-    """
-
-    dtype: str
-    shape: tuple[int, ...]
-    sources: tuple[Array, ...]
-    compute: Callable[[Arrays], Iterator[bytes]] | None = None
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * dtypes.lookup(self.dtype).size_bytes
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        """Every stored tensor that has to be read."""
-        return [tensor for array in self.sources for tensor in tensors_of(array)]
-
-    def blocks(self, arrays: Arrays) -> Iterator[bytes]:
-        if self.compute:
-            return self.compute(arrays)
-        return (block for array in self.sources for block in arrays.blocks(array))
-
-    def cast(self, dtype: str | None, name: str) -> "Weight":
-        if (target := casting.target_of(self.dtype, dtype)) == self.dtype:
-            return self
-        return replace(
-            self,
-            dtype=target,
-            compute=lambda arrays: casting.cast(self.blocks(arrays), self.dtype, target, name),
-        )
-
-
-def tensors_of(array: Array) -> list[Tensor]:
-    return [array] if isinstance(array, Tensor) else [tensor for _, tensor in array.slices]
 
 
 def stored_in(root: Any) -> dict[str, Weight]:

@@ -16,8 +16,8 @@ from ckptd.formats.description import Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Call, Mapping
 from ckptd.formats.pickles.tensors import is_count
-from ckptd.models.weights import Weight
 from ckptd.objects import values
+from ckptd.objects.flatten import Weight
 from ckptd.types.errors import CkptdError
 
 _STATES = re.compile(r"(bf16_)?zero_pp_rank_(?P<dp>\d+)_mp_rank_0+_(?P<kind>model|optim)_states")

@@ -1,12 +1,56 @@
 """A saved object as a flat table of tensors, with keys joined by dots."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptd.formats.arrays import Array
+from ckptd.formats import dtypes
+from ckptd.formats.arrays import Array, Arrays
+from ckptd.formats.description import Tensor
 from ckptd.formats.pickles import tree
-from ckptd.objects import values
+from ckptd.objects import casting, values
 from ckptd.types.errors import CkptdError
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """One tensor of a model, and the saved arrays that it is made from.
+
+    Its elements are those of its sources, one after another, unless `compute` gives them.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    sources: tuple[Array, ...]
+    compute: Callable[[Arrays], Iterator[bytes]] | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * dtypes.lookup(self.dtype).size_bytes
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Every stored tensor that has to be read."""
+        return [tensor for array in self.sources for tensor in tensors_of(array)]
+
+    def blocks(self, arrays: Arrays) -> Iterator[bytes]:
+        if self.compute:
+            return self.compute(arrays)
+        return (block for array in self.sources for block in arrays.blocks(array))
+
+    def cast(self, dtype: str | None, name: str) -> "Weight":
+        if (target := casting.target_of(self.dtype, dtype)) == self.dtype:
+            return self
+        return replace(
+            self,
+            dtype=target,
+            compute=lambda arrays: casting.cast(self.blocks(arrays), self.dtype, target, name),
+        )
+
+
+def tensors_of(array: Array) -> list[Tensor]:
+    return [array] if isinstance(array, Tensor) else [tensor for _, tensor in array.slices]
 
 
 @dataclass

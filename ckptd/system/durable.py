@@ -19,6 +19,11 @@ def sync_directory(path: Path) -> None:
         os.close(fd)
 
 
+def sync_file(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
 def move_into_place(source: Path, target: Path) -> None:
     """Rename something whose contents are already synced, and make the new name durable."""
     os.replace(source, target)

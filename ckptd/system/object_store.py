@@ -11,7 +11,7 @@ from urllib.parse import quote, urlsplit
 
 import obstore
 
-from ckptd.system import aws_profile
+from ckptd.system import aws_profile, durable
 from ckptd.types.errors import CkptdError
 from ckptd.types.text import shorten
 
@@ -115,19 +115,12 @@ class ObjectStore:
         except FileNotFoundError:
             raise RemoteError(f"Cannot write to {self.url}: the bucket does not exist.") from None
         if self.url.startswith("file:"):  # obstore does not sync
-            _sync(Path(self._opened.prefix), path)
+            with contextlib.suppress(OSError):
+                durable.sync_file(Path(self._opened.prefix, path))
+                for directory in Path(path).parents:
+                    durable.sync_directory(Path(self._opened.prefix, directory))
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
             with contextlib.suppress(FileNotFoundError), self._store() as store:
                 store.delete(path)
-
-
-def _sync(top: Path, path: str) -> None:
-    for each in (Path(path), *Path(path).parents):
-        with contextlib.suppress(OSError):
-            fd = os.open(top / each, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptd.formats.reader import SourceChanged
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.filesystem import Files, LocalFiles
+from ckptd.layouts.filesystem import Files
 from ckptd.store import mirrors, twins
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.system import memory
@@ -30,7 +30,7 @@ def examine_into(
     memory.reuse_buffers()
     into = directory and directory / mirrors.FILES
     try:
-        fs = Files(LocalFiles(Throttle(rate)), rate.spend)
+        fs = Files(Throttle(rate), rate.spend)
         outcome = examine(replace(request, fs=fs, mirror_into=into))
     except SourceChanged:
         return None, False
@@ -61,7 +61,7 @@ def scrub(directory: Path) -> str:
 
 
 def list_tensors(checkpoint: Checkpoint, rate: ReadRate) -> list[TensorEntry]:
-    return tensor_lists.entries_of(checkpoint, Files(LocalFiles(Throttle(rate)), rate.spend))
+    return tensor_lists.entries_of(checkpoint, Files(Throttle(rate), rate.spend))
 
 
 def outline(directory: Path, name: str, select: str) -> bytes | Rotten | CkptdError:

@@ -33,21 +33,9 @@ def list_followers(connections: Connections) -> list[FollowerStatus]:
 
 
 def _ask(connections: Connections, method: str, request: Any, response: Any) -> list[Any]:
-    """Call the `Fleet` service of the first daemon that answers.
-
-    Unlike `Connections.ask`, it goes on to the next daemon after any failure, a timeout included.
-    """
-    failures = []
-    for daemon in connections.in_turn():
-        try:
-            answers = daemon.all(f"/ckptd.v1.Fleet/{method}", request, response, _CALL_SECONDS)
-        except CkptdError as error:
-            failures.append(error)
-        else:
-            if failures:
-                connections.prefer(daemon)
-            return answers
-    raise failures[0]
+    """Call the `Fleet` service. Any failure, a timeout included, leads on to the next daemon."""
+    call = f"/ckptd.v1.Fleet/{method}", request, response, _CALL_SECONDS
+    return connections.ask(lambda daemon: daemon.all(*call), passing=CkptdError)
 
 
 class Heartbeats:

@@ -16,8 +16,8 @@ from ckptd.client.versions import Version
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Sliced, Storage, Tensor
-from ckptd.models.weights import tensors_of
 from ckptd.objects import build, casting
+from ckptd.objects.flatten import tensors_of
 from ckptd.objects.outline import Outline
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk
