@@ -184,8 +184,7 @@ class Client:
         the floating-point tensors.
         """
         optional.require("Client.load", "torch")
-        from ckptd.client.loading.devices import Devices
-        from ckptd.client.loading.load import LoadedArrays
+        from ckptd.client.loading.load import Devices, LoadedArrays
         from ckptd.objects import build
 
         where, name = Devices(device), casting.named(dtype)

@@ -1,21 +1,39 @@
-"""Fetching a version as a directory that engines open, without its optimizer."""
+"""Fetching a version as a directory that engines open, without its optimizer.
 
+The directory is also the base of the next version's deltas.
+A delta is taken against the save's own bytes. Most of them lie unchanged in the directory's shards,
+and a list says where. The rest, such as all that was cast, are kept in one file beside the list.
+Each is checked against its digest when it is used, so a damaged or missing base costs only bytes.
+"""
+
+import bisect
+import json
+import math
 import shutil
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from ckptd.client import delta_bases, export, fetch, writing
+from ckptd.client import export, fetch, writing
+from ckptd.client.transfer import Base
 from ckptd.client.versions import Version, outline_of
+from ckptd.formats import dtypes
+from ckptd.formats.description import Storage, Tensor, contiguous_strides
 from ckptd.formats.pickles import tree
-from ckptd.models import directory
+from ckptd.models import directory, shards
 from ckptd.models.directory import Plan
 from ckptd.objects import values
-from ckptd.objects.flatten import tensors_of
+from ckptd.objects.flatten import Weight, tensors_of
 from ckptd.objects.options import Options
-from ckptd.objects.outline import Outline
+from ckptd.objects.outline import Outline, StorageMap
 from ckptd.system.durable import swap_into_place
 from ckptd.types.errors import CkptdError
-from ckptd.types.manifest import Chunk
+from ckptd.types.manifest import Chunk, Manifest
+
+_BASE_FILES = _LIST, _REST = ".ckptd/pieces", ".ckptd/rest"
+
+_Run = tuple[int, int, str, int]  # its start and end in a save's file; a shard, and the start there
 
 
 def put(
@@ -37,20 +55,18 @@ def put(
         planned = directory.plan(
             outline.root, paths, lambda wanted: export.read_files(version, wanted, earlier), options
         )
-        names = {*planned.shards, *planned.files, *delta_bases.FILES}
+        names = {*planned.shards, *planned.files, *_BASE_FILES}
         fetch.require_replaceable(target, names)
-        labels = delta_bases.labelled(planned, _chunks(version, outline, planned, options.select))
+        labels = _labelled(planned, _chunks(version, outline, planned, options.select))
         bar = writing.progress_bar(version, list(labels), progress)
         with fetch.part_directory(target) as part, bar as advance:
             source, new = part / "source", part / "new"
             shutil.rmtree(new, ignore_errors=True)
-            writing.fill(
-                source, version, list(labels), advance, bases=delta_bases.bases(earlier, labels)
-            )
+            writing.fill(source, version, list(labels), advance, bases=_bases(earlier, labels))
             with export.arrays_in(source, version, outline) as arrays:
                 directory.write(new, planned, arrays)
             if not version.local_path:  # else the next version will not cross a network either
-                delta_bases.record(new, planned, labels, source, manifest)
+                _record(new, planned, labels, source, manifest)
             fetch.require_replaceable(target, names)
             fetch.sign(new)
             swap_into_place(new, target)
@@ -75,3 +91,86 @@ def _chunks(version: Version, outline: Outline, planned: Plan, select: str | Non
         return outline.chunks
     above = (select or "").strip("/")
     return outline_of(version, "/".join([above, *branch] if above else branch)).chunks
+
+
+def _labelled(planned: Plan, chunks: list[Chunk]) -> dict[Chunk, str]:
+    """Label each chunk that holds weights, so that its counterpart in any version is found."""
+    numbers: dict[Storage, int] = {}
+    for weight in planned.weights:
+        for tensor in weight.tensors:
+            assert tensor.storage
+            numbers.setdefault(tensor.storage, len(numbers))
+    storage_map = StorageMap(numbers)
+    return {
+        chunk: f"{numbers[storage]}+{max(0, chunk.offset - (storage.offset or 0))}"
+        for chunk in chunks
+        for storage in storage_map.storages_in(chunk)[:1]
+    }
+
+
+def _bases(earlier: Path, labels: dict[Chunk, str]) -> dict[Chunk, Base]:
+    """Find a base for each chunk in a directory that `_record` has written to.
+
+    That is a range with the same digest, or else the one with the same label.
+    """
+    try:
+        held = {
+            label: Base(str(earlier / name), int(offset), int(size), bytes.fromhex(digest))
+            for label, name, offset, size, digest in json.loads((earlier / _LIST).read_bytes())
+        }
+    except (OSError, ValueError, TypeError):
+        return {}
+    by_digest = {base.digest: base for base in held.values()}
+    found = ((p, by_digest.get(p.digest, held.get(label))) for p, label in labels.items())
+    return {chunk: base for chunk, base in found if base and base.size_bytes == chunk.size_bytes}
+
+
+def _record(
+    top: Path, planned: Plan, labels: dict[Chunk, str], source: Path, manifest: Manifest
+) -> None:
+    """Write the list, and the chunks that the shards lack, into the new directory `top`.
+
+    `source` holds the save's files, from which that directory was written.
+    """
+    runs, rows = _runs(top, planned), []
+    places: dict[bytes, tuple[str, int]] = {}
+    for chunk in labels:
+        before = bisect.bisect(runs[chunk.file], chunk.offset, key=lambda run: run[0])
+        for start, end, name, at in runs[chunk.file][max(0, before - 1) : before]:
+            if chunk.offset + chunk.size_bytes <= end:
+                places[chunk.digest] = name, at + chunk.offset - start
+    (top / _LIST).parent.mkdir()
+    with open(top / _REST, "wb") as rest:
+        for chunk, label in labels.items():
+            if chunk.digest not in places:
+                places[chunk.digest] = _REST, rest.tell()
+                rest.write(Base(str(source / manifest.files[chunk.file].path), *chunk[1:]).read())
+            rows.append([label, *places[chunk.digest], chunk.size_bytes, chunk.digest.hex()])
+    (top / _LIST).write_text(json.dumps(rows, separators=(",", ":")))
+
+
+def _runs(top: Path, planned: Plan) -> dict[int, list[_Run]]:
+    """Find the ranges of each of the save's files that the shards hold unchanged, in order."""
+    runs: dict[int, list[_Run]] = defaultdict(list)
+    for name, weights in planned.shards.items():
+        for key, at in shards.offsets_in(top / name).items():
+            width = dtypes.lookup(weights[key].dtype).size_bytes
+            for first, tensor in _unchanged(weights[key]):
+                if tensor.storage and tensor.storage.offset is not None:
+                    start = tensor.storage.offset + tensor.offset_bytes
+                    run = start, start + tensor.elements * width, name, at + first * width
+                    runs[tensor.storage.file].append(run)
+    for each in runs.values():
+        each.sort()
+    return runs
+
+
+def _unchanged(weight: Weight) -> Iterator[tuple[int, Tensor]]:
+    """Yield each stored tensor that is a run of the weight's elements, after its start."""
+    first = 0
+    for array in () if weight.compute else weight.sources:
+        for origin, tensor in [((), array)] if isinstance(array, Tensor) else array.slices:
+            is_rows = tensor.shape[1:] == array.shape[1:]
+            if is_rows and tensor.strides == contiguous_strides(tensor.shape):
+                yield first + sum(origin[:1]) * math.prod(array.shape[1:]), tensor
+        first += array.elements

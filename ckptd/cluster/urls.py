@@ -16,8 +16,7 @@ from ckptd.store.marks import Mark
 from ckptd.store.reading import Rotten
 from ckptd.store.record import Record
 from ckptd.system import places
-from ckptd.system.object_source import is_denied
-from ckptd.system.object_store import RemoteError
+from ckptd.system.object_store import RemoteError, is_denied
 from ckptd.tools import latest as plain
 from ckptd.types.errors import BadCheckpoint, CkptdError
 from ckptd.types.findings import finding

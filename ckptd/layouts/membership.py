@@ -1,14 +1,24 @@
-"""Which entries of a directory belong to the checkpoint that it is.
+"""Which entries of a directory belong to the checkpoint that it is, and collecting their files.
 
 A directory that is named as a step belongs to its save, with all but its logs. Any other may be a
 run's output directory too, so only its layout's files and the usual configs and tokenizers do.
 """
 
+import contextlib
+import os
 import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
 
 from ckptd.formats import foreign
-from ckptd.layouts import candidates, kinds, names
+from ckptd.layouts import kinds, names
+from ckptd.layouts.candidates import Candidates, is_temporary, matches
+from ckptd.layouts.checkpoint import Checkpoint, File
+from ckptd.layouts.filesystem import DirEntry, FileSystem
 from ckptd.layouts.folder import Folder
+from ckptd.system import places
+from ckptd.types.stamp import Stamp
 
 _LOG = re.compile(
     r".*\.(log|out|err|jsonl|csv|lock|pid|pyc)(\.\d+)?|events\.out\..*|(.*[-_.])?(logs?|stdout|stderr|results?|metrics|predictions)([-_.].*)?\.(txt|json)"
@@ -28,12 +38,12 @@ _RAW_WEIGHTS = re.compile(r".*\.(bin|distcp)")
 
 
 def is_unfinished(name: str) -> bool:
-    is_temporary = candidates.is_temporary(name) and not name.startswith(".")
-    return is_temporary or _UNFINISHED.fullmatch(name) is not None
+    is_a_copy = is_temporary(name) and not name.startswith(".")
+    return is_a_copy or _UNFINISHED.fullmatch(name) is not None
 
 
 def is_clutter(name: str) -> bool:
-    """A log, or a dot file that is no marker."""
+    """Whether it is a log, or a dot file that is no marker."""
     if name.startswith("."):
         return not (_MARKER.fullmatch(name) or is_unfinished(name))
     return _LOG.fullmatch(name) is not None
@@ -44,7 +54,7 @@ def looks_like_weights(name: str) -> bool:
 
 
 def own_entries(folder: Folder, *, was_one: bool) -> set[str] | None:
-    """None unless the directory is a checkpoint.
+    """Return the names that belong to the checkpoint that a directory is, or None if it is none.
 
     One that `was_one` stays one while it is being deleted, or its files would each count as a save.
     """
@@ -66,3 +76,49 @@ def own_entries(folder: Folder, *, was_one: bool) -> set[str] | None:
         for name in folder.files
         if _SUPPORTING.fullmatch(name) or is_unfinished(name) or _MARKER.fullmatch(name)
     }
+
+
+def gather(
+    fs: FileSystem,
+    name: str,
+    path: str,
+    entries: Sequence[DirEntry],
+    candidates: Candidates,
+    top: str | None,
+    required: Sequence[str],
+) -> Checkpoint:
+    """Collect the files below a directory's entries, but for logs that are not `required`."""
+    files: list[File] = []
+    temporary: list[Stamp] = []
+    pending = [("", entries)]
+    while pending:
+        prefix, entries = pending.pop()
+        for entry in entries:
+            relative = prefix + entry.name
+            is_left_out = is_clutter(entry.name) and not matches(relative, required)
+            if is_left_out or candidates.excluded(f"{name}/{relative}"):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                pending.append((f"{relative}/", fs.entries(entry.path)))
+            elif not entry.is_symlink() or _may_follow(entry, path, top):
+                with contextlib.suppress(FileNotFoundError):
+                    if not stat.S_ISREG((status := entry.stat()).st_mode):
+                        continue
+                    if any(map(is_unfinished, relative.split("/"))):
+                        temporary.append(Stamp.of(status))
+                    else:
+                        files.append(File(relative, entry.path, Stamp.of(status)))
+    return Checkpoint.of_directory(name, path, files, temporary)
+
+
+def _may_follow(link: DirEntry, directory: str, top: str | None) -> bool:
+    if not os.path.isfile(link.path):
+        return False
+    if top:
+        return is_within(link.path, top)
+    in_hub_cache = Path(os.path.realpath(link.path)).parent.name == "blobs"
+    return in_hub_cache or is_within(link.path, directory) or looks_like_weights(link.name)
+
+
+def is_within(path: str, top: str) -> bool:
+    return places.below(top, path) is not None

@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckptd.layouts import gathering, kinds, membership, names, steps
+from ckptd.layouts import kinds, membership, names, steps
 from ckptd.layouts.candidates import Candidates, matches
 from ckptd.layouts.checkpoint import Checkpoint, Listing
 from ckptd.layouts.data_sets import DataSets
 from ckptd.layouts.filesystem import DirEntry, Files, FileSystem
 from ckptd.layouts.folder import Folder
-from ckptd.layouts.step_directories import StepDirectories
+from ckptd.layouts.steps import StepDirectories
 from ckptd.system import places
 from ckptd.types.stamp import Stamp
 
@@ -218,7 +218,7 @@ class Surveyor:
 
     def _directory(self, name: str, path: str, entries: Entries) -> Checkpoint:
         required = () if name.endswith("/.") else self.candidates.required(name, path)
-        found = gathering.gather(self.fs, name, path, entries, self.candidates, self.top, required)
+        found = membership.gather(self.fs, name, path, entries, self.candidates, self.top, required)
         glob, leaf = self.candidates.declared(name, path), names.leaf_of(name)
         folder = replace(self._folder(path, entries), known_as=leaf)
         return found._replace(

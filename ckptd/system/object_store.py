@@ -1,6 +1,7 @@
 """S3, GCS, Azure or a directory, through obstore. Every method blocks."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 import obstore
+from obstore import exceptions
 
 from ckptd.system import aws_profile, durable
 from ckptd.types.errors import CkptdError
@@ -17,13 +19,16 @@ from ckptd.types.text import shorten
 
 PART_BYTES, _MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
 _SCHEMES = ("s3", "gs", "az")
+Item = dict[str, Any]  # the library's description of an object
+
+_REQUEST = re.compile(r".* in [0-9.]+.?s(, after \d+ retries.*?)? +- ")  # differs at each failure
 
 
 class RemoteError(CkptdError):
     """The object store failed or refused."""
 
 
-def in_brief(error: BaseException) -> str:
+def _in_brief(error: BaseException) -> str:
     """Return an error's text on one line, with the service's code in place of its XML."""
     text = str(error).partition("\n\nDebug source")[0].replace("\n", " ")
     code = re.search(r"<Code>(\w+)</Code>", text)
@@ -86,7 +91,7 @@ class ObjectStore:
         except (FileNotFoundError, CkptdError):
             raise
         except (obstore.exceptions.BaseError, OSError, ValueError) as error:
-            raise RemoteError(f"Cannot use {self.url}: {shorten(in_brief(error), 600)}") from None
+            raise RemoteError(f"Cannot use {self.url}: {shorten(_in_brief(error), 600)}") from None
 
     def get(self, path: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), self._store() as store:
@@ -124,3 +129,60 @@ class ObjectStore:
         for path in paths:
             with contextlib.suppress(FileNotFoundError), self._store() as store:
                 store.delete(path)
+
+
+def is_denied(error: CkptdError) -> bool:
+    """Whether the object store refused access.
+
+    The library has a class for a denied read, but not for a denied listing.
+    """
+    cause = error.__context__
+    return isinstance(cause, exceptions.PermissionDeniedError) or "403 Forbidden" in str(cause)
+
+
+def _why(error: CkptdError) -> str:
+    """Describe a failure without its request's id or duration, so that a repeat reads the same."""
+    return _REQUEST.sub("", _in_brief(error.__context__ or error))[:300].rstrip(". ")
+
+
+class ObjectSource(ObjectStore):
+    """The three requests that are made of a bucket that trainers write to. None of them writes.
+
+    Each raises OSError, as a file system's would.
+    """
+
+    @contextlib.contextmanager
+    def _asking(self, key: str) -> Iterator[Any]:
+        url = f"{self.url}/{key}".rstrip("/")
+        try:
+            with self._store() as store:
+                yield store
+        except FileNotFoundError:  # an empty prefix is an empty listing, so it has not gone
+            raise OSError(errno.EIO, "The bucket does not exist", url) from None
+        except CkptdError as error:
+            number = errno.EACCES if is_denied(error) else errno.EIO
+            raise OSError(number, _why(error), url) from None
+
+    def all_below(self, prefix: str) -> Iterator[Item]:
+        with self._asking(prefix) as store:
+            for batch in store.list(prefix or None):
+                yield from batch
+
+    def just_below(self, prefix: str) -> tuple[list[Item], list[str]]:
+        """List the objects and the prefixes that lie directly below a prefix."""
+        with self._asking(prefix) as store:
+            found = store.list_with_delimiter(prefix or None)
+        return found["objects"], found["common_prefixes"]
+
+    def range_of(self, key: str, tag: str | None, start: int, end: int) -> memoryview | None:
+        """Read a range of an object. Returns None if that has gone, or has another tag now."""
+        options = {"range": (start, end)} | ({"if_match": tag} if tag else {})
+        with (
+            self._asking(key) as store,
+            contextlib.suppress(FileNotFoundError, exceptions.PreconditionError),
+        ):
+            answer = store.get(key, options=options)
+            tags = {each.strip('"') for each in (tag, answer.meta["e_tag"]) if each}
+            if len(tags) < 2 and answer.range == (start, end):  # not every server heeds If-Match
+                return memoryview(answer.bytes())
+        return None

@@ -20,7 +20,7 @@ from ckptd.system import places
 from ckptd.types.errors import CkptdError
 
 if TYPE_CHECKING:
-    from ckptd.system.object_source import ObjectSource
+    from ckptd.system.object_store import ObjectSource
 
 
 class Entry(NamedTuple):
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
 
 @functools.cache
 def _bucket(url: str) -> ObjectSource:
-    from ckptd.system.object_source import ObjectSource  # it would slow down a local check
+    from ckptd.system.object_store import ObjectSource  # it would slow down a local check
 
     try:
         return ObjectSource(url, create=False)

@@ -18,7 +18,7 @@ from servers import Relay
 
 import ckptd
 from ckptd.client import transfer
-from ckptd.client.loading import devices
+from ckptd.client.loading import load
 from ckptd.client.loading.placement import copy_flat
 
 MIB = 1 << 20
@@ -119,7 +119,7 @@ def test_devices(run, client, monkeypatch):
     for device in ("original", "cuda:99", {"cuda:0": "cpu"}, "nonsense", "meta"):
         with pytest.raises(ckptd.CkptdError, match="cannot be used here"):
             client.load(run.name, device=device)
-    monkeypatch.setattr(devices, "free_bytes", lambda device: MIB)
+    monkeypatch.setattr(load, "free_bytes", lambda device: MIB)
     with pytest.raises(ckptd.CkptdError, match=r"needs 2\.6 MiB on cpu, which has 1\.0 MiB free"):
         client.load(run.name)
     assert run.daemon.metric("served_bytes_total") == served

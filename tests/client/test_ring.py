@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import torch
 
-from ckptd.client.loading.ring import Ring
+from ckptd.client.loading.placement import Ring
 
 
 def test_nothing_is_done_on_gpu_0_for_another_device(monkeypatch):

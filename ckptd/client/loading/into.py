@@ -9,7 +9,7 @@ import torch
 
 from ckptd.client import export
 from ckptd.client.loading import load
-from ckptd.client.loading.devices import Devices
+from ckptd.client.loading.load import Devices
 from ckptd.client.loading.placement import Placement, is_narrower, require_fit
 from ckptd.client.versions import Version, outline_of
 from ckptd.formats.arrays import Array

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from aiohttp import web
 
 from ckptd.layouts import names
-from ckptd.server.page import heat, saves, statistics, tensors
+from ckptd.server.page import heat, saves, tensors
 from ckptd.server.page.paging import Page, Query
 from ckptd.server.page.run_view import layers_of
 from ckptd.server.page.saves import RunSaves, Save
 from ckptd.server.page.source import Original, Source
-from ckptd.server.page.statistics import LocalMirror, Statistics
-from ckptd.server.page.tensors import Contents, JoinedTensor
+from ckptd.server.page.tensors import Contents, JoinedTensor, LocalMirror, Statistics
 from ckptd.types.manifest import MirrorFile
 from ckptd.types.report import SERVABLE, Finding
 from ckptd.types.text import printable
@@ -137,7 +136,7 @@ def _statistics(
     tensor: JoinedTensor, mirror: LocalMirror, before: LocalMirror | None
 ) -> Statistics | None:
     with contextlib.suppress(OSError):
-        return statistics.of(tensor, mirror, before)
+        return tensors.statistics(tensor, mirror, before)
     return None
 
 

@@ -20,11 +20,10 @@ from blake3 import blake3
 
 from ckptd._version import __version__
 from ckptd.metrics import OTHER_RUNS
-from ckptd.server.page import heat, saves, statistics, words
+from ckptd.server.page import heat, saves, tensors, words
 from ckptd.server.page.commands import Commands
-from ckptd.server.page.overview import Overview
+from ckptd.server.page.overview import Overview, RunOrder
 from ckptd.server.page.paging import Query
-from ckptd.server.page.run_order import RunOrder
 from ckptd.server.page.run_view import RunView
 from ckptd.server.page.save_view import SaveView
 from ckptd.server.page.source import Source
@@ -168,6 +167,6 @@ def _environment(files_digest: str) -> jinja2.Environment:
         "HEAT_MEASURES": heat.MEASURES,
         "HEAT_LEVELS": heat.LEVELS,
         "RECENT": saves.RECENT,
-        "SAMPLED": statistics.SAMPLED,
+        "SAMPLED": tensors.SAMPLED,
     }
     return environment
