@@ -96,8 +96,7 @@ class Client:
 
     def ls(self, ref: str = "") -> list[Report]:
         """List every version that the daemon knows, and every save under way, newest first."""
-        responses = self._ask("List", pb.ListRequest(ref=wire.escape(ref)), pb.ListResponse)
-        return self._reports("List", request, pb.ListResponse)
+        return self._reports("List", pb.ListRequest(ref=wire.escape(ref)), pb.ListResponse)
 
     def _verdicts(self, ref: str, *, to_resume: bool) -> list[pb.VerdictsResponse]:
         request = pb.ListRequest(ref=wire.escape(ref), to_resume=to_resume)

@@ -65,8 +65,6 @@ class Code:
         """It had no step directories, jobs, acceptances or `forget`."""
         return not (self.tree / "ckptd/job").exists()
 
-        return (self.tree / "ckptd/layouts/step_directories.py").exists()
-
     def daemon(self, top, *flags, **options):
         (top / "runs").mkdir(parents=True, exist_ok=True)
         flags = ("--grace", 0.5, *flags)
