@@ -13,7 +13,7 @@ from ckptd.system.birth import birth_ns
 from ckptd.types.history import Figures, Layer
 from ckptd.types.text import shorten
 from ckptd.verify import sketch
-from ckptd.verify.course import name_in
+from ckptd.verify.drift import name_in
 from ckptd.verify.single_pass import Observations
 from ckptd.verify.sketch import Sketch
 
