@@ -61,7 +61,7 @@ class Queries:
             stamp, rank = writing[name].checkpoint.stamp, writing[name].rank
             assert rank
             if before := self._catalog.latest(name):
-                rank = order.once_read(rank, before.rank, is_same=False)
+                rank = order.replacing(rank, [before.rank])
             report = Report(
                 status=Status.WRITING,
                 name=name,
@@ -76,12 +76,20 @@ class Queries:
 
     async def verdicts(self, ref: str, *, to_resume: bool) -> tuple[str, Sequence[Record]]:
         """The name that a ref stands for, and the verdicts that a job may choose among."""
-        await self.informed.wait()
-        ref = await self.unalias(ref)
-        records = refs.to_resume(self.catalog, ref) if ref else []
+        if not ref:
+            raise CkptdError("The ref is empty. Give a name, a directory above names, or a glob.")
+        records = refs.to_resume(self.catalog, ref := await self._prepare(ref))
         if to_resume and not records and self._cluster:
             self._cluster.require_informed()
         return ref, records
+
+    async def _prepare(self, ref: str) -> str:
+        """As `unalias`, and have a preexisting save judged if the ref names it."""
+        await self.informed.wait()
+        pending = self._tracker.get(ref := await self.unalias(ref))
+        if pending and pending.is_preexisting and pending not in self._tracker.awake():
+            await self._judge.verdict(ref)
+        return ref
 
     async def unalias(self, ref: str) -> str:
         """A ref that is a symlink in a watched directory stands for the name of its target.
@@ -153,11 +161,7 @@ class Queries:
 
     async def resolve(self, ref: str) -> Record:
         """The record to serve, with its mirror in place and leased."""
-        await self.informed.wait()
-        ref = await self.unalias(ref)
-        pending = self._tracker.get(ref)
-        if pending and pending.is_preexisting and pending not in self._tracker.awake():
-            await self._judge.verdict(ref)
+        ref = await self._prepare(ref)
         try:
             best = refs.choices(self.catalog, ref)[0]
         except NoMatch as error:

@@ -13,7 +13,7 @@ from ckptd.job.daemon import OwnDaemon
 from ckptd.job.family import Family
 from ckptd.job.resume import Resume
 from ckptd.job.signals import Signals
-from ckptd.job.verdicts import Verdicts
+from ckptd.job.verdicts import JobVerdicts
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.report import Status
 from ckptd.types.text import listing, plural
@@ -56,7 +56,7 @@ class Job:
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
         self._resume = Resume(plan.directory, plan.store, self._checker, self._note)
         self._remote = self._client() if plan.server else None
-        self._verdicts = Verdicts(plan.directory, plan.store, self._remote, self._note)
+        self._verdicts = JobVerdicts(plan.directory, plan.store, self._remote, self._note)
         self._starts = 0
 
     def run(self) -> int:

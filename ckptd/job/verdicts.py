@@ -19,7 +19,7 @@ _SLOWEST_BYTES_PER_SECOND = 10 << 20  # at which a last verdict is still waited 
 
 
 @dataclass(eq=False)
-class Verdicts:
+class JobVerdicts:
     """Owns the verdicts on the job's saves. Its own thread and the main one poll, under a lock.
 
     A save is new if no file had its mtime when the command started. No clock is asked, since a

@@ -197,7 +197,7 @@ class Judge:
             self._tracker.restore(pending, rank)
         assert pending.rank
         replaced = None if pending.kind is Kind.RECHECK else catalog.latest(checkpoint.name)
-        rank = order.once_read(pending.rank, replaced.rank if replaced else None, is_same=False)
+        rank = order.replacing(pending.rank, [replaced.rank] if replaced else [])
         request = await self._verdicts.request(checkpoint, pending.series, rank)
         request = replace(request, may_be_share=self._settings.node_local)
         async with self._examiner.examine(worker, request) as (outcome, staged):

@@ -89,7 +89,10 @@ def is_replaced(old: Pending, stamp: Stamp) -> bool:
 
 
 def fate_of(record: Record, stamp: Stamp) -> Fate:
-    """A share that has only lost files is being deleted, and may still go into its whole."""
+    """Tell what has become of a verdict's files, given the stamp that is now at their name.
+
+    A share that has only lost files is being deleted, and may still go into its whole.
+    """
     before = record.stamp
     if before.same_save(stamp):
         return Fate.PRESENT

@@ -70,7 +70,9 @@ def record_after(
                 outcome = replace(outcome, report=before.as_judged or before.report)
         saved_at, former = before.report.saved_at, before
         outcome = replace(outcome, scores=before.scores | outcome.scores)
-    rank = order.once_read(rank, before.rank if before else None, is_same=is_repeat)
+        rank = order.just_after([before.rank])
+    elif before:
+        rank = order.replacing(rank, [before.rank])
     record = record_of(outcome, checkpoint, rank, saved_at, parts=parts)
     record.pause_seconds = pause if record.report.status in SERVABLE else None
     if before and is_repeat:
@@ -107,7 +109,10 @@ def inherited_rejections(catalog: Catalog, step: Record, selection: Record) -> l
 
 
 def _parts_of(catalog: Catalog, pending: Pending) -> frozenset[str]:
-    """In a series of lone checkpoints, what joins one after its verdict is an export."""
+    """The parts that later steps must have too.
+
+    In a series of lone checkpoints, what joins one after its verdict is an export, and no part.
+    """
     name, records = pending.checkpoint.name, catalog.by_series[pending.series]
     own = (r for r in records if r.is_selection and r.is_good and r.step_directory == name)
     others = (r for r in records if r.is_good and not r.is_selection and r.step_directory != name)

@@ -136,7 +136,7 @@ class Selections:
         """A file that a later save of its step has left in place is a part of that save."""
         record, whole = self._record_of(found), self._settled(step)
         if record and whole and record.is_selection and record.of_step != whole.save:
-            rank = max(record.rank, order.Sighting.of(found).at(whole.rank))
+            rank = max(record.rank, order.at_moment_of(record.rank, whole.rank))
             await self._ledger.publish(replace(record, rank=rank, of_step=whole.save), None)
 
     async def _examine_for_readers(self, found: Checkpoint, step: str) -> None:
@@ -150,7 +150,11 @@ class Selections:
     async def _examine(
         self, found: Checkpoint, step: str, *, is_for_readers: bool = False
     ) -> Record | None:
-        """None if it is still being written. Unlike `wait`, a reader does not know if it is."""
+        """Judge a selection, and store it if its step is finished or a reader will fetch it.
+
+        None if it is still being written. For a reader, a bad file of an unfinished step counts
+        as that; the caller of `wait` has said that the file is done.
+        """
         catalog, ledger = self._catalog, self._ledger
         request = records.request_for(found, self._settings, ledger.policy)
         async with (
@@ -161,9 +165,9 @@ class Selections:
                 return None
             outcome = await self._examiner.load_test(outcome, staged)
             whole, before = catalog.latest(step), catalog.latest(found.name)
-            sighting, saved_at = order.Sighting.of(found), found.stamp.mtime_ns / 1e9
-            rank = sighting.at(whole.rank) if whole else sighting.own
-            rank = order.once_read(rank, before.rank if before else None, is_same=False)
+            rank, saved_at = order.Sighting.of(found).own, found.stamp.mtime_ns / 1e9
+            rank = order.at_moment_of(rank, whole.rank) if whole else rank
+            rank = order.replacing(rank, [before.rank] if before else [])
             record = records.record_of(outcome, found, rank, saved_at, source=Fate.ABSORBED)
             is_finished = step not in self._tracker.writing()
             if whole:

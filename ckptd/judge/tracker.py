@@ -38,6 +38,7 @@ class Tracker:
     _on_skipped: Callable[[str], None]  # takes the run
 
     def __post_init__(self) -> None:
+        self.on_deleted: Callable[[Pending], object] = lambda pending: None  # with no verdict
         self._stale: WeakSet[Record] = WeakSet()
         self._stale_homes: set[str] = set()
         self._by_name: dict[str, Pending] = {}
@@ -162,7 +163,8 @@ class Tracker:
         new.pause_seconds = placing.longest_pause(new, old)
         was = was or (old if old and self._is_old_and_unchanged(old, new) else None)
         if was and was.rank:
-            new.is_preexisting, new.rank = was.is_preexisting, new.sighting.at(was.rank)
+            new.is_preexisting = was.is_preexisting
+            new.rank = order.at_moment_of(new.sighting.own, was.rank)
             if was.kind is Kind.REMNANT and new.kind is Kind.NEW:
                 new.kind = Kind.REMNANT
         if old:
@@ -187,7 +189,7 @@ class Tracker:
         new.kind = placing.kind_of(new, self.get(checkpoint.name), record, saves, clocks)
         new.sighting = placing.sighted(new, saves, clocks, is_new_name=record is None)
         if known := placing.known_rank(new, record, catalog.by_series[new.series]):
-            new.rank = new.sighting.at(known)
+            new.rank = order.at_moment_of(new.sighting.own, known)
         if checkpoint.is_filling:
             new.look = Look.INCOMPLETE
         # An old file has been quiet, even if two hosts disagree. But an object's time is that at
@@ -256,6 +258,8 @@ class Tracker:
             self._remove(pending)
         elif pending.was_a_save:
             self._on_skipped(pending.checkpoint.run)
+        if pending.fate is Fate.DELETED and not pending.result:
+            self.on_deleted(pending)
 
     def retry(self, pending: Pending, not_before: float) -> None:
         again = Pending(
@@ -274,7 +278,7 @@ class Tracker:
 
     def restore(self, pending: Pending, rank: Rank) -> None:
         """It has turned out to be a save from before the store, whose times have been changed."""
-        pending.is_preexisting, pending.rank = True, pending.sighting.at(rank)
+        pending.is_preexisting, pending.rank = True, rank
 
     def ranked(self, series: str) -> list[Pending]:
         """The pending saves of a series, newest first."""
@@ -282,7 +286,8 @@ class Tracker:
         if new := [pending for pending in saves if pending.rank is None]:
             # One that has had a verdict, and was only renamed, did not come with the new ones.
             fresh = (pending for pending in saves if not (pending.rank and pending.former))
-            ranks = order.place([pending.sighting.known_as(pending.rank) for pending in fresh])
+            known = ((p.sighting, p.rank.moment_ns if p.rank else None) for p in fresh)
+            ranks = order.place([sighting._replace(known_ns=at_ns) for sighting, at_ns in known])
             for pending in new:
                 pending.rank = ranks[pending.checkpoint.name]
         return sorted(saves, key=lambda pending: pending.rank or (), reverse=True)

@@ -3,6 +3,7 @@
 A save on this node and the whole of several nodes' shares both go this way.
 """
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from ckptd.judge import messages, records
-from ckptd.judge.pending import Kind
+from ckptd.judge.pending import Kind, Pending
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
 from ckptd.judge.webhook import Webhook
@@ -48,7 +49,9 @@ class Verdicts:
 
     def __post_init__(self) -> None:
         self.unmirrored: tuple[Record, str] | None = None  # and why; until a mirror is made again
-        self.ledger.on_change = self._name_last_good_after
+        self.ledger.on_change = self._correct_last_good
+        loop = asyncio.get_running_loop()  # the tracker must first take in the whole listing
+        self.tracker.on_deleted = lambda pending: loop.call_soon(self._correct_last_good, pending)
 
     async def request(self, checkpoint: Checkpoint, series: str, rank: Rank) -> Request:
         """Ask for a save to be judged against those that came before it."""
@@ -93,17 +96,18 @@ class Verdicts:
     def _series(self, series: str) -> Series:
         return Series([*(entry for _, entry in self._judged(series)), *self._unjudged(series)])
 
-    def _name_last_good_after(self, changed: Record) -> None:
-        """Correct "the last good save" in the bad saves after one that was judged or marked."""
-        later = [r for r in self.ledger.catalog.saves(changed.series) if r.rank > changed.rank]
-        bad = takewhile(lambda record: not record.is_good, reversed(later))
-        saves = None
+    def _correct_last_good(self, changed: Record | Pending) -> None:
+        """Correct "the last good save" from a save on that was judged, marked or deleted."""
+        since, saves = changed.rank or (), None
+        later = [r for r in self.ledger.catalog.saves(changed.series) if r.rank >= since]
+        bad = takewhile(lambda record: record is changed or not record.is_good, reversed(later))
         for record in (record for record in bad if has_wrong_weights(record.report)):
             saves = saves or self._series(changed.series)
             report = saves.naming_last_good(record.as_entry(), record.report)
-            if report == record.report:
-                break  # so are those after it
-            self.ledger.set_report(record, report)
+            if report != record.report:
+                self.ledger.set_report(record, report)
+            elif record is not changed:
+                break  # those after it are right too
 
     async def publish(
         self,
@@ -118,7 +122,9 @@ class Verdicts:
         """A verdict that repeats an earlier one is no news. A preexisting save does not count."""
         catalog, post = self.ledger.catalog, None
         await self.figures.add(record, outcome.figures, outcome.sketch)
-        self._name_last_good(record)
+        if has_wrong_weights(record.report):
+            saves = self._series(record.series)
+            record.report = saves.naming_last_good(record.as_entry(), record.report)
         if self.webhook and is_news and counts and self._is_worth_a_post(record):
             post = await self.webhook.prepare(record)
         report = record.report
@@ -140,11 +146,6 @@ class Verdicts:
             best = self.ledger.policy.rule_for(record.step_directory).keep_best
             if best and record.is_good and best.key not in record.scores:
                 log.warning("%s holds no number at '%s', for --keep-best.", record.name, best.key)
-
-    def _name_last_good(self, record: Record) -> None:
-        if has_wrong_weights(record.report):
-            saves = self._series(record.series)
-            record.report = saves.naming_last_good(record.as_entry(), record.report)
 
     def _is_worth_a_post(self, record: Record) -> bool:
         """A bad save is, and so is the good one that comes after a bad one."""

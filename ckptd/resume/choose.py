@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
     save: Entry  # with its verdict, if it has one that stands
     where: str  # the path, URL or name that `latest` prints
     record: Record | None = None  # the stored verdict
-    holder: int | None = None  # of a copy: which of those who were asked has it, nearest first
+    holder: int | None = None  # of a copy: the index of the store, daemon or bucket that has it
     tensor_names_digest: str = ""
     has_optimizer: bool | None = None
     is_checked: bool = False
@@ -47,11 +47,11 @@ class Candidate(NamedTuple):
         report = self.save.report
         if self.save.is_rejected:
             return "rejected."
+        if report and report.status is Status.PARTIAL:
+            return "partial: it has no verdict as a whole yet."
         if report and report.status is not Status.VALID:
-            causes = (item.message for item in report.findings if item.severity != Severity.NOTE)
-            if report.status is Status.PARTIAL:
-                return "partial: it has no verdict as a whole yet."
-            return f"{report.status}: {next(causes, None) or report.findings[0].message}"
+            first = min(report.findings, key=lambda item: item.severity is Severity.NOTE)
+            return f"{report.status}: {first.message}"
         return self.lack and f"out of reach: {self.lack}"
 
 
@@ -74,7 +74,10 @@ def choose(candidates: Sequence[Candidate], where: str) -> Choice:
     heads = below or list(by_series.values())
     if unknown := [head for head in heads if head.has_optimizer is None and not head.is_checked]:
         return Choice(to_check=unknown)
-    best = _resumable(heads)
+    # A series that is left only as older copies was deleted, and is no reason to refuse.
+    newest = max((head.save.rank for head in heads if head.holder is None), default=())
+    current = [head for head in heads if head.holder is None or head.save.rank > newest]
+    best = _resumable(heads) or _resumable(current)
     if heads and best is None:
         is_relative = not places.is_absolute(where)
         keys = (head.series for head in heads)
@@ -131,7 +134,8 @@ def _resumable(heads: Sequence[Candidate]) -> Candidate | None:
         # A discriminator that is saved without its optimizer is still another model.
         is_last = all(map(_stands_in, whole))
         heads = whole + [h for h in heads if not (h.has_optimizer or is_last or _stands_in(h))]
-    if len({head.tensor_names_digest for head in heads}) > 1:
+    is_known = whole or all(head.has_optimizer is not None for head in heads)
+    if is_known and len({head.tensor_names_digest for head in heads}) > 1:
         heads = [head for head in heads if not _stands_in(head)] or heads
     if len({head.tensor_names_digest for head in heads}) > 1:
         return None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,6 +34,7 @@ class Known:
 
     catalog: Catalog
     paths: dict[Record, str]  # of each one's source; its name, if no directory is searched
+    rejected_steps: Sequence[tuple[Record, str]] = ()  # with their paths. A search may reach in
 
     def copy_of(self, record: Record) -> str | None:
         """What to call its copy of a save, if it has one."""
@@ -63,7 +66,10 @@ class KnownToStore(Known):
             for name in self.catalog.by_name
             if (root := name.partition("/")[0]) in tops
         }
-        for path in refs.select(top := places.real(where), names):
+        named = ((record, path) for path in names for record in self.catalog.by_name[names[path]])
+        self.rejected_steps = [(r, path) for r, path in named if r.is_rejected and r.is_directory]
+        top = places.real(where)
+        for path in refs.select(glob.escape(top) if os.path.lexists(where) else top, names):
             for record in self.catalog.by_name[names[path]]:
                 # Only a daemon knows what has become of the other shares of a save.
                 is_part = record.is_selection or record.report.status is Status.PARTIAL
@@ -106,7 +112,7 @@ class KnownToDaemon(Known):
                 self.paths[record] = top + record.name.removeprefix(name)
 
     def copy_of(self, record: Record) -> str | None:
-        """A daemon makes a missing mirror again, if it still has the source."""
+        """Its name, if the daemon has its mirror, or the source to make that from."""
         has_source = record.source is Fate.PRESENT
         return record.name if has_source or self.catalog.is_mirrored(record) else None
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.resume import sources
-from ckptd.resume.candidates import Candidates
 from ckptd.resume.choose import Candidate, choose, require_safe, unknown_kind
+from ckptd.resume.field import Field
 from ckptd.resume.known import Known, KnownToBucket, KnownToStore
 from ckptd.system import places
 from ckptd.types.text import listing
@@ -47,10 +47,10 @@ def find(
 ) -> Candidate | None:
     """None if there is no save yet. Raises if all are bad, or if a newer one cannot be read."""
     saves = sources.search(where, checker, note) if has_directory else None
-    candidates = Candidates(saves, known, checker)
-    while (choice := choose(candidates.all, where)).to_check:
+    field = Field(saves, known, checker)
+    while (choice := choose(field.all, where)).to_check:
         for candidate in choice.to_check:
-            candidates.check(candidate)
+            field.check(candidate)
     if choice.look_alikes:
         alike = listing(choice.look_alikes, 20)
         note(f"Taking {alike} for one run. If they are not, give the glob of one.")

@@ -8,13 +8,13 @@ the files beside it. Only this module gives one. The first rule that fits decide
 | is one that has a moment: touched, renamed, added to or rotated | stays (`Sighting.known_ns`) |
 | was seen being made in a cluster | the cluster's time (`Sighting.cluster_ns`) |
 | was found with a time still to come | just before the saves of later steps |
-| has no time for training between it and others, as in a copy | theirs, so that steps decide |
+| was written right after another, too soon for any training | the other's, so steps decide |
 | any other | when its weights were written, so that a rollback is followed |
 
 A new save's moment is then raised to just after:
 
 - the newest save's, if its step is further on or the clock has stepped back (`Sighting.following`);
-- that of the save which it has replaced, whatever their mtimes say (`once_read`).
+- that of the save which it has replaced, whatever their mtimes say (`replacing`).
 """
 
 from __future__ import annotations
@@ -59,14 +59,6 @@ class Sighting(NamedTuple):
     def is_believed(self) -> bool:
         return not self.found_at_ns or self.own.mtime_ns <= self.found_at_ns + CLOCK_SKEW_NS
 
-    def known_as(self, rank: Rank | None) -> Sighting:
-        """It is the save that was given this rank."""
-        return self._replace(known_ns=rank.moment_ns) if rank else self
-
-    def at(self, rank: Rank) -> Rank:
-        """Its rank, if it is the save that was given this one, or a part of that save."""
-        return self.own._replace(moment_ns=rank.moment_ns)
-
     def after(self, rank: Rank) -> Sighting:
         return self._replace(least_ns=max(self.least_ns, rank.moment_ns + 1))
 
@@ -103,17 +95,17 @@ def place(saves: Collection[Sighting]) -> dict[str, Rank]:
     return ranks
 
 
-def once_read(rank: Rank, before: Rank | None, *, is_same: bool) -> Rank:
-    """The rank of a verdict, given that of the last verdict on the same name.
+def at_moment_of(rank: Rank, known: Rank) -> Rank:
+    """Give a save the moment of a known one, which it has proved to be, or to be a part of."""
+    return rank._replace(moment_ns=known.moment_ns)
 
-    Only its bytes show whether a save with new times is the same save.
-    """
-    if before and is_same:
-        return just_after([before])
-    return rank._replace(moment_ns=max(rank.moment_ns, before.moment_ns + 1)) if before else rank
+
+def replacing(rank: Rank, before: Iterable[Rank]) -> Rank:
+    """Put a save after those that had its name before it."""
+    return rank._replace(moment_ns=max([rank.moment_ns, *(old.moment_ns + 1 for old in before)]))
 
 
 def just_after(ranks: Iterable[Rank]) -> Rank:
-    """For a verdict that follows others on one save: a repeated one, or the whole of shares."""
+    """Rank a verdict that follows others on one save: a repeated one, or the whole of shares."""
     last = max(ranks)
     return last._replace(mtime_ns=last.mtime_ns + 1)

@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
-from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -123,8 +122,8 @@ class Series:
     def before(self, save: Entry) -> list[Entry]:
         """The earlier saves that a save is compared with, oldest first.
 
-        They go back to the last few that can be followed, and to a valid one that can be read.
-        Of a long row of bad saves, the nearest stand for the rest.
+        The list goes back until it has `FOLLOWED` good or reset saves, and a valid one whose files
+        can be read. Bad saves add little, so beyond the nearest few only one of each kind is kept.
         """
         found: list[Entry] = []
         kinds, followed, has_valid = set(), 0, False
@@ -165,11 +164,14 @@ class Series:
         return wanted or None
 
     def _parts_before(self, save: Entry) -> list[tuple[frozenset[str], Status | None]]:
-        """Of each save since the last valid one, which may be an earlier state of this one."""
+        """List the parts and status of each save from the last valid one up to this one.
+
+        That valid one may be an earlier state of this very directory.
+        """
         assert save.source
         found, unjudged = [], 0
         end = bisect.bisect_right(self._entries, save.rank.moment_ns, key=lambda e: e.rank[0])
-        for other in islice(reversed(self._entries), len(self._entries) - end, None):
+        for other in reversed(self._entries[:end]):
             is_valid = other.status is Status.VALID
             is_earlier = is_valid if other.name == save.name else other.rank < save.rank
             if is_earlier and (other.report or (unjudged := unjudged + 1) <= NEAREST_UNJUDGED):
@@ -181,7 +183,7 @@ class Series:
         return found[::-1]
 
     def last_good(self, save: Entry) -> Entry | None:
-        """The last good save before one. None too, while a save since may yet prove to be good."""
+        """The nearest good save before one, unless a nearer one may yet prove to be good."""
         for other in self._older(save):
             if other.grade is Grade.GOOD:
                 return other
@@ -194,7 +196,10 @@ class Series:
         good, words = self.last_good(save) if has_wrong_weights(report) else None, ""
         if good and good.report:
             step = "" if good.report.step is None else f" (step {good.report.step:,})"
-            words = f" The last good save is {printable(good.name)}{step}."
+            later = (other for other in (*self._entries, save) if other.rank > good.rank)
+            is_saved_over = good.report.version and any(other.name == good.name for other in later)
+            pin = f"@{good.report.version:.12}" if is_saved_over else ""
+            words = f" The last good save is {printable(good.name)}{pin}{step}."
         findings = [
             replace(item, message=_LAST_GOOD.sub("", item.message) + words)
             if _is_on_weights(item)

@@ -168,8 +168,11 @@ class Catalog:
 
     def step_of(self, selection: Record) -> Record | None:
         """The verdict on the step that a selection is from. None for any other record."""
-        steps = self.by_name[selection.step_directory] if selection.is_selection else ()
-        return next((s for s in steps if s.save == selection.of_step and not s.is_selection), None)
+        named = self.by_name[selection.step_directory] if selection.is_selection else ()
+        steps = [record for record in named if not record.is_selection]
+        if steps and selection.of_step is None:
+            return _step_by_times(selection, steps)
+        return next((step for step in steps if step.save == selection.of_step), None)
 
     def alarms(self, run: str) -> list[Record]:
         """Each series' newest save that was not deleted, if it is bad and was not rejected."""
@@ -183,6 +186,18 @@ class Catalog:
     def last_valid_at(self, run: str) -> float | None:
         valid = (record for record in self.saves_in(run) if record.is_good)
         return max((record.report.saved_at or 0 for record in valid), default=None)
+
+
+def _step_by_times(selection: Record, steps: list[Record]) -> Record:
+    """Find the step of a selection of format 1, which buckets still hold.
+
+    A name such as `last` has several saves, and `steps` has them newest first. The selection was
+    given the moment of the last one that it was seen in. Failing that, it is of the first one that
+    is not older than its file.
+    """
+    fit = [step for step in steps if step.stamp.mtime_ns >= selection.stamp.mtime_ns] or steps[:1]
+    moment_ns = max(selection.rank.moment_ns, fit[-1].rank.moment_ns)
+    return next(step for step in fit if step.rank.moment_ns <= moment_ns)
 
 
 def _accepted(report: Report) -> Report:

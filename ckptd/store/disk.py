@@ -185,9 +185,11 @@ class Disk:
         if known and known.directory == directory:
             return known.history_ends_ns
         with contextlib.suppress(OSError):  # at worst, the next start counts fewer saves
-            watched = Watched(name, directory, default_ns)
-            self.put("watched", name, json.dumps(watched._asdict()).encode())
+            self.watch(Watched(name, directory, default_ns))
         return default_ns
+
+    def watch(self, watched: Watched) -> None:
+        self.put("watched", watched.name, json.dumps(watched._asdict()).encode())
 
 
 class Watched(NamedTuple):

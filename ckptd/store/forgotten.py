@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Collection
-from pathlib import Path
 
 from ckptd.store.disk import Disk, read_all
 
@@ -15,7 +14,7 @@ class Forgotten:
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self.by_home: dict[str, dict[str, list[str]]] = dict(read_forgotten(disk.path))
+        self.by_home = dict(read_all(disk.path, _FOLDER, _decode)[0])
         self._unsaved: set[str] = set()
 
     def has(self, home: str, name: str, save: str) -> bool:
@@ -46,10 +45,6 @@ class Forgotten:
             except OSError:
                 self._unsaved.add(home)
                 return
-
-
-def read_forgotten(store: Path) -> list[tuple[str, dict[str, list[str]]]]:
-    return read_all(store, _FOLDER, _decode)[0]
 
 
 def _decode(data: bytes) -> tuple[str, dict[str, list[str]]]:

@@ -4,7 +4,6 @@ Each step can be repeated, so the daemon may be killed at any point. Meanwhile t
 reads `1-2`, which older releases refuse. Nothing is deleted.
 """
 
-import json
 import logging
 from dataclasses import replace
 
@@ -28,42 +27,27 @@ def migrate(disk: Disk, catalog: Catalog) -> None:
         catalog.remove(old)
         catalog.add(new)
     try:
+        if (disk.path / "history").is_dir() and not (disk.path / "preexisting").exists():
+            (disk.path / "history").rename(disk.path / "preexisting")  # even a full disk allows it
         disk.set_format(MIGRATING)
         for record in completed:
             disk.write(record)
         Journal(disk).seed(map(event_of, sorted(catalog.marks.values())))
         _count_as_preexisting(disk, [record for record in completed if record.is_kept])
-        if (disk.path / "history").is_dir() and not (disk.path / "preexisting").exists():
-            (disk.path / "history").rename(disk.path / "preexisting")
         disk.set_format(FORMAT)
     except OSError as error:  # a full store must still raise alarms
         log.warning("The store's upgrade is left for the next start: %s.", reason(error))
 
 
 def _completed(record: Record, catalog: Catalog, disk: Disk) -> Record:
-    content = record.content
+    content, step = record.content, catalog.step_of(record)
     if not content and catalog.is_mirrored(record):
         content = mirrors.read_content(disk.mirror(record.version))
-    return replace(record, content=content, of_step=record.of_step or _step_of(record, catalog))
-
-
-def _step_of(record: Record, catalog: Catalog) -> str:
-    """Tell which save of a step a selection is from, which format 1 left to their times.
-
-    A name such as `last` has several saves. A selection has the moment of the last that it was
-    seen in, or is of the first that is late enough to hold it.
-    """
-    steps = [step for step in catalog.by_name[record.step_directory] if not step.is_selection]
-    if not (record.is_selection and steps):
-        return ""
-    fit = [step for step in steps if step.stamp.mtime_ns >= record.stamp.mtime_ns] or steps[:1]
-    moment_ns = max(record.rank.moment_ns, fit[-1].rank.moment_ns)
-    return next(step.save for step in fit if step.rank.moment_ns <= moment_ns)
+    return replace(record, content=content, of_step=step.save if step else "")
 
 
 def _count_as_preexisting(disk: Disk, kept: list[Record]) -> None:
     """The first release judged a step's files one by one. Such a step is no new save."""
     for name, watched in read_watched(disk.path).items():
         times = (r.stamp.ctime_ns for r in kept if r.name.partition("/")[0] == name)
-        raised = watched._replace(history_ends_ns=max([watched.history_ends_ns, *times]))
-        disk.put("watched", name, json.dumps(raised._asdict()).encode())
+        disk.watch(watched._replace(history_ends_ns=max([watched.history_ends_ns, *times])))

@@ -25,7 +25,6 @@ _FIELDS = {  # that are stored as they are. A record of format 1 may lack any of
     "content": str,
     "written": dict,
     "pieces": list,
-    "of_step": str,
     "has_optimizer": bool,
 }
 
@@ -59,7 +58,7 @@ class Record:
     parts: frozenset[str] = frozenset()  # as it had them when it was first found valid
     pause_seconds: float | None = None  # the longest while it was written, if that was seen
     is_kept: bool = False  # a file of a step, from a release that took each step for a run
-    of_step: str = ""  # of a selection: the `save` of its step, once that has a verdict
+    of_step: str | None = ""  # of a selection: its step's `save`, if judged. None in format 1
     has_optimizer: bool | None = None  # beside a model. None if format 1 has left it unknown
     content: str = ""  # a digest of its bytes, whatever they are called. Empty if it had no mirror
     written: dict[str, list[int]] = field(default_factory=dict)  # of a share: see `share.py`
@@ -88,7 +87,7 @@ class Record:
 
     @property
     def is_listed(self) -> bool:
-        """Whether its run shows it. A selection is shown only while it has a mirror of its own."""
+        """Whether its run shows it. A selection is shown only if it is tagged or kept."""
         return not self.is_selection or bool(self.tags) or self.is_kept
 
     @property
@@ -152,6 +151,7 @@ class Record:
             "tensor_names_digest": self.tensor_names_digest,
             "is_directory": self.is_directory,
             "source": self.source,
+            "of_step": self.of_step,
             **{key: getattr(self, key) for key in _FIELDS},
             "parts": sorted(self.parts),
         }
@@ -172,6 +172,7 @@ class Record:
                 content["tensor_names_digest"],
                 content["is_directory"],
                 Fate(content["source"]),
+                of_step=content.get("of_step"),
                 **{
                     k: kind(content[k]) for k, kind in _FIELDS.items() if content.get(k) is not None
                 },

@@ -20,6 +20,8 @@ from released import DUMPED_ADDRESS, DUMPED_TOP, RELEASES, files_in
 from saves import only, save
 
 import ckptd
+from ckptd.resume.latest import latest
+from ckptd.verify.offline import Checker
 
 LATER = "runs/later"  # saved after the upgrade
 STEP_BY_REF = {
@@ -243,6 +245,15 @@ def test_a_job_resumes_from_its_recorded_store(release, tmp_path):
         path.write_text(path.read_text().replace(DUMPED_TOP, str(tmp_path)))
     before = cli("latest", tmp_path / "out", "--store", store).stdout.strip()
     assert torch.load(before)["weight"][0, 0] == 2 == resumed_step(tmp_path, "--store", store)
+
+
+def test_the_files_of_old_steps_do_not_hide_a_new_step(release, tmp_path):
+    store = shutil.copytree(release / "store", tmp_path / "store")
+    for path in store.glob("watched/*"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"directory": str(tmp_path)}))
+    for part in ("model", "optim"):
+        save(state(60), tmp_path / f"c/step_60/{part}.pt")
+    assert latest(str(tmp_path / "c"), str(store), Checker(), print) == f"{tmp_path}/c/step_60"
 
 
 def test_a_job_finds_the_default_store_that_a_release_made(release, released_code, tmp_path):

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -12,8 +14,10 @@ from directories import by_hand
 from saves import Reduces, save
 
 from ckptd.job.resume import Resume
+from ckptd.layouts.candidates import Candidates
 from ckptd.resume.latest import latest
 from ckptd.store.disk import Disk, read_catalog
+from ckptd.store.record import Fate
 from ckptd.types.findings import finding
 from ckptd.types.report import Status
 from ckptd.verify.offline import Checker
@@ -23,7 +27,9 @@ from ckptd.verify.offline import Checker
 def stopped(tmp_path_factory):
     """A daemon that has judged some runs, and has stopped. Each test has a run to itself."""
     (top := tmp_path_factory.mktemp("stopped")).joinpath("runs").mkdir()
+    write(top / "runs/preexisting", [state(step, 24) for step in range(1, 6)])
     with Daemon(top) as daemon:
+        daemon.run("preexisting").becomes("step-5.pt", "valid")
         client = daemon.client
         for seed, name in enumerate([*HARMS, "forgotten", "saved-over"]):
             for path in write(daemon.runs / name, [state(1, seed), state(2, seed)]):
@@ -41,12 +47,21 @@ def stopped(tmp_path_factory):
         states = [state(100, 21), state(200, 21), state(300, 21, scale=1000)]
         for path in write(daemon.runs / "diverged", states):
             client.wait(path)
+        for path in write(daemon.runs / "old", [state(step, 22) for step in (1, 2, 3)]):
+            client.wait(path)
+        for step in (1, 2):
+            client.wait(by_hand(daemon.runs / f"parts/step_{step}", 30 + step))
+        client.reject("runs/parts/step_2")
+        client.wait(*write(daemon.runs / "o1", [state(1, 23)]))
+        for name, rows in (("gen_1.pt", 8), ("disc_2.pt", 9)):
+            client.wait(save({name: torch.randn(rows, 8)}, daemon.runs / "gan" / name))
     return daemon
 
 
-def chosen(daemon, name):
-    path = latest(str(daemon.runs / name), str(daemon.store), Checker(), print)
-    return os.path.relpath(path, daemon.runs / name)
+def chosen(daemon, name, below="", **globs):
+    checker = Checker(candidates=Candidates(**globs))
+    path = latest(str(daemon.runs / name / below), str(daemon.store), checker, print)
+    return path and os.path.relpath(path, daemon.runs / name)
 
 
 HARMS = {
@@ -78,6 +93,35 @@ def test_a_new_save_under_a_rejected_name_is_not_rejected(stopped):
     assert chosen(stopped, "saved-over") == "step-2.pt"
 
 
+def test_a_touch_of_all_saves_moves_none_ahead_though_only_the_newest_was_judged(stopped):
+    now = (time.time(),) * 2
+    for path in (stopped.runs / "preexisting").iterdir():
+        os.utime(path, now)
+    assert chosen(stopped, "preexisting") == "step-5.pt"
+
+
+def test_a_touched_save_keeps_its_place_while_a_daemon_has_yet_to_read_it_again(stopped):
+    os.utime(stopped.runs / "old/step-1.pt")
+    assert chosen(stopped, "old") == "step-3.pt"
+    (record,) = read_catalog(stopped.store).catalog.by_name["runs/old/step-1.pt"]
+    with closing(Disk(stopped.store)) as disk:
+        disk.write(replace(record, source=Fate.REPLACED))
+    assert chosen(stopped, "old") == "step-3.pt"
+
+
+def test_a_file_of_a_rejected_step_is_passed_over(stopped):
+    assert chosen(stopped, "parts", "step_*/model.pt") == "step_1/model.pt"
+
+
+def test_an_empty_directory_is_no_glob_for_another_runs_mirrors(stopped):
+    (stopped.runs / "o[1]").mkdir()
+    assert chosen(stopped, "o[1]") is None
+
+
+def test_what_is_excluded_is_not_taken_from_its_mirror(stopped):
+    assert chosen(stopped, "gan", exclude=("disc_*",)) == "gen_1.pt"
+
+
 def test_a_check_without_the_loader_does_not_overrule_it(stopped):
     assert chosen(stopped, "unloadable") == "step-1.pt"
     os.utime(stopped.runs / "unloadable/step-2.pt")
@@ -88,10 +132,9 @@ def test_a_save_that_was_unreadable_is_still_compared(stopped):
     (record,) = read_catalog(stopped.store).catalog.by_name["runs/diverged/step-300.pt"]
     findings = [finding("io_error", "It failed.")]
     report = replace(record.report, status=Status.UNREADABLE, findings=findings, version=None)
-    disk = Disk(stopped.store)
-    disk.erase(record.name, record.version)
-    disk.write(replace(record, report=report))
-    disk.close()
+    with closing(Disk(stopped.store)) as disk:
+        disk.erase(record.name, record.version)
+        disk.write(replace(record, report=report))
     assert chosen(stopped, "diverged") == "step-200.pt"
 
 

@@ -6,6 +6,7 @@ from courses import state, write
 from daemons import until
 from hypothesis import given
 from hypothesis import strategies as st
+from saves import save
 
 from ckptd.series.order import Rank
 from ckptd.series.series import FOLLOWED, Entry, Series
@@ -57,6 +58,31 @@ def test_a_save_is_compared_with_the_last_good_ones_however_many_bad_ones_lie_be
     good = [each for each, kind in zip(entries, kinds, strict=False) if kind == "good"]
     assert before == sorted(before) and all(each.rank < entries[-2].rank for each in before)
     assert all(each in before for each in good[-FOLLOWED:])
+
+
+def test_it_is_named_once_a_save_in_between_is_deleted_unfinished(run):
+    run.client.wait(save(state(1), run / "step-1.pt"))
+    with (run / "step-2.pt").open("wb") as unfinished:
+        unfinished.write((run / "step-1.pt").read_bytes()[:500])
+        unfinished.flush()
+        run.becomes("step-2.pt", "writing")
+        assert named(run.client.wait(save(state(3, scale=NAN), run / "step-3.pt"))) is None
+        (run / "step-2.pt").unlink()
+        until(lambda: named(run.newest("step-3.pt")) == "step-1.pt")
+
+
+def test_one_that_was_saved_over_is_named_with_its_version(run):
+    good = run.client.wait(save(state(1), run / "last.pt"))
+    bad = run.client.wait(save(state(2, scale=NAN), run / "last.pt"))
+    assert named(bad) == f"last.pt@{good.version[:12]}"
+
+
+def test_it_is_corrected_when_an_acceptance_is_undone(run):
+    states = [state(1, 77), state(2, 77), state(3, 77, scale=NAN)]
+    _, second, bad = (run.client.wait(path).name for path in write(run.path, states))
+    run.client.accept(bad)
+    run.client.reject(second)
+    assert named(run.client.accept(bad, undo=True)) == "step-1.pt"
 
 
 def test_a_backlog_that_ends_in_nan(serve, runs):

@@ -26,7 +26,7 @@ from ckptd.verify.verdict import version_of
 _NO_VERDICT = (Status.UNREADABLE, Status.UNSUPPORTED)  # on files that can be looked at now
 
 
-class Candidates:
+class Field:
     """Owns the list that `choose` is given. `sources` is None if no directory was searched."""
 
     def __init__(
@@ -40,7 +40,10 @@ class Candidates:
         entries = [pair for saves in by_series(sources or ()).values() for pair in placed(saves)]
         self._own_ranks = {entry.name: entry.rank for _, entry in entries}
         self._files = {entry.stamp.identity for _, entry in entries}
-        self.all = [*self._copies(), *(self._source(save, entry) for save, entry in entries)]
+        own, copies = [self._source(save, entry) for save, entry in entries], list(self._copies())
+        # The first release judged a step's files one by one. None of those can stand for a step.
+        series = {candidate.series for candidate in own} | {each.series for each, _ in copies}
+        self.all = [each for each, part_of in copies if part_of not in series] + own
 
     def _rank(self, record: Record, path: str) -> Rank:
         ranks = (other.rank for other in self._records[path] if other.save == record.save)
@@ -62,31 +65,41 @@ class Candidates:
 
     def _source(self, save: Checkpoint, entry: Entry) -> Candidate:
         records = self._records[save.name]
-        if standing := next((record for record in records if _stands(record, save)), None):
+        if standing := _standing(records, save):
             return self._with_verdict(Candidate(save.series, entry, save.path), standing)
+        is_rejected = any(
+            save.name.startswith(f"{path}/") and save.stamp.mtime_ns <= step.stamp.mtime_ns
+            for known in self._known
+            for step, path in known.rejected_steps
+        )
         # Until it is read, it may be any save that has had its name, so it comes before them.
-        return Candidate(save.series, entry._replace(rank=_after(entry.rank, records)), save.path)
+        rank = order.replacing(self._own_ranks[save.name], (record.rank for record in records))
+        return Candidate(save.series, entry._replace(rank=rank, is_rejected=is_rejected), save.path)
 
-    def _copies(self) -> Iterator[Candidate]:
-        """With no directory to look at, the bad saves that are still there are listed too."""
+    def _copies(self) -> Iterator[tuple[Candidate, str | None]]:
+        """List the saves that a store, daemon or bucket offers, each as `_in_series` gives it."""
         for holder, known in enumerate(self._known):
-            for record, path, series in _in_series(known):
-                is_good = all(r.is_good for r in self._records[path] if r.save == record.save)
-                is_renamed = path not in self._own_ranks and record.stamp.identity in self._files
-                if is_good:
-                    where = None if is_renamed else known.copy_of(record)
-                else:
-                    is_there = not (record.is_gone or record.source is Fate.REPLACED)
-                    is_whole = record.report.status is not Status.PARTIAL
-                    where = path if is_there and is_whole and not self._has_sources else None
-                if where:
+            for record, path, series, part_of in _in_series(known):
+                where = self._offered(known, record, path)
+                if where and not self._checker.candidates.excluded(record.name):
                     entry = record.as_entry()._replace(
                         rank=record.rank._replace(name=path),
                         path=where if where.startswith("/") else None,
                         is_copy=True,
                         is_deleted=path not in self._own_ranks,
                     )
-                    yield self._with_verdict(Candidate(series, entry, where, holder=holder), record)
+                    candidate = Candidate(series, entry, where, holder=holder)
+                    yield self._with_verdict(candidate, record), part_of
+
+    def _offered(self, known: Known, record: Record, path: str) -> str | None:
+        """Where a good save's copy is. With no directory to look at, bad saves count too."""
+        if all(other.is_good for other in self._records[path] if other.save == record.save):
+            is_renamed = path not in self._own_ranks and record.stamp.identity in self._files
+            return None if is_renamed else known.copy_of(record)
+        is_there = not (record.is_gone or record.source is Fate.REPLACED)
+        is_kept = is_there or (record.is_rejected and known.copy_of(record))
+        is_whole = record.report.status is not Status.PARTIAL
+        return path if is_kept and is_whole and not self._has_sources else None
 
     def check(self, candidate: Candidate) -> None:
         """Read a save's own files, or have a copy vouched for, and note what that shows."""
@@ -97,6 +110,18 @@ class Candidates:
             assert save
             checked = self._read(candidate, save)
         self.all[self.all.index(candidate)] = checked._replace(is_checked=True)
+        if save and checked.save.rank < self._own_ranks[save.name]:
+            self._move_back(checked)
+
+    def _move_back(self, old: Candidate) -> None:
+        """A save with new times has proved to be old. So are those that got them along with it."""
+        own = self._own_ranks[old.save.name]
+        for at, other in enumerate(self.all):
+            if other.series == old.series and other.save.source and not other.is_checked:
+                theirs = self._own_ranks[other.save.name]
+                if theirs.moment_ns == own.moment_ns and theirs < own and not other.record:
+                    self._own_ranks[theirs.name] = order.at_moment_of(theirs, old.save.rank)
+                    self.all[at] = self._source(other.save.source, other.save)
 
     def _read(self, candidate: Candidate, save: Checkpoint) -> Candidate:
         entry = candidate.save
@@ -132,11 +157,14 @@ class Candidates:
         ]
         if standing := same or [record for record in grown if record.as_judged]:
             candidate = self._with_verdict(candidate, standing[0])
-        # The same bytes, saved again after they were replaced, are a new save.
-        if kept := [r for r in same if r.source is not Fate.REPLACED or r.is_foreign] + grown:
+        # The same bytes are a new save if they had been deleted, or another save came between.
+        own = sorted((record for record in named if not record.is_foreign), key=lambda r: r.rank)
+        last = [record.save for record in own[-1:] if not record.is_gone]
+        kept = [r for r in same if r.save in last or r.is_foreign or r.stamp.same_save(save.stamp)]
+        if kept := kept + grown:
             rank = self._rank(kept[0], save.name)
         else:
-            rank = _after(self._own_ranks[save.name], [r for r in named if not r.is_foreign])
+            rank = order.replacing(self._own_ranks[save.name], (record.rank for record in own))
         is_rejected = any(record.is_rejected for record in same + grown) or any(
             mark.save == save.stamp.identity or has_bytes_of(mark.name, mark.save)
             for known in self._known
@@ -146,31 +174,34 @@ class Candidates:
         return candidate._replace(save=candidate.save._replace(rank=rank, is_rejected=is_rejected))
 
 
-def _stands(record: Record, save: Checkpoint) -> bool:
-    """Whether a stored verdict is on a save's files as they are now."""
+def _standing(records: Sequence[Record], save: Checkpoint) -> Record | None:
+    """The stored verdict on a save's files as they are now, if there is one.
+
+    A node's share has the verdict of its whole, which its bytes cannot show. So where nothing else
+    fits, the newest whole of its name stands, and all nodes choose alike.
+    """
+    wholes = [r for r in records if r.shares and r.report.status is not Status.PARTIAL]
+    holding = (r for r in wholes if save.stamp.mtime_ns / 1e9 <= (r.report.saved_at or 0))
+    own = (r for r in records if r not in wholes and not r.is_assembled and _is_on(r, save))
+    newest = max(wholes, key=lambda record: record.rank, default=None)
+    return next(holding, None) or next(own, newest)
+
+
+def _is_on(record: Record, save: Checkpoint) -> bool:
     if record.is_rejected and record.stamp.same_save(save.stamp):
         return True
-    if record.shares and record.report.status is not Status.PARTIAL:  # these files are one share
-        return save.stamp.mtime_ns / 1e9 <= (record.report.saved_at or 0)
     if "missing_file" in codes_of(record.report):  # it has no version, and is as short as it was
         return record.stamp[1:3] == save.stamp[1:3]
     return record.stamp == save.stamp and record.report.status not in _NO_VERDICT
 
 
-def _after(rank: Rank, records: Sequence[Record]) -> Rank:
-    return order.once_read(rank, max((r.rank for r in records), default=None), is_same=False)
-
-
-def _in_series(known: Known) -> Iterator[tuple[Record, str, str]]:
-    """Each record, with its path and the series of that path.
-
-    The first release judged a step's files one by one. None of those can stand for the step.
-    """
+def _in_series(known: Known) -> Iterator[tuple[Record, str, str, str | None]]:
+    """Each record, its path, that path's series, and its step's series if it is a mere part."""
     in_step = defaultdict(set)
     for record in known.paths:
         in_step[record.step_directory].add(record.name)
     for record, path in known.paths.items():
-        below = record.name.removeprefix(step := record.step_directory)
+        below = record.name.removeprefix(record.step_directory)
         series = names.series_of(path.removesuffix(below), record.series.rpartition("/")[2])
-        if not (below and step in in_step[step]):
-            yield record, path, series + below if len(in_step[step]) > 1 else series
+        is_part = below and len(in_step[record.step_directory]) > 1
+        yield (record, path, series + below, series) if is_part else (record, path, series, None)
