@@ -168,7 +168,10 @@ class Catalog:
 
     def step_of(self, selection: Record) -> Record | None:
         """The verdict on the step that a selection is from. None for any other record."""
-        named = self.by_name[selection.step_directory] if selection.is_selection else ()
+        is_old_copy = selection.of_step is None and selection.source is Fate.ELSEWHERE
+        is_part = selection.is_selection or is_old_copy
+        is_below = selection.name != selection.step_directory
+        named = self.by_name[selection.step_directory] if is_part and is_below else ()
         steps = [record for record in named if not record.is_selection]
         if steps and selection.of_step is None:
             return _step_by_times(selection, steps)

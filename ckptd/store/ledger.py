@@ -177,6 +177,8 @@ class Ledger:
     def set_fate(self, record: Record, source: Fate) -> None:
         if record.source is not source:
             record.source = source
+            if source is Fate.PRESENT:  # a checkpoint of its own again
+                record.of_step = ""
             self._amend(record)
 
     def set_report(self, record: Record, report: Report) -> None:

@@ -83,7 +83,7 @@ class Record:
     @property
     def is_selection(self) -> bool:
         """Whether it is on some of a step's files, and so on no save of its own."""
-        return self.source is Fate.ABSORBED
+        return self.source is Fate.ABSORBED or bool(self.of_step)  # a copy's source is elsewhere
 
     @property
     def is_listed(self) -> bool:
