@@ -156,8 +156,8 @@ def test_each_mirror_fetches_bit_for_bit_and_scrubs_clean(upgrade, tmp_path):
     scrubbed = [each for each in client.scrub() if not each[0].name.startswith(LATER)]
     assert [problem for _, problem in scrubbed] == [""] * len(scrubbed)
     names, expected = {s["name"] for s in upgrade.saves}, {s["version"] for s in mirrored}
-    is_new = {r.name: r.name not in names and os.path.dirname(r.name) in names for r, _ in scrubbed}
-    versions = {r.version for r, _ in scrubbed if not is_new[r.name]}  # other tests select files
+    selected = {r.version for r, _ in scrubbed if os.path.dirname(r.name) in names} - expected
+    versions = {r.version for r, _ in scrubbed} - selected  # asking for a step's file mirrors it
     assert versions >= expected if upgrade.way == "in-place" else versions == expected
 
 
