@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 
+import forks
 import pytest
 from daemons import Daemon
 from hypothesis import HealthCheck, settings
@@ -28,6 +29,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    forks.start_servers()
+    forks.fork_workers()
 
 
 def pytest_collection_finish():

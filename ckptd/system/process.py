@@ -12,11 +12,11 @@ import json
 import math
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
 from multiprocessing.connection import Connection
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import Any
 
 import psutil
@@ -66,7 +66,7 @@ class Worker:
         self.still_seconds = 0.0  # for how long the call under way has made no progress
         self._module = module
         self._patience_seconds = patience_seconds
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: tuple[Popen[bytes], Connection] | None = None
         self._yields, self._level_until = False, -math.inf
         self.closed = False
 
@@ -94,11 +94,11 @@ class Worker:
         with ours, theirs:
             path = json.dumps([os.path.abspath(entry) for entry in sys.path])
             try:
-                process = subprocess.Popen(
+                process = Popen(
                     [sys.executable, "-P", "-c", _BOOT, self._module, str(theirs.fileno()), path],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
+                    stdin=PIPE,
+                    stdout=DEVNULL,
+                    stderr=DEVNULL,
                     pass_fds=[theirs.fileno()],
                     env=os.environ | _ENVIRONMENT,
                     process_group=0,  # Ctrl-C is for the parent to handle
@@ -197,7 +197,7 @@ class Worker:
             connection.close()
             if process.stdin:
                 process.stdin.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck on a dead file system
+            with contextlib.suppress(TimeoutExpired):  # stuck on a dead file system
                 process.wait(1)
 
 

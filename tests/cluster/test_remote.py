@@ -21,7 +21,7 @@ from ckptd.types.errors import CkptdError
 class Remote:
     def __init__(self, url, store, environment):
         self.url, self.store, self.environment = url, store, environment
-        self.flags, self.options = ["--remote", url], {"env": environment}
+        self.flags, self.options = ["--remote", url], {"variables": environment}
 
     def paths(self):
         return sorted(item["path"] for item in self.store.list().collect())
@@ -115,7 +115,7 @@ def test_urls_are_read_and_a_rotten_object_is_passed_over_until_it_is_sent_again
 
 def test_uploads_queue_while_it_is_down_and_resume_after_a_restart(s3, bucket, node):
     with Relay(s3.address, die_at=1) as relay:
-        flags, options = [*bucket.flags, "--keep-last", 1], {"env": s3.through(relay.address)}
+        flags, options = [*bucket.flags, "--keep-last", 1], {"variables": s3.through(relay.address)}
         a = node("a", *flags, **options)
         reports = [judged(a, step) for step in (1, 2, 3)]
         shutil.rmtree(a.runs / "a")

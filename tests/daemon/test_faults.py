@@ -137,7 +137,7 @@ def test_a_checking_worker_that_is_killed_raises_no_alarm(faulty, tmp_path):
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 @pytest.mark.slow
 def test_a_load_worker_that_crashes_or_hangs_is_replaced(serve, runs, fault):
-    run = serve().run("a")
+    run = serve(fresh=True).run("a")
     (worker,) = run.daemon.workers("stock_loaders")
     getattr(worker, fault)()
     report = run.client.wait(save(weights(), run / "a.pt"))

@@ -74,7 +74,7 @@ def test_kill_9_at_random_moments_under_a_stream_of_saves(serve, runs, tmp_path)
     (training := threading.Thread(target=train)).start()
     try:
         for kill_number in range(200 if SOAK else 5):
-            daemon = serve("--keep-last", 100_000, ready=False)
+            daemon = serve("--keep-last", 100_000, ready=False, fresh=True)
             workers, moment = [], chance.uniform(0, 2.5)
             if kill_number % 3 == 0:  # the others may come while it is starting
                 logged = until(lambda d=daemon: [e for e in d.events("verdict") if e["mirrored"]])

@@ -70,7 +70,8 @@ def test_a_gpu_save_is_fetched_for_plain_torch_load(run, tmp_path):
     assert_same(torch.load(run.client.fetch(run.name, tmp_path / "got.pt")), weights())
 
 
-def test_the_daemon_leaves_the_trainer_alone(run):
+def test_the_daemon_leaves_the_trainer_alone(serve, runs):
+    run = serve(fresh=True).run("a").create()
     path = save(weights(), run / "step-1.pt", device="cuda:0")
     before = path.stat(), run.path.stat()
     assert run.client.wait(path).status == "valid"

@@ -85,7 +85,7 @@ def test_a_year_goes_by(tmp_path, runs):
     waiting = [Run(runs / f"job{n}x", SAVES // RUNS, bool(n % 2)) for n in range(RUNS)]
     live, ended, tagged, usage = [], [], [], []
     with contextlib.ExitStack() as stack:
-        daemon = stack.enter_context(Daemon(tmp_path, *flags, grpc=address))
+        daemon = stack.enter_context(Daemon(tmp_path, *flags, grpc=address, fresh=True))
         stack.enter_context(following(address, "runs@prod", link := tmp_path / "prod"))
         for step in itertools.count(1):
             live += [waiting.pop() for _ in range(min(LIVE - len(live), len(waiting)))]
@@ -96,7 +96,7 @@ def test_a_year_goes_by(tmp_path, runs):
             path = run.save(step, is_bad)
             if rng.random() < 20 / SAVES:
                 daemon.kill()
-                daemon = stack.enter_context(Daemon(tmp_path, *flags, grpc=address))
+                daemon = stack.enter_context(Daemon(tmp_path, *flags, grpc=address, fresh=True))
             assert daemon.client.wait(path).status == ("suspect" if is_bad else "valid")
             run.rotate()
             if 0.05 <= dice < 0.15:

@@ -17,7 +17,7 @@ def test_a_file_over_4_gib_is_mirrored_and_fetched_in_constant_memory(serve, run
         return {"before": torch.ones(3), "big": big, "after": torch.arange(5.0)}
 
     try:
-        daemon = serve()
+        daemon = serve(fresh=True)
         report = daemon.client.wait(save(state(), runs / "a/big.pt", device="cuda:0"))
         assert report.status == "valid" and report.bytes > 1 << 32 and "load" in report.checks
         fetched = daemon.client.fetch("runs/a", tmp_path / "got.pt")

@@ -39,7 +39,8 @@ def tls(keys):
 def locked(keys, tmp_path_factory):
     tokens = ["--token-file", keys / "reader", "--admin-token-file", keys / "admin"]
     client = {"tls_ca": keys / "ca.pem", "token_file": keys / "reader"}
-    with Daemon(tmp_path_factory.mktemp("locked"), *tls(keys), *tokens, client=client) as daemon:
+    top = tmp_path_factory.mktemp("locked")
+    with Daemon(top, *tls(keys), *tokens, client=client, fresh=True) as daemon:
         daemon.client.wait(save(weights(), daemon.runs / "a/a.pt"))
         yield daemon
 

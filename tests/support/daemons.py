@@ -11,6 +11,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import forks
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from saves import flip
@@ -36,11 +37,17 @@ def cli(*arguments, env=None, **options):
     environment = os.environ | (env or {})
     command = [*CKPTD, *map(str, arguments)]
     options = {"capture_output": True, "text": True, "errors": "surrogateescape"} | options
-    return subprocess.run(command, env=environment, timeout=120, **options)
+    if arguments[:1] == ("run",):  # it reads its environment from /proc
+        return subprocess.run(command, env=environment, timeout=120, **options)
+    return forks.run(command, env=environment, **options)
 
 
 class Daemon:
-    """Watches `top/runs` with its store in `top/store`. Later flags overrule the usual ones."""
+    """Watches `top/runs` with its store in `top/store`. Later flags overrule the usual ones.
+
+    It is a fork (see `forks.py`), and `variables` is its environment. With `fresh`, `prefix` or an
+    option of `Popen` such as `env`, it and its workers are fresh interpreters, as a user's are.
+    """
 
     def __init__(
         self,
@@ -51,6 +58,8 @@ class Daemon:
         prefix=(),
         client=None,
         ready=True,
+        variables=None,
+        fresh=False,
         **popen,
     ):
         self.runs, self.store = top / "runs", top / "store"
@@ -66,8 +75,9 @@ class Daemon:
         command += ["--grpc", grpc, "--http", "127.0.0.1:0", "--log-format", "json"]
         command += ["--settle", SETTLE, "--scan-interval", 0.5, "--min-free", 0]
         command += ["--grace", 3, *flags]
+        start = subprocess.Popen if fresh or prefix or popen else forks.popen
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(list(map(str, command)), stderr=log, **popen)
+            self.process = start(list(map(str, command)), stderr=log, **{"env": variables} | popen)
         try:
             until(
                 lambda: (
@@ -122,6 +132,7 @@ class Daemon:
         return response.status, body.decode()
 
     def workers(self, module=""):
+        assert not isinstance(self.process, forks.Fork), "only a `fresh` daemon has children"
         children = psutil.Process(self.process.pid).children()
         return [c for c in children if c.status() != "zombie" and module in " ".join(c.cmdline())]
 
@@ -205,7 +216,8 @@ def hub_environment(daemon, tmp_path):
 def following(server, ref, dest, *flags, prefix=()):
     command = [*prefix, *CKPTD, "follow", ref, dest, "--server", server, "--no-local", *flags]
     with (log := dest.with_name("follow.log")).open("a") as file:
-        process = subprocess.Popen(command, stderr=file, cwd=dest.parent)
+        start = subprocess.Popen if prefix else forks.popen
+        process = start(command, stderr=file, cwd=dest.parent)
     try:
         yield process, log
     finally:

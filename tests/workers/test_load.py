@@ -10,7 +10,7 @@ import pytest
 from daemons import until
 from saves import save, weights
 
-from ckptd.system import priority
+from ckptd.system import priority, process
 from ckptd.system.process import Worker, WorkerDied
 
 JOB = """
@@ -46,12 +46,13 @@ def test_a_starved_worker_stops_yielding(tmp_path, monkeypatch, is_privileged):
         monkeypatch.setattr(priority, "restore", lambda pid: False)
     (tmp_path / "job.py").write_text(JOB)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(process, "Popen", subprocess.Popen)  # a fork would not be a child
     own, others = os.nice(0), set(psutil.Process().children())
     with Worker("job", 60) as worker:
         assert worker.call("niceness", **LIMITS) > own
-        (process,) = set(psutil.Process().children()) - others
+        (child,) = set(psutil.Process().children()) - others
         refusal = contextlib.nullcontext() if is_privileged else pytest.raises(WorkerDied)
-        with crowding(process.pid), refusal:
+        with crowding(child.pid), refusal:
             assert worker.call("spin_while_nice", own, **LIMITS, yield_seconds=0) == own
         assert (worker.call("niceness", **LIMITS) > own) is is_privileged
 
