@@ -319,7 +319,10 @@ def test_a_daemon_watches_a_prefix_as_it_does_a_directory(prefix, gateway, serve
     daemon.stop()
     gateway.before = lambda call: 400
     daemon = serve(
-        "--scan-interval", 0.2, watch=[], variables=os.environ | {"CKPTD_WATCH": f"runs={prefix.url}"}
+        "--scan-interval",
+        0.2,
+        watch=[],
+        variables=os.environ | {"CKPTD_WATCH": f"runs={prefix.url}"},
     )
     assert daemon.run("gpt").newest("step-6.pt").source_exists
     gateway.reset()
