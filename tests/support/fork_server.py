@@ -6,6 +6,7 @@ descriptors and a line of JSON, and gets two lines back, the pid and later the e
 The server must have no threads, since a fork keeps only the calling one. So it only imports.
 """
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -17,6 +18,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import types
 
 import forks
@@ -106,6 +108,21 @@ def run(arguments):
         runpy.run_path(first, run_name="__main__")
 
 
+def run_and_exit(arguments):
+    """End as the interpreter does, but for freeing each module, which would copy every page."""
+    status = 0
+    try:
+        run(arguments)
+    except SystemExit as stop:
+        if not isinstance(status := stop.code or 0, int):
+            raise
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def main(fd, *modules):
     gc.disable()
     for module in modules:
@@ -114,7 +131,7 @@ def main(fd, *modules):
     gc.enable()
     assert len(os.listdir("/proc/self/task")) == 1, "an import has started a thread"
     forks.fork_workers()
-    run(serve(socket.socket(fileno=int(fd))))
+    run_and_exit(serve(socket.socket(fileno=int(fd))))
 
 
 if __name__ == "__main__":
