@@ -32,6 +32,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    gc.set_threshold(50_000)  # at the usual 700, collections take a third of torch's import time
     forks.start_servers()
     forks.fork_workers()
 

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import forks
 import grpc
 import pytest
 import torch
@@ -202,7 +203,7 @@ def test_clients_that_stall_or_vanish_hold_up_nobody(run, tmp_path):
         stalled = [ckptd_pb2_grpc.CheckpointsStub(channel).Read(request) for _ in range(40)]
         until(lambda: run.daemon.metric("transfers") == len(stalled))
         arguments = [run.daemon.grpc, report.name, tmp_path / "half"]
-        assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == -9
+        assert forks.run([sys.executable, "-c", script, *arguments]).returncode == -9
         assert run.client.wait(save(weights(), run / "small.pt")).status == "valid"
         assert run.client.fetch(report.name, tmp_path / "got").stat().st_size == report.bytes
     until(lambda: run.daemon.metric("transfers") == 0)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import psutil
 import torch
 from daemons import until
@@ -27,8 +28,8 @@ def test_each_bad_save_is_caught_once_and_none_is_served(run, tmp_path):
     ]
     command = [sys.executable, TRAINER, run.path, *(how for how, _, _ in plan)]
     expected_failures, last_good = {}, None
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    with forks.popen(
+        command, "torch", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     ) as trainer:
         for step, (how, status, code) in enumerate(plan, 1):
             leaf = f"step-{step}.pt"

@@ -26,10 +26,12 @@ _logs = tempfile.TemporaryDirectory(prefix="ckptd-test-logs-")
 
 
 def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """Ask less often as the wait grows, since asking takes CPU time from what is awaited."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(0.01 + waited / 8, 0.1))
     return result
 
 
@@ -142,14 +144,17 @@ class Daemon:
         (path := max(files, key=os.path.getsize)).chmod(0o644)
         return flip(path, offset % path.stat().st_size)
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics")[1])
+    def samples(self, name=None):
+        """All samples, or those of one name. Only their lines are parsed, since that is slow."""
+        lines = self.get("/metrics")[1].split("\n")
+        starts = (f"ckptd_{name}{{", f"ckptd_{name} ") if name else ""
+        wanted = "\n".join(line for line in lines if line.startswith(starts))
+        families = text_string_to_metric_families(wanted)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum over the samples with these labels, or None if there are none."""
-        named = (sample for sample in self.samples() if sample.name == f"ckptd_{name}")
-        values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        values = [s.value for s in self.samples(name) if labels.items() <= s.labels.items()]
         return sum(values) if values else None
 
     def run(self, name):
@@ -202,7 +207,7 @@ class Run:
         return self.daemon.metric(name, run=self.name, **labels)
 
     def failures(self):
-        counted = (s for s in self.daemon.samples() if s.name == "ckptd_failures_total" and s.value)
+        counted = (s for s in self.daemon.samples("failures_total") if s.value)
         return {s.labels["reason"]: s.value for s in counted if s.labels["run"] == self.name}
 
 

@@ -58,6 +58,7 @@ class Etcd(Server):
         command += ["--advertise-client-urls", self.url]
         command += ["--listen-peer-urls", f"http://127.0.0.1:{self.peer_port}"]
         command += ["--quota-backend-bytes", str(self.quota_bytes)]
+        command += ["--heartbeat-interval", "40", "--election-timeout", "200"]  # it starts sooner
         if self.keys:
             command += [
                 "--cert-file",
@@ -85,7 +86,7 @@ class S3(Server):
         ports = iter(free_ports(8))
         command = [program("weed"), "server", f"-dir={self.directory}", "-s3", "-s3.port.iceberg=0"]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
-        command += ["-volume.max=100", "-master.volumeSizeLimitMB=64"]
+        command += ["-volume.max=100", "-master.volumeSizeLimitMB=64", "-master.peers=none"]
         for part in ("master", "volume", "filer", "s3"):
             command += [f"-{part}.port={(port := next(ports))}", f"-{part}.port.grpc={next(ports)}"]
         self.address = f"127.0.0.1:{port}"

@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 
+import forks
 import pytest
 import torch
 from daemons import cli
@@ -73,7 +73,7 @@ def test_disk_full(tmp_path, room, code):
         f"import resource, torch; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}));"
         "torch.save({'w': torch.ones(9000)}, 'step-2.pt')"
     )
-    trainer = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    trainer = forks.run([sys.executable, "-c", script], "torch", cwd=tmp_path, capture_output=True)
     assert trainer.returncode and (tmp_path / "step-2.pt").stat().st_size == room, trainer.stderr
     assert verdicts(tmp_path)["step-2.pt"] == ("invalid", code)
     assert latest(tmp_path) == str(tmp_path / "step-1.pt")

@@ -3,7 +3,6 @@
 import json
 import re
 
-import peft
 import pytest
 import torch
 import transformers
@@ -27,6 +26,13 @@ UP = "model.layers.1.mlp.up_proj"
 def model(kind="llama", **changes):
     config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
     return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def save_adapter(directory, kind, **config):
+    import peft  # here, or every process that collects the tests would pay for it
+
+    adapter = peft.get_peft_config({"peft_type": kind, **config})
+    peft.get_peft_model(model(), adapter).save_pretrained(directory)
 
 
 def without(pattern):
@@ -125,25 +131,25 @@ def test_a_missing_expert(tmp_path):
     ],
 )
 def test_an_adapter_that_disagrees_with_its_config(tmp_path, edit, changes, text):
-    peft.get_peft_model(model(), peft.LoraConfig(r=4)).save_pretrained(tmp_path)
+    save_adapter(tmp_path, "LORA", r=4)
     first = faults(tmp_path, edit, **changes)[0]
     assert first.startswith("config_mismatch") and text in first
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "config",
+    ("kind", "config"),
     [
-        peft.LoraConfig(use_dora=True, modules_to_save=["lm_head"], lora_bias=False),
-        peft.LoraConfig(layers_to_transform=[0, 1, 3], target_modules=["q_proj"]),
-        peft.LoraConfig(rank_pattern={"q_proj": 2}, target_modules="all-linear"),
-        peft.LoraConfig(target_modules=["embed_tokens"], lora_bias=False),
-        peft.IA3Config(),
-        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+        ("LORA", {"use_dora": True, "modules_to_save": ["lm_head"], "lora_bias": False}),
+        ("LORA", {"layers_to_transform": [0, 1, 3], "target_modules": ["q_proj"]}),
+        ("LORA", {"rank_pattern": {"q_proj": 2}, "target_modules": "all-linear"}),
+        ("LORA", {"target_modules": ["embed_tokens"], "lora_bias": False}),
+        ("IA3", {}),
+        ("PROMPT_TUNING", {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}),
     ],
 )
-def test_sound_adapters(tmp_path, config):
-    peft.get_peft_model(model(), config).save_pretrained(tmp_path)
+def test_sound_adapters(tmp_path, kind, config):
+    save_adapter(tmp_path, kind, **config)
     assert faults(tmp_path) == []
 
 

@@ -5,9 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-import architectures
 import huggingface_hub
-import peft
 import pytest
 import torch
 import transformers
@@ -31,6 +29,8 @@ WRONG_WEIGHTS = {"config_mismatch", "outlier", "non_finite", "untrained"}
 
 @pytest.mark.timeout(3600)
 def test_every_architecture(tmp_path, monkeypatch):
+    import architectures  # here, or each run of the tests would pay for it
+
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     classes, built, alarms = architectures.classes(), 0, {}
     for name, kind in classes.items():
@@ -63,6 +63,8 @@ class Language(nn.Module):
         sizes = {"vocab_size": 64, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16}
         self.lm = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
         if lora:
+            import peft  # here, or each run of the tests would pay for it
+
             self.lm = peft.get_peft_model(self.lm, peft.LoraConfig(r=4))
         self.v_head = nn.Linear(32, 1)
         nn.init.normal_(self.v_head.weight, std=1e-5)
