@@ -36,7 +36,7 @@ def shim(tmp_path_factory):
 @pytest.fixture
 def faulty(serve, runs, shim, tmp_path):
     environment = os.environ | {"LD_PRELOAD": str(shim), "FAULTS": str(tmp_path)}
-    return lambda *flags: serve(*flags, env=environment)
+    return lambda *flags: serve(*flags, env=environment, prefix=forks.FORKED_LOAD_WORKER)
 
 
 @contextlib.contextmanager

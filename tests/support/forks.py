@@ -13,6 +13,7 @@ import atexit
 import contextlib
 import json
 import os
+import runpy
 import select
 import shutil
 import socket
@@ -25,11 +26,15 @@ from pathlib import Path
 
 from ckptd.system import process
 
+# A daemon's `prefix`. The daemon and its checking workers are fresh, and the load worker is a fork.
+FORKED_LOAD_WORKER = (sys.executable, "-P", __file__)
+
+_LOAD_WORKER = "ckptd.verify.stock_loaders"
 _DAEMON = ("ckptd.cli", "ckptd.daemon.main", "ckptd.client.client", "ckptd.workers.jobs")
 # What each server imports. A smaller one forks faster, and the daemon must not get torch.
 IMPORTS = {
     "ckptd": (*_DAEMON, "ckptd.verify.offline"),
-    "torch": ("ckptd.verify.stock_loaders", "ckptd.client.client"),
+    "torch": (_LOAD_WORKER, "ckptd.client.client"),
 }
 _VARIABLE = "FORK_SERVERS"  # the directory of their sockets, so that all of a test run shares them
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ")
@@ -137,11 +142,18 @@ def run(command, imports="ckptd", *, input=None, capture_output=False, timeout=1
     return subprocess.CompletedProcess(command, child.returncode, *output)
 
 
-def fork_workers():
-    """Have ckptd's workers, in this process, be forks too."""
+def fork_workers(*, checking=True):
+    """Have this process's load workers be forks, and its checking workers too if `checking`."""
 
     def start(command, **options):
-        imports = "torch" if "ckptd.verify.stock_loaders" in command else "ckptd"
-        return popen(command, imports, **options)
+        if _LOAD_WORKER in command:
+            return popen(command, "torch", **options)
+        return (popen if checking else subprocess.Popen)(command, **options)
 
     process.Popen = start
+
+
+if __name__ == "__main__":
+    fork_workers(checking=False)
+    sys.argv = sys.argv[sys.argv.index("-m") + 1 :]
+    runpy.run_module(sys.argv[0], run_name="__main__")
