@@ -71,11 +71,12 @@ def serve(tmp_path):
         yield lambda *flags, **options: stack.enter_context(Daemon(tmp_path, *flags, **options))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _shared(tmp_path_factory):
+    """One for each module, since a daemon keeps scanning the runs of all earlier tests."""
     top = tmp_path_factory.mktemp("shared")
     (top / "runs").mkdir()
-    with Daemon(top) as daemon:
+    with Daemon(top, "--grace", 0.5) as daemon:
         yield daemon
 
 

@@ -34,7 +34,7 @@ _DAEMON = ("ckptd.cli", "ckptd.daemon.main", "ckptd.client.client", "ckptd.worke
 # What each server imports. A smaller one forks faster, and the daemon must not get torch.
 IMPORTS = {
     "ckptd": (*_DAEMON, "ckptd.verify.offline"),
-    "torch": (_LOAD_WORKER, "ckptd.client.client"),
+    "torch": (_LOAD_WORKER, "torch.distributed.checkpoint", "torch.utils.serialization"),
 }
 _VARIABLE = "FORK_SERVERS"  # the directory of their sockets, so that all of a test run shares them
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ")
