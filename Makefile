@@ -37,9 +37,10 @@ demo: install
 cluster: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/trial-cluster.sh
 
-# The tests fill the cores already, and idle OpenMP and BLAS threads spin.
+# Tests wait for about half of their time, so it takes five at once to fill two cores.
+# Idle OpenMP and BLAS threads would spin.
 test: install-trainers
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 5 --dist worksteal
 
 test-slow: install-trainers
 	$(BIN)/pytest -m slow --numprocesses 2

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 
+import forks
 import pytest
 import torch
 from daemons import CKPTD, cli
@@ -170,7 +171,7 @@ def test_a_daemon_set_up_by_a_file_alone(tmp_path):
     cut(save(weights(), tmp_path / "runs/step-1.pt"))
     command = [*CKPTD, "serve", "--config", tmp_path / "c.toml"]
     env = os.environ | {"CKPTD_STALL_TIMEOUT": "0"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as daemon:
+    with forks.popen(command, stderr=subprocess.PIPE, text=True, env=env) as daemon:
         line = next(line for line in daemon.stderr if "step-1.pt" in line)
         daemon.terminate()
     assert "ERROR exp/step-1.pt is invalid: truncated: The file ends in tensor" in line

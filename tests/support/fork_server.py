@@ -43,6 +43,7 @@ def serve(listener):
             client = listener.accept()[0]
             if pid := os.fork():
                 clients[pid] = client
+                _tell(client, pid)
                 continue
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -65,13 +66,10 @@ def _take_on(client):
     with client, client.makefile("rb") as lines:
         received = socket.recv_fds(client, 1, _MOST_DESCRIPTORS)[1]
         if not (line := lines.readline()).endswith(b"\n"):
-            os._exit(1)
-        request = json.loads(line)
-        if request["is_session_leader"]:
-            os.setsid()
-        elif request["is_group_leader"]:
-            os.setpgid(0, 0)
-        _tell(client, os.getpid())
+            os._exit(1)  # the client has gone
+    request = json.loads(line)
+    if request["is_group_leader"]:
+        os.setpgid(0, 0)
 
     wanted = request["descriptors"]
     out_of_the_way = [fcntl.fcntl(fd, fcntl.F_DUPFD, max(wanted) + 1) for fd in received]

@@ -37,7 +37,8 @@ IMPORTS = {
     "torch": (_LOAD_WORKER, "torch.distributed.checkpoint", "torch.utils.serialization"),
 }
 _VARIABLE = "FORK_SERVERS"  # the directory of their sockets, so that all of a test run shares them
-_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TZ")
+_OPTIONS = {"stdin", "stdout", "stderr", "text", "errors", "bufsize"}  # of `Popen`
+_OPTIONS |= {"cwd", "env", "pass_fds", "process_group"}
 _SERVER_ENVIRONMENT = {  # what the command and its workers have set by the time of their imports
     "GRPC_VERBOSITY": "NONE",
     "GRPC_ENABLE_FORK_SUPPORT": "0",
@@ -67,19 +68,19 @@ def start_servers():
         atexit.register(server.communicate)
 
 
-def can_fork(variables):
-    """Whether servers run, and a fork would obey these additions to the environment."""
-    return _VARIABLE in os.environ and not any(
-        name.startswith(_READ_AT_START) and value != os.environ.get(name)
-        for name, value in variables.items()
-    )
+def _read_at_start(environment):
+    """The variables that only a fresh interpreter obeys."""
+    starts = ("PYTHON", "LD_", "LC_", "LANG", "TZ")
+    return {name: value for name, value in environment.items() if name.startswith(starts)}
+
+
+_STARTED_WITH = _read_at_start(os.environ)
 
 
 class Fork(subprocess.Popen):
     """A `Popen` of `[sys.executable, ...]`, forked by the server that `imports` names."""
 
     def __init__(self, command, imports="ckptd", **options):
-        assert command[0] == sys.executable
         self._imports, self._options, self._reading = imports, options, threading.Lock()
         super().__init__(command, **options)
 
@@ -94,7 +95,6 @@ class Fork(subprocess.Popen):
             "descriptors": list(descriptors),
             "cwd": os.path.abspath(self._options.get("cwd") or "."),
             "env": {k: os.fspath(v) for k, v in (self._options.get("env") or os.environ).items()},
-            "is_session_leader": self._options.get("start_new_session"),
             "is_group_leader": self._options.get("process_group") == 0,
         }
         with socket.socket(socket.AF_UNIX) as connection:
@@ -123,7 +123,12 @@ class Fork(subprocess.Popen):
 
 def popen(command, imports="ckptd", **options):
     """A fork if that can stand for `subprocess.Popen(command)`, and else a fresh process."""
-    if command[0] == sys.executable and can_fork(options.get("env") or {}):
+    if (
+        _VARIABLE in os.environ
+        and command[0] == sys.executable
+        and options.keys() <= _OPTIONS
+        and _read_at_start(options.get("env") or os.environ) == _STARTED_WITH
+    ):
         return Fork(command, imports, **options)
     return subprocess.Popen(command, **options)
 
