@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 
+import forks
 import pytest
 from daemons import Daemon
 from hypothesis import HealthCheck, settings
@@ -28,6 +29,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # at the usual 700, collections take a third of torch's import time
+    forks.start_servers()
+    forks.fork_workers()
 
 
 def pytest_collection_finish():
@@ -64,11 +71,12 @@ def serve(tmp_path):
         yield lambda *flags, **options: stack.enter_context(Daemon(tmp_path, *flags, **options))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _shared(tmp_path_factory):
+    """One for each module, since a daemon keeps scanning the runs of all earlier tests."""
     top = tmp_path_factory.mktemp("shared")
     (top / "runs").mkdir()
-    with Daemon(top) as daemon:
+    with Daemon(top, "--grace", 0.5) as daemon:
         yield daemon
 
 

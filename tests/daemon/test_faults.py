@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import forks
 import grpc
 import pytest
 import torch
@@ -41,7 +42,7 @@ def shim(tmp_path_factory):
 @pytest.fixture
 def faulty(serve, runs, shim, tmp_path):
     environment = os.environ | {"LD_PRELOAD": str(shim), "FAULTS": str(tmp_path)}
-    return lambda *flags: serve(*flags, env=environment)
+    return lambda *flags: serve(*flags, env=environment, prefix=forks.FORKED_LOAD_WORKER)
 
 
 @contextlib.contextmanager
@@ -168,7 +169,7 @@ def test_a_checking_worker_that_is_killed_raises_no_alarm(faulty, tmp_path):
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 @pytest.mark.slow
 def test_a_load_worker_that_crashes_or_hangs_is_replaced(serve, runs, fault):
-    run = serve().run("a")
+    run = serve(fresh=True).run("a")
     (worker,) = run.daemon.workers("stock_loaders")
     getattr(worker, fault)()
     report = run.client.wait(save(weights(), run / "a.pt"))
@@ -233,7 +234,7 @@ def test_clients_that_stall_or_vanish_hold_up_nobody(run, tmp_path):
         stalled = [ckptd_pb2_grpc.CheckpointsStub(channel).Read(request) for _ in range(40)]
         until(lambda: run.daemon.metric("transfers") == len(stalled))
         arguments = [run.daemon.grpc, report.name, tmp_path / "half"]
-        assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == -9
+        assert forks.run([sys.executable, "-c", script, *arguments]).returncode == -9
         assert run.client.wait(save(weights(), run / "small.pt")).status == "valid"
         assert run.client.fetch(report.name, tmp_path / "got").stat().st_size == report.bytes
     until(lambda: run.daemon.metric("transfers") == 0)
