@@ -22,7 +22,7 @@ from ckptd.judge.lookout import REST_FACTOR, Lookout
 from ckptd.judge.pending import Activity, Clocks
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
-from ckptd.layouts import gathering, names
+from ckptd.layouts import membership, names
 from ckptd.layouts.checkpoint import Listing
 from ckptd.layouts.filesystem import Files
 from ckptd.layouts.survey import Surveyor
@@ -220,7 +220,7 @@ class RootWatcher:
         return None
 
     def _leads_out(self, link: str) -> bool:
-        return os.path.isdir(link) and not gathering.is_within(link, self.root.path)
+        return os.path.isdir(link) and not membership.is_within(link, self.root.path)
 
     def _take_late(self, directory: str, found: _Found) -> None:
         self._take({directory: found})

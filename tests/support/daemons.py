@@ -11,6 +11,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import forks
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from saves import flip
@@ -25,10 +26,12 @@ _logs = tempfile.TemporaryDirectory(prefix="ckptd-test-logs-")
 
 
 def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """Ask less often as the wait grows, since asking takes CPU time from what is awaited."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(0.01 + waited / 8, 0.1))
     return result
 
 
@@ -36,11 +39,17 @@ def cli(*arguments, env=None, **options):
     environment = os.environ | (env or {})
     command = [*CKPTD, *map(str, arguments)]
     options = {"capture_output": True, "text": True, "errors": "surrogateescape"} | options
-    return subprocess.run(command, env=environment, timeout=120, **options)
+    if arguments[:1] == ("run",):  # it reads its environment from /proc
+        return subprocess.run(command, env=environment, timeout=120, **options)
+    return forks.run(command, env=environment, **options)
 
 
 class Daemon:
-    """Watches `top/runs` with its store in `top/store`. Later flags overrule the usual ones."""
+    """Watches `top/runs` with its store in `top/store`. Later flags overrule the usual ones.
+
+    It is a fork (see `forks.py`), and `variables` is its environment. With `fresh`, `prefix` or an
+    option of `Popen` such as `env`, it and its workers are fresh interpreters, as a user's are.
+    """
 
     def __init__(
         self,
@@ -51,6 +60,8 @@ class Daemon:
         prefix=(),
         client=None,
         ready=True,
+        variables=None,
+        fresh=False,
         **popen,
     ):
         self.runs, self.store = top / "runs", top / "store"
@@ -66,8 +77,9 @@ class Daemon:
         command += ["--grpc", grpc, "--http", "127.0.0.1:0", "--log-format", "json"]
         command += ["--settle", SETTLE, "--scan-interval", 0.5, "--min-free", 0]
         command += ["--grace", 3, *flags]
+        start = subprocess.Popen if fresh or prefix or popen else forks.popen
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(list(map(str, command)), stderr=log, **popen)
+            self.process = start(list(map(str, command)), stderr=log, **{"env": variables} | popen)
         try:
             until(
                 lambda: (
@@ -122,6 +134,7 @@ class Daemon:
         return response.status, body.decode()
 
     def workers(self, module=""):
+        assert not isinstance(self.process, forks.Fork), "only a `fresh` daemon has children"
         children = psutil.Process(self.process.pid).children()
         return [c for c in children if c.status() != "zombie" and module in " ".join(c.cmdline())]
 
@@ -131,14 +144,17 @@ class Daemon:
         (path := max(files, key=os.path.getsize)).chmod(0o644)
         return flip(path, offset % path.stat().st_size)
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics")[1])
+    def samples(self, name=None):
+        """All samples, or those of one name. Only their lines are parsed, since that is slow."""
+        lines = self.get("/metrics")[1].split("\n")
+        starts = (f"ckptd_{name}{{", f"ckptd_{name} ") if name else ""
+        wanted = "\n".join(line for line in lines if line.startswith(starts))
+        families = text_string_to_metric_families(wanted)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum over the samples with these labels, or None if there are none."""
-        named = (sample for sample in self.samples() if sample.name == f"ckptd_{name}")
-        values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        values = [s.value for s in self.samples(name) if labels.items() <= s.labels.items()]
         return sum(values) if values else None
 
     def run(self, name):
@@ -191,7 +207,7 @@ class Run:
         return self.daemon.metric(name, run=self.name, **labels)
 
     def failures(self):
-        counted = (s for s in self.daemon.samples() if s.name == "ckptd_failures_total" and s.value)
+        counted = (s for s in self.daemon.samples("failures_total") if s.value)
         return {s.labels["reason"]: s.value for s in counted if s.labels["run"] == self.name}
 
 
@@ -205,7 +221,8 @@ def hub_environment(daemon, tmp_path):
 def following(server, ref, dest, *flags, prefix=()):
     command = [*prefix, *CKPTD, "follow", ref, dest, "--server", server, "--no-local", *flags]
     with (log := dest.with_name("follow.log")).open("a") as file:
-        process = subprocess.Popen(command, stderr=file, cwd=dest.parent)
+        start = subprocess.Popen if prefix else forks.popen
+        process = start(command, stderr=file, cwd=dest.parent)
     try:
         yield process, log
     finally:
