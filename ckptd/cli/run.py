@@ -113,7 +113,8 @@ def _usual_store(directory: str, is_node_local: bool) -> str:
     from blake3 import blake3
 
     real = os.path.realpath(directory)
-    digest = blake3(os.fsencode(real + f"\0{os.uname().nodename}" * is_node_local)).hexdigest(6)
+    key = f"{real}\0{os.uname().nodename}" if is_node_local else real
+    digest = blake3(os.fsencode(key)).hexdigest(6)
     state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     return f"{state_home}/ckptd-jobs/{os.path.basename(real)[:_NAME_CHARACTERS]}-{digest}"
 

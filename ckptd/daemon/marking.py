@@ -66,17 +66,17 @@ class Marking:
     async def reject(self, ref: str, *, undo: bool, by: str) -> Report:
         catalog, ref = self._queries.catalog, await self._queries.unalias(ref)
         record = refs.to_reject(catalog, ref, undo=undo)
-        members = catalog.selections_of(
+        selections = catalog.selections_of(
             catalog.by_content[record.content] if record.content else [record]
         )
         covered = refs.matching(catalog, ref)[0]
         named = covered if all(each.is_selection for each in covered) else []
         await self._rule_on(record, marks.REJECTION, undo, by)
         # So that their tags fall back. Good steps may have some of the same files, as frozen
-        # weights are, so the rejection follows the contents only of a member that was named.
-        for member in members:
-            marked = member if member in named else replace(member, content="")
-            await self._rule_on(member if undo else marked, marks.REJECTION, undo, marks.IMPLIED)
+        # weights are, so the rejection follows the contents only of a selection that was named.
+        for selection in selections:
+            marked = selection if selection in named else replace(selection, content="")
+            await self._rule_on(selection if undo else marked, marks.REJECTION, undo, marks.IMPLIED)
         state = "no longer rejected" if undo else "rejected"
         log.info("%s@%s is %s.", record.name, record.version[:12], state)
         await self._judge.reconsider(record)

@@ -49,8 +49,11 @@ class Parts:
         self.roots = [root.name for root in settings.roots]
         self.history = history = HistoryBook(disk.path, catalog)
         self.metrics = metrics = Metrics(
-            *(space.usage, catalog, self.roots),
-            *(lambda: self.tracker.backlog(time.monotonic()), history),
+            space.usage,
+            catalog,
+            self.roots,
+            lambda: self.tracker.backlog(time.monotonic()),
+            history,
         )
         patience = Patience(judging.settle_seconds, judging.stall_seconds, judging.learns_stalls)
         self.tracker: Tracker = Tracker(ledger.catalog, patience, ledger.set_fate, metrics.skipped)
@@ -59,9 +62,8 @@ class Parts:
             settings=judging,
             roots=settings.roots,
             ledger=ledger,
-            everywhere=catalog,
             tracker=self.tracker,
-            figures=history,
+            history=history,
             metrics=metrics,
             webhook=self.webhook,
         )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ckptd.formats.reader import Reader
 from ckptd.types.findings import finding
+from ckptd.types.manifest import TensorEntry
 from ckptd.types.report import Finding
 
 
@@ -101,6 +102,11 @@ class Tensor:
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    def entry(self, file: int, offset: int | None, big_endian: bool) -> TensorEntry:
+        """Its row in a manifest, if it lies at this offset of this file."""
+        form = self.name, self.part, self.dtype, self.shape, self.strides, self.device or ""
+        return TensorEntry(*form, file, offset, big_endian, self.whole_shape, self.origin)
 
     @property
     def is_placeholder(self) -> bool:

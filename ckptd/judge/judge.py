@@ -207,8 +207,8 @@ class Judge:
                 except TimeoutError:  # its listing hangs, and others need the worker
                     return True
             is_overwrite = bool(catalog.by_name[checkpoint.name])
-            look = records.look_of(outcome, checkpoint, is_overwrite=is_overwrite)
-            self._tracker.set_look(pending, look)
+            completeness = records.completeness_of(outcome, checkpoint, is_overwrite=is_overwrite)
+            self._tracker.set_completeness(pending, completeness)
             is_early = self._tracker.due_at(pending) > time.monotonic()
             if is_early or records.was_only_a_stage(pending):
                 return False

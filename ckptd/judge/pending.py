@@ -13,7 +13,7 @@ from ckptd.series.order import Rank, Sighting
 from ckptd.store.record import Fate, Record
 from ckptd.types.stamp import Stamp
 from ckptd.watch.events import Hint
-from ckptd.watch.timing import Look, Writer
+from ckptd.watch.timing import Completeness, Writer
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Pending:
     kind: Kind = Kind.NEW
     is_preexisting: bool = False  # it was there before this store first watched its directory
     former: Record | None = None  # a verdict on these same files, perhaps under another name
-    look: Look = Look.PROVEN  # the best case, until it has been examined
+    completeness: Completeness = Completeness.PROVEN  # the best case, until it has been examined
     not_before: float = -math.inf
     attempts: int = 0
     rank: Rank | None = None

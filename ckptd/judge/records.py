@@ -17,7 +17,7 @@ from ckptd.store.retention import Policy
 from ckptd.types.findings import allowances_for
 from ckptd.types.report import SERVABLE, Severity, Status
 from ckptd.verify.examine import Outcome, Request
-from ckptd.watch.timing import Look
+from ckptd.watch.timing import Completeness
 
 
 def request_for(checkpoint: Checkpoint, settings: JudgeSettings, policy: Policy) -> Request:
@@ -127,25 +127,27 @@ def _is_repeat(before: Record, pending: Pending, version: str | None) -> bool:
     return has_same_bytes or was_added_to or before.stamp.same_save(pending.checkpoint.stamp)
 
 
-def look_of(outcome: Outcome, checkpoint: Checkpoint, *, is_overwrite: bool) -> Look:
+def completeness_of(
+    outcome: Outcome, checkpoint: Checkpoint, *, is_overwrite: bool
+) -> Completeness:
     report = outcome.report
     grave = [item for item in report.findings if item.severity is not Severity.NOTE]
     codes = {item.code for item in grave}
     if codes & {"empty", "truncated", "missing_file"} or checkpoint.is_filling:
-        return Look.INCOMPLETE
+        return Completeness.INCOMPLETE
     if checkpoint.is_directory:
         lacks_files = any(
             item.code == "structure_changed" and item.tensor is None for item in grave
         )
         if lacks_files or (is_overwrite and "mixed_save" in codes):
-            return Look.INCOMPLETE
+            return Completeness.INCOMPLETE
     if (
         report.status in (Status.INVALID, Status.UNSUPPORTED)
         or outcome.blank_tail
         or "zeroed" in codes
     ):
-        return Look.DOUBTFUL
-    return Look.PROVEN if "crc" in report.checks else Look.WHOLE
+        return Completeness.DOUBTFUL
+    return Completeness.PROVEN if "crc" in report.checks else Completeness.WHOLE
 
 
 def was_only_a_stage(pending: Pending) -> bool:
@@ -153,7 +155,7 @@ def was_only_a_stage(pending: Pending) -> bool:
     if pending.fate is Fate.PRESENT or pending.was_a_save:
         return False
     return (
-        pending.look >= Look.DOUBTFUL
+        pending.completeness >= Completeness.DOUBTFUL
         or pending.fate is Fate.ABSORBED
         or pending.is_forgotten
         or pending.checkpoint.is_directory

@@ -22,7 +22,7 @@ from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.system import places
 from ckptd.types.report import Severity, Status
-from ckptd.watch.timing import Look, Patience, Writer
+from ckptd.watch.timing import Completeness, Patience, Writer
 
 
 @dataclass(eq=False)
@@ -191,7 +191,7 @@ class Tracker:
         if known := placing.known_rank(new, record, catalog.by_series[new.series]):
             new.rank = order.at_moment_of(new.sighting.own, known)
         if checkpoint.is_filling:
-            new.look = Look.INCOMPLETE
+            new.completeness = Completeness.INCOMPLETE
         # An old file has been quiet, even if two hosts disagree. But an object's time is that at
         # which its upload began.
         if writer is Writer.UNKNOWN and (clocks.is_first or not places.is_url(checkpoint.path)):
@@ -240,8 +240,8 @@ class Tracker:
     def begin(self, pending: Pending) -> None:
         pending.busy = True
 
-    def set_look(self, pending: Pending, look: Look) -> None:
-        pending.look = look
+    def set_completeness(self, pending: Pending, completeness: Completeness) -> None:
+        pending.completeness = completeness
 
     def postpone(self, pending: Pending, until: float) -> None:
         pending.not_before = until
@@ -271,9 +271,9 @@ class Tracker:
 
     def due_at(self, pending: Pending) -> float:
         pause = None
-        if pending.checkpoint.is_directory and pending.look is Look.INCOMPLETE:
+        if pending.checkpoint.is_directory and pending.completeness is Completeness.INCOMPLETE:
             pause = placing.usual_pause(self._catalog.saves(pending.series))
-        quiet = self._patience.quiet_seconds(pending.writer, pending.look, pause)
+        quiet = self._patience.quiet_seconds(pending.writer, pending.completeness, pause)
         return max(pending.quiet_since + quiet, pending.not_before)
 
     def restore(self, pending: Pending, rank: Rank) -> None:

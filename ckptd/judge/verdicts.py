@@ -20,7 +20,6 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.metrics import Metrics
 from ckptd.series.order import Rank
 from ckptd.series.series import Entry, Series, has_wrong_weights
-from ckptd.store.catalog import Catalog
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Fate, Record
@@ -41,13 +40,13 @@ class Verdicts:
     settings: JudgeSettings
     roots: Sequence[Root]
     ledger: Ledger
-    everywhere: Catalog  # the cluster's verdicts, or else this node's
     tracker: Tracker
-    figures: HistoryBook
+    history: HistoryBook
     metrics: Metrics
     webhook: Webhook | None
 
     def __post_init__(self) -> None:
+        self._everywhere = self.ledger.others.catalog
         self.unmirrored: tuple[Record, str] | None = None  # and why; until a mirror is made again
         self.ledger.on_change = self._correct_last_good
         loop = asyncio.get_running_loop()  # the tracker must first take in the whole listing
@@ -55,7 +54,7 @@ class Verdicts:
 
     async def request(self, checkpoint: Checkpoint, series: str, rank: Rank) -> Request:
         """Ask for a save to be judged against those that came before it."""
-        sketched = await self.figures.sketched(series)
+        sketched = await self.history.sketched(series)
         by_files = {row.stamp.identity: row for row in sketched}
         by_version = {row.row.version: row for row in sketched if row.row.version}
         entries = []
@@ -75,7 +74,9 @@ class Verdicts:
     def _judged(self, series: str) -> Iterator[tuple[Record, Entry]]:
         """Each save of a series that has a verdict, with where this node can read it."""
         here, roots = self.ledger.catalog, {root.name: root for root in self.roots}
-        saves = {(r.name, r.save): r for r in (*self.everywhere.saves(series), *here.saves(series))}
+        saves = {
+            (r.name, r.save): r for r in (*self._everywhere.saves(series), *here.saves(series))
+        }
         for record in saves.values():
             if record.report.status is Status.PARTIAL:
                 continue
@@ -121,7 +122,7 @@ class Verdicts:
     ) -> None:
         """A verdict that repeats an earlier one is no news. A preexisting save does not count."""
         catalog, post = self.ledger.catalog, None
-        await self.figures.add(record, outcome.figures, outcome.sketch)
+        await self.history.add(record, outcome.figures, outcome.sketch)
         if has_wrong_weights(record.report):
             saves = self._series(record.series)
             record.report = saves.naming_last_good(record.as_entry(), record.report)
@@ -151,7 +152,7 @@ class Verdicts:
         """A bad save is, and so is the good one that comes after a bad one."""
         if record.report.status is not Status.VALID:
             return record.report.status in ALARMS
-        for other in self.everywhere.saves(record.series):
+        for other in self._everywhere.saves(record.series):
             if other.report.status in (Status.VALID, *ALARMS):
                 return other.report.status in ALARMS and other.rank < record.rank
         return False

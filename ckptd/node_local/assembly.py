@@ -34,7 +34,7 @@ from ckptd.system.waiting import until_set
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.report import SERVABLE, Status
 from ckptd.verify.examine import Outcome
-from ckptd.watch.timing import Look
+from ckptd.watch.timing import Completeness
 from ckptd.workers.examiner import Examiner
 
 _TICK_SECONDS = 0.5
@@ -257,4 +257,6 @@ class Assembler:
 
 
 def _lacks_files(outcome: Outcome, checkpoint: Checkpoint) -> bool:
-    return records.look_of(outcome, checkpoint, is_overwrite=False) is Look.INCOMPLETE
+    return (
+        records.completeness_of(outcome, checkpoint, is_overwrite=False) is Completeness.INCOMPLETE
+    )

@@ -174,7 +174,7 @@ def _with_load_tests(outcome: Outcome, answers: Sequence[pb.ExamineResponse]) ->
     findings = [*outcome.report.findings, *unique.values()]
     findings.sort(key=lambda item: item.code != "load_failed")
     is_loaded = bool(outcome.to_load) and all(answer.is_loaded for answer in answers)
-    checks = outcome.report.checks + ["load"] * is_loaded
+    checks = [*outcome.report.checks, "load"] if is_loaded else outcome.report.checks
     return with_findings(outcome, findings, checks=checks)
 
 

@@ -17,7 +17,7 @@ from ckptd.layouts.save import Member, Save
 from ckptd.store import hard_links, mirrors
 from ckptd.store.pieces import Reach, Tree
 from ckptd.types.errors import reason
-from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
+from ckptd.types.manifest import Chunk, Manifest, MirrorFile
 from ckptd.types.report import Status
 from ckptd.verify import examine, single_pass, summary
 from ckptd.verify.examine import Outcome, Request
@@ -148,8 +148,5 @@ def _manifest(members: Mapping[str, Member], told: Mapping[str, Any]) -> Manifes
         manifest.files.append(MirrorFile(path, file["size_bytes"]))
         manifest.chunks += (Chunk(index, at, n, bytes.fromhex(d)) for at, n, d in file["chunks"])
         for t, offset in zip(member.description.tensors, file["offsets"], strict=True):
-            form = t.name, t.part, t.dtype, t.shape, t.strides, t.device or ""
-            manifest.tensors.append(
-                TensorEntry(*form, index, offset, big_endian, t.whole_shape, t.origin)
-            )
+            manifest.tensors.append(t.entry(index, offset, big_endian))
     return manifest

@@ -79,16 +79,15 @@ class HistoryTable:
         row, key = entry.row, os.fsencode(run)
         same = "run = ? AND (identity = ? OR (name = ? AND version = ?))"
         name, layers = os.fsencode(row.name), [tuple(vars(layer).values()) for layer in row.layers]
+        saved = key, os.fsencode(row.series), name, row.version, entry.stamp.identity
+        place = json.dumps([entry.rank, entry.stamp, entry.judged_ns])
+        packed = zlib.compress(json.dumps(layers).encode())
         with self._db:
             arguments = key, entry.stamp.identity, name, row.version
             self._db.execute(f"DELETE FROM saves WHERE {same}", arguments)
             self._db.execute(
                 "INSERT INTO saves VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (
-                    *(key, os.fsencode(row.series), name, row.version, entry.stamp.identity),
-                    *(json.dumps([entry.rank, entry.stamp, entry.judged_ns]), _summary(row)),
-                    *(zlib.compress(json.dumps(layers).encode()), entry.sketch),
-                ),
+                (*saved, place, _summary(row), packed, entry.sketch),
             )
             self._prune(key)
 

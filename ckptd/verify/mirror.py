@@ -127,8 +127,7 @@ class MirrorWriter:
         for t in self._description.tensors:
             start = self._target(t.storage) if t.storage else None
             offset = None if start is None or not t.elements else start + t.offset_bytes
-            form = t.name, t.part, t.dtype, t.shape, t.strides, t.device or ""
-            yield TensorEntry(*form, file, offset, big_endian, t.whole_shape, t.origin)
+            yield t.entry(file, offset, big_endian)
 
     def _target(self, storage: Storage) -> int | None:
         if storage.offset is None or not storage.size_bytes or storage.text_dtype:

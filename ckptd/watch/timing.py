@@ -20,7 +20,7 @@ class Writer(Enum):
     OPEN = "wrote to the file, and was not seen closing it"
 
 
-class Look(IntEnum):
+class Completeness(IntEnum):
     """How finished a save looks."""
 
     PROVEN = 0  # whole, and its checksums agree
@@ -45,7 +45,7 @@ class Patience:
     grace_seconds: float | None = None  # set once the daemon is stopping
 
     def quiet_seconds(
-        self, writer: Writer, look: Look, pause_seconds: float | None = None
+        self, writer: Writer, completeness: Completeness, pause_seconds: float | None = None
     ) -> float:
         """`pause_seconds` is the longest pause in the series' recent saves, if any was seen."""
         now, settle = _AT_ONCE_SECONDS, max(self.settle_seconds, _AT_ONCE_SECONDS)
@@ -60,8 +60,10 @@ class Patience:
             Writer.UNKNOWN: (settle, settle, settle, stall),
             Writer.OPEN: (settle, settle, stall, stall),
         }
-        seconds = table[writer][look]
-        if self.grace_seconds is None or (writer is Writer.OPEN and look >= Look.DOUBTFUL):
+        seconds = table[writer][completeness]
+        if self.grace_seconds is None or (
+            writer is Writer.OPEN and completeness >= Completeness.DOUBTFUL
+        ):
             return seconds  # a writer that is known to be alive is never given up on early
-        is_whole = look <= Look.WHOLE
+        is_whole = completeness <= Completeness.WHOLE
         return min(seconds, max(now, self.grace_seconds / 3), 1 if is_whole else seconds)

@@ -13,10 +13,10 @@ def entries_of(checkpoint: Checkpoint, fs: FileSystem) -> list[TensorEntry]:
     try:
         with open_save(checkpoint, fs=fs, lenient=True) as save:
             return [
-                TensorEntry(
-                    *(t.name, t.part, t.dtype, t.shape, t.strides, t.device or "", file),
+                t.entry(
+                    file,
                     t.storage.offset + t.offset_bytes if t.storage and t.storage.offset else None,
-                    *(description.big_endian, t.whole_shape, t.origin),
+                    description.big_endian,
                 )
                 for file, (_, description) in enumerate(save.described)
                 for t in description.tensors

@@ -15,7 +15,7 @@ from ckptd.store import retention
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.types.stamp import Stamp
-from ckptd.watch.timing import Look, Patience, Writer
+from ckptd.watch.timing import Completeness, Patience, Writer
 
 NESTED = ("actor/model.pt", "actor/optim.pt", ".metadata.json", "data.pt")
 
@@ -172,7 +172,10 @@ def test_lone_checkpoints_are_one_series_under_their_own_names(run):
     [(True, None, 300), (True, 0.1, 30), (True, 100, 205), (False, 0.1, 300)],
 )
 def test_a_series_own_pauses_set_its_stall_timeout(learns, pause, seconds):
-    assert Patience(5, 300, learns).quiet_seconds(Writer.UNKNOWN, Look.INCOMPLETE, pause) == seconds
+    assert (
+        Patience(5, 300, learns).quiet_seconds(Writer.UNKNOWN, Completeness.INCOMPLETE, pause)
+        == seconds
+    )
 
 
 @pytest.mark.slow

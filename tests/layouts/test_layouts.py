@@ -7,7 +7,7 @@ from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.series.order import Sighting, place
 from ckptd.types.stamp import Stamp
-from ckptd.watch.timing import Look, Patience, Writer
+from ckptd.watch.timing import Completeness, Patience, Writer
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,6 @@ def test_a_later_save_of_an_earlier_step_is_newer():
 
 def test_only_a_closed_file_is_given_up_on_before_the_stall_timeout():
     patience = Patience(settle_seconds=5, stall_seconds=300)
-    waits = {writer: patience.quiet_seconds(writer, Look.INCOMPLETE) for writer in Writer}
+    waits = {writer: patience.quiet_seconds(writer, Completeness.INCOMPLETE) for writer in Writer}
     assert waits.pop(Writer.DONE) < 0.1 and waits.pop(Writer.CLOSED) == 5
     assert set(waits.values()) == {300}
