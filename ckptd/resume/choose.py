@@ -40,11 +40,14 @@ class Candidate(NamedTuple):
     has_optimizer: bool | None = None
     is_checked: bool = False
     lack: str = ""  # why a sound copy cannot be had now
+    overruled: str = ""  # why a job leaves it out, whatever its verdict
 
     @property
     def objection(self) -> str:
         """Why it is passed over. Empty if nothing is known against it."""
         report = self.save.report
+        if self.overruled:
+            return self.overruled
         if self.save.is_rejected:
             return "rejected."
         if report and report.status is Status.PARTIAL:
@@ -62,6 +65,7 @@ class Choice(NamedTuple):
     best: Candidate | None = None
     passed_over: Sequence[Candidate] = ()  # those that are newer than the best, newest first
     look_alikes: Sequence[str] = ()  # series that were taken for one run
+    candidates: Sequence[Candidate] = ()  # all of them, newest first
 
 
 def choose(candidates: Sequence[Candidate], where: str) -> Choice:
@@ -89,8 +93,8 @@ def choose(candidates: Sequence[Candidate], where: str) -> Choice:
     if best and not best.is_checked:
         return Choice(to_check=[best])
     newer = ordered[: ordered.index(best)] if best else ordered
-    passed_over = [each for each in newer if each.objection and _may_be_a_save(each)]
-    return Choice((), best, passed_over, _look_alikes(heads, best) if best else ())
+    passed_over = [c for c in newer if c.objection and _may_be_a_save(c) and not c.overruled]
+    return Choice((), best, passed_over, _look_alikes(heads, best) if best else (), ordered)
 
 
 def require_safe(choice: Choice, where: str) -> None:

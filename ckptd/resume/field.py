@@ -121,7 +121,8 @@ class Field:
                 theirs = self._own_ranks[other.save.name]
                 if theirs.moment_ns == own.moment_ns and theirs < own and not other.record:
                     self._own_ranks[theirs.name] = order.at_moment_of(theirs, old.save.rank)
-                    self.all[at] = self._source(other.save.source, other.save)
+                    moved = self._source(other.save.source, other.save)
+                    self.all[at] = other._replace(save=moved.save)
 
     def _read(self, candidate: Candidate, save: Checkpoint) -> Candidate:
         entry = candidate.save

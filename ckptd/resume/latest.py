@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.resume import sources
-from ckptd.resume.choose import Candidate, choose, require_safe, unknown_kind
+from ckptd.resume.choose import Candidate, Choice, choose, require_safe, unknown_kind
 from ckptd.resume.field import Field
 from ckptd.resume.known import Known, KnownToBucket, KnownToStore
 from ckptd.system import places
@@ -46,8 +46,22 @@ def find(
     has_directory: bool = True,
 ) -> Candidate | None:
     """None if there is no save yet. Raises if all are bad, or if a newer one cannot be read."""
+    return decide(where, known, checker, note, has_directory=has_directory).best
+
+
+def decide(
+    where: str,
+    known: Sequence[Known],
+    checker: Checker,
+    note: Callable[[str], None],
+    *,
+    has_directory: bool = True,
+    adjust: Callable[[list[Candidate]], list[Candidate]] = list,
+) -> Choice:
+    """As `find`, with the whole choice. `adjust` is how a job brings in what it has recorded."""
     saves = sources.search(where, checker, note) if has_directory else None
     field = Field(saves, known, checker)
+    field.all = adjust(field.all)
     while (choice := choose(field.all, where)).to_check:
         for candidate in choice.to_check:
             field.check(candidate)
@@ -59,4 +73,4 @@ def find(
     require_safe(choice, where)
     if has_directory and not choice.best and (archives := sources.archives_in(where, checker)):
         raise unknown_kind(archives[0])
-    return choice.best
+    return choice
