@@ -17,11 +17,10 @@ from ckptd.types.errors import CkptdError
 
 _TYPED, _COMMAND = "run.typed", "run.command"
 _OTHER_DEFAULTS = {
-    "store": "one for each DIR, in $XDG_STATE_HOME/ckptd-jobs",
+    "store": "DIR.ckptd",
     "grpc": "a free port",
     "http": "a free port",
 }
-_NAME_CHARACTERS = 40  # of DIR's, in its store's name
 
 
 class _Wrapper(click.Command):
@@ -70,6 +69,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     from ckptd.job.command import PLACEHOLDER
     from ckptd.job.daemon import OwnDaemon
     from ckptd.job.job import Job, Plan
+    from ckptd.store.location import job_store
 
     context = click.get_current_context()
     command, typed = context.meta[_COMMAND], _typed_for_serve(context)
@@ -78,7 +78,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     directory = places.local(directory)
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise CkptdError(f"{directory} is not a directory. Give the one that saves go to.")
-    store = Path(places.local(options["store"] or _usual_store(directory, options["node_local"])))
+    store = Path(places.local(options["store"] or job_store(directory, options["node_local"])))
     Credentials.load(*(options[key] for key in CREDENTIALS))  # refuse a wrong file before training
     daemon = None
     if not server:
@@ -106,17 +106,6 @@ def run(directory: str, server: str | None, **options: Any) -> int:
 def _note(message: str) -> None:
     with contextlib.suppress(OSError):  # a terminal that has hung up must not end the job
         output.note(message)
-
-
-def _usual_store(directory: str, is_node_local: bool) -> str:
-    """Nodes often share a home directory, and with `--node-local` each needs a store of its own."""
-    from blake3 import blake3
-
-    real = os.path.realpath(directory)
-    key = f"{real}\0{os.uname().nodename}" if is_node_local else real
-    digest = blake3(os.fsencode(key)).hexdigest(6)
-    state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return f"{state_home}/ckptd-jobs/{os.path.basename(real)[:_NAME_CHARACTERS]}-{digest}"
 
 
 def _typed_for_serve(context: click.Context) -> list[str]:

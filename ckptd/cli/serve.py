@@ -1,6 +1,5 @@
 """`ckptd serve`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,6 +124,7 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         from ckptd.judge import webhook
         from ckptd.judge.settings import JudgeSettings
         from ckptd.server.access import Access
+        from ckptd.store.location import serve_store
         from ckptd.store.retention import Best, Policy, Rule
         from ckptd.system import logs
         from ckptd.watch.root import Root
@@ -140,10 +140,9 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     usual = Rule(**rule({key: options[key] for key in ("keep_last", "keep_every", "keep_best")}))
     by_run = [(glob, rule(values)) for glob, values in rules_by_run(RETENTION_KEYS)]
 
-    state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     settings = Settings(
         roots=[Root.parse(text) for text in watch],
-        store=Path(places.local(store or f"{state_home}/ckptd")),
+        store=Path(places.local(store or serve_store())),
         grpc=options["grpc"],
         http=options["http"],
         external_url=options["external_url"],

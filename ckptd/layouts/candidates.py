@@ -11,6 +11,8 @@ from ckptd.layouts import filesystem, names
 from ckptd.layouts.filesystem import FileSystem
 from ckptd.system import places
 
+STORE_SUFFIX = ".ckptd"  # a job's default store is its directory's name with this at the end
+
 _TEMPORARY = re.compile(
     r"\A(\.|tmp-checkpoint-|tmp[a-z0-9_]{8}\Z)"
     r"|[._-](tmp|temp)\Z|\.tmp(?![a-z])|\.temp\.|\.tmp\w{6,8}\Z"

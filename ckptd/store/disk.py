@@ -203,7 +203,13 @@ class Watched(NamedTuple):
 def read_watched(store: Path) -> dict[str, Watched]:
     """The directory that each name last stood for."""
     found, _ = read_all(store, "watched", lambda data: Watched(**json.loads(data)))
-    return {watched.name: watched for watched in found}
+    return {watched.name: watched for watched in sorted(found, key=lambda w: w.history_ends_ns)}
+
+
+def hide_from_git(store: Path) -> None:
+    """Have git ignore a store, which may lie in a working tree."""
+    with contextlib.suppress(OSError), open(store / ".gitignore", "x") as file:
+        file.write("# This is a store of ckptd.\n*\n")
 
 
 def read_all(

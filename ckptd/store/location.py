@@ -1,0 +1,120 @@
+"""Where the default stores lie, and which of them know of a path.
+
+| Store of | Lies at |
+|---|---|
+| a job | `DIR.ckptd`, beside the directory that DIR leads to |
+| one host of a job under `--node-local` | `DIR.ckptd/hosts/HOST`, since hosts may share the parent |
+| a job that cannot write there, or of an earlier release | `$XDG_STATE_HOME/ckptd-jobs/NAME-HASH` |
+| `serve` | `$XDG_STATE_HOME/ckptd` |
+"""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+
+from blake3 import blake3
+
+from ckptd.layouts.candidates import STORE_SUFFIX
+from ckptd.store import disk
+from ckptd.system import places
+
+_NAME_CHARACTERS = 40  # of DIR's, in the name of a store in the state directory
+
+
+def serve_store() -> Path:
+    """Return the default store of `ckptd serve`."""
+    return _state_home() / "ckptd"
+
+
+def job_store(directory: str, is_node_local: bool) -> Path:
+    """Return the default store of a job in this directory, and make it if it goes beside that.
+
+    A store in the state directory is used for as long as it exists, since it holds the run's
+    rejections and mirrors.
+    """
+    real = os.path.realpath(directory)
+    at_home, beside = _at_home(real, is_node_local), _beside(real, is_node_local)
+    if os.path.isdir(at_home):
+        return at_home
+    try:
+        _make(top := _beside(real, False), like=real)
+        disk.hide_from_git(top)
+        beside.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return at_home
+    return beside if os.access(beside, os.W_OK | os.X_OK) else at_home
+
+
+def stores_of(path: str) -> list[Path]:
+    """List the default stores that watch this path or a directory above it, nearest first.
+
+    The path need not exist. A job's store may be one that no daemon has opened yet.
+    """
+    if places.is_url(path := places.without_file_scheme(path)):
+        jobs = []
+    else:
+        stores = (
+            place(directory, is_node_local)
+            for directory in _directories_from(path)
+            for is_node_local in (True, False)
+            for place in (_at_home, _beside)
+        )
+        jobs = [store for store in stores if _is_a_jobs(store)]
+    usual = serve_store()
+    return [*jobs, usual] if os.path.isdir(usual) and name_in(usual, path) else jobs
+
+
+def name_in(store: Path, path: str) -> str | None:
+    """Return what a store calls a path, or None if it has watched no directory that holds it.
+
+    A directory may have been watched under several names. The one that was given last counts.
+    """
+    for watched in reversed(disk.read_watched(store).values()):
+        if (below := places.below(watched.directory, path)) is not None:
+            return f"{watched.name}/{below}" if below else watched.name
+    return None
+
+
+def _state_home() -> Path:
+    return Path(places.local(os.environ.get("XDG_STATE_HOME") or "~/.local/state"))
+
+
+def _beside(real: str, is_node_local: bool) -> Path:
+    top = Path(real + STORE_SUFFIX)
+    return top / "hosts" / os.uname().nodename if is_node_local else top
+
+
+def _at_home(real: str, is_node_local: bool) -> Path:
+    key = f"{real}\0{os.uname().nodename}" if is_node_local else real
+    digest = blake3(os.fsencode(key)).hexdigest(6)
+    return _state_home() / "ckptd-jobs" / f"{os.path.basename(real)[:_NAME_CHARACTERS]}-{digest}"
+
+
+def _directories_from(path: str) -> list[str]:
+    """List the real paths of a path and of all above it, as it resolves and as it is written."""
+    forms = Path(os.path.realpath(path)), Path(os.path.abspath(path))
+    return list(dict.fromkeys(os.path.realpath(p) for form in forms for p in (form, *form.parents)))
+
+
+def _is_a_jobs(store: Path) -> bool:
+    """Whether a store is there, and is more than the folder that holds each host's."""
+    if os.path.isdir(store / "hosts"):
+        return os.path.exists(store / "format")
+    return os.path.isdir(store)
+
+
+def _make(store: Path, like: str) -> None:
+    """Make a directory that lets in no one whom the run's keeps out, since it holds copies."""
+    if store.is_dir():
+        return
+    try:
+        run = os.stat(like)
+    except FileNotFoundError:
+        store.mkdir(parents=True, exist_ok=True)
+        return
+    store.mkdir(stat.S_IRWXU, exist_ok=True)
+    with contextlib.suppress(OSError):  # then it stays its owner's alone
+        if store.stat().st_gid != run.st_gid:
+            os.chown(store, -1, run.st_gid)
+        store.chmod(stat.S_IMODE(run.st_mode) | stat.S_IRWXU)
