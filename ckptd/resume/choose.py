@@ -132,7 +132,7 @@ def _may_be_a_save(candidate: Candidate) -> bool:
 def _resumable(heads: Sequence[Candidate]) -> Candidate | None:
     """Choose among series. None if they are of several experiments, or of several models."""
     heads = [head for head in heads if not any(_lies_beside(head, other) for other in heads)]
-    if len({_experiment(head) for head in heads}) != 1:
+    if len({experiment_of(head) for head in heads}) != 1:
         return None
     if whole := [head for head in heads if head.has_optimizer]:
         # A discriminator that is saved without its optimizer is still another model.
@@ -155,15 +155,17 @@ def _look_alikes(heads: Sequence[Candidate], best: Candidate) -> list[str]:
 
 def _lies_beside(head: Candidate, save: Candidate) -> bool:
     """As `vocab.pt` or `eval/predictions.pt` does, in a run whose saves can be resumed from."""
-    if head.has_optimizer or _is_named_a_save(head):
+    if head.has_optimizer or is_named_a_save(head):
         return False
-    run = _experiment(save)
+    run = experiment_of(save)
     return (
-        bool(save.has_optimizer) and _is_named_a_save(save) and _experiment(head)[: len(run)] == run
+        bool(save.has_optimizer)
+        and is_named_a_save(save)
+        and experiment_of(head)[: len(run)] == run
     )
 
 
-def _is_named_a_save(head: Candidate) -> bool:
+def is_named_a_save(head: Candidate) -> bool:
     leaf = names.leaf_of(head.series)
     return "*" in leaf or names.is_like_a_save(leaf) or _stands_in(head)
 
@@ -172,7 +174,7 @@ def _directories(head: Candidate) -> list[str]:
     return head.series.removesuffix("/.").split("/")[:-1]
 
 
-def _experiment(head: Candidate) -> tuple[str, ...]:
+def experiment_of(head: Candidate) -> tuple[str, ...]:
     """Its run, less the folders at the end that one run makes for its saves."""
     path = _directories(head)
     while path and (_OF_ONE_RUN.fullmatch(path[-1]) or _is_for_copies(path[-1])):
