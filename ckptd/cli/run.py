@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,17 @@ class _Wrapper(click.Command):
 @click.argument("directory", metavar="DIR", type=Directory())
 @count("--restarts", 0, "Run the command again after a failure, up to N times.", least=0)
 @setting("--stop-on-bad", is_flag=True, help="End the command when a save is invalid or suspect.")
+@click.option("--from", "start", metavar="STEP|REF", help="Resume from this save, at first.")
+@click.option("--fresh", is_flag=True, help="Set all saves aside, and start anew.")
+@setting("--job", metavar="ID", help="The job that this is a node of.", show_default="Slurm's")
+@setting("--name", metavar="NAME", help="The run's name in a store, bucket or cluster.")
 @setting("--server", metavar="HOST:PORT[,...]", help="Use this daemon, and start none.")
 @credentials
 def run(directory: str, server: str | None, **options: Any) -> int:
     """Run a training command, with a daemon that watches DIR.
 
-    In COMMAND, {latest} becomes the newest valid save. While there is none, that argument is left
-    out, and so is the option before a bare {latest}:
+    In COMMAND, {latest} becomes the newest good save, and {step} and {name} its step and name.
+    While there is none, that argument is left out, with the option that it belongs to:
 
     \b
         ckptd run out -- python train.py --resume={latest}
@@ -66,35 +71,53 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     import psutil
 
     from ckptd.client.connection import Credentials
-    from ckptd.job.command import PLACEHOLDER
+    from ckptd.job import placeholders
     from ckptd.job.daemon import OwnDaemon
-    from ckptd.job.job import Job, Plan
+    from ckptd.job.job import Job
+    from ckptd.job.plan import Plan, links_in
     from ckptd.store.location import job_store
 
     context = click.get_current_context()
     command, typed = context.meta[_COMMAND], _typed_for_serve(context)
-    if PLACEHOLDER in command[0]:
-        raise click.UsageError(f"The command's first word cannot hold {PLACEHOLDER}.", context)
+    placeholders.require_usable(command)
+    if options["start"] is not None and (options["fresh"] or not options["start"]):
+        raise click.UsageError("--from takes a step or a ref, and excludes --fresh.", context)
+    if (name := options["name"]) is not None and (name in ("", ".", "..") or {*name} & {*"/="}):
+        raise click.UsageError("--name takes a word with neither / nor =.", context)
     directory = places.local(directory)
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise CkptdError(f"{directory} is not a directory. Give the one that saves go to.")
     store = Path(places.local(options["store"] or job_store(directory, options["node_local"])))
+    if places.below(directory, str(store)) is not None:
+        raise CkptdError(f"{store} is inside the watched directory. Choose another --store.")
     Credentials.load(*(options[key] for key in CREDENTIALS))  # refuse a wrong file before training
-    daemon = None
+    slurm_job = None if options["job"] else os.environ.get("SLURM_JOB_ID")
+    requeues = os.environ.get("SLURM_RESTART_COUNT", "")
+    daemon, linked = None, links_in(directory)
     if not server:
-        arguments = [directory, *typed, f"--store={store}", *_addresses(options)]
+        stem = name or os.path.basename(directory).replace("=", "_")
+        roots = [f"{name}={directory}" if name else directory]
+        roots += [f"{stem}-{os.path.basename(link)}={os.path.realpath(link)}" for link in linked]
+        arguments = [*roots, *typed, f"--store={store}", *_addresses(options)]
         as_json = options["log_format"] == "json"
         daemon = OwnDaemon(arguments, os.environ, store, _note, as_json, options["advertise"])
     elif idle := _idle_flags(typed):
         _note(f"The daemon at {server} has its own settings, so it ignores {', '.join(idle)}.")
     plan = Plan(
         directory=directory,
+        linked=linked,
         store=store,
         command=command,
         variables=psutil.Process().environ(),  # as it was, before ckptd set gRPC's variables
         credentials=_client_files(options, is_own_daemon=not server),
         server=server,
         has_peers=bool(options["etcd"] or options["remote"]),
+        is_node_local=options["node_local"],
+        job=options["job"] or slurm_job or uuid.uuid4().hex[:8],
+        requeues=(int(requeues) if requeues.isdecimal() else 0) if slurm_job else None,
+        name=name,
+        start=options["start"],
+        is_fresh=options["fresh"],
         restarts=options["restarts"],
         stop_on_bad=options["stop_on_bad"],
         grace_seconds=options["grace"],

@@ -298,7 +298,7 @@ class Cluster(Others):
         else:
             return
         why = f" {trouble.reason}." if trouble else ""
-        raise Busy(f"The daemon knows of none, but has yet to read {service}.{why}")
+        raise Busy(f"The daemon has yet to read {service}.{why}")
 
     async def flush(self) -> None:
         if self.member:

@@ -77,7 +77,7 @@ class Queries:
         if not ref:
             raise CkptdError("The ref is empty. Give a name, a directory above names, or a glob.")
         records = refs.to_resume(self.catalog, ref := await self._prepare(ref))
-        if to_resume and not records:
+        if to_resume:
             self._ledger.others.require_informed()
         return ref, records
 

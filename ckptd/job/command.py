@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import time
@@ -13,22 +12,9 @@ from ckptd.job.family import STOP_SECONDS, Family
 from ckptd.job.signals import PASSED_ON, STOPS, Signals
 from ckptd.job.witness import Heard, Witness
 
-PLACEHOLDER = "{latest}"
-_OPTION = re.compile(r"--?[^\W\d][^=]*")  # and so not `--`, `-1` or `--lr=3`
 _TICK_SECONDS = 0.05
 # A scheduler signals a job's processes one by one. Within this time, that is one signal.
 _SAME_SIGNAL_SECONDS = 0.2
-
-
-def with_latest(arguments: Sequence[str], path: str | None) -> list[str]:
-    if path is not None:
-        return [argument.replace(PLACEHOLDER, path) for argument in arguments]
-    return [
-        argument
-        for argument, following in zip(arguments, [*arguments[1:], None], strict=True)
-        if PLACEHOLDER not in argument
-        and not (following == PLACEHOLDER and _OPTION.fullmatch(argument))
-    ]
 
 
 class Command:

@@ -45,12 +45,13 @@ class Family:
             with contextlib.suppress(ProcessLookupError):
                 if os.getpgid(process.pid) != signalled_group:
                     _send([process], signal.SIGTERM)
-        self._wait(STOP_SECONDS)
+        self.wait(STOP_SECONDS)
 
     def kill(self) -> None:
-        self._wait(_KILL_SECONDS, signal.SIGKILL)
+        self.wait(_KILL_SECONDS, signal.SIGKILL)
 
-    def _wait(self, seconds: float, number: int = 0) -> None:
+    def wait(self, seconds: float, number: int = 0) -> None:
+        """Wait until none is left, for so long at most, sending them a signal if one is given."""
         deadline = time.monotonic() + seconds
         while (left := self.left()) and time.monotonic() < deadline:
             _send(left if number else [], number)

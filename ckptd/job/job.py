@@ -2,40 +2,36 @@
 
 import contextlib
 import os
+import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 from ckptd.client.client import Client
-from ckptd.job.command import Command, with_latest
+from ckptd.job import placeholders
+from ckptd.job.attempts import Attempts
+from ckptd.job.command import Command
 from ckptd.job.daemon import OwnDaemon
 from ckptd.job.family import Family
-from ckptd.job.resume import Resume
+from ckptd.job.plan import Plan
+from ckptd.job.resume import as_glob
 from ckptd.job.signals import Signals
 from ckptd.job.verdicts import JobVerdicts
-from ckptd.types.errors import CkptdError, NoMatch, reason
+from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
+from ckptd.store.attempts import Attempt
+from ckptd.store.location import stores_of
+from ckptd.types.errors import CkptdError, Denied, NoMatch, Unavailable, reason
 from ckptd.types.report import Status
-from ckptd.types.text import listing, plural
+from ckptd.types.text import human_size, listing, plural
+from ckptd.v1.status import Busy
 from ckptd.verify.offline import Checker
 
 _BAD_SAVE, _CANNOT_EXECUTE, _NOT_FOUND = 1, 126, 127  # the last two as in a shell
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What the user asked for. Paths are absolute."""
-
-    directory: str
-    store: Path
-    command: Sequence[str]
-    variables: Mapping[str, str]  # the command's environment, less the two that a job sets
-    credentials: Mapping[str, str]  # by `Client`'s keywords
-    server: str | None  # in place of a daemon of the job's own
-    has_peers: bool  # its own daemon knows saves that its store does not
-    restarts: int
-    stop_on_bad: bool
-    grace_seconds: float
+_RESTART_PATIENCE_SECONDS = 120  # for a daemon that is being started again
+_NO_ANSWER = "/ckptd-has-no-single-save-to-resume-from/see-its-message-on-stderr"
 
 
 @dataclass(eq=False)
@@ -54,16 +50,14 @@ class Job:
         plan = self._plan
         self._signals = Signals()
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
-        self._resume = Resume(plan.directory, plan.store, self._checker, self._note)
+        self._attempts = Attempts(plan, self._checker, self._note)
         self._remote = self._client() if plan.server else None
-        self._verdicts = JobVerdicts(plan.directory, plan.store, self._remote, self._note)
+        self._verdicts = JobVerdicts(plan, self._client, self._checker, self._note)
         self._starts = 0
 
     def run(self) -> int:
         """The exit status."""
         try:
-            with self._signals.interruptible():
-                self._start()
             return self._run_with_restarts()
         finally:
             self._finish()
@@ -96,40 +90,86 @@ class Job:
     def _run_with_restarts(self) -> int:
         plan, signals, status = self._plan, self._signals, None
         while not signals.stop:
-            path = None
+            attempt = None
             with signals.interruptible():
-                path = self._prepare()
+                attempt = self._prepare()
             signals.waiting.clear()  # a command that is starting has no handlers for them yet
-            if signals.stop:
+            if signals.stop or attempt is None:
                 break
             try:
-                command = self._spawn(path)
+                command = self._spawn(attempt)
             except OSError as error:
                 self._note(f"Cannot run {plan.command[0]}: {reason(error)}.")
-                return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
+                status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
+                self._attempts.end(attempt, status, None)
+                return status
             status = self._see_through(command)
+            bad = self._verdicts.bad if plan.stop_on_bad else None
+            with signals.interruptible():
+                self._attempts.end(attempt, status, bad.saved_at if bad else None)
             if status == 0 or signals.stop or self._starts > plan.restarts:
                 return status
-            self._note(
-                f"The command failed with status {status}. "
-                f"This is restart {self._starts} of {plan.restarts}."
-            )
+            why = "A save was bad." if bad else f"The command failed with status {status}."
+            self._note(f"{why} This is restart {self._starts} of {plan.restarts}.")
         return 128 + (signals.stop or 0) if status is None else status
 
-    def _prepare(self) -> str | None:
-        self._resume.clean_up()
-        asks = self._plan.server or self._plan.has_peers
-        with (self._client() if asks else None) or contextlib.nullcontext() as client:
-            path = self._resume.find(client)
+    def _prepare(self) -> Attempt:
+        self._attempts.resume.copies.clean_up()
+        attempt = self._attempts.next()
+        if not self._starts:
+            self._start()
+        with contextlib.ExitStack() as stack:
+            attempt = self._attempts.begin(attempt, lambda: self._known(stack))
         self._verdicts.begin()
-        self._note(f"Resuming from {path}." if path else "There is no save to resume from yet.")
-        return path
+        if attempt.doubt:
+            self._note(f"The command is left to choose its own save. {attempt.doubt}")
+        elif not attempt.resumed_from:
+            self._note("There is no save to resume from yet.")
+        elif placeholders.has_placeholder(self._plan.command):
+            self._note(f"Resuming from {attempt.resumed_from}.")
+        else:
+            self._note(
+                f"The newest good save is {attempt.resumed_from}. The command has no {{latest}}, "
+                "so it must find that itself, or read CKPTD_LATEST."
+            )
+        return attempt
 
-    def _spawn(self, path: str | None) -> Command:
-        ours = {"CKPTD_SERVER": self._server(), "CKPTD_LATEST": path}
+    def _known(self, stack: contextlib.ExitStack) -> list[Known]:
+        """Ask each store and daemon that may know of a save, and refuse if one is out of reach."""
+        plan = self._plan
+        stores = dict.fromkeys([plan.store, *stores_of(plan.directory)])
+        pairs = product(stores, map(as_glob, plan.directories))
+        known: list[Known] = [KnownToStore(store, where) for store, where in pairs]
+        give_up_at = time.monotonic() + (_RESTART_PATIENCE_SECONDS if self._starts else 0)
+        while plan.server or plan.has_peers:
+            try:
+                if (client := self._client()) is None:
+                    raise Unavailable("This job's daemon is not running.")
+                stack.enter_context(client)
+                ask = partial(KnownToDaemon, client, is_directory=True, to_resume=True)
+                return [*known, *map(ask, plan.directories)]
+            except (*UNANSWERED, Busy) as error:
+                if isinstance(error, Denied) or time.monotonic() > give_up_at:
+                    flags = "--server" if plan.server else "--remote and --etcd"
+                    raise CkptdError(
+                        f"A newer save or a rejection may be out of reach. {error} Start the job "
+                        f"again later, or without {flags} to go by what is here."
+                    ) from None
+                time.sleep(1)
+        return known
+
+    def _spawn(self, attempt: Attempt) -> Command:
+        path = attempt.resumed_from
+        values = {"{latest}": path, "{step}": attempt.step, "{name}": attempt.save}
+        arguments = placeholders.filled(self._plan.command, values if path else None)
+        ours = {
+            "CKPTD_SERVER": self._server(),
+            "CKPTD_LATEST": _NO_ANSWER if attempt.doubt else path,
+        }
         ours |= {f"CKPTD_{key.upper()}": file for key, file in self._plan.credentials.items()}
         variables = {k: v for k, v in {**self._plan.variables, **ours}.items() if v is not None}
-        command = Command(with_latest(self._plan.command, path), variables, self._signals)
+        command = Command(arguments, variables, self._signals)
+        self._attempts.turns.started(command.group)
         self._starts += 1
         return command
 
@@ -146,16 +186,20 @@ class Job:
         with signals.interruptible():
             if status or command.was_ended or was_stopped:
                 self._end_leftovers(command)
-            if not self._family.left():  # or one may still be saving
+            if self._plan.stop_on_bad:
+                self._family.wait(self._plan.grace_seconds)
+            if self._plan.stop_on_bad or not self._family.left():  # or one may still be saving
                 self._await_verdicts()
         if command.was_ended:
             return _BAD_SAVE
-        if status == 0 and self._plan.stop_on_bad and self._verdicts.bad and not was_stopped:
-            if self._starts <= self._plan.restarts:
-                with signals.interruptible():
-                    self._end_leftovers(command)
-            return _BAD_SAVE
-        return status
+        if status or was_stopped or not self._plan.stop_on_bad:
+            return status
+        if self._verdicts.bad and self._starts <= self._plan.restarts:
+            with signals.interruptible():
+                self._end_leftovers(command)
+        if self._verdicts.unjudged and not self._verdicts.bad:
+            raise CkptdError("The command has succeeded, but not all of its saves could be judged.")
+        return _BAD_SAVE if self._verdicts.bad else 0
 
     def _end_leftovers(self, command: Command) -> None:
         """They would hold the GPUs, and go on saving beside the next run."""
@@ -171,9 +215,7 @@ class Job:
 
     def _await_verdicts(self) -> None:
         try:
-            if client := self._client():
-                with client:
-                    self._verdicts.await_last(client, self._checker, self._plan.grace_seconds)
+            self._verdicts.await_last()
         except Exception as error:  # whatever it is, the status stays the command's
             self._note(f"The last verdict is not waited for. {reason(error)}")
 
@@ -184,17 +226,18 @@ class Job:
             self._daemon.kill()
         self._verdicts.close()
         with self._signals.interruptible():
-            self._resume.clean_up()
+            self._attempts.resume.copies.clean_up()
             if self._starts:
                 self._verdicts.poll()
                 self._sum_up()
+        self._attempts.turns.close()
         if self._remote:
             self._remote.close()
 
     def _sum_up(self) -> None:
         saves = self._verdicts.saves()
         counts = Counter(report.status for report in saves)
-        text = f"{plural(len(saves), 'save')} judged" if saves else "No save was judged"
+        text = f"{plural(len(saves), 'save')} judged" if saves else "No new save was judged"
         if saves:
             text += f": {', '.join(f'{count} {status}' for status, count in counts.items())}"
         if self._starts > 1:
@@ -204,4 +247,16 @@ class Job:
         if self._daemon and self._daemon.grpc:
             for warning in list(self._daemon.warnings):
                 self._note(f"The daemon warned: {warning}")
-            self._note(f"The mirrors and the daemon's log are in {self._plan.store}.")
+            size = human_size(_size_of(self._plan.store))
+            self._note(f"The mirrors and the daemon's log are in {self._plan.store} ({size}).")
+
+
+def _size_of(store: Path) -> int:
+    """A file with several links counts once."""
+    sizes = {}
+    for folder, _, files in os.walk(store):
+        for name in files:
+            with contextlib.suppress(OSError):
+                stat = os.lstat(os.path.join(folder, name))
+                sizes[stat.st_ino] = stat.st_size
+    return sum(sizes.values())

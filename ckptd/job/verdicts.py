@@ -3,13 +3,13 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ckptd.client.client import Client
+from ckptd.job.plan import Plan
 from ckptd.job.resume import as_glob
-from ckptd.resume.known import Known, KnownToDaemon, KnownToStore
+from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.report import ALARMS, Report, Severity, Status
 from ckptd.verify.offline import Checker
@@ -26,13 +26,16 @@ class JobVerdicts:
     file server's may differ, and no name, since a trainer saves to the same ones again.
     """
 
-    _directory: str
-    _store: Path
-    _server: Client | None  # is asked in place of the store
+    _plan: Plan
+    _new_client: Callable[[], Client | None]  # of the daemon, if it is there
+    _checker: Checker
     _note: Callable[[str], None]
 
     def __post_init__(self) -> None:
+        self._directories, self._store = self._plan.directories, self._plan.store
+        self._client: Client | None = None
         self.bad: Report | None = None  # the first of the command's present run
+        self.unjudged = False  # some save of that run may have no verdict
         self._saves: dict[tuple[str | None, float | None], Report] = {}
         self._before_job: set[float | None] = set()
         self._before_command: set[float | None] = set()
@@ -43,19 +46,24 @@ class JobVerdicts:
 
     def begin(self) -> None:
         """The command is about to start."""
-        mtimes = _mtimes(self._directory)
+        mtimes = {mtime for directory in self._directories for mtime in _mtimes(directory)}
         is_first = self._thread.ident is None
         if is_first:
             self._before_job |= mtimes
         self.poll()
         with self._lock:
             self._before_command = mtimes | {saved_at for _, saved_at in self._saves}
-            self.bad = None
+            self.bad, self.unjudged = None, True
         if is_first:
             self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
+
+    def _daemon(self) -> Client | None:
+        with self._lock:
+            self._client = self._client or self._new_client()
+            return self._client
 
     def saves(self) -> list[Report]:
         """Oldest first."""
@@ -82,10 +90,14 @@ class JobVerdicts:
             self._take(report)
 
     def _read(self) -> list[Report]:
-        if self._server:
-            return _reports(
-                KnownToDaemon(self._server, self._directory, is_directory=True, to_resume=False)
-            )
+        """A store that is full has no new verdicts, so --stop-on-bad asks the daemon first."""
+        is_asked = self._plan.server or (self._plan.stop_on_bad and not self._closed.is_set())
+        if client := is_asked and self._daemon():
+            with contextlib.suppress(*() if self._plan.server else UNANSWERED):
+                return _reports(
+                    KnownToDaemon(client, directory, is_directory=True, to_resume=False)
+                    for directory in self._directories
+                )
         try:
             with os.scandir(self._store / "verdicts") as entries:
                 files = {(entry.name, entry.inode()) for entry in entries}
@@ -93,7 +105,8 @@ class JobVerdicts:
         except OSError:  # no daemon has run yet, or could
             return []
         if state != self._stored[0]:
-            self._stored = state, _reports(KnownToStore(self._store, as_glob(self._directory)))
+            known = (KnownToStore(self._store, as_glob(each)) for each in self._directories)
+            self._stored = state, _reports(known)
         return self._stored[1]
 
     def _take(self, report: Report) -> None:
@@ -106,38 +119,51 @@ class JobVerdicts:
             self._saves[key] = report
             is_new = report.saved_at not in self._before_command and not report.rejected
             if is_new and report.status in (Status.INVALID, Status.SUSPECT):
-                self.bad = self.bad or report
+                self.bad = min(self.bad or report, report, key=lambda each: each.saved_at or 0)
         if report.status in ALARMS:
             first = next(item for item in report.findings if item.severity is not Severity.NOTE)
             self._note(
                 f"{report.name} is {report.status}: {first.code}: {first.message} {first.hint}"
             )
 
-    def await_last(self, client: Client, checker: Checker, grace_seconds: float) -> None:
-        """The command has ended, so its saves are done, however they look."""
+    def await_last(self) -> None:
+        """The command has ended, so its saves are done, however they look.
+
+        Under --stop-on-bad, a save that the daemon does not judge in time is checked here.
+        """
         self.poll()
-        judged = {report.saved_at for report in self.saves()} | self._before_command
-        if not os.path.isdir(self._directory):
-            return
-        for save in checker.find(self._directory, lambda _: None).checkpoints:
-            if (saved_at := save.stamp.mtime_ns / 1e9) not in judged:
-                seconds = grace_seconds + save.stamp.size_bytes / _SLOWEST_BYTES_PER_SECOND
-                try:
-                    self._take(replace(client.wait(save.path, seconds), saved_at=saved_at))
-                except NoMatch:  # the daemon's settings leave it out
-                    continue
-                except CkptdError as error:
-                    self._note(f"The verdict on {save.path} is not waited for. {error}")
-                    return
+        judged = {r.saved_at for r in self.saves() if r.status is not Status.UNREADABLE}
+        found = [
+            self._checker.find(d, lambda _: None) for d in self._directories if os.path.isdir(d)
+        ]
+        client, is_whole = self._daemon(), not any(each.failures for each in found)
+        for save in (save for each in found for save in each.checkpoints):
+            if (saved_at := save.stamp.mtime_ns / 1e9) in judged | self._before_command:
+                continue
+            seconds = self._plan.grace_seconds + save.stamp.size_bytes / _SLOWEST_BYTES_PER_SECOND
+            report = None
+            try:
+                report = client.wait(save.path, seconds) if client else None
+            except NoMatch:  # the daemon does not watch it
+                pass
+            except CkptdError as error:
+                self._note(f"The daemon's verdict on {save.path} is not waited for. {error}")
+                client = None
+            if report is None and self._plan.stop_on_bad:
+                report = replace(self._checker.judge(save.path, listed=save).report, name=save.path)
+            if report:
+                self._take(replace(report, saved_at=saved_at))
+                is_whole &= report.status is not Status.UNREADABLE
+        self.unjudged = not is_whole
 
 
-def _reports(known: Known) -> list[Report]:
+def _reports(known: Iterable[Known]) -> list[Report]:
     """Give each report the time of its last writing.
 
     A verdict keeps its `saved_at` when the same bytes are written again, as they are by a run that
     goes to NaN twice in the same way. Shares have no one stamp, so their whole keeps it here too.
     """
-    reports = ((record, known.catalog.report(record)) for record in known.paths)
+    reports = ((record, each.catalog.report(record)) for each in known for record in each.paths)
     return [
         report if record.shares else replace(report, saved_at=record.stamp.mtime_ns / 1e9)
         for record, report in reports

@@ -28,7 +28,7 @@ if start < 2:  # the same bytes under the same name, twice
     time.sleep(100)
 import ckptd
 with ckptd.Client() as client:
-    say("old save:", client.wait(out / "step-2.pt").status)
+    say("old save:", client.wait(out / "step-1.pt").status, *os.listdir(out))
 save("good.pt", "step-3.pt")
 """
 
@@ -41,7 +41,8 @@ def sources(tmp_path):
 
 def assert_rolled_back(job):
     assert job.status() == 0
-    assert job.lines() == ["from None", "from step-1.pt", "from step-1.pt", "old save: suspect"]
+    assert job.lines()[:3] == ["from None", "from step-1.pt", "from step-1.pt"]
+    assert job.lines()[3:] == ["old save: valid step-1.pt"]
     assert "4 saves judged: 2 valid, 2 suspect, with 2 restarts" in job.errors()
     assert all(line.startswith("ckptd: ") for line in job.errors().splitlines())
 
@@ -50,11 +51,12 @@ def test_a_run_that_goes_to_nan_rolls_back_and_a_requeued_job_finds_its_mirrors(
     out = tmp_path / "lr=0.1"  # it does not exist yet, and is no NAME=DIR
     (tmp_path / "job.toml").write_text("stop_on_bad = true\nkeep_last = 1\nwatch = ['other']")
     flags = ["--config", "job.toml", "--poll", "--scan-interval=0.2", "--settle", 0.2]
-    flags += ["--exclude", "a", "--exclude", "b", "--log-format", "json"]
+    flags += ["--exclude", "a", "--exclude", "b", "--log-format", "json", "--job", 7]
     job = start(out.name, ROLLS_BACK, *flags, arguments=[out], env={"CKPTD_RESTARTS": "5"})
     assert_rolled_back(job)
-    assert sorted(os.listdir(out)) == ["step-1.pt", "step-2.pt", "step-3.pt"]
-    (store,) = (tmp_path / "state/ckptd-jobs").iterdir()
+    assert sorted(os.listdir(out)) == ["step-1.pt", "step-3.pt"]
+    store = tmp_path / "lr=0.1.ckptd"
+    assert len(list(store.glob("set-aside/*/files/step-2.pt"))) == 2
     log = [json.loads(line) for line in (store / "job.log").read_text().splitlines()]
     assert log[-1]["message"] == "Stopped."
     assert not list(store.glob("mirrors/*/files/step-1.pt"))  # as the config file says
@@ -64,9 +66,9 @@ def test_a_run_that_goes_to_nan_rolls_back_and_a_requeued_job_finds_its_mirrors(
     script = (
         "say(os.path.basename(latest), open(latest, 'r+b').read() == open('good.pt', 'rb').read())"
     )
-    job = start(out, script)
+    job = start(out, script, "--job", 7)
     assert job.status() == 0 and job.lines() == ["step-3.pt True"]
-    assert not os.listdir(store / "resume") and not os.listdir(out)
+    assert os.listdir(out) == ["step-3.pt"]
 
 
 def test_it_rolls_back_by_a_servers_verdicts_too(served, run):
@@ -85,6 +87,28 @@ def test_it_does_not_train_over_saves_that_are_all_bad(served, run):
     cut(save(weights(), run / "step-1.pt"))
     job = served("say('training')")
     assert job.status() == 1 and job.lines() == [] and "No checkpoint" in job.errors()
+
+
+def test_stop_on_bad_judges_what_the_daemon_does_not(served, run, tmp_path):
+    """These saves lie behind a link, which the daemon does not follow."""
+    (tmp_path / "scratch").mkdir()
+    (run / "checkpoints").symlink_to(tmp_path / "scratch")
+    script = "shutil.copyfile('nan.pt', sys.argv[1])"
+    job = served(script, "--stop-on-bad", arguments=[run / "checkpoints/step-1.pt"])
+    assert job.status() == 1 and "non_finite" in job.errors()
+
+
+def test_a_second_job_is_refused_and_so_is_one_beside_a_command_that_lives_on(served, run):
+    first = served("say('training'), hold()")
+    first.says("training")
+    again = ["run", run.path, "--server", run.daemon.grpc, "--", "echo", "started"]
+    done = cli(*again)
+    assert (done.returncode, done.stdout) == (2, "") and "same --job" in done.stderr
+    first.family()
+    first.process.kill()
+    first.process.wait()
+    done = cli(*again)
+    assert (done.returncode, done.stdout) == (2, "") and "has outlived" in done.stderr
 
 
 ASKS_TWICE = """
@@ -133,7 +157,7 @@ def can_lock(file):
 @pytest.mark.slow
 def test_jobs_on_one_directory_share_a_daemon_and_others_do_not(start, runs, tmp_path):
     script = "say(os.environ['CKPTD_SERVER']), say('training'), time.sleep(100)"
-    nodes = [start(runs, script, "--stop-on-bad", label=f"node{n}") for n in range(2)]
+    nodes = [start(runs, script, "--stop-on-bad", "--job", 1, label=f"node{n}") for n in range(2)]
     other = start(tmp_path / "elsewhere/runs", script, "--stop-on-bad", label="other")
     for job in (*nodes, other):
         job.says("training")
@@ -145,14 +169,13 @@ def test_jobs_on_one_directory_share_a_daemon_and_others_do_not(start, runs, tmp
 
 
 @pytest.mark.slow
-def test_training_goes_on_if_the_daemon_cannot_start_or_be_reached(start, runs, run):
+def test_training_goes_on_if_the_daemon_cannot_start_or_does_not_watch(start, runs, run):
     path = save(weights(), runs / "step-1.pt")
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         for flags, why in [
             (["--grpc", address], "Cannot listen"),
-            (["--server", address], "Cannot reach"),
             (["--server", run.daemon.grpc, "--keep-last", 1], "does not watch"),
         ]:
             job = start(runs, "say(latest), sys.exit(7)", *flags)
@@ -169,6 +192,9 @@ def test_training_goes_on_if_the_daemon_cannot_start_or_be_reached(start, runs, 
         ("runs --token-file absent -- touch began", "token file"),
         ("runs --remote bucket/x -- touch began", "s3://bucket/prefix"),
         ("runs --store runs/store -- touch began", "inside the watched directory"),
+        ("runs --server 127.0.0.1:1 -- touch began", "may be out of reach"),
+        ("runs --from 5 --fresh -- touch began", "excludes --fresh"),
+        ("runs --name a/b -- touch began", "--name takes"),
     ],
 )
 def test_a_wrong_setting_is_refused_before_training(runs, tmp_path, words, why):

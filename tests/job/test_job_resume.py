@@ -1,119 +1,382 @@
-"""Which save a job resumes from, and the copy that it gets of a mirror."""
+"""Which save a job resumes from, and what its directory holds when the command starts."""
 
+import errno
 import os
+import random
 import shutil
+import time
+import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from saves import cut, save, weights
+from courses import state
+from directories import by_hand
+from saves import cut, save
 
-from ckptd.job.command import with_latest
-from ckptd.job.resume import Resume
+from ckptd.job.attempts import Attempts
+from ckptd.job.plan import Plan
+from ckptd.job.resume import as_glob
+from ckptd.resume.known import KnownToDaemon, KnownToStore
+from ckptd.store import set_aside
+from ckptd.store.attempts import folder_of, read_attempts
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError
 from ckptd.verify.offline import Checker
 
+NAN = float("nan")
 
-@pytest.mark.parametrize(
-    ("given", "left"),
-    [
-        ("t --a --resume={latest} --b", "t --a --b"),
-        ("t --resume {latest} --b", "t --b"),
-        ("t -r {latest}", "t"),
-        ("t --fast ckpt_path={latest}/model.pt", "t --fast"),
-        ("t --lr=3 {latest}", "t --lr=3"),
-        ("t --gpus -1 {latest}", "t --gpus -1"),
-        ("t -- {latest}", "t --"),
-        ("t out {latest}", "t out"),
-        ("t --a --b {latest} {latest} {other}", "t --a {other}"),
-    ],
-)
-def test_latest_is_filled_in_or_left_out(given, left):
-    assert with_latest(given.split(), None) == left.split()
-    filled = [word.replace("{latest}", "/a b/{c}") for word in given.split()]
-    assert with_latest(given.split(), "/a b/{c}") == filled
+
+class Jobs:
+    """Jobs in one directory, without their commands: a test plays the trainer."""
+
+    def __init__(self, directory, store, known=lambda: []):
+        self.out, self.store, self.known = directory, store, known
+        self.attempts, self.notes, self.count = None, [], 0
+        self.plan = Plan(
+            directory=str(directory),
+            linked=(),
+            store=store,
+            command=["train", "{latest}"],
+            variables={},
+            credentials={},
+            server=None,
+            has_peers=False,
+            is_node_local=False,
+            job="",
+            requeues=None,
+            name=None,
+            start=None,
+            is_fresh=False,
+            restarts=0,
+            stop_on_bad=False,
+            grace_seconds=0,
+        )
+
+    def start(self, **changes):
+        """A new `ckptd run`, of a new job unless `job` is given. Returns what it resumes from."""
+        self.kill()
+        self.count += 1
+        plan = replace(self.plan, **{"job": f"job{self.count}"} | changes)
+        self.attempts = Attempts(plan, Checker(), self.notes.append)
+        return self.restart()
+
+    def restart(self):
+        self.attempt = self.attempts.begin(self.attempts.next(), self.known)
+        path = self.attempt.resumed_from
+        return path and os.path.relpath(path, self.out)
+
+    def end(self, status=0, bad_since=None):
+        self.attempts.end(self.attempt, status, bad_since)
+
+    def kill(self):
+        if self.attempts:
+            self.attempts.turns.close()
+
+    def listing(self):
+        return sorted(os.listdir(self.out))
+
+    def aside(self):
+        return sorted(aside.path.name for aside in set_aside.read_set_aside(self.store))
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """With no daemon, and so with no mirrors."""
+    yield (jobs := Jobs(tmp_path / "out", tmp_path / "store"))
+    jobs.kill()
 
 
 @pytest.fixture(params=["by its store", "by its server"])
-def finder(request, run, tmp_path):
-    """Makes a `Resume` that knows the daemon in one of two ways, and a function to ask it."""
-    by_store = request.param == "by its store"
-    with Checker() as checker:
-        store = run.daemon.store if by_store else tmp_path / "store"
+def jobs(request, run, tmp_path):
+    def known():
+        if request.param == "by its store":
+            return [KnownToStore(run.daemon.store, as_glob(str(run.path)))]
+        return [KnownToDaemon(run.client, str(run.path), is_directory=True, to_resume=True)]
 
-        def new():
-            resume = Resume(str(run.path), store, checker, print)
-            return resume, lambda: resume.find(None if by_store else run.client)
-
-        yield new
-        shutil.rmtree(store / "resume", ignore_errors=True)
+    yield (jobs := Jobs(run.path, tmp_path / "store", known))
+    jobs.kill()
 
 
-def saved(run, *steps):
+def saved(run, *steps, scale=1.0, name="step-{}.pt"):
     """Each has contents of its own, since a rejection follows them into other runs."""
-    paths = [save({**weights(n), "run": run.name}, run / f"step-{n}.pt") for n in steps]
-    assert all(run.client.wait(path).mirrored for path in paths)
+    seed = zlib.crc32(str(run.path).encode())
+    paths = [save(state(step, seed, scale), run / name.format(step)) for step in steps]
+    for path in paths:
+        aged(path)
+        run.client.wait(path)
     return paths
 
 
-def test_a_rejected_save_is_not_resumed_from(run, finder):
-    _, find = finder()
-    assert find() is None
-    first, second = saved(run, 1, 2)
-    assert find() == str(second)
+def aged(path):
+    """Out of the minute in which a file may still be written, and still in the order of making."""
+    for each in (path, *path.rglob("*")):
+        os.utime(each, (time.time() - 300,) * 2)
+    return path
+
+
+def step_directory(out, step, is_bad=False):
+    by_hand(path := out / f"step_{step}", step)
+    if is_bad:
+        cut(path / "model.pt")
+    return aged(path)
+
+
+def test_a_rejected_save_is_set_aside(run, jobs):
+    assert jobs.start() is None
+    saved(run, 1, 2)
+    assert jobs.start() == "step-2.pt"
     run.client.reject(f"{run.name}/step-2.pt")
-    assert find() == str(first)
+    assert jobs.start() == "step-1.pt" and jobs.listing() == ["step-1.pt"]
     run.client.reject(f"{run.name}/step-1.pt")
     with pytest.raises(BadCheckpoint):
-        find()
+        jobs.start()
+    assert jobs.listing() == ["step-1.pt"] and jobs.aside() == ["step-2.pt"]
 
 
 @pytest.mark.parametrize("harm", [os.remove, cut])
-def test_a_lost_source_gives_a_writable_copy_that_lasts_as_long_as_its_job(run, finder, harm):
-    (resume, find), (other_job, _) = finder(), finder()
-    harm(saved(run, 3, 4)[1])
-    if harm is cut:
-        run.client.wait(run / "step-4.pt")
-    copy = Path(find())
-    assert copy.name == "step-4.pt" and not copy.is_relative_to(run.daemon.runs)
-    assert copy.stat().st_mode & 0o200 and copy.stat().st_nlink == 1
-    assert torch.equal(torch.load(copy)["fc.bias"], weights(4)["fc.bias"])
-    other_job.clean_up()
-    assert copy.exists()
-    resume.clean_up()
-    assert not copy.exists()
+def test_what_the_trainer_lost_is_restored_in_place(run, jobs, harm):
+    jobs.start()
+    _, path = saved(run, 3, 4)
+    whole = path.read_bytes()
+    if harm(path):
+        aged(path)
+    jobs.end(1)
+    assert jobs.start() == "step-4.pt" and path.read_bytes() == whole
+    assert path.stat().st_mode & 0o200 and path.stat().st_nlink == 1
+    assert jobs.listing() == ["step-3.pt", "step-4.pt"]
+    assert jobs.aside() == (["step-4.pt"] if harm is cut else [])
 
 
-def test_a_directorys_copy_has_its_name_and_saves_beside_it_are_kept(run, finder):
-    resume, find = finder()
-    save(weights(5), run / "checkpoint-5/model.safetensors", "safetensors")
-    (run / "checkpoint-5/config.json").write_text("{}")
-    assert run.client.wait(run / "checkpoint-5").mirrored
-    shutil.rmtree(run / "checkpoint-5")
-    copy = Path(find())
-    assert copy.name == "checkpoint-5"
-    assert sorted(os.listdir(copy)) == ["config.json", "model.safetensors"]
-    later = save(weights(6), copy.with_name("step-6.pt"))
-    os.utime(later, (later.stat().st_mtime + 1,) * 2)
-    resume.clean_up()
-    assert later.exists()
+def test_a_directory_is_restored_whole(run, jobs):
+    jobs.start()
+    assert run.client.wait(by_hand(run / "step_5", random.randrange(10**6))).mirrored
+    shutil.rmtree(run / "step_5")
+    jobs.end(1)
+    assert jobs.restart() == "step_5" and jobs.listing() == ["step_5"]
+    assert sorted(os.listdir(run / "step_5")) == ["model.pt", "optim.pt"]
 
 
-def test_no_copy_is_made_under_the_watched_directory(run):
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_what_the_user_deleted_between_jobs_is_restored_only_when_asked_for(run, jobs, is_killed):
+    jobs.start()
+    *_, second, third = saved(run, 1, 2, 3)
+    jobs.kill() if is_killed else jobs.end()
+    second.unlink(), third.unlink()
+    assert jobs.start() == "step-1.pt" and "add --from 3" in " ".join(jobs.notes)
+    jobs.end(1)
+    assert jobs.restart() == "step-1.pt"
+    assert jobs.start(start="2") == "step-2.pt"
+
+
+def test_an_emptied_directory_starts_anew_unless_it_is_the_same_job(run, jobs):
+    jobs.start(job="7")
+    saved(run, 1, 2)
+    jobs.end()
+    shutil.rmtree(run.path)
+    assert jobs.start(job="7") == "step-2.pt"
+    jobs.end()
+    shutil.rmtree(run.path)
+    assert jobs.start() is None
+    jobs.end(1)
+    assert jobs.restart() is None
+
+
+def test_it_does_not_guess_why_a_directory_is_empty(run, jobs):
     os.remove(*saved(run, 7))
-    with Checker() as checker, pytest.raises(CkptdError, match="Choose another --store"):
-        Resume(str(run.path), run / "store", checker, print).find(run.client)
-    assert os.listdir(run.path) == []
+    with pytest.raises(CkptdError, match=r"add --from 7\. .* add --fresh"):
+        jobs.start()
+    assert jobs.start(name="gpt", has_peers=True) == "step-7.pt"
+
+
+def test_slurms_job_id_is_the_same_job_only_after_a_requeue(alone):
+    aged(save(state(1), alone.out / "step-1.pt"))
+    assert alone.start(job="9", requeues=0, is_fresh=True) is None
+    aged(save(state(2), alone.out / "step-2.pt"))
+    assert alone.start(job="9", requeues=1, is_fresh=True) == "step-2.pt"
+    assert alone.start(job="9", requeues=1, is_fresh=True) is None  # typed again, in one allocation
+
+
+def test_from_goes_back_and_forth_and_a_restart_goes_on(alone):
+    for step in (10, 20, 30):
+        step_directory(alone.out, step)
+    assert alone.start(start="20") == "step_20" and alone.listing() == ["step_10", "step_20"]
+    assert (alone.attempt.step, alone.attempt.save) == (20, "step_20")
+    step_directory(alone.out, 25)
+    alone.end(1)
+    assert alone.restart() == "step_25"
+    assert alone.start(start="step_30") == "step_30"
+    with pytest.raises(CkptdError, match="fits --from 40"):
+        alone.start(start="40")
+
+
+def test_fresh_sets_aside_the_saves_and_their_pointers_and_nothing_else(alone):
+    step_directory(alone.out, 10)
+    save({"ids": torch.arange(5)}, alone.out / "vocab.pt")
+    (alone.out / "latest").write_text("step_10")
+    assert alone.start(is_fresh=True) is None
+    assert alone.listing() == ["vocab.pt"] and alone.aside() == ["latest", "step_10"]
+
+
+def test_pointers_go_to_the_chosen_save(alone):
+    out = alone.out
+    step_directory(out, 10), step_directory(out, 20, is_bad=True)
+    (out / "latest").write_text("step_20\n")
+    (out / "latest_checkpointed_iteration.txt").write_text("20")
+    (out / "last.pt").symlink_to(out / "step_20/model.pt")
+    (out / "best").symlink_to("step_20")
+    (out / "data").symlink_to("step_10")
+    assert alone.start() == "step_10"
+    assert (out / "latest").read_text() == "step_10"
+    assert (out / "latest_checkpointed_iteration.txt").read_text() == "10"
+    assert os.readlink(out / "last.pt") == str(out / "step_10/model.pt")
+    assert not os.path.lexists(out / "best") and os.readlink(out / "data") == "step_10"
+    kept = {aside.path.name: aside.path for aside in set_aside.read_set_aside(alone.store)}
+    assert kept["latest"].read_text() == "step_20\n" and len(kept) == 5
+
+
+def test_a_bad_file_that_is_no_save_stays(alone):
+    aged(save(state(1), alone.out / "step-1.pt"))
+    save({"mean": torch.full((64, 64), NAN)}, alone.out / "statistics.pt")
+    assert alone.start() == "step-1.pt" and alone.aside() == []
+
+
+def test_what_is_still_being_written_is_not_moved(alone):
+    aged(save(state(1), alone.out / "step-1.pt"))
+    with cut(save(state(2), alone.out / "step-2.pt")).open("ab"):
+        with pytest.raises(CkptdError, match=f"process {os.getpid()} is writing it"):
+            alone.start()
+    assert alone.listing() == ["step-1.pt", "step-2.pt"]
+
+
+def test_no_trainer_starts_if_the_bad_save_cannot_be_moved(alone):
+    step_directory(alone.out, 1), step_directory(alone.out, 2, is_bad=True)
+    alone.store.write_text("in the way")
+    with pytest.raises(CkptdError, match="might load a wrong save"):
+        alone.start()
+    shutil.rmtree(alone.out / "step_2")
+    assert alone.start() == "step_1" and "cannot be recorded" in " ".join(alone.notes)
+
+
+@pytest.mark.parametrize("across_file_systems", [False, True])
+def test_a_rollback_that_is_cut_at_any_point_loses_nothing(
+    tmp_path, monkeypatch, across_file_systems
+):
+    class Killed(BaseException):
+        pass
+
+    def replace_or_die(source, target):
+        if next(lives, None) is None:
+            raise Killed
+        if across_file_systems and ("store" in Path(source).parts) != (
+            "store" in Path(target).parts
+        ):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        real(source, target)
+
+    real = os.replace
+    monkeypatch.setattr(os, "replace", replace_or_die)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    for count in range(100):
+        jobs = Jobs(tmp_path / f"{count}/out", tmp_path / f"{count}/store")
+        step_directory(jobs.out, 1)
+        bad = (step_directory(jobs.out, 2, is_bad=True) / "model.pt").read_bytes()
+        (jobs.out / "latest").write_text("step_2")
+        lives = iter(range(count))
+        try:
+            jobs.start()
+            break
+        except Killed:
+            assert (jobs.out / (jobs.out / "latest").read_text() / "optim.pt").exists()
+            lives = iter(range(1000))
+            assert jobs.start() == "step_1"
+        finally:
+            jobs.kill()
+        assert jobs.listing() == ["latest", "step_1"]
+        assert (jobs.out / "latest").read_text() == "step_1"
+        assert bad in [p.read_bytes() for p in jobs.store.rglob("files/step_2/model.pt")]
+    assert 5 < count < 99
+
+
+def test_after_a_bad_save_the_job_goes_back_to_before_it(alone):
+    alone.start()
+    paths = [aged(save(state(step), alone.out / f"step-{step}.pt")) for step in (1, 2, 3)]
+    alone.end(1, bad_since=paths[1].stat().st_mtime_ns / 1e9)
+    assert alone.restart() == "step-1.pt" and alone.aside() == ["step-2.pt", "step-3.pt"]
+
+
+def test_only_a_job_that_dies_in_its_own_first_save_starts_afresh(alone):
+    alone.start()
+    for _ in range(2):
+        aged(cut(save(state(1), alone.out / "step-1.pt")))
+        alone.end(1)
+        assert alone.restart() is None and alone.listing() == []
+    aged(cut(save(state(1), alone.out / "step-1.pt")))
+    with pytest.raises(BadCheckpoint):
+        alone.start()
+
+
+def test_the_folders_that_a_jobs_attempts_made_are_one_run(alone):
+    alone.start()
+    for step, folder in enumerate(("monday/09-00", "monday/17-30", "tuesday/08-15"), 1):
+        aged(save(state(step), alone.out / folder / "last.pt"))
+        alone.end(1)
+        assert alone.restart() == f"{folder}/last.pt"
+    for fold in "ab":
+        aged(save(state(9), alone.out / f"fold-{fold}/last.pt"))
+    with pytest.raises(AmbiguousRef, match="takes no glob"):
+        alone.start()
+    assert alone.start(command=["train"]) is None and "several" in alone.attempt.doubt
+
+
+def test_each_attempt_is_recorded(alone):
+    path = aged(save(state(1), alone.out / "step-1.pt"))
+    alone.start(job="41")
+    alone.end(9)
+    alone.restart()
+    first, second = read_attempts(folder_of(alone.store, str(alone.out)))
+    assert (first.job, first.status, first.resumed_from, first.left) == (
+        "41",
+        9,
+        str(path),
+        [path.name],
+    )
+    assert first.began <= first.ended <= second.began and second.ended is None
+    assert first.host == os.uname().nodename
 
 
 def test_a_directory_that_is_not_there_yet_is_no_glob(tmp_path):
-    save(weights(), tmp_path / "out1/step-1.pt")
-    with Checker() as checker:
-        assert Resume(f"{tmp_path}/out[1]", tmp_path / "s", checker, print).find(None) is None
+    save(state(1), tmp_path / "out1/step-1.pt")
+    jobs = Jobs(tmp_path / "out[1]", tmp_path / "store")
+    assert jobs.start() is None
+    jobs.kill()
 
 
-def test_two_experiments_are_refused_with_advice_that_works_for_a_job(tmp_path):
-    for seed, name in enumerate("ab"):
-        save(weights(seed), tmp_path / f"out/{name}/step-1.pt")
-    with Checker() as checker, pytest.raises(AmbiguousRef, match="takes no glob"):
-        Resume(f"{tmp_path}/out", tmp_path / "s", checker, print).find(None)
+@pytest.mark.parametrize("seed", range(3))
+def test_whatever_befalls_a_run_it_resumes_from_its_newest_good_save(run, jobs, seed):
+    """The model is the list of good steps that the user has not taken away."""
+    choose, good, job = random.Random(seed), [1], "0"
+    jobs.start(job=job)
+    saved(run, step := 1)
+    for _ in range(6):
+        for event in choose.choices(["save", "save", "nan", "cut"], k=choose.randrange(3)):
+            step += 1
+            (path,) = saved(run, step, scale=NAN if event == "nan" else 1)
+            if event == "cut":  # long after its verdict
+                aged(cut(path))
+            good += [step] * (event != "nan")
+        jobs.kill() if (is_killed := choose.random() < 0.3) else jobs.end(1)
+        order, event = {}, choose.choice(["requeue", "new job", "delete", "touch", "from"])
+        newest = run / f"step-{good[-1]}.pt"
+        if event == "delete" and len(good) > 1 and not is_killed and good[-2] == good[-1] - 1:
+            newest.unlink()
+            good.pop()
+        elif event == "touch" and newest.exists():
+            os.utime(run / "step-1.pt")
+        elif event == "from" and len(good) > 1:
+            good.pop()
+            order = {"start": str(good[-1])}
+        job = job if event == "requeue" else f"{job}0"
+        assert jobs.start(job=job, **order) == f"step-{good[-1]}.pt", event
+        steps = [int(name[5:-3]) for name in jobs.listing()]
+        assert max(steps) == good[-1] == torch.load(run / f"step-{good[-1]}.pt")["step"]

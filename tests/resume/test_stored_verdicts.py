@@ -13,9 +13,9 @@ from daemons import Daemon, until
 from directories import by_hand
 from saves import Reduces, save
 
-from ckptd.job.resume import Resume
 from ckptd.layouts.candidates import Candidates
-from ckptd.resume.latest import latest
+from ckptd.resume.known import KnownToDaemon, KnownToStore
+from ckptd.resume.latest import find, latest
 from ckptd.store.disk import Disk, read_catalog
 from ckptd.store.record import Fate
 from ckptd.types.findings import finding
@@ -150,6 +150,8 @@ def test_a_job_takes_the_newest_whole_save_that_another_node_has_uploaded(
     there.client.wait(save(state(900), there.runs / "a/step-900.pt"))
     there.client.wait(save(state(950)["model"], there.runs / "a/ema-950.pt"))
     until(lambda: here.run("a").status("ema-950.pt") and here.run("a").status("step-900.pt"))
-    resume = Resume(str(here.runs / "a"), here.store, Checker(), print)
-    assert torch.load(resume.find(here.client))["step"] == 900
-    resume.clean_up()
+    where = str(here.runs / "a")
+    daemon = KnownToDaemon(here.client, where, is_directory=True, to_resume=True)
+    best = find(where, [KnownToStore(here.store, where), daemon], Checker(), print)
+    daemon.bring(best.record, tmp_path / "got.pt")
+    assert torch.load(tmp_path / "got.pt")["step"] == 900

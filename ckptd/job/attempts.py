@@ -1,0 +1,131 @@
+"""A job's attempts: each is led or joined, recorded, and given its save."""
+
+import contextlib
+import getpass
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ckptd.job.facts import Facts
+from ckptd.job.placeholders import has_placeholder
+from ckptd.job.plan import Plan
+from ckptd.job.resume import Resume, as_glob
+from ckptd.job.turns import Turns
+from ckptd.resume.known import Known
+from ckptd.resume.sources import search
+from ckptd.store import attempts
+from ckptd.store.attempts import Attempt
+from ckptd.types.errors import AmbiguousRef, CkptdError, reason
+from ckptd.verify.offline import Checker
+
+_GIT_SECONDS = 5
+
+
+@dataclass(eq=False)
+class Attempts:
+    """Owns the attempts that this process leads. Main thread only."""
+
+    _plan: Plan
+    _checker: Checker
+    _note: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        plan = self._plan
+        self._folder = attempts.folder_of(plan.store, plan.directory)
+        self.turns = Turns(self._folder, plan.directory, plan.job, self._note)
+        self.resume = Resume(
+            directory=plan.directory,
+            store=plan.store,
+            checker=self._checker,
+            note=self._note,
+            linked=plan.linked,
+            is_node_local=plan.is_node_local,
+        )
+        self._led: dict[int, Attempt] = {}  # as they are, whether or not the store took them
+        self._has_begun = self._is_unrecorded = False
+
+    def next(self) -> Attempt:
+        """Wait for this job's turn. The attempt has begun already if another node leads it."""
+        try:
+            return self.turns.take()
+        except OSError as error:
+            self._tell_unrecorded(error)
+            return Attempt(number=max((a.number for a in self._earlier()), default=0) + 1)
+
+    def begin(self, attempt: Attempt, known: Callable[[], Sequence[Known]]) -> Attempt:
+        """Choose the save and make the directory ready, unless another node has."""
+        if not attempt.began:
+            facts = self._facts(attempt)
+            attempt = self._led[attempt.number] = self._new(attempt.number, facts)
+            try:
+                self.resume.prepare(attempt, facts, known(), lambda: self._write(attempt))
+            except AmbiguousRef as error:
+                is_ordered = facts.start or facts.is_fresh or facts.bad_since
+                if is_ordered or has_placeholder(self._plan.command):
+                    raise
+                attempt.doubt, attempt.folders = str(error), facts.folders(facts.sources)
+            attempt.began = time.time()
+            self._write(attempt)
+        self._has_begun = True
+        return attempt
+
+    def end(self, attempt: Attempt, status: int, bad_since: float | None) -> None:
+        if self._led.get(attempt.number) is attempt:
+            attempt.ended, attempt.status, attempt.bad_since = time.time(), status, bad_since
+            self._write(attempt)
+            top = os.path.realpath(self._plan.directory)
+            with contextlib.suppress(OSError, CkptdError):
+                saves = search(as_glob(self._plan.directory), self._checker, lambda _: None)
+                attempt.left = [os.path.relpath(save.name, top) for save in saves]
+                self._write(attempt)
+        self.turns.ended()
+
+    def _earlier(self) -> list[Attempt]:
+        stored = {attempt.number: attempt for attempt in attempts.read_attempts(self._folder)}
+        return [attempt for _, attempt in sorted((stored | self._led).items())]
+
+    def _facts(self, attempt: Attempt) -> Facts:
+        plan, earlier = self._plan, [a for a in self._earlier() if a.number < attempt.number]
+        last = next((each for each in reversed(earlier) if each.began), None)
+        # In an interactive allocation, one job id covers all that a user starts by hand.
+        is_requeued = last is not None and (plan.requeues is None or plan.requeues > last.requeues)
+        is_same_job = self._has_begun or bool(last and last.job == plan.job and is_requeued)
+        if is_same_job and not self._has_begun and (plan.start or plan.is_fresh):
+            self._note(f"Job {plan.job} has begun before, so --from and --fresh no longer hold.")
+        return Facts(
+            top=os.path.realpath(plan.directory),
+            earlier=earlier,
+            is_same_job=is_same_job,
+            is_named=bool(plan.name and (plan.has_peers or plan.server)) or plan.is_node_local,
+            is_fresh=plan.is_fresh and not is_same_job,
+            start=None if is_same_job else plan.start,
+        )
+
+    def _new(self, number: int, facts: Facts) -> Attempt:
+        plan = self._plan
+        attempt = Attempt(number=number, directory=plan.directory, host=socket.gethostname())
+        with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
+            attempt.user = getpass.getuser()
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            git = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+            done = subprocess.run(git, capture_output=True, text=True, timeout=_GIT_SECONDS)
+            attempt.commit = done.stdout.strip()
+        withdrawn = facts.withdrawn((), ())
+        return replace(attempt, job=plan.job, requeues=plan.requeues or 0, withdrawn=withdrawn)
+
+    def _write(self, attempt: Attempt) -> None:
+        try:
+            attempts.write(self._folder, attempt)
+        except OSError as error:
+            self._tell_unrecorded(error)
+
+    def _tell_unrecorded(self, error: OSError) -> None:
+        if not self._is_unrecorded:
+            self._note(
+                f"This job cannot be recorded in {self._plan.store}: {reason(error)}. Training "
+                "goes on, but a second job in the directory may not be refused."
+            )
+        self._is_unrecorded = True

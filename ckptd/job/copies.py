@@ -1,0 +1,72 @@
+"""Writable copies in the store's `resume/`, for saves that cannot be put back in place.
+
+Those are a save that is spread over several nodes, and one that is the directory itself.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from ckptd.types.errors import CkptdError, reason
+from ckptd.watch.root import Root
+
+_LOCK = ".lock"  # its job holds it, and its mtime is when the copy was finished
+
+
+@dataclass(eq=False)
+class Copies:
+    """Owns the copy that the command is using. Main thread only."""
+
+    _directory: str
+    _store: Path
+    _note: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self._copies = self._store / "resume"
+        self._lock: IO[bytes] | None = None
+
+    def make(self, name: str, write: Callable[[Path], object]) -> str:
+        """Make a writable copy under the save's name, from which many trainers take the step."""
+        if Root("dir", self._directory).locate(str(self._copies)):
+            raise CkptdError(f"{self._copies} is inside {self._directory}. Choose another --store.")
+        self._note(f"The source of {name} is gone or damaged, so its mirror is copied.")
+        try:
+            self._copies.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(dir=self._copies, prefix=""))
+            self._lock = (folder / "new").open("wb")
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            (folder / "new").rename(folder / _LOCK)
+            (to := folder / "copy" / name).parent.mkdir(parents=True)
+            write(to)
+            for path in (to, *to.rglob("*")):
+                path.chmod(path.stat().st_mode | 0o200)
+            self._lock.write(b"whole")
+            self._lock.flush()
+        except OSError as error:
+            raise CkptdError(f"Cannot copy {name} to {self._copies}: {reason(error)}.") from None
+        return str(to)
+
+    def clean_up(self) -> None:
+        """Remove this job's copy, and those of jobs that were killed."""
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+        for path in self._copies.glob(f"*/{_LOCK}"):
+            with contextlib.suppress(OSError), path.open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._remove(path.parent, path.stat())
+
+    def _remove(self, folder: Path, lock: os.stat_result) -> None:
+        """Some trainers save beside what they resumed from, and those saves must not be lost."""
+        files = (path for path in (folder / "copy").rglob("*") if path.is_file())
+        if lock.st_size and any(path.stat().st_mtime_ns > lock.st_mtime_ns for path in files):
+            (folder / _LOCK).unlink()
+            self._note(f"The command wrote to {folder / 'copy'}, so that is kept.")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)

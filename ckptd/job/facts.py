@@ -1,0 +1,166 @@
+"""What the earlier attempts on a directory, and the user's orders, say of its saves. Pure.
+
+A save that is missing from the directory, but has a copy, is restored by the first rule that fits:
+
+| The save | Is |
+|---|---|
+| was passed over by order, or found deleted, at an earlier start | left out |
+| has a file in its place, which is damaged | restored |
+| went missing in this same job, or is of a run that has a --name and no save here | restored |
+| was there when the last job ended, or all that was there has gone | left out: the user's will |
+| is the newest of its series, and no attempt saw it go | left out, since rotation spares that |
+| is in a directory that has other saves | restored: it was rotated away, or made elsewhere |
+| any other | in doubt, and the job does not start |
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ckptd.layouts import names
+from ckptd.resume.choose import Candidate, is_named_a_save
+from ckptd.store.attempts import Attempt
+
+DELETED = "gone from the directory since the last job."
+WITHDRAWN = "left behind at an earlier start."
+
+
+@dataclass(kw_only=True)
+class Facts:
+    """Adjusts the chooser's candidates for one start, and remembers how."""
+
+    top: str  # the directory's real path
+    earlier: Sequence[Attempt]  # oldest first
+    is_same_job: bool  # as the last attempt that began
+    is_named: bool  # it has a --name, and a bucket, cluster or server that knows the run by that
+    is_fresh: bool = False
+    start: str | None = None  # --from
+
+    def __post_init__(self) -> None:
+        self._begun = [attempt for attempt in self.earlier if attempt.began]
+        self.last = self._begun[-1] if self._begun else None
+        self._withdrawn = next(({*a.withdrawn} for a in reversed(self.earlier) if a.job), set())
+        self.sources: list[Candidate] = []
+
+    @property
+    def bad_since(self) -> float | None:
+        return self.last.bad_since if self.last and self.is_same_job else None
+
+    def below(self, candidate: Candidate) -> str:
+        return os.path.relpath(candidate.save.name, self.top)
+
+    def key(self, candidate: Candidate) -> str:
+        return f"{candidate.save.stamp.mtime_ns}:{self.below(candidate)}"
+
+    def adjust(self, candidates: list[Candidate]) -> list[Candidate]:
+        self.sources = [each for each in candidates if each.holder is None and is_save(each)]
+        here = {each.save.name for each in candidates if each.holder is None}
+        bad_since, one_run = self.bad_since, self._continued_folders()
+        if any(_mtime(c) == bad_since and c.record and c.record.is_good for c in candidates):
+            bad_since = None  # a user has accepted it since
+        adjusted = []
+        for each in candidates:
+            why = self._by_order(each, bad_since)
+            if not (why or self.start or each.holder is None):
+                why = self._against_copy(each, is_in_place=each.save.name in here)
+            folder = self._folder(each)
+            series = each.series
+            if folder in one_run:
+                run = names.series_of(os.path.normpath(f"{self.top}/{one_run[folder]}") + "/")
+                series = run + series.rpartition("/")[2]
+            adjusted.append(each._replace(overruled=why, series=series))
+        return adjusted
+
+    def _by_order(self, candidate: Candidate, bad_since: float | None) -> str:
+        if self.is_fresh:
+            return "from before a fresh start."
+        if self.start:
+            return "" if self.is_start(candidate) else f"not the save of --from {self.start}."
+        if bad_since and _mtime(candidate) >= bad_since:
+            return "not from before the bad save."
+        return ""
+
+    def is_start(self, candidate: Candidate) -> bool:
+        source, report = candidate.save.source, candidate.save.report
+        step = report.step if report else source.step if source else None
+        return is_meant(self.start or "", candidate.save.name, step, candidate)
+
+    def _against_copy(self, copy: Candidate, *, is_in_place: bool) -> str:
+        if self.key(copy) in self._withdrawn:
+            return WITHDRAWN
+        if is_in_place or self.is_same_job or (self.is_named and not self.sources):
+            return ""
+        last = self.last
+        if last and last.left is not None and last.ended:
+            is_emptied = last.left and not self.sources and _mtime(copy) <= last.ended
+            return DELETED if is_emptied or self.below(copy) in last.left else ""
+        is_own = copy.record is not None and not copy.record.is_foreign
+        later = (
+            s for s in self.sources if s.series == copy.series and s.save.rank > copy.save.rank
+        )
+        return DELETED if is_own and self.sources and not any(later) else ""
+
+    def is_in_doubt(self, chosen: Candidate) -> bool:
+        """Whether a copy may as well be of a run that the user has deleted, or of another's."""
+        is_vouched_for = self.sources or self.is_same_job or self.is_named or self.start
+        return chosen.holder is not None and not is_vouched_for
+
+    def withdrawn(self, candidates: Sequence[Candidate], leaving: Sequence[Candidate]) -> list[str]:
+        """The saves that later starts must not restore, once these have been set aside."""
+        newest = max((c.save.rank for c in candidates if not c.objection), default=())
+        left_out = (
+            c for c in candidates if c.overruled and (not self.start or c.save.rank > newest)
+        )
+        staying = (c for c in candidates if c.holder is None or not c.objection)
+        keys = self._withdrawn | set(map(self.key, left_out))
+        return sorted(keys - set(map(self.key, staying)) | set(map(self.key, leaving)))
+
+    def _folder(self, candidate: Candidate) -> str:
+        """The run's folder that a save lies in, below the directory."""
+        step = candidate.save.name.rsplit("/", candidate.save.depth)[0]
+        return os.path.relpath(os.path.dirname(step), self.top)
+
+    def folders(self, saves: Iterable[Candidate]) -> list[str]:
+        return sorted(set(map(self._folder, saves)))
+
+    def _continued_folders(self) -> dict[str, str]:
+        """Each folder that an attempt made for itself, with the first folder of the same run.
+
+        Hydra and NeMo make one at each start. An attempt that made several made several runs.
+        """
+        first: dict[str, str] = {}
+        now = Attempt(number=0, folders=self.folders(self.sources))
+        for attempt, following in pairwise([*self._begun, now]):
+            made = {*following.folders} - {*attempt.folders}
+            resumed = os.path.relpath(os.path.realpath(attempt.resumed_from or "/"), self.top)
+            homes = [f for f in attempt.folders if f == "." or resumed.startswith(f"{f}/")]
+            if len(made) == 1 and attempt.resumed_from and homes:
+                home = max(homes, key=len)
+                first[made.pop()] = first.get(home, home)
+        return first
+
+
+def is_save(candidate: Candidate) -> bool:
+    """Whether it is a save of the run, and no vocabulary or the like that a trainer may need."""
+    is_the_directory = candidate.save.name.endswith("/.")
+    return not is_the_directory and bool(candidate.has_optimizer or is_named_a_save(candidate))
+
+
+def is_meant(start: str, path: str, step: int | None, candidate: Candidate | None = None) -> bool:
+    """Whether --from gives this save: by its step, the end of its path, or a ref with a pin."""
+    if start.isascii() and start.isdigit():
+        return step == int(start)
+    name, record = start.rstrip("/"), candidate.record if candidate else None
+    if record and "@" in name and not path.endswith(name):
+        name, _, pin = name.rpartition("@")
+        is_pinned = pin in record.tags or bool(pin and record.version.startswith(pin))
+        return is_pinned and (
+            f"{record.name}/".startswith(f"{name}/") or is_meant(name, path, step)
+        )
+    is_named = record is not None and record.name == name
+    return is_named or path.endswith(f"/{name}") or path == os.path.realpath(name)
+
+
+def _mtime(candidate: Candidate) -> float:
+    return candidate.save.stamp.mtime_ns / 1e9

@@ -1,0 +1,43 @@
+"""What the user asked of `ckptd run`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.system import places
+
+_FOR_SAVES = re.compile(r"checkpoints|ckpts?|saves|snapshots|outputs?|lightning_logs", re.I)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Paths are absolute."""
+
+    directory: str
+    linked: Sequence[str]  # links in it that are named as a folder of saves is, and lead out
+    store: Path
+    command: Sequence[str]
+    variables: Mapping[str, str]  # the command's environment, less those that a job sets
+    credentials: Mapping[str, str]  # by `Client`'s keywords
+    server: str | None  # in place of a daemon of the job's own
+    has_peers: bool  # its own daemon knows saves that its store does not
+    is_node_local: bool
+    job: str
+    requeues: int | None  # set if the job's id is Slurm's
+    name: str | None
+    start: str | None  # --from
+    is_fresh: bool
+    restarts: int
+    stop_on_bad: bool
+    grace_seconds: float
+
+    @property
+    def directories(self) -> list[str]:
+        return [self.directory, *self.linked]
+
+
+def links_in(directory: str) -> list[str]:
+    """Find the links that lead to saves elsewhere. Others lead to a base model or to data."""
+    links = (p for p in Path(directory).glob("*") if _FOR_SAVES.fullmatch(p.name) and p.is_dir())
+    return sorted(str(p) for p in links if places.below(directory, str(p)) is None)

@@ -1,0 +1,130 @@
+"""Making the directory tell the truth, for trainers that choose a save by themselves.
+
+It runs only while no command does. The steps come in an order that may be cut at any point: the
+chosen save is put in place, pointers go to it, and only then do the newer saves leave.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ckptd.layouts import names
+from ckptd.store import set_aside
+from ckptd.types.errors import CkptdError
+
+_TRACKER = "latest_checkpointed_iteration.txt"  # Megatron's and verl's
+_NEWEST = ("latest", "last")
+_LONGEST_POINTER_BYTES = 4096
+_QUIET_SECONDS = 1
+
+
+@dataclass(eq=False)
+class Rollback:
+    """Changes one directory, and says what it does. Any method may raise OSError."""
+
+    _directory: Path
+    _store: Path
+    _note: Callable[[str], None]
+
+    def set_aside(self, saves: Mapping[Path, tuple[str, int | None]]) -> None:
+        """Each comes with the reason and its step."""
+        for path, (why, step) in saves.items():
+            if os.path.lexists(path):  # or it has gone with its directory
+                place = set_aside.set_aside(self._store, path, why, step)
+                self._note(f"Moved {path} to {place}. It is {why}")
+
+    def restore(self, path: Path, bring: Callable[[Path], object], step: int | None) -> None:
+        """Put a mirror where its save was. What is there leaves only once the copy is whole."""
+
+        def write(to: Path) -> None:
+            bring(to)
+            for each in (to, *to.rglob("*")):
+                each.chmod(each.stat().st_mode | 0o200)
+            self.set_aside({path: ("damaged, or not the save that was chosen.", step)})
+
+        set_aside.put_in_place(path, write)
+        self._note(f"Restored {path} from its mirror.")
+
+    def repoint(self, chosen: Path | None, step: int | None, leaving: Collection[Path]) -> None:
+        """Have `latest` files, links and Megatron's tracker give the chosen step, or go too."""
+        beside = {path.parent for path in leaving} | ({chosen.parent} if chosen else set())
+        for folder in sorted({self._directory, *beside}):
+            shutil.rmtree(folder / set_aside.SCRATCH, ignore_errors=True)
+            for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+                if path.name != _TRACKER:
+                    self._repoint(path, chosen, leaving)
+                elif chosen and chosen.parent == folder and step is not None:
+                    if path.read_bytes().strip() != b"%d" % step:
+                        self._rewrite(path, str(step), chosen)
+                elif any(each.parent == folder for each in leaving):
+                    self.set_aside({path: ("the pointer to a save that was set aside.", None)})
+
+    def _repoint(self, path: Path, chosen: Path | None, leaving: Collection[Path]) -> None:
+        is_newest = path.name.partition(".")[0].removeprefix("checkpoint-") in _NEWEST
+        if path == chosen or (text := _pointer_in(path, is_newest)) is None:
+            return
+        target = Path(os.path.realpath(path.parent / text))
+        if chosen and is_newest:
+            series, real = names.series_of(chosen.name), os.path.realpath(chosen)
+            steps = (chosen.name if names.series_of(s) == series else s for s in text.split("/"))
+            new = "/".join(steps)
+            if new != text and Path(os.path.realpath(path.parent / new)).is_relative_to(real):
+                self._rewrite(path, new, chosen)
+                return
+        if any(target.is_relative_to(os.path.realpath(each)) for each in leaving):
+            self.set_aside({path: ("the pointer to a save that was set aside.", None)})
+
+    def _rewrite(self, path: Path, text: str, chosen: Path) -> None:
+        def write(to: Path) -> None:
+            if path.is_symlink():
+                to.symlink_to(text)
+            else:
+                to.write_bytes(os.fsencode(text))
+                shutil.copymode(path, to)
+
+        set_aside.keep_copy(self._store, path, "a pointer, as it was before it was rewritten.")
+        set_aside.put_in_place(path, write)
+        self._note(f"Pointed {path} at {chosen.name}.")
+
+
+def _pointer_in(path: Path, is_newest: bool) -> str | None:
+    """The path that a link, or a small file with a name like `latest`, gives."""
+    if path.is_symlink():
+        return os.readlink(path)
+    if is_newest and path.is_file() and path.stat().st_size < _LONGEST_POINTER_BYTES:
+        text = os.fsdecode(path.read_bytes()).strip()
+        return text if text and text.isprintable() else None
+    return None
+
+
+def require_finished(paths: Collection[Path]) -> None:
+    """Refuse to move what a process here has open for writing, or what is still changing."""
+    if not paths:
+        return
+    before, tops = _states(paths), [os.path.realpath(path) for path in paths]
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            for file in process.open_files():
+                if file.mode != "r" and any(Path(file.path).is_relative_to(top) for top in tops):
+                    raise CkptdError(
+                        f"{file.path} must be set aside, but process {process.pid} is writing it."
+                    )
+    newest = max((mtime_ns for _, mtime_ns in before.values()), default=0) / 1e9
+    if abs(time.time() - newest) < 60:  # a writer on another host shows only by its changes
+        time.sleep(_QUIET_SECONDS)
+    if changed := _states(paths).items() ^ before.items():
+        raise CkptdError(f"{min(changed)[0]} must be set aside, but something is still writing it.")
+
+
+def _states(paths: Collection[Path]) -> dict[Path, tuple[int, int]]:
+    found = {}
+    for file in (each for path in paths for each in (path, *path.rglob("*"))):
+        with contextlib.suppress(FileNotFoundError):
+            found[file] = (stat := file.lstat()).st_size, stat.st_mtime_ns
+    return found

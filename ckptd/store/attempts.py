@@ -1,0 +1,72 @@
+"""The attempts on a directory: one for each start of a job's command.
+
+They lie in the store's `attempts/`, a folder for each directory. The `ckptd run` that begins an
+attempt is its only writer, and needs neither the store's lock nor a daemon.
+"""
+
+import contextlib
+import json
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+from blake3 import blake3
+
+from ckptd.system.durable import new_file
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    """One start of a command. Saves go by their paths below the directory."""
+
+    number: int
+    directory: str = ""
+    job: str = ""
+    requeues: int = 0  # as Slurm counts them
+    host: str = ""
+    user: str = ""
+    commit: str = ""  # of the git checkout that it was started in
+    began: float | None = None  # None until the directory has been made ready
+    ended: float | None = None
+    status: int | None = None
+    resumed_from: str | None = None  # an absolute path
+    step: int | None = None
+    save: str | None = None  # the name that `{name}` stands for
+    doubt: str | None = None  # why there was no single save to resume from
+    folders: list[str] = field(default_factory=list)  # those that held saves when it began
+    left: list[str] | None = None  # the saves that were there when it ended, if that was seen
+    bad_since: float | None = None  # the mtime of the save for which --stop-on-bad ended it
+    withdrawn: list[str] = field(default_factory=list)  # saves not to restore, as MTIME:PATH
+
+
+def folder_of(store: Path, directory: str) -> Path:
+    return store / "attempts" / blake3(os.fsencode(os.path.realpath(directory))).hexdigest(8)
+
+
+def read_attempts(folder: Path) -> list[Attempt]:
+    """Oldest first. A file that is empty or damaged stands for one that never began."""
+    found = []
+    for path in folder.glob("[0-9]*.json"):
+        content = {}
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            content = dict(json.loads(path.read_bytes()))
+        known = {item.name: content[item.name] for item in fields(Attempt) if item.name in content}
+        with contextlib.suppress(ValueError):
+            known["number"] = int(path.stem)
+            found.append(Attempt(**known))
+    return sorted(found, key=lambda attempt: attempt.number)
+
+
+def claim(folder: Path, number: int) -> bool:
+    """Take a number, unless another process has."""
+    try:
+        (folder / f"{number}.json").open("x").close()
+    except FileExistsError:
+        return False
+    return True
+
+
+def write(folder: Path, attempt: Attempt) -> None:
+    path = folder / f"{attempt.number}.json"
+    with new_file(path.with_suffix(".new"), path) as file:
+        file.write(json.dumps(asdict(attempt)).encode())
