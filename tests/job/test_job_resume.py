@@ -243,9 +243,9 @@ def test_a_bad_file_that_is_no_save_stays(alone):
 
 def test_what_is_still_being_written_is_not_moved(alone):
     aged(save(state(1), alone.out / "step-1.pt"))
-    with cut(save(state(2), alone.out / "step-2.pt")).open("ab"):
-        with pytest.raises(CkptdError, match=f"process {os.getpid()} is writing it"):
-            alone.start()
+    path = cut(save(state(2), alone.out / "step-2.pt"))
+    with path.open("ab"), pytest.raises(CkptdError, match=f"process {os.getpid()} is writing it"):
+        alone.start()
     assert alone.listing() == ["step-1.pt", "step-2.pt"]
 
 
