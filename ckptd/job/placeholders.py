@@ -10,15 +10,18 @@ from ckptd.types.text import shorten
 _PLACEHOLDER = re.compile(r"\{latest\}|(?<![${])\{(?:step|name)\}(?!\})")  # a shell has ${name}
 _ESCAPED = re.compile(r"\{(\{(?:step|name)\})\}")
 _TEMPLATE = re.compile(r"(?<![${])\{(?!(?:latest|step|name)\})\w+(:[^{}]*)?\}")  # as {epoch} is
+_PYTHON = re.compile(r"""\bf['"]|\.format\(""")
 _OPTION = re.compile(r"--?[^\W\d][^=]*")  # and so not `--`, `-1` or `--lr=3`
 _SEPARATOR = re.compile(r"[\s,;&|]")
 _MAX_RESTARTS = re.compile(r"--max[-_]restarts[= ]0*[1-9]")
 
 
 def _found_in(argument: str) -> list[str]:
-    """In a trainer's own template, such as `{epoch}-{step}`, only `{latest}` is ckptd's."""
-    found = _PLACEHOLDER.findall(argument)
-    return [word for word in found if word == "{latest}" or not _TEMPLATE.search(argument)]
+    """In Python, or a trainer's own template such as `{epoch}-{step}`, only `{latest}` counts."""
+    is_template = _TEMPLATE.search(argument) or _PYTHON.search(argument)
+    return [
+        word for word in _PLACEHOLDER.findall(argument) if word == "{latest}" or not is_template
+    ]
 
 
 def has_placeholder(command: Sequence[str]) -> bool:

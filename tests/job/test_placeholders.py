@@ -39,7 +39,9 @@ def test_step_and_name_stand_beside_it():
         filled(command, VALUES | {"{step}": None})
 
 
-@pytest.mark.parametrize("word", ["--filename={epoch}-{step}", "echo ${name}", "{step:04d}.pt"])
+@pytest.mark.parametrize(
+    "word", ["--filename={epoch}-{step}", "echo ${name}", "{step:04d}.pt", "print(f'{step}')"]
+)
 def test_the_trainers_and_the_shells_own_templates_are_left_alone(word):
     assert not has_placeholder(["t", word])
     assert filled(["t", word], VALUES) == filled(["t", word], None) == ["t", word]
