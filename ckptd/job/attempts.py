@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ckptd.client.client import Client
 from ckptd.job.facts import Facts
 from ckptd.job.placeholders import has_placeholder
 from ckptd.job.plan import Plan
@@ -18,6 +19,8 @@ from ckptd.resume.known import Known
 from ckptd.resume.sources import search
 from ckptd.store import attempts
 from ckptd.store.attempts import Attempt
+from ckptd.store.marks import FORMER_RUN
+from ckptd.store.record import Record
 from ckptd.types.errors import AmbiguousRef, CkptdError, reason
 from ckptd.verify.offline import Checker
 
@@ -29,6 +32,7 @@ class Attempts:
     """Owns the attempts that this process leads. Main thread only."""
 
     _plan: Plan
+    _new_client: Callable[[], Client | None]  # of the daemon, if it is there
     _checker: Checker
     _note: Callable[[str], None]
 
@@ -61,7 +65,8 @@ class Attempts:
             facts = self._facts(attempt)
             attempt = self._led[attempt.number] = self._new(attempt.number, facts)
             try:
-                self.resume.prepare(attempt, facts, known(), lambda: self._write(attempt))
+                ended = self.resume.prepare(attempt, facts, known(), lambda: self._write(attempt))
+                self._keep(ended, f"{FORMER_RUN}{attempt.number}")
             except AmbiguousRef as error:
                 is_ordered = facts.start or facts.is_fresh or facts.bad_since
                 if is_ordered or has_placeholder(self._plan.command):
@@ -71,6 +76,17 @@ class Attempts:
             self._write(attempt)
         self._has_begun = True
         return attempt
+
+    def _keep(self, ended: Sequence[Record], tag: str) -> None:
+        """Tag a former run's last good saves. That keeps them, and ends comparisons with them."""
+        for record in ended:
+            try:
+                if client := self._new_client():
+                    with client:
+                        client.tag(f"{record.name}@{record.version}", tag)
+                    self._note(f"This is a new run. The old one's {record.name} is tagged {tag}.")
+            except CkptdError as error:
+                self._note(f"This is a new run, and the old one's mirror may not be kept. {error}")
 
     def end(self, attempt: Attempt, status: int, bad_since: float | None) -> None:
         if self._led.get(attempt.number) is attempt:

@@ -50,7 +50,7 @@ class Job:
         plan = self._plan
         self._signals = Signals()
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
-        self._attempts = Attempts(plan, self._checker, self._note)
+        self._attempts = Attempts(plan, self._client, self._checker, self._note)
         self._remote = self._client() if plan.server else None
         self._verdicts = JobVerdicts(plan, self._client, self._checker, self._note)
         self._starts = 0

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ckptd.job.copies import Copies
-from ckptd.job.facts import DELETED, Facts, is_meant, is_save
+from ckptd.job.facts import DELETED, WITHDRAWN, Facts, is_meant, is_save
 from ckptd.job.rollback import Rollback, require_finished
 from ckptd.layouts import names
 from ckptd.resume.choose import Candidate, Choice, experiment_of
@@ -16,6 +16,7 @@ from ckptd.resume.known import Known
 from ckptd.resume.latest import decide
 from ckptd.store import set_aside
 from ckptd.store.attempts import Attempt
+from ckptd.store.record import Record
 from ckptd.system import places
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError, reason
 from ckptd.types.report import Status
@@ -41,8 +42,11 @@ class Resume:
 
     def prepare(
         self, attempt: Attempt, facts: Facts, known: Sequence[Known], record: Callable[[], None]
-    ) -> None:
-        """Fill in what the attempt resumes from. `record` stores it, before any save is moved."""
+    ) -> list[Record]:
+        """Fill in what the attempt resumes from. `record` stores it, before any save is moved.
+
+        If it begins a new run, returns the last good verdict of each folder of the old one.
+        """
         try:
             choice = self._choose(facts, known)
             best, leaving = choice.best, self._leaving(choice, facts)
@@ -61,6 +65,10 @@ class Resume:
         if best:
             attempt.resumed_from, attempt.step = path, _step(best)
             attempt.save = self._step_path(best).name
+            return []
+        ended = [c.record for c in choice.candidates if c.record and c.overruled != WITHDRAWN]
+        ended.sort(key=lambda record: (bool(record.has_optimizer), record.rank))
+        return list({record.run: record for record in ended if record.is_good}.values())
 
     def _choose(self, facts: Facts, known: Sequence[Known]) -> Choice:
         ask = partial(decide, as_glob(self.directory), known, self.checker, self.note)

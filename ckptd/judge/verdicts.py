@@ -22,6 +22,7 @@ from ckptd.series.order import Rank
 from ckptd.series.series import Entry, Series, has_wrong_weights
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
+from ckptd.store.marks import FORMER_RUN
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, SERVABLE, Status
 from ckptd.verify.examine import Outcome, Request
@@ -68,7 +69,7 @@ class Verdicts:
             else:
                 entries.append(entry)
         entries += [row.as_entry() for row in by_files.values()]
-        saves, save = Series([*entries, *self._unjudged(series)]), Entry.of(checkpoint, rank)
+        saves, save = self._series(series, entries), Entry.of(checkpoint, rank)
         if checkpoint.is_directory and not self.settings.node_local:
             checkpoint = checkpoint._replace(expected=saves.expected_parts(save))
         request = records.request_for(checkpoint, self.settings, self.ledger.policy)
@@ -97,8 +98,14 @@ class Verdicts:
             if pending.rank and pending.kind is Kind.NEW and not is_share:
                 yield Entry.of(pending.checkpoint, pending.rank)
 
-    def _series(self, series: str) -> Series:
-        return Series([*(entry for _, entry in self._judged(series)), *self._unjudged(series)])
+    def _series(self, series: str, judged: Sequence[Entry] | None = None) -> Series:
+        """Leave out the saves that had gone when a job began a new run in their directory."""
+        judged = [entry for _, entry in self._judged(series)] if judged is None else judged
+        runs = {record.run for record in self._everywhere.by_series[series][:1]}
+        tags = (tag for run in runs for r in self._everywhere.by_run[run] for tag in r.tags.items())
+        began_ns = max((at_ns for tag, at_ns in tags if tag.startswith(FORMER_RUN)), default=0)
+        own = (each for each in judged if not each.is_deleted or each.rank.moment_ns > began_ns)
+        return Series([*own, *self._unjudged(series)])
 
     def _correct_last_good(self, changed: Record | Pending) -> None:
         """Correct "the last good save" from a save on that was judged, marked or deleted."""

@@ -13,6 +13,7 @@ from ckptd.types.text import shorten
 TAG = re.compile(r"(?![0-9a-fA-F]+\Z)\w[\w.-]{0,63}\Z", re.ASCII)
 REJECTION, ACCEPTANCE = "", "!"  # in place of a tag
 IMPLIED = "-"  # in place of who gave the order: it follows from another mark, and is not logged
+FORMER_RUN = "former-run-"  # begins the tag on the last good save of a run that was begun anew
 
 
 class Holder(NamedTuple):

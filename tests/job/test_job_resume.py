@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 from courses import state
+from daemons import until
 from directories import by_hand
 from saves import cut, save
 
+from ckptd import Client
 from ckptd.job.attempts import Attempts
 from ckptd.job.plan import Plan
 from ckptd.job.resume import as_glob
@@ -30,7 +32,8 @@ NAN = float("nan")
 class Jobs:
     """Jobs in one directory, without their commands: a test plays the trainer."""
 
-    def __init__(self, directory, store, known=lambda: []):
+    def __init__(self, directory, store, known=lambda: [], server=None):
+        self.new_client = lambda: server and Client(server)
         self.out, self.store, self.known = directory, store, known
         self.attempts, self.notes, self.count = None, [], 0
         self.plan = Plan(
@@ -58,7 +61,7 @@ class Jobs:
         self.kill()
         self.count += 1
         plan = replace(self.plan, **{"job": f"job{self.count}"} | changes)
-        self.attempts = Attempts(plan, Checker(), self.notes.append)
+        self.attempts = Attempts(plan, self.new_client, Checker(), self.notes.append)
         return self.restart()
 
     def restart(self):
@@ -94,7 +97,7 @@ def jobs(request, run, tmp_path):
             return [KnownToStore(run.daemon.store, as_glob(str(run.path)))]
         return [KnownToDaemon(run.client, str(run.path), is_directory=True, to_resume=True)]
 
-    yield (jobs := Jobs(run.path, tmp_path / "store", known))
+    yield (jobs := Jobs(run.path, tmp_path / "store", known, run.daemon.grpc))
     jobs.kill()
 
 
@@ -180,6 +183,18 @@ def test_an_emptied_directory_starts_anew_unless_it_is_the_same_job(run, jobs):
     assert jobs.start() is None
     jobs.end(1)
     assert jobs.restart() is None
+
+
+def test_a_new_run_is_not_compared_with_the_old_whose_last_good_save_stays(run, jobs):
+    jobs.start()
+    saved(run, 1, 2, 3)
+    jobs.end()
+    shutil.rmtree(run.path)
+    assert jobs.start() is None
+    saved(run, 100, 200, 300, 400, scale=1000)
+    assert {report.status for report in run.ls()} == {"valid"}
+    until(lambda: sorted(run.mirrored()) == [f"step-{n}.pt" for n in (200, 3, 300, 400)])
+    assert jobs.start(start=f"{run.name}@former-run-2") == "step-3.pt"
 
 
 def test_it_does_not_guess_why_a_directory_is_empty(run, jobs):
