@@ -101,12 +101,12 @@ def jobs(request, run, tmp_path):
     jobs.kill()
 
 
-def saved(run, *steps, scale=1.0, name="step-{}.pt"):
+def saved(run, *steps, scale=1.0):
     """Each has contents of its own, since a rejection follows them into other runs."""
     seed = zlib.crc32(str(run.path).encode())
-    paths = [save(state(step, seed, scale), run / name.format(step)) for step in steps]
-    for path in paths:
-        aged(path)
+    paths = [run / f"step-{step}.pt" for step in steps]
+    for step, path in zip(steps, paths, strict=True):
+        aged(save(state(step, seed, scale), path.with_suffix(".tmp"))).rename(path)
         run.client.wait(path)
     return paths
 
