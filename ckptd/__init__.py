@@ -26,6 +26,7 @@ from ckptd.types.report import Finding, Report, Severity, Status
 from ckptd.types.run import KeptMirror, Run
 
 if TYPE_CHECKING:
+    from ckptd.cli.in_python import latest
     from ckptd.client.asynchronous import AsyncClient
     from ckptd.client.client import Client
     from ckptd.client.guard import Guard
@@ -56,6 +57,7 @@ __all__ = [
     "Unavailable",
     "__version__",
     "check",
+    "latest",
     "load",
 ]
 
@@ -65,6 +67,7 @@ _LAZY = {
     "check": "ckptd.verify.offline",
     "Client": "ckptd.client.client",
     "Guard": "ckptd.client.guard",
+    "latest": "ckptd.cli.in_python",
     "load": "ckptd.tools.load",
 }
 

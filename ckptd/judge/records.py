@@ -48,6 +48,7 @@ def record_of(
         scores=scores,
         series=checkpoint.series,
         has_optimizer=outcome.has_optimizer,
+        has_weights=outcome.has_weights,
         **more,
     )
 

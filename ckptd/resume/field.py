@@ -3,6 +3,7 @@
 A stored verdict stands while its files are unchanged: it was given with the load test, the saves
 before it and the user's allow rules. Reading the files again can only make it worse. Files that
 have changed are read, and known by their bytes, so a `touch` undoes no verdict and no rejection.
+Nor does a new inode number, which each mount of s3fs gives: it is only ever a reason to read.
 """
 
 from collections import defaultdict
@@ -10,15 +11,16 @@ from collections.abc import Iterator, Sequence
 
 from ckptd.layouts import names, parts
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.resume.choose import Candidate
+from ckptd.resume.candidate import Candidate
 from ckptd.resume.known import Known
 from ckptd.series import order
 from ckptd.series.order import Rank
 from ckptd.series.series import Entry, Series
-from ckptd.store.marks import IMPLIED, REJECTION
+from ckptd.store.marks import IMPLIED, REJECTION, Mark
 from ckptd.store.record import Fate, Record
 from ckptd.types.history import codes_of
 from ckptd.types.report import SERVABLE, Status
+from ckptd.types.stamp import Stamp
 from ckptd.verify.examine import Outcome
 from ckptd.verify.offline import Checker, by_series, placed
 from ckptd.verify.verdict import version_of
@@ -39,7 +41,11 @@ class Field:
             self._records[path].append(record)
         entries = [pair for saves in by_series(sources or ()).values() for pair in placed(saves)]
         self._own_ranks = {entry.name: entry.rank for _, entry in entries}
-        self._files = {entry.stamp.identity for _, entry in entries}
+        self._renamed = {
+            _size_and_time(entry.stamp)
+            for _, entry in entries
+            if not any(_looks_same(r.stamp, entry.stamp) for r in self._records[entry.name])
+        }
         own, copies = [self._source(save, entry) for save, entry in entries], list(self._copies())
         # The first release judged a step's files one by one. None of those can stand for a step.
         series = {candidate.series for candidate in own} | {each.series for each, _ in copies}
@@ -61,6 +67,7 @@ class Field:
             record=record,
             tensor_names_digest=record.tensor_names_digest,
             has_optimizer=record.has_optimizer,
+            has_weights=record.has_weights,
         )
 
     def _source(self, save: Checkpoint, entry: Entry) -> Candidate:
@@ -94,7 +101,9 @@ class Field:
     def _offered(self, known: Known, record: Record, path: str) -> str | None:
         """Where a good save's copy is. With no directory to look at, bad saves count too."""
         if all(other.is_good for other in self._records[path] if other.save == record.save):
-            is_renamed = path not in self._own_ranks and record.stamp.identity in self._files
+            is_renamed = (
+                path not in self._own_ranks and _size_and_time(record.stamp) in self._renamed
+            )
             return None if is_renamed else known.copy_of(record)
         is_there = not (record.is_gone or record.source is Fate.REPLACED)
         is_kept = is_there or (record.is_rejected and known.copy_of(record))
@@ -136,7 +145,10 @@ class Field:
         if candidate.record is None or outcome.report.status not in SERVABLE:
             candidate = candidate._replace(save=candidate.save._replace(report=outcome.report))
         return candidate._replace(
-            tensor_names_digest=outcome.tensor_names_digest, has_optimizer=outcome.has_optimizer
+            tensor_names_digest=outcome.tensor_names_digest,
+            # A node's share, or what damage has left, may lack the optimizer that the save had.
+            has_optimizer=outcome.has_optimizer or bool(candidate.has_optimizer),
+            has_weights=outcome.has_weights,
         )
 
     def _recognised(self, candidate: Candidate, save: Checkpoint, outcome: Outcome) -> Candidate:
@@ -148,7 +160,7 @@ class Field:
 
         named = self._records[save.name]
         everything = (record for records in self._records.values() for record in records)
-        related = [*named, *(r for r in everything if r.stamp.same_save(save.stamp))]
+        related = [*named, *(r for r in everything if _looks_same(r.stamp, save.stamp))]
         same = [r for r in related if has_bytes_of(r.name, r.version)]
         grown = [
             record
@@ -161,13 +173,15 @@ class Field:
         # The same bytes are a new save if they had been deleted, or another save came between.
         own = sorted((record for record in named if not record.is_foreign), key=lambda r: r.rank)
         last = [record.save for record in own[-1:] if not record.is_gone]
-        kept = [r for r in same if r.save in last or r.is_foreign or r.stamp.same_save(save.stamp)]
+        kept = [
+            r for r in same if r.save in last or r.is_foreign or _looks_same(r.stamp, save.stamp)
+        ]
         if kept := kept + grown:
             rank = self._rank(kept[0], save.name)
         else:
             rank = order.replacing(self._own_ranks[save.name], (record.rank for record in own))
         is_rejected = any(record.is_rejected for record in same + grown) or any(
-            mark.save == save.stamp.identity or has_bytes_of(mark.name, mark.save)
+            _is_on_stamp(mark, save) or has_bytes_of(mark.name, mark.save)
             for known in self._known
             for mark in known.catalog.marks.values()
             if mark.tag == REJECTION and mark.holds and (mark.content or mark.by != IMPLIED)
@@ -189,11 +203,29 @@ def _standing(records: Sequence[Record], save: Checkpoint) -> Record | None:
 
 
 def _is_on(record: Record, save: Checkpoint) -> bool:
-    if record.is_rejected and record.stamp.same_save(save.stamp):
+    if record.is_rejected and _looks_same(record.stamp, save.stamp):
         return True
     if "missing_file" in codes_of(record.report):  # it has no version, and is as short as it was
-        return record.stamp[1:3] == save.stamp[1:3]
+        return _looks_same(record.stamp, save.stamp)
     return record.stamp == save.stamp and record.report.status not in _NO_VERDICT
+
+
+def _size_and_time(stamp: Stamp) -> tuple[int, int]:
+    return stamp.size_bytes, stamp.mtime_ns
+
+
+def _looks_same(a: Stamp, b: Stamp) -> bool:
+    return _size_and_time(a) == _size_and_time(b)
+
+
+def _is_on_stamp(mark: Mark, save: Checkpoint) -> bool:
+    """Whether a mark on files that were never read in full is on these.
+
+    Size and time alone will do only under the same name, since many files may share them.
+    """
+    has_name = save.name.endswith(f"/{mark.name.partition('/')[2]}")
+    is_alike = mark.save.split()[1:] == save.stamp.identity.split()[1:]
+    return mark.save == save.stamp.identity or (has_name and is_alike)
 
 
 def _in_series(known: Known) -> Iterator[tuple[Record, str, str, str | None]]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptd.resume.choose import Candidate
+from ckptd.resume.candidate import Candidate
 from ckptd.store import disk, refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
@@ -84,7 +84,7 @@ class KnownToStore(Known):
         outcome = checker.examine(copy.where, copy_of=record.name)
         if outcome.report.status not in SERVABLE:
             return copy._replace(save=copy.save._replace(report=outcome.report))
-        return copy._replace(has_optimizer=outcome.has_optimizer)
+        return copy._replace(has_optimizer=outcome.has_optimizer, has_weights=outcome.has_weights)
 
     def bring(self, record: Record, to: Path) -> None:
         if record.is_directory:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.resume import sources
-from ckptd.resume.choose import Candidate, Choice, choose, require_safe, unknown_kind
+from ckptd.resume import sources, unread
+from ckptd.resume.choose import Candidate, Choice, choose, require_safe
 from ckptd.resume.field import Field
 from ckptd.resume.known import Known, KnownToBucket, KnownToStore
 from ckptd.system import places
@@ -71,6 +71,9 @@ def decide(
     for each in choice.passed_over:
         note(f"Passing over {each.where}, which is {each.objection}")
     require_safe(choice, where)
-    if has_directory and not choice.best and (archives := sources.archives_in(where, checker)):
-        raise unknown_kind(archives[0])
+    if choice.best and choice.fellows:
+        others = listing([each.where for each in choice.fellows], 20)
+        note(f"{choice.best.where} is one save with {others}.")
+    if has_directory and not choice.best:
+        unread.require_none(where, checker.candidates)
     return choice

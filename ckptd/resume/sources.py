@@ -4,14 +4,12 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ckptd.layouts import filesystem, names
+from ckptd.layouts import filesystem
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
 from ckptd.system import places
 from ckptd.types.errors import CkptdError, reason
 from ckptd.verify.offline import Checker
-
-_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 
 
 def search(where: str, checker: Checker, note: Callable[[str], None]) -> list[Checkpoint]:
@@ -57,14 +55,3 @@ def search(where: str, checker: Checker, note: Callable[[str], None]) -> list[Ch
 def _refuse_a_broken_link(path: str) -> None:
     if os.path.islink(path) and not os.path.exists(path):
         raise CkptdError(f"{path} may lead to a checkpoint, but its target is not there.")
-
-
-def archives_in(where: str, checker: Checker) -> list[str]:
-    """Find the archives that are named like saves."""
-    found = []
-    for path in filesystem.files_below(Files(), where):
-        file = os.path.basename(path)
-        is_barred = checker.candidates.barred(f"./{os.path.relpath(path, where)}")
-        if file.endswith(_ARCHIVES) and names.is_like_a_save(file) and not is_barred:
-            found.append(path)
-    return found

@@ -26,6 +26,7 @@ _FIELDS = {  # that are stored as they are. A record of format 1 may lack any of
     "written": dict,
     "pieces": list,
     "has_optimizer": bool,
+    "has_weights": bool,
 }
 
 
@@ -60,6 +61,7 @@ class Record:
     is_kept: bool = False  # a file of a step, from a release that took each step for a run
     of_step: str | None = ""  # of a selection: its step's `save`, if judged. None in format 1
     has_optimizer: bool | None = None  # beside a model. None if format 1 has left it unknown
+    has_weights: bool | None = None  # None if its tensors' names do not tell
     content: str = ""  # a digest of its bytes, whatever they are called. Empty if it had no mirror
     written: dict[str, list[int]] = field(default_factory=dict)  # of a share: see `share.py`
     pieces: list[int] = field(default_factory=list)  # their sizes, by share: see `pieces.py`

@@ -61,6 +61,7 @@ class Outcome:
     is_open_ended: bool = False  # nothing in it states its number of ranks
     scores: dict[str, float] = field(default_factory=dict)
     has_optimizer: bool = False  # beside a model
+    has_weights: bool | None = None  # None if its tensors' names do not tell
     figures: Figures | None = None
     sketch: bytes | None = None  # for later saves to be compared with
     digest: bytes = b""  # of a single file's bytes, if it has a version
@@ -167,6 +168,7 @@ def conclude(
         is_open_ended=save.is_open_ended,
         scores={request.score_key: score} if request.score_key and score is not None else {},
         has_optimizer=roles.has_model_and_optimizer(save.tensors),
+        has_weights=roles.has_weights(save.tensors),
         figures=measured,
         sketch=sketch,
         digest=b"" if save.checkpoint.is_directory else b"".join(digests_of(seen).values()),

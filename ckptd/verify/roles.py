@@ -24,6 +24,9 @@ _NOT_LEARNED = re.compile(
     r"mask[^/.]*$|[._](scales?(_inv|_2)?|zero_point|amax\w*)$|observer|activation_post_process"
     r"|grad(s|ients?)?(?![a-z])|fisher|importance|momentum|variance|replay"
 )
+_STATISTIC = re.compile(
+    r"(\w+_)?(mean|mu|std|stddev|sigma|var|variance|min|max|median|count|q\d+)s?(_\w+)?", re.I
+)
 _FEWEST_ELEMENTS = 32  # under a name that says little
 
 
@@ -80,6 +83,14 @@ def has_model_and_optimizer(tensors: Sequence[Tensor]) -> bool:
     return any(map(is_optimizers, tensors)) and not all(
         is_optimizers(tensor) or is_random_state(tensor) for tensor in tensors
     )
+
+
+def has_weights(tensors: Sequence[Tensor]) -> bool | None:
+    """Whether some are a model's. False if all are statistics or an optimizer's; else None."""
+    if any(is_learned(t) and not is_optimizers(t) for t in tensors):
+        return True
+    others = (t for t in tensors if not (is_optimizers(t) or is_random_state(t)))
+    return False if all(_STATISTIC.fullmatch(_leaf(t)) for t in others) else None
 
 
 def model_names(tensors: Sequence[Tensor]) -> set[str]:

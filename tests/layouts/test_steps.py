@@ -220,9 +220,9 @@ def test_latest_says_when_it_takes_two_series_for_one_run(tmp_path, capsys):
     age(save(whole(1), tmp_path / "base_1.pt"), 120)
     age(save(whole(1), tmp_path / "last.pt"), 90)
     assert (newest(tmp_path), capsys.readouterr().out) == ("last.pt", "")
-    save(whole(2), tmp_path / "ablation_1.pt")
-    assert newest(tmp_path) == "ablation_1.pt"
-    assert "ablation_*.pt, base_*.pt for one run" in capsys.readouterr().out
+    save(whole(2), tmp_path / "renamed_2.pt")
+    assert newest(tmp_path) == "renamed_2.pt"
+    assert "base_*.pt, renamed_*.pt for one run" in capsys.readouterr().out
     assert os.path.basename(latest(f"{tmp_path}/base_*", None, Checker(), print)) == "base_1.pt"
 
 

@@ -39,6 +39,15 @@ CASES = {
         "step_1/model.pt step_1/extra.pt step_2/model.pt step_2/extra.pt:cut", "step_1"
     ),
     "two experiments": Case("a/step_1.pt b/step_2.pt", AmbiguousRef),
+    "two experiments in one folder": Case("base_step1.pt base_step2.pt new_step1.pt", AmbiguousRef),
+    "two settings in one series": Case("lr=3_step1.pt lr=3_step2.pt lr=1_step2.pt", AmbiguousRef),
+    "a new prefix": Case("base_step1.pt base_step2.pt new_step3.pt", "new_step3.pt"),
+    "statistics alone": Case("norm.pt:statistics", None),
+    "statistics and bad saves": Case("norm.pt:statistics step_1.pt:nan", BadCheckpoint),
+    "only ever weights": Case("step_1.pt:weights step_2.pt:weights", "step_2.pt"),
+    "a last step of weights": Case("step_1.pt step_2.pt step_3.pt:weights", "step_2.pt"),
+    "a pair": Case("G_1.pt D_1.pt:critic G_2.pt D_2.pt:critic", "G_2.pt"),
+    "half a pair": Case("G_1.pt D_1.pt:critic G_2.pt", "G_1.pt"),
     "rejected": Case("step_1.pt step_2.pt:rejected", "step_1.pt", True),
     "accepted": Case("step_100.pt step_200.pt step_300.pt:accepted", "step_300.pt", True),
     "the loader refuses it": Case("step_1.pt step_2.pt:unloadable", "step_1.pt", True),
@@ -62,7 +71,8 @@ def make(run, saves):
         step = int("".join(filter(str.isdigit, top)) or 6)
         for path, what in files:
             write(run / path, what, step, seed=zlib.crc32(run.name.encode()))
-            os.utime(run / path, (time.time() - 60 * (len(steps) - index),) * 2)
+            early = 50 * (what == "critic")  # it is written just after its fellow
+            os.utime(run / path, (time.time() - 60 * (len(steps) - index) - early,) * 2)
         name = run.client.wait(run / top).name
         if what in ("rejected", "accepted"):
             (run.client.reject if what == "rejected" else run.client.accept)(name)
@@ -74,6 +84,10 @@ def write(path, what, step, seed):
     value = state(step, seed, scale)
     if what == "unloadable":
         value["counts"] = Reduces(torch._utils._rebuild_parameter, torch.arange(3), True, {})
+    if what == "critic":
+        value["model"] = {f"critic.{key}": tensor for key, tensor in value["model"].items()}
+    if what == "statistics":
+        value = {"mean": torch.rand(3) + seed % 100, "std": torch.rand(3)}
     save(value["model"] if what == "weights" else value, path)
     if what == "cut":
         cut(path)

@@ -15,11 +15,16 @@ from saves import Reduces, save
 
 from ckptd.job.resume import Resume
 from ckptd.layouts.candidates import Candidates
-from ckptd.resume.latest import latest
+from ckptd.resume.known import Known
+from ckptd.resume.latest import find, latest
+from ckptd.series.order import Rank
+from ckptd.store.catalog import Catalog
 from ckptd.store.disk import Disk, read_catalog
-from ckptd.store.record import Fate
+from ckptd.store.marks import REJECTION, Mark
+from ckptd.store.record import Fate, Record
 from ckptd.types.findings import finding
-from ckptd.types.report import Status
+from ckptd.types.report import Report, Status
+from ckptd.types.stamp import Stamp
 from ckptd.verify.offline import Checker
 
 
@@ -64,11 +69,18 @@ def chosen(daemon, name, below="", **globs):
     return path and os.path.relpath(path, daemon.runs / name)
 
 
+def remount(folder):
+    """Give each file a new inode number and keep its times, as a new mount of s3fs does."""
+    old = folder.rename(folder.with_name(f"{folder.name}.unmounted"))
+    shutil.copytree(old, folder)
+
+
 HARMS = {
     "touched": os.utime,
     "renamed": lambda path: path.rename(path.with_name("step-3.pt")),
     "copied": lambda path: shutil.copy(path, path.with_name("last.pt")),
     "rewritten": lambda path: path.write_bytes(path.read_bytes()),
+    "remounted": lambda path: remount(path.parent),
 }
 
 
@@ -81,6 +93,22 @@ def test_a_rejection_follows_the_bytes(stopped, harm):
 def test_a_rejection_outlasts_forgetting_and_a_touch(stopped):
     os.utime(stopped.runs / "forgotten/step-2.pt")
     assert chosen(stopped, "forgotten") == "step-1.pt"
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_a_rejection_of_files_that_were_never_read_outlasts_a_remount(tmp_path, is_forgotten):
+    _, newer = write(tmp_path / "run", [state(1), state(2)])
+    stamp, name = Stamp.of(newer.stat()), f"run/{newer.name}"
+    known = Known()
+    known.catalog, known.paths, known.copy_of = Catalog(), {}, lambda record: None
+    known.catalog.take_mark(Mark(1, name, stamp.identity, REJECTION))
+    if not is_forgotten:
+        report = Report(status=Status.UNREADABLE, findings=[finding("io_error", "It failed.")])
+        record = Record(report, Rank(stamp.mtime_ns, (2,), 0, name), stamp, "", False)
+        known.catalog.add(record)
+        known.paths[record] = str(newer)
+    remount(tmp_path / "run")
+    assert find(str(tmp_path / "run"), [known], Checker(), print).where.endswith("step-1.pt")
 
 
 def test_a_rejected_step_that_is_added_to_stays_rejected(stopped):
