@@ -1,6 +1,6 @@
 """What a name says besides how far training had come: whose file it is, and what it is for.
 
-`base_step100_loss0.3.pt` has a *count* (100), a measure that changes with each save (0.3), words
+`base_step100_loss0.3.pt` has its progress (100), a measure that changes with each save (0.3), words
 that any run may use (`step`), and a *label* that is the run's or the model's own (`base`).
 """
 
@@ -49,8 +49,8 @@ class Label(NamedTuple):
     """A save's name, read beside the other names of its series."""
 
     words: tuple[str, ...]  # with the settings, as in ("gpt", "lr0.1")
-    count: tuple[int, ...]  # its epoch and its step, as far as it has them
-    is_epoch: bool  # the count begins with an epoch
+    progress: tuple[int, ...]  # its epoch and its step, as far as it has them
+    is_epoch: bool  # its progress begins with an epoch
     glob: str  # for the saves of the series that have these words
 
 

@@ -3,6 +3,7 @@
 | Their tensors' names | Their steps | They are |
 |---|---|---|
 | differ | are shared, and were written together | *fellows*: the parts of one save |
+| differ | are shared by a model alone that has no label, or skips some | a save and its export |
 | are the same | go on from each other | one run, whose prefix was renamed |
 | are the same | overlap, under different labels | *rivals*: two experiments |
 
@@ -55,8 +56,8 @@ class _Steps:
         """The newest step comes first."""
         found: dict[_Count, list[Candidate]] = {}
         for each, label in self.labelled:
-            if label.count:
-                found.setdefault(label.count, []).append(each)
+            if label.progress:
+                found.setdefault(label.progress, []).append(each)
         return found
 
     def good_at(self, count: _Count) -> Candidate | None:
@@ -70,7 +71,11 @@ def join(ordered: Sequence[Candidate]) -> Joined:
     """Find the fellows, and the newest step at which all of them are good."""
     heads, fellows = heads_of(ordered), {}
     faults: dict[tuple[str, _Count], str] = {}
-    for group in _groups(ordered):
+    for group, exports in _groups(ordered):
+        for series in exports:
+            heads.pop(series.sample.series, None)
+        if len(group) == 1:
+            continue
         files = _newest_whole(group, faults)
         for series in group:
             heads.pop(series.sample.series, None)
@@ -78,7 +83,7 @@ def join(ordered: Sequence[Candidate]) -> Joined:
             heads[files[0].series], fellows[files[0].series] = files[0], files[1:]
     marked = list(ordered)
     for at, each in enumerate(ordered) if faults else ():
-        count = labels.of_series([each.leaf])[each.leaf].count
+        count = labels.of_series([each.leaf])[each.leaf].progress
         if (fault := faults.get((each.series, count))) and not each.objection:
             marked[at] = each._replace(bad_fellow=fault)
     return Joined(marked, list(heads.values()), fellows)
@@ -94,8 +99,8 @@ def _by_folder(ordered: Sequence[Candidate]) -> Iterator[list[_Steps]]:
         yield [_Steps(saves) for saves in folder.values()]
 
 
-def _groups(ordered: Sequence[Candidate]) -> Iterator[list[_Steps]]:
-    """Each set of fellows. The first of a set is the one whose path a trainer is given."""
+def _groups(ordered: Sequence[Candidate]) -> Iterator[tuple[list[_Steps], list[_Steps]]]:
+    """Each set of fellows, and its exports. A trainer is given the path of a set's first."""
     for folder in _by_folder(ordered):
         if len(folder) == 1:
             continue
@@ -103,10 +108,11 @@ def _groups(ordered: Sequence[Candidate]) -> Iterator[list[_Steps]]:
         has_several_models = _has_several_models(left)
         while left:
             lead, *others = left
-            group = [o for o in others if _are_fellows(lead, o, has_several_models)]
+            exports = [other for other in others if _is_export(lead, other)]
+            others = [other for other in others if other not in exports]
+            group = [other for other in others if _are_fellows(lead, other, has_several_models)]
             left = [other for other in others if other not in group]
-            if group:
-                yield [lead, *group]
+            yield [lead, *group], exports
 
 
 def _may_be_a_part(series: _Steps) -> bool:
@@ -128,6 +134,22 @@ def _has_several_models(folder: Sequence[_Steps]) -> bool:
     return len({head.tensor_names_digest for head in models}) > 1
 
 
+def _is_export(whole: _Steps, other: _Steps) -> bool:
+    """Whether a series has only weights, of a model that the other has with its optimizer.
+
+    It has no label of its own, as `weights_N` beside `ckpt_N`, or is made only at some steps.
+    """
+    a, b = whole.sample, other.sample
+    if not (a.has_optimizer and a.has_weights and b.has_weights and b.has_optimizer is False):
+        return False
+    shared = sorted(whole.at.keys() & other.at.keys())
+    if not shared or labels.says_share(b.leaf) or not _were_written_together(whole, other, shared):
+        return False
+    skipped = [n for n in whole.at.keys() - other.at.keys() if shared[0] < n < shared[-1]]
+    is_unlabelled = set(other.labelled[0][1].words) <= set(whole.labelled[0][1].words)
+    return is_unlabelled or len(skipped) >= max(1, len(shared) - 1)
+
+
 def _are_fellows(lead: _Steps, other: _Steps, has_several_models: bool) -> bool:
     a, b = lead.sample, other.sample
     if lead.head and other.head and a.tensor_names_digest == b.tensor_names_digest:
@@ -140,7 +162,7 @@ def _are_fellows(lead: _Steps, other: _Steps, has_several_models: bool) -> bool:
         return False
     if labels.says_optimizer(b.leaf) and not b.has_weights:  # however seldom it is saved
         return True
-    # An export has steps in common with the saves too, but few.
+    # A single export has a step in common with the saves too.
     may_be_export = a.has_optimizer and not b.has_optimizer
     steps = [n for n in lead.at.keys() | other.at.keys() if may_be_export or n >= shared[0]]
     behind = sum(count > shared[-1] for count in steps)
@@ -247,24 +269,24 @@ def _saves_like(best: Candidate, series: _Steps) -> list[tuple[Candidate, Label]
 
 def _glob(run: Sequence[tuple[Candidate, Label]]) -> str:
     """It is that of the numbered saves, where there is a `base_last.pt` beside them."""
-    return max(run, key=lambda pair: bool(pair[1].count))[1].glob
+    return max(run, key=lambda pair: bool(pair[1].progress))[1].glob
 
 
 def _overlap(*runs: Sequence[tuple[Candidate, Label]]) -> bool:
     """Whether the saves of two labels cannot be those of one run, whose steps only grow."""
     a, b = (set(run[0][1].words) for run in runs)
     is_variant = a <= b or b <= a  # `gpt` and `gpt_fp32` are told apart only by a step of both
-    counted = [(each, label) for run in runs for each, label in run if label.count]
-    if not all(any(label.count for _, label in run) for run in runs):
+    counted = [(each, label) for run in runs for each, label in run if label.progress]
+    if not all(any(label.progress for _, label in run) for run in runs):
         return not (is_variant or counted)
     reached: dict[tuple[object, ...], set[_Count]] = defaultdict(set)
     furthest: dict[tuple[object, ...], _Count] = {}
     for _, label in sorted(counted, key=lambda pair: pair[0].save.rank):
-        unit, is_first = (label.is_epoch, len(label.count)), label.words == runs[0][0][1].words
+        unit, is_first = (label.is_epoch, len(label.progress)), label.words == runs[0][0][1].words
         mine, theirs = (unit, is_first), (unit, not is_first)
-        is_behind = label.count <= furthest.get(theirs, ())
-        if label.count in reached[theirs] or (is_behind and not is_variant):
+        is_behind = label.progress <= furthest.get(theirs, ())
+        if label.progress in reached[theirs] or (is_behind and not is_variant):
             return True
-        reached[mine].add(label.count)
-        furthest[mine] = max(furthest.get(mine, ()), label.count)
+        reached[mine].add(label.progress)
+        furthest[mine] = max(furthest.get(mine, ()), label.progress)
     return False

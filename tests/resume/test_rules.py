@@ -96,7 +96,7 @@ ONE_SAVE = {
     "netG_epoch_1.pth:weights+netD_epoch_1.pth:critic,weights": "netG_epoch_1.pth",
     "model_1.pt:weights+optim_1.pt:optimizer model_2.pt:weights": "model_1.pt",
     "model_1.pt:weights+optim_1.pt:optimizer model_2.pt:weights model_3.pt:weights": "model_1.pt",
-    "actor_1.pt+critic_1.pt:critic+v_1.pt:value actor_2.pt+critic_2.pt:critic": "actor_1.pt",
+    "actor_1.pt+critic_1.pt:critic+value_1.pt:value actor_2.pt+critic_2.pt:critic": "actor_1.pt",
     "rank0_step1.pt+rank1_step1.pt rank0_step2.pt": "rank0_step1.pt",
     "1_G_A.pt+1_G_B.pt+1_D_A.pt:critic+1_D_B.pt:critic 2_G_A.pt+2_D_A.pt:critic": "1_G_A.pt",
     "G_1.pt+D_1.pt:critic+G_latest.pt+D_latest.pt:critic": "G_1.pt",
@@ -105,7 +105,9 @@ ONE_SAVE = {
     "a_G_1.pt+a_D_1.pt:critic b_G_1.pt+b_D_1.pt:critic": AmbiguousRef,
     "step_1.pt+ema_1.pt:weights step_2.pt": "step_2.pt",
     "step_1.pt+preds_1.pt:table step_2.pt": "step_2.pt",
-    "step_1.pt step_2.pt+policy_2.pt:weights step_3.pt": "step_3.pt",
+    "s_1.pt+policy_1.pt:weights s_2.pt s_3.pt+policy_3.pt:weights s_4.pt": "s_4.pt",
+    "s_1.pt s_2.pt+policy_2.pt:weights s_3.pt": AmbiguousRef,  # or a fellow that is saved last
+    "ckpt_1.pt+weights_1.pt:weights ckpt_2.pt": "ckpt_2.pt",
     "vit_1.pt vit_2.pt cnn_1.pt:critic cnn_2.pt:critic": AmbiguousRef,
 }
 TWO_RUNS = {
