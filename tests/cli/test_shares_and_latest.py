@@ -8,6 +8,7 @@ from saves import flip, save, weights
 
 from ckptd import CkptdError, Report, Status
 from ckptd.cli import ckptd
+from ckptd.resume.choose import UnreadSaves
 from ckptd.resume.known import KnownToDaemon
 from ckptd.resume.latest import find
 from ckptd.series.order import Rank
@@ -48,7 +49,7 @@ def test_a_save_that_the_daemon_cannot_judge_is_neither_bad_nor_absent(run):
         known.paths |= {record: record.name for record in more}
         with pytest.raises(CkptdError) as caught:
             find(run.name, [known], Checker(), print, has_directory=False)
-        assert caught.type is CkptdError  # exit status 2
+        assert caught.type in (CkptdError, UnreadSaves)  # exit status 2
         return str(caught.value)
 
     run.path.mkdir(exist_ok=True)

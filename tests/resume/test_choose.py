@@ -11,6 +11,7 @@ from ckptd.series.series import Entry
 from ckptd.store.catalog import Catalog
 from ckptd.store.record import Fate, Record
 from ckptd.types.errors import AmbiguousRef
+from ckptd.types.findings import finding
 from ckptd.types.report import Report, Status
 from ckptd.types.stamp import Stamp
 from ckptd.verify.offline import Checker
@@ -35,6 +36,19 @@ def test_a_deleted_experiment_counts_only_if_it_is_newer():
     assert choose([here, head("r/trial/step_*.pt", 1, "a", True)], "r").best == here
     with pytest.raises(AmbiguousRef):
         choose([here, head("r/trial/step_*.pt", 3, "a", True)], "r")
+
+
+def test_a_copy_stands_in_for_a_fellow_that_is_damaged():
+    def file(letter, step, holder=None):
+        each = head(f"r/{letter}_{step}.pt", step, letter, True, holder)
+        return each._replace(series=f"r/{letter}_*.pt")
+
+    rest, sound = [file("G", 1), file("D", 1), file("G", 2)], file("D", 2)
+    report = Report(status=Status.INVALID, findings=[finding("truncated", "It is cut.")])
+    damaged = sound._replace(save=sound.save._replace(report=report))
+    choice = choose([*rest, damaged, copy := file("D", 2, holder=0)], "r")
+    assert (choice.best, choice.fellows, choice.passed_over) == (rest[2], [copy], [damaged])
+    assert choose([*rest, damaged, copy._replace(overruled="deleted.")], "r").best == rest[0]
 
 
 @pytest.mark.parametrize("touched", [1, 2])

@@ -128,7 +128,7 @@ def test_latest_with_several_series(tmp_path):
     save(weights(1), tmp_path / "step-1.pt")
     age(save(weights(2), tmp_path / "last.pt"), -60)
     assert latest(tmp_path) == (0, str(tmp_path / "last.pt"))
-    save({"other": torch.ones(2)}, tmp_path / "D_1.pt")
+    save({"other": torch.ones(2)}, tmp_path / "D_7.pt")
     result = cli("latest", tmp_path)
     assert result.returncode == 2 and "D_*.pt" in result.stderr
 
