@@ -1,5 +1,6 @@
 """The commands that judge checkpoints with no daemon."""
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -40,12 +41,20 @@ def check(paths: tuple[str, ...], as_json: bool, load: bool, **options: Any) -> 
                 reports.append(report)
                 if not as_json:
                     output.show(report)
-            if len(reports) == count:
+            if len(reports) == count and _is_store(path) and len(paths) > 1:  # as `runs/*` gives
+                output.note(f"Passing over {path}, which is a store of ckptd.")
+            elif len(reports) == count:
                 output.note(f"There is no checkpoint in {path}.")
                 status = output.BAD
     if as_json:
         output.show_json(reports)
-    return max(status, output.exit_status(reports))
+    return max(status, output.exit_status(reports)) if reports else output.BAD
+
+
+def _is_store(path: str) -> bool:
+    from ckptd.layouts.candidates import is_store
+
+    return os.path.isdir(path) and is_store(os.path.basename(path.rstrip("/")), os.listdir(path))
 
 
 def _judge(checker: "Checker", path: str) -> Iterator[Report]:
@@ -64,7 +73,7 @@ def _search(checker: "Checker", path: str) -> Iterator[Report]:
 
 @click.command()
 @click.argument("where", metavar="DIR|GLOB|URL")
-@setting("--store", type=Directory(), help="A daemon's store, for a mirror whose source is gone.")
+@setting("--store", type=Directory(), help="Ask this store alone, and offer its mirrors too.")
 @click.option("--server", "daemon", metavar="HOST:PORT", help="Ask this daemon, and print a name.")
 @credentials
 @judging

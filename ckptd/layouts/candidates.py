@@ -1,7 +1,7 @@
 """Which files in a directory tree are worth judging."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
@@ -22,6 +22,7 @@ _TEMPORARY = re.compile(
 _TEMPORARY_WORD = re.compile(r"([^.].*)[_-]te?mp", re.IGNORECASE)
 # Each is several torch zips end to end, and would look like one damaged zip.
 _FRAGMENTS = (".distcp",)
+_STORE_PARTS = ("format", "verdicts", "mirrors")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Candidates:
         return matches(name, self.include)
 
     def excluded(self, name: str) -> bool:
-        return matches(name, self.exclude)
+        return matches(name, self.exclude) or any(map(is_store_name, name.split("/")[1:]))
 
     def barred(self, name: str) -> bool:
         if self.excluded(name):
@@ -81,6 +82,20 @@ class Candidates:
         stem = _TEMPORARY_WORD.fullmatch(names.leaf_of(directory))
         is_a_save = stem and (names.may_be_step(stem[1]) or names.is_like_a_save(stem[1]))
         return bool(stem and not is_a_save and not self.excluded(directory))
+
+
+def is_store_name(leaf: str) -> bool:
+    """Whether it is named as a job's store. The hidden folder of `follow` has that suffix too."""
+    return leaf.endswith(STORE_SUFFIX) and not leaf.startswith(".")
+
+
+def is_store(leaf: str, entries: Collection[str]) -> bool:
+    """Whether a directory with these entries is a store, whose copies are no saves of a trainer.
+
+    A job's store may hold what was set aside before any daemon has opened it.
+    """
+    is_a_jobs = is_store_name(leaf) and ".gitignore" in entries
+    return is_a_jobs or all(part in entries for part in _STORE_PARTS)
 
 
 def is_temporary(leaf: str) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckptd.layouts import kinds, membership, names, steps
-from ckptd.layouts.candidates import Candidates, matches
+from ckptd.layouts.candidates import Candidates, is_store, matches
 from ckptd.layouts.checkpoint import Checkpoint, Listing
 from ckptd.layouts.data_sets import DataSets
 from ckptd.layouts.filesystem import DirEntry, Files, FileSystem
@@ -52,6 +52,8 @@ class Surveyor:
         One that is `wanted` too stays one among the samples of a data set.
         """
         entries, listing, files = self.fs.entries(path), Listing(), []
+        if _is_store(path, entries):
+            return listing
         own = self._own_entries(path, name, entries, known)
         for entry in entries:
             child = f"{name}/{entry.name}"
@@ -82,8 +84,10 @@ class Surveyor:
         return listing
 
     def owns(self, path: str, name: str, known: Collection[str]) -> set[str]:
-        """The entries of a directory that are parts of it, if it is a checkpoint."""
-        own = self._own_entries(path, name, self.fs.entries(path), known)
+        """The entries of a directory that are parts of it, if it is a checkpoint or a store."""
+        if _is_store(path, entries := self.fs.entries(path)):
+            return {entry.name for entry in entries}
+        own = self._own_entries(path, name, entries, known)
         self._ensure_answered(path)
         return own or set()
 
@@ -242,3 +246,7 @@ class Surveyor:
                 ):
                     return True
         return False
+
+
+def _is_store(path: str, entries: Entries) -> bool:
+    return is_store(os.path.basename(path), {entry.name for entry in entries})

@@ -51,8 +51,9 @@ class Known:
 class KnownToStore(Known):
     """Reads a store without its lock, so it works on any node that sees it."""
 
-    def __init__(self, store: Path, where: str) -> None:
+    def __init__(self, store: Path, where: str, *, offers_copies: bool = True) -> None:
         self._store, self.catalog, self.paths = store, Catalog(), {}
+        self._offers_copies = offers_copies
         if not (store / "format").exists():  # the daemon may not have run yet
             return
         try:
@@ -61,23 +62,23 @@ class KnownToStore(Known):
         except OSError as error:
             raise CkptdError(f"Cannot read the store {store}: {reason(error)}.") from None
         tops = {root: places.real(each.directory) for root, each in watched.items()}
-        names = {
-            tops[root] + name.removeprefix(root): name
-            for name in self.catalog.by_name
-            if (root := name.partition("/")[0]) in tops
-        }
-        named = ((record, path) for path in names for record in self.catalog.by_name[names[path]])
+        by_path: dict[str, list[Record]] = {}  # a directory may have had several names
+        for name in self.catalog.by_name:
+            if (root := name.partition("/")[0]) in tops:
+                path = tops[root] + name.removeprefix(root)
+                by_path.setdefault(path, []).extend(self.catalog.by_name[name])
+        named = ((record, path) for path in by_path for record in by_path[path])
         self.rejected_steps = [(r, path) for r, path in named if r.is_rejected and r.is_directory]
         top = places.real(where)
-        for path in refs.select(glob.escape(top) if os.path.lexists(where) else top, names):
-            for record in self.catalog.by_name[names[path]]:
+        for path in refs.select(glob.escape(top) if os.path.lexists(where) else top, by_path):
+            for record in by_path[path]:
                 # Only a daemon knows what has become of the other shares of a save.
                 is_part = record.is_selection or record.report.status is Status.PARTIAL
                 if not is_part or (record.is_selection and path == top):
                     self.paths[record] = path
 
     def copy_of(self, record: Record) -> str | None:
-        has_files = self.catalog.has_files(record.version)
+        has_files = self._offers_copies and self.catalog.has_files(record.version)
         return str(disk.mirror_path(self._store, record)) if has_files else None
 
     def check(self, copy: Candidate, record: Record, checker: Checker) -> Candidate:

@@ -11,6 +11,7 @@ from ckptd.resume import sources
 from ckptd.resume.choose import Candidate, Choice, choose, require_safe, unknown_kind
 from ckptd.resume.field import Field
 from ckptd.resume.known import Known, KnownToBucket, KnownToStore
+from ckptd.store import location
 from ckptd.system import places
 from ckptd.types.text import listing
 from ckptd.verify.offline import Checker
@@ -32,7 +33,11 @@ def latest(
             exclude = (*checker.candidates.exclude, _VERSION)  # one with no manifest is not whole
             checker.candidates = replace(checker.candidates, exclude=exclude)
         where = places.without_file_scheme(where)
-    known = [KnownToStore(Path(os.path.expanduser(store)), where)] if store else []
+    if store:
+        known = [KnownToStore(Path(os.path.expanduser(store)), where)]
+    else:  # a save that is gone may have been deleted on purpose, so no mirror is offered unasked
+        stores = location.stores_in_search(where, checker.candidates)
+        known = [KnownToStore(each, where, offers_copies=False) for each in stores]
     best = find(where, known, checker, note)
     return best and best.where
 

@@ -69,6 +69,8 @@ class Disk:
                 f"The store {self.path} is in use by another ckptd, "
                 "so give this one its own --store."
             ) from None
+        if is_new and os.listdir(self.path) == ["lock"]:  # or git would miss the user's own files
+            hide_from_git(self.path)
         if is_new:
             self.set_format(FORMAT)
             sync_directory(self.path.parent)

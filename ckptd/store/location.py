@@ -3,19 +3,20 @@
 | Store of | Lies at |
 |---|---|
 | a job | `DIR.ckptd`, beside the directory that DIR leads to |
-| one host of a job under `--node-local` | `DIR.ckptd/hosts/HOST`, since hosts may share the parent |
+| one host of a job under `--node-local` | `DIR.ckptd/hosts/HOST`, as hosts may share the parent |
 | a job that cannot write there, or of an earlier release | `$XDG_STATE_HOME/ckptd-jobs/NAME-HASH` |
 | `serve` | `$XDG_STATE_HOME/ckptd` |
 """
 
 import contextlib
+import glob
 import os
 import stat
 from pathlib import Path
 
 from blake3 import blake3
 
-from ckptd.layouts.candidates import STORE_SUFFIX
+from ckptd.layouts.candidates import STORE_SUFFIX, Candidates, is_store_name
 from ckptd.store import disk
 from ckptd.system import places
 
@@ -63,6 +64,26 @@ def stores_of(path: str) -> list[Path]:
         jobs = [store for store in stores if _is_a_jobs(store)]
     usual = serve_store()
     return [*jobs, usual] if os.path.isdir(usual) and name_in(usual, path) else jobs
+
+
+def stores_in_search(where: str, candidates: Candidates) -> list[Path]:
+    """List the default stores that may know a save in this directory, glob or prefix.
+
+    They are those of `stores_of`, and those that watch a directory further down.
+    """
+    found = stores_of(where)
+    if places.is_url(where):
+        return found
+    usual = serve_store()
+    served = [watched.directory for watched in disk.read_watched(usual).values()]
+    for top in [where] if os.path.lexists(where) else glob.glob(where, recursive=True):
+        found += stores_of(top)
+        found += [usual for directory in served if places.below(top, directory)]
+        for above, below, _ in os.walk(top):
+            runs = [name.removesuffix(STORE_SUFFIX) for name in below if is_store_name(name)]
+            found += [store for run in runs for store in stores_of(os.path.join(above, run))]
+            below[:] = [name for name in below if candidates.worth_entering(f"./{name}")]
+    return list(dict.fromkeys(found))
 
 
 def name_in(store: Path, path: str) -> str | None:
