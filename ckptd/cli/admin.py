@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptd.cli import output
-from ckptd.cli.remote import with_client
+from ckptd.cli.remote import with_client, with_client_or_store
 from ckptd.types.report import Report
 from ckptd.types.text import human_size, plural, printable
 
@@ -27,7 +27,7 @@ def _say(report: Report, news: str) -> None:
 @click.argument("ref")
 @click.argument("tag")
 @click.option("--delete", is_flag=True, help="Take the tag off.")
-@with_client
+@with_client_or_store
 def tag(client: "Client", ref: str, tag: str, delete: bool) -> None:
     """Name the version that REF gives, and keep it. REF@TAG then gives that version."""
     _say(client.tag(ref, tag, delete=delete), _is(f"tagged {tag}", undone=delete))
@@ -36,7 +36,7 @@ def tag(client: "Client", ref: str, tag: str, delete: bool) -> None:
 @click.command()
 @click.argument("ref")
 @click.option("--undo", is_flag=True, help="Serve it again.")
-@with_client
+@with_client_or_store
 def reject(client: "Client", ref: str, undo: bool) -> None:
     """Withdraw the version that REF gives, so that clients go back to the one before it.
 
@@ -48,7 +48,7 @@ def reject(client: "Client", ref: str, undo: bool) -> None:
 @click.command()
 @click.argument("ref")
 @click.option("--undo", is_flag=True, help="Make it suspect again.")
-@with_client
+@with_client_or_store
 def accept(client: "Client", ref: str, undo: bool) -> None:
     """Say that the newest suspect save in REF is fine, so that it becomes valid.
 
@@ -61,7 +61,7 @@ def accept(client: "Client", ref: str, undo: bool) -> None:
 @click.argument("ref")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--force", is_flag=True, help="Forget tagged versions too.")
-@with_client
+@with_client_or_store
 def forget(client: "Client", ref: str, yes: bool, force: bool) -> int:
     """Drop the mirrors, verdicts and alarms of a run or a version. Its own files stay."""
     if not yes:
@@ -91,7 +91,7 @@ def _show_loss(reports: list[Report]) -> None:
 @click.command()
 @click.argument("ref", default="")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
-@with_client
+@with_client_or_store
 def log(client: "Client", ref: str, as_json: bool) -> None:
     """Show who tagged, rejected, accepted or forgot what, and when, oldest first."""
     events = client.log(ref)

@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from ckptd.cli import offline, output
-from ckptd.cli.remote import with_client
+from ckptd.cli.remote import with_client_or_store
 from ckptd.cli.settings import judging
 from ckptd.types.errors import NoMatch
 from ckptd.types.history import HistoryRow
@@ -27,33 +27,38 @@ _SPARK_WIDTH = 60
 @click.command()
 @click.argument("ref", metavar="REF|DIR")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array of rows.")
+@click.option("--read", is_flag=True, help="Read the directory's saves, and ask no store.")
 @judging
-@with_client
-def history(client: "Client", ref: str, as_json: bool, **options: Any) -> None:
+@with_client_or_store
+def history(client: "Client", ref: str, as_json: bool, read: bool, **options: Any) -> None:
     """Show how a run's weights have moved, a row for each save, oldest first.
 
-    A directory is read here, with no daemon, unless --server names one that knows it.
+    A directory is read here, unless its store knows it, or a daemon that --server names.
     """
-    rows = _from_daemon(client, ref)
+    typed = click.get_current_context().params["ref"]
+    rows = None if read else _stored(client, ref, typed)
     if rows is None:
         from ckptd.tools.history import rows_in
 
         with offline.checker_for(options) as checker:
-            rows = rows_in(ref, checker, output.note)
+            rows = rows_in(typed, checker, output.note)
     if as_json:
         output.show_json(rows)
     else:
         show(rows)
 
 
-def _from_daemon(client: "Client", ref: str) -> list[HistoryRow] | None:
-    """Return the daemon's rows, or None if the directory should be read here."""
-    if not os.path.isdir(ref):
+def _stored(client: "Client", ref: str, typed: str) -> list[HistoryRow] | None:
+    """Return the rows of a daemon or a store, or None if the directory should be read here."""
+    from ckptd.cli.by_path import StoreClient
+
+    if not os.path.isdir(typed):
         return client.history(ref)
-    if click.get_current_context().get_parameter_source("server") is not ParameterSource.DEFAULT:
-        for name in (os.path.abspath(ref), ref):
-            with contextlib.suppress(NoMatch):
-                return client.history(name)
+    names = [ref] if isinstance(client, StoreClient) or ref != typed else []
+    source = click.get_current_context().get_parameter_source("server")
+    for name in names or ([] if source is ParameterSource.DEFAULT else [os.path.abspath(ref), ref]):
+        with contextlib.suppress(NoMatch):
+            return client.history(name)
     return None
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptd.cli import output
-from ckptd.cli.remote import with_client
+from ckptd.cli.remote import with_client_or_store
 from ckptd.types.report import Report, Severity, Status
 from ckptd.types.run import Run
 from ckptd.types.text import human_size, printable
@@ -22,9 +22,9 @@ _GRAVITY = {"invalid": 0, "suspect": 1, "unreadable": 2}
 @click.option("--runs", "by_run", is_flag=True, help="Print one row for each run.")
 @click.option("--bad", is_flag=True, help="Only the saves, or runs, that have an alarm.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
-@with_client
+@with_client_or_store
 def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> int:
-    """List the versions that the daemon knows, newest first."""
+    """List the versions that the daemon or the store knows, newest first."""
     runs = client.runs(ref) if by_run or bad else []
     reports = [] if by_run else client.ls(ref)
     is_known = bool(runs or reports)
@@ -94,7 +94,7 @@ def _show_runs(runs: list[Run]) -> None:
 @click.command()
 @click.argument("ref", default="")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array of runs.")
-@with_client
+@with_client_or_store
 def status(client: "Client", ref: str, as_json: bool) -> int:
     """Show each run, worst first, and what is wrong. Exits with 1 while any has an alarm."""
     runs = sorted(client.runs(ref), key=lambda run: (_GRAVITY.get(run.status, 3), run.name))
@@ -112,7 +112,7 @@ def status(client: "Client", ref: str, as_json: bool) -> int:
 @click.command()
 @click.argument("ref", default="")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array of runs.")
-@with_client
+@with_client_or_store
 def du(client: "Client", ref: str, as_json: bool) -> int:
     """Show the room that each run takes in the store, and why each mirror is kept."""
     runs = sorted(client.runs(ref), key=lambda run: -run.bytes)

@@ -6,10 +6,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from ckptd.cli import output
 from ckptd.cli.settings import CREDENTIALS, config, credentials, setting
-from ckptd.cli.values import Seconds
+from ckptd.cli.values import Directory, Seconds
 from ckptd.types.text import human_size
 
 if TYPE_CHECKING:
@@ -39,6 +40,34 @@ def with_client(command: Callable[..., int | None]) -> Callable[..., int | None]
             return command(client, **arguments)
 
     return connected
+
+
+def with_client_or_store(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    """As `with_client`, for a command whose REF may be a path, and which then needs no daemon."""
+
+    @setting("--store", type=Directory(), help="Ask this store, or the daemon that has it.")
+    @with_client
+    @functools.wraps(command)
+    def found(client: "Client", ref: str, store: str | None, **arguments: Any) -> int | None:
+        context = click.get_current_context()
+        server_from, store_from = map(context.get_parameter_source, ("server", "store"))
+        is_store_typed = store_from is ParameterSource.COMMANDLINE
+        if server_from is not ParameterSource.COMMANDLINE:
+            from ckptd.cli import by_path
+
+            client, ref = by_path.choose(
+                ref,
+                client,
+                {key: context.params[key] for key in CREDENTIALS},
+                store=store,
+                is_store_typed=is_store_typed,
+                is_daemon_named=server_from is not ParameterSource.DEFAULT,
+            )
+        elif is_store_typed:
+            raise click.UsageError("Give --server or --store, not both.", context)
+        return command(client, ref=ref, **arguments)
+
+    return found
 
 
 @click.command()

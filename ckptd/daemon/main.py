@@ -20,6 +20,7 @@ from ckptd.server import http, listen
 from ckptd.server.bulk import Bulk
 from ckptd.server.hub import Hub
 from ckptd.server.page.views import StatusPage
+from ckptd.store import holder
 from ckptd.store.disk import Disk
 from ckptd.system import memory
 
@@ -46,11 +47,13 @@ async def serve(settings: Settings) -> None:
     grpc_address = listen.Address.parse("--grpc", settings.grpc, may_be_public=may_be_public)
     http_address = listen.Address.parse("--http", settings.http, may_be_public=may_be_public)
     with contextlib.closing(Disk(settings.store)) as disk:
+        settings.to_keep().write(disk.path)
         try:
             async with asyncio.TaskGroup() as tasks:
                 await Daemon(Parts(settings, disk, tasks), tasks).run(
                     grpc_address, http_address, stop
                 )
+                holder.withdraw(disk.path)
                 log.info("Stopped.")
                 os._exit(0)
         except ExceptionGroup as group:
@@ -78,6 +81,9 @@ class Daemon:
             listen.http_server(web, access, app) as http_at,
         ):
             source.listening(grpc_at, http_at)
+            address = parts.settings.advertise or grpc_at
+            await asyncio.to_thread(holder.announce, store, address)
+            announcing = self._tasks.create_task(self._keep_announcing(address))
             if grpc.host == web.host:
                 parts.service.offer_bulk(*(int(at.rpartition(":")[2]) for at in (grpc_at, http_at)))
             with contextlib.closing(parts.examiner):
@@ -97,10 +103,16 @@ class Daemon:
                     self._start(parts.webhook.run())
                 await stop.wait()
                 await stopping.stop(parts)
+                announcing.cancel()
 
     def _start(self, *jobs: Coroutine[Any, Any, None]) -> None:
         for job in jobs:
             self._tasks.create_task(job)
+
+    async def _keep_announcing(self, address: str) -> None:
+        while True:
+            await asyncio.sleep(holder.RENEWAL_SECONDS)
+            await asyncio.to_thread(holder.announce, self._parts.settings.store, address)
 
     def _join(self, cluster: Cluster, grpc_at: str) -> None:
         parts, (host, _, port) = self._parts, grpc_at.rpartition(":")

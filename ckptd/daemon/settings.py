@@ -14,6 +14,7 @@ from ckptd.judge.settings import JudgeSettings
 from ckptd.server import hub_relay
 from ckptd.server.access import Access
 from ckptd.server.page import views
+from ckptd.store.last_settings import LastSettings
 from ckptd.store.retention import Policy
 from ckptd.system import places
 from ckptd.types.errors import CkptdError
@@ -70,6 +71,18 @@ class Settings:
                 raise CkptdError(
                     f"Two directories are named '{one.name}'. Name them with NAME=DIR."
                 )
+
+    def to_keep(self) -> LastSettings:
+        """Return what a command needs in order to stand in for this daemon."""
+        return LastSettings(
+            roots=[root.name for root in self.roots],
+            candidates=self.judging.candidates,
+            allowances=self.judging.allowances,
+            policy=self.policy,
+            min_free_bytes=self.min_free_bytes,
+            node_local=self.judging.node_local,
+            has_peers=self.cluster is not None,
+        )
 
     def _require_apart(self, remote: str, root: Root) -> None:
         """Uploads go below the remote, under each root's name."""

@@ -47,7 +47,7 @@ class Parts:
         )
         catalog = ledger.others.catalog
         self.roots = [root.name for root in settings.roots]
-        self.history = history = HistoryBook(disk.path, catalog)
+        self.history = history = HistoryBook(disk.path, catalog, is_read_only=disk.is_read_only)
         self.metrics = metrics = Metrics(
             space.usage,
             catalog,

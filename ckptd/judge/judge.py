@@ -127,10 +127,17 @@ class Judge:
         if changed:
             self.progressed.fire()
 
+    def _queue(self, series: str) -> list[Pending]:
+        """A command that stands in for a daemon judges only the saves that it has asked for."""
+        queue = self._tracker.queue(series)
+        if self._ledger.disk.is_borrowed:
+            return [pending for pending in queue if pending.writer is Writer.DONE]
+        return queue
+
     async def _tend(self, series: str, watcher: RootWatcher) -> None:
         tracker, wake = self._tracker, self._wakers[series]
         await watcher.surveyed.wait()
-        while queue := tracker.queue(series):
+        while queue := self._queue(series):
             wake.clear()
             self._metrics.discovered(queue[0].checkpoint.run)
             due = [pending for pending in queue if tracker.due_at(pending) <= time.monotonic()]

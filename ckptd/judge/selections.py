@@ -55,6 +55,8 @@ class Selections:
 
     async def provide(self, ref: str, *, must_have_mirror: bool = False) -> None:
         """Give what a ref selects a verdict, and a mirror for the reader that may come."""
+        if self._ledger.disk.is_read_only:
+            return
         step, below = self._split(ref)
         if step and (must_have_mirror or not self._is_known(f"{step}/{below}", step)):
             for found in await self._find(step, below):

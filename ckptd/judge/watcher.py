@@ -96,8 +96,10 @@ class RootWatcher:
             del first  # it holds every object of a prefix
             self._inherits = False
             self.surveyed.set()
-            jobs = [self.lookout.keep_scanning(), self._keep_listing()]
-            if not is_remembered:
+            jobs, is_daemon = [self._keep_listing()], not self._ledger.disk.is_borrowed
+            if is_daemon:
+                jobs.insert(0, self.lookout.keep_scanning())
+            if is_daemon and not is_remembered:
                 jobs.append(self.fingerprints.remember(self._tracker.preexisting(self.root.name)))
             await asyncio.gather(*jobs)
         finally:

@@ -22,7 +22,7 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from ckptd.store import mirrors
+from ckptd.store import holder, mirrors
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
@@ -30,7 +30,6 @@ from ckptd.system.durable import move_into_place, new_file, sync_directory
 from ckptd.types.errors import CkptdError, reason
 
 FORMAT, MIGRATING = "2", "1-2"
-_FOLDERS = ("staging", "verdicts", "mirrors", "marks")
 _ROTTEN_KEPT = 2
 
 _T = TypeVar("_T")
@@ -39,6 +38,10 @@ log = logging.getLogger(__name__)
 
 class Disk:
     """Holds the store's lock, and no other state, so any thread may call it."""
+
+    FOLDERS = ("staging", "verdicts", "mirrors", "marks")
+    is_borrowed = False  # by a command, in place of a daemon: see `borrowed.py`
+    is_read_only = False
 
     def __init__(self, path: Path) -> None:
         """Become the store's one owner, creating it if need be."""
@@ -57,28 +60,30 @@ class Disk:
             raise CkptdError(f"The store {self.path} is a file. Give a directory with --store.")
         self.path.mkdir(parents=True, exist_ok=True)
         is_new = not (self.path / "format").exists()
-        if is_new and any((self.path / folder).exists() for folder in _FOLDERS):
+        if is_new and any((self.path / folder).exists() for folder in self.FOLDERS):
             raise CkptdError(
                 f"{self.path} holds other things and is not a ckptd store. Choose another --store."
             )
-        self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CkptdError(
-                f"The store {self.path} is in use by another ckptd, "
-                "so give this one its own --store."
-            ) from None
-        if is_new and os.listdir(self.path) == ["lock"]:  # or git would miss the user's own files
+        if not os.listdir(self.path):  # or git would miss the user's own files
             hide_from_git(self.path)
+        with holder.turn(self.path):
+            self._take_lock()
+            holder.withdraw(self.path)
         if is_new:
             self.set_format(FORMAT)
             sync_directory(self.path.parent)
         format_of(self.path)
         shutil.rmtree(self.path / "staging", ignore_errors=True)
-        for folder in _FOLDERS:
+        for folder in self.FOLDERS:
             (self.path / folder).mkdir(exist_ok=True)
         sync_directory(self.path)
+
+    def _take_lock(self) -> None:
+        self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise holder.InUse(self.path) from None
 
     def set_format(self, name: str) -> None:
         _write(self.path / "format.new", self.path / "format", f"{name}\n".encode())

@@ -33,14 +33,15 @@ class HistoryBook:
     history that cannot be read or written.
     """
 
-    def __init__(self, store: Path, catalog: Catalog) -> None:
+    def __init__(self, store: Path, catalog: Catalog, *, is_read_only: bool = False) -> None:
+        self._is_read_only = is_read_only
         self._folder, self._catalog = store / "figures", catalog
         self._thread = ThreadPoolExecutor(1, "ckptd-history")
         self.newest: dict[str, HistoryRow] = {}  # by run, the last save with figures; no layers
 
     @cached_property
     def _table(self) -> HistoryTable:
-        return HistoryTable(self._folder)
+        return HistoryTable(self._folder, is_read_only=self._is_read_only)
 
     async def _ask(self, question: Callable[[HistoryTable], _T]) -> _T:
         try:
@@ -57,6 +58,10 @@ class HistoryBook:
         except CkptdError as error:
             log.error("%s", error)
             return None
+
+    async def _correct(self, change: Callable[[HistoryTable], object]) -> None:
+        if not self._is_read_only:
+            await self._try(change)
 
     async def load(self) -> None:
         found = await self._try(HistoryTable.newest) or {}
@@ -141,7 +146,7 @@ class HistoryBook:
             row = entry.row
             record = self._catalog.find(row.name, row.version or "")
             if record and record.is_selection:
-                await self._try(partial(HistoryTable.drop, names=[row.name]))
+                await self._correct(partial(HistoryTable.drop, names=[row.name]))
                 continue
             is_rejected = self._catalog.is_rejected(row.name, row.version or entry.stamp.identity)
             row = replace(row, rejected=is_rejected)
@@ -149,6 +154,6 @@ class HistoryBook:
                 report = self._catalog.report(record)
                 row = replace(row, status=report.status, codes=codes_of(report))
             if (row.status, row.rejected) != (entry.row.status, entry.row.rejected) and row.version:
-                await self._try(partial(HistoryTable.amend, row=row))
+                await self._correct(partial(HistoryTable.amend, row=row))
             current.append(entry._replace(row=row))
         return current

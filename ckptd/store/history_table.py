@@ -56,9 +56,12 @@ class StoredRow(NamedTuple):
 class HistoryTable:
     """Owns the connection. The store's lock keeps other daemons out. Raises `sqlite3.Error`."""
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
+    def __init__(self, folder: Path, *, is_read_only: bool = False) -> None:
         path = folder / "saves.sqlite"
+        if is_read_only:
+            self._open_to_read(path)
+            return
+        folder.mkdir(exist_ok=True)
         try:
             self._open(path)
         except sqlite3.DatabaseError as error:
@@ -73,6 +76,14 @@ class HistoryTable:
         # Some cluster file systems have no locks.
         self._db = sqlite3.connect(f"{path.absolute().as_uri()}?vfs=unix-none", uri=True)
         self._db.executescript(_SCHEMA)
+
+    def _open_to_read(self, path: Path) -> None:
+        if path.exists():
+            uri = f"{path.absolute().as_uri()}?vfs=unix-none&mode=ro"
+            self._db = sqlite3.connect(uri, uri=True)
+        else:
+            self._db = sqlite3.connect(":memory:")
+            self._db.executescript(_SCHEMA)
 
     def add(self, run: str, entry: StoredRow) -> None:
         """It replaces the row of the same files, or of the same bytes under the same name."""

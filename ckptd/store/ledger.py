@@ -191,6 +191,8 @@ class Ledger:
 
     async def make_room(self, size_bytes: int, *, or_less: bool = False) -> bool:
         """Remove the least valuable mirrors, if that is enough to free so much."""
+        if self.disk.is_borrowed:
+            return False
         async with self._writing:
             versions = await self._evictions(size_bytes)
             if not or_less and self.room.freed_by(versions) < size_bytes:
@@ -276,7 +278,11 @@ class Ledger:
             if self.excess_bytes() > 0:
                 await self._evict(await self._evictions(self.excess_bytes()))
             await self.forgotten.save()
-        for record in list(self._unsaved):
+        await self.store_amended(lambda record: True)
+
+    async def store_amended(self, is_wanted: Callable[[Record], bool]) -> None:
+        """Write the records that have changed since they were stored."""
+        for record in list(filter(is_wanted, self._unsaved)):
             async with self._writing:
                 self._unsaved.discard(record)
                 try:

@@ -18,6 +18,7 @@ from blake3 import blake3
 
 from ckptd.layouts.candidates import STORE_SUFFIX, Candidates, is_store_name
 from ckptd.store import disk
+from ckptd.store.last_settings import LastSettings
 from ckptd.system import places
 
 _NAME_CHARACTERS = 40  # of DIR's, in the name of a store in the state directory
@@ -91,10 +92,21 @@ def name_in(store: Path, path: str) -> str | None:
 
     A directory may have been watched under several names. The one that was given last counts.
     """
-    for watched in reversed(disk.read_watched(store).values()):
-        if (below := places.below(watched.directory, path)) is not None:
+    current = LastSettings.read(store).roots
+    newest_first = reversed(disk.read_watched(store).values())
+    for watched in sorted(newest_first, key=lambda each: each.name not in current):
+        if (below := _below(watched.directory, path)) is not None:
             return f"{watched.name}/{below}" if below else watched.name
     return None
+
+
+def _below(top: str, path: str) -> str | None:
+    """As `places.below`, but a path that leaves `top` through a link is below it too."""
+    if (below := places.below(top, path)) is not None or places.is_url(path):
+        return below
+    written = Path(os.path.abspath(path))
+    tops = (above for above in written.parents if places.below(top, str(above)) == "")
+    return next((str(written.relative_to(above)) for above in tops), None)
 
 
 def _state_home() -> Path:

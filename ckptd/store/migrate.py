@@ -26,6 +26,8 @@ def migrate(disk: Disk, catalog: Catalog) -> None:
     for old, new in zip(records, completed, strict=True):
         catalog.remove(old)
         catalog.add(new)
+    if disk.is_read_only:
+        return
     try:
         if (disk.path / "history").is_dir() and not (disk.path / "preexisting").exists():
             (disk.path / "history").rename(disk.path / "preexisting")  # even a full disk allows it

@@ -54,7 +54,7 @@ def test_a_run_that_goes_to_nan_rolls_back_and_a_requeued_job_finds_its_mirrors(
     job = start(out.name, ROLLS_BACK, *flags, arguments=[out], env={"CKPTD_RESTARTS": "5"})
     assert_rolled_back(job)
     assert sorted(os.listdir(out)) == ["step-1.pt", "step-2.pt", "step-3.pt"]
-    (store,) = (tmp_path / "state/ckptd-jobs").iterdir()
+    store = tmp_path / "lr=0.1.ckptd"
     log = [json.loads(line) for line in (store / "job.log").read_text().splitlines()]
     assert log[-1]["message"] == "Stopped."
     assert not list(store.glob("mirrors/*/files/step-1.pt"))  # as the config file says

@@ -1,0 +1,250 @@
+"""Commands that are given a run's path, during a job and between two."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import threading
+import time
+
+import pytest
+from courses import state
+from daemons import Daemon, cli, until
+from jobs import Job, arguments_of
+from saves import save
+
+from ckptd.store import holder
+from ckptd.store.borrowed import BorrowedDisk
+from ckptd.store.disk import Disk, read_catalog
+from ckptd.store.location import job_store, serve_store
+from ckptd.store.record import Fate
+
+
+class Project:
+    """A working directory with the run `out`, where CKPTD_SERVER names a port that is closed."""
+
+    def __init__(self, top, nobody):
+        self.top, self.out, self.nobody = top, top / "out", nobody
+        self.out.mkdir()
+        self.store = job_store(str(self.out), False)
+
+    def daemon(self, *flags, name="gpt", store=None):
+        watch = [f"{name}={self.out}"]
+        return Daemon(self.top, "--store", store or self.store, *flags, watch=watch)
+
+    def train(self, *steps, flags=(), **options):
+        with self.daemon(*flags, **options) as daemon:
+            for step in steps:
+                daemon.client.wait(self.save(step))
+
+    def save(self, step, **options):
+        return save(state(step, **options), self.out / f"step-{step}.pt")
+
+    def do(self, *arguments, status=0, server=None, **options):
+        env = {"CKPTD_SERVER": server or self.nobody}
+        done = cli(*arguments, cwd=self.top, env=env, **options)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def latest(self, where="out"):
+        return os.path.basename(self.do("latest", where).stdout.strip())
+
+    def rows(self, *arguments):
+        return json.loads(self.do(*arguments, "--json").stdout)
+
+    def contents(self):
+        files = (path for path in self.store.rglob("*") if path.is_file())
+        return {str(path.relative_to(self.store)): path.read_bytes() for path in files}
+
+    def changed_since(self, before):
+        return {path.partition("/")[0] for path, _ in before.items() ^ self.contents().items()}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield Project(tmp_path, f"127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_questions_are_answered_from_the_store_and_change_nothing(project):
+    project.train(1, 2, 3, 4, 5, flags=["--keep-last", 5])
+    (project.out / "step-1.pt").unlink()
+    project.save(6)
+    before = project.contents()
+    rows = {row["name"]: row for row in project.rows("ls", "out")}
+    assert not rows["gpt/step-1.pt"]["source_exists"] and rows["gpt/step-2.pt"]["source_exists"]
+    assert [row["name"] for row in project.rows("ls", "out/step-[2].pt")] == ["gpt/step-2.pt"]
+    said = project.do("status", project.out).stderr
+    assert "no verdict yet on gpt/step-6.pt" in said and str(project.store) in said
+    assert [row["step"] for row in project.rows("history", "out")] == [1, 2, 3, 4, 5]
+    assert [row["step"] for row in project.rows("history", "out", "--read")] == [2, 3, 4, 5, 6]
+    (run,) = project.rows("du", "out")
+    assert ["--keep-last" in mirror["reasons"] for mirror in run["mirrors"]] == [True] * 5
+    assert project.rows("log", "out") == []
+    assert project.changed_since(before) == set()
+
+
+def test_an_order_changes_only_the_marks_and_the_log(project):
+    project.train(1, 2, 3, 4, 5, flags=["--keep-last", 5])
+    (project.out / "step-1.pt").unlink()
+    before = project.contents()
+    project.do("reject", "out/step-5.pt")
+    assert project.latest() == project.latest(".") == project.latest("out/step-*") == "step-4.pt"
+    project.do("tag", "out", "prod")
+    assert [row["name"] for row in project.rows("ls", "out@prod")] == ["gpt/step-4.pt"]
+    project.do("reject", project.out, "--undo")
+    assert project.latest() == "step-5.pt"
+    assert [row["action"] for row in project.rows("log", "out")] == ["reject", "tag", "unreject"]
+    assert project.changed_since(before) == {"marks", "log.jsonl"}
+
+
+def test_a_save_with_no_verdict_is_judged_by_the_jobs_settings_before_it_is_rejected(project):
+    project.train(1, 2, flags=["--exclude", "step-9.pt", "--keep-last", 2, "--max-store-size", 1])
+    mirrors = set(os.listdir(project.store / "mirrors"))
+    (project.out / "step-1.pt").unlink()
+    project.save(3), project.save(9)
+    assert project.do("reject", "out").stdout.startswith("gpt/step-3.pt@")
+    assert mirrors < set(os.listdir(project.store / "mirrors"))
+    catalog = read_catalog(project.store).catalog
+    assert all(r.source is Fate.PRESENT for name in catalog.by_name for r in catalog.by_name[name])
+    assert not catalog.by_name["gpt/step-9.pt"]
+
+
+def test_rejections_reach_back_to_saves_from_before_the_store(project):
+    for step in (1, 2, 3):
+        project.save(step)
+    project.train(4)
+    said = [project.do("reject", "out").stdout.partition("@")[0] for _ in range(3)]
+    assert said == ["gpt/step-4.pt", "gpt/step-3.pt", "gpt/step-2.pt"]
+
+
+def test_an_acceptance_has_later_saves_compared_again(project):
+    with project.daemon() as daemon:
+        saves = [project.save(1)]
+        daemon.client.wait(saves[0])
+        for step in (2, 3):
+            save(
+                {"other": state(step)["model"]["layers.0.weight"]}, project.out / f"step-{step}.pt"
+            )
+            assert daemon.client.wait(project.out / f"step-{step}.pt").status == "suspect"
+    project.do("status", "out", status=1)
+    project.do("accept", "out/step-2.pt")
+    project.do("status", "out")
+    assert project.latest() == "step-3.pt"
+
+
+def test_a_deleted_run_is_forgotten_by_its_path(project):
+    project.train(1, 2)
+    shutil.rmtree(project.out)
+    assert "the only copy" in project.do("forget", "out", status=1, input="n\n").stdout
+    assert "Forgot 2 saves" in project.do("forget", "out", input="y\n").stdout
+    assert not os.listdir(project.store / "mirrors")
+
+
+def test_latest_keeps_the_stores_order_and_offers_a_mirror_only_when_asked(project):
+    project.train(1, 2, 3)
+    later = time.time() + 5
+    os.utime(project.out / "step-1.pt", (later, later))
+    assert project.latest() == "step-3.pt"
+    (project.out / "step-3.pt").unlink()
+    assert project.latest() == "step-2.pt"
+    assert "/mirrors/" in project.do("latest", "out", "--store", project.store).stdout
+    project.out.rename(project.top / "baseline")
+    project.do("latest", "out", status=3)
+
+
+def test_the_store_of_serve_is_heeded_and_named_beside_a_jobs(project):
+    project.train(1, 2, store=serve_store())
+    project.do("reject", "out/step-2.pt")
+    assert project.latest() == "step-1.pt"
+    project.train(3)
+    assert f"{serve_store()} knows this path too" in project.do("reject", "out").stderr
+
+
+def test_the_name_that_the_last_job_gave_is_used(project):
+    project.train(1, name="first")
+    project.train(2, name="second")
+    project.train(3, name="first")
+    assert project.do("reject", "out").stdout.startswith("first/step-3.pt@")
+    project.do("reject", "second/step-2.pt", "--store", project.store)
+    assert project.latest() == "step-1.pt"
+
+
+def test_a_store_of_the_users_is_named_by_flag_or_variable(project, monkeypatch):
+    project.train(1, store=(store := project.top / "elsewhere"))
+    project.do("ls", "out", status=2)
+    assert len(project.rows("ls", "--store", store)) == 1
+    assert "not a store" in project.do("ls", "--store", "out", status=2).stderr
+    monkeypatch.setenv("CKPTD_STORE", str(store))
+    assert len(project.rows("ls", "out")) == 1
+    project.do("ls", status=2)
+
+
+def test_a_daemon_that_is_named_is_asked(project):
+    project.train(1, 2)
+    project.do("reject", "out", "--server", project.nobody, status=2)
+    before = project.contents()
+    with project.daemon(name="shared", store=project.top / "shared") as daemon:
+        daemon.client.wait(project.out / "step-2.pt")
+        assert project.do("reject", "out", server=daemon.grpc).stdout.startswith("shared/step-2")
+    assert project.changed_since(before) == set()
+
+
+def test_during_a_job_its_daemon_takes_the_order(project):
+    script = "say(os.environ['CKPTD_SERVER']); hold()"
+    project.save(1)
+    with Job(project.top, arguments_of("out", script)) as job:
+        (server,) = until(job.lines)
+        project.do("wait", project.save(2), server=server)
+        assert project.do("reject", "out/step-2.pt").stderr == ""
+        assert project.rows("ls", "out", "--server", server)[0]["rejected"]
+        job.release()
+        assert job.status() == 0
+    assert project.latest() == "step-1.pt"
+
+
+def test_the_address_of_a_daemon_that_was_killed_is_not_used(project):
+    with project.daemon() as daemon:
+        daemon.client.wait(project.save(1))
+        daemon.kill()
+    with project.daemon("--grpc", daemon.grpc, store=project.top / "other") as successor:
+        successor.client.wait(project.out / "step-1.pt")
+        project.do("reject", "out")
+        assert not successor.client.log()
+
+
+@pytest.mark.parametrize("is_lock_seen", [True, False])
+def test_beside_a_daemon_on_another_host_the_store_is_only_read(project, is_lock_seen):
+    project.train(1)
+    with contextlib.ExitStack() as stack:
+        if is_lock_seen:
+            stack.enter_context(contextlib.closing(Disk(project.store)))
+        (project.store / "server").write_text(f"node-7 {project.nobody}\n")
+        assert "node-7 is out of reach" in project.do("status", "out").stderr
+        assert "on that host" in project.do("reject", "out", status=2).stderr
+    os.utime(project.store / "server", (time.time() - holder.STALE_SECONDS,) * 2)
+    project.do("reject", "out")
+
+
+def test_a_daemon_that_starts_during_an_order_waits_for_it(project):
+    project.train(1)
+    order, opened = BorrowedDisk(project.store), []
+    (starting := threading.Thread(target=lambda: opened.append(Disk(project.store)))).start()
+    starting.join(0.5)
+    assert starting.is_alive()
+    order.close()
+    starting.join()
+    opened[0].close()
+
+
+def test_orders_that_come_together_take_turns(project):
+    project.train(1, 2, 3)
+    orders = [threading.Thread(target=project.do, args=("reject", "out")) for _ in range(2)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for order in orders:
+            action(order)
+    assert project.latest() == "step-1.pt"
