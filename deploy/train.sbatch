@@ -16,7 +16,4 @@ out=$(realpath -- "$1")
 shift
 [[ $* == *'{latest}'* ]] || set -- "$@" --resume '{latest}'
 
-# Beside the saves, the store has room, and a requeued job finds it from any node.
-export CKPTD_STORE=${CKPTD_STORE:-$out.ckptd}
-
 exec ckptd run "$out" -- srun "$@"

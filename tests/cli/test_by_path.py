@@ -124,13 +124,11 @@ def test_rejections_reach_back_to_saves_from_before_the_store(project):
 
 def test_an_acceptance_has_later_saves_compared_again(project):
     with project.daemon() as daemon:
-        saves = [project.save(1)]
-        daemon.client.wait(saves[0])
+        daemon.client.wait(project.save(1))
         for step in (2, 3):
-            save(
-                {"other": state(step)["model"]["layers.0.weight"]}, project.out / f"step-{step}.pt"
-            )
-            assert daemon.client.wait(project.out / f"step-{step}.pt").status == "suspect"
+            reshaped = {"other": state(step)["model"]["layers.0.weight"]}
+            path = save(reshaped, project.out / f"step-{step}.pt")
+            assert daemon.client.wait(path).status == "suspect"
     project.do("status", "out", status=1)
     project.do("accept", "out/step-2.pt")
     project.do("status", "out")

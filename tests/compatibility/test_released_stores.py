@@ -249,6 +249,17 @@ def test_a_job_resumes_from_its_recorded_store(release, tmp_path):
     assert torch.load(before)["weight"][0, 0] == 2 == resumed_step(tmp_path, "--store", store)
 
 
+def test_a_jobs_recorded_store_takes_orders_with_no_daemon(release, tmp_path):
+    store = shutil.copytree(recorded(release, "job"), tmp_path / "out.ckptd")
+    for path in store.glob("watched/*"):
+        path.write_text(path.read_text().replace(DUMPED_TOP, str(tmp_path)))
+    for command in ("ls", "du", "history", "reject", "log"):
+        done = cli(command, tmp_path / "out", "--store", store)
+        assert done.returncode == 0 and "step" in done.stdout, done.stderr
+    before = cli("latest", tmp_path / "out", "--store", store).stdout.strip()
+    assert torch.load(before)["weight"][0, 0] == 1
+
+
 def test_the_files_of_old_steps_do_not_hide_a_new_step(release, tmp_path):
     store = shutil.copytree(release / "store", tmp_path / "store")
     for path in store.glob("watched/*"):

@@ -60,6 +60,7 @@ def test_the_store_of_serve_is_found_for_what_it_watches(tmp_path):
     assert name_in(disk.path, f"{tmp_path}/runs/gpt") == "all/gpt"
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="install git")
 def test_git_passes_over_stores_but_not_over_a_directory_with_other_files(tmp_path):
     (job_store(str(tmp_path / "out"), False) / "job.log").touch()
     (tmp_path / "mixed").mkdir()
