@@ -3,20 +3,22 @@
 | Store of | Lies at |
 |---|---|
 | a job | `DIR.ckptd`, beside the directory that DIR leads to |
-| one host of a job under `--node-local` | `DIR.ckptd/hosts/HOST`, since hosts may share the parent |
+| one host of a job under `--node-local` | `DIR.ckptd/hosts/HOST`, as hosts may share the parent |
 | a job that cannot write there, or of an earlier release | `$XDG_STATE_HOME/ckptd-jobs/NAME-HASH` |
 | `serve` | `$XDG_STATE_HOME/ckptd` |
 """
 
 import contextlib
+import glob
 import os
 import stat
 from pathlib import Path
 
 from blake3 import blake3
 
-from ckptd.layouts.candidates import STORE_SUFFIX
+from ckptd.layouts.candidates import STORE_SUFFIX, Candidates, is_store_name
 from ckptd.store import disk
+from ckptd.store.last_settings import LastSettings
 from ckptd.system import places
 
 _NAME_CHARACTERS = 40  # of DIR's, in the name of a store in the state directory
@@ -65,15 +67,46 @@ def stores_of(path: str) -> list[Path]:
     return [*jobs, usual] if os.path.isdir(usual) and name_in(usual, path) else jobs
 
 
+def stores_in_search(where: str, candidates: Candidates) -> list[Path]:
+    """List the default stores that may know a save in this directory, glob or prefix.
+
+    They are those of `stores_of`, and those that watch a directory further down.
+    """
+    found = stores_of(where)
+    if places.is_url(where):
+        return found
+    usual = serve_store()
+    served = [watched.directory for watched in disk.read_watched(usual).values()]
+    for top in [where] if os.path.lexists(where) else glob.glob(where, recursive=True):
+        found += stores_of(top)
+        found += [usual for directory in served if places.below(top, directory)]
+        for above, below, _ in os.walk(top):
+            runs = [name.removesuffix(STORE_SUFFIX) for name in below if is_store_name(name)]
+            found += [store for run in runs for store in stores_of(os.path.join(above, run))]
+            below[:] = [name for name in below if candidates.worth_entering(f"./{name}")]
+    return list(dict.fromkeys(found))
+
+
 def name_in(store: Path, path: str) -> str | None:
     """Return what a store calls a path, or None if it has watched no directory that holds it.
 
     A directory may have been watched under several names. The one that was given last counts.
     """
-    for watched in reversed(disk.read_watched(store).values()):
-        if (below := places.below(watched.directory, path)) is not None:
+    current = LastSettings.read(store).roots
+    newest_first = reversed(disk.read_watched(store).values())
+    for watched in sorted(newest_first, key=lambda each: each.name not in current):
+        if (below := _below(watched.directory, path)) is not None:
             return f"{watched.name}/{below}" if below else watched.name
     return None
+
+
+def _below(top: str, path: str) -> str | None:
+    """As `places.below`, but a path that leaves `top` through a link is below it too."""
+    if (below := places.below(top, path)) is not None or places.is_url(path):
+        return below
+    written = Path(os.path.abspath(path))
+    tops = (above for above in written.parents if places.below(top, str(above)) == "")
+    return next((str(written.relative_to(above)) for above in tops), None)
 
 
 def _state_home() -> Path:
