@@ -107,6 +107,8 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         directory=directory,
         linked=linked,
         store=store,
+        usual_store=job_store(directory, options["node_local"]),
+        may_lose_store=not options["store"] and os.path.ismount(os.path.realpath(directory)),
         command=command,
         variables=psutil.Process().environ(),  # as it was, before ckptd set gRPC's variables
         credentials=_client_files(options, is_own_daemon=not server),

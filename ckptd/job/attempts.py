@@ -39,15 +39,9 @@ class Attempts:
     def __post_init__(self) -> None:
         plan = self._plan
         self._folder = attempts.folder_of(plan.store, plan.directory)
-        self.turns = Turns(self._folder, plan.directory, plan.job, self._note)
-        self.resume = Resume(
-            directory=plan.directory,
-            store=plan.store,
-            checker=self._checker,
-            note=self._note,
-            linked=plan.linked,
-            is_node_local=plan.is_node_local,
-        )
+        running = attempts.folder_of(plan.usual_store, plan.directory) / "running"
+        self.turns = Turns(self._folder, running, plan.directory, plan.job, self._note)
+        self.resume = Resume(plan, self._checker, self._note)
         self._led: dict[int, Attempt] = {}  # as they are, whether or not the store took them
         self._has_begun = self._is_unrecorded = False
 
@@ -62,7 +56,7 @@ class Attempts:
     def begin(self, attempt: Attempt, known: Callable[[], Sequence[Known]]) -> Attempt:
         """Choose the save and make the directory ready, unless another node has."""
         if not attempt.began:
-            facts = self._facts(attempt)
+            facts = self._facts_now = self._facts(attempt)
             attempt = self._led[attempt.number] = self._new(attempt.number, facts)
             try:
                 ended = self.resume.prepare(attempt, facts, known(), lambda: self._write(attempt))
@@ -88,14 +82,17 @@ class Attempts:
             except CkptdError as error:
                 self._note(f"This is a new run, and the old one's mirror may not be kept. {error}")
 
-    def end(self, attempt: Attempt, status: int, bad_since: float | None) -> None:
+    def end(self, attempt: Attempt, status: int, bad_since: float | None, good_saves: int) -> None:
         if self._led.get(attempt.number) is attempt:
             attempt.ended, attempt.status, attempt.bad_since = time.time(), status, bad_since
+            attempt.good_saves = good_saves
             self._write(attempt)
-            top = os.path.realpath(self._plan.directory)
             with contextlib.suppress(OSError, CkptdError):
-                saves = search(as_glob(self._plan.directory), self._checker, lambda _: None)
-                attempt.left = [os.path.relpath(save.name, top) for save in saves]
+                places = map(as_glob, self._plan.directories)
+                saves = (
+                    s for where in places for s in search(where, self._checker, lambda _: None)
+                )
+                attempt.left = sorted({self._facts_now.relative(save.name) for save in saves})
                 self._write(attempt)
         self.turns.ended()
 
@@ -106,18 +103,21 @@ class Attempts:
     def _facts(self, attempt: Attempt) -> Facts:
         plan, earlier = self._plan, [a for a in self._earlier() if a.number < attempt.number]
         last = next((each for each in reversed(earlier) if each.began), None)
+        own = [each for each in earlier if each.began and each.job == plan.job]
         # In an interactive allocation, one job id covers all that a user starts by hand.
-        is_requeued = last is not None and (plan.requeues is None or plan.requeues > last.requeues)
-        is_same_job = self._has_begun or bool(last and last.job == plan.job and is_requeued)
-        if is_same_job and not self._has_begun and (plan.start or plan.is_fresh):
+        is_requeued = bool(own) and (plan.requeues is None or plan.requeues > own[-1].requeues)
+        is_first = not (self._has_begun or is_requeued)
+        is_same_job = self._has_begun or (is_requeued and own[-1] is last)
+        if is_requeued and not self._has_begun and (plan.start or plan.is_fresh):
             self._note(f"Job {plan.job} has begun before, so --from and --fresh no longer hold.")
         return Facts(
             top=os.path.realpath(plan.directory),
+            links={os.path.realpath(link): os.path.basename(link) for link in plan.linked},
             earlier=earlier,
             is_same_job=is_same_job,
             is_named=bool(plan.name and (plan.has_peers or plan.server)) or plan.is_node_local,
-            is_fresh=plan.is_fresh and not is_same_job,
-            start=None if is_same_job else plan.start,
+            is_fresh=plan.is_fresh and is_first,
+            start=plan.start if is_first else None,
         )
 
     def _new(self, number: int, facts: Facts) -> Attempt:
@@ -129,8 +129,8 @@ class Attempts:
             git = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
             done = subprocess.run(git, capture_output=True, text=True, timeout=_GIT_SECONDS)
             attempt.commit = done.stdout.strip()
-        withdrawn = facts.withdrawn((), ())
-        return replace(attempt, job=plan.job, requeues=plan.requeues or 0, withdrawn=withdrawn)
+        facts.remember(attempt)
+        return replace(attempt, job=plan.job, requeues=plan.requeues or 0)
 
     def _write(self, attempt: Attempt) -> None:
         try:

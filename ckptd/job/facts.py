@@ -14,12 +14,14 @@ A save that is missing from the directory, but has a copy, is restored by the fi
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ckptd.job.leaving import step_of
 from ckptd.layouts import names
-from ckptd.resume.choose import Candidate, is_named_a_save
+from ckptd.resume.candidate import Candidate, experiment_of, is_named_a_save
+from ckptd.resume.choose import Choice
 from ckptd.store.attempts import Attempt
 
 DELETED = "gone from the directory since the last job."
@@ -31,6 +33,7 @@ class Facts:
     """Adjusts the chooser's candidates for one start, and remembers how."""
 
     top: str  # the directory's real path
+    links: Mapping[str, str]  # the real path of each linked folder of saves, with its name there
     earlier: Sequence[Attempt]  # oldest first
     is_same_job: bool  # as the last attempt that began
     is_named: bool  # it has a --name, and a bucket, cluster or server that knows the run by that
@@ -40,21 +43,38 @@ class Facts:
     def __post_init__(self) -> None:
         self._begun = [attempt for attempt in self.earlier if attempt.began]
         self.last = self._begun[-1] if self._begun else None
-        self._withdrawn = next(({*a.withdrawn} for a in reversed(self.earlier) if a.job), set())
+        newest = next((each for each in reversed(self.earlier) if each.job), Attempt(number=0))
+        self._withdrawn, self._ignored = {*newest.withdrawn}, {*newest.ignored}
+        self.is_emptied = False  # none of the saves that the last job left is there
         self.sources: list[Candidate] = []
 
     @property
     def bad_since(self) -> float | None:
         return self.last.bad_since if self.last and self.is_same_job else None
 
+    @property
+    def has_nothing_to_lose(self) -> bool:
+        """Whether this job's last attempt began with no save, and made no good one."""
+        last = self.last
+        return bool(self.is_same_job and last and not (last.folders or last.good_saves))
+
+    def relative(self, path: str) -> str:
+        """A real path as it is reached from the directory."""
+        for real, name in self.links.items():
+            if f"{path}/".startswith(f"{real}/"):
+                return name + path.removeprefix(real)
+        return os.path.relpath(path, self.top)
+
     def below(self, candidate: Candidate) -> str:
-        return os.path.relpath(candidate.save.name, self.top)
+        return self.relative(candidate.save.name)
 
     def key(self, candidate: Candidate) -> str:
         return f"{candidate.save.stamp.mtime_ns}:{self.below(candidate)}"
 
     def adjust(self, candidates: list[Candidate]) -> list[Candidate]:
-        self.sources = [each for each in candidates if each.holder is None and is_save(each)]
+        self.sources = [each for each in candidates if each.holder is None and _is_save(each)]
+        left = {*self.last.left} if self.last and self.last.left else set()
+        self.is_emptied = bool(left) and left.isdisjoint(map(self.below, self.sources))
         here = {each.save.name for each in candidates if each.holder is None}
         bad_since, one_run = self.bad_since, self._continued_folders()
         if any(_mtime(c) == bad_since and c.record and c.record.is_good for c in candidates):
@@ -64,10 +84,9 @@ class Facts:
             why = self._by_order(each, bad_since)
             if not (why or self.start or each.holder is None):
                 why = self._against_copy(each, is_in_place=each.save.name in here)
-            folder = self._folder(each)
-            series = each.series
-            if folder in one_run:
-                run = names.series_of(os.path.normpath(f"{self.top}/{one_run[folder]}") + "/")
+            folder, series = one_run.get(self._folder(each), self._folder(each)), each.series
+            if not (folder.startswith("..") or series.endswith("/.")):
+                run = names.series_of(os.path.normpath(f"{self.top}/{folder}") + "/")
                 series = run + series.rpartition("/")[2]
             adjusted.append(each._replace(overruled=why, series=series))
         return adjusted
@@ -79,12 +98,12 @@ class Facts:
             return "" if self.is_start(candidate) else f"not the save of --from {self.start}."
         if bad_since and _mtime(candidate) >= bad_since:
             return "not from before the bad save."
-        return ""
+        return WITHDRAWN if self.key(candidate) in self._ignored else ""
 
     def is_start(self, candidate: Candidate) -> bool:
-        source, report = candidate.save.source, candidate.save.report
-        step = report.step if report else source.step if source else None
-        return is_meant(self.start or "", candidate.save.name, step, candidate)
+        start, name, step = self.start or "", candidate.save.name, step_of(candidate)
+        paths = name, name.rsplit("/", candidate.save.depth)[0]
+        return any(is_meant(start, path, step, candidate) for path in paths)
 
     def _against_copy(self, copy: Candidate, *, is_in_place: bool) -> str:
         if self.key(copy) in self._withdrawn:
@@ -93,8 +112,8 @@ class Facts:
             return ""
         last = self.last
         if last and last.left is not None and last.ended:
-            is_emptied = last.left and not self.sources and _mtime(copy) <= last.ended
-            return DELETED if is_emptied or self.below(copy) in last.left else ""
+            is_of_old_run = self.is_emptied and _mtime(copy) <= last.ended
+            return DELETED if is_of_old_run or self.below(copy) in last.left else ""
         is_own = copy.record is not None and not copy.record.is_foreign
         later = (
             s for s in self.sources if s.series == copy.series and s.save.rank > copy.save.rank
@@ -106,20 +125,29 @@ class Facts:
         is_vouched_for = self.sources or self.is_same_job or self.is_named or self.start
         return chosen.holder is not None and not is_vouched_for
 
-    def withdrawn(self, candidates: Sequence[Candidate], leaving: Sequence[Candidate]) -> list[str]:
-        """The saves that later starts must not restore, once these have been set aside."""
-        newest = max((c.save.rank for c in candidates if not c.objection), default=())
-        left_out = (
-            c for c in candidates if c.overruled and (not self.start or c.save.rank > newest)
-        )
-        staying = (c for c in candidates if c.holder is None or not c.objection)
-        keys = self._withdrawn | set(map(self.key, left_out))
-        return sorted(keys - set(map(self.key, staying)) | set(map(self.key, leaving)))
+    def remember(
+        self, attempt: Attempt, choice: Choice | None = None, leaving: Sequence[Candidate] = ()
+    ) -> None:
+        """Note what later starts must not go back to, once these saves have been set aside."""
+        candidates, best = (choice.candidates, choice.best) if choice else ((), None)
+
+        def is_left_out(each: Candidate) -> bool:
+            is_earlier = best and each.save.rank < best.save.rank
+            is_of_run = best and experiment_of(each) == experiment_of(best)
+            return bool(each.overruled) and not (self.start and is_earlier and is_of_run)
+
+        out, gone = set(map(self.key, filter(is_left_out, candidates))), set(map(self.key, leaving))
+        here = {self.key(each) for each in candidates if each.holder is None}
+        wanted = {self.key(each) for each in candidates if not each.objection}
+        attempt.withdrawn = sorted((self._withdrawn | out) - here - wanted | gone)
+        attempt.ignored = sorted((self._ignored | out & here) - wanted - gone)
+        staying = [each for each in self.sources if self.key(each) not in gone | out]
+        attempt.folders = self.folders([*staying, best] if best else staying)
 
     def _folder(self, candidate: Candidate) -> str:
         """The run's folder that a save lies in, below the directory."""
         step = candidate.save.name.rsplit("/", candidate.save.depth)[0]
-        return os.path.relpath(os.path.dirname(step), self.top)
+        return self.relative(os.path.dirname(step))
 
     def folders(self, saves: Iterable[Candidate]) -> list[str]:
         return sorted(set(map(self._folder, saves)))
@@ -133,7 +161,7 @@ class Facts:
         now = Attempt(number=0, folders=self.folders(self.sources))
         for attempt, following in pairwise([*self._begun, now]):
             made = {*following.folders} - {*attempt.folders}
-            resumed = os.path.relpath(os.path.realpath(attempt.resumed_from or "/"), self.top)
+            resumed = self.relative(os.path.realpath(attempt.resumed_from or "/"))
             homes = [f for f in attempt.folders if f == "." or resumed.startswith(f"{f}/")]
             if len(made) == 1 and attempt.resumed_from and homes:
                 home = max(homes, key=len)
@@ -141,8 +169,8 @@ class Facts:
         return first
 
 
-def is_save(candidate: Candidate) -> bool:
-    """Whether it is a save of the run, and no vocabulary or the like that a trainer may need."""
+def _is_save(candidate: Candidate) -> bool:
+    """Whether it may be a save of the run, and is no vocabulary or the like."""
     is_the_directory = candidate.save.name.endswith("/.")
     return not is_the_directory and bool(candidate.has_optimizer or is_named_a_save(candidate))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -101,12 +102,13 @@ class Job:
             except OSError as error:
                 self._note(f"Cannot run {plan.command[0]}: {reason(error)}.")
                 status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
-                self._attempts.end(attempt, status, None)
+                self._attempts.end(attempt, status, None, 0)
                 return status
             status = self._see_through(command)
             bad = self._verdicts.bad if plan.stop_on_bad else None
             with signals.interruptible():
-                self._attempts.end(attempt, status, bad.saved_at if bad else None)
+                good_saves = sum(save.status is Status.VALID for save in self._verdicts.saves())
+                self._attempts.end(attempt, status, bad.saved_at if bad else None, good_saves)
             if status == 0 or signals.stop or self._starts > plan.restarts:
                 return status
             why = "A save was bad." if bad else f"The command failed with status {status}."
@@ -162,6 +164,11 @@ class Job:
         path = attempt.resumed_from
         values = {"{latest}": path, "{step}": attempt.step, "{name}": attempt.save}
         arguments = placeholders.filled(self._plan.command, values if path else None)
+        dropped = Counter(self._plan.command) - Counter(arguments)
+        if not path and any("{step}" in word or "{name}" in word for word in dropped):
+            self._note(
+                f"Leaving out {shlex.join(dropped)}. Write {{{{step}}}} for the word itself."
+            )
         ours = {
             "CKPTD_SERVER": self._server(),
             "CKPTD_LATEST": _NO_ANSWER if attempt.doubt else path,

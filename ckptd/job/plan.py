@@ -17,6 +17,8 @@ class Plan:
     directory: str
     linked: Sequence[str]  # links in it that are named as a folder of saves is, and lead out
     store: Path
+    usual_store: Path  # where all jobs in the directory find each other, whatever their --store
+    may_lose_store: bool  # DIR is a volume, and its default store is not on it
     command: Sequence[str]
     variables: Mapping[str, str]  # the command's environment, less those that a job sets
     credentials: Mapping[str, str]  # by `Client`'s keywords

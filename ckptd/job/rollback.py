@@ -6,6 +6,7 @@ chosen save is put in place, pointers go to it, and only then do the newer saves
 
 import contextlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -19,7 +20,7 @@ from ckptd.store import set_aside
 from ckptd.types.errors import CkptdError
 
 _TRACKER = "latest_checkpointed_iteration.txt"  # Megatron's and verl's
-_NEWEST = ("latest", "last")
+_NEWEST = re.compile(r"(checkpoint[-_])?(latest|last)([-_](checkpoint|ckpt|model))?(\..*)?")
 _LONGEST_POINTER_BYTES = 4096
 _QUIET_SECONDS = 1
 
@@ -36,7 +37,7 @@ class Rollback:
         """Each comes with the reason and its step."""
         for path, (why, step) in saves.items():
             if os.path.lexists(path):  # or it has gone with its directory
-                place = set_aside.set_aside(self._store, path, why, step)
+                place = set_aside.set_aside(self._store, path, why, step).path
                 self._note(f"Moved {path} to {place}. It is {why}")
 
     def restore(self, path: Path, bring: Callable[[Path], object], step: int | None) -> None:
@@ -51,7 +52,7 @@ class Rollback:
         set_aside.put_in_place(path, write)
         self._note(f"Restored {path} from its mirror.")
 
-    def repoint(self, chosen: Path | None, step: int | None, leaving: Collection[Path]) -> None:
+    def repoint(self, chosen: Path | None, leaving: Collection[Path]) -> None:
         """Have `latest` files, links and Megatron's tracker give the chosen step, or go too."""
         beside = {path.parent for path in leaving} | ({chosen.parent} if chosen else set())
         for folder in sorted({self._directory, *beside}):
@@ -59,20 +60,27 @@ class Rollback:
             for path in sorted(folder.iterdir()) if folder.is_dir() else ():
                 if path.name != _TRACKER:
                     self._repoint(path, chosen, leaving)
-                elif chosen and chosen.parent == folder and step is not None:
-                    if path.read_bytes().strip() != b"%d" % step:
-                        self._rewrite(path, str(step), chosen)
+                elif chosen and chosen.parent == folder:
+                    number = names.step_of(chosen.name)  # its folders are `iter_N` and `release`
+                    text = chosen.name if number is None else str(number)
+                    is_known = number is not None or chosen.name == "release"
+                    if is_known and path.read_bytes().strip() != text.encode():
+                        self._rewrite(path, text, chosen)
                 elif any(each.parent == folder for each in leaving):
                     self.set_aside({path: ("the pointer to a save that was set aside.", None)})
 
     def _repoint(self, path: Path, chosen: Path | None, leaving: Collection[Path]) -> None:
-        is_newest = path.name.partition(".")[0].removeprefix("checkpoint-") in _NEWEST
+        is_newest = _NEWEST.fullmatch(path.name) is not None
         if path == chosen or (text := _pointer_in(path, is_newest)) is None:
             return
         target = Path(os.path.realpath(path.parent / text))
         if chosen and is_newest:
             series, real = names.series_of(chosen.name), os.path.realpath(chosen)
-            steps = (chosen.name if names.series_of(s) == series else s for s in text.split("/"))
+            gone = {each.name for each in leaving}
+            steps = (
+                chosen.name if step in gone or names.series_of(step) == series else step
+                for step in text.split("/")
+            )
             new = "/".join(steps)
             if new != text and Path(os.path.realpath(path.parent / new)).is_relative_to(real):
                 self._rewrite(path, new, chosen)

@@ -45,9 +45,12 @@ class Presence:
 class Turns:
     """Owns this process's file. The main thread changes it, and a thread of its own rewrites it."""
 
-    def __init__(self, folder: Path, directory: str, job: str, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Path, running: Path, directory: str, job: str, note: Callable[[str], None]
+    ) -> None:
+        """`folder` holds the attempts, and `running` the file of each `ckptd run`."""
         self._folder, self._directory, self._note = folder, directory, note
-        self._path = folder / "running" / f"{uuid.uuid4().hex}.json"
+        self._path = running / f"{uuid.uuid4().hex}.json"
         self._own = Presence(job, socket.gethostname(), _machine(), _process(os.getpid()))
         self._heard: dict[Path, tuple[int, float, bool]] = {}  # beats, since when, ever changed
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -59,10 +62,18 @@ class Turns:
         Raises OSError if the store cannot be written.
         """
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._fellows()  # another job is refused even if the attempts cannot be recorded
+        self._folder.mkdir(parents=True, exist_ok=True)
         while True:
+            fellows = self._fellows()
+            has_started = any(each.command for each in fellows)
             last = (attempts.read_attempts(self._folder) or [Attempt(number=0)])[-1]
-            fellows, had = self._fellows(), self._own.attempt
-            in_it = (each for each in fellows if each.attempt == last.number)
+            had, in_it = self._own.attempt, [f for f in self._fellows() if f.attempt == last.number]
+            if not last.began and has_started and any(f in in_it for f in fellows if f.command):
+                raise CkptdError(
+                    f"Another node of job {self._own.job} has begun, but could not record its "
+                    f"save in {self._folder}. Is that disk full?"
+                )
             is_open = any(each.is_running or not last.began for each in in_it)
             is_missed = had and last.began and last.job == self._own.job
             if last.number > had and (is_open or is_missed):

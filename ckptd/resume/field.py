@@ -139,7 +139,8 @@ class Field:
             listed = save._replace(expected=candidate.record.parts or None)
             outcome = self._checker.examine(save.path, listed=listed)
         else:
-            series = Series(each.save for each in self.all if each.series == candidate.series)
+            own = (each for each in self.all if not (each.overruled and each.save.is_deleted))
+            series = Series(each.save for each in own if each.series == candidate.series)
             outcome = self._checker.judge_in(series, entry, versioned=bool(self._known))
             candidate = self._recognised(candidate, save, outcome)
         if candidate.record is None or outcome.report.status not in SERVABLE:

@@ -61,10 +61,13 @@ def decide(
     note: Callable[[str], None],
     *,
     has_directory: bool = True,
+    linked: Sequence[str] = (),
     adjust: Callable[[list[Candidate]], list[Candidate]] = list,
 ) -> Choice:
     """As `find`, with the whole choice. `adjust` is how a job brings in what it has recorded."""
     saves = sources.search(where, checker, note) if has_directory else None
+    if saves is not None:
+        saves += (save for link in linked for save in sources.search(link, checker, note))
     field = Field(saves, known, checker)
     field.all = adjust(field.all)
     while (choice := choose(field.all, where)).to_check:

@@ -55,7 +55,7 @@ class Service:
     ) -> AsyncIterator[pb.VerdictsResponse]:
         ref, catalog = text(request.ref), self._backend.catalog
         name, records = await self._backend.verdicts(ref, to_resume=request.to_resume)
-        marks = [m.encode() for m in catalog.marks.values() if m.holds and not m.is_tag]
+        marks = [m.encode() for m in catalog.marks.values() if m.holds]
         yield pb.VerdictsResponse(name=os.fsencode(name), marks=marks)
         for record in records:
             yield pb.VerdictsResponse(record=record.encode(), mirrored=catalog.is_mirrored(record))

@@ -36,7 +36,9 @@ class Attempt:
     folders: list[str] = field(default_factory=list)  # those that held saves when it began
     left: list[str] | None = None  # the saves that were there when it ended, if that was seen
     bad_since: float | None = None  # the mtime of the save for which --stop-on-bad ended it
+    good_saves: int = 0  # that it made, as far as is known
     withdrawn: list[str] = field(default_factory=list)  # saves not to restore, as MTIME:PATH
+    ignored: list[str] = field(default_factory=list)  # those that an order passed over, and stayed
 
 
 def folder_of(store: Path, directory: str) -> Path:

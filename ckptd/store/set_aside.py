@@ -46,10 +46,10 @@ def read_set_aside(store: Path) -> list[Aside]:
     return sorted(found, key=lambda aside: aside.at, reverse=True)
 
 
-def set_aside(store: Path, origin: Path, why: str, step: int | None = None) -> Path:
-    """Move a file, link or directory into the store. Returns where it now is."""
+def set_aside(store: Path, origin: Path, why: str, step: int | None = None) -> Aside:
+    """Move a file, link or directory into the store."""
     _move(origin, path := _new_place(store, origin, why, step))
-    return path
+    return Aside(path, str(origin), step, why, time.time())
 
 
 def keep_copy(store: Path, origin: Path, why: str) -> None:

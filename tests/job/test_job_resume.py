@@ -18,7 +18,7 @@ from saves import cut, save
 
 from ckptd import Client
 from ckptd.job.attempts import Attempts
-from ckptd.job.plan import Plan
+from ckptd.job.plan import Plan, links_in
 from ckptd.job.resume import as_glob
 from ckptd.resume.known import KnownToDaemon, KnownToStore
 from ckptd.store import set_aside
@@ -40,6 +40,8 @@ class Jobs:
             directory=str(directory),
             linked=(),
             store=store,
+            usual_store=store.with_name("usual"),
+            may_lose_store=False,
             command=["train", "{latest}"],
             variables={},
             credentials={},
@@ -69,8 +71,8 @@ class Jobs:
         path = self.attempt.resumed_from
         return path and os.path.relpath(path, self.out)
 
-    def end(self, status=0, bad_since=None):
-        self.attempts.end(self.attempt, status, bad_since)
+    def end(self, status=0, bad_since=None, good_saves=0):
+        self.attempts.end(self.attempt, status, bad_since, good_saves)
 
     def kill(self):
         if self.attempts:
@@ -239,6 +241,7 @@ def test_pointers_go_to_the_chosen_save(alone):
     (out / "latest").write_text("step_20\n")
     (out / "latest_checkpointed_iteration.txt").write_text("20")
     (out / "last.pt").symlink_to(out / "step_20/model.pt")
+    (out / "last_checkpoint").write_text(str(out / "step_20"))
     (out / "best").symlink_to("step_20")
     (out / "data").symlink_to("step_10")
     assert alone.start() == "step_10"
@@ -247,13 +250,134 @@ def test_pointers_go_to_the_chosen_save(alone):
     assert os.readlink(out / "last.pt") == str(out / "step_10/model.pt")
     assert not os.path.lexists(out / "best") and os.readlink(out / "data") == "step_10"
     kept = {aside.path.name: aside.path for aside in set_aside.read_set_aside(alone.store)}
-    assert kept["latest"].read_text() == "step_20\n" and len(kept) == 5
+    assert kept["latest"].read_text() == "step_20\n" and len(kept) == 6
+    assert (out / "last_checkpoint").read_text() == str(out / "step_10")
 
 
 def test_a_bad_file_that_is_no_save_stays(alone):
     aged(save(state(1), alone.out / "step-1.pt"))
     save({"mean": torch.full((64, 64), NAN)}, alone.out / "statistics.pt")
     assert alone.start() == "step-1.pt" and alone.aside() == []
+
+
+@pytest.mark.parametrize("order", [{"is_fresh": True}, {"start": "1"}], ids=str)
+def test_an_order_moves_no_base_model_data_or_other_runs_save(alone, tmp_path, order):
+    for step in (1, 2):
+        aged(save(state(step), alone.out / f"gpt_step{step}.pt"))
+    others = ["base_model/model.pt", "teacher_model.pt", "latents_0001.pt", "samples_epoch3.pt"]
+    for name in others:
+        save(state(9)["model"], alone.out / name)
+    (alone.out / "other").symlink_to(save(state(5), tmp_path / "other/step-5.pt").parent)
+    alone.start(**order)
+    assert alone.aside() == ["gpt_step1.pt", "gpt_step2.pt"]["start" in order :]
+    alone.end(1)
+    assert alone.restart() == ("gpt_step1.pt" if "start" in order else None)
+
+
+def test_nothing_is_moved_from_behind_a_link_to_another_run(alone, tmp_path):
+    step_directory(tmp_path / "other", 1), step_directory(tmp_path / "other", 2, is_bad=True)
+    alone.out.mkdir()
+    (alone.out / "teacher").symlink_to(tmp_path / "other")
+    alone.start()
+    assert alone.start(is_fresh=True) is None and alone.aside() == []
+
+
+def test_a_linked_folder_of_saves_is_the_runs_own(alone, tmp_path):
+    for step in (1, 2):
+        aged(save(state(step, scale=NAN if step == 2 else 1), tmp_path / f"scratch/step-{step}.pt"))
+    save(state(1)["model"], alone.out / "best.pt")
+    (alone.out / "checkpoints").symlink_to(tmp_path / "scratch")
+    assert alone.start(linked=links_in(str(alone.out))) == "checkpoints/step-1.pt"
+    assert os.listdir(tmp_path / "scratch") == ["step-1.pt"]
+
+
+@pytest.mark.parametrize(
+    "made",
+    ["epoch_1.pt !last.pt", "!last.pt epoch_1.pt", "!step-2.pt step-1.pt", "!step-2.pt best.pt"],
+)
+def test_a_bad_save_that_a_trainer_would_take_leaves_though_its_time_is_earlier(alone, made):
+    for age, name in enumerate(reversed(made.split()), 1):
+        value = state(1, scale=NAN if name.startswith("!") else 1)
+        del value["step"]
+        os.utime(save(value, alone.out / name.lstrip("!")), (time.time() - 600 * age,) * 2)
+    (good,) = (name for name in made.split() if not name.startswith("!"))
+    assert alone.start() == good and alone.listing() == [good]
+
+
+def test_a_step_with_nothing_in_it_leaves(alone):
+    step_directory(alone.out, 1)
+    (alone.out / "step_2").mkdir()
+    (alone.out / "step_3").mkdir(), (alone.out / "step_3/notes.txt").touch()
+    assert alone.start() == "step_1" and alone.aside() == ["step_2"]
+
+
+def test_both_files_of_an_incomplete_step_leave(alone):
+    for step in (1, 2, 3):
+        for letter in "GD":
+            model = {f"{letter}.{key}": tensor for key, tensor in state(step)["model"].items()}
+            path = save(state(step) | {"model": model}, alone.out / f"{letter}_{step}.pth")
+            os.utime(
+                cut(path) if path.name == "D_3.pth" else path, (time.time() - 900 + 100 * step,) * 2
+            )
+    assert alone.start().endswith("_2.pth") and alone.aside() == ["D_3.pth", "G_3.pth"]
+
+
+def test_a_from_that_is_refused_changes_nothing(alone):
+    aged(save(state(1), alone.out / "step-1.pt"))
+    aged(save(state(5, scale=NAN), alone.out / "last.pt"))
+    assert alone.start() == "step-1.pt"
+    good = aged(save(state(9), alone.out / "last.pt")).read_bytes()
+    with pytest.raises(CkptdError, match="fits --from 5"):
+        alone.start(start="5")
+    assert (alone.out / "last.pt").read_bytes() == good and alone.aside() == ["last.pt"]
+
+
+def test_an_order_is_not_given_again_to_a_job_that_comes_back_after_another(alone):
+    alone.start(job="7", is_fresh=True)
+    aged(save(state(1), alone.out / "step-1.pt"))
+    alone.start(job="8")
+    assert alone.start(job="7", is_fresh=True) == "step-1.pt"
+
+
+def test_the_experiment_that_from_chose_stays_chosen(alone):
+    for name in "ab":
+        aged(save(state(1), alone.out / f"{name}/step-1.pt"))
+    assert alone.start(start="a/step-1.pt") == "a/step-1.pt"
+    alone.end(1)
+    assert alone.restart() == "a/step-1.pt" and alone.listing() == ["a", "b"]
+
+
+def test_a_job_that_had_made_progress_never_starts_afresh(alone):
+    path = aged(save(state(1000), alone.out / "last.pt"))
+    alone.start()
+    aged(save(state(1100, scale=NAN), path))
+    alone.end(1, bad_since=path.stat().st_mtime_ns / 1e9)
+    with pytest.raises(BadCheckpoint):
+        alone.restart()
+
+
+def test_good_saves_are_not_moved_off_a_volume_to_a_store_that_may_not_last(alone):
+    step_directory(alone.out, 1)
+    with pytest.raises(CkptdError, match="Give a --store"):
+        alone.start(is_fresh=True, may_lose_store=True)
+    assert alone.listing() == ["step_1"] and alone.start() == "step_1"
+
+
+def test_a_job_with_another_store_is_refused_too(alone, tmp_path):
+    alone.start()
+    other = Jobs(alone.out, tmp_path / "another")
+    with pytest.raises(CkptdError, match="is using"):
+        other.start(job="other")
+    other.kill()
+
+
+def test_a_directory_that_was_replaced_does_not_go_back_to_the_old_run(run, jobs):
+    jobs.start()
+    os.remove(saved(run, 200, 300)[0])
+    jobs.end()
+    shutil.rmtree(run.path)
+    os.utime(save(state(5), run / "step-5.pt"), (time.time() - 9000,) * 2)
+    assert jobs.start() == "step-5.pt"
 
 
 def test_what_is_still_being_written_is_not_moved(alone):
