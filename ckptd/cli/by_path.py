@@ -76,10 +76,14 @@ def _split(ref: str) -> tuple[str, str]:
 
 
 def _known_to(store: Path, path: str, suffix: str) -> _Known | None:
-    """A path that does not exist may be a name at some daemon, so the store must have its saves."""
+    """Look a path up in a store.
+
+    Inside a watched directory, any daemon's name would pass for a relative path. So its first part
+    must exist, or the store must have saves under it.
+    """
     if places.is_url(path) or not (name := location.name_in(store, path)):
         return None
-    is_path = os.path.lexists(path) or os.path.isabs(path) or "/" not in name
+    is_path = os.path.lexists(path.partition("/")[0] or "/") or "/" not in name
     if is_path or refs.select(name, disk.read_catalog(store).catalog.by_name):
         return _Known(store, name + suffix)
     return None

@@ -85,6 +85,7 @@ def test_questions_are_answered_from_the_store_and_change_nothing(project):
     (run,) = project.rows("du", "out")
     assert ["--keep-last" in mirror["reasons"] for mirror in run["mirrors"]] == [True] * 5
     assert project.rows("log", "out") == []
+    assert "matches gpt/typo.pt" in project.do("ls", "out/typo.pt", status=1).stderr
     assert project.changed_since(before) == set()
 
 

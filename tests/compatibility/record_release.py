@@ -33,15 +33,17 @@ def record(code, top, target):
         with code.daemon(top / "a", *flags) as a, code.daemon(top / "b", *flags) as b:
             example_runs.write_shares([a, b])
     example_runs.run_job(code, top)
-    (job,) = top.glob("state/ckptd-jobs/*")
+    (job,) = (*top.glob("state/ckptd-jobs/*"), *top.glob("out.ckptd"))
     parts = {"store": top / "store", "remote": top / "remote", "job": job}
+    for store in (job, top / "store", top / "a/store", top / "b/store"):
+        (store / ".gitignore").unlink(missing_ok=True)  # or git would leave the record out
     for name, path in (parts | {f"nodes/{node}": top / node / "store" for node in "ab"}).items():
         shutil.copytree(path, target / name)
     for name, content in {"etcd.json": keys, "saves.json": saves}.items():
         (target / name).write_text(json.dumps(content, indent=1) + "\n")
     for path in (target / "etcd.json", target / "job/job.log", *target.glob("**/watched/*")):
         text = path.read_text().replace(str(top), DUMPED_TOP)
-        path.write_text(text.replace(job.name, "out-HASH"))
+        path.write_text(text.replace(f"ckptd-jobs/{job.name}", "ckptd-jobs/out-HASH"))
     for name, data in files_in(target).items():
         assert bytes(top.parent) not in data, f"{name} holds a path of this machine"
 
