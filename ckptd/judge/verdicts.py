@@ -51,6 +51,9 @@ class Verdicts:
         self.ledger.on_change = self._correct_last_good
         loop = asyncio.get_running_loop()  # the tracker must first take in the whole listing
         self.tracker.on_deleted = lambda pending: loop.call_soon(self._correct_last_good, pending)
+        for record in self.ledger.migrated:  # older releases named it once, and not always rightly
+            if has_wrong_weights(record.report):
+                self._correct_last_good(record)
 
     async def request(self, checkpoint: Checkpoint, series: str, rank: Rank) -> Request:
         """Ask for a save to be judged against those that came before it."""

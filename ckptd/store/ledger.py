@@ -47,7 +47,7 @@ class Ledger:
         """`has_source` looks whether a save is still in a watched directory, as it was judged."""
         self.disk, self.policy, self._has_source = disk, policy, has_source
         self.catalog, _, self.damaged_marks = disk.load()
-        migrate(disk, self.catalog)
+        self.migrated = migrate(disk, self.catalog)
         self.published = Broadcast()  # at each new verdict or mark
         self.on_change: Callable[[Record], None] = lambda record: None  # judged, marked, forgotten
         self.others = Others(self.catalog)  # a cluster puts itself here

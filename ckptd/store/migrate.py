@@ -17,10 +17,13 @@ from ckptd.types.errors import reason
 log = logging.getLogger(__name__)
 
 
-def migrate(disk: Disk, catalog: Catalog) -> None:
-    """Complete the records of a store that has just been loaded, and write them back. Blocks."""
+def migrate(disk: Disk, catalog: Catalog) -> list[Record]:
+    """Complete the records of a store that has just been loaded, and write them back. Blocks.
+
+    Returns those records, or none if the store was of format 2 already.
+    """
     if format_of(disk.path) == FORMAT:
-        return
+        return []
     records = [record for name in catalog.by_name for record in catalog.by_name[name]]
     completed = [_completed(record, catalog, disk) for record in records]
     for old, new in zip(records, completed, strict=True):
@@ -35,8 +38,10 @@ def migrate(disk: Disk, catalog: Catalog) -> None:
         Journal(disk).seed(map(event_of, sorted(catalog.marks.values())))
         _count_as_preexisting(disk, [record for record in completed if record.is_kept])
         disk.set_format(FORMAT)
+        log.info("The store now has format %s, which older releases refuse.", FORMAT)
     except OSError as error:  # a full store must still raise alarms
         log.warning("The store's upgrade is left for the next start: %s.", reason(error))
+    return completed
 
 
 def _completed(record: Record, catalog: Catalog, disk: Disk) -> Record:

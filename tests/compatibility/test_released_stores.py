@@ -110,8 +110,10 @@ def assert_listed(client, saves):
             if key not in ("findings", "checks", "source_exists") and value is not None:
                 assert report[key] == value, (saved["name"], key)
         assert set(report["checks"]) >= set(saved["checks"])
-        for finding in saved["findings"]:
-            assert any(finding.items() <= now.items() for now in report["findings"]), finding
+        for finding in map(dict, saved["findings"]):
+            said = finding.pop("message").partition(" The last good save is ")[0]
+            fitting = (now for now in report["findings"] if finding.items() <= now.items())
+            assert any(now["message"].startswith(said) for now in fitting), finding
 
 
 def test_each_save_is_listed_with_its_verdict_and_marks(upgrade):
@@ -122,6 +124,7 @@ def test_each_save_is_listed_with_its_verdict_and_marks(upgrade):
     if upgrade.way != "remote":
         assert by_step[4].status == "invalid" and by_step[4].findings[0].code == "truncated"
         assert by_step[5].status == "suspect" and only(by_step[5], "non_finite").tensor == "weight"
+        assert "last good save is runs/a/step-2.pt" in only(by_step[5], "non_finite").message
 
 
 def test_each_name_and_tag_gives_what_was_saved(upgrade, release):
