@@ -259,10 +259,8 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     records = catalog.by_series[series]
     gone = [r for r in records if r.source is not Fate.PRESENT and not catalog.is_mirrored(r)]
     alarms = [r for r in gone if r.report.status in ALARMS and not r.is_selection]
-    # A share must know of the one that it replaces, and a tag must be able to explain itself.
-    replaced = [
-        r for r in gone if r.source is Fate.REPLACED and r.shares and r is catalog.latest(r.name)
-    ]
+    # What has replaced a save may prove to be that save, touched. A share must know of it too.
+    replaced = [r for r in gone if r.source is Fate.REPLACED and r is catalog.latest(r.name)]
     breaks = _breaks(catalog.saves(series)) if alarms else {}
     stand_ins = [record for record in gone if record.pieces and pieces.held(catalog, record)]
     wholes = [catalog.step_of(r) for r in records if r.tags or catalog.is_mirrored(r)]

@@ -139,6 +139,16 @@ def test_a_touch_of_a_save_that_was_never_judged_is_told_from_a_roll_back(serve,
     assert run.client.load(run.name, select="step") == 2
 
 
+def test_a_touch_of_a_save_that_has_lost_its_mirror_does_not_make_it_the_newest(run):
+    for step in range(1, 6):
+        run.client.wait(age(save(weights(step), run / f"step-{step}.pt"), 100 - 10 * step))
+    until(lambda: "step-1.pt" not in run.mirrored())
+    os.utime(run / "step-1.pt")
+    until(lambda: "step-1.pt" in run.mirrored() or run.status("step-1.pt") == "writing")
+    run.becomes("step-1.pt", "valid")
+    assert run.ls()[0].name.endswith("step-5.pt")
+
+
 def test_rotating_a_share_is_no_news_of_another_nodes_whole():
     """Each change of fate is announced, so every node would tell every other of each save."""
 
