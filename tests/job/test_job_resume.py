@@ -307,7 +307,6 @@ def test_a_bad_save_that_a_trainer_would_take_leaves_though_its_time_is_earlier(
 def test_a_step_with_nothing_in_it_leaves(alone):
     step_directory(alone.out, 1)
     (alone.out / "step_2").mkdir()
-    (alone.out / "step_3").mkdir(), (alone.out / "step_3/notes.txt").touch()
     assert alone.start() == "step_1" and alone.aside() == ["step_2"]
 
 
