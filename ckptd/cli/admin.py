@@ -1,5 +1,6 @@
 """The commands that change what a daemon keeps and serves."""
 
+import contextlib
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -7,11 +8,13 @@ import click
 
 from ckptd.cli import output
 from ckptd.cli.remote import with_client, with_client_or_store
+from ckptd.types.errors import NoMatch
 from ckptd.types.report import Report
 from ckptd.types.text import human_size, plural, printable
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
+    from ckptd.store.set_aside import Aside
 
 
 def _is(state: str, *, undone: bool) -> str:
@@ -63,22 +66,40 @@ def accept(client: "Client", ref: str, undo: bool) -> None:
 @click.option("--force", is_flag=True, help="Forget tagged versions too.")
 @with_client_or_store
 def forget(client: "Client", ref: str, yes: bool, force: bool) -> int:
-    """Drop the mirrors, verdicts and alarms of a run or a version. Its own files stay."""
+    """Drop the mirrors, verdicts and alarms of a run or a version. Its own files stay.
+
+    Given a path, it also deletes what jobs have set aside from there.
+    """
+    from ckptd.cli import job_files
+    from ckptd.store import set_aside
+
+    def drop(*, dry_run: bool) -> list[Report]:
+        with contextlib.suppress(*[NoMatch] if asides else []):
+            return client.forget(ref, force=force, dry_run=dry_run)
+        return []
+
+    asides = job_files.asides()
     if not yes:
-        _show_loss(client.forget(ref, force=force, dry_run=True))
+        _show_loss(drop(dry_run=True), asides)
         try:
             click.confirm("Forget them?", abort=True, err=True)
         except click.Abort:
             output.note("Nothing was forgotten. To forget without being asked, use --yes.")
             return output.BAD
-    reports = client.forget(ref, force=force)
+    reports = drop(dry_run=False)
     if yes:
-        _show_loss(reports)
-    click.echo(f"Forgot {plural(len(reports), 'save')}.")
+        _show_loss(reports, asides)
+    for aside in asides:
+        set_aside.remove(aside)
+    more = f", and deleted {len(asides):,} that had been set aside" if asides else ""
+    click.echo(f"Forgot {plural(len(reports), 'save')}{more}.")
     return output.FINE
 
 
-def _show_loss(reports: list[Report]) -> None:
+def _show_loss(reports: list[Report], asides: list["Aside"]) -> None:
+    for aside in asides:
+        size = human_size(aside.size_bytes)
+        click.echo(printable(f"{aside.origin}, which was set aside, is deleted for good ({size})."))
     for report in reports:
         what = "its verdict"
         if report.mirrored:
@@ -93,8 +114,13 @@ def _show_loss(reports: list[Report]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
 @with_client_or_store
 def log(client: "Client", ref: str, as_json: bool) -> None:
-    """Show who tagged, rejected, accepted or forgot what, and when, oldest first."""
-    events = client.log(ref)
+    """Show who tagged, rejected, accepted or forgot what, and when, oldest first.
+
+    Given a run's path, it also shows each attempt of the jobs there.
+    """
+    from ckptd.cli import job_files
+
+    events = sorted(client.log(ref) + job_files.attempt_events(), key=lambda event: event.at)
     if as_json:
         output.print_json(list(map(asdict, events)))
     elif not events:

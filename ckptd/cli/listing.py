@@ -8,7 +8,7 @@ import click
 from ckptd.cli import output
 from ckptd.cli.remote import with_client_or_store
 from ckptd.types.report import Report, Severity, Status
-from ckptd.types.run import Run
+from ckptd.types.run import KeptMirror, Run
 from ckptd.types.text import human_size, printable
 
 if TYPE_CHECKING:
@@ -41,6 +41,13 @@ def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> in
     elif is_known:
         output.note("Nothing needs attention.")
     return _exit_status(ref, is_known, as_json)
+
+
+def _as_kept(origin: str, size_bytes: int, why: str) -> KeptMirror:
+    reasons = [why.partition(":")[0].rstrip(".")]
+    return KeptMirror(
+        name=origin, version="", bytes=size_bytes, own_bytes=size_bytes, reasons=reasons
+    )
 
 
 def _exit_status(ref: str, is_known: bool, as_json: bool) -> int:
@@ -115,17 +122,22 @@ def status(client: "Client", ref: str, as_json: bool) -> int:
 @with_client_or_store
 def du(client: "Client", ref: str, as_json: bool) -> int:
     """Show the room that each run takes in the store, and why each mirror is kept."""
-    runs = sorted(client.runs(ref), key=lambda run: -run.bytes)
+    from ckptd.cli import job_files
+
+    runs = [(run.name, run.bytes, run.mirrors) for run in client.runs(ref)]
+    runs.sort(key=lambda run: -run[1])
+    if aside := [_as_kept(each.origin, each.size_bytes, each.why) for each in job_files.asides()]:
+        runs.append(("(set aside)", sum(each.bytes for each in aside), aside))
     if as_json:
-        rows = [{key: asdict(run)[key] for key in ("name", "bytes", "mirrors")} for run in runs]
+        rows = [{"name": n, "bytes": b, "mirrors": list(map(asdict, m))} for n, b, m in runs]
         output.print_json(rows)
     elif runs:
         table = [("NAME", "VERSION", "SIZE".rjust(10), "UNSHARED".rjust(10), "KEPT AS")]
-        for run in runs:
-            table.append((run.name, "", human_size(run.bytes).rjust(10), "", ""))
-            for each in run.mirrors:
+        for name, size_bytes, mirrors in runs:
+            table.append((name, "", human_size(size_bytes).rjust(10), "", ""))
+            for each in mirrors:
                 size, own = (human_size(n).rjust(10) for n in (each.bytes, each.own_bytes))
-                leaf, why = each.name.removeprefix(f"{run.name}/"), ", ".join(each.reasons)
+                leaf, why = each.name.removeprefix(f"{name}/"), ", ".join(each.reasons)
                 table.append((f"  {leaf}", each.version[:12], size, own, why or "about to go"))
         output.show_table(table)
     return _exit_status(ref, bool(runs), as_json)

@@ -14,7 +14,7 @@ from daemons import Daemon, cli, until
 from jobs import Job, arguments_of
 from saves import save
 
-from ckptd.store import holder
+from ckptd.store import attempts, holder, set_aside
 from ckptd.store.borrowed import BorrowedDisk
 from ckptd.store.disk import Disk, read_catalog
 from ckptd.store.location import job_store, serve_store
@@ -247,3 +247,36 @@ def test_orders_that_come_together_take_turns(project):
         for order in orders:
             action(order)
     assert project.latest() == "step-1.pt"
+
+
+def test_what_is_set_aside_is_listed_and_goes_only_when_forgotten(project):
+    project.train(1)
+    for step in (2, 3):
+        set_aside.set_aside(project.store, project.save(step), "suspect: It holds NaN.", step)
+    *_, aside = json.loads(project.do("du", "out", "--json").stdout)
+    assert [os.path.basename(each["name"]) for each in aside["mirrors"]] == [
+        "step-2.pt",
+        "step-3.pt",
+    ]
+    assert aside["bytes"] > 0 and "suspect" in project.do("du", "out").stdout
+    assert "deleted for good" in project.do("forget", "out/step-2.pt", input="n\n", status=1).stdout
+    project.do("forget", "out/step-2.pt", "--yes")
+    assert [each.step for each in set_aside.read_set_aside(project.store)] == [3]
+    project.do("forget", "out", "--yes")
+    assert not set_aside.read_set_aside(project.store) and os.listdir(project.out) == ["step-1.pt"]
+
+
+def test_the_log_has_each_attempt(project):
+    project.train(1)
+    (folder := attempts.folder_of(project.store, str(project.out))).mkdir(parents=True)
+    common = {"directory": str(project.out), "job": "41", "user": "u", "host": "h"}
+    attempts.write(folder, attempts.Attempt(number=1, began=1, ended=2, status=9, **common))
+    attempts.write(
+        folder, attempts.Attempt(number=2, began=3, resumed_from="/s", commit="c", **common)
+    )
+    events = json.loads(project.do("log", "out", "--json").stdout)
+    assert [(event["action"], event["by"]) for event in events] == [
+        ("start", "u@h (job 41, attempt 1)"),
+        ("exit", "u@h (job 41, attempt 1, status 9)"),
+        ("resume", "u@h (job 41, attempt 2, commit c)"),
+    ]
