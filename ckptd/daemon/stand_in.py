@@ -84,6 +84,8 @@ class _StandIn:
     async def answer(self, method: str, request: Any) -> list[Any]:
         parts, ref = self._parts, text(request.ref)
         parts.queries.informed.set()
+        if not parts.ledger.disk.is_read_only:  # what an upgrade of the store has corrected
+            await parts.ledger.store_amended(self._is_to_be_stored)
         if method not in _OF_THE_PAST:
             for watcher in parts.judge.watchers.values():
                 self._tasks.create_task(watcher.run())

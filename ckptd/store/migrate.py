@@ -30,7 +30,7 @@ def migrate(disk: Disk, catalog: Catalog) -> list[Record]:
         catalog.remove(old)
         catalog.add(new)
     if disk.is_read_only:
-        return
+        return completed
     try:
         if (disk.path / "history").is_dir() and not (disk.path / "preexisting").exists():
             (disk.path / "history").rename(disk.path / "preexisting")  # even a full disk allows it
