@@ -64,8 +64,9 @@ def accept(client: "Client", ref: str, undo: bool) -> None:
 @click.argument("ref")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--force", is_flag=True, help="Forget tagged versions too.")
+@click.option("--set-aside", "only_aside", is_flag=True, help="Only what jobs have set aside.")
 @with_client_or_store
-def forget(client: "Client", ref: str, yes: bool, force: bool) -> int:
+def forget(client: "Client", ref: str, yes: bool, force: bool, only_aside: bool) -> int:
     """Drop the mirrors, verdicts and alarms of a run or a version. Its own files stay.
 
     Given a path, it also deletes what jobs have set aside from there.
@@ -75,10 +76,12 @@ def forget(client: "Client", ref: str, yes: bool, force: bool) -> int:
 
     def drop(*, dry_run: bool) -> list[Report]:
         with contextlib.suppress(*[NoMatch] if asides else []):
-            return client.forget(ref, force=force, dry_run=dry_run)
+            return [] if only_aside else client.forget(ref, force=force, dry_run=dry_run)
         return []
 
-    asides = job_files.asides()
+    asides = job_files.asides() if ref.strip("./") else []  # an unset variable must not mean all
+    if only_aside and not asides:
+        raise NoMatch(f"Nothing has been set aside from '{ref}'.")
     if not yes:
         _show_loss(drop(dry_run=True), asides)
         try:

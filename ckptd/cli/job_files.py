@@ -25,7 +25,9 @@ def _asked() -> tuple[str, list[Path]]:
     if is_remote or "\0" in ref or places.is_url(ref):
         return ref, []
     given = [Path(places.local(store))] if store else []
-    return ref, list(dict.fromkeys([*given, *(location.stores_of(ref) if ref else ())]))
+    if not ref or context.get_parameter_source("store") is ParameterSource.COMMANDLINE:
+        return ref, given
+    return ref, list(dict.fromkeys([*given, *location.stores_of(ref)]))
 
 
 def asides() -> list[set_aside.Aside]:

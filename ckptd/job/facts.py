@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ckptd.job.leaving import step_of
-from ckptd.layouts import names
+from ckptd.layouts import labels, names
 from ckptd.resume.candidate import Candidate, experiment_of, is_named_a_save
 from ckptd.resume.choose import Choice
 from ckptd.store.attempts import Attempt
@@ -47,6 +47,8 @@ class Facts:
         self._withdrawn, self._ignored = {*newest.withdrawn}, {*newest.ignored}
         self.is_emptied = False  # none of the saves that the last job left is there
         self.sources: list[Candidate] = []
+        self._here: set[str] = set()  # all that the directory holds, saves or not
+        self.takes_fellows = True  # --from gives the other files of its save's step too
 
     @property
     def bad_since(self) -> float | None:
@@ -74,8 +76,15 @@ class Facts:
     def adjust(self, candidates: list[Candidate]) -> list[Candidate]:
         self.sources = [each for each in candidates if each.holder is None and _is_save(each)]
         left = {*self.last.left} if self.last and self.last.left else set()
-        self.is_emptied = bool(left) and left.isdisjoint(map(self.below, self.sources))
-        here = {each.save.name for each in candidates if each.holder is None}
+        self._here = {self.below(each) for each in candidates if each.holder is None}
+        was_a_save = {self.below(each) for each in candidates if _is_save(each)} & left
+        self.is_emptied = bool(left) and (was_a_save or left).isdisjoint(self._here)
+        meant = [each for each in candidates if self.start and self._fits_start(each)]
+        meant = [
+            c for c in meant if c.step or names.step_of(c.leaf)
+        ] or meant  # stated, not guessed
+        self._meant = set(map(self.key, meant))
+        self._steps = {_step_in_folder(each) for each in meant if self.takes_fellows} - {None}
         bad_since, one_run = self.bad_since, self._continued_folders()
         if any(_mtime(c) == bad_since and c.record and c.record.is_good for c in candidates):
             bad_since = None  # a user has accepted it since
@@ -83,7 +92,7 @@ class Facts:
         for each in candidates:
             why = self._by_order(each, bad_since)
             if not (why or self.start or each.holder is None):
-                why = self._against_copy(each, is_in_place=each.save.name in here)
+                why = self._against_copy(each)
             folder, series = one_run.get(self._folder(each), self._folder(each)), each.series
             if not (folder.startswith("..") or series.endswith("/.")):
                 run = names.series_of(os.path.normpath(f"{self.top}/{folder}") + "/")
@@ -95,19 +104,24 @@ class Facts:
         if self.is_fresh:
             return "from before a fresh start."
         if self.start:
-            return "" if self.is_start(candidate) else f"not the save of --from {self.start}."
+            is_wanted = self.is_start(candidate) or _step_in_folder(candidate) in self._steps
+            return "" if is_wanted else f"not the save of --from {self.start}."
         if bad_since and _mtime(candidate) >= bad_since:
             return "not from before the bad save."
         return WITHDRAWN if self.key(candidate) in self._ignored else ""
 
     def is_start(self, candidate: Candidate) -> bool:
+        return self.key(candidate) in self._meant
+
+    def _fits_start(self, candidate: Candidate) -> bool:
         start, name, step = self.start or "", candidate.save.name, step_of(candidate)
         paths = name, name.rsplit("/", candidate.save.depth)[0]
         return any(is_meant(start, path, step, candidate) for path in paths)
 
-    def _against_copy(self, copy: Candidate, *, is_in_place: bool) -> str:
+    def _against_copy(self, copy: Candidate) -> str:
         if self.key(copy) in self._withdrawn:
             return WITHDRAWN
+        is_in_place = self.below(copy) in self._here
         if is_in_place or self.is_same_job or (self.is_named and not self.sources):
             return ""
         last = self.last
@@ -123,7 +137,7 @@ class Facts:
     def is_in_doubt(self, chosen: Candidate) -> bool:
         """Whether a copy may as well be of a run that the user has deleted, or of another's."""
         is_vouched_for = self.sources or self.is_same_job or self.is_named or self.start
-        return chosen.holder is not None and not is_vouched_for
+        return not (is_vouched_for or self.below(chosen) in self._here)
 
     def remember(
         self, attempt: Attempt, choice: Choice | None = None, leaving: Sequence[Candidate] = ()
@@ -155,7 +169,8 @@ class Facts:
     def _continued_folders(self) -> dict[str, str]:
         """Each folder that an attempt made for itself, with the first folder of the same run.
 
-        Hydra and NeMo make one at each start. An attempt that made several made several runs.
+        Hydra and NeMo make one at each start, and go on in it. An attempt that made several, went
+        on saving where it had resumed, or began to count anew, has made another run.
         """
         first: dict[str, str] = {}
         now = Attempt(number=0, folders=self.folders(self.sources))
@@ -165,8 +180,20 @@ class Facts:
             homes = [f for f in attempt.folders if f == "." or resumed.startswith(f"{f}/")]
             if len(made) == 1 and attempt.resumed_from and homes:
                 home = max(homes, key=len)
-                first[made.pop()] = first.get(home, home)
+                if self._goes_on(attempt, resumed, home, new := made.pop()):
+                    first[new] = first.get(home, home)
         return first
+
+    def _goes_on(self, attempt: Attempt, resumed: str, home: str, new: str) -> bool:
+        old = [each for each in self.sources if self._folder(each) == home]
+        since = max(
+            (_mtime(s) for s in old if self.below(s) == resumed), default=attempt.began or 0
+        )
+        if any(_mtime(each) > max(since, attempt.began or 0) for each in old):
+            return False
+        reached = labels.label_of(attempt.save or "").progress
+        counts = (labels.label_of(s.leaf).progress for s in self.sources if self._folder(s) == new)
+        return all(count > reached for count in counts if count)
 
 
 def _is_save(candidate: Candidate) -> bool:
@@ -175,10 +202,19 @@ def _is_save(candidate: Candidate) -> bool:
     return not is_the_directory and bool(candidate.has_optimizer or is_named_a_save(candidate))
 
 
+def _step_in_folder(candidate: Candidate) -> tuple[str, tuple[int, ...]] | None:
+    progress = labels.label_of(candidate.leaf).progress
+    return (
+        (candidate.save.name.rsplit("/", candidate.save.depth + 1)[0], progress)
+        if progress
+        else None
+    )
+
+
 def is_meant(start: str, path: str, step: int | None, candidate: Candidate | None = None) -> bool:
     """Whether --from gives this save: by its step, the end of its path, or a ref with a pin."""
     if start.isascii() and start.isdigit():
-        return step == int(start)
+        return str(step) == (start.lstrip("0") or "0")
     name, record = start.rstrip("/"), candidate.record if candidate else None
     if record and "@" in name and not path.endswith(name):
         name, _, pin = name.rpartition("@")

@@ -119,6 +119,7 @@ class Job:
         self._attempts.resume.copies.clean_up()
         attempt = self._attempts.next()
         if not self._starts:
+            self._verdicts.ignore_present()
             self._start()
         with contextlib.ExitStack() as stack:
             attempt = self._attempts.begin(attempt, lambda: self._known(stack))

@@ -6,12 +6,13 @@ is a save of the run, and a trainer might take it for the newest though it must 
 
 import contextlib
 import os
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from ckptd.layouts import names
+from ckptd.layouts import labels, names
 from ckptd.layouts.candidates import is_temporary
 from ckptd.layouts.opening import open_save
 from ckptd.resume.candidate import Candidate, experiment_of, is_called
@@ -21,6 +22,10 @@ from ckptd.types.report import Status
 from ckptd.verify import roles
 from ckptd.verify.earlier import TROUBLE
 from ckptd.verify.offline import Checker
+
+_INPUT = re.compile(
+    r"pre_?trained|teacher|base_?model|(^|/)(base|init|ref(erence)?)(/|\.|_model)", re.I
+)
 
 
 @dataclass
@@ -38,12 +43,16 @@ class Leaving:
         self._sources = [
             each
             for each in self._choice.candidates
-            if each.holder is None and self.is_own(each) and not each.save.name.endswith("/.")
+            if each.holder is None and self._below(each) and not each.save.name.endswith("/.")
         ]
+
+    def _below(self, save: Candidate) -> str | None:
+        found = (places.below(top, save.save.name) for top in self._directories)
+        return next((below for below in found if below is not None), None)
 
     def is_own(self, save: Candidate) -> bool:
         """Whether it lies in the job's directories, and not behind a link to someone else's."""
-        return any(places.below(top, save.save.name) is not None for top in self._directories)
+        return self._below(save) is not None
 
     def path(self, save: Candidate) -> Path:
         """Where a save is, or would be if it were restored."""
@@ -96,8 +105,14 @@ class Leaving:
         """A base model, a teacher or a dump of samples is none, whatever its name has in it."""
         members = [each for each in self._choice.candidates if each.series == series]
         leaf = names.parse(members[0].leaf)
-        if leaf.is_alias or any(each.series == series for each in self._chosen):
+        if any(each.series == series for each in self._chosen):
             return True
+        if _INPUT.search(self._below(members[0]) or ""):
+            return False
+        if leaf.is_alias:
+            return True
+        if self._best and "*" not in names.leaf_of(series):  # a lone file beside the chosen series
+            return False
         stem = names.parse(members[0].leaf.partition(".")[0]).certainty
         is_named = stem in (names.Certainty.SURE, names.Certainty.POSSIBLE)
         return is_named or any(each.bad_fellow for each in members) or self._trains(members)
@@ -150,5 +165,8 @@ def _is_bad(save: Candidate) -> bool:
 
 def step_of(save: Candidate) -> int | None:
     """The step that a save's name states, which is what a trainer goes by, or else its contents."""
-    named = names.step_of(save.leaf)
-    return save.step if named is None else named
+    if (named := names.step_of(save.leaf)) is not None:
+        return named
+    label = labels.label_of(save.leaf)
+    is_counted = save.step is None and label.progress and not label.is_epoch
+    return label.progress[-1] if is_counted else save.step

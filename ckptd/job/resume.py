@@ -74,7 +74,11 @@ class Resume:
             decide, where, known, self._checker, self._note, linked=linked, adjust=facts.adjust
         )
         try:
-            choice = self._from(facts.start, ask) if facts.start else ask()
+            choice = (
+                self._from(facts.start, partial(_with_fellows, facts, ask))
+                if facts.start
+                else ask()
+            )
         except BadCheckpoint:
             is_one_save = len({each.save.rank.progress for each in facts.sources}) == 1
             if not (facts.has_nothing_to_lose and is_one_save):
@@ -131,7 +135,10 @@ class Resume:
                     self._note(f"Put {again.best.where} back from {self._store / 'set-aside'}.")
                     return again
         if not choice.best:
-            raise CkptdError(f"No good save in {self._directory} fits --from {start}.")
+            raise CkptdError(
+                f"No good save in {self._directory} fits --from {start}. One whose step is not in "
+                "its name can be given by that name."
+            )
         return ask() if found else choice
 
     def _restore(self, choice: Choice, leaving: Leaving, known: Sequence[Known]) -> str | None:
@@ -161,6 +168,17 @@ class Resume:
         chosen = leaving.step_path(best) if best and leaving.is_own(best) else None
         self._rollback.repoint(chosen, paths)
         self._rollback.set_aside(paths)
+
+
+def _with_fellows(facts: Facts, ask: Callable[[], Choice]) -> Choice:
+    """Choose the save of --from with the other files of its step, unless those are rivals."""
+    facts.takes_fellows = True
+    with contextlib.suppress(AmbiguousRef):
+        choice = ask()
+        if not choice.best or any(map(facts.is_start, [choice.best, *choice.fellows])):
+            return choice
+    facts.takes_fellows = False
+    return ask()
 
 
 def _flag_for(save: Candidate) -> str:

@@ -44,6 +44,10 @@ class JobVerdicts:
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_polling, name="verdicts", daemon=True)
 
+    def ignore_present(self) -> None:
+        """Note what the directory holds before the job changes it. None of that is the job's."""
+        self._before_job |= {at for directory in self._directories for at in _mtimes(directory)}
+
     def begin(self) -> None:
         """The command is about to start."""
         mtimes = {mtime for directory in self._directories for mtime in _mtimes(directory)}

@@ -6,7 +6,6 @@ that any run may use (`step`), and a *label* that is the run's or the model's ow
 
 import glob
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -29,10 +28,13 @@ _OF_ANY_RUN = re.compile(
     r"|s)+|k|ep?|at|of|end|full|top|periodic|regular|interval|auto(save)?|hpc|interrupt(ed)?"
     r"|preempt(ed|ion)?|emergency|exception|on|crash|sig(term|usr)|timeout|backup|bak|copy|keep"
     r"|milestone|permanent|recovery|resumed?|prev(ious)?|current|init(ial)?|avg|averaged?|swa"
+    r"|pretrained|stage|phase|round|batch|mon|tue|wed|thu|fri|sat|sun"
+    r"|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 )
 _STATE = re.compile(
     r"(check(point)?|ckpt|chkpt|model|weight|param|snapshot|optim(izer)?|state|agent|policy|actor"
-    r"|learner|network|[a-z]*net|step|iter(ation)?|epoch|last|latest|best|final|saved?)s?"
+    r"|learner|network|(u|res|conv|control)?net|step|iter(ation)?|epoch|last|latest|best|final"
+    r"|saved?)s?"
 )
 _DATA = re.compile(
     r"stat(s|istics)|mean|std|norm(s|ali[sz](er|ation))?|scaler|vocab(ulary)?|token(s|i[sz]e[rd])"
@@ -43,10 +45,14 @@ _RESULT = re.compile(
     r"pred(s|ictions?)?|samples?|scores?|metrics?|results?|history|logs?|losses|logits|activations"
 )
 _OPTIMIZER = re.compile(r"opt(im(i[sz]er)?)?s?|adamw?")
+_HASH = re.compile(
+    r"(?<![a-z0-9])(?=[0-9]*[a-f])(?=[a-f]*\d)(?![a-f]+\d+\b)[0-9a-f]{6,}(?![a-z0-9])"
+)
+_KEY_AND_VALUE = re.compile(r"([a-z][a-z_]*)=-?\d+\.\d+", re.I)  # as Lightning gives a metric
 
 
 class Label(NamedTuple):
-    """A save's name, read beside the other names of its series."""
+    """What a save's name says."""
 
     words: tuple[str, ...]  # with the settings, as in ("gpt", "lr0.1")
     progress: tuple[int, ...]  # its epoch and its step, as far as it has them
@@ -94,35 +100,41 @@ def says_share(leaf: str) -> bool:
     return any(_SHARE.fullmatch(number.word) for number in _read(leaf)[1])
 
 
-def of_series(leaves: Collection[str]) -> dict[str, Label]:
-    """Read the names of one series. A number that several saves share is a setting."""
-    counts = defaultdict(set)
-    for leaf in leaves:
-        counters, others = _read(leaf)
-        for at, number in enumerate(others):
-            counts[at, number.text].add(tuple(counter.text for counter in counters))
-    shared = {key for key, seen in counts.items() if len(seen) > 1}
-    return {leaf: _label(leaf, shared) for leaf in leaves}
+def fractions_that_repeat(leaves: Collection[str]) -> set[str]:
+    """The words before fractions that are settings, as the `p` of `p0.1` and `p0.3` may be.
+
+    Each of a setting's values comes in several saves of a series, while a metric only ties at times.
+    """
+    seen = Counter((n.word, n.text) for leaf in leaves for n in _read(leaf)[1] if "." in n.text)
+    return {word for word, _ in seen} - {word for (word, _), count in seen.items() if count == 1}
 
 
-def _label(leaf: str, shared: Collection[tuple[int, str]]) -> Label:
+def label_of(leaf: str, repeating: Collection[str] = ()) -> Label:
+    """Read a save's name. A number is a setting only if the word before it says so."""
     counters, others = _read(leaf)
     settings, changing = [], list(counters)
-    for at, number in enumerate(others):
+    for number in others:
         is_in_prefix = number.is_attached and bool(counters) and number.end <= counters[0].start
-        is_setting = _SETTING.fullmatch(number.word) or is_in_prefix or (at, number.text) in shared
+        is_named = is_in_prefix and not _OF_ANY_RUN.fullmatch(number.word)  # as `resnet50` is
+        is_setting = _SETTING.fullmatch(number.word) or is_named or number.word in repeating
         if is_setting and not (_MEASURE.fullmatch(number.word) or _SHARE.fullmatch(number.word)):
             settings.append(number)
         else:
             changing.append(number)
     measures = {number.word for number in changing if number not in counters}
-    words = [w for w in words_of(leaf) if not (w in measures or _OF_ANY_RUN.fullmatch(w))]
+    bare = _KEY_AND_VALUE.sub("", _without_hashes(leaf))
+    words = [w for w in words_of(bare) if not (w in measures or _OF_ANY_RUN.fullmatch(w))]
     return Label(
         (*words, *(number.word + number.text for number in settings)),
         tuple(int(counter.text) for counter in counters),
         bool(counters and _EPOCH.fullmatch(counters[0].word)),
         "*".join(map(glob.escape, _around(leaf, changing))),
     )
+
+
+def _without_hashes(leaf: str) -> str:
+    """Blank out ids such as `a3f9c2`, and leave all else in its place."""
+    return _HASH.sub(lambda match: "_" * len(match[0]), leaf)
 
 
 def _around(leaf: str, numbers: Collection[_Number]) -> Iterator[str]:
@@ -138,7 +150,7 @@ def _read(leaf: str) -> tuple[list[_Number], list[_Number]]:
     """Split a name's numbers into those that count its progress, and the others."""
     numbers = [
         _Number(match[1].lower(), match[3], *match.span(3), bool(match[1] and not match[2]))
-        for match in _NUMBER.finditer(_EXTENSION.sub("", leaf))
+        for match in _NUMBER.finditer(_without_hashes(_EXTENSION.sub("", leaf)))
     ]
     whole = [number for number in numbers if number.text.isdecimal()]
     epochs = [number for number in whole if _EPOCH.fullmatch(number.word)]

@@ -131,16 +131,20 @@ def _with_models_marked(ordered: Sequence[Candidate]) -> list[Candidate]:
     Once one is known, those that are no larger are taken to lack it too. So the steps that
     rotation has stripped are not all read.
     """
-    wholes = defaultdict(list)
+    wholes, accepted = defaultdict(list), set()
     for each in ordered:
-        if each.has_optimizer and not each.overruled:
+        if each.record and each.record.as_judged and not each.has_optimizer:
+            accepted.add(each.series)  # the user has said that the run goes on without one
+        if each.has_optimizer and not (each.overruled or each.series in accepted):
             wholes[each.series].append(each)
     marked, model_bytes = [], dict[str, int]()
     for each in ordered:
         size_bytes = each.save.stamp.size_bytes
         is_small = size_bytes <= model_bytes.get(each.series, -_SLACK_BYTES) + _SLACK_BYTES
         is_model = is_small if _is_unread(each) else each.has_optimizer is False
-        has_better = (_is_of_one_course(each, whole) for whole in wholes[each.series])
+        # A trainer that strips `last.pt` at its end has finished, and wants no earlier state of it.
+        others = (whole for whole in wholes[each.series] if whole.save.name != each.save.name)
+        has_better = (_is_of_one_course(each, whole) for whole in others)
         if is_model and _needs_one(each) and any(has_better):
             model_bytes.setdefault(each.series, size_bytes)
             marked.append(each._replace(is_model_only=True))

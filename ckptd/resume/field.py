@@ -39,7 +39,11 @@ class Field:
         told = (pair for each in known for pair in each.paths.items())
         for record, path in sorted(told, key=lambda pair: pair[0].is_good):
             self._records[path].append(record)
-        entries = [pair for saves in by_series(sources or ()).values() for pair in placed(saves)]
+        named = [  # a daemon calls the checkpoint at the top of a watched directory `DIR/.`
+            save._replace(name=f"{save.name}/.") if f"{save.name}/." in self._records else save
+            for save in sources or ()
+        ]
+        entries = [pair for saves in by_series(named).values() for pair in placed(saves)]
         self._own_ranks = {entry.name: entry.rank for _, entry in entries}
         self._renamed = {
             _size_and_time(entry.stamp)

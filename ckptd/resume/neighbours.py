@@ -48,8 +48,8 @@ class _Steps:
 
     @cached_property
     def labelled(self) -> list[tuple[Candidate, Label]]:
-        said = labels.of_series({each.leaf for each in self.saves})
-        return [(each, said[each.leaf]) for each in self.saves]
+        repeating = labels.fractions_that_repeat({each.leaf for each in self.saves})
+        return [(each, labels.label_of(each.leaf, repeating)) for each in self.saves]
 
     @cached_property
     def at(self) -> dict[_Count, list[Candidate]]:
@@ -83,7 +83,7 @@ def join(ordered: Sequence[Candidate]) -> Joined:
             heads[files[0].series], fellows[files[0].series] = files[0], files[1:]
     marked = list(ordered)
     for at, each in enumerate(ordered) if faults else ():
-        count = labels.of_series([each.leaf])[each.leaf].progress
+        count = labels.label_of(each.leaf).progress
         if (fault := faults.get((each.series, count))) and not each.objection:
             marked[at] = each._replace(bad_fellow=fault)
     return Joined(marked, list(heads.values()), fellows)
@@ -157,11 +157,15 @@ def _are_fellows(lead: _Steps, other: _Steps, has_several_models: bool) -> bool:
         are_shares = labels.says_share(a.leaf) and labels.says_share(b.leaf)
         if not (are_shares or (has_several_models and _are_twins(*words))):
             return False
+    if a.has_optimizer and a.has_weights and b.has_optimizer is False and other.head:
+        return False  # training goes on without a side file, such as an export or an evaluation
     shared = sorted(lead.at.keys() & other.at.keys())
     if not (shared and _were_written_together(lead, other, shared)):
         return False
-    if labels.says_optimizer(b.leaf) and not b.has_weights:  # however seldom it is saved
-        return True
+    if labels.says_optimizer(b.leaf) and not b.has_weights:
+        # It may be saved seldom, but not more seldom than it has been.
+        usual = max((sum(a < n < b for n in lead.at) for a, b in pairwise(shared)), default=0)
+        return sum(count > shared[-1] for count in lead.at) <= usual + _MOST_STEPS_BEHIND
     # A single export has a step in common with the saves too.
     may_be_export = a.has_optimizer and not b.has_optimizer
     steps = [n for n in lead.at.keys() | other.at.keys() if may_be_export or n >= shared[0]]

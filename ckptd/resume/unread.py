@@ -28,6 +28,7 @@ _CONTAINER = re.compile(
     re.IGNORECASE,
 )
 _FOR_SAVES = re.compile(r"\.?(checkpoints?|ckpts?|saves|snapshots)", re.IGNORECASE)
+_NO_SAVE = re.compile(r"core(\.\d+)?|((class|sample|loss)_weights?|(random|rng)_states?)\.\w+")
 _KERAS_KEY = re.compile(rb"keras_version|layer_names|model_weights")
 _HEAD_BYTES = 1 << 14
 
@@ -84,7 +85,7 @@ def _is_of_another_kind(fs: Files, path: str, name: str) -> bool:
         return True
     if not _CONTAINER.fullmatch(leaf) or membership.is_clutter(leaf) or labels.says_result(leaf):
         return False
-    if any(_holds_data(folder) for folder in folders):
+    if _NO_SAVE.fullmatch(leaf) or any(_holds_data(folder) for folder in folders):
         return False
     is_in_a_step = any(names.parse(f).certainty >= names.Certainty.WORDED for f in folders)
     is_among_saves = bool(folders and _FOR_SAVES.fullmatch(folders[-1]))

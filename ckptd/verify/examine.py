@@ -158,7 +158,7 @@ def conclude(
 
     # A dict keeps the names' own order, which is far quicker to sort than a set's.
     steady = dict.fromkeys([structure.steady_name(tensor.name) for tensor in save.tensors])
-    tensor_names = "\0".join(sorted(steady))
+    tensor_names, has_weights = "\0".join(sorted(steady)), roles.has_weights(save.tensors)
     return Outcome(
         report,
         manifest if report.status in SERVABLE else None,
@@ -168,7 +168,8 @@ def conclude(
         is_open_ended=save.is_open_ended,
         scores={request.score_key: score} if request.score_key and score is not None else {},
         has_optimizer=roles.has_model_and_optimizer(save.tensors),
-        has_weights=roles.has_weights(save.tensors),
+        # Damage may hide a save's tensors, so only a sound one can be said to have no weights.
+        has_weights=has_weights if "values" in report.checks else has_weights or None,
         figures=measured,
         sketch=sketch,
         digest=b"" if save.checkpoint.is_directory else b"".join(digests_of(seen).values()),

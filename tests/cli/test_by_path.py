@@ -262,7 +262,10 @@ def test_what_is_set_aside_is_listed_and_goes_only_when_forgotten(project):
     assert "deleted for good" in project.do("forget", "out/step-2.pt", input="n\n", status=1).stdout
     project.do("forget", "out/step-2.pt", "--yes")
     assert [each.step for each in set_aside.read_set_aside(project.store)] == [3]
-    project.do("forget", "out", "--yes")
+    project.do("forget", "", "--store", project.store, "--yes", status=1)
+    assert len(set_aside.read_set_aside(project.store)) == 1
+    project.do("forget", "out", "--set-aside", "--yes")
+    assert read_catalog(project.store).catalog.mirror_bytes
     assert not set_aside.read_set_aside(project.store) and os.listdir(project.out) == ["step-1.pt"]
 
 

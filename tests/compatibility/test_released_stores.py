@@ -249,7 +249,8 @@ def test_a_job_resumes_from_its_recorded_store(release, tmp_path):
     for path in store.glob("watched/*"):
         path.write_text(path.read_text().replace(DUMPED_TOP, str(tmp_path)))
     before = cli("latest", tmp_path / "out", "--store", store).stdout.strip()
-    assert torch.load(before)["weight"][0, 0] == 2 == resumed_step(tmp_path, "--store", store)
+    flags = ["--store", store, "--from", 2]  # its directory is not there, so it must be asked
+    assert torch.load(before)["weight"][0, 0] == 2 == resumed_step(tmp_path, *flags)
 
 
 def test_a_jobs_recorded_store_takes_orders_with_no_daemon(release, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from courses import state
 from daemons import until
-from directories import by_hand
+from directories import by_hand, pretrained
 from saves import cut, save
 
 from ckptd import Client
@@ -319,6 +319,91 @@ def test_both_files_of_an_incomplete_step_leave(alone):
                 cut(path) if path.name == "D_3.pth" else path, (time.time() - 900 + 100 * step,) * 2
             )
     assert alone.start().endswith("_2.pth") and alone.aside() == ["D_3.pth", "G_3.pth"]
+
+
+def in_turn(out, files):
+    """Write files a minute apart, and those of one step together."""
+    for at, step in enumerate(files):
+        for name, value in step.items():
+            os.utime(save(value, out / name), (time.time() - 9000 + 60 * at,) * 2)
+
+
+@pytest.mark.parametrize("start", ["2", "model_2.pt", "opt_2.pt"])
+def test_from_takes_all_files_of_a_step(alone, start):
+    parts = {"model": "model", "opt": "optimizer"}
+    in_turn(
+        alone.out, [{f"{p}_{n}.pt": state(n)[key] for p, key in parts.items()} for n in (1, 2, 3)]
+    )
+    assert alone.start(start=start) == "model_2.pt"
+    alone.end(1)
+    assert alone.restart() == "model_2.pt" and alone.aside() == ["model_3.pt", "opt_3.pt"]
+
+
+@pytest.mark.parametrize("side", ["embeddings_{}.pt", "val_outputs_{}.pt", "optimizer_{}.pt"])
+def test_a_whole_save_does_not_leave_for_want_of_a_side_file(alone, side):
+    extra = {n: {side.format(n): {"y": torch.randn(50, 8)}} for n in (1, 2)}
+    in_turn(alone.out, [{f"ckpt_{n}.pt": state(n), **extra.get(n, {})} for n in (1, 2, 3)])
+    assert alone.start(command=["train"]) in ("ckpt_3.pt", None) and alone.aside() == []
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "ckpt_1_100.pt ckpt_1_200.pt ckpt_2_100.pt ckpt_2_200.pt",
+        "ckpt_epoch1_batch100.pt ckpt_epoch1_batch200.pt ckpt_epoch2_batch100.pt",
+        "ckpt_100_a3f9c2.pt ckpt_200_77b1e0.pt ckpt_300_0c4d1f.pt",
+        "stage1_epoch1.pt stage1_epoch2.pt stage2_epoch1.pt",
+        "epoch=1-step=20.ckpt epoch=1-val_mean_iou=0.50.ckpt epoch=2-step=30.ckpt",
+    ],
+)
+def test_ordinary_names_of_one_run_are_no_two_experiments(alone, names):
+    in_turn(alone.out, [{name: state(n)} for n, name in enumerate(names.split(), 1)])
+    assert alone.start() == names.split()[-1] and alone.aside() == []
+
+
+@pytest.mark.parametrize("name", ["gpt.pt", "vae.pth", "llama/gpt.pt"])
+def test_a_cut_save_of_any_name_is_no_fresh_start(alone, name):
+    aged(cut(save(state(1), alone.out / name)))
+    with pytest.raises(BadCheckpoint):
+        alone.start()
+
+
+def test_a_damaged_save_of_any_name_is_restored_in_a_later_job(run, jobs):
+    jobs.start()
+    run.client.wait(path := save(state(1, random.randrange(10**6)), run / "gpt.pt"))
+    aged(cut(path))
+    jobs.end(1)
+    assert jobs.start() == "gpt.pt" and torch.load(path)["step"] == 1
+
+
+def test_a_last_save_that_was_stripped_at_the_end_stays(run, jobs):
+    whole = state(1, random.randrange(10**6))
+    run.client.wait(save(whole, run / "last.pt"))
+    final = aged(save({"model": whole["model"]}, run / "last.pt")).read_bytes()
+    assert jobs.start() == "last.pt" and (run / "last.pt").read_bytes() == final
+
+
+@pytest.mark.parametrize("new", ["probe/ckpt_5.pt", "backup/ckpt_100.pt"])
+def test_a_folder_that_does_not_go_on_from_the_resumed_save_is_another_run(alone, new):
+    aged(save(state(100), alone.out / "ckpt_100.pt"))
+    alone.start()
+    aged(save(state(5, seed=3), alone.out / new))
+    alone.end(1)
+    with pytest.raises(AmbiguousRef):
+        alone.restart()
+    assert alone.aside() == []
+
+
+def test_fresh_leaves_the_models_that_a_run_starts_from(alone):
+    inputs = ["pretrained/sd.ckpt", "teacher/best.pt", "base_model/checkpoint-5/model.pt"]
+    in_turn(alone.out, [{name: state(9, seed=5)} for name in inputs] + [{"step_1.pt": state(1)}])
+    assert alone.start(is_fresh=True) is None and alone.aside() == ["step_1.pt"]
+
+
+def test_the_directory_itself_is_never_set_aside(tmp_path):
+    jobs = Jobs(pretrained(tmp_path / "checkpoint-5"), tmp_path / "store")
+    assert jobs.start(is_fresh=True) is None and "model.safetensors" in jobs.listing()
+    jobs.kill()
 
 
 def test_a_from_that_is_refused_changes_nothing(alone):
