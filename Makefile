@@ -9,8 +9,8 @@ PROTO_OUT ?= .
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install install-trainers run demo cluster test test-slow test-large test-gpu test-vllm soak fuzz
-.PHONY: bench bench-scale bench-gpu lint proto proto-check
+.PHONY: install install-trainers run demo cluster test test-slow test-large test-gpu test-vllm test-slurm
+.PHONY: soak fuzz bench bench-scale bench-gpu lint proto proto-check
 
 # An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE each process would compile it.
 install: $(VENV)/installed
@@ -54,6 +54,10 @@ test-gpu: install
 test-vllm: install
 	$(if $(VLLM_PYTHON),,$(error Set VLLM_PYTHON to the python of an environment that has vLLM))
 	VLLM_PYTHON="$(abspath $(VLLM_PYTHON))" $(BIN)/pytest -m vllm
+
+# Each test has a Slurm of its own, and mostly waits for it.
+test-slurm: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slurm --numprocesses 5 --dist worksteal tests/deploy
 
 soak: install
 	SOAK=1 $(BIN)/pytest -m '' -k 'random_moments or partitions or a_year'

@@ -1,14 +1,13 @@
 """One run of the user's command."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ckptd.job import terminal
-from ckptd.job.family import STOP_SECONDS, Family
+from ckptd.job.family import STOP_SECONDS, Family, signal_group
 from ckptd.job.signals import PASSED_ON, STOPS, Signals
 from ckptd.job.witness import Heard, Witness
 
@@ -50,8 +49,8 @@ class Command:
                 self._control(heard.number)
             self._pass_on(time.monotonic() - _SAME_SIGNAL_SECONDS)
             if kill_at is None and not self._signals.stop and must_end():
-                self.was_ended, kill_at = True, time.monotonic() + STOP_SECONDS
                 self._send(signal.SIGTERM)
+                self.was_ended, kill_at = True, time.monotonic() + STOP_SECONDS
             elif kill_at and time.monotonic() > kill_at:
                 self._send(signal.SIGKILL)
         terminal.take_back(self.group)
@@ -63,8 +62,7 @@ class Command:
         return code if code >= 0 else 128 - code
 
     def _send(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.group, number)
+        signal_group(self.group, number)
 
     def _note(self, heard: Heard) -> None:
         self._heard_at[heard.number] = time.monotonic()

@@ -5,9 +5,11 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import psutil
+
+from ckptd.job import srun
 
 STOP_SECONDS = 30  # from SIGTERM to SIGKILL, as torchrun and Slurm give
 _KILL_SECONDS = 10  # a process can take so long to give back its GPU's memory
@@ -41,10 +43,7 @@ class Family:
 
     def ask_to_end(self, *, signalled_group: int | None) -> None:
         """A group that has had its signal gets no second one, which could cut a last save short."""
-        for process in self.left():
-            with contextlib.suppress(ProcessLookupError):
-                if os.getpgid(process.pid) != signalled_group:
-                    _send([process], signal.SIGTERM)
+        _send([each for each in self.left() if _group_of(each) != signalled_group], signal.SIGTERM)
         self.wait(STOP_SECONDS)
 
     def kill(self) -> None:
@@ -58,7 +57,29 @@ class Family:
             time.sleep(_POLL_SECONDS)
 
 
-def _send(processes: Iterable[psutil.Process], number: int) -> None:
+def signal_group(group: int, number: int) -> None:
+    """Signal a group of this process's descendants. An srun's tasks get the signal in its place."""
+    members = [p for p in psutil.Process().children(recursive=True) if _group_of(p) == group]
+    if spared := srun.signal_tasks(members, number):
+        _send_each({*members} - spared, number)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+
+
+def _group_of(process: psutil.Process) -> int:
+    """Its process group, or 0 if it is gone."""
+    with contextlib.suppress(ProcessLookupError):
+        return os.getpgid(process.pid)
+    return 0
+
+
+def _send(processes: Collection[psutil.Process], number: int) -> None:
+    spared = srun.signal_tasks(processes, number)
+    _send_each((process for process in processes if process not in spared), number)
+
+
+def _send_each(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
