@@ -13,6 +13,7 @@ if [ $# -lt 2 ]; then
   echo "Usage: sbatch train.sbatch DIR COMMAND..." >&2
   exit 2
 fi
+mkdir -p -- "$1" || exit 2
 
 # One task of an array has the array's own id, which would name all of them.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}

@@ -32,7 +32,7 @@ def signal_tasks(processes: Iterable[psutil.Process], number: int) -> set[psutil
     sruns = {process for process in processes if number in _MISHANDLED and _is_srun(process)}
     spared = set()
     for step, srun in _steps_of(sruns) if sruns else ():
-        if _ask("scancel", f"--signal={int(number)}", step) is not None:
+        if _signal_step(step, number):
             with contextlib.suppress(psutil.Error):
                 # srun forks a helper, and a site may wrap it in a script of the same name.
                 spared |= sruns & {srun, srun.parent(), *srun.children()}
@@ -63,14 +63,24 @@ def _steps_of(sruns: Collection[psutil.Process]) -> list[tuple[str, psutil.Proce
     ]
 
 
-def _ask(*command: str) -> str | None:
+def _signal_step(step: str, number: int) -> bool:
+    """Signal a step's tasks once, and say whether that worked.
+
+    While any later job is pending, scancel 22.05 signals a step twice, and a second signal can cut
+    a last save short. So scancel is made to ask each time, and only the first answer is yes.
+    """
+    command = ("scancel", "--interactive", f"--signal={int(number)}", step)
+    return _ask(*command, answers="y\nn\n") is not None
+
+
+def _ask(*command: str, answers: str = "") -> str | None:
     """Run one of Slurm's commands, and return its output, or None if it fails."""
-    # A user's defaults for scancel could make it prompt, or pass over the step.
+    # A user's defaults for scancel could make it pass over the step.
     variables = {k: v for k, v in os.environ.items() if not k.startswith("SCANCEL_")}
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         return subprocess.check_output(
             command,
-            stdin=subprocess.DEVNULL,
+            input=answers,
             stderr=subprocess.DEVNULL,
             env=variables,
             errors="replace",

@@ -201,13 +201,16 @@ exit 7
 
 
 class SlurmJob:
-    """The script under bash, with stand-ins for `srun` and the trainer."""
+    """The script under bash, with stand-ins for Slurm's commands and the trainer."""
 
     def __init__(self, stack, top):
         self._stack, self._top = stack, top
         self.out, self._log = top / "my out", top / "log"
         (top / "bin").mkdir()
         programs = {"srun": 'exec "$@"', "ckptd": f'exec {shlex.join(CKPTD)} "$@"'}
+        programs |= {"squeue": "cat state", "scontrol": 'echo "scontrol $*" >&2'}
+        self.state = top / "state"
+        self.state.write_text("RUNNING None")
         for name, text in (programs | {"trainer": TRAINER}).items():
             (top / "bin" / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
             (top / "bin" / name).chmod(0o755)
@@ -218,6 +221,7 @@ class SlurmJob:
             "PATH": f"{self._top}/bin:{os.environ['PATH']}",
             "CKPTD_MIN_FREE": "0",
             "CKPTD_SETTLE": "0.5",
+            "SLURM_JOB_ID": "41",
         }
         command = ["bash", DEPLOY / "train.sbatch", self.out.name, "trainer", "--fast", *arguments]
         options = {"cwd": self._top, "env": environment, "start_new_session": True}
@@ -260,12 +264,22 @@ def test_slurm_starts_afresh_and_mirrors_the_last_save_before_it_ends(job, tmp_p
 def test_slurm_resumes_from_the_last_good_save_and_is_cancelled_cleanly(job):
     good = save(weights(1), job.out / "step-1.pt")
     cut(save(weights(2), job.out / "step-2.pt"))
-    job.start()
+    job.start("--resume", "{latest}")
     until(job.arguments)
+    job.state.write_text("COMPLETING None")
     job.signal_all(signal.SIGTERM)  # as scancel does
-    assert job.finish() == 7
+    assert job.finish() == 128 + signal.SIGTERM
     assert job.arguments() == ["--fast", "--resume", str(good)]
     assert "1 save judged: 1 valid." in job.log() and "has died" not in job.log()
+    assert "requeue" not in job.log()
+
+
+def test_slurm_requeues_the_job_after_its_last_save_when_time_runs_out(job):
+    job.start()
+    assert until(job.arguments) == ["--fast"]
+    job.process.send_signal(signal.SIGUSR1)
+    assert job.finish() == 128 + signal.SIGTERM
+    assert "1 save judged: 1 valid." in job.log() and job.log().endswith("scontrol requeue 41\n")
 
 
 def test_slurm_does_not_train_over_saves_that_are_all_bad(job):

@@ -114,11 +114,12 @@ def test_after_nan_the_trainer_ends_in_its_own_time_and_the_job_goes_back(slurm)
 
 @pytest.mark.parametrize(
     ("flags", "state"),
-    [([], "CANCELLED"), (["--batch"], "CANCELLED"), (["--batch", "--signal=TERM"], "FAILED")],
+    [([], "CANCELLED"), (["--batch"], "FAILED"), (["--batch", "--signal=TERM"], "FAILED")],
     ids=["plain", "batch", "batch-term"],
 )
 def test_scancel_leaves_time_for_a_last_save(slurm, flags, state):
     job = train(slurm, nodes=2, CKPTD_RESTARTS="3")
+    slurm.submit("--hold", "--wrap=true")  # with this in the queue, scancel repeats a step's signal
     slurm.run("scancel", *flags, job)
     assert slurm.settled(job) == state
     assert told(slurm)[1:] == told(slurm, 1)[1:] == STOPPED
@@ -130,6 +131,8 @@ def test_a_job_that_is_cancelled_during_its_last_save_is_not_requeued(slurm):
     slurm.run("scancel", "--batch", "--signal=USR1", job)
     until(lambda: "SIGTERM" in told(slurm))
     slurm.run("scancel", job)
+    until(lambda: told(slurm).count("SIGTERM") == 2)
+    (slurm.work / "quit").touch()
     assert slurm.settled(job) == "CANCELLED"
 
 

@@ -1,11 +1,13 @@
-"""Real trainers under `ckptd run`, each killed in the middle of its third save."""
+"""Real trainers under `ckptd run`: killed in the middle of a save, or stopped for NaN."""
 
+import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import real_trainers
-from daemons import CKPTD
+from daemons import CKPTD, cli
 from jobs import Job
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
@@ -32,3 +34,17 @@ def test_a_trainer_that_is_killed_in_mid_save_resumes(tmp_path, library, launche
         assert re.search(
             r"1 invalid.* 1 restart\. The last valid one is out/\S*(4|last)", job.errors()
         )
+
+
+@pytest.mark.slow
+def test_olmo_core_goes_back_from_nan_and_saves_that_step_again(tmp_path):
+    """It loads the newest step in its folder, and refuses to save over one."""
+    python = os.environ.get("OLMO_PYTHON") or pytest.skip("needs OLMO_PYTHON, with ai2-olmo-core")
+    trainer = [python, Path(real_trainers.__file__).with_name("olmo_trainer.py"), "out"]
+    command = [*CKPTD, "run", "out", "--restarts", "1", "--stop-on-bad", "--", *trainer]
+    with Job(tmp_path, command) as job:
+        assert job.process.wait(170) == 0
+        starts = [line for line in job.lines() if line.startswith("starts at")]
+        assert starts == ["starts at 0", "starts at 10"]
+        assert list(tmp_path.glob("out.ckptd/set-aside/**/step20"))
+        assert cli("check", tmp_path / "out/step20").returncode == 0

@@ -135,7 +135,7 @@ class Slurm(contextlib.ExitStack):
         def state():
             found = self.field(job, "State")
             is_new = found == "PENDING" and self.field(job, "RestartCnt") == "0"
-            return None if is_new or found in ("RUNNING", "COMPLETING") else found
+            return None if is_new or found in ("RUNNING", "SIGNALING", "COMPLETING") else found
 
         return until(state, 120)
 

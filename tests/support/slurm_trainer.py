@@ -2,8 +2,8 @@
 
 Arguments: a directory, and the save to resume from, if any. It saves one step, and waits for a file
 named `finish`. After SIGTERM it takes two seconds over a last save, and exits with 0.
-`FAULTS` may hold `nan`, for a bad save once `diverge` exists, and `deaf`, to go on after SIGTERM.
-Both hold for the first start only. Each rank tells what it does in `rank-N`.
+`FAULTS` may hold `nan`, for a bad save once `diverge` exists, and `deaf`, to go on after SIGTERM
+until `quit` does. Both hold for the first start only. Each rank tells what it does in `rank-N`.
 """
 
 import json
@@ -52,6 +52,8 @@ if "nan" in faults:
     save(step := step + 1, math.nan)
 while "deaf" in faults:
     time.sleep(0.05)
+    if os.path.exists("quit"):
+        sys.exit()
     if "from 1" in Path("rank-0").read_text():
         sys.exit(say("outlived its attempt"))
 while not (is_stopped or os.path.exists("finish")):
