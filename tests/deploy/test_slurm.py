@@ -73,6 +73,12 @@ def test_a_trainer_that_runs_into_the_limit_is_requeued_too(slurm):
     job = train(slurm, FAULTS="deaf")
     slurm.update(job, "EndTime=now+2")
     until(lambda: slurm.field(job, "RestartCnt") == "1", 120)
+    (slurm.work / "quit").touch()
+    assert slurm.settled(job) == "PENDING"
+    slurm.update(job, "TimeLimit=60")
+    slurm.hurry(job)
+    finish(slurm, job)
+    assert told(slurm)[-2:] == ["from 1 on n1", "saved 2"]
 
 
 def test_a_trainer_that_ignores_a_stop_is_gone_before_the_restart(slurm):
