@@ -40,10 +40,11 @@ on_warning() {
 
 # When Slurm ends a job, it signals every process itself. A second signal could cut a save short.
 on_stop() {
-  local was_stopped=$stopped
+  local was_stopped=$stopped was_due=$is_due
   stopped=$1 is_due=
   case $(squeue --noheader --jobs "$job" --states all --format '%T %r') in
-    *TimeLimit) requeue ;; # at once, since SIGKILL follows
+    # At once, since SIGKILL follows. But a job that someone has stopped stays so.
+    *TimeLimit) if [ -z "$was_stopped" ] || [ -n "$was_due" ]; then requeue; fi ;;
     COMPLETING*) ;;
     *) [ -n "$was_stopped" ] || kill -TERM "$ckptd" 2>/dev/null ;;
   esac

@@ -81,6 +81,16 @@ def test_a_trainer_that_runs_into_the_limit_is_requeued_too(slurm):
     assert told(slurm)[-2:] == ["from 1 on n1", "saved 2"]
 
 
+def test_a_job_that_was_stopped_is_not_requeued_at_the_limit(slurm):
+    job = train(slurm, FAULTS="deaf")
+    slurm.run("scancel", "--batch", "--signal=TERM", job)
+    until(lambda: "SIGTERM" in told(slurm))
+    slurm.update(job, "EndTime=now+2")
+    until(lambda: told(slurm).count("SIGTERM") > 1, 120)
+    (slurm.work / "quit").touch()
+    assert slurm.settled(job) == "TIMEOUT"
+
+
 def test_a_trainer_that_ignores_a_stop_is_gone_before_the_restart(slurm):
     job = train(slurm, nodes=2, FAULTS="nan deaf", CKPTD_RESTARTS="1", CKPTD_STOP_ON_BAD="1")
     (slurm.work / "diverge").touch()
