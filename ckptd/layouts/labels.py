@@ -6,6 +6,7 @@ that any run may use (`step`), and a *label* that is the run's or the model's ow
 
 import glob
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -103,7 +104,7 @@ def says_share(leaf: str) -> bool:
 def fractions_that_repeat(leaves: Collection[str]) -> set[str]:
     """The words before fractions that are settings, as the `p` of `p0.1` and `p0.3` may be.
 
-    Each of a setting's values comes in several saves of a series, while a metric only ties at times.
+    Each value of a setting comes in several saves of a series. A metric only ties at times.
     """
     seen = Counter((n.word, n.text) for leaf in leaves for n in _read(leaf)[1] if "." in n.text)
     return {word for word, _ in seen} - {word for (word, _), count in seen.items() if count == 1}
