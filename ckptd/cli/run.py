@@ -121,6 +121,8 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         restarts=options["restarts"],
         stop_on_bad=options["stop_on_bad"],
         grace_seconds=options["grace"],
+        remote=None if server else options["remote"],
+        etcd=None if server else serve.etcd_settings(options),
     )
     with offline.checker_for(options) as checker:
         return Job(plan, daemon, checker, _note).run()

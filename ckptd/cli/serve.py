@@ -20,6 +20,7 @@ from ckptd.cli.values import Directory, File, KeepBest, Size
 from ckptd.system import memory, places
 
 if TYPE_CHECKING:
+    from ckptd.cluster.etcd import EtcdSettings
     from ckptd.cluster.settings import ClusterSettings
 
 
@@ -174,19 +175,26 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     asyncio.run(main.serve(settings))
 
 
+def etcd_settings(options: dict[str, Any]) -> "EtcdSettings | None":
+    if not options["etcd"]:
+        return None
+    from ckptd.cluster.etcd import EtcdSettings
+
+    keys = ("etcd", "etcd_prefix", "etcd_ca", "etcd_cert", "etcd_key", "etcd_login_file")
+    return EtcdSettings.load(*(options[key] for key in keys))
+
+
 def _cluster(options: dict[str, Any]) -> "ClusterSettings | None":
     from ckptd.client.connection import Credentials
-    from ckptd.cluster.etcd import EtcdSettings
     from ckptd.cluster.settings import ClusterSettings
     from ckptd.system.object_store import ObjectStore
 
     if options["remote"]:
         ObjectStore(options["remote"], create=False)  # refuses other schemes, and credentials
-    etcd_keys = ("etcd", "etcd_prefix", "etcd_ca", "etcd_cert", "etcd_key", "etcd_login_file")
     ca = options["tls_cert"] and (options["peer_ca"] or options["tls_client_ca"] or "system")
     pair = (options["tls_cert"], options["tls_key"]) if options["tls_client_ca"] else (None, None)
     settings = ClusterSettings(
-        etcd=EtcdSettings.load(*(options[key] for key in etcd_keys)) if options["etcd"] else None,
+        etcd=etcd_settings(options),
         credentials=Credentials.load(ca, options["token_file"], *pair),
         tls_files=(ca, pair[0], pair[1]),
         **{

@@ -82,6 +82,15 @@ class Bucket(ObjectStore):
             found = known | dict(zip(new, items, strict=True))
         return {key: found[key] for key in paths}
 
+    def records_near(self, root: str) -> list[Record]:
+        """Read the manifests of the versions that have files under a root's name."""
+        steps = {step for path in self.listing(_spelt(root)) for step in path.split("/")}
+        manifests = self.listing(f"{OWN}/manifests") if steps else ()
+        paths = [path for path in manifests if Path(path).stem.partition("-")[0] in steps]
+        with ThreadPoolExecutor(16, "ckptd-remote") as pool:
+            items = pool.map(self._item, paths)
+            return [item.record for item in items if isinstance(item, Holding)]
+
     def _item(self, path: str) -> Holding | Mark | None:
         decode = Mark.decode if path.startswith(f"{OWN}/marks") else partial(Holding.decode, REMOTE)
         data = self.get(path)

@@ -14,6 +14,7 @@ from ckptd.store.marks import Mark
 from ckptd.store.record import Record
 
 PUBLIC = Span("", "~")
+SAVES = Span("saves/", "saves0")
 FLEET = Span("~fleet/", "~fleet0")
 
 
@@ -72,6 +73,10 @@ def question(node: str, name: str) -> str:
 
 def writing(node: str, name: str) -> str:
     return f"writing/{node}/{_digest(name)}"
+
+
+def run_name(name: str) -> str:
+    return unheard(f"names/{_digest(name)}")
 
 
 def follower(id: str) -> str:

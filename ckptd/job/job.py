@@ -16,6 +16,7 @@ from ckptd.job.attempts import Attempts
 from ckptd.job.command import Command
 from ckptd.job.daemon import OwnDaemon
 from ckptd.job.family import Family
+from ckptd.job.names import RunName
 from ckptd.job.plan import Plan
 from ckptd.job.resume import as_glob
 from ckptd.job.signals import Signals
@@ -51,6 +52,7 @@ class Job:
         self._signals = Signals()
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
         self._attempts = Attempts(plan, self._checker, self._note)
+        self._name = RunName(plan, self._checker, self._note)
         self._remote = self._client() if plan.server else None
         self._verdicts = JobVerdicts(plan, self._client, self._checker, self._note)
         self._starts = 0
@@ -71,6 +73,7 @@ class Job:
 
     def _start(self) -> None:
         if self._daemon:
+            self._name.claim()
             self._daemon.start()
             if self._daemon.http:
                 self._note(
@@ -227,6 +230,7 @@ class Job:
         self._verdicts.close()
         with self._signals.interruptible():
             self._attempts.resume.copies.clean_up()
+            self._name.release()
             if self._starts:
                 self._verdicts.poll()
                 self._sum_up()

@@ -1,11 +1,16 @@
 """What the user asked of `ckptd run`."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckptd.system import places
+
+if TYPE_CHECKING:
+    from ckptd.cluster.etcd import EtcdSettings
 
 _FOR_SAVES = re.compile(r"checkpoints|ckpts?|saves|snapshots|outputs?|lightning_logs", re.I)
 
@@ -31,6 +36,13 @@ class Plan:
     restarts: int
     stop_on_bad: bool
     grace_seconds: float
+    remote: str | None = None  # these two as its own daemon has them
+    etcd: "EtcdSettings | None" = None
+
+    @property
+    def run_name(self) -> str:
+        """What its own daemon calls the directory."""
+        return self.name or os.path.basename(self.directory)
 
     @property
     def directories(self) -> list[str]:

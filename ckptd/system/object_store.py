@@ -125,6 +125,22 @@ class ObjectStore:
                 for directory in Path(path).parents:
                     durable.sync_directory(Path(self._opened.prefix, directory))
 
+    def put_new(self, path: str, data: bytes) -> bool:
+        """Write an object, or return False if it exists.
+
+        Where the service takes no conditional write, two callers at one moment may both succeed.
+        """
+        with contextlib.suppress(RemoteError, FileNotFoundError), self._store() as store:
+            try:
+                store.put(path, data, mode="create")
+            except exceptions.AlreadyExistsError:
+                return False
+        if (found := self.get(path)) not in (None, data):
+            return False
+        if found is None or self.url.startswith("file:"):  # only `put` syncs
+            self.put(path, data)
+        return True
+
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
             with contextlib.suppress(FileNotFoundError), self._store() as store:

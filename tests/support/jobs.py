@@ -8,6 +8,8 @@ import sys
 import psutil
 from daemons import CKPTD, until
 
+from ckptd.job.plan import Plan
+
 # Every script can use these. `hold` returns when the test calls `release`.
 PRELUDE = """
 import json, os, pathlib, shutil, signal, subprocess, sys, time
@@ -89,3 +91,26 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def plan_for(directory, store):
+    """The plan of a job with no options."""
+    return Plan(
+        directory=str(directory),
+        linked=(),
+        store=store,
+        command=["train", "{latest}"],
+        variables={},
+        credentials={},
+        server=None,
+        has_peers=False,
+        is_node_local=False,
+        job="",
+        requeues=None,
+        name=None,
+        start=None,
+        is_fresh=False,
+        restarts=0,
+        stop_on_bad=False,
+        grace_seconds=0,
+    )

@@ -1,0 +1,144 @@
+"""Which directory a run's name belongs to."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from daemons import until
+from jobs import plan_for
+from saves import save, weights
+
+from ckptd.cluster.etcd import EtcdSettings
+from ckptd.job import names
+from ckptd.job.names import RunName
+from ckptd.types.errors import CkptdError
+from ckptd.verify.offline import Checker
+
+
+def claim(directory, job="1", store=None, **more):
+    plan = replace(plan_for(directory, store or directory.with_suffix(".ckptd")), job=job, **more)
+    (name := RunName(plan, Checker(), pytest.fail)).claim()
+    return name
+
+
+def refusal(*arguments, **options):
+    with pytest.raises(CkptdError, match="--name NAME") as caught:
+        claim(*arguments, **options)
+    return str(caught.value)
+
+
+def settings_of(address):
+    return EtcdSettings.load(address, "/ckptd", None, None, None, None)
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    return {"remote": f"file://{tmp_path}/bucket"}
+
+
+@pytest.fixture(params=["store", "bucket", "cluster", pytest.param("s3", marks=pytest.mark.slow)])
+def place(request, tmp_path, bucket, monkeypatch):
+    if request.param == "cluster":
+        return {"etcd": settings_of(request.getfixturevalue("etcd").address)}
+    if request.param == "s3":
+        server = request.getfixturevalue("s3")
+        for key in os.environ.keys() - server.environment.keys():
+            monkeypatch.delenv(key)
+        for key, value in server.environment.items():
+            monkeypatch.setenv(key, value)
+        monkeypatch.setenv("PYTEST_CURRENT_TEST", "")  # pytest removes it afterwards
+        return {"remote": server.new_url()}
+    return bucket if request.param == "bucket" else {"store": tmp_path / "store"}
+
+
+def test_a_default_name_is_one_directorys_until_a_job_ends_with_no_save(tmp_path, place):
+    first, second = tmp_path / "cats/out", tmp_path / "dogs/out"
+    held = claim(first, **place)
+    assert str(first) in refusal(second, "2", **place)
+    refusal(second, "1", **place)
+    claim(second, "2", name="dogs", **place)
+    claim(second, "2", name="out", **place)
+    claim(first, "3", **place)
+    held.release()
+    claim(second, "4", **place)
+
+
+def test_a_given_name_is_not_taken_by_a_directory_that_is_called_so(tmp_path, bucket):
+    claim(tmp_path / "out", name="bert", **bucket)
+    refusal(tmp_path / "bert", "2", **bucket)
+
+
+def test_of_two_that_find_the_name_free_only_one_gets_it(tmp_path, place, monkeypatch):
+    survey = RunName._survey
+
+    def overtaken(self):
+        monkeypatch.setattr(RunName, "_survey", survey)
+        found = survey(self)
+        claim(tmp_path / "quick/out", "2", **place)
+        return found
+
+    monkeypatch.setattr(RunName, "_survey", overtaken)
+    assert "quick" in refusal(tmp_path / "slow/out", **place)
+
+
+def test_the_name_follows_a_project_that_is_moved_and_not_a_copy(tmp_path, bucket):
+    (tmp_path / "old/out").mkdir(parents=True)
+    claim(tmp_path / "old/out", **bucket)
+    (tmp_path / "old").rename(tmp_path / "new")
+    claim(tmp_path / "new/out", "2", **bucket)
+    shutil.copytree(tmp_path / "new", tmp_path / "copy")
+    claim(tmp_path / "copy/out", "3")
+    refusal(tmp_path / "copy/out", "3", **bucket)
+
+
+def test_one_path_on_two_hosts_is_two_directories_unless_they_share_the_store_or_the_job(
+    tmp_path, bucket, monkeypatch
+):
+    claim(out := tmp_path / "out", **bucket)
+    for host, job, store in (("b", "2", None), ("c", "2", tmp_path / "new-disk")):
+        monkeypatch.setattr(names.socket, "gethostname", lambda host=host: host)
+        claim(out, job, store, **bucket)
+    monkeypatch.setattr(names.socket, "gethostname", lambda: "d")
+    assert "on c" in refusal(out, "3", tmp_path / "their-disk", **bucket)
+
+
+def test_the_nodes_of_a_node_local_job_share_the_name_in_later_jobs_too(tmp_path, bucket):
+    for job, order in (("1", "ab"), ("2", "ba"), ("3", "ab")):
+        for node in order:
+            claim(tmp_path / node / "out", job, is_node_local=True, **bucket)
+    assert "--job" in refusal(tmp_path / "c/out", "4", is_node_local=True, **bucket)
+
+
+@pytest.mark.parametrize("kind", ["bucket", "cluster"])
+def test_saves_with_no_claim_belong_to_whoever_has_one_of_them(tmp_path, node, kind, request):
+    if kind == "cluster":
+        server = request.getfixturevalue("etcd")
+        flags, place = server.flags, {"etcd": settings_of(server.address)}
+    else:
+        flags, place = ["--remote", url := f"file://{tmp_path}/bucket"], {"remote": url}
+    daemon = node("own", *flags)
+    path = save(weights(1), daemon.runs / "step-1.pt")
+    daemon.client.wait(path)
+    until(lambda: kind == "cluster" or list(tmp_path.glob("bucket/.ckptd/manifests/*.json")))
+    save(weights(2), tmp_path / "other/runs/step-1.pt")
+    refusal(tmp_path / "other/runs", **place)
+    refusal(tmp_path / "other/runs", store=daemon.store)
+
+    def forget_the_claim():
+        for each in RunName(replace(plan_for(daemon.runs, tmp_path), **place), None, None)._shared:
+            each.delete()
+
+    path.write_bytes(path.read_bytes())  # with no store, and a new time, its bytes tell
+    claim(daemon.runs, **place)
+    forget_the_claim()
+    path.unlink()
+    claim(daemon.runs, store=daemon.store, **place).release()
+    assert str(daemon.runs) in refusal(tmp_path / "other/runs", "2", **place)
+
+
+def test_a_job_is_refused_before_its_daemon_starts(tmp_path, start, bucket):
+    claim(tmp_path / "cats/out", **bucket)
+    job = start(tmp_path / "dogs/out", "say('began')", "--remote", bucket["remote"], "--fresh")
+    assert job.status() == 2 and not job.lines() and "--name" in job.errors()
+    assert not (tmp_path / "dogs/out.ckptd/format").exists()
