@@ -102,6 +102,12 @@ class Client:
         request = pb.ListRequest(ref=wire.escape(ref), to_resume=to_resume)
         return list(self._ask("Verdicts", request, pb.VerdictsResponse))
 
+    def _tell_attempt(self, directory: str, job: str, timeout: float, **fields: Any) -> None:
+        request = pb.AttemptRequest(
+            directory=wire.escape(directory), job=wire.escape(job), **fields
+        )
+        self._ask(_ADMIN + "Attempt", request, pb.AttemptResponse, timeout)
+
     def runs(self, ref: str = "") -> list[Run]:
         """List the state of each run, and the room that its mirrors take."""
         responses = self._ask("Runs", pb.RunsRequest(ref=wire.escape(ref)), pb.RunsResponse)

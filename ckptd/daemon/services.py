@@ -11,13 +11,19 @@ from ckptd.daemon.fleet import Fleet
 from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.overview import Overview
+from ckptd.daemon.paths import Paths
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.upkeep import Upkeep
+from ckptd.judge.authors import Author, Authors
 from ckptd.server.calls import Context, text
 from ckptd.store.history_book import HistoryBook
+from ckptd.types.errors import NoMatch
 from ckptd.types.text import printable, shorten
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import fleet_pb2, fleet_wire, history_pb2, wire
+from ckptd.v1.status import BadRequest
+
+_LAST_SECOND = 2**63 / 1e9  # that a time in nanoseconds can state
 
 
 @dataclass(eq=False)
@@ -31,6 +37,8 @@ class Services:
     _forgetting: Forgetting
     _upkeep: Upkeep
     _fleet: Fleet
+    _paths: Paths
+    _authors: Authors
 
     async def Runs(self, request: pb.RunsRequest, _: Context) -> AsyncIterator[pb.RunsResponse]:
         for run in await self._overview.runs(text(request.ref)):
@@ -71,6 +79,19 @@ class Services:
     async def Scrub(self, request: pb.ScrubRequest, _: Context) -> AsyncIterator[pb.ScrubResponse]:
         async for report, problem in self._upkeep.scrub(text(request.ref)):
             yield pb.ScrubResponse(report=wire.encode_report(report), problem=printable(problem))
+
+    async def Attempt(self, request: pb.AttemptRequest, _: Context) -> pb.AttemptResponse:
+        path, ended = text(request.directory), request.ended if request.HasField("ended") else None
+        are_times = all(0 <= at < _LAST_SECOND for at in (request.began, ended or 0))
+        if not (are_times and path.startswith("/") and "\0" not in path):
+            raise BadRequest("An attempt needs an absolute path, and times in seconds since 1970.")
+        name = await self._paths.locate(path)
+        if not (name and (root := self._paths.root_of(name))):
+            raise NoMatch(f"{path} is not in a watched directory.")
+        job = shorten(text(request.job), 200)
+        author = Author(request.began, ended, root.path_of(name), job, request.attempt)
+        await self._authors.hear(author)
+        return pb.AttemptResponse()
 
     async def Heartbeat(
         self, request: fleet_pb2.HeartbeatRequest, _: Context

@@ -92,6 +92,8 @@ class Parts:
             self.forgetting,
             upkeep,
             self.fleet,
+            paths,
+            verdicts.authors,
         )
         self.servicers: list[object] = [self.service, services]
         self.assembler = None

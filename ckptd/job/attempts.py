@@ -107,6 +107,7 @@ class Attempts:
     def _new(self, number: int, facts: Facts) -> Attempt:
         plan = self._plan
         attempt = Attempt(number=number, directory=plan.directory, host=socket.gethostname())
+        attempt.linked = [os.path.realpath(link) for link in plan.linked]
         with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
             attempt.user = getpass.getuser()
         with contextlib.suppress(OSError, subprocess.SubprocessError):

@@ -32,6 +32,7 @@ from ckptd.verify.offline import Checker
 
 _BAD_SAVE, _CANNOT_EXECUTE, _NOT_FOUND = 1, 126, 127  # the last two as in a shell
 _RESTART_PATIENCE_SECONDS = 120  # for a daemon that is being started again
+_TELL_SECONDS = 5
 _NO_ANSWER = "/ckptd-has-no-single-save-to-resume-from/see-its-message-on-stderr"
 
 
@@ -110,6 +111,7 @@ class Job:
             bad = self._verdicts.bad if plan.stop_on_bad else None
             with signals.interruptible():
                 self._attempts.end(attempt, status, bad.saved_at if bad else None)
+                self._tell_server(attempt)
             if status == 0 or signals.stop or self._starts > plan.restarts:
                 return status
             why = "A save was bad." if bad else f"The command failed with status {status}."
@@ -123,6 +125,7 @@ class Job:
             self._start()
         with contextlib.ExitStack() as stack:
             attempt = self._attempts.begin(attempt, lambda: self._known(stack))
+        self._tell_server(attempt)
         self._verdicts.begin()
         if attempt.doubt:
             self._note(f"The command is left to choose its own save. {attempt.doubt}")
@@ -136,6 +139,17 @@ class Job:
                 "so it must find that itself, or read CKPTD_LATEST."
             )
         return attempt
+
+    def _tell_server(self, attempt: Attempt) -> None:
+        """Say that an attempt has begun or ended. A daemon of the job's own reads the store."""
+        fields = {"attempt": attempt.number, "began": attempt.began, "ended": attempt.ended}
+        for directory in self._plan.directories:
+            try:
+                if self._remote:
+                    self._remote._tell_attempt(directory, self._plan.job, _TELL_SECONDS, **fields)
+            except CkptdError as error:
+                if not (attempt.ended or isinstance(error, NoMatch)):
+                    self._note(f"{self._plan.server} will not know this attempt's saves. {error}")
 
     def _known(self, stack: contextlib.ExitStack) -> list[Known]:
         """Ask each store and daemon that may know of a save, and refuse if one is out of reach."""

@@ -215,6 +215,7 @@ class Judge:
             outcome = await self._examiner.load_test(outcome, staged)
             node, counts = self._ledger.others.node, not pending.is_preexisting
             record, is_news = records.record_after(catalog, pending, outcome, node)
+            await self._verdicts.authors.sign(record, checkpoint.path)
             await self._verdicts.publish(
                 record, outcome, staged, started=started, is_news=is_news, counts=counts
             )

@@ -12,6 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from ckptd.judge import messages, records
+from ckptd.judge.authors import Authors
 from ckptd.judge.pending import Kind, Pending
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
@@ -47,6 +48,7 @@ class Verdicts:
 
     def __post_init__(self) -> None:
         self._everywhere = self.ledger.others.catalog
+        self.authors = Authors(self.ledger)
         self.unmirrored: tuple[Record, str] | None = None  # and why; until a mirror is made again
         self.ledger.on_change = self._correct_last_good
         loop = asyncio.get_running_loop()  # the tracker must first take in the whole listing

@@ -17,7 +17,7 @@ from weakref import WeakSet
 from ckptd.cluster import spread_files
 from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.holdings import Holding
-from ckptd.judge import records
+from ckptd.judge import authors, records
 from ckptd.judge.judge import Judge
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
@@ -199,6 +199,8 @@ class Assembler:
                 outcome, checkpoint, rank, saved_at, source=Fate.SPREAD, is_foreign=True
             )
             record.series, record.shares = series, sorted(ids.values())
+            last = max((share.record for share in shares.values()), key=lambda each: each.rank)
+            authors.copy_author(last, record)
             is_staged = outcome.report.status in SERVABLE and not outcome.mirror_error
             if staged := staging if is_staged else None:
                 record.pieces = [exam.piece_bytes.get(share, 0) for share in record.shares]

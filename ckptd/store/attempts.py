@@ -7,6 +7,7 @@ attempt is its only writer, and needs neither the store's lock nor a daemon.
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
@@ -21,6 +22,7 @@ class Attempt:
 
     number: int
     directory: str = ""
+    linked: list[str] = field(default_factory=list)  # where its links to folders of saves led
     job: str = ""
     requeues: int = 0  # as Slurm counts them
     host: str = ""
@@ -45,16 +47,19 @@ def folder_of(store: Path, directory: str) -> Path:
 
 def read_attempts(folder: Path) -> list[Attempt]:
     """Oldest first. A file that is empty or damaged stands for one that never began."""
-    found = []
-    for path in folder.glob("[0-9]*.json"):
+    return list(newest_first(folder))[::-1]
+
+
+def newest_first(folder: Path) -> Iterator[Attempt]:
+    """As `read_attempts`, but it reads each file only when that is asked for."""
+    paths = (path for path in folder.glob("[0-9]*.json") if path.stem.isdecimal())
+    for path in sorted(paths, key=lambda path: int(path.stem), reverse=True):
         content = {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             content = dict(json.loads(path.read_bytes()))
         known = {item.name: content[item.name] for item in fields(Attempt) if item.name in content}
-        with contextlib.suppress(ValueError):
-            known["number"] = int(path.stem)
-            found.append(Attempt(**known))
-    return sorted(found, key=lambda attempt: attempt.number)
+        known["number"] = int(path.stem)
+        yield Attempt(**known)
 
 
 def claim(folder: Path, number: int) -> bool:

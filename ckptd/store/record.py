@@ -26,6 +26,7 @@ _FIELDS = {  # that are stored as they are. A record of format 1 may lack any of
     "written": dict,
     "pieces": list,
     "has_optimizer": bool,
+    "attempt_began_ns": int,
 }
 
 
@@ -63,6 +64,7 @@ class Record:
     content: str = ""  # a digest of its bytes, whatever they are called. Empty if it had no mirror
     written: dict[str, list[int]] = field(default_factory=dict)  # of a share: see `share.py`
     pieces: list[int] = field(default_factory=list)  # their sizes, by share: see `pieces.py`
+    attempt_began_ns: int = 0  # of the attempt that its report names, by its node's clock
     # The catalog sets the rest from its marks.
     tags: dict[str, int] = field(default_factory=dict)  # each with the time that it was given
     former_tags: tuple[str, ...] = ()  # those that would fall back to it

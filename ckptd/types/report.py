@@ -61,6 +61,8 @@ class Report:
     name: str | None = None
     version: str | None = None
     saved_at: float | None = None
+    job: str | None = None  # that wrote it, if `ckptd run` ran that
+    attempt: int | None = None
     mirrored: bool = False
     source_exists: bool = True
     tags: list[str] = field(default_factory=list)
@@ -72,7 +74,7 @@ class Report:
         rest = asdict(self)
         path = rest.pop("path")
         identity = {key: rest.pop(key) for key in ("name", "version")}
-        state = {key: rest.pop(key) for key in ("saved_at", *STATE_FIELDS)}
+        state = {key: rest.pop(key) for key in ("saved_at", "job", "attempt", *STATE_FIELDS)}
         return {"path": path, **rest} if self.name is None else {**identity, **rest, **state}
 
 

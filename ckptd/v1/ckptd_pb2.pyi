@@ -57,7 +57,7 @@ class Finding(_message.Message):
     def __init__(self, code: _Optional[str] = ..., severity: _Optional[_Union[Severity, str]] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ..., file: _Optional[str] = ..., offset: _Optional[int] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("name", "version", "status", "format", "bytes", "tensors", "devices", "step", "checks", "findings", "saved_at", "mirrored", "source_exists", "tags", "rejected", "accepted")
+    __slots__ = ("name", "version", "status", "format", "bytes", "tensors", "devices", "step", "checks", "findings", "saved_at", "mirrored", "source_exists", "tags", "rejected", "accepted", "job", "attempt")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,8 @@ class Report(_message.Message):
     TAGS_FIELD_NUMBER: _ClassVar[int]
     REJECTED_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     status: Status
@@ -90,7 +92,9 @@ class Report(_message.Message):
     tags: _containers.RepeatedScalarFieldContainer[str]
     rejected: bool
     accepted: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ..., tags: _Optional[_Iterable[str]] = ..., rejected: bool = ..., accepted: bool = ...) -> None: ...
+    job: str
+    attempt: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., format: _Optional[str] = ..., bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., checks: _Optional[_Iterable[str]] = ..., findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., saved_at: _Optional[float] = ..., mirrored: bool = ..., source_exists: bool = ..., tags: _Optional[_Iterable[str]] = ..., rejected: bool = ..., accepted: bool = ..., job: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("ref", "to_resume")
@@ -546,3 +550,21 @@ class OwnResponse(_message.Message):
     has_all: bool
     paths: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, has_all: bool = ..., paths: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AttemptRequest(_message.Message):
+    __slots__ = ("directory", "job", "attempt", "began", "ended")
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    directory: str
+    job: str
+    attempt: int
+    began: float
+    ended: float
+    def __init__(self, directory: _Optional[str] = ..., job: _Optional[str] = ..., attempt: _Optional[int] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ...) -> None: ...
+
+class AttemptResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

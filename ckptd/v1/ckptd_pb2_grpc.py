@@ -627,6 +627,11 @@ class AdminStub(object):
                 request_serializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubRequest.SerializeToString,
                 response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubResponse.FromString,
                 _registered_method=True)
+        self.Attempt = channel.unary_unary(
+                '/ckptd.v1.Admin/Attempt',
+                request_serializer=ckptd_dot_v1_dot_ckptd__pb2.AttemptRequest.SerializeToString,
+                response_deserializer=ckptd_dot_v1_dot_ckptd__pb2.AttemptResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -669,6 +674,14 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Attempt(self, request, context):
+        """`ckptd run --server` says that an attempt has begun, and again that it has ended. The saves
+        that are written in its directory meanwhile are then known as its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -696,6 +709,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Scrub,
                     request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubRequest.FromString,
                     response_serializer=ckptd_dot_v1_dot_ckptd__pb2.ScrubResponse.SerializeToString,
+            ),
+            'Attempt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Attempt,
+                    request_deserializer=ckptd_dot_v1_dot_ckptd__pb2.AttemptRequest.FromString,
+                    response_serializer=ckptd_dot_v1_dot_ckptd__pb2.AttemptResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -835,6 +853,33 @@ class Admin(object):
             '/ckptd.v1.Admin/Scrub',
             ckptd_dot_v1_dot_ckptd__pb2.ScrubRequest.SerializeToString,
             ckptd_dot_v1_dot_ckptd__pb2.ScrubResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attempt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ckptd.v1.Admin/Attempt',
+            ckptd_dot_v1_dot_ckptd__pb2.AttemptRequest.SerializeToString,
+            ckptd_dot_v1_dot_ckptd__pb2.AttemptResponse.FromString,
             options,
             channel_credentials,
             insecure,

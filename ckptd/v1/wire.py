@@ -35,7 +35,7 @@ _KINDS: dict[str, type] = {
     "LogResponse": Event,
     "RowsResponse": HistoryRow,
 }
-_NAMES = {"name", "file", "tensor", "series", "roots"}  # the fields that need not be UTF-8
+_NAMES = {"name", "file", "tensor", "series", "roots", "job"}  # the fields that need not be UTF-8
 
 
 def escape(text: str) -> str:
