@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from ckptd.cluster.holdings import Holding, ShareSighting
-from ckptd.node_local.joining import RankFile, Ruling, Share
+from ckptd.node_local.joining import Attempt, RankFile, Ruling, Share
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Severity
 from ckptd.types.text import listing
@@ -24,12 +24,17 @@ def share_of(holding: Holding) -> Share:
             min(began_ns or mtime_ns, mtime_ns) - offset_ns,
             mtime_ns - offset_ns,
             replaced_ns - offset_ns if replaced_ns else None,
+            is_rounded=not mtime_ns % 10**9,
         )
         for file, (_, mtime_ns, replaced_ns) in holding.record.written.items()
     ]
-    return Share(
-        holding.node, files, seen_ns - offset_ns, deleted_ns - offset_ns if deleted_ns else None
-    )
+    record, attempt = holding.record, None
+    if record.report.job and record.report.attempt and record.attempt_began_ns:
+        attempt = Attempt(
+            record.report.job, record.report.attempt, record.attempt_began_ns - offset_ns
+        )
+    deleted = deleted_ns - offset_ns if deleted_ns else None
+    return Share(holding.node, files, seen_ns - offset_ns, deleted, attempt)
 
 
 def leftovers(ruling: Ruling) -> list[tuple[Share, RankFile]]:

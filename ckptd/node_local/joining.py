@@ -6,8 +6,12 @@ own, and only the metadata keeps one.) So time has to tell, and all times here a
 The newest file is of the newest save. Going back from it, a file is of an earlier save if
 
 1. nothing was being written for longer than the patience between it and the later files;
-2. it was written with a file that another rank has since saved over; or
-3. it had been deleted before one of the later files was begun.
+2. it was written with a file that another rank has since saved over;
+3. it had been deleted before one of the later files was begun; or
+4. `ckptd run` has recorded that its attempt, or another that wrote the newest file, began after it.
+
+Each node numbers its own attempts, and one that has lost its store counts from 1 again. So two
+nodes' attempts are one if their jobs and numbers agree, and otherwise only the times can tell.
 
 What is left may still be of two attempts of a job that was restarted quickly. But the ranks of one
 attempt are closer in time than two attempts are. So if a pause within the save was really a
@@ -30,6 +34,15 @@ class RankFile(NamedTuple):
     began_ns: int
     ended_ns: int
     replaced_ns: int | None = None  # when the file that it was saved over had been written
+    is_rounded: bool = False  # its file system keeps whole seconds only
+
+
+class Attempt(NamedTuple):
+    """The start of a job's command that wrote a share's newest file."""
+
+    job: str
+    number: int
+    began_ns: int
 
 
 class Share(NamedTuple):
@@ -39,6 +52,7 @@ class Share(NamedTuple):
     files: Sequence[RankFile]
     seen_ns: int  # it was still in place then
     deleted_ns: int | None = None
+    attempt: Attempt | None = None
 
 
 class Ruling(NamedTuple):
@@ -82,6 +96,7 @@ def rule(shares: Sequence[Share], patience_ns: int) -> Ruling:
             first.began_ns - file.ended_ns > patience_ns + (0 if repeats else lateness_ns)
             or (last_rewrite and _is_superseded(file, last_rewrite))
             or (share.deleted_ns is not None and share.deleted_ns < last.began_ns)
+            or _is_of_an_earlier_attempt(file, share.attempt, found[0][0].attempt)
         ):
             stale.append((share, file))
         else:
@@ -96,6 +111,13 @@ def rule(shares: Sequence[Share], patience_ns: int) -> Ruling:
         wait_ns //= 2
     sure_at_ns = files[0].ended_ns + wait_ns if pause_ns > _NO_RESTART_NS else None
     return Ruling(list({share.node: share for share, _ in kept}.values()), stale, sure_at_ns)
+
+
+def _is_of_an_earlier_attempt(file: RankFile, own: Attempt | None, newest: Attempt | None) -> bool:
+    is_same = own and newest and (own.job, own.number) == (newest.job, newest.number)
+    attempts = [own] if is_same else [own, newest]
+    rounding_ns = 10**9 if file.is_rounded else 0
+    return any(each and file.ended_ns + rounding_ns < each.began_ns for each in attempts)
 
 
 def _is_superseded(file: RankFile, rewrite: RankFile) -> bool:

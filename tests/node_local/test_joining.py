@@ -1,6 +1,7 @@
 """The rule for which shares belong together, with no daemon."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -40,6 +41,12 @@ class Node:
         record = Record(report, rank, checkpoint.stamp, "", True)
         share.describe(record, checkpoint, self.record, self.name)
         self.record = Record.decode(record.encode())
+        return self
+
+    def by(self, job, attempt, began):
+        self.record.report = replace(self.record.report, job=job, attempt=attempt)
+        self.record.attempt_began_ns = ns(began + self.offset)
+        self.record = Record.decode(self.record.encode())
         return self
 
     def says(self, seen=10**6, record=None, **times):
@@ -87,6 +94,28 @@ def test_after_a_pause_the_early_share_must_be_seen_in_place_as_long_again():
     assert joined(a.says(seen=39), b.says()) is None
     assert joined(a.says(seen=40), b.says()) == "ab"
     assert joined(a.says(seen=0), saved("b", 0.9).says(seen=0)) == "ab"
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (("7", 2, 15), "b"),
+        (("8", 1, 15), "b"),
+        (("7", 1, 15), "ab"),  # its node was slow to start
+        (("7", 5, 2), "ab"),  # its node has counted more attempts
+        (("8", 1, 2), "ab"),  # the nodes were given no --job
+    ],
+)
+@pytest.mark.parametrize("offset", [0, -3600, 60])
+def test_shares_of_two_attempts_are_never_joined(second, expected, offset):
+    a, b = saved("a", 10).by("7", 1, 0), saved("b", 20, offset=offset).by(*second)
+    assert joined(a.says(), b.says()) == expected
+
+
+def test_one_nodes_files_of_two_attempts_are_no_share():
+    node = Node("a").write("rank_0.pt", 10).write("rank_1.pt", 20).judge()
+    assert joined(node.by("7", 2, 15).says()) is None
+    assert joined(node.by("7", 2, 10.5).says()) == "a"  # times are in whole seconds here
 
 
 def test_a_slow_rank_is_of_the_save_if_it_began_in_time():
