@@ -79,6 +79,12 @@ def run_name(name: str) -> str:
     return unheard(f"names/{_digest(name)}")
 
 
+def resumes(name: str) -> Span:
+    """Return the keys by which the nodes of a run's job agree on a save."""
+    start = unheard(f"resumes/{_digest(name)}")
+    return Span(f"{start}/", f"{start}0")
+
+
 def follower(id: str) -> str:
     return f"{FLEET.start}followers/{id}"
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ckptd.job.agreement import Agreement
 from ckptd.job.facts import Facts
 from ckptd.job.placeholders import has_placeholder
 from ckptd.job.plan import Plan
@@ -43,6 +44,7 @@ class Attempts:
             note=self._note,
             linked=plan.linked,
             is_node_local=plan.is_node_local,
+            agreement=Agreement.of(plan, self._checker, self._note),
         )
         self._led: dict[int, Attempt] = {}  # as they are, whether or not the store took them
         self._has_begun = self._is_unrecorded = False

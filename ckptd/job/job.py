@@ -163,6 +163,8 @@ class Job:
                 if (client := self._client()) is None:
                     raise Unavailable("This job's daemon is not running.")
                 stack.enter_context(client)
+                if agreement := self._attempts.resume.agreement:
+                    agreement.await_nodes(client)
                 ask = partial(KnownToDaemon, client, is_directory=True, to_resume=True)
                 return [*known, *map(ask, plan.directories)]
             except (*UNANSWERED, Busy) as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ckptd.job.agreement import Agreement
 from ckptd.job.copies import Copies
 from ckptd.job.facts import DELETED, Facts, is_meant, is_save
 from ckptd.job.rollback import Rollback, require_finished
@@ -34,6 +35,7 @@ class Resume:
     note: Callable[[str], None]
     linked: Sequence[str] = ()  # as `Plan`'s
     is_node_local: bool = False
+    agreement: Agreement | None = None
 
     def __post_init__(self) -> None:
         self.copies = Copies(self.directory, self.store, self.note)
@@ -44,7 +46,8 @@ class Resume:
     ) -> None:
         """Fill in what the attempt resumes from. `record` stores it, before any save is moved."""
         try:
-            choice = self._choose(facts, known)
+            choose = partial(self._choose, facts, known)
+            choice = self.agreement.choose(choose, facts, known) if self.agreement else choose()
             best, leaving = choice.best, self._leaving(choice, facts)
             attempt.withdrawn = facts.withdrawn(choice.candidates, leaving)
             gone = {each.where for each in leaving}
