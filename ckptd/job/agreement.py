@@ -218,7 +218,14 @@ class Agreement:
         where = top if os.path.lexists(top) else glob.escape(top)
         why = ""
         try:
-            choice = decide(where, known, self._checker, lambda _: None, adjust=only_that)
+            choice = decide(
+                where,
+                known,
+                self._checker,
+                lambda _: None,
+                linked=self._plan.linked,
+                adjust=only_that,
+            )
             if choice.best:
                 self._note(f"Another node of this job has chosen {decision.name}.")
                 return choice

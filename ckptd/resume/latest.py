@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptd.resume import sources
-from ckptd.resume.choose import Candidate, Choice, choose, require_safe, unknown_kind
+from ckptd.resume import sources, unread
+from ckptd.resume.choose import Candidate, Choice, choose, require_safe
 from ckptd.resume.field import Field
 from ckptd.resume.known import Known, KnownToBucket, KnownToStore
+from ckptd.store import location
 from ckptd.system import places
 from ckptd.types.text import listing
 from ckptd.verify.offline import Checker
@@ -32,7 +33,11 @@ def latest(
             exclude = (*checker.candidates.exclude, _VERSION)  # one with no manifest is not whole
             checker.candidates = replace(checker.candidates, exclude=exclude)
         where = places.without_file_scheme(where)
-    known = [KnownToStore(Path(os.path.expanduser(store)), where)] if store else []
+    if store:
+        known = [KnownToStore(Path(os.path.expanduser(store)), where)]
+    else:  # a save that is gone may have been deleted on purpose, so no mirror is offered unasked
+        stores = location.stores_in_search(where, checker.candidates)
+        known = [KnownToStore(each, where, offers_copies=False) for each in stores]
     best = find(where, known, checker, note)
     return best and best.where
 
@@ -56,10 +61,13 @@ def decide(
     note: Callable[[str], None],
     *,
     has_directory: bool = True,
+    linked: Sequence[str] = (),
     adjust: Callable[[list[Candidate]], list[Candidate]] = list,
 ) -> Choice:
     """As `find`, with the whole choice. `adjust` is how a job brings in what it has recorded."""
     saves = sources.search(where, checker, note) if has_directory else None
+    if saves is not None:
+        saves += (save for link in linked for save in sources.search(link, checker, note))
     field = Field(saves, known, checker)
     field.all = adjust(field.all)
     while (choice := choose(field.all, where)).to_check:
@@ -71,6 +79,9 @@ def decide(
     for each in choice.passed_over:
         note(f"Passing over {each.where}, which is {each.objection}")
     require_safe(choice, where)
-    if has_directory and not choice.best and (archives := sources.archives_in(where, checker)):
-        raise unknown_kind(archives[0])
+    if choice.best and choice.fellows:
+        others = listing([each.where for each in choice.fellows], 20)
+        note(f"{choice.best.where} is one save with {others}.")
+    if has_directory and not choice.best:
+        unread.require_none(where, checker.candidates)
     return choice

@@ -99,6 +99,7 @@ def plan_for(directory, store):
         directory=str(directory),
         linked=(),
         store=store,
+        usual_store=store,
         command=["train", "{latest}"],
         variables={},
         credentials={},
