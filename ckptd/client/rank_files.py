@@ -21,7 +21,40 @@ def select(paths: Sequence[str], ranks: Collection[int]) -> list[str]:
 
     DeepSpeed's model-parallel rank varies fastest. Megatron's directories count in the same way.
     """
-    width = 1 + max((int(m[1]) for p in paths if (m := _MODEL_PARALLEL.search(p))), default=0)
+    width, owners = _width(paths), _owners(paths)
+
+    def is_needed(path: str) -> bool:
+        if owners[path] is not None:
+            return owners[path] in ranks
+        column = _MODEL_PARALLEL.search(path)
+        return not column or int(column[1]) in {rank % width for rank in ranks}
+
+    known = {rank for rank in owners.values() if rank is not None}
+    if known and (absent := set(ranks) - known):
+        raise CkptdError(
+            f"No file is of rank {min(absent)}. The ranks go from {min(known)} to {max(known)}."
+        )
+    return list(filter(is_needed, paths))
+
+
+def is_enough(paths: Sequence[str], own: Collection[str]) -> bool:
+    """Whether the ranks that wrote some of the files can resume from those alone.
+
+    DCP saves what all ranks have only once, and Megatron's data-parallel ranks save nothing.
+    """
+    if any(path.endswith(".distcp") or _MEGATRON.search(path) for path in paths):
+        return False
+    ranks = {rank for path, rank in _owners(paths).items() if rank is not None and path in own}
+    return bool(ranks) and set(select(paths, ranks)) <= set(own)
+
+
+def _width(paths: Sequence[str]) -> int:
+    """Count DeepSpeed's model-parallel ranks."""
+    return 1 + max((int(m[1]) for p in paths if (m := _MODEL_PARALLEL.search(p))), default=0)
+
+
+def _owners(paths: Sequence[str]) -> dict[str, int | None]:
+    width = _width(paths)
     folders = sorted({m[1] for p in paths if (m := _MEGATRON.search(p))}, key=_slowest_first)
     numbers = {folder: number for number, folder in enumerate(folders)}
 
@@ -35,19 +68,7 @@ def select(paths: Sequence[str], ranks: Collection[int]) -> list[str]:
             return int(match[1]) - 1
         return int("".join(match.groups(""))) if (match := _PROCESS.search(path)) else None
 
-    def is_needed(path: str) -> bool:
-        if owners[path] is not None:
-            return owners[path] in ranks
-        column = _MODEL_PARALLEL.search(path)
-        return not column or int(column[1]) in {rank % width for rank in ranks}
-
-    owners = {path: owner(path) for path in paths}
-    known = {rank for rank in owners.values() if rank is not None}
-    if known and (absent := set(ranks) - known):
-        raise CkptdError(
-            f"No file is of rank {min(absent)}. The ranks go from {min(known)} to {max(known)}."
-        )
-    return list(filter(is_needed, paths))
+    return {path: owner(path) for path in paths}
 
 
 def _slowest_first(folder: str) -> list[int]:

@@ -38,6 +38,8 @@ SHARES_SECONDS = 20.0  # for the daemons to find each other's shares, once all h
 _POLL_SECONDS, _CONNECT_SECONDS = 0.5, 2
 _JUDGED_FIRST = 3  # of the newest directories that this node has
 
+_Adjust = Callable[[list[Candidate]], list[Candidate]]
+
 
 class Decision(NamedTuple):
     """What one start of a job resumes from."""
@@ -154,7 +156,9 @@ class Agreement:
 
     # Choosing.
 
-    def choose(self, own: Callable[[], Choice], facts: Facts, known: Sequence[Known]) -> Choice:
+    def choose(
+        self, own: Callable[[], Choice], adjust: _Adjust, facts: Facts, known: Sequence[Known]
+    ) -> Choice:
         """Return the job's choice. `own` makes the one that this node would make by itself."""
         board, choice = self._read(), None
         if self._has_begun(board) and not self._standing(board, known):
@@ -173,7 +177,7 @@ class Agreement:
                     self._etcd.put(self._followers + node, None)
                 break
             board = self._read()
-        choice = self._following(decision, choice, facts, known)
+        choice = self._following(decision, choice, adjust, facts, known)
         self._etcd.put(self._followers + self._node, decision.id.encode())
         return choice
 
@@ -196,14 +200,19 @@ class Agreement:
         return Decision(*job, time.time(), len(self._running), name, version)
 
     def _following(
-        self, decision: Decision, choice: Choice | None, facts: Facts, known: Sequence[Known]
+        self,
+        decision: Decision,
+        choice: Choice | None,
+        adjust: _Adjust,
+        facts: Facts,
+        known: Sequence[Known],
     ) -> Choice:
         def is_chosen(each: Candidate) -> bool:
             is_version = not decision.version or _version(each) in (None, decision.version)
             return facts.below(each) == decision.name and is_version
 
         def only_that(candidates: list[Candidate]) -> list[Candidate]:
-            return [c._replace(overruled="") for c in facts.adjust(candidates) if is_chosen(c)]
+            return [c._replace(overruled="") for c in adjust(candidates) if is_chosen(c)]
 
         if choice and (is_chosen(choice.best) if choice.best else decision.name is None):
             return choice
@@ -264,6 +273,8 @@ class Agreement:
             or self._node in board.followers
         ):
             return None
+        if self._absence and len(board.followers) >= decision.nodes:
+            return None  # it is of an earlier start, and the missing nodes may know of later saves
         records = _newest_first(known)
         is_old = any(r.is_good and (r.report.saved_at or 0) > decision.at for r in records)
         is_rejected = any(r.is_rejected and r.version == decision.version for r in records)

@@ -41,7 +41,7 @@ class Attempts:
         self._folder = attempts.folder_of(plan.store, plan.directory)
         running = attempts.folder_of(plan.usual_store, plan.directory) / "running"
         self.turns = Turns(self._folder, running, plan.directory, plan.job, self._note)
-        self.resume = Resume(plan, self._checker, self._note)
+        self.resume = Resume(plan, self._new_client, self._checker, self._note)
         self._led: dict[int, Attempt] = {}  # as they are, whether or not the store took them
         self._has_begun = self._is_unrecorded = False
 

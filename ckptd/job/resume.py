@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ckptd.client.client import Client
 from ckptd.job.agreement import Agreement
 from ckptd.job.copies import Copies
 from ckptd.job.facts import DELETED, WITHDRAWN, Facts, is_meant
 from ckptd.job.leaving import Leaving, step_of
 from ckptd.job.plan import Plan
 from ckptd.job.rollback import Rollback, require_finished
+from ckptd.job.shares import Shares
 from ckptd.resume.choose import Candidate, Choice, UnreadSaves
 from ckptd.resume.known import Known
 from ckptd.resume.latest import decide
@@ -29,6 +31,7 @@ class Resume:
     """Main thread only, and only while no command runs in the directory."""
 
     _plan: Plan
+    _new_client: Callable[[], Client | None]
     _checker: Checker
     _note: Callable[[str], None]
 
@@ -37,6 +40,7 @@ class Resume:
         self.copies = Copies(self._directory, self._store, self._note)
         self.agreement = Agreement.of(self._plan, self._checker, self._note)
         self._rollback = Rollback(Path(self._directory), self._store, self._note)
+        self._shares = Shares(self._store, self._new_client, self._checker, self._rollback)
 
     def prepare(
         self, attempt: Attempt, facts: Facts, known: Sequence[Known], record: Callable[[], None]
@@ -46,8 +50,11 @@ class Resume:
         If it begins a new run, returns the last good verdict of each folder of the old one.
         """
         try:
+            adjust = partial(self._adjust, facts)
             choose = partial(self._choose, facts, known)
-            choice = self.agreement.choose(choose, facts, known) if self.agreement else choose()
+            choice = (
+                self.agreement.choose(choose, adjust, facts, known) if self.agreement else choose()
+            )
             leaving = Leaving(choice, self._plan.directories, self._checker)
             # A node's share looks incomplete by itself, so where there are shares, all stays.
             has_shares = any(each.record and each.record.shares for each in choice.candidates)
@@ -71,10 +78,19 @@ class Resume:
         ended.sort(key=lambda record: (bool(record.has_optimizer), record.rank))
         return list({record.run: record for record in ended}.values())
 
+    def _adjust(self, facts: Facts, candidates: list[Candidate]) -> list[Candidate]:
+        return self._shares.adjust(facts.adjust(candidates))
+
     def _choose(self, facts: Facts, known: Sequence[Known]) -> Choice:
         where, linked = as_glob(self._directory), self._plan.linked
         ask = partial(
-            decide, where, known, self._checker, self._note, linked=linked, adjust=facts.adjust
+            decide,
+            where,
+            known,
+            self._checker,
+            self._note,
+            linked=linked,
+            adjust=partial(self._adjust, facts),
         )
         try:
             choice = self._from(facts.start, ask) if facts.start else ask()
@@ -143,6 +159,8 @@ class Resume:
         for save in [choice.best, *choice.fellows] if choice.best else []:
             paths.append(str(path := leaving.path(save)))
             if save.record and save.holder is not None:
+                if leaving.is_own(save) and self._shares.put_in_place(save, path):
+                    continue
                 bring = partial(known[save.holder].bring, save.record)
                 is_spread = save.record.shares or self._plan.is_node_local
                 if is_spread or save.save.name.endswith("/.") or not leaving.is_own(save):

@@ -17,6 +17,7 @@ from ckptd.cluster.cluster import Cluster
 from ckptd.cluster.holdings import Holding, ShareSighting
 from ckptd.cluster.roster import in_order_for
 from ckptd.store.record import Fate, Record
+from ckptd.store.share import is_restored
 from ckptd.system.waiting import until_set
 from ckptd.types.report import SERVABLE
 
@@ -48,7 +49,8 @@ class Exchange:
         ledger, holdings = self._cluster.ledger, self._holdings
         shares = [record for record in ledger.catalog.mirrored() if record.is_open_share]
         for share in shares:
-            whole = holdings.whole_of(share)
+            origins = (r for r in holdings.catalog.by_name[share.name] if is_restored(share, r))
+            whole = holdings.whole_of(share) or next(origins, None)
             if whole and whole.report.status in SERVABLE and holdings.catalog.is_mirrored(whole):
                 ledger.set_assembled(share, True)
         return sorted((s for s in shares if not s.is_assembled), key=lambda s: s.rank, reverse=True)

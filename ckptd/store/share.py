@@ -41,6 +41,20 @@ def replaces_another(record: Record) -> bool:
     return all(replaced_ns for _, _, replaced_ns in record.written.values())
 
 
+def restored_ns(whole: Record) -> int:
+    """The mtime that `ckptd run` gives the files of a share that it puts back.
+
+    It is the whole's own, cut to the second, which every file system can keep.
+    """
+    return int(whole.report.saved_at or 0) * 10**9
+
+
+def is_restored(record: Record, whole: Record) -> bool:
+    """Whether a share was put back from this whole, and so waits for no other node's."""
+    times = {mtime_ns for _, mtime_ns, _ in record.written.values()}
+    return whole.is_good and bool(whole.shares) and times == {restored_ns(whole)}
+
+
 def _replaced_ns(file: File, record: Record, before: Record, is_rewrite: bool) -> int:
     if file.path not in before.written:
         is_more = before.written and not before.is_gone and not before.is_assembled

@@ -100,6 +100,7 @@ def plan_for(directory, store):
         linked=(),
         store=store,
         usual_store=store,
+        may_lose_store=False,
         command=["train", "{latest}"],
         variables={},
         credentials={},
