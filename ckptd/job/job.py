@@ -17,6 +17,7 @@ from ckptd.job.attempts import Attempts
 from ckptd.job.command import Command
 from ckptd.job.daemon import OwnDaemon
 from ckptd.job.family import Family
+from ckptd.job.names import RunName
 from ckptd.job.plan import Plan
 from ckptd.job.resume import as_glob
 from ckptd.job.signals import Signals
@@ -32,6 +33,7 @@ from ckptd.verify.offline import Checker
 
 _BAD_SAVE, _CANNOT_EXECUTE, _NOT_FOUND = 1, 126, 127  # the last two as in a shell
 _RESTART_PATIENCE_SECONDS = 120  # for a daemon that is being started again
+_TELL_SECONDS = 5
 _NO_ANSWER = "/ckptd-has-no-single-save-to-resume-from/see-its-message-on-stderr"
 
 
@@ -52,6 +54,7 @@ class Job:
         self._signals = Signals()
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
         self._attempts = Attempts(plan, self._client, self._checker, self._note)
+        self._name = RunName(plan, self._checker, self._note)
         self._remote = self._client() if plan.server else None
         self._verdicts = JobVerdicts(plan, self._client, self._checker, self._note)
         self._starts = 0
@@ -72,6 +75,7 @@ class Job:
 
     def _start(self) -> None:
         if self._daemon:
+            self._name.claim()
             self._daemon.start()
             if self._daemon.http:
                 self._note(
@@ -109,6 +113,7 @@ class Job:
             with signals.interruptible():
                 good_saves = sum(save.status is Status.VALID for save in self._verdicts.saves())
                 self._attempts.end(attempt, status, bad.saved_at if bad else None, good_saves)
+                self._tell_server(attempt)
             if status == 0 or signals.stop or self._starts > plan.restarts:
                 return status
             why = "A save was bad." if bad else f"The command failed with status {status}."
@@ -123,6 +128,7 @@ class Job:
             self._start()
         with contextlib.ExitStack() as stack:
             attempt = self._attempts.begin(attempt, lambda: self._known(stack))
+        self._tell_server(attempt)
         self._verdicts.begin()
         if attempt.doubt:
             self._note(f"The command is left to choose its own save. {attempt.doubt}")
@@ -137,6 +143,17 @@ class Job:
             )
         return attempt
 
+    def _tell_server(self, attempt: Attempt) -> None:
+        """Say that an attempt has begun or ended. A daemon of the job's own reads the store."""
+        fields = {"attempt": attempt.number, "began": attempt.began, "ended": attempt.ended}
+        for directory in self._plan.directories:
+            try:
+                if self._remote:
+                    self._remote._tell_attempt(directory, self._plan.job, _TELL_SECONDS, **fields)
+            except CkptdError as error:
+                if not (attempt.ended or isinstance(error, NoMatch)):
+                    self._note(f"{self._plan.server} will not know this attempt's saves. {error}")
+
     def _known(self, stack: contextlib.ExitStack) -> list[Known]:
         """Ask each store and daemon that may know of a save, and refuse if one is out of reach."""
         plan = self._plan
@@ -149,6 +166,8 @@ class Job:
                 if (client := self._client()) is None:
                     raise Unavailable("This job's daemon is not running.")
                 stack.enter_context(client)
+                if agreement := self._attempts.resume.agreement:
+                    agreement.await_nodes(client)
                 ask = partial(KnownToDaemon, client, is_directory=True, to_resume=True)
                 return [*known, *map(ask, plan.directories)]
             except (*UNANSWERED, Busy) as error:
@@ -235,6 +254,7 @@ class Job:
         self._verdicts.close()
         with self._signals.interruptible():
             self._attempts.resume.copies.clean_up()
+            self._name.release()
             if self._starts:
                 self._verdicts.poll()
                 self._sum_up()
