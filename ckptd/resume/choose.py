@@ -12,7 +12,7 @@ import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from ckptd.layouts import labels, names
@@ -43,6 +43,7 @@ __all__ = [
     "unknown_kind",
 ]
 
+_MODELS_AT_THE_END = 2  # model-only saves that may follow the last whole one, beyond the usual
 _SLACK_BYTES = 512  # saves with the same tensors differ by less, in their counters and names
 
 
@@ -223,11 +224,29 @@ def _best(
             "If they are the saves of one run, say so with --checkpoint."
         )
     best = _newest(alike, ordered)
+    _require_usual_lag(best, ordered)
     if globs := neighbours.rivals(ordered, best):
         raise AmbiguousRef(
             f"{where} holds the saves of several experiments. {_choices(globs, where)}"
         )
     return best
+
+
+def _require_usual_lag(best: Candidate, ordered: Sequence[Candidate]) -> None:
+    """Refuse to go back over more model-only saves than the run has made in a row before.
+
+    A last step is often one. Several may mean that the run has stopped saving its optimizer.
+    """
+    own = {c.save.name: c for c in reversed(ordered) if c.series == best.series}.values()
+    newer = [c for c in own if c.is_model_only and c.save.rank > best.save.rank]
+    older = (each.is_model_only for each in own if each.save.rank < best.save.rank)
+    usual = max((len(list(row)) for is_model, row in groupby(older) if is_model), default=0)
+    if len(newer) > usual + _MODELS_AT_THE_END:
+        raise AmbiguousRef(
+            f"The {len(newer)} saves after {best.where} have no optimizer. To go back, give the "
+            f"trainer that save. To go on from {newer[-1].where}, pass over those that have one "
+            "with --exclude."
+        )
 
 
 def _choices(globs: Iterable[str], where: str) -> str:

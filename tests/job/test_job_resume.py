@@ -406,6 +406,16 @@ def test_the_directory_itself_is_never_set_aside(tmp_path):
     jobs.kill()
 
 
+@pytest.mark.parametrize(("kinds", "chosen"), [("Wmm", 1), ("Wmmm", None), ("mmmWmmm", 4)])
+def test_it_does_not_go_far_back_for_an_optimizer_that_is_no_longer_saved(alone, kinds, chosen):
+    saves = [
+        state(n) if kind == "W" else {"model": state(n)["model"]} for n, kind in enumerate(kinds, 1)
+    ]
+    in_turn(alone.out, [{f"step-{n}.pt": value} for n, value in enumerate(saves, 1)])
+    assert alone.start(command=["train"]) == (chosen and f"step-{chosen}.pt")
+    assert chosen or "have no optimizer" in alone.attempt.doubt
+
+
 def test_a_from_that_is_refused_changes_nothing(alone):
     aged(save(state(1), alone.out / "step-1.pt"))
     aged(save(state(5, scale=NAN), alone.out / "last.pt"))
