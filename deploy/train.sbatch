@@ -13,11 +13,11 @@ if [ $# -lt 2 ]; then
   echo "Usage: sbatch train.sbatch DIR COMMAND..." >&2
   exit 2
 fi
-mkdir -p -- "$1" || exit 2
+mkdir -p -- "$1" && out=$(realpath -- "$1") || exit 2
 
 # One task of an array has the array's own id, which would name all of them.
-job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
-job=${job:-$SLURM_JOB_ID}
+job=$SLURM_JOB_ID
+[ "${SLURM_ARRAY_JOB_ID:-}" != "$job" ] || job=${job}_$SLURM_ARRAY_TASK_ID
 ckptd=      # its process id
 stopped=    # once the job is told to stop, the status to exit with
 is_due=     # set if it is to be requeued when ckptd has ended
@@ -50,7 +50,7 @@ on_stop() {
   esac
 }
 
-ckptd run "$1" -- srun "${@:2}" <&0 &
+ckptd run "$out" -- srun "${@:2}" <&0 &
 ckptd=$!
 trap on_warning USR1
 trap 'on_stop 129' HUP

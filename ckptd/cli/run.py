@@ -74,7 +74,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     from ckptd.job import placeholders
     from ckptd.job.daemon import OwnDaemon
     from ckptd.job.job import Job
-    from ckptd.job.plan import Plan, links_in
+    from ckptd.job.plan import Plan, links_in, roots_of
     from ckptd.store.location import job_store
 
     context = click.get_current_context()
@@ -95,9 +95,8 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     requeues = os.environ.get("SLURM_RESTART_COUNT", "")
     daemon, linked = None, links_in(directory)
     if not server:
-        stem = name or os.path.basename(directory).replace("=", "_")
-        roots = [f"{name}={directory}" if name else directory]
-        roots += [f"{stem}-{os.path.basename(link)}={os.path.realpath(link)}" for link in linked]
+        named = roots_of(directory, name, linked).items()
+        roots = [path if "=" in each else f"{each}={path}" for each, path in named]
         arguments = [*roots, *typed, f"--store={store}", *_addresses(options)]
         as_json = options["log_format"] == "json"
         daemon = OwnDaemon(arguments, os.environ, store, _note, as_json, options["advertise"])

@@ -58,16 +58,21 @@ class Board(NamedTuple):
 
     decision: Decision | None
     revision: int  # of the decision's key
-    followed: dict[str, str]  # by node, the id of the last decision that it has followed
+    followed: dict[
+        str, str
+    ]  # by node: the last decision's id that it followed, and the nodes it saw
 
     @property
     def followers(self) -> set[str]:
         last = self.decision.id if self.decision else None
-        return {node for node, id in self.followed.items() if id == last}
+        return {node for node, told in self.followed.items() if told.partition(" ")[0] == last}
 
     @property
     def nodes(self) -> int:
-        return max(self.decision.nodes, len(self.followers)) if self.decision else 0
+        """How many ran at once. A node that was replaced has followed twice."""
+        seen = (self.followed[node].partition(" ")[2] for node in self.followers)
+        counts = [int(count) for count in seen if count.isdecimal()]
+        return max([self.decision.nodes, *counts]) if self.decision else 0
 
 
 class Agreement:
@@ -178,7 +183,7 @@ class Agreement:
                 break
             board = self._read()
         choice = self._following(decision, choice, adjust, facts, known)
-        self._etcd.put(self._followers + self._node, decision.id.encode())
+        self._etcd.put(self._followers + self._node, f"{decision.id} {len(self._running)}".encode())
         return choice
 
     def _decision(self, choice: Choice, facts: Facts, known: Sequence[Known]) -> Decision:
@@ -193,7 +198,7 @@ class Agreement:
             lack = f"No node has one of the shares of {spread[0].name}." if is_lost else ""
             raise CkptdError(
                 f"{self._absence} {lack}".strip() + " Start the job on all of its nodes, or add "
-                "--from STEP for an earlier save, or --fresh to start anew."
+                "--from STEP for an earlier save, or --fresh to start anew, with a new --job."
             )
         name, version = (facts.below(best), _version(best)) if best else (None, None)
         job = uuid.uuid4().hex, plan.job, plan.requeues or 0

@@ -105,17 +105,18 @@ class Attempts:
         last = next((each for each in reversed(earlier) if each.began), None)
         own = [each for each in earlier if each.began and each.job == plan.job]
         # In an interactive allocation, one job id covers all that a user starts by hand.
-        is_requeued = bool(own) and (plan.requeues is None or plan.requeues > own[-1].requeues)
+        is_requeued = bool(own) and (plan.requeues is None or plan.requeues != own[-1].requeues)
         is_first = not (self._has_begun or is_requeued)
         is_same_job = self._has_begun or (is_requeued and own[-1] is last)
         if is_requeued and not self._has_begun and (plan.start or plan.is_fresh):
             self._note(f"Job {plan.job} has begun before, so --from and --fresh no longer hold.")
+        is_new_node = plan.is_node_local and not (last and last.left)  # the cluster vouches for it
         return Facts(
             top=os.path.realpath(plan.directory),
             links={os.path.realpath(link): os.path.basename(link) for link in plan.linked},
             earlier=earlier,
             is_same_job=is_same_job,
-            is_named=bool(plan.name and (plan.has_peers or plan.server)) or plan.is_node_local,
+            is_named=bool(plan.name and (plan.has_peers or plan.server)) or is_new_node,
             is_fresh=plan.is_fresh and is_first,
             start=plan.start if is_first else None,
         )

@@ -54,7 +54,7 @@ class Job:
         self._signals = Signals()
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
         self._attempts = Attempts(plan, self._client, self._checker, self._note)
-        self._name = RunName(plan, self._checker, self._note)
+        self._names = [RunName(plan, self._checker, self._note, root) for root in plan.roots]
         self._remote = self._client() if plan.server else None
         self._verdicts = JobVerdicts(plan, self._client, self._checker, self._note)
         self._starts = 0
@@ -75,7 +75,8 @@ class Job:
 
     def _start(self) -> None:
         if self._daemon:
-            self._name.claim()
+            for name in self._names:
+                name.claim()
             self._daemon.start()
             if self._daemon.http:
                 self._note(
@@ -254,7 +255,8 @@ class Job:
         self._verdicts.close()
         with self._signals.interruptible():
             self._attempts.resume.copies.clean_up()
-            self._name.release()
+            for name in self._names:
+                name.release()
             if self._starts:
                 self._verdicts.poll()
                 self._sum_up()

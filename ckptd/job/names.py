@@ -4,8 +4,8 @@ A run is named after its directory by default, and many directories are called `
 daemon starts, a job looks in each of those places for a *claim* on the name, and leaves one if
 there is none. It takes that back if it ends with no save. A claim is this directory's own if
 
-1. it has the id that the store holds for the directory, even after the two were moved;
-2. the same job made it, at the same path or under --node-local; or
+1. it has the id that the store holds for the directory, even after the two were moved on one host;
+2. the same job made it, at the same path or with a --job under --node-local; or
 3. it has the same path, and either the same host or a save that the directory holds too.
 
 Releases that made no claims have left saves without one. Those are the directory's own if it, or
@@ -178,9 +178,11 @@ class RunName:
     _plan: Plan
     _checker: Checker
     _note: Callable[[str], None]
+    _root: str = ""  # by default the run's own. A linked folder of saves has another name
 
     def __post_init__(self) -> None:
-        self._name, self._top = self._plan.run_name, os.path.realpath(self._plan.directory)
+        self._name = self._root or self._plan.run_name
+        self._top = os.path.realpath(self._plan.roots[self._name])
         self._store = InStore(self._plan.store, self._name)
         self._made: list[Place] = []
 
@@ -217,6 +219,8 @@ class RunName:
         for place, (claim, is_own) in found.items():
             if not (is_own or self._plan.name):
                 raise CkptdError(self._refusal(place, claim))
+            if not is_own and self._holds_one_of(place.saves()):  # so that it need be said once
+                found[place] = claim, True
         own = {place: claim for place, (claim, is_own) in found.items() if is_own}
         if not known and self._store in own:
             own[self._store] = None  # a copy of a store must not pass for the original
@@ -228,7 +232,7 @@ class RunName:
         """Return a bucket's or a cluster's claim, and whether this directory may have the name."""
         try:
             if claim := place.read():
-                return claim, bool(known and claim.id == known.id) or self._is_own(place, claim)
+                return claim, self._has_id_of(known, claim) or self._is_own(place, claim)
             if not (saves := place.saves()):
                 return None, True
         except (CkptdError, OSError) as error:
@@ -241,19 +245,32 @@ class RunName:
         }
         return None, any(judged & _ids(record) for record in saves) or self._holds_one_of(saves)
 
+    def _has_id_of(self, known: Claim | None, claim: Claim) -> bool:
+        """A copy of a directory has its id too. On another host it cannot be told from a move."""
+        if not (known and claim.id == known.id):
+            return False
+        if self._plan.is_node_local or os.path.realpath(claim.directory) == self._top:
+            return True
+        is_near = claim.host == socket.gethostname() or claim.job == self._plan.job
+        return is_near and claim.directory == known.directory
+
     def _is_own(self, place: Place, claim: Claim) -> bool:
-        is_here = claim.directory == self._top
-        if claim.job == self._plan.job and (is_here or self._plan.is_node_local):
+        is_here = os.path.realpath(claim.directory) == self._top
+        # One Slurm job may hold a whole sweep, so only a --job joins different paths.
+        may_differ = self._plan.is_node_local and self._plan.requeues is None
+        if claim.job == self._plan.job and (is_here or may_differ):
             return True
         return is_here and (claim.host == socket.gethostname() or self._holds_one_of(place.saves()))
 
     @property
     def _has_own_store(self) -> bool:
-        return self._plan.store.is_relative_to(self._top + STORE_SUFFIX)
+        return self._plan.store.is_relative_to(
+            os.path.realpath(self._plan.directory) + STORE_SUFFIX
+        )
 
     def _has_followed(self, stored: Claim) -> bool:
         """Whether the store's claim is of this directory, where it is now or before a move."""
-        if stored.directory == self._top:
+        if os.path.realpath(stored.directory) == self._top:
             return True
         is_gone = not os.path.lexists(stored.directory)
         return is_gone and (self._has_own_store or self._holds_one_of(self._store.saves()))

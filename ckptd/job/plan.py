@@ -47,8 +47,20 @@ class Plan:
         return self.name or os.path.basename(self.directory)
 
     @property
+    def roots(self) -> dict[str, str]:
+        """The directories that its daemon watches, by their names."""
+        return roots_of(self.directory, self.name, self.linked)
+
+    @property
     def directories(self) -> list[str]:
         return [self.directory, *self.linked]
+
+
+def roots_of(directory: str, name: str | None, linked: Sequence[str]) -> dict[str, str]:
+    name = name or os.path.basename(directory)
+    stem = name.replace("=", "_")
+    links = {f"{stem}-{os.path.basename(link)}": os.path.realpath(link) for link in linked}
+    return {name: directory, **links}
 
 
 def links_in(directory: str) -> list[str]:

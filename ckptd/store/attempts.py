@@ -13,6 +13,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from ckptd.layouts.candidates import STORE_SUFFIX
 from ckptd.system.durable import new_file
 
 
@@ -44,7 +45,10 @@ class Attempt:
 
 
 def folder_of(store: Path, directory: str) -> Path:
-    return store / "attempts" / blake3(os.fsencode(os.path.realpath(directory))).hexdigest(8)
+    """A store beside its directory has no other, so there the folder holds under any mount path."""
+    real = os.path.realpath(directory)
+    is_beside = store.is_relative_to(real + STORE_SUFFIX)
+    return store / "attempts" / ("beside" if is_beside else blake3(os.fsencode(real)).hexdigest(8))
 
 
 def read_attempts(folder: Path) -> list[Attempt]:

@@ -433,6 +433,17 @@ def test_an_order_is_not_given_again_to_a_job_that_comes_back_after_another(alon
     assert alone.start(job="7", is_fresh=True) == "step-1.pt"
 
 
+def test_a_requeued_job_finds_its_attempts_under_another_mount_path(tmp_path):
+    first = Jobs(tmp_path / "a/out", tmp_path / "a/out.ckptd")
+    first.start(job="7", is_fresh=True)
+    aged(save(state(1), first.out / "step-1.pt"))
+    first.kill()
+    (tmp_path / "a").rename(tmp_path / "b")
+    again = Jobs(tmp_path / "b/out", tmp_path / "b/out.ckptd")
+    assert again.start(job="7", is_fresh=True) == "step-1.pt"
+    again.kill()
+
+
 def test_the_experiment_that_from_chose_stays_chosen(alone):
     for name in "ab":
         aged(save(state(1), alone.out / f"{name}/step-1.pt"))

@@ -64,6 +64,41 @@ def test_a_default_name_is_one_directorys_until_a_job_ends_with_no_save(tmp_path
     claim(second, "4", **place)
 
 
+def test_a_linked_folder_of_saves_has_a_claim_of_its_own(tmp_path, bucket):
+    def claim_link(team):
+        out, scratch = tmp_path / team / "out", tmp_path / f"scratch-{team}"
+        out.mkdir(parents=True), scratch.mkdir()
+        (out / "checkpoints").symlink_to(scratch)
+        plan = plan_for(out, out.with_suffix(".ckptd"))
+        plan = replace(plan, job=team, linked=[str(out / "checkpoints")], **bucket)
+        RunName(plan, Checker(), pytest.fail, list(plan.roots)[1]).claim()
+
+    claim_link("cats")
+    with pytest.raises(CkptdError, match="the name out-checkpoints belongs to"):
+        claim_link("dogs")
+
+
+def test_the_runs_of_a_sweep_in_one_slurm_job_are_not_its_nodes(tmp_path, bucket):
+    slurms = {"requeues": 0, "is_node_local": True, **bucket}
+    claim(tmp_path / "lr1/out", **slurms)
+    refusal(tmp_path / "lr2/out", **slurms)
+
+
+def test_a_copy_on_another_host_is_not_taken_for_a_move(tmp_path, bucket, monkeypatch):
+    claim(tmp_path / "first/out", **bucket)
+    (tmp_path / "first").rename(tmp_path / "copy")  # from there, the original cannot be seen
+    monkeypatch.setattr(names.socket, "gethostname", lambda: "elsewhere")
+    refusal(tmp_path / "copy/out", "2", **bucket)
+
+
+def test_a_directory_that_has_moved_behind_a_link_keeps_its_name(tmp_path, bucket):
+    (tmp_path / "home/out").mkdir(parents=True)
+    claim(tmp_path / "home/out", **bucket)
+    (tmp_path / "home").rename(tmp_path / "scratch")
+    (tmp_path / "home").symlink_to("scratch")
+    claim(tmp_path / "scratch/out", "2", **bucket)
+
+
 def test_a_given_name_is_not_taken_by_a_directory_that_is_called_so(tmp_path, bucket):
     claim(tmp_path / "out", name="bert", **bucket)
     refusal(tmp_path / "bert", "2", **bucket)
