@@ -40,7 +40,7 @@ cluster: install
 # Tests wait for about half of their time, so it takes five at once to fill two cores.
 # Idle OpenMP and BLAS threads would spin.
 test: install-trainers
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 5 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 6 --dist worksteal
 
 test-slow: install-trainers
 	$(BIN)/pytest -m slow --numprocesses 2
@@ -57,7 +57,7 @@ test-vllm: install
 
 # Each test has a Slurm of its own, and mostly waits for it.
 test-slurm: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slurm --numprocesses 5 --dist worksteal tests/deploy
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slurm --numprocesses 6 --dist worksteal tests/deploy
 
 soak: install
 	SOAK=1 $(BIN)/pytest -m '' -k 'random_moments or partitions or a_year'

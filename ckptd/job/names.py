@@ -309,7 +309,7 @@ class RunName:
             whose = f"{claim.directory} on {claim.host}" if claim.host else claim.directory
         text = (
             f"In {place.label}, the name {self._name} belongs to {whose}. Give this run its own "
-            f"with --name NAME. If it is that same run, say so with --name {self._name}."
+            f"with --name NAME. If it is that same run, say so with --name {self._plan.run_name}."
         )
         if claim and claim.job and self._plan.is_node_local:
             text += f" If this is a node of job {claim.job}, give it that --job."

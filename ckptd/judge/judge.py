@@ -53,6 +53,7 @@ class Judge:
         self.watchers = {
             root.name: RootWatcher(
                 root,
+                self._verdicts.roots,
                 self._settings,
                 self._ledger,
                 self._tracker,

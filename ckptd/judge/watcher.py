@@ -13,7 +13,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -53,6 +53,7 @@ class RootWatcher:
     """
 
     root: Root
+    _roots: Sequence[Root]  # all that the daemon watches
     _settings: JudgeSettings
     _ledger: Ledger
     _tracker: Tracker
@@ -222,7 +223,11 @@ class RootWatcher:
         return None
 
     def _leads_out(self, link: str) -> bool:
-        return os.path.isdir(link) and not membership.is_within(link, self.root.path)
+        real = os.path.realpath(link)  # the other roots are not asked, since they may hang
+        is_watched = any(f"{real}/".startswith(f"{root.path}/") for root in self._roots)
+        return os.path.isdir(link) and not (
+            is_watched or membership.is_within(link, self.root.path)
+        )
 
     def _take_late(self, directory: str, found: _Found) -> None:
         self._take({directory: found})

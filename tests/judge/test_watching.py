@@ -255,3 +255,12 @@ def test_a_sample_that_is_waited_for_is_judged_and_stays_listed(run, tmp_path):
     for number in (3, 4):
         assert run.client.wait(run / f"data/{number}.pt").status == "valid"
     assert [report.source_exists for report in run.ls()] == [True, True]
+
+
+def test_a_link_is_not_called_unchecked_if_its_target_is_watched(serve, runs, tmp_path):
+    for name in ("watched", "other"):
+        (tmp_path / name).mkdir()
+        (runs / name).symlink_to(tmp_path / name)
+    daemon = serve(watch=[runs, tmp_path / "watched"])
+    (told,) = until(lambda: [x["message"] for x in daemon.log() if "not followed" in x["message"]])
+    assert told.startswith(str(runs / "other"))
