@@ -14,11 +14,12 @@ import torch
 from courses import state
 from daemons import until
 from directories import by_hand, pretrained
+from jobs import plan_for
 from saves import cut, save
 
 from ckptd import Client
 from ckptd.job.attempts import Attempts
-from ckptd.job.plan import Plan, links_in
+from ckptd.job.plan import links_in
 from ckptd.job.resume import as_glob
 from ckptd.resume.known import KnownToDaemon, KnownToStore
 from ckptd.store import set_aside
@@ -36,27 +37,7 @@ class Jobs:
         self.new_client = lambda: server and Client(server)
         self.out, self.store, self.known = directory, store, known
         self.attempts, self.notes, self.count = None, [], 0
-        self.plan = Plan(
-            directory=str(directory),
-            linked=(),
-            store=store,
-            usual_store=store.with_name("usual"),
-            may_lose_store=False,
-            command=["train", "{latest}"],
-            variables={},
-            credentials={},
-            server=None,
-            has_peers=False,
-            is_node_local=False,
-            job="",
-            requeues=None,
-            name=None,
-            start=None,
-            is_fresh=False,
-            restarts=0,
-            stop_on_bad=False,
-            grace_seconds=0,
-        )
+        self.plan = replace(plan_for(directory, store), usual_store=store.with_name("usual"))
 
     def start(self, **changes):
         """A new `ckptd run`, of a new job unless `job` is given. Returns what it resumes from."""
