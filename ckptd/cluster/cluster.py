@@ -9,7 +9,10 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+from cachetools import LRUCache
 
 from ckptd._version import __version__
 from ckptd.cluster import keys
@@ -326,13 +329,21 @@ class Cluster(Others):
         """Pass a call on to a holder. A `Read` of what is being fetched is answered as it comes."""
         arrivals = self.pulls.arrivals
         if method == "Read" and version not in arrivals and self._may_soon_fetch(version):
-            await self.roster.changed.until(lambda: version in arrivals, _NEWS_SECONDS)
+            # A copy is many reads, and must not pause for each while this node is busy elsewhere.
+            until = self._awaited.setdefault(version, time.monotonic() + _NEWS_SECONDS)
+            if (seconds := until - time.monotonic()) > 0:
+                await self.roster.changed.until(lambda: version in arrivals, seconds)
         if method == "Read" and version in arrivals:
             messages = arrivals[version].read(request.ranges)
         else:
             messages = self.peers.forward(self.addresses(version), method, request)
         async for message in messages:
             yield message
+
+    @cached_property
+    def _awaited(self) -> LRUCache[str, float]:
+        """By version, until when a `Read` waits for it to begin arriving."""
+        return LRUCache(256)
 
     def _may_soon_fetch(self, version: str) -> bool:
         """Whether to expect a version here. A node below in its tree may hear of it first."""

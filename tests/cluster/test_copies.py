@@ -3,11 +3,13 @@
 import asyncio
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import members
 import pytest
 from members import eventually, joined
 
+from ckptd.cluster import cluster
 from ckptd.cluster.settings import ClusterSettings
 from ckptd.types.findings import finding
 from ckptd.types.report import Severity, Status
@@ -77,3 +79,22 @@ def test_the_replica_of_the_last_save_before_a_divergence_stays(etcd, tmp_path, 
             assert other.ledger.catalog.is_mirrored(way_back)
 
     asyncio.run(main())
+
+
+def test_reads_wait_only_once_for_a_version_that_does_not_arrive(monkeypatch):
+    async def wait(condition, seconds):
+        waits.append(seconds)
+        now[0] += seconds
+
+    async def relay(*_):
+        yield b"bytes"
+
+    async def read():
+        return [message async for message in node.forward("Read", None, "v")]
+
+    waits, now, node = [], [0.0], object.__new__(cluster.Cluster)
+    monkeypatch.setattr(cluster, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    node.pulls, node.peers = SimpleNamespace(arrivals={}), SimpleNamespace(forward=relay)
+    node.roster = SimpleNamespace(changed=SimpleNamespace(until=wait))
+    node.addresses, node._may_soon_fetch = lambda _: [], lambda _: True
+    assert [asyncio.run(read()) for _ in range(3)] == [[b"bytes"]] * 3 and len(waits) == 1

@@ -113,7 +113,7 @@ def test_what_is_forgotten_stays_so_until_it_is_saved_again(serve, runs):
     judged(gone, 1)
     for each in (tagged, gone):
         shutil.rmtree(each.path)
-    until(lambda: gone.ls() == [])
+    until(lambda: gone.ls() == [] and daemon.client.log("runs/gone"))
     assert run.mirrored() == tagged.mirrored() == ["step-1.pt"]
     assert [event.by for event in daemon.client.log("runs/gone")] == ["--forget-after"]
 

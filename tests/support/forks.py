@@ -94,7 +94,7 @@ class Fork(subprocess.Popen):
             "arguments": list(map(os.fspath, command[1:])),
             "descriptors": list(descriptors),
             "cwd": os.path.abspath(self._options.get("cwd") or "."),
-            "env": {k: os.fspath(v) for k, v in (self._options.get("env") or os.environ).items()},
+            "env": {k: os.fspath(v) for k, v in _variables(self._options).items()},
             "is_group_leader": self._options.get("process_group") == 0,
         }
         with socket.socket(socket.AF_UNIX) as connection:
@@ -127,7 +127,7 @@ def popen(command, imports="ckptd", **options):
         _VARIABLE in os.environ
         and command[0] == sys.executable
         and options.keys() <= _OPTIONS
-        and _read_at_start(options.get("env") or os.environ) == _STARTED_WITH
+        and _read_at_start(_variables(options)) == _STARTED_WITH
     ):
         return Fork(command, imports, **options)
     return subprocess.Popen(command, **options)
@@ -156,6 +156,10 @@ def fork_workers(*, checking=True):
         return (popen if checking else subprocess.Popen)(command, **options)
 
     process.Popen = start
+
+
+def _variables(options):
+    return os.environ if options.get("env") is None else options["env"]
 
 
 if __name__ == "__main__":
