@@ -106,7 +106,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         directory=directory,
         linked=linked,
         store=store,
-        usual_store=job_store(directory, options["node_local"]),
+        usual_store=job_store(directory, options["node_local"]) if options["store"] else store,
         may_lose_store=not options["store"] and os.path.ismount(os.path.realpath(directory)),
         command=command,
         variables=psutil.Process().environ(),  # as it was, before ckptd set gRPC's variables

@@ -12,7 +12,6 @@ has been written since. Otherwise it makes the next one.
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
 import os
 import socket
@@ -28,6 +27,7 @@ from ckptd.job.plan import Plan
 from ckptd.resume.choose import Candidate, Choice
 from ckptd.resume.known import Known, KnownToDaemon
 from ckptd.resume.latest import decide
+from ckptd.resume.sources import as_glob
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.report import Status
@@ -228,8 +228,7 @@ class Agreement:
                     f"resume from {choice.best.save.name}. Start the job again on all its nodes."
                 )
             return Choice()
-        top = self._plan.directory
-        where = top if os.path.lexists(top) else glob.escape(top)
+        where = as_glob(self._plan.directory)
         why = ""
         try:
             choice = decide(

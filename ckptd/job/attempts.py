@@ -13,10 +13,10 @@ from ckptd.client.client import Client
 from ckptd.job.facts import Facts
 from ckptd.job.placeholders import has_placeholder
 from ckptd.job.plan import Plan
-from ckptd.job.resume import Resume, as_glob
+from ckptd.job.resume import Resume
 from ckptd.job.turns import Turns
 from ckptd.resume.known import Known
-from ckptd.resume.sources import search
+from ckptd.resume.sources import as_glob, search
 from ckptd.store import attempts
 from ckptd.store.attempts import Attempt
 from ckptd.store.marks import FORMER_RUN

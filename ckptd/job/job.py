@@ -19,10 +19,10 @@ from ckptd.job.daemon import OwnDaemon
 from ckptd.job.family import Family
 from ckptd.job.names import RunName
 from ckptd.job.plan import Plan
-from ckptd.job.resume import as_glob
 from ckptd.job.signals import Signals
 from ckptd.job.verdicts import JobVerdicts
 from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
+from ckptd.resume.sources import as_glob
 from ckptd.store.attempts import Attempt
 from ckptd.store.location import stores_of
 from ckptd.types.errors import CkptdError, Denied, NoMatch, Unavailable, reason

@@ -135,7 +135,9 @@ class Leaving:
             step_of(save) is not None and step_of(save) == step_of(best)
         ):
             return False
-        is_further = save.series == best.series and save.save.rank[1] > best.save.rank[1]
+        is_further = (
+            save.series == best.series and save.save.rank.progress > best.save.rank.progress
+        )
         return is_further or save.save.rank > best.save.rank or is_called(save, "last", "latest")
 
     def _may_be_taken(self, save: Candidate, covered: Collection[str]) -> bool:

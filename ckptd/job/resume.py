@@ -1,7 +1,6 @@
 """Getting a directory ready for one start of the command: choose the save, and roll back to it."""
 
 import contextlib
-import glob
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from ckptd.job.shares import Shares
 from ckptd.resume.choose import Candidate, Choice, UnreadSaves
 from ckptd.resume.known import Known
 from ckptd.resume.latest import decide
+from ckptd.resume.sources import as_glob
 from ckptd.store import set_aside
 from ckptd.store.attempts import Attempt
 from ckptd.store.record import Record
@@ -204,8 +204,3 @@ def _with_fellows(facts: Facts, ask: Callable[[], Choice]) -> Choice:
 
 def _flag_for(save: Candidate) -> str:
     return f"--from {save.leaf if step_of(save) is None else step_of(save)}"
-
-
-def as_glob(directory: str) -> str:
-    """A directory that is not there yet would be taken for a pattern."""
-    return directory if os.path.lexists(directory) else glob.escape(directory)

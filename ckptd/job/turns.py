@@ -66,10 +66,9 @@ class Turns:
         self._folder.mkdir(parents=True, exist_ok=True)
         while True:
             fellows = self._fellows()
-            has_started = any(each.command for each in fellows)
             last = (attempts.read_attempts(self._folder) or [Attempt(number=0)])[-1]
             had, in_it = self._own.attempt, [f for f in self._fellows() if f.attempt == last.number]
-            if not last.began and has_started and any(f in in_it for f in fellows if f.command):
+            if not last.began and any(f in in_it for f in fellows if f.command):
                 raise CkptdError(
                     f"Another node of job {self._own.job} has begun, but could not record its "
                     f"save in {self._folder}. Is that disk full?"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from ckptd.client.client import Client
 from ckptd.job.plan import Plan
-from ckptd.job.resume import as_glob
 from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
+from ckptd.resume.sources import as_glob
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.report import ALARMS, Report, Severity, Status
 from ckptd.verify.offline import Checker
@@ -46,11 +46,11 @@ class JobVerdicts:
 
     def ignore_present(self) -> None:
         """Note what the directory holds before the job changes it. None of that is the job's."""
-        self._before_job |= {at for directory in self._directories for at in _mtimes(directory)}
+        self._before_job |= _mtimes(self._directories)
 
     def begin(self) -> None:
         """The command is about to start."""
-        mtimes = {mtime for directory in self._directories for mtime in _mtimes(directory)}
+        mtimes = _mtimes(self._directories)
         is_first = self._thread.ident is None
         if is_first:
             self._before_job |= mtimes
@@ -137,12 +137,13 @@ class JobVerdicts:
         """
         self.poll()
         judged = {r.saved_at for r in self.saves() if r.status is not Status.UNREADABLE}
+        judged |= self._before_command
         found = [
             self._checker.find(d, lambda _: None) for d in self._directories if os.path.isdir(d)
         ]
         client, is_whole = self._daemon(), not any(each.failures for each in found)
         for save in (save for each in found for save in each.checkpoints):
-            if (saved_at := save.stamp.mtime_ns / 1e9) in judged | self._before_command:
+            if (saved_at := save.stamp.mtime_ns / 1e9) in judged:
                 continue
             seconds = self._plan.grace_seconds + save.stamp.size_bytes / _SLOWEST_BYTES_PER_SECOND
             report = None
@@ -174,10 +175,10 @@ def _reports(known: Iterable[Known]) -> list[Report]:
     ]
 
 
-def _mtimes(directory: str) -> set[float | None]:
-    """The mtimes of all that is in a directory, in the form of a report's `saved_at`."""
+def _mtimes(directories: Iterable[str]) -> set[float | None]:
+    """The mtimes of all that is in some directories, in the form of a report's `saved_at`."""
     found: set[float | None] = set()
-    for folder, _, files in os.walk(directory):
+    for folder, _, files in (each for directory in directories for each in os.walk(directory)):
         for name in (".", *files):
             with contextlib.suppress(OSError):
                 found.add(os.stat(os.path.join(folder, name)).st_mtime_ns / 1e9)

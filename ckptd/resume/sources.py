@@ -1,5 +1,6 @@
 """Searching the trainer's own files for saves to resume from."""
 
+import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -50,6 +51,11 @@ def search(where: str, checker: Checker, note: Callable[[str], None]) -> list[Ch
                 links += more
         paths = links
     return found
+
+
+def as_glob(directory: str) -> str:
+    """Give a directory to `search`, which would take one that is not there yet for a pattern."""
+    return directory if os.path.lexists(directory) else glob.escape(directory)
 
 
 def _refuse_a_broken_link(path: str) -> None:

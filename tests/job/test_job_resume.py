@@ -20,8 +20,8 @@ from saves import cut, save
 from ckptd import Client
 from ckptd.job.attempts import Attempts
 from ckptd.job.plan import links_in
-from ckptd.job.resume import as_glob
 from ckptd.resume.known import KnownToDaemon, KnownToStore
+from ckptd.resume.sources import as_glob
 from ckptd.store import set_aside
 from ckptd.store.attempts import folder_of, read_attempts
 from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError
