@@ -14,8 +14,9 @@ from ckptd.daemon.overview import Overview
 from ckptd.daemon.paths import Paths
 from ckptd.daemon.queries import Queries
 from ckptd.daemon.upkeep import Upkeep
-from ckptd.judge.authors import Author, Authors
+from ckptd.judge.authors import Authors
 from ckptd.server.calls import Context, text
+from ckptd.store.attempts import Author
 from ckptd.store.history_book import HistoryBook
 from ckptd.types.errors import NoMatch
 from ckptd.types.text import printable, shorten

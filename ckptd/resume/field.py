@@ -145,7 +145,10 @@ class Field:
         else:
             own = (each for each in self.all if not (each.overruled and each.save.is_deleted))
             series = Series(each.save for each in own if each.series == candidate.series)
-            outcome = self._checker.judge_in(series, entry, versioned=bool(self._known))
+            starts_ns = [at_ns for known in self._known for at_ns in known.starts_ns(save)]
+            outcome = self._checker.judge_in(
+                series, entry, versioned=bool(self._known), attempts_ns=starts_ns
+            )
             candidate = self._recognised(candidate, save, outcome)
         if candidate.record is None or outcome.report.status not in SERVABLE:
             candidate = candidate._replace(save=candidate.save._replace(report=outcome.report))

@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.resume.candidate import Candidate
-from ckptd.store import disk, refs
+from ckptd.store import attempts, disk, refs
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
 from ckptd.store.reading import Rotten
@@ -46,6 +47,10 @@ class Known:
 
     def bring(self, record: Record, to: Path) -> None:
         raise NotImplementedError
+
+    def starts_ns(self, save: Checkpoint) -> list[int]:
+        """When each attempt began that may have written some of a save's files."""
+        return []
 
 
 class KnownToStore(Known):
@@ -92,6 +97,11 @@ class KnownToStore(Known):
             shutil.copytree(disk.mirror_path(self._store, record), to)
         else:
             shutil.copy2(disk.mirror_path(self._store, record), to)
+
+    def starts_ns(self, save: Checkpoint) -> list[int]:
+        oldest_ns = min((file.stamp.mtime_ns for file in save.members), default=0)
+        authors = attempts.authors_since(self._store, os.path.abspath(save.path), oldest_ns)
+        return [author.began_ns(oldest_ns) for author in authors]
 
 
 class KnownToDaemon(Known):

@@ -6,10 +6,12 @@ attempt is its only writer, and needs neither the store's lock nor a daemon.
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -42,6 +44,36 @@ class Attempt:
     good_saves: int = 0  # that it made, as far as is known
     withdrawn: list[str] = field(default_factory=list)  # saves not to restore, as MTIME:PATH
     ignored: list[str] = field(default_factory=list)  # those that an order passed over, and stayed
+
+
+class Author(NamedTuple):
+    """An attempt, and one directory that it saves to."""
+
+    began: float
+    ended: float | None  # None while it runs, and if it was killed
+    directory: str
+    job: str
+    attempt: int
+
+    def began_ns(self, like_ns: int) -> int:
+        """When it began, as a file's time. Some file systems keep whole seconds only."""
+        return int(self.began * 1e9) if like_ns % 10**9 else math.floor(self.began) * 10**9
+
+    def saves_to(self, path: str) -> bool:
+        return f"{path}/".startswith(f"{self.directory}/")
+
+
+def authors_since(store: Path, path: str, at_ns: int) -> Iterator[Author]:
+    """Yield the attempts that save to a path, back to the last that had begun at a time."""
+    for folder in store.glob("attempts/*"):
+        for each in newest_first(folder):
+            if each.began:
+                for directory in (each.directory, *each.linked):
+                    author = Author(each.began, each.ended, directory, each.job, each.number)
+                    if author.saves_to(path):
+                        yield author
+                if each.began * 1e9 <= at_ns:
+                    break
 
 
 def folder_of(store: Path, directory: str) -> Path:

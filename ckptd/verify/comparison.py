@@ -1,9 +1,9 @@
-"""A save against the files of earlier ones: `structure_changed`, `unchanged` and `mixed_save`."""
+"""A save against the files of earlier ones: `structure_changed` and `unchanged`."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckptd.formats import dtypes
@@ -16,8 +16,6 @@ from ckptd.verify import counters, roles, rules, single_pass, structure
 from ckptd.verify.earlier import TROUBLE, EarlierSaves
 
 _GLANCE_BYTES = 256
-# A shard this much newer than its index was not just slow to arrive.
-_LATE_SECONDS, _SLOW_BYTES_PER_SECOND = 300, 10 << 20
 
 
 class Comparison:
@@ -27,7 +25,6 @@ class Comparison:
         self._save, self._earlier = save, earlier
 
     def findings(self) -> Iterator[Finding]:
-        yield from self._rewritten_in_part()
         if not (opened := self._earlier.nearest):
             return
         baseline = None
@@ -48,29 +45,6 @@ class Comparison:
             with contextlib.suppress(*TROUBLE):
                 finite |= _finite(save, tensor_names - finite)
         return finite
-
-    def _rewritten_in_part(self) -> Iterator[Finding]:
-        """Find shards that are newer than their index, which a trainer writes last."""
-        name, opened = self._save.checkpoint.name, self._earlier.nearest
-        same_name = (save for entry, save in opened if entry.name == name)
-        before = {p: m.file.stamp.mtime_ns for save in same_name for p, m in save.members.items()}
-        for marker, closed in self._save.markers:
-            at_ns = marker.file.stamp.mtime_ns
-            newer = [member for member in closed if member.file.stamp.mtime_ns > at_ns]
-            if not 0 < len(newer) < len(closed):
-                continue
-            seconds = (min(member.file.stamp.mtime_ns for member in newer) - at_ns) / 1e9
-            size_bytes = sum(member.file.stamp.size_bytes for member in newer)
-            rewritten = before.get(marker.path) == at_ns and any(
-                before.get(member.path, member.file.stamp.mtime_ns) != member.file.stamp.mtime_ns
-                for member in newer
-            )
-            if rewritten or seconds > _LATE_SECONDS + size_bytes / _SLOW_BYTES_PER_SECOND:
-                message = (
-                    f"{newer[0].path} was written {seconds:,.0f} s after {marker.path}, which is "
-                    "written last, while other files are from before it."
-                )
-                yield finding("mixed_save", message, file=newer[0].path)
 
 
 def _finite(save: Save, names: set[str]) -> set[str]:
@@ -100,10 +74,7 @@ def _unchanged(before: Save, after: Save) -> Iterator[Finding]:
     old, new = state(before), state(after)
     if not new or old.keys() != new.keys():
         return
-    pairs = [(old[key], new[key]) for key in reversed(new)]
-    if not all(
-        _same(before, a, after, b, most) for most in (_GLANCE_BYTES, None) for a, b in pairs
-    ):
+    if not are_same(before, [old[key] for key in new], after, list(new.values())):
         return
     steps = counters.stated_step(before), counters.stated_step(after)
     has_both = any(map(roles.is_optimizers, new.values())) and roles.model_names(list(new.values()))
@@ -123,8 +94,18 @@ def _unchanged(before: Save, after: Save) -> Iterator[Finding]:
         )
 
 
+def are_same(before: Save, old: Sequence[Tensor], after: Save, new: Sequence[Tensor]) -> bool:
+    """Whether two saves' tensors, in this order, are bit for bit the same."""
+    return len(old) == len(new) and all(
+        _same(before, a, after, b, most)
+        for most in (_GLANCE_BYTES, None)
+        for a, b in zip(reversed(old), reversed(new), strict=True)
+    )
+
+
 def _same(before: Save, a: Tensor, after: Save, b: Tensor, most_bytes: int | None) -> bool:
-    assert a.storage and b.storage
+    if not (a.storage and b.storage):
+        return a.storage is b.storage
     if (a.dtype, a.shape, a.strides) != (b.dtype, b.shape, b.strides):
         return False
     size = a.span_elements * dtypes.lookup(a.dtype).bits // 8

@@ -1,7 +1,7 @@
 """From what was observed of a save's members to its report."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from blake3 import blake3
@@ -21,6 +21,7 @@ def decide(
     seen: Mapping[Member, Observations],
     comparison: Comparison,
     drift: Drift,
+    mixing: Iterable[Finding],
     allowances: Sequence[Allowance],
 ) -> Report:
     """Make a save's report. `seen` has every member, or none if the save was not worth reading."""
@@ -32,7 +33,7 @@ def decide(
         checks.append("values")
         findings += rules.value_findings(save, seen, comparison.finite_before)
         findings += [*outliers.findings(save, seen), *model_config.mismatches(save)]
-        findings += comparison.findings()
+        findings += [*mixing, *comparison.findings()]
         grave = [item for item in findings if item.severity is not Severity.NOTE]
         findings += drift.findings({f.tensor for f in grave if f.code in ("non_finite", "outlier")})
     digests = digests_of(seen)

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -16,7 +17,7 @@ import torch
 from daemons import cli, until
 from gateways import Gateway, Prefix, Together
 from loaders import assert_same
-from saves import cut, diverged, flip, save, weights
+from saves import codes, cut, diverged, flip, save, weights
 from services import program
 
 import ckptd
@@ -328,6 +329,22 @@ def test_a_daemon_watches_a_prefix_as_it_does_a_directory(prefix, gateway, serve
     put("gpt/step-7.pt", weights(7))
     daemon.run("gpt").becomes("step-7.pt", "valid")
     assert not any(c.key.endswith("step-6.pt") for c in gateway.calls), "a verdict outlasts it"
+
+
+def test_one_rank_that_is_uploaded_over_a_save_does_not_make_a_new_one(prefix, serve, tmp_path):
+    def put(rank, seed):
+        key = f"gpt/last/rank_{rank}.pt"
+        prefix.put(key, save(weights(seed), tmp_path / "local" / key))
+
+    put(0, seed=0)
+    put(1, seed=1)
+    uploaded = time.time()
+    daemon = serve("--scan-interval", 0.2, watch=[f"runs={prefix.url}/"])
+    assert daemon.client.wait(f"{prefix.url}/gpt/last").status == "valid"
+    until(lambda: time.time() > uploaded + 1)  # an object's time is in whole seconds
+    put(0, seed=2)
+    assert "mixed_save" in codes(daemon.client.wait(f"{prefix.url}/gpt/last"))
+    assert_same(daemon.client.load("runs/gpt")["rank_0"], weights(0))
 
 
 def test_the_check_command_takes_a_prefix_or_an_object(prefix, tmp_path):
