@@ -26,8 +26,6 @@ from ckptd.job.facts import Facts
 from ckptd.job.plan import Plan
 from ckptd.resume.choose import Candidate, Choice
 from ckptd.resume.known import Known, KnownToDaemon
-from ckptd.resume.latest import decide
-from ckptd.resume.sources import as_glob
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.report import Status
@@ -37,8 +35,6 @@ NODES_SECONDS = 300.0  # for the job's other nodes to start
 SHARES_SECONDS = 20.0  # for the daemons to find each other's shares, once all have
 _POLL_SECONDS, _CONNECT_SECONDS = 0.5, 2
 _JUDGED_FIRST = 3  # of the newest directories that this node has
-
-_Adjust = Callable[[list[Candidate]], list[Candidate]]
 
 
 class Decision(NamedTuple):
@@ -161,9 +157,7 @@ class Agreement:
 
     # Choosing.
 
-    def choose(
-        self, own: Callable[[], Choice], adjust: _Adjust, facts: Facts, known: Sequence[Known]
-    ) -> Choice:
+    def choose(self, own: Callable[[], Choice], facts: Facts, known: Sequence[Known]) -> Choice:
         """Return the job's choice. `own` makes the one that this node would make by itself."""
         board, choice = self._read(), None
         if self._has_begun(board) and not self._standing(board, known):
@@ -182,7 +176,7 @@ class Agreement:
                     self._etcd.put(self._followers + node, None)
                 break
             board = self._read()
-        choice = self._following(decision, choice, adjust, facts, known)
+        choice = self._following(decision, choice, own, facts)
         self._etcd.put(self._followers + self._node, f"{decision.id} {len(self._running)}".encode())
         return choice
 
@@ -205,19 +199,13 @@ class Agreement:
         return Decision(*job, time.time(), len(self._running), name, version)
 
     def _following(
-        self,
-        decision: Decision,
-        choice: Choice | None,
-        adjust: _Adjust,
-        facts: Facts,
-        known: Sequence[Known],
+        self, decision: Decision, choice: Choice | None, own: Callable[[], Choice], facts: Facts
     ) -> Choice:
+        """Another node's choice is an order to this one, as --from is."""
+
         def is_chosen(each: Candidate) -> bool:
             is_version = not decision.version or _version(each) in (None, decision.version)
             return facts.below(each) == decision.name and is_version
-
-        def only_that(candidates: list[Candidate]) -> list[Candidate]:
-            return [c._replace(overruled="") for c in adjust(candidates) if is_chosen(c)]
 
         if choice and (is_chosen(choice.best) if choice.best else decision.name is None):
             return choice
@@ -228,18 +216,11 @@ class Agreement:
                     f"resume from {choice.best.save.name}. Start the job again on all its nodes."
                 )
             return Choice()
-        where = as_glob(self._plan.directory)
-        why = ""
+        path, why = os.path.realpath(f"{self._plan.directory}/{decision.name}"), ""
+        facts.is_fresh, facts.start = False, "." if decision.name == "." else path
+        facts.start += f"@{decision.version}" if decision.version else ""
         try:
-            choice = decide(
-                where,
-                known,
-                self._checker,
-                lambda _: None,
-                linked=self._plan.linked,
-                adjust=only_that,
-            )
-            if choice.best:
+            if (choice := own()).best and any(map(is_chosen, [choice.best, *choice.fellows])):
                 self._note(f"Another node of this job has chosen {decision.name}.")
                 return choice
         except CkptdError as error:

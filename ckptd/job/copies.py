@@ -1,7 +1,4 @@
-"""Writable copies in the store's `resume/`, for saves that cannot be put back in place.
-
-Those are a save that is spread over several nodes, and one that is the directory itself.
-"""
+"""A writable copy in the store's `gathered/`, of a spread save that cannot be put in place."""
 
 import contextlib
 import fcntl
@@ -14,7 +11,6 @@ from pathlib import Path
 from typing import IO
 
 from ckptd.types.errors import CkptdError, reason
-from ckptd.watch.root import Root
 
 _LOCK = ".lock"  # its job holds it, and its mtime is when the copy was finished
 
@@ -23,19 +19,16 @@ _LOCK = ".lock"  # its job holds it, and its mtime is when the copy was finished
 class Copies:
     """Owns the copy that the command is using. Main thread only."""
 
-    _directory: str
     _store: Path
     _note: Callable[[str], None]
 
     def __post_init__(self) -> None:
-        self._copies = self._store / "resume"
+        self._copies = self._store / "gathered"
         self._lock: IO[bytes] | None = None
 
     def make(self, name: str, write: Callable[[Path], object]) -> str:
         """Make a writable copy under the save's name, from which many trainers take the step."""
-        if Root("dir", self._directory).locate(str(self._copies)):
-            raise CkptdError(f"{self._copies} is inside {self._directory}. Choose another --store.")
-        self._note(f"The source of {name} is gone or damaged, so its mirror is copied.")
+        self._note(f"{name} is spread over nodes and will be saved over, so it is gathered apart.")
         try:
             self._copies.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(dir=self._copies, prefix=""))

@@ -6,7 +6,6 @@ is a save of the run, and a trainer might take it for the newest though it must 
 
 import contextlib
 import os
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -23,10 +22,6 @@ from ckptd.verify import roles
 from ckptd.verify.earlier import TROUBLE
 from ckptd.verify.offline import Checker
 
-_INPUT = re.compile(
-    r"pre_?trained|teacher|base_?model|(^|/)(base|init|ref(erence)?)(/|\.|_model)", re.I
-)
-
 
 @dataclass
 class Leaving:
@@ -35,6 +30,7 @@ class Leaving:
     _choice: Choice
     _directories: Sequence[str]
     _checker: Checker
+    _is_spread: bool  # a directory here may be one node's share, which looks incomplete by itself
 
     def __post_init__(self) -> None:
         self._best = self._choice.best
@@ -67,12 +63,18 @@ class Leaving:
         step = path.parents[save.save.depth - 1] if save.save.depth else path
         return step if Path(self._directories[0]) in step.parents else path
 
+    def entries_of(self, save: Candidate) -> set[str]:
+        """What a directory holds now of the save that is the directory itself."""
+        listed = (c.save.source for c in self._choice.candidates if c.save.name == save.save.name)
+        return {file.path.partition("/")[0] for each in listed if each for file in each.members}
+
     @cached_property
     def saves(self) -> list[Candidate]:
         """The saves that leave, each with its objection."""
         taken, found = set(map(self.step_path, self._chosen)), []
         covered = set[str]()  # the series that have a good save at a higher step
-        for each in sorted(self._sources, key=lambda c: c.save.rank.progress, reverse=True):
+        everything = [*self._sources, *self._chosen]
+        for each in sorted(everything, key=lambda c: c.save.rank.progress, reverse=True):
             if self.step_path(each) in taken:
                 covered.add(each.series)
             elif self._best and experiment_of(each) != experiment_of(self._best):
@@ -81,7 +83,10 @@ class Leaving:
                 if self._is_ahead_by_order(each) and self._is_of_saves(each.series):
                     found.append(each)
             elif self._may_be_taken(each, covered) and self._is_of_saves(each.series):
-                if _is_bad(each := self._judged(each)):
+                if self._is_open_share(each):
+                    if self._is_ahead_by_order(each):
+                        found.append(each._replace(bad_fellow="its nodes do not have all of it."))
+                elif _is_bad(each := self._judged(each)):
                     found.append(each)
                 elif not each.objection:
                     covered.add(each.series)
@@ -107,7 +112,7 @@ class Leaving:
         leaf = names.parse(members[0].leaf)
         if any(each.series == series for each in self._chosen):
             return True
-        if _INPUT.search(self._below(members[0]) or ""):
+        if labels.says_input(self._below(members[0]) or ""):
             return False
         if leaf.is_alias:
             return True
@@ -150,6 +155,11 @@ class Leaving:
         is_numbered = "*" in names.leaf_of(save.series)
         is_main = save.series == best.series or "*" not in names.leaf_of(best.series)
         return is_numbered and is_main and save.series not in covered
+
+    def _is_open_share(self, save: Candidate) -> bool:
+        """Whether it is a share of a save that has no verdict as a whole, or lacks a node."""
+        is_open = save.save.status in (None, Status.PARTIAL) or bool(save.lack)
+        return self._is_spread and is_open and self.path(save).is_dir()
 
     def _judged(self, save: Candidate) -> Candidate:
         if save.save.report or save.objection or not save.save.source:

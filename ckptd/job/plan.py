@@ -1,18 +1,13 @@
 """What the user asked of `ckptd run`."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptd.system import places
-
 if TYPE_CHECKING:
     from ckptd.cluster.etcd import EtcdSettings
-
-_FOR_SAVES = re.compile(r"checkpoints|ckpts?|saves|snapshots|outputs?|lightning_logs", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +15,7 @@ class Plan:
     """Paths are absolute."""
 
     directory: str
-    linked: Sequence[str]  # links in it that are named as a folder of saves is, and lead out
+    linked: Sequence[str]  # the links in it that lead to its saves
     store: Path
     usual_store: Path  # where all jobs in the directory find each other, whatever their --store
     may_lose_store: bool  # DIR is a volume, and its default store is not on it
@@ -64,6 +59,7 @@ def roots_of(directory: str, name: str | None, linked: Sequence[str]) -> dict[st
 
 
 def links_in(directory: str) -> list[str]:
-    """Find the links that lead to saves elsewhere. Others lead to a base model or to data."""
-    links = (p for p in Path(directory).glob("*") if _FOR_SAVES.fullmatch(p.name) and p.is_dir())
-    return sorted(str(p) for p in links if places.below(directory, str(p)) is None)
+    from ckptd.job import links
+    from ckptd.store.location import job_store
+
+    return links.links_in(directory, job_store(directory, False))

@@ -37,7 +37,7 @@ class Resume:
 
     def __post_init__(self) -> None:
         self._directory, self._store = self._plan.directory, self._plan.store
-        self.copies = Copies(self._directory, self._store, self._note)
+        self.copies = Copies(self._store, self._note)
         self.agreement = Agreement.of(self._plan, self._checker, self._note)
         self._rollback = Rollback(Path(self._directory), self._store, self._note)
         self._shares = Shares(self._store, self._new_client, self._checker, self._rollback)
@@ -50,20 +50,15 @@ class Resume:
         If it begins a new run, returns the last good verdict of each folder of the old one.
         """
         try:
-            adjust = partial(self._adjust, facts)
             choose = partial(self._choose, facts, known)
-            choice = (
-                self.agreement.choose(choose, adjust, facts, known) if self.agreement else choose()
-            )
-            leaving = Leaving(choice, self._plan.directories, self._checker)
-            # A node's share looks incomplete by itself, so where there are shares, all stays.
+            choice = self.agreement.choose(choose, facts, known) if self.agreement else choose()
             has_shares = any(each.record and each.record.shares for each in choice.candidates)
             is_spread = has_shares or self._plan.is_node_local
-            facts.remember(attempt, choice, () if is_spread else leaving.saves)
+            leaving = Leaving(choice, self._plan.directories, self._checker, is_spread)
+            facts.remember(attempt, choice, leaving.saves)
             record()
             path = self._restore(choice, leaving, known)
-            if not is_spread:
-                self._clear_the_way(choice.best, leaving)
+            self._clear_the_way(choice.best, leaving)
         except OSError as error:
             raise CkptdError(
                 f"Cannot make {self._directory} ready, so the trainer might load a wrong save. "
@@ -165,16 +160,18 @@ class Resume:
         paths = []
         for save in [choice.best, *choice.fellows] if choice.best else []:
             paths.append(str(path := leaving.path(save)))
-            if save.record and save.holder is not None:
-                if leaving.is_own(save) and self._shares.put_in_place(save, path):
-                    continue
-                bring = partial(known[save.holder].bring, save.record)
-                is_spread = save.record.shares or self._plan.is_node_local
-                if is_spread or save.save.name.endswith("/.") or not leaving.is_own(save):
+            if not save.record or save.holder is None:
+                continue
+            bring = partial(known[save.holder].bring, save.record)
+            if not leaving.is_own(save):
+                raise CkptdError(f"{save.save.name} is gone, and was not in {self._directory}.")
+            if save.record.shares:
+                if not self._shares.put_in_place(save, path, bring):
                     paths[-1] = self.copies.make(save.record.name, bring)
-                else:
-                    require_finished([path] if os.path.lexists(path) else [])
-                    self._rollback.restore(path, bring, step_of(save))
+            elif save.save.name.endswith("/."):
+                self._rollback.restore_files(path, bring, leaving.entries_of(save))
+            else:
+                self._rollback.restore(path, bring, step_of(save))
         return paths[0] if paths else None
 
     def _clear_the_way(self, best: Candidate | None, leaving: Leaving) -> None:

@@ -8,17 +8,20 @@ import contextlib
 import os
 import re
 import shutil
+import stat
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from ckptd.layouts import names
+from ckptd.layouts import membership, names
 from ckptd.store import set_aside
+from ckptd.system.durable import move_into_place
 from ckptd.types.errors import CkptdError
 
+_STAGING = ".ckptd-restoring.tmp"
 _TRACKER = "latest_checkpointed_iteration.txt"  # Megatron's and verl's
 _NEWEST = re.compile(r"(checkpoint[-_])?(latest|last)([-_](checkpoint|ckpt|model))?(\..*)?")
 _LONGEST_POINTER_BYTES = 4096
@@ -42,21 +45,35 @@ class Rollback:
 
     def restore(self, path: Path, bring: Callable[[Path], object], step: int | None) -> None:
         """Put a mirror where its save was. What is there leaves only once the copy is whole."""
-
-        def write(to: Path) -> None:
-            bring(to)
-            for each in (to, *to.rglob("*")):
-                each.chmod(each.stat().st_mode | 0o200)
-            self.set_aside({path: ("damaged, or not the save that was chosen.", step)})
-
-        set_aside.put_in_place(path, write)
+        with _brought(path.parent, bring) as new:
+            self._replace([path], step)
+            move_into_place(new, path)
         self._note(f"Restored {path} from its mirror.")
+
+    def restore_files(
+        self, directory: Path, bring: Callable[[Path], object], old: Collection[str]
+    ) -> None:
+        """Restore a save that has its directory in common with other files.
+
+        All of its `old` entries leave before the first new one comes, and the weights come last.
+        """
+        with _brought(directory, bring) as new:
+            entries = sorted(os.listdir(new), key=membership.looks_like_weights)
+            self._replace([directory / name for name in sorted({*old, *entries})], None)
+            for name in entries:
+                move_into_place(new / name, directory / name)
+        self._note(f"Restored the save in {directory} from its mirror.")
+
+    def _replace(self, paths: Collection[Path], step: int | None) -> None:
+        require_finished(there := [path for path in paths if os.path.lexists(path)])
+        self.set_aside(dict.fromkeys(there, ("damaged, or not all of the chosen save.", step)))
 
     def repoint(self, chosen: Path | None, leaving: Collection[Path]) -> None:
         """Have `latest` files, links and Megatron's tracker give the chosen step, or go too."""
         beside = {path.parent for path in leaving} | ({chosen.parent} if chosen else set())
         for folder in sorted({self._directory, *beside}):
-            shutil.rmtree(folder / set_aside.SCRATCH, ignore_errors=True)
+            for scratch in (set_aside.SCRATCH, _STAGING):  # of a rollback that was killed
+                shutil.rmtree(folder / scratch, ignore_errors=True)
             for path in sorted(folder.iterdir()) if folder.is_dir() else ():
                 if path.name != _TRACKER:
                     self._repoint(path, chosen, leaving)
@@ -101,6 +118,24 @@ class Rollback:
         self._note(f"Pointed {path} at {chosen.name}.")
 
 
+@contextlib.contextmanager
+def _brought(folder: Path, bring: Callable[[Path], object]) -> Iterator[Path]:
+    """A whole, synced and writable copy of a mirror, that a rename can put into a folder."""
+
+    def write(to: Path) -> None:
+        bring(to)
+        for each in (to, *to.rglob("*")):
+            each.chmod(each.stat().st_mode | stat.S_IWUSR)
+
+    shutil.rmtree(staging := folder / _STAGING, ignore_errors=True)
+    staging.mkdir(stat.S_IRWXU, parents=True)
+    try:
+        set_aside.put_in_place(staging / "save", write)
+        yield staging / "save"
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 def _pointer_in(path: Path, is_newest: bool) -> str | None:
     """The path that a link, or a small file with a name like `latest`, gives."""
     if path.is_symlink():
@@ -134,5 +169,5 @@ def _states(paths: Collection[Path]) -> dict[Path, tuple[int, int]]:
     found = {}
     for file in (each for path in paths for each in (path, *path.rglob("*"))):
         with contextlib.suppress(FileNotFoundError):
-            found[file] = (stat := file.lstat()).st_size, stat.st_mtime_ns
+            found[file] = (status := file.lstat()).st_size, status.st_mtime_ns
     return found

@@ -3,11 +3,14 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from ckptd.client.client import Client
+from ckptd.job import links
 from ckptd.job.plan import Plan
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
 from ckptd.resume.sources import as_glob
 from ckptd.types.errors import CkptdError, NoMatch, reason
@@ -40,6 +43,7 @@ class JobVerdicts:
         self._before_job: set[float | None] = set()
         self._before_command: set[float | None] = set()
         self._has_read = self._is_failing = False
+        self._began_ns = 0
         self._stored: tuple[object, list[Report]] = None, []  # with the state of its folder
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_polling, name="verdicts", daemon=True)
@@ -50,7 +54,7 @@ class JobVerdicts:
 
     def begin(self) -> None:
         """The command is about to start."""
-        mtimes = _mtimes(self._directories)
+        mtimes, self._began_ns = _mtimes(self._directories), time.time_ns()
         is_first = self._thread.ident is None
         if is_first:
             self._before_job |= mtimes
@@ -142,7 +146,8 @@ class JobVerdicts:
             self._checker.find(d, lambda _: None) for d in self._directories if os.path.isdir(d)
         ]
         client, is_whole = self._daemon(), not any(each.failures for each in found)
-        for save in (save for each in found for save in each.checkpoints):
+        saves = [save for each in found for save in each.checkpoints]
+        for save in saves + self._behind([link for each in found for link in each.links]):
             if (saved_at := save.stamp.mtime_ns / 1e9) in judged:
                 continue
             seconds = self._plan.grace_seconds + save.stamp.size_bytes / _SLOWEST_BYTES_PER_SECOND
@@ -160,6 +165,14 @@ class JobVerdicts:
                 self._take(replace(report, saved_at=saved_at))
                 is_whole &= report.status is not Status.UNREADABLE
         self.unjudged = not is_whole
+
+    def _behind(self, paths: Iterable[str]) -> list[Checkpoint]:
+        """The new saves behind links that nothing watches, such as one that the command made."""
+        plan, saves = self._plan, list[Checkpoint]()
+        for link in links.leading_out(plan.directory, paths) if plan.stop_on_bad else ():
+            found = () if link in plan.linked else self._checker.find(link, lambda _: None)[0]
+            saves += (save for save in found if save.stamp.mtime_ns >= self._began_ns)
+        return saves
 
 
 def _reports(known: Iterable[Known]) -> list[Report]:

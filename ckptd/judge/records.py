@@ -125,7 +125,9 @@ def _parts_of(catalog: Catalog, pending: Pending) -> frozenset[str]:
 def _is_repeat(before: Record, pending: Pending, version: str | None) -> bool:
     has_same_bytes = not before.is_gone and before.version == version
     was_added_to = pending.kind is Kind.RECHECK and before.report.status in SERVABLE
-    return has_same_bytes or was_added_to or before.stamp.same_save(pending.checkpoint.stamp)
+    stamp = pending.checkpoint.stamp  # s3fs gives new inode numbers at each mount
+    is_alike = not (before.is_gone or before.version or version) and before.stamp[1:3] == stamp[1:3]
+    return has_same_bytes or was_added_to or is_alike or before.stamp.same_save(stamp)
 
 
 def completeness_of(

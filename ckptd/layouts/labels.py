@@ -50,6 +50,9 @@ _HASH = re.compile(
     r"(?<![a-z0-9])(?=[0-9]*[a-f])(?=[a-f]*\d)(?![a-f]+\d+\b)[0-9a-f]{6,}(?![a-z0-9])"
 )
 _KEY_AND_VALUE = re.compile(r"([a-z][a-z_]*)=-?\d+\.\d+", re.I)  # as Lightning gives a metric
+_INPUT = re.compile(
+    r"pre_?trained|teacher|base_?model|(^|/)(base|init|ref(erence)?)(/|\.|_model)", re.I
+)
 
 
 class Label(NamedTuple):
@@ -94,6 +97,11 @@ def says_result(leaf: str) -> bool:
 def says_data(leaf: str) -> bool:
     """Whether it is named as data, statistics, a tokenizer or results."""
     return _has(leaf, _DATA, _RESULT) or (_has(leaf, _SPLIT) and not says_state(leaf))
+
+
+def says_input(path: str) -> bool:
+    """Whether it is named as a model that a run reads and does not train, such as a teacher."""
+    return _INPUT.search(path) is not None
 
 
 def says_share(leaf: str) -> bool:

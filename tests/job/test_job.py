@@ -89,12 +89,16 @@ def test_it_does_not_train_over_saves_that_are_all_bad(served, run):
     assert job.status() == 1 and job.lines() == [] and "No checkpoint" in job.errors()
 
 
-def test_stop_on_bad_judges_what_the_daemon_does_not(served, run, tmp_path):
+@pytest.mark.parametrize("is_made_by_the_command", [False, True])
+def test_stop_on_bad_judges_what_the_daemon_does_not(served, run, tmp_path, is_made_by_the_command):
     """These saves lie behind a link, which the daemon does not follow."""
     (tmp_path / "scratch").mkdir()
-    (run / "checkpoints").symlink_to(tmp_path / "scratch")
-    script = "shutil.copyfile('nan.pt', sys.argv[1])"
-    job = served(script, "--stop-on-bad", arguments=[run / "checkpoints/step-1.pt"])
+    script = "shutil.copyfile('nan.pt', sys.argv[1] + '/step-1.pt')"
+    if is_made_by_the_command:
+        script = f"os.symlink(sys.argv[2], sys.argv[1]), {script}"
+    else:
+        (run / "mine").symlink_to(tmp_path / "scratch")
+    job = served(script, "--stop-on-bad", arguments=[run / "mine", tmp_path / "scratch"])
     assert job.status() == 1 and "non_finite" in job.errors()
 
 

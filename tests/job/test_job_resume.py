@@ -19,7 +19,7 @@ from saves import cut, save
 
 from ckptd import Client
 from ckptd.job.attempts import Attempts
-from ckptd.job.plan import links_in
+from ckptd.job.links import links_in
 from ckptd.resume.known import KnownToDaemon, KnownToStore
 from ckptd.resume.sources import as_glob
 from ckptd.store import set_aside
@@ -106,6 +106,35 @@ def step_directory(out, step, is_bad=False):
     if is_bad:
         cut(path / "model.pt")
     return aged(path)
+
+
+@pytest.mark.parametrize("harm", [os.remove, cut])
+def test_a_model_at_the_top_is_restored_among_its_other_files(run, jobs, harm):
+    jobs.start()
+    pretrained(run.path, zlib.crc32(str(run.path).encode()))
+    save(state(1), run / "step-1.pt")
+    (run / "train.log").write_text("loss")
+    weights = run / "model.safetensors"
+    whole, before = weights.read_bytes(), jobs.listing()
+    assert run.client.wait(f"{run.path}/.").status == "valid"
+    harm(weights)
+    aged(run.path)
+    jobs.end(1)
+    assert jobs.start(start=".", job="job1", requeues=0) == "."
+    assert weights.read_bytes() == whole and jobs.listing() == before
+
+
+def test_a_save_is_restored_from_a_store_on_another_file_system(run, jobs, monkeypatch):
+    def within_one(source, target):
+        if ("set-aside" in Path(source).parts) != ("set-aside" in Path(target).parts):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        os.rename(source, target)
+
+    jobs.start()
+    whole = (path := saved(run, 1)[0]).read_bytes()
+    aged(cut(path))
+    monkeypatch.setattr(os, "replace", within_one)
+    assert jobs.restart() == "step-1.pt" and path.read_bytes() == whole
 
 
 def test_a_rejected_save_is_set_aside(run, jobs):
@@ -268,8 +297,21 @@ def test_a_linked_folder_of_saves_is_the_runs_own(alone, tmp_path):
         aged(save(state(step, scale=NAN if step == 2 else 1), tmp_path / f"scratch/step-{step}.pt"))
     save(state(1)["model"], alone.out / "best.pt")
     (alone.out / "checkpoints").symlink_to(tmp_path / "scratch")
-    assert alone.start(linked=links_in(str(alone.out))) == "checkpoints/step-1.pt"
+    assert alone.start(linked=links_in(str(alone.out), alone.store)) == "checkpoints/step-1.pt"
     assert os.listdir(tmp_path / "scratch") == ["step-1.pt"]
+
+
+def test_a_link_that_a_job_found_empty_stays_the_runs_own(alone, tmp_path):
+    alone.out.mkdir()
+    for name in ("mine", "data", "llama"):
+        (tmp_path / name).mkdir()
+        (alone.out / name).symlink_to(tmp_path / name)
+    save(state(1)["model"], tmp_path / "llama/model.pt")
+    linked = links_in(str(alone.out), alone.store)
+    assert linked == [str(alone.out / "mine")]
+    alone.start(linked=linked)
+    save(state(1), tmp_path / "mine/step-1.pt")
+    assert links_in(str(alone.out), alone.store) == linked
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,25 @@
 """`ckptd run --node-local` on each of several nodes."""
 
 import contextlib
+import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from daemons import until
-from directories import contents, per_rank
+from directories import contents, distributed, per_rank
 from jobs import Job, arguments_of, plan_for
 from saves import cut
 
+import ckptd
 from ckptd.client import rank_files
 from ckptd.client.client import Client
 from ckptd.cluster.etcd import EtcdSettings
 from ckptd.job import agreement
 from ckptd.job.attempts import Attempts
 from ckptd.resume.known import KnownToDaemon
+from ckptd.store.set_aside import read_set_aside
 from ckptd.types.errors import CkptdError
 from ckptd.verify.offline import Checker
 
@@ -48,7 +52,7 @@ def member(etcd, node):
 
 
 def spread(pair, step, tmp_path):
-    whole = per_rank(tmp_path / f"whole/step-{step}", range(2), world_size=2)
+    whole = per_rank(tmp_path / f"whole/step-{step}", range(2), step, world_size=2)
     for rank, each in enumerate(pair):
         (share := each.daemon.runs / whole.name).mkdir()
         shutil.copyfile(whole / f"rank_{rank}.pt", share / f"rank_{rank}.pt")
@@ -75,7 +79,41 @@ def test_a_node_follows_the_first_to_choose(member, tmp_path):
     spread(pair, 1, tmp_path)
     spread(pair, 2, tmp_path)
     assert a.resume(start="1").endswith("/step-1")
-    assert b.resume().endswith("/step-1") and "Another node" in b.notes[-1]
+    assert b.resume().endswith("/step-1") and "Another node" in str(b.notes)
+    assert [os.listdir(each.daemon.runs) for each in pair] == [["step-1"]] * 2
+
+
+def test_shares_of_a_rejected_or_unfinished_save_are_set_aside(member, tmp_path):
+    pair = a, b = member("a"), member("b")
+    spread(pair, 1, tmp_path)
+    spread(pair, 2, tmp_path)
+    a.daemon.client.reject("runs/step-2")
+    until(lambda: b.daemon.client.ls("runs/step-2")[0].rejected)
+    per_rank(a.daemon.runs / "step-3", [0], world_size=2)
+    for each in pair:
+        assert each.resume() == str(each.daemon.runs / "step-1")
+        assert os.listdir(each.daemon.runs) == ["step-1"]
+
+
+@pytest.mark.parametrize("name", ["step-1", "last"])
+def test_each_node_gets_the_whole_where_its_share_is_not_enough(member, tmp_path, name):
+    pair = member("a"), member("b")
+    whole = distributed(tmp_path / "whole")
+    for each, files in zip(pair, (["__0_0.distcp", ".metadata"], ["__0_1.distcp"]), strict=True):
+        (share := each.daemon.runs / name).mkdir()
+        for file in files:
+            shutil.copyfile(whole / file, share / file)
+    for each in pair:
+        until(lambda ls=each.daemon.client.ls: [r.status for r in ls()] == ["valid"])
+    for job in "78":
+        for each in pair:
+            path = Path(each.resume(job))
+            assert contents(path) == contents(whole) and ckptd.check(path).status == "valid"
+            assert (path.parent == each.daemon.runs) == (name != "last")
+            each.daemon.client.wait(each.daemon.runs / name)
+    for each in pair:
+        assert len(read_set_aside(each.daemon.store)) == (name != "last")
+        assert [report.status for report in each.daemon.client.ls()] == ["valid"]
 
 
 def test_a_node_does_not_choose_while_another_is_missing(member, etcd, tmp_path, monkeypatch):
