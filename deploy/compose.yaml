@@ -10,11 +10,9 @@ services:
       dockerfile: deploy/Dockerfile
       args: [TORCH_INDEX]
     user: ${TRAINER_USER:-1000:1000}
+    # Through a published port, the daemon could not tell which of the host's users is calling.
+    network_mode: host
     environment:
-      CKPTD_GRPC: 0.0.0.0:7420
-      CKPTD_HTTP: 0.0.0.0:7421
-      # Only for this project's own network and the host's loopback.
-      CKPTD_INSECURE: "true"
       CKPTD_WEBHOOK:
     volumes:
       - type: bind
@@ -22,7 +20,6 @@ services:
         target: /checkpoints
         read_only: true
       - store:/store
-    ports: ["127.0.0.1:7420:7420", "127.0.0.1:7421:7421"]
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
@@ -32,28 +29,35 @@ services:
 
   prometheus:
     image: prom/prometheus:v2.55.1
+    network_mode: host
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.listen-address=127.0.0.1:9090
     volumes:
       - ./prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./prometheus/rules.yml:/etc/prometheus/rules.yml:ro
       - prometheus:/prometheus
-    ports: ["127.0.0.1:9090:9090"]
     restart: unless-stopped
 
   alertmanager:
     image: prom/alertmanager:v0.28.1
+    network_mode: host
     command:
       - --config.file=/etc/alertmanager/alertmanager.yml
       - --storage.path=/alertmanager
+      - --web.listen-address=127.0.0.1:9093
       - --cluster.listen-address=
     volumes:
       - ./prometheus/alertmanager.yml:/etc/alertmanager/alertmanager.yml:ro
       - alertmanager:/alertmanager
-    ports: ["127.0.0.1:9093:9093"]
     restart: unless-stopped
 
   grafana:
     image: grafana/grafana:11.6.0
+    network_mode: host
     environment:
+      GF_SERVER_HTTP_ADDR: 127.0.0.1
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/ckptd.json
@@ -61,7 +65,6 @@ services:
       - ./grafana/datasource.yml:/etc/grafana/provisioning/datasources/ckptd.yml:ro
       - ./grafana/provider.yml:/etc/grafana/provisioning/dashboards/ckptd.yml:ro
       - ./grafana/dashboard.json:/etc/grafana/dashboards/ckptd.json:ro
-    ports: ["127.0.0.1:3000:3000"]
     restart: unless-stopped
 
 volumes:

@@ -21,6 +21,7 @@ from ckptd.cli import (
     tools,
 )
 from ckptd.cli.output import BAD, COULD_NOT, note
+from ckptd.system import secrets
 from ckptd.types.errors import BadCheckpoint, CkptdError, NoMatch, reason
 
 
@@ -44,6 +45,7 @@ for _module in (run, serve, demo, offline, tools, listing, history, remote, fetc
 
 
 def main() -> None:
+    secrets.mask_own_arguments()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # workers are started with exec
     if isinstance(sys.stdout, io.TextIOWrapper):

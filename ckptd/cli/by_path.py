@@ -55,6 +55,12 @@ def choose(
     stores = dict.fromkeys([*given, *location.stores_of(path)]) if path else {}
     found = [known for each in stores if (known := _known_to(each, path, suffix))]
     if not found:
+        if os.path.lexists(path) and not (is_daemon_named or given):
+            try:
+                location.require_readable(path)
+            except CkptdError:
+                if not _knows(daemon, ref):
+                    raise
         return daemon, ref
     (chosen, name), is_a_jobs = found[0], found[0].store not in (*given, location.serve_store())
     if (is_daemon_named or not is_a_jobs) and _knows(daemon, absolute := os.path.abspath(path)):

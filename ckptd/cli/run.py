@@ -75,7 +75,8 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     from ckptd.job.daemon import OwnDaemon
     from ckptd.job.job import Job
     from ckptd.job.plan import Plan, links_in, roots_of
-    from ckptd.store.location import job_store
+    from ckptd.store.location import job_store, require_readable
+    from ckptd.store.privacy import make_private
 
     context = click.get_current_context()
     command, typed = context.meta[_COMMAND], _typed_for_serve(context)
@@ -87,19 +88,27 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     directory = places.local(directory)
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise CkptdError(f"{directory} is not a directory. Give the one that saves go to.")
+    if not (options["store"] or server):
+        require_readable(directory)
     store = Path(places.local(options["store"] or job_store(directory, options["node_local"])))
     if places.below(directory, str(store)) is not None:
         raise CkptdError(f"{store} is inside the watched directory. Choose another --store.")
     Credentials.load(*(options[key] for key in CREDENTIALS))  # refuse a wrong file before training
+    with contextlib.suppress(OSError):  # a store that cannot be made holds up no training
+        make_private(store)
     slurm_job = None if options["job"] else os.environ.get("SLURM_JOB_ID")
     requeues = os.environ.get("SLURM_RESTART_COUNT", "")
     daemon, linked = None, links_in(directory)
     if not server:
         named = roots_of(directory, name, linked).items()
         roots = [path if "=" in each else f"{each}={path}" for each, path in named]
-        arguments = [*roots, *typed, f"--store={store}", *_addresses(options)]
+        public = [
+            word for word in typed if not word.startswith("--webhook=http")
+        ]  # `ps` shows them
+        arguments = [*roots, *public, f"--store={store}", *_addresses(options)]
         as_json = options["log_format"] == "json"
-        daemon = OwnDaemon(arguments, os.environ, store, _note, as_json, options["advertise"])
+        variables = {**os.environ, "CKPTD_WEBHOOK": options["webhook"] or ""}
+        daemon = OwnDaemon(arguments, variables, store, _note, as_json, options["advertise"])
     elif idle := _idle_flags(typed):
         _note(f"The daemon at {server} has its own settings, so it ignores {', '.join(idle)}.")
     plan = Plan(

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     help="Where the status page, metrics and probes are served.",
 )
 @setting("--external-url", metavar="URL", help="Where people reach the page, as through a proxy.")
-@setting("--insecure", is_flag=True, help="Listen beyond loopback without TLS and a token.")
+@setting("--insecure", is_flag=True, help="Serve anyone without a token, on any address.")
 @setting("--tls-cert", type=File(), help="A PEM certificate chain, for both ports.")
 @setting("--tls-key", type=File(), help="Its key.")
 @setting("--tls-client-ca", type=File(), help="Ask clients for a certificate from this CA.")

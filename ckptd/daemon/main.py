@@ -17,10 +17,11 @@ from ckptd.daemon.page_source import PageSource
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.wiring import Parts
 from ckptd.server import http, listen
+from ckptd.server.access import Locals
 from ckptd.server.bulk import Bulk
 from ckptd.server.hub import Hub
 from ckptd.server.page.views import StatusPage
-from ckptd.store import holder
+from ckptd.store import holder, privacy
 from ckptd.store.disk import Disk
 from ckptd.system import memory
 
@@ -47,6 +48,8 @@ async def serve(settings: Settings) -> None:
     grpc_address = listen.Address.parse("--grpc", settings.grpc, may_be_public=may_be_public)
     http_address = listen.Address.parse("--http", settings.http, may_be_public=may_be_public)
     with contextlib.closing(Disk(settings.store)) as disk:
+        if privacy.is_open(disk.path):  # the directory itself could not be closed
+            os.umask(privacy.withheld(disk.path))
         settings.to_keep().write(disk.path)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -75,9 +78,13 @@ class Daemon:
         routes = page.routes(parts.settings.external_url) + hub.routes()
         routes += Bulk(parts.reads, parts.metrics).routes()
         await parts.history.load()
-        app = http.application(access, parts.metrics, ready, routes)
+        names = parts.settings.http, parts.settings.advertise, parts.settings.external_url
+        local = Locals(access, store, insecure=parts.settings.insecure, addresses=names)
+        app = http.application(
+            access, local, parts.metrics, ready, routes, is_loopback=web.is_loopback
+        )
         async with (
-            listen.grpc_server(grpc, access, parts.metrics, parts.servicers) as grpc_at,
+            listen.grpc_server(grpc, access, local, parts.metrics, parts.servicers) as grpc_at,
             listen.http_server(web, access, app) as http_at,
         ):
             source.listening(grpc_at, http_at)

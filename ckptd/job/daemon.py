@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckptd.store import privacy
 from ckptd.system.durable import new_file
 from ckptd.types.errors import CkptdError, reason
+from ckptd.types.text import masked
 
 WRONG_SETTING = os.EX_CONFIG  # the child's exit status
 _FIRST_TRIES = 3  # a killed job's daemon needs a moment to let go of the store
@@ -159,8 +161,14 @@ class OwnDaemon:
             self.warnings.append(event["message"])
 
     def _keep(self, line: str) -> None:
-        with contextlib.suppress(OSError), self.log.open("a", errors="backslashreplace") as file:
-            file.write(line)
+        def opener(path: str, flags: int) -> int:
+            return os.open(path, flags, 0o666 & ~privacy.withheld(self._store))
+
+        with (
+            contextlib.suppress(OSError),
+            open(self.log, "a", errors="backslashreplace", opener=opener) as file,
+        ):
+            file.write(masked(line))  # a library may have written it
             if file.tell() > _LOG_BYTES:
                 self.log.replace(f"{self.log}.1")
 

@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 
 from ckptd.metrics import Metrics
 from ckptd.server import calls
-from ckptd.server.access import Access, Gate
+from ckptd.server.access import Access, Gate, Locals
 from ckptd.types.errors import CkptdError, reason
 from ckptd.v1 import ckptd_pb2, fleet_pb2, history_pb2
 
@@ -49,12 +49,17 @@ class Address(NamedTuple):
         except (OSError, UnicodeError) as error:
             raise CkptdError(f"Cannot listen on {text} ({flag}): {reason(error)}.") from None
         ip = str(min(found)[4][0])  # IPv4 if there is a choice
-        if not (may_be_public or ipaddress.ip_address(ip).is_loopback):
+        address = cls(flag, ip, int(port))
+        if not (may_be_public or address.is_loopback):
             raise CkptdError(
                 f"{flag} {text} is open to other hosts, so it needs --tls-cert, --tls-key and "
                 "--token-file. Or add --insecure if the network is private."
             )
-        return cls(flag, ip, int(port))
+        return address
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.host).is_loopback
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -74,12 +79,13 @@ class Address(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def grpc_server(
-    address: Address, access: Access, metrics: Metrics, servicers: Sequence[object]
+    address: Address, access: Access, local: Locals, metrics: Metrics, servicers: Sequence[object]
 ) -> AsyncIterator[str]:
     """Serve gRPC. Yields the address, with the port that the system chose if it was 0."""
     address.bind().close()  # grpc would not say why a port cannot be had
+    gate = Gate(access, local)
     server = grpc.aio.server(
-        interceptors=[Gate(access)], options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS
+        interceptors=[gate], options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS
     )
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
@@ -96,6 +102,7 @@ async def grpc_server(
             port = server.add_insecure_port(str(address))
     except RuntimeError:
         raise address.refusal("it is in use") from None
+    gate.server = address.host, port
     await server.start()
     try:
         yield str(address._replace(port=port))

@@ -5,7 +5,7 @@ import errno
 import os
 from pathlib import Path
 
-from ckptd.store import holder
+from ckptd.store import holder, privacy
 from ckptd.store.disk import Contents, Disk, format_of, read_catalog
 
 
@@ -20,6 +20,7 @@ class BorrowedDisk(Disk):
 
     def _open(self) -> None:
         format_of(self.path)
+        privacy.make_private(self.path)
         self._turn.enter_context(holder.turn(self.path))
         self._take_lock()
         if holder.daemon_elsewhere(self.path):

@@ -22,7 +22,7 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from ckptd.store import holder, mirrors
+from ckptd.store import holder, mirrors, privacy
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
@@ -58,13 +58,14 @@ class Disk:
     def _open(self) -> None:
         if self.path.is_file():
             raise CkptdError(f"The store {self.path} is a file. Give a directory with --store.")
-        self.path.mkdir(parents=True, exist_ok=True)
         is_new = not (self.path / "format").exists()
         if is_new and any((self.path / folder).exists() for folder in self.FOLDERS):
             raise CkptdError(
                 f"{self.path} holds other things and is not a ckptd store. Choose another --store."
             )
-        if not os.listdir(self.path):  # or git would miss the user's own files
+        is_empty = not any(self.path.glob("*"))
+        privacy.make_private(self.path)
+        if is_empty:  # or git would miss the user's own files
             hide_from_git(self.path)
         with holder.turn(self.path):
             self._take_lock()
@@ -76,6 +77,7 @@ class Disk:
         shutil.rmtree(self.path / "staging", ignore_errors=True)
         for folder in self.FOLDERS:
             (self.path / folder).mkdir(exist_ok=True)
+        privacy.make_private(self.path)  # now for what is in it, if it could not be closed
         sync_directory(self.path)
 
     def _take_lock(self) -> None:

@@ -8,18 +8,17 @@
 | `serve` | `$XDG_STATE_HOME/ckptd` |
 """
 
-import contextlib
 import glob
 import os
-import stat
 from pathlib import Path
 
 from blake3 import blake3
 
 from ckptd.layouts.candidates import STORE_SUFFIX, Candidates, is_store_name
-from ckptd.store import disk
+from ckptd.store import disk, privacy
 from ckptd.store.last_settings import LastSettings
-from ckptd.system import places
+from ckptd.system import places, users
+from ckptd.types.errors import CkptdError
 
 _NAME_CHARACTERS = 40  # of DIR's, in the name of a store in the state directory
 
@@ -40,7 +39,7 @@ def job_store(directory: str, is_node_local: bool) -> Path:
     if os.path.isdir(at_home):
         return at_home
     try:
-        _make(top := _beside(real, False), like=real)
+        privacy.make_private(top := _beside(real, False))
         disk.hide_from_git(top)
         beside.mkdir(parents=True, exist_ok=True)
     except OSError:
@@ -51,8 +50,28 @@ def job_store(directory: str, is_node_local: bool) -> Path:
 def stores_of(path: str) -> list[Path]:
     """List the default stores that watch this path or a directory above it, nearest first.
 
-    The path need not exist. A job's store may be one that no daemon has opened yet.
+    The path need not exist. A job's store may be one that no daemon has opened yet. Those that
+    this user may not read are left out; see `require_readable`.
     """
+    return [store for store in _all_stores_of(path) if _is_readable(store)]
+
+
+def require_readable(path: str) -> None:
+    """Refuse a path that is in another user's store, where a rejection may be out of sight."""
+    for store in _all_stores_of(path):
+        if not _is_readable(store):
+            raise CkptdError(
+                f"The verdicts and rejections for {path} are in {store}, which is private to user "
+                f"{users.name_of(store.stat().st_uid)}. {privacy.how_to_share(store)} To do "
+                "without them, name a store of your own with --store."
+            )
+
+
+def _is_readable(store: Path) -> bool:
+    return os.access(store, os.R_OK | os.X_OK)
+
+
+def _all_stores_of(path: str) -> list[Path]:
     if places.is_url(path := places.without_file_scheme(path)):
         jobs = []
     else:
@@ -64,25 +83,31 @@ def stores_of(path: str) -> list[Path]:
         )
         jobs = [store for store in stores if _is_a_jobs(store)]
     usual = serve_store()
-    return [*jobs, usual] if os.path.isdir(usual) and name_in(usual, path) else jobs
+    return [*jobs, usual] if _is_readable(usual) and name_in(usual, path) else jobs
 
 
 def stores_in_search(where: str, candidates: Candidates) -> list[Path]:
     """List the default stores that may know a save in this directory, glob or prefix.
 
-    They are those of `stores_of`, and those that watch a directory further down.
+    They are those of `stores_of`, and those that watch a directory further down. It raises
+    if one of them cannot be read.
     """
-    found = stores_of(where)
+
+    def every_store_of(path: str) -> list[Path]:
+        require_readable(path)
+        return stores_of(path)
+
+    found = every_store_of(where)
     if places.is_url(where):
         return found
     usual = serve_store()
     served = [watched.directory for watched in disk.read_watched(usual).values()]
     for top in [where] if os.path.lexists(where) else glob.glob(where, recursive=True):
-        found += stores_of(top)
+        found += every_store_of(top)
         found += [usual for directory in served if places.below(top, directory)]
         for above, below, _ in os.walk(top):
             runs = [name.removesuffix(STORE_SUFFIX) for name in below if is_store_name(name)]
-            found += [store for run in runs for store in stores_of(os.path.join(above, run))]
+            found += [store for run in runs for store in every_store_of(os.path.join(above, run))]
             below[:] = [name for name in below if candidates.worth_entering(f"./{name}")]
     return list(dict.fromkeys(found))
 
@@ -135,19 +160,3 @@ def _is_a_jobs(store: Path) -> bool:
     if os.path.isdir(store / "hosts"):
         return os.path.exists(store / "format")
     return os.path.isdir(store)
-
-
-def _make(store: Path, like: str) -> None:
-    """Make a directory that lets in no one whom the run's keeps out, since it holds copies."""
-    if store.is_dir():
-        return
-    try:
-        run = os.stat(like)
-    except FileNotFoundError:
-        store.mkdir(parents=True, exist_ok=True)
-        return
-    store.mkdir(stat.S_IRWXU, exist_ok=True)
-    with contextlib.suppress(OSError):  # then it stays its owner's alone
-        if store.stat().st_gid != run.st_gid:
-            os.chown(store, -1, run.st_gid)
-        store.chmod(stat.S_IMODE(run.st_mode) | stat.S_IRWXU)

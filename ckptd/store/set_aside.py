@@ -9,12 +9,14 @@ import errno
 import json
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.store import privacy
 from ckptd.system.durable import move_into_place, new_file, sync_directory, sync_file, sync_tree
 
 SCRATCH = ".ckptd-moving.tmp"  # beside a target. All that it holds is a part or a second copy
@@ -72,7 +74,7 @@ def put_in_place(target: Path, write: Callable[[Path], object]) -> None:
     """Have something written beside a target, and rename it once it is whole and synced."""
     scratch = target.with_name(SCRATCH)
     shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
+    scratch.mkdir(stat.S_IRWXU, parents=True)
     try:
         write(new := scratch / target.name)
         for file in _files(new):
@@ -87,7 +89,8 @@ def put_in_place(target: Path, write: Callable[[Path], object]) -> None:
 def _new_place(store: Path, origin: Path, why: str, step: int | None) -> Path:
     (top := store / "set-aside").mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=top))
-    shutil.copymode(top, folder)  # so that whoever may use the store can put it back
+    # Whoever may use the store can put it back.
+    folder.chmod(stat.S_IMODE(top.stat().st_mode) & ~privacy.withheld(store))
     (folder / "files").mkdir()
     about = {"origin": str(origin), "step": step, "why": why, "at": time.time()}
     with new_file(folder / "about.new", folder / "about.json") as file:

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import obstore
 from obstore import exceptions
 
 from ckptd.system import aws_profile, durable
 from ckptd.types.errors import CkptdError
-from ckptd.types.text import shorten
+from ckptd.types.text import masked, shorten
 
 PART_BYTES, _MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
 _SCHEMES = ("s3", "gs", "az")
@@ -30,7 +30,7 @@ class RemoteError(CkptdError):
 
 def _in_brief(error: BaseException) -> str:
     """Return an error's text on one line, with the service's code in place of its XML."""
-    text = str(error).partition("\n\nDebug source")[0].replace("\n", " ")
+    text = masked(str(error)).partition("\n\nDebug source")[0].replace("\n", " ")
     code = re.search(r"<Code>(\w+)</Code>", text)
     return f"{text.partition('<')[0].strip(': ')}, {code[1]}" if code else text
 
@@ -77,6 +77,8 @@ class ObjectStore:
 
     def _open(self) -> Any:
         options = self._options
+        if options.get("mkdir"):  # it will hold copies of saves
+            Path(unquote(urlsplit(self.url).path)).mkdir(0o700, parents=True, exist_ok=True)
         if self.url.startswith("s3:") and aws_profile.applies():
             options = options | aws_profile.store_options()
             if options.get("endpoint", "").startswith("http://"):

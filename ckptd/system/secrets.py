@@ -1,19 +1,23 @@
 """Reading tokens and keys, at first and at each renewal. No error shows what a file holds."""
 
+import contextlib
 import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ckptd.types.errors import CkptdError, reason
+from ckptd.types.text import masked
 
 if TYPE_CHECKING:
     import ssl
 
 _LARGEST_BYTES = 1 << 20
 _TOKEN = re.compile(rb"[!-~]{1,4096}")
+_WEBHOOK = re.compile(r"(\0--webhook[\0=])([^\0]*)")  # all of Slack's URL is a secret
 
 FilePath = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -35,6 +39,25 @@ def read_token(path: FilePath) -> str:
     if not _TOKEN.fullmatch(token):
         raise CkptdError(f"{path} must hold one token, of printable ASCII with no spaces.")
     return token.decode()
+
+
+def mask_own_arguments() -> None:
+    """Overwrite the secrets in this process's command line, which `ps` shows to every user.
+
+    `sys.argv` is a copy, and keeps them.
+    """
+
+    def stars(secret: str) -> str:
+        return "*" * len(secret)
+
+    with contextlib.suppress(OSError, IndexError):
+        line = Path("/proc/self/cmdline").read_bytes().decode("latin-1")
+        hidden = "\0".join(masked(word, stars) for word in line.split("\0"))
+        hidden = _WEBHOOK.sub(lambda found: found[1] + stars(found[2]), hidden)
+        if hidden != line:
+            start = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45])
+            with open("/proc/self/mem", "r+b", buffering=0) as memory:
+                os.pwrite(memory.fileno(), hidden.encode("latin-1"), start)
 
 
 def tls_context(

@@ -31,7 +31,7 @@ class Mismatch(CkptdError, ValueError):
 
 
 class Denied(CkptdError):
-    """The daemon did not accept the token."""
+    """The daemon did not accept the token, or the user."""
 
 
 class Timeout(CkptdError, TimeoutError):

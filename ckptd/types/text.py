@@ -1,11 +1,29 @@
 """Users' text (file names, tensor keys), made safe to print."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+
+# Each has two groups: what comes before a secret, and the secret. A password may hold `/` or `@`,
+# since the URLs that get into errors are often those that cannot be parsed.
+_SECRETS = (
+    r"(\w://?[^\s/:\[]{0,256}:)(?!\d+[/?#])(\S{1,2048}?(?:@[^\s/@]{0,256})*)(?=@)",
+    r"(https?://)([^\s/:@?#]{1,2048})(?=@)",  # a token in place of the user
+    r"((?<![^\s'\"=,])[\w.-]{1,256}:)([^\s/]{1,256})(?=@[\w.\[\]:-]{1,256}:\d)",  # no scheme
+    r"([?&](?i:[\w-]{0,32}(?:password|secret|token|signature)|sig|api[-_]?key)=)([^\s&'\")]+)",
+)
+
+
+def masked(text: str, mask: Callable[[str], str] = lambda secret: "***") -> str:
+    """Hide the password or token of each URL in a text."""
+    if "@" in text or "?" in text:
+        for pattern in _SECRETS:
+            text = re.sub(pattern, lambda found: found[1] + mask(found[2]), text)
+    return text
 
 
 def printable(text: str) -> str:
-    """Escape control characters and undecodable bytes, so the text stays on one line."""
-    if text.isprintable():
+    """Mask passwords, and escape control characters and undecodable bytes, to give one line."""
+    if (text := masked(text)).isprintable():
         return text
     return "".join(char if char.isprintable() else _escape(char) for char in text)
 

@@ -8,9 +8,9 @@ rule_files: [rules.yml]
 scrape_configs:
   - job_name: ckptd
     static_configs:
-      - targets: ["ckptd:7421"]
+      - targets: ["127.0.0.1:7421"]
 
 alerting:
   alertmanagers:
     - static_configs:
-        - targets: ["alertmanager:9093"]
+        - targets: ["127.0.0.1:9093"]

@@ -164,17 +164,21 @@ def test_kubernetes_has_the_same_rules_as_plain_prometheus():
     assert copy["spec"] == yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())
 
 
-def test_compose_publishes_on_loopback_and_mounts_what_exists_read_only(tmp_path):
+def test_compose_listens_on_loopback_and_mounts_what_exists_read_only(tmp_path):
     command = [tool("docker-compose"), "--file", DEPLOY / "compose.yaml", "config", "--format=json"]
     config = output(*command, env=os.environ | {"CHECKPOINTS": str(tmp_path)})
     services = json.loads(config)["services"]
     assert services.keys() == {"ckptd", "prometheus", "alertmanager", "grafana"}
     for service in services.values():
-        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        assert service["network_mode"] == "host"
         for volume in service["volumes"]:
             if volume["type"] == "bind":
                 assert volume["read_only"] and os.path.exists(volume["source"])
+    for name, port in (("prometheus", 9090), ("alertmanager", 9093)):
+        assert f"--web.listen-address=127.0.0.1:{port}" in services[name]["command"]
+    assert services["grafana"]["environment"]["GF_SERVER_HTTP_ADDR"] == "127.0.0.1"
     daemon = services["ckptd"]
+    assert not daemon["environment"].keys() & {"CKPTD_INSECURE", "CKPTD_GRPC", "CKPTD_HTTP"}
     assert daemon["environment"].keys() <= SETTINGS.keys()
     assert Path(daemon["build"]["context"], daemon["build"]["dockerfile"]).is_file()
     assert int(daemon["stop_grace_period"].removesuffix("s")) > USUAL_STOP_SECONDS

@@ -27,11 +27,11 @@ def test_the_store_lies_beside_what_the_directory_leads_to(tmp_path):
     assert stores_of(f"{tmp_path}/scratch") == stores_of(f"{tmp_path}/scratch/outer") == []
 
 
-@pytest.mark.parametrize("mode", [0o700, 0o750, 0o2770])
-def test_the_store_is_as_private_as_the_run(tmp_path, mode):
+@pytest.mark.parametrize("mode", [0o700, 0o755, 0o2770])
+def test_the_store_is_private_since_a_save_may_be_more_so_than_its_run(tmp_path, mode):
     (out := tmp_path / "out").mkdir()
     out.chmod(mode)
-    assert stat.S_IMODE(job_store(str(out), False).stat().st_mode) == mode
+    assert stat.S_IMODE(job_store(str(out), False).stat().st_mode) == 0o700
 
 
 def test_a_store_that_cannot_lie_beside_the_run_goes_home_and_stays_in_use(tmp_path):
