@@ -74,7 +74,8 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     from ckptd.job import placeholders
     from ckptd.job.daemon import OwnDaemon
     from ckptd.job.job import Job
-    from ckptd.job.plan import Plan, links_in, roots_of
+    from ckptd.job.links import links_in
+    from ckptd.job.plan import Plan, roots_of
     from ckptd.store.location import job_store, require_readable
     from ckptd.store.privacy import make_private
 
@@ -98,13 +99,12 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         make_private(store)
     slurm_job = None if options["job"] else os.environ.get("SLURM_JOB_ID")
     requeues = os.environ.get("SLURM_RESTART_COUNT", "")
-    daemon, linked = None, links_in(directory)
+    daemon, linked = None, links_in(directory, store)
     if not server:
         named = roots_of(directory, name, linked).items()
         roots = [path if "=" in each else f"{each}={path}" for each, path in named]
-        public = [
-            word for word in typed if not word.startswith("--webhook=http")
-        ]  # `ps` shows them
+        # `ps` shows the arguments to every user.
+        public = [word for word in typed if not word.startswith("--webhook=http")]
         arguments = [*roots, *public, f"--store={store}", *_addresses(options)]
         as_json = options["log_format"] == "json"
         variables = {**os.environ, "CKPTD_WEBHOOK": options["webhook"] or ""}

@@ -56,10 +56,3 @@ def roots_of(directory: str, name: str | None, linked: Sequence[str]) -> dict[st
     stem = name.replace("=", "_")
     links = {f"{stem}-{os.path.basename(link)}": os.path.realpath(link) for link in linked}
     return {name: directory, **links}
-
-
-def links_in(directory: str) -> list[str]:
-    from ckptd.job import links
-    from ckptd.store.location import job_store
-
-    return links.links_in(directory, job_store(directory, False))

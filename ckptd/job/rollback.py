@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from ckptd.layouts import membership, names
-from ckptd.store import set_aside
+from ckptd.store import privacy, set_aside
 from ckptd.system.durable import move_into_place
 from ckptd.types.errors import CkptdError
 
@@ -45,7 +45,7 @@ class Rollback:
 
     def restore(self, path: Path, bring: Callable[[Path], object], step: int | None) -> None:
         """Put a mirror where its save was. What is there leaves only once the copy is whole."""
-        with _brought(path.parent, bring) as new:
+        with self._brought(path.parent, bring, path) as new:
             self._replace([path], step)
             move_into_place(new, path)
         self._note(f"Restored {path} from its mirror.")
@@ -57,12 +57,28 @@ class Rollback:
 
         All of its `old` entries leave before the first new one comes, and the weights come last.
         """
-        with _brought(directory, bring) as new:
+        with self._brought(directory, bring, directory) as new:
             entries = sorted(os.listdir(new), key=membership.looks_like_weights)
             self._replace([directory / name for name in sorted({*old, *entries})], None)
             for name in entries:
                 move_into_place(new / name, directory / name)
         self._note(f"Restored the save in {directory} from its mirror.")
+
+    @contextlib.contextmanager
+    def _brought(self, folder: Path, bring: Callable[[Path], object], old: Path) -> Iterator[Path]:
+        """A whole and synced copy of a mirror, that a rename can put into a folder."""
+
+        def write(to: Path) -> None:
+            bring(to)
+            privacy.hand_over(to, old, self._store)
+
+        shutil.rmtree(staging := folder / _STAGING, ignore_errors=True)
+        staging.mkdir(stat.S_IRWXU, parents=True)
+        try:
+            set_aside.put_in_place(staging / "save", write)
+            yield staging / "save"
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
     def _replace(self, paths: Collection[Path], step: int | None) -> None:
         require_finished(there := [path for path in paths if os.path.lexists(path)])
@@ -116,24 +132,6 @@ class Rollback:
         set_aside.keep_copy(self._store, path, "a pointer, as it was before it was rewritten.")
         set_aside.put_in_place(path, write)
         self._note(f"Pointed {path} at {chosen.name}.")
-
-
-@contextlib.contextmanager
-def _brought(folder: Path, bring: Callable[[Path], object]) -> Iterator[Path]:
-    """A whole, synced and writable copy of a mirror, that a rename can put into a folder."""
-
-    def write(to: Path) -> None:
-        bring(to)
-        for each in (to, *to.rglob("*")):
-            each.chmod(each.stat().st_mode | stat.S_IWUSR)
-
-    shutil.rmtree(staging := folder / _STAGING, ignore_errors=True)
-    staging.mkdir(stat.S_IRWXU, parents=True)
-    try:
-        set_aside.put_in_place(staging / "save", write)
-        yield staging / "save"
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _pointer_in(path: Path, is_newest: bool) -> str | None:

@@ -137,6 +137,13 @@ def test_a_save_is_restored_from_a_store_on_another_file_system(run, jobs, monke
     assert jobs.restart() == "step-1.pt" and path.read_bytes() == whole
 
 
+def test_a_private_save_is_restored_as_private(run, jobs):
+    jobs.start()
+    (path,) = saved(run, 1)
+    aged(cut(path)).chmod(0o600)
+    assert jobs.restart() == "step-1.pt" and path.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_rejected_save_is_set_aside(run, jobs):
     assert jobs.start() is None
     saved(run, 1, 2)
