@@ -178,6 +178,7 @@ class Description:
     plan: Callable[[], Plan]  # the CPU mirror; worked out only when one is wanted
     findings: list[Finding] = field(default_factory=list)
     step: int | None = None
+    updates: int | None = None  # of the weights, if the file counts them outside its object
     root: Any = None  # the saved object, as the nodes of a pickle with `Tensor`s among them
     metadata: dict[str, str] = field(default_factory=dict)
     checksummed: bool = False

@@ -120,8 +120,8 @@ def _describe_stored(
     if data := next((record for record in records if record.name == "data"), None):
         fields = nested.inner(json_file.describe, reader, "data", data.offset, data.size_bytes)
         root = fields.description.root
-        step = root.get("num_timesteps") if type(root) is dict else None
-        whole.step = step if is_count(step) else None
+        counts = {k: n for k, n in root.items() if is_count(n)} if type(root) is dict else {}
+        whole.step, whole.updates = counts.get("num_timesteps"), counts.get("_n_updates")
     return whole
 
 

@@ -17,6 +17,7 @@ from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
 from ckptd.types.errors import reason
 from ckptd.types.report import Status
+from ckptd.types.stamp import Span
 
 _FOLDER = "authors"
 _MOST_KEPT = 2000
@@ -65,10 +66,9 @@ class Authors:
             same = self._ledger.others.catalog.find(record.name, record.version)
             copy_author(same or record, record)
 
-    async def starts_ns(self, directory: Checkpoint) -> list[int]:
-        """When each attempt began that may have written some of a directory's files."""
-        oldest_ns = min((file.stamp.mtime_ns for file in directory.members), default=0)
-        return [a.began_ns(oldest_ns) for a in await self._since(directory.path, oldest_ns)]
+    async def spans(self, save: Checkpoint) -> list[Span]:
+        """The attempts that may have written some of a save's files, oldest first."""
+        return attempts.spans_of(await self._since(save.path, attempts.oldest_ns(save)), save)
 
     async def _since(self, path: str, at_ns: int) -> list[Author]:
         recorded = attempts.authors_since(self._disk.path, path, at_ns)

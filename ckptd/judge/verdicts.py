@@ -72,12 +72,11 @@ class Verdicts:
                 entries.append(entry)
         entries += [row.as_entry() for row in by_files.values()]
         saves, save = self._series(series, entries), Entry.of(checkpoint, rank)
-        starts_ns = []
         if checkpoint.is_directory and not self.settings.node_local:
             checkpoint = checkpoint._replace(expected=saves.expected_parts(save))
-            starts_ns = await self.authors.starts_ns(checkpoint)
         request = records.request_for(checkpoint, self.settings, self.ledger.policy)
-        return replace(request, earlier=saves.before(save), attempts_ns=starts_ns, measured=True)
+        attempts = await self.authors.spans(checkpoint)
+        return replace(request, earlier=saves.before(save), attempts=attempts, measured=True)
 
     def _judged(self, series: str) -> Iterator[tuple[Record, Entry]]:
         """Each save of a series that has a verdict, with where this node can read it."""

@@ -16,6 +16,7 @@ from ckptd.resume.known import Known
 from ckptd.series import order
 from ckptd.series.order import Rank
 from ckptd.series.series import Entry, Series
+from ckptd.store.attempts import spans_of
 from ckptd.store.marks import IMPLIED, REJECTION, Mark
 from ckptd.store.record import Fate, Record
 from ckptd.types.history import codes_of
@@ -145,9 +146,9 @@ class Field:
         else:
             own = (each for each in self.all if not (each.overruled and each.save.is_deleted))
             series = Series(each.save for each in own if each.series == candidate.series)
-            starts_ns = [at_ns for known in self._known for at_ns in known.starts_ns(save)]
+            spans = spans_of((each for known in self._known for each in known.authors(save)), save)
             outcome = self._checker.judge_in(
-                series, entry, versioned=bool(self._known), attempts_ns=starts_ns
+                series, entry, versioned=bool(self._known), attempts=spans
             )
             candidate = self._recognised(candidate, save, outcome)
         if candidate.record is None or outcome.report.status not in SERVABLE:

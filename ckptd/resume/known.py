@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,8 +48,8 @@ class Known:
     def bring(self, record: Record, to: Path) -> None:
         raise NotImplementedError
 
-    def starts_ns(self, save: Checkpoint) -> list[int]:
-        """When each attempt began that may have written some of a save's files."""
+    def authors(self, save: Checkpoint) -> Iterable[attempts.Author]:
+        """The attempts that may have written some of a save's files."""
         return []
 
 
@@ -98,10 +98,9 @@ class KnownToStore(Known):
         else:
             shutil.copy2(disk.mirror_path(self._store, record), to)
 
-    def starts_ns(self, save: Checkpoint) -> list[int]:
-        oldest_ns = min((file.stamp.mtime_ns for file in save.members), default=0)
-        authors = attempts.authors_since(self._store, os.path.abspath(save.path), oldest_ns)
-        return [author.began_ns(oldest_ns) for author in authors]
+    def authors(self, save: Checkpoint) -> Iterable[attempts.Author]:
+        path = os.path.abspath(save.path)
+        return attempts.authors_since(self._store, path, attempts.oldest_ns(save))
 
 
 class KnownToDaemon(Known):

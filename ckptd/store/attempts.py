@@ -8,7 +8,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,9 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from ckptd.layouts.candidates import STORE_SUFFIX
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.system.durable import new_file
+from ckptd.types.stamp import Span
 
 
 @dataclass(kw_only=True)
@@ -59,6 +61,9 @@ class Author(NamedTuple):
         """When it began, as a file's time. Some file systems keep whole seconds only."""
         return int(self.began * 1e9) if like_ns % 10**9 else math.floor(self.began) * 10**9
 
+    def span(self, like_ns: int) -> Span:
+        return Span(self.began_ns(like_ns), None if self.ended is None else int(self.ended * 1e9))
+
     def saves_to(self, path: str) -> bool:
         return f"{path}/".startswith(f"{self.directory}/")
 
@@ -74,6 +79,17 @@ def authors_since(store: Path, path: str, at_ns: int) -> Iterator[Author]:
                         yield author
                 if each.began * 1e9 <= at_ns:
                     break
+
+
+def oldest_ns(save: Checkpoint) -> int:
+    return min((file.stamp.mtime_ns for file in save.members), default=0)
+
+
+def spans_of(authors: Iterable[Author], save: Checkpoint) -> list[Span]:
+    """The attempts that had begun by the time of a save's last file, oldest first."""
+    spans = (author.span(save.stamp.mtime_ns) for author in authors)
+    begun = (span for span in spans if span.began_ns <= save.stamp.mtime_ns)
+    return sorted(begun, key=lambda span: span.began_ns)
 
 
 def folder_of(store: Path, directory: str) -> Path:

@@ -1,12 +1,13 @@
 """The store's records in memory, indexed for the questions that are asked of them."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
 from ckptd.store.marks import ACCEPTANCE, REJECTION, Mark, Marks
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import ALARMS, Report, Severity, Status
+from ckptd.types.report import ACCEPTED, ALARMS, UNRELATED, Report, Severity, Status
 from ckptd.types.stamp import Stamp
 
 
@@ -195,13 +196,29 @@ class Catalog:
         return next((step for step in steps if step.save == selection.of_step), None)
 
     def alarms(self, run: str) -> list[Record]:
-        """Each series' newest save that was not deleted, if it is bad and was not rejected."""
+        """Each series' newest save that was not deleted, if it is bad and was not rejected.
+
+        A series that has gone on from lost weights has that save too.
+        """
         heads: dict[str, Record] = {}
         for record in self.saves_in(run):
             is_alarm = record.report.status in ALARMS and not record.is_gone
             if is_alarm or record.is_rejected or record.report.status is Status.VALID:
                 heads.setdefault(record.series, record)
-        return [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
+        found = [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
+        resets = (record for series in heads for record in self.lost_weights(series))
+        return list(dict.fromkeys([*found, *resets]))
+
+    def lost_weights(self, series: str) -> list[Record]:
+        """The newest `reset` of the weights, unless a user has ruled on it or the run went back."""
+        lowest = math.inf  # of the later good saves' steps
+        for record in self.saves(series):
+            step = record.report.step or 0
+            if record.is_good:
+                lowest = min(lowest, step or math.inf)
+            elif _has_lost_its_weights(record.report) and not record.is_rejected:
+                return [record] if step < lowest else []
+        return []
 
     def last_valid_at(self, run: str) -> float | None:
         valid = (record for record in self.saves_in(run) if record.is_good)
@@ -220,9 +237,14 @@ def _step_by_times(selection: Record, steps: list[Record]) -> Record:
     return next(step for step in fit if step.rank.moment_ns <= moment_ns)
 
 
+def _has_lost_its_weights(report: Report) -> bool:
+    grave = (item for item in report.findings if item.severity is Severity.SUSPECT)
+    return any(item.code == "reset" and UNRELATED in item.message for item in grave)
+
+
 def _accepted(report: Report) -> Report:
     findings = [
-        replace(item, severity=Severity.NOTE, hint="A user has accepted this.")
+        replace(item, severity=Severity.NOTE, hint=ACCEPTED)
         if item.severity is Severity.SUSPECT
         else item
         for item in report.findings

@@ -82,6 +82,8 @@ class Report:
 STATE_FIELDS = ("mirrored", "source_exists", "tags", "rejected", "accepted")
 ALARMS = frozenset({Status.INVALID, Status.SUSPECT, Status.UNREADABLE})
 SERVABLE = frozenset({Status.VALID, Status.SUSPECT})
+ACCEPTED = "A user has accepted this."  # the hint of a finding that is a note for that reason
+UNRELATED = "weight matrices are unrelated"  # in the message of a `reset` of the weights
 
 
 def report_from_dict(data: dict[str, Any]) -> Report:

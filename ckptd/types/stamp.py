@@ -58,3 +58,13 @@ class Stamp(NamedTuple):
     def copy_ns(self) -> int:
         """How long a copy of it may seem to take: under a second, and its bytes at 100 MB/s."""
         return 900_000_000 + self.size_bytes * 10 + self.rounding_ns
+
+
+class Span(NamedTuple):
+    """The time for which one start of a job's command ran."""
+
+    began_ns: int
+    ended_ns: int | None  # None while it runs, and if it was killed
+
+    def holds(self, stamp: Stamp) -> bool:
+        return self.began_ns <= stamp.mtime_ns <= (self.ended_ns or stamp.mtime_ns)

@@ -1,21 +1,22 @@
-"""A save against the files of earlier ones: `structure_changed` and `unchanged`."""
+"""A save against the files of earlier ones."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckptd.formats import dtypes
 from ckptd.formats.description import Tensor
 from ckptd.layouts.save import Save
-from ckptd.types.findings import finding
 from ckptd.types.manifest import CHUNK_BYTES
-from ckptd.types.report import Finding, Severity, Status, status_of
-from ckptd.verify import counters, roles, rules, single_pass, structure
+from ckptd.types.report import Finding, Status, status_of
+from ckptd.verify import rules, single_pass, structure
 from ckptd.verify.earlier import TROUBLE, EarlierSaves
 
 _GLANCE_BYTES = 256
+_VERSION = re.compile(r"-v(\d+)\.ckpt\Z")
 
 
 class Comparison:
@@ -34,9 +35,17 @@ class Comparison:
             elif baseline is None or status_of(structure.changes(baseline, save)) is Status.VALID:
                 baseline = save
         if baseline:
-            yield from structure.changes(baseline, self._save)
-        with contextlib.suppress(*TROUBLE):  # if it was this save that changed, the caller sees it
-            yield from _unchanged(opened[0][1], self._save)
+            is_another_run = self._begins_another_run(baseline)
+            yield from structure.changes(baseline, self._save, is_another_run=is_another_run)
+
+    def _begins_another_run(self, last: Save) -> bool:
+        """Lightning adds `-v1` to a name that is taken. Other runs show by counting anew."""
+        old, new = last.checkpoint.name, self._save.checkpoint.name
+        if _VERSION.findall(old) != _VERSION.findall(new):
+            return True
+        sketches = filter(None, map(self._earlier.sketch, self._earlier.entries[:1]))
+        first, step = next((each.step for each in sketches), None), self._save.step
+        return old != new and first is not None and step is not None and step <= first
 
     def finite_before(self, tensor_names: set[str]) -> set[str]:
         """Which of these tensors were finite in an earlier save. Reads only their bytes."""
@@ -61,37 +70,6 @@ def _finite(save: Save, names: set[str]) -> set[str]:
             finite |= {tensor.name for tensor in tensors}
             not_finite |= {tensor.name for tensor in seen.non_finite}
     return finite - not_finite
-
-
-def _unchanged(before: Save, after: Save) -> Iterator[Finding]:
-    def state(save: Save) -> dict[tuple[str, str], Tensor]:
-        """Its tensors but for counters and random generators, which move on in a stale save."""
-        kept = (
-            t for t in save.tensors if t.storage and t.elements > 1 and not roles.is_random_state(t)
-        )
-        return {(structure.steady_name(tensor.name), tensor.part): tensor for tensor in kept}
-
-    old, new = state(before), state(after)
-    if not new or old.keys() != new.keys():
-        return
-    if not are_same(before, [old[key] for key in new], after, list(new.values())):
-        return
-    steps = counters.stated_step(before), counters.stated_step(after)
-    has_both = any(map(roles.is_optimizers, new.values())) and roles.model_names(list(new.values()))
-    if has_both and steps[0] is not None and steps[1] is not None and steps[1] > steps[0]:
-        message = (
-            f"The step went from {steps[0]:,.0f} to {steps[1]:,.0f}, but the model and the "
-            "optimizer's state are bit for bit the same."
-        )
-        yield finding("unchanged", message)
-    else:
-        hint = "That is expected if no training was done in between."
-        yield finding(
-            "unchanged",
-            "The tensors are the same as in the previous save.",
-            severity=Severity.NOTE,
-            hint=hint,
-        )
 
 
 def are_same(before: Save, old: Sequence[Tensor], after: Save, new: Sequence[Tensor]) -> bool:

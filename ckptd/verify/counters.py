@@ -66,7 +66,7 @@ def optimizers(save: Save) -> dict[str, Optimizer]:
             counts = [n for _, slot in slots if is_count(n := tree.lookup(slot, "step"))]
         is_empty = name in plain and not tree.entries(plain[name])
         held = list(filter(samples.can_take, moments))
-        picked = held[:: 1 + len(held) // _MOST_MOMENTS]
+        picked = held[:: len(held) // _MOST_MOMENTS | 1]  # odd, so not only `lora_A`'s
         is_zero = bool(picked) and not any(samples.take(save, tensor).any() for tensor in picked)
         steps = 0 if is_empty else max((n for n in counts if n is not None), default=None)
         found[name] = Optimizer(steps, len(moments), is_empty or is_zero)

@@ -9,10 +9,10 @@ each threshold.
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +20,9 @@ import numpy as np
 from ckptd.layouts.save import Save
 from ckptd.series.series import FOLLOWED, Entry, Grade
 from ckptd.types.findings import finding
-from ckptd.types.report import Finding, Severity
-from ckptd.types.stamp import Stamp
-from ckptd.verify import sketch
+from ckptd.types.report import UNRELATED, Finding, Severity
+from ckptd.types.stamp import Span, Stamp
+from ckptd.verify import pace, sketch
 from ckptd.verify.earlier import EarlierSaves, sketch_of
 from ckptd.verify.sketch import Sketch, rms
 
@@ -34,7 +34,6 @@ _RELATED, _UNRELATED = 0.8, 0.2
 _MOST_GROWTH_IN_A_RESET = 2
 _MOST_LONGER_INTERVAL = 10
 _FEWEST_FOR_A_COSINE = 32
-_FEWEST_COUNTED_STEPS = 10
 _COPY_GAP_NS, _COPY_NS_PER_BYTE = 100_000_000, 10  # 100 MB/s
 
 
@@ -115,7 +114,7 @@ class Trend:
         return self.is_wary or (sizes[0] != sizes[-1] and sizes[-1] < _SETTLED * sizes[0])
 
     def restarts(self, now: Sketch) -> list[Restart]:
-        return [*self._new_weights(now), *self._new_optimizers(now)]
+        return [*self._new_weights(now), *self._new_optimizers(now), *self._new_counters(now)]
 
     def leading_to(self, now: Sketch) -> list[Point]:
         """Without those that a rollback has left behind."""
@@ -126,11 +125,13 @@ class Trend:
             kept.append(point)
         return kept[:-1]
 
-    def why_unsure(self, now: Point) -> str | None:
+    def why_unsure(self, now: Point, attempts: Sequence[Span]) -> str | None:
         """What keeps a restart from being more than a note."""
         *_, last = points = self.leading_to(now.sketch)
         if advanced(last.sketch, now.sketch) is None:
             return "Nothing in the save or its name shows that the step advanced."
+        if any(each.holds(last.stamp) and each.holds(now.stamp) for each in attempts[-1:]):
+            return "One command made both saves, so no resume came between them."
         if last.judged_ns is not None and last.judged_ns <= now.stamp.mtime_ns:
             return None
         stamps = [point.stamp for point in (*points, now)]
@@ -162,7 +163,7 @@ class Trend:
         keys = [key for key, cosine in cosines.items() if abs(cosine) < _UNRELATED] or [*cosines]
         yield Restart(
             keys[0],
-            f"{len(keys):,} of {len(now.rms):,} weight matrices are unrelated to the last save's, "
+            f"{len(keys):,} of {len(now.rms):,} {UNRELATED} to the last save's, "
             f"such as '{name_in(keys[0])}'. The median cosine is {closeness:.2f}, and between "
             f"the saves before it was {usual[-1]:.2f}.",
         )
@@ -181,10 +182,18 @@ class Trend:
             if new.is_blank:
                 yield Restart(name, f"{label} had a state in the last save, and now has none.")
             elif old.steps and new.steps is not None:
-                was_in_step = sketches[-1].step == old.steps >= _FEWEST_COUNTED_STEPS
-                if new.steps < old.steps or (was_in_step and now.step == old.steps + new.steps):
-                    counts = f"{new.steps:,} steps, and had {old.steps:,} in the last save"
-                    yield Restart(name, f"{label} has started again: it counts {counts}.")
+                values = [each.steps for each in (*seen, new)]
+                counts = pace.counts_of(values, [*sketches, now])
+                if new.steps < old.steps or pace.began_again(counts, may_fall=True):
+                    had = f"{new.steps:,} steps, and had {old.steps:,} in the last save"
+                    yield Restart(name, f"{label} has started again: it counts {had}.")
+
+    def _new_counters(self, now: Sketch) -> Iterator[Restart]:
+        """A phase that trains other parameters has a new schedule too."""
+        before = [point.sketch for point in self.leading_to(now)][-3:]
+        sizes = ([each.moments for each in s.optimizers.values()] for s in (*before[-1:], now))
+        if len(set(map(tuple, sizes))) == 1:
+            yield from starmap(Restart, pace.restarts(before, now))
 
 
 def name_in(key: str) -> str:
@@ -225,8 +234,8 @@ def _cosines(before: Sketch, after: Sketch) -> dict[str, float]:
 class Drift:
     """Works out the trend of the earlier saves. There may be many, and only a few are opened."""
 
-    def __init__(self, save: Save, earlier: EarlierSaves) -> None:
-        self._save, self._earlier = save, earlier
+    def __init__(self, save: Save, earlier: EarlierSaves, attempts: Sequence[Span] = ()) -> None:
+        self._save, self._earlier, self._attempts = save, earlier, attempts
 
     @cached_property
     def sketch(self) -> Sketch:
@@ -284,7 +293,8 @@ class Drift:
             return
         for key, message in self._trend.restarts(now):
             found = finding("reset", message, tensor=tensors[key].name if key in tensors else key)
-            why = self._trend.why_unsure(Point("", now, self._save.checkpoint.stamp))
+            point = Point("", now, self._save.checkpoint.stamp)
+            why = self._trend.why_unsure(point, self._attempts)
             yield replace(found, severity=Severity.NOTE, hint=why) if why else found
 
 

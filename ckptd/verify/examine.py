@@ -23,18 +23,17 @@ from ckptd.types.findings import Allowance, finding
 from ckptd.types.history import Figures
 from ckptd.types.manifest import Manifest
 from ckptd.types.report import SERVABLE, Finding, Report, Severity, Status, status_of
+from ckptd.types.stamp import Span
 from ckptd.verify import (
     byte_order,
     figures,
     holes,
-    mixing,
     roles,
     rules,
     scores,
     single_pass,
     structure,
 )
-from ckptd.verify.comparison import Comparison
 from ckptd.verify.drift import Drift
 from ckptd.verify.earlier import EarlierSaves
 from ckptd.verify.mirror import MirrorWriter
@@ -51,7 +50,7 @@ class Request:
     versioned: bool = False
     mirror_into: Path | None = None  # an empty directory, of use only if a manifest comes back
     earlier: Sequence[Entry] = ()  # from `Series.before`
-    attempts_ns: Sequence[int] = ()  # when those began that may have written some of its files
+    attempts: Sequence[Span] = ()  # that may have written some of its files, oldest first
     measured: bool = False  # the outcome is to have figures and a sketch
     allowances: Sequence[Allowance] = ()
     score_key: str | None = None
@@ -154,9 +153,8 @@ def conclude(
     """Judge a save after the pass. This reads only samples, and the few tensors in doubt."""
     measured = sketch = None
     with EarlierSaves(save, request.earlier) as earlier:
-        drift = Drift(save, earlier)
-        mixed = mixing.findings(save, earlier, request.attempts_ns)
-        report = decide(save, seen, Comparison(save, earlier), drift, mixed, request.allowances)
+        drift = Drift(save, earlier, request.attempts)
+        report = decide(save, seen, earlier, drift, request.attempts, request.allowances)
         if request.measured and "values" in report.checks:
             measured = figures.measure(save, seen, drift.sketch, drift.previous)
             sketch = drift.sketch.encode()

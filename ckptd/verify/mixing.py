@@ -7,7 +7,6 @@ every save has to write.
 
 import bisect
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,10 +25,6 @@ from ckptd.verify.earlier import TROUBLE, EarlierSaves
 # A file that is this much newer than another was not just slow to arrive.
 _LATE_NS, _SLOW_NS_PER_BYTE = 300 * 10**9, 100
 _MOST_FILES = 16  # on each side, that are compared
-_KEEPS_ITS_OWN_PACE = re.compile(
-    r"(?<![a-z])(best|teacher|target|frozen|pre_?trained|base|init|ref(erence)?)(?![a-z])", re.I
-)
-_EMA = re.compile(r"(?<![a-z])ema(?![a-z])", re.I)
 
 
 @dataclass(eq=False)
@@ -64,7 +59,7 @@ def _files(save: Save) -> dict[str, _File]:
         for member, description in save.described
         if description.format
         and not member.path.endswith(".json")
-        and not (_KEEPS_ITS_OWN_PACE.search(member.path) or parts._FOR_PEOPLE.search(member.path))
+        and not (roles.keeps_its_own_pace(member.path) or parts._FOR_PEOPLE.search(member.path))
     )
     return {file.path: file for file in sorted(found, key=lambda file: file.stamp.mtime_ns)}
 
@@ -164,7 +159,7 @@ class _Mixing:
         has_new_model = any(file.has_model for file in news)
 
         def has_to_move(file: _File) -> bool:
-            if file.is_to_resume or _EMA.search(file.path):
+            if file.is_to_resume or roles.is_an_average(f"{file.path}/"):
                 return True
             if roles.has_weights(file.description.tensors):
                 is_alone = not has_new_model or parts.family_of(file.path) in families

@@ -21,6 +21,9 @@ from ckptd.formats import dtypes
 from ckptd.formats.description import Storage, Tensor
 from ckptd.formats.dtypes import FloatBits
 
+RUNNING_VARIANCE = "running_var"
+
+_VARIANCES = (RUNNING_VARIANCE, "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "square_avg")
 _CODES = {"bfloat16": "<f", "float16": "<e", "float32": "<f", "float64": "<d"}
 _REMEMBERED_STORAGES = 64  # more than the pass has under way at once
 _LAYOUTS = {dtype: struct.Struct(code) for dtype, code in _CODES.items()}
@@ -103,6 +106,19 @@ class Scanner:
                 for portion, data in zip(alike, trimmed, strict=True):
                     tallies += self._locate(portion, _words(data, bits, self._big_endian), bits)
         return peaks, tallies
+
+    def below_zero(self, portions: list[Portion]) -> Iterator[tuple[Tensor, float]]:
+        """Yield the lowest value of each variance that has a storage to itself, and one below 0."""
+        for portion in portions:
+            tensors = portion.storage.tensors
+            if tensors and (tensor := tensors[0]).name.endswith(_VARIANCES):
+                bits = dtypes.lookup(tensor.dtype).floats
+                if not (bits and tensor.dtype in _CODES and tensor.elements):
+                    continue
+                if tensor.elements * bits.width_bytes == portion.storage.size_bytes:
+                    top = int(_words(portion.data, bits, self._big_endian).max())
+                    if (size := top - (1 << 8 * bits.width_bytes - 1)) > 0:
+                        yield tensor, -magnitude(size, tensor.dtype)
 
     def _locate(
         self, portion: Portion, words: NDArray[Any], bits: FloatBits

@@ -17,23 +17,20 @@ from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding
 from ckptd.types.text import listing, plural
-from ckptd.verify import counters, roles, samples
+from ckptd.verify import roles, samples
 from ckptd.verify.single_pass import Observations
 
 HUGE = 1e12
 _GAP = 1000
 _LEAST_OUTLIER = 100
 _MOST_OUTLIERS = 64
-_FEWEST_TRAINED_STEPS = 2  # a warm-up's first step has a learning rate of 0
 _BLOCK_ELEMENTS = 1 << 18
 _SCALE = re.compile(r"(.+)\.(weight_scale(_inv|_2)?|scales|SCB|weight\.absmax)")
-_LORA_UP = re.compile(r"(^|[./_])lora[._](B|up)[./]")
 
 
 def findings(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Finding]:
     yield from _outliers(save, seen)
     yield from _zero_scales(save)
-    yield from _untrained(save)
 
 
 def _outliers(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Finding]:
@@ -105,7 +102,7 @@ def _is_sentinel(value: float, dtype: str) -> bool:
     return any(abs(size / end - 1) < rounding for end in (*ends, 10 ** round(np.log10(size), 0)))
 
 
-def _is_zero(save: Save, tensor: Tensor) -> bool:
+def is_zero(save: Save, tensor: Tensor) -> bool:
     if tensor.storage is None or not 0 < tensor.elements <= tensor.span_elements:
         return False
     first = save.arrays.read(tensor, tensor.offset_bytes, dtypes.lookup(tensor.dtype).size_bytes)
@@ -124,31 +121,10 @@ def _zero_scales(save: Save) -> Iterator[Finding]:
         for scale in description.tensors:
             match = _SCALE.fullmatch(scale.name)
             weight = quantized.get(match[1]) if match else None
-            if weight and _is_zero(save, scale) and not _is_zero(save, weight):
+            if weight and is_zero(save, scale) and not is_zero(save, weight):
                 message = (
                     f"The quantization scales in '{scale.name}' are all zero, so the whole of "
                     f"'{weight.name}' reads as zero."
                 )
                 hint = "Calibration probably never ran for this layer. Quantize the model again."
                 yield finding("outlier", message, hint=hint, file=member.path, tensor=scale.name)
-
-
-def _untrained(save: Save) -> Iterator[Finding]:
-    ups = [
-        t
-        for t in save.tensors
-        if "lora" in t.name
-        and _LORA_UP.search(t.name)
-        and t.elements
-        and not roles.is_optimizers(t)
-    ]
-    if not ups or not all(_is_zero(save, tensor) for tensor in ups):
-        return
-    # A gradient scaler may have skipped every step so far, which only the optimizer shows.
-    step, updates = counters.step(save) or 0, [o.steps for o in counters.optimizers(save).values()]
-    if min(step, max((n for n in updates if n is not None), default=step)) >= _FEWEST_TRAINED_STEPS:
-        message = (
-            f"The adapter is at step {step:,}, but all {len(ups):,} of its B matrices are still "
-            f"zero, so it adds nothing to the model: {listing([t.name for t in ups], 2)}."
-        )
-        yield finding("untrained", message, tensor=ups[0].name)

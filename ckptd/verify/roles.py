@@ -20,14 +20,26 @@ _WEIGHT_LEAF = re.compile(
 )
 _BIAS_LEAF = re.compile(r"(in_proj_)?bias(_\w+)?")
 # Numbers that have a weight's shape, or even its name, but a range of their own.
+_SCALES = re.compile(r"[._](scales?(_inv|_2)?|zero_point|amax\w*)$")
 _NOT_LEARNED = re.compile(
-    r"mask[^/.]*$|[._](scales?(_inv|_2)?|zero_point|amax\w*)$|observer|activation_post_process"
+    rf"mask[^/.]*$|{_SCALES.pattern}|observer|activation_post_process"
     r"|grad(s|ients?)?(?![a-z])|fisher|importance|momentum|variance|replay"
 )
 _STATISTIC = re.compile(
     r"(\w+_)?(mean|mu|std|stddev|sigma|var|variance|min|max|median|count|q\d+)s?(_\w+)?", re.I
 )
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|shadow|averaged?)(?![a-z])[^./]*[./]", re.I)
+_OWN_PACE = re.compile(
+    r"(?<![a-z])(best|teacher|target|old|frozen|pre_?trained|base|init|ref(erence)?)(?![a-z])", re.I
+)
+_RUNNING = re.compile(r"running_(mean|var)|num_batches_tracked")
+_METRIC = re.compile(
+    r"(?<![a-z])(metrics?|m?iou|acc(uracy|uracies)?|m?ap|precision|recall|f1|dice|au(ro)?c|"
+    r"confusion|confmat|history|loss(es)?|scores?|results?|rewards?|returns)(?![a-z])",
+    re.I,
+)
 _FEWEST_ELEMENTS = 32  # under a name that says little
+_MOST_FIGURES = 1 << 15  # more than any data set has classes
 
 
 def is_moment(tensor: Tensor) -> bool:
@@ -59,6 +71,54 @@ def is_weight(tensor: Tensor) -> bool:
 def is_learned(tensor: Tensor) -> bool:
     """Whether it is named as a weight or a bias, though a mask too may be called a bias."""
     return is_weight(tensor) or (tensor.elements > 1 and bool(_BIAS_LEAF.fullmatch(_leaf(tensor))))
+
+
+def is_of_a_layer(tensor: Tensor) -> bool:
+    """Whether a single number may be a parameter, such as a temperature, and so is no counter."""
+    is_counter = _leaf(tensor).lower().endswith(("step", "steps", "epoch", "iter", "updates"))
+    return "." in tensor.name and "float" in tensor.dtype and not is_counter
+
+
+def is_trained(tensor: Tensor) -> bool:
+    """Whether gradients may change it, whatever it is called. They change no running statistic."""
+    is_other = is_optimizers(tensor) or tensor.is_scratch or is_an_average(tensor.name)
+    return not is_other and is_trained_name(tensor.name)
+
+
+def is_trained_name(name: str) -> bool:
+    return _RUNNING.search(name) is None
+
+
+def is_an_average(name: str) -> bool:
+    """Whether it lies in an average of the model, such as an EMA."""
+    return _AVERAGE.search(name) is not None
+
+
+def keeps_its_own_pace(name: str) -> bool:
+    """Whether it is named as a model that is seldom or never updated."""
+    return _OWN_PACE.search(name) is not None
+
+
+def is_a_figure(tensor: Tensor, is_in_the_model: bool) -> bool:
+    """Whether it is something that was measured, and that training does not go on from."""
+    if is_learned(tensor) or is_optimizers(tensor) or tensor.requires_grad:
+        return False
+    is_a_list = len(tensor.shape) == 1 and tensor.elements <= _MOST_FIGURES
+    is_a_statistic = _STATISTIC.fullmatch(_leaf(tensor))  # such as of an agent's observations
+    return bool(_METRIC.search(tensor.name)) or (
+        is_a_list and not (is_in_the_model or is_a_statistic)
+    )
+
+
+def is_a_parameter(tensor: Tensor) -> bool:
+    """Whether a model that lacks it has lost something. Masks and indices can be made again."""
+    is_an_aid = _NOT_LEARNED.search(tensor.name) and not _SCALES.search(tensor.name)
+    return not (is_an_aid or tensor.dtype in ("bool", "int64"))
+
+
+def branch_of(name: str) -> str:
+    """The top-level key that a tensor lies under, if any."""
+    return name.partition("/")[0] if "/" in name else ""
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -102,9 +162,5 @@ def model_names(tensors: Sequence[Tensor]) -> set[str]:
     names = {
         t.name for t in tensors if not (t.is_scratch or is_optimizers(t) or is_random_state(t))
     }
-
-    def branch(name: str) -> str:
-        return name.partition("/")[0] if "/" in name else ""
-
-    models = {branch(name) for name in names if _MODEL_KEY.match(name) or _WEIGHT.search(name)}
-    return {name for name in names if branch(name) in models} if models else names
+    models = {branch_of(name) for name in names if _MODEL_KEY.match(name) or _WEIGHT.search(name)}
+    return {name for name in names if branch_of(name) in models} if models else names

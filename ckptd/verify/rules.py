@@ -57,10 +57,10 @@ def value_findings(
     save: Save, seen: Mapping[Member, Observations], baseline: Baseline
 ) -> Iterator[Finding]:
     tallies = {tensor: tally for each in seen.values() for tensor, tally in each.non_finite.items()}
-    doubtful = {
-        t.name for t, tally in tallies.items() if _cause(t, tally) is None and t.elements > 1
-    }
-    doubtful &= roles.model_names(save.tensors) if doubtful else set()
+    model = roles.model_names(save.tensors) if tallies else set()
+    figures = {t for t in tallies if roles.is_a_figure(t, t.name in model)}
+    undecided = (t for t, tally in tallies.items() if _cause(t, tally) is None and t.elements > 1)
+    doubtful = {t.name for t in undecided if t not in figures} & model
     causes = {
         t.name: " It is a weight, not a mask. A cast to float16 overflows above 65,504."
         for t, tally in tallies.items()
@@ -69,7 +69,7 @@ def value_findings(
     causes |= dict.fromkeys(baseline(doubtful), " It was finite in an earlier save.")
     has_content = any(storage.tensors for each in seen.values() for storage in each.not_blank)
     for member, description in save.described:
-        own = list(_non_finite(seen[member], causes))
+        own = list(_non_finite(seen[member], causes, figures))
         # Among other files, one whose checksums vouch for its zeros is an optimizer's first state.
         if not (has_content and description.checksummed):
             own += zeroed(description, seen[member])
@@ -78,9 +78,11 @@ def value_findings(
         yield from (replace(item, file=member.path) for item in own)
 
 
-def _non_finite(seen: Observations, causes: Mapping[str, str]) -> Iterator[Finding]:
+def _non_finite(
+    seen: Observations, causes: Mapping[str, str], figures: set[Tensor]
+) -> Iterator[Finding]:
     for tensor, tally in seen.non_finite.items():
-        cause = _cause(tensor, tally)
+        cause = None if tensor in figures else _cause(tensor, tally)
         if cause is None:
             cause = causes.get(tensor.name)
         counts = ((tally.nans, "NaN"), (tally.infinities, "Inf"))
@@ -90,7 +92,7 @@ def _non_finite(seen: Observations, causes: Mapping[str, str]) -> Iterator[Findi
         if storage and storage.offset is not None and storage.packed_bytes is None:
             offset = storage.offset + tally.first_byte
         found = finding("non_finite", message + (cause or ""), offset=offset, tensor=tensor.name)
-        hint = "Masks, observers and scalars such as a best loss often hold these."
+        hint = "Masks, observers, metrics and scalars such as a best loss often hold these."
         yield replace(found, severity=Severity.NOTE, hint=hint) if cause is None else found
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from ckptd.formats.pickles import tensors, tree
 from ckptd.layouts.save import Save
-
-_TRAINER_STATE = "trainer_state.json"
+from ckptd.verify.sanity import TRAINER_STATE, log_of
 
 
 def find(save: Save, key: str) -> float | None:
@@ -29,10 +28,8 @@ def find(save: Save, key: str) -> float | None:
 
 def _logged(save: Save, key: str) -> list[Any]:
     """Return the Trainer's value for a key: its last evaluation, or else its state's field."""
-    state = save.json(_TRAINER_STATE) if _TRAINER_STATE in save.members else None
-    logged = (state or {}).get("log_history")
-    entries = [*reversed(logged)] if type(logged) is list else []
-    return [entry[key] for entry in (*entries, state) if type(entry) is dict and key in entry][:1]
+    state = save.json(TRAINER_STATE) if TRAINER_STATE in save.members else None
+    return [entry[key] for entry in (*reversed(log_of(save)), state or {}) if key in entry][:1]
 
 
 def _number(save: Save, node: Any) -> float | None:

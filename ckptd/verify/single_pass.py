@@ -48,6 +48,7 @@ class Observations:
     not_blank: set[Storage] = field(default_factory=set)  # those with a byte other than zero
     holes: list[holes.Hole] = field(default_factory=list)
     digest: bytes | None = None  # of the whole source
+    below_zero: dict[Tensor, float] = field(default_factory=dict)  # a variance's lowest value
     findings: list[Finding] = field(default_factory=list)
 
     def peak(self, tensor: Tensor) -> float:
@@ -69,6 +70,7 @@ class _Batch:
     undecodable: list[Storage] = field(default_factory=list)
     non_finite: list[tuple[Tensor, Tally]] = field(default_factory=list)
     peaks: list[Peak] = field(default_factory=list)
+    below_zero: list[tuple[Tensor, float]] = field(default_factory=list)
     zero_runs: list[holes.Run] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
 
@@ -118,6 +120,8 @@ class _Pass:
             for key, top in batch.peaks:
                 if seen.peaks.setdefault(key, top) < top:
                     seen.peaks[key] = top
+            for tensor, lowest in batch.below_zero:
+                seen.below_zero[tensor] = min(seen.below_zero.get(tensor, 0), lowest)
             seen.undecodable += batch.undecodable
             finder.add(batch.zero_runs)
             whole.update(b"".join(batch.digests))
@@ -202,6 +206,7 @@ class _Pass:
         peaks, tallies = self.scanner.scan(portions)
         batch.peaks += peaks
         batch.non_finite += tallies
+        batch.below_zero += self.scanner.below_zero(portions)
 
 
 def _in_order(tasks: Iterable[Callable[[], _Batch]], threads: int) -> Iterator[_Batch]:

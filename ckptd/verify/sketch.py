@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ckptd.formats.description import Tensor
 from ckptd.layouts.save import Save
 from ckptd.types.text import shorten
-from ckptd.verify import counters, outliers, roles, samples, structure
+from ckptd.verify import counters, numbers, outliers, roles, samples, structure
 from ckptd.verify.counters import Optimizer
 
 _MOST_TENSORS = 1024  # so that a sketch holds at most 1 MiB of values
@@ -44,6 +44,7 @@ class Sketch:
     step: int | None
     progress: list[int]
     optimizers: dict[str, Optimizer]
+    numbers: dict[str, float]
 
     @cached_property
     def rms(self) -> dict[str, float]:
@@ -56,20 +57,22 @@ class Sketch:
 
     def encode(self) -> bytes:
         table = [(key, len(t.values), t.elements, t.is_matrix) for key, t in self.tensors.items()]
-        head = json.dumps([_FORMAT, self.step, self.progress, self.optimizers, table]).encode()
+        fields = [_FORMAT, self.step, self.progress, self.optimizers, table, self.numbers]
+        head = json.dumps(fields).encode()
         return head + b"\n" + b"".join(t.values.astype("<f4").data for t in self.tensors.values())
 
     @classmethod
     def decode(cls, data: bytes) -> Sketch:
         """Read an encoded sketch, or raise ValueError if it is of another format."""
         head, _, rest = data.partition(b"\n")
-        format, step, progress, optimizers, table = json.loads(head)
+        format, step, progress, optimizers, table, *more = json.loads(head)
         if format != _FORMAT:
             raise ValueError(f"a sketch of format {format}")
         values, at, tensors = np.frombuffer(rest, "<f4").astype(np.float64), 0, {}
         for key, count, elements, is_matrix in table:
             tensors[key] = Sampled(values[at : (at := at + count)], elements, is_matrix)
-        return cls(tensors, step, progress, {k: Optimizer(*o) for k, o in optimizers.items()})
+        optimizers = {name: Optimizer(*fields) for name, fields in optimizers.items()}
+        return cls(tensors, step, progress, optimizers, more[0] if more else {})
 
 
 def rms(values: NDArray[np.float64]) -> float:
@@ -109,4 +112,5 @@ def of(save: Save) -> Sketch:
         }
     steady = structure.steady_names(save)
     optimizers = {steady(name): each for name, each in counters.optimizers(save).items()}
-    return Sketch(tensors, counters.step(save), counters.progress(save), optimizers)
+    stated = numbers.stated(save)
+    return Sketch(tensors, counters.step(save), counters.progress(save), optimizers, stated)

@@ -48,6 +48,7 @@ def encode(description: Description, seen: Observations) -> dict[str, Any]:
         "not_blank": [storages[storage] for storage in seen.not_blank],
         "holes": [(int(start), int(end), storages[storage]) for start, end, storage in seen.holes],
         "digest": (seen.digest or b"").hex(),
+        "below_zero": [(tensors[t], low) for t, low in seen.below_zero.items() if t in tensors],
     }
 
 
@@ -67,4 +68,5 @@ def decode(description: Description, told: dict[str, Any]) -> Observations:
         {storages[n] for n in told["not_blank"]},
         [Hole(start, end, storages[n]) for start, end, n in told["holes"]],
         bytes.fromhex(told["digest"]),
+        {tensors[n]: lowest for n, lowest in told["below_zero"]},
     )

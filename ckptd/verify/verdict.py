@@ -1,27 +1,29 @@
 """From what was observed of a save's members to its report."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from blake3 import blake3
 
 from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import Allowance, condense
-from ckptd.types.report import SERVABLE, Finding, Report, Severity, status_of
+from ckptd.types.report import ACCEPTED, SERVABLE, Finding, Report, Severity, Status, status_of
+from ckptd.types.stamp import Span
 from ckptd.types.text import printable
-from ckptd.verify import model_config, outliers, rules
+from ckptd.verify import mixing, model_config, outliers, rules, sanity, stillness, untrained
 from ckptd.verify.comparison import Comparison
 from ckptd.verify.drift import Drift
+from ckptd.verify.earlier import EarlierSaves
 from ckptd.verify.single_pass import Observations
 
 
 def decide(
     save: Save,
     seen: Mapping[Member, Observations],
-    comparison: Comparison,
+    earlier: EarlierSaves,
     drift: Drift,
-    mixing: Iterable[Finding],
+    attempts: Sequence[Span],
     allowances: Sequence[Allowance],
 ) -> Report:
     """Make a save's report. `seen` has every member, or none if the save was not worth reading."""
@@ -31,14 +33,30 @@ def decide(
     # The values of a damaged file mean nothing, and nor do those of one that is read backwards.
     if seen and status_of(findings) in SERVABLE and all(f.code != "byte_order" for f in findings):
         checks.append("values")
+        comparison = Comparison(save, earlier)
         findings += rules.value_findings(save, seen, comparison.finite_before)
         findings += [*outliers.findings(save, seen), *model_config.mismatches(save)]
-        findings += [*mixing, *comparison.findings()]
+        findings += mixing.findings(save, earlier, [span.began_ns for span in attempts])
+        findings += comparison.findings()
+        lasting = [
+            *sanity.findings(save, seen, drift.sketch.numbers),
+            *stillness.findings(save, earlier, drift.sketch),
+        ]
+        findings += [*untrained.findings(save, seen), *_less_the_accepted(lasting, earlier)]
         grave = [item for item in findings if item.severity is not Severity.NOTE]
         findings += drift.findings({f.tensor for f in grave if f.code in ("non_finite", "outlier")})
     digests = digests_of(seen)
     version = version_of(digests) if any(digests.values()) else None
     return replace(_report(save, findings, allowances), checks=checks, version=version)
+
+
+def _less_the_accepted(findings: Iterable[Finding], earlier: EarlierSaves) -> Iterator[Finding]:
+    """A state that a user has accepted in the last valid save may last."""
+    valid = [e.report for e in earlier.entries if e.report and e.status is Status.VALID]
+    had = {(f.code, f.tensor) for last in valid[-1:] for f in last.findings if f.hint == ACCEPTED}
+    for item in findings:
+        is_accepted = item.tensor and (item.code, item.tensor) in had
+        yield replace(item, severity=Severity.NOTE, hint=ACCEPTED) if is_accepted else item
 
 
 def _report(save: Save, findings: list[Finding], allowances: Sequence[Allowance]) -> Report:
