@@ -1,6 +1,8 @@
 """The commands that bring a model to a node: `fetch`, `follow` and `followers`."""
 
+import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,7 +11,7 @@ from ckptd.cli import output
 from ckptd.cli.remote import with_client
 from ckptd.cli.settings import setting
 from ckptd.cli.tools import conversion, show_remarks
-from ckptd.cli.values import File
+from ckptd.cli.values import Directory, File
 from ckptd.objects.options import Options
 from ckptd.types.fleet import LONGEST_GROUP
 
@@ -60,6 +62,12 @@ def fetch(
 @setting("--vllm", metavar="URL", help="Have this vLLM server reload the weights.")
 @setting("--sglang", metavar="URL", help="Have this SGLang server reload the weights.")
 @setting("--sglang-key-file", type=File(), help="Holds its --admin-api-key.")
+@setting("--sglang-api-key-file", type=File(), help="Holds its --api-key.")
+@setting(
+    "--engine-model",
+    type=Directory(),
+    help="A copy of the model that the engine was started with, to compare versions with.",
+)
 @setting("--group", metavar="NAME", help="Take turns with these followers, and halt with them.")
 @setting(
     "--at-once",
@@ -106,7 +114,7 @@ def follow(
     plan = Plan(
         put=put_with(client, options),
         gate=commands.command("--gate", gate) if gate else None,
-        engines=_engines(**servers),
+        engines=_engines(dest, **servers),
         command=commands.command("--exec", command) if command else None,
         group=group or "",
         at_once=at_once or 1,
@@ -119,14 +127,27 @@ def follow(
         output.show_path(path)
 
 
-def _engines(vllm: str | None, sglang: str | None, sglang_key_file: str | None) -> "list[Engine]":
-    from ckptd.client.following.engines import Sglang
+def _engines(
+    dest: str,
+    vllm: str | None,
+    sglang: str | None,
+    sglang_key_file: str | None,
+    sglang_api_key_file: str | None,
+    engine_model: str | None,
+) -> "list[Engine]":
+    from ckptd.client.following.sglang import Sglang
     from ckptd.client.following.vllm import Vllm
     from ckptd.system import secrets
 
-    key = secrets.read_token(sglang_key_file) if sglang_key_file else None
-    engines: list[Engine] = [Vllm(vllm)] if vllm else []
-    return [*engines, Sglang(sglang, key)] if sglang else engines
+    admin_key, api_key = (
+        secrets.read_token(path) if path else None
+        for path in (sglang_key_file, sglang_api_key_file)
+    )
+    link, model = Path(os.path.abspath(dest)), Path(engine_model) if engine_model else None
+    engines: list[Engine] = [Vllm(vllm, model)] if vllm else []
+    if sglang:
+        engines.append(Sglang(sglang, link, admin_key=admin_key, api_key=api_key, model=model))
+    return engines
 
 
 @click.command()

@@ -27,6 +27,9 @@ _dtype = click.option(
     callback=lambda context, param, text: casting.named(text),
     help="Cast floating-point tensors, as to bfloat16.",
 )
+_lossy = click.option(
+    "--lossy", is_flag=True, help="Leave out what the result cannot hold, rather than fail."
+)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _MOST_LISTED = 200
 _Command = Callable[..., int | None]
@@ -79,13 +82,14 @@ def conversion(*, only_pretrained: bool = False) -> Callable[[_Command], _Comman
         @_base
         @_select
         @_dtype
+        @_lossy
         @functools.wraps(command)
-        def converting(to: str | None, **arguments: Any) -> int | None:
+        def converting(to: str | None, lossy: bool, **arguments: Any) -> int | None:
             given = {key: arguments.pop(key) for key in ("base", "select", "dtype")}
             for key in given if only_pretrained else ["base"]:
                 if given[key] is not None and to != "pretrained":
                     raise click.UsageError(f"--{key} needs --to pretrained.")
-            return command(options=Options(to=to, **given), **arguments)
+            return command(options=Options(to=to, lossy=lossy, **given), **arguments)
 
         return converting
 
@@ -117,7 +121,7 @@ def convert(src: str, dst: str, options: Options, byteorder: str | None) -> None
     if options.is_pretrained:
         report, notes = convert.pretrained(src, dst, options, swap=swap)
     elif options.converts:
-        report, left_out, notes = convert.export(src, dst, options, swap=swap)
+        report, left_out = convert.export(src, dst, options, swap=swap)
     else:
         report = convert.mirror(src, dst, swap=swap)
     if report.status is not Status.VALID or any(f.code == "cuda_in_code" for f in report.findings):
@@ -129,12 +133,13 @@ def convert(src: str, dst: str, options: Options, byteorder: str | None) -> None
 @click.command()
 @click.argument("src")
 @click.argument("dst")
+@_lossy
 @_as_json
-def salvage(src: str, dst: str, as_json: bool) -> None:
+def salvage(src: str, dst: str, lossy: bool, as_json: bool) -> None:
     """Write the tensors that survived in a damaged checkpoint, and list the lost ones."""
     from ckptd.tools.salvage import salvage
 
-    result = salvage(src, dst)
+    result = salvage(src, dst, lossy=lossy)
     if as_json:
         output.print_json(asdict(result))
         return

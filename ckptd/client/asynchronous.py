@@ -2,16 +2,19 @@
 
 Hashing and copying are work for threads, so each call runs a `Client` of its own on one. Cancelling
 the call closes that client, and returns once the thread has stopped touching files and models.
+The thread is given the caller's CUDA device and streams, which are otherwise each thread's own.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import inspect
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ckptd.client.client import Client
 from ckptd.client.connection import Closed
@@ -24,12 +27,50 @@ _T = TypeVar("_T")
 def _on_a_thread(
     method: Callable[Concatenate[Client, _P], _T],
 ) -> Callable[Concatenate[AsyncClient, _P], Coroutine[Any, Any, _T]]:
-    async def call(self: AsyncClient, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+    async def finish(self: AsyncClient, work: Callable[[Client], _T], cuda: _Cuda | None) -> _T:
         with self._own_client() as (client, run):
-            result: _T = await run(partial(method, client, *arguments, **options))
+            if cuda:
+                await run(cuda.adopt)
+            result: _T = await run(partial(work, client))
             return result
 
-    return wraps(method)(call)
+    @wraps(method)
+    def call(
+        self: AsyncClient, /, *arguments: _P.args, **options: _P.kwargs
+    ) -> Coroutine[Any, Any, _T]:
+        # A task starts later, when the caller may have left its `with torch.cuda.stream(...)`.
+        cuda = _Cuda.current() if method in (Client.load, Client.load_into) else None
+        return finish(self, lambda client: method(client, *arguments, **options), cuda)
+
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(call)
+    return call
+
+
+class _Cuda(NamedTuple):
+    """A thread's current CUDA device, and its streams that are not their device's default.
+
+    Selecting a device or one of its streams makes a context there, so only these are selected.
+    """
+
+    device: int
+    streams: list[Any]
+
+    @classmethod
+    def current(cls) -> _Cuda | None:
+        cuda = sys.modules.get("torch.cuda")
+        if cuda is None or not cuda.is_initialized():
+            return None
+        streams = map(cuda.current_stream, range(cuda.device_count()))
+        chosen = [stream for stream in streams if stream != cuda.default_stream(stream.device)]
+        return cls(cuda.current_device(), chosen)
+
+    def adopt(self) -> None:
+        cuda = sys.modules["torch.cuda"]
+        for stream in self.streams:
+            cuda.set_stream(stream)  # which selects its device too
+        if cuda.current_device() != self.device:
+            cuda.set_device(self.device)
 
 
 class AsyncClient:

@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptd.client import fetch, versions
 from ckptd.client.connection import Closed, Connections, Credentials
@@ -28,6 +28,9 @@ from ckptd.types.run import Run
 from ckptd.types.text import listing, printable
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import history_pb2, wire
+
+if TYPE_CHECKING:
+    from ckptd.objects.outline import Outline
 
 _RECONNECT_SECONDS = 0.5
 _SHORTEST_WAIT_SECONDS = 0.25  # enough to ask for a verdict that is already there
@@ -133,6 +136,7 @@ class Client:
         to: str | None = None,
         dtype: Any = None,
         base: FilePath | None = None,
+        lossy: bool = False,
         progress: bool = True,
     ) -> Path:
         """Put the ref's mirror at `dest`, verified, or leave `dest` as it was. Returns its path.
@@ -140,11 +144,12 @@ class Client:
         Only what an earlier version at `dest`, or an interrupted fetch, does not hold is sent.
         With `select`, `to` ("torch" or "safetensors") or `dtype`, it writes one converted file.
         `to="pretrained"` writes a directory that `from_pretrained` opens, and `base` is a
-        directory with the config and tokenizer, for a save that lacks them.
+        directory with the config and tokenizer, for a save that lacks them. Where the result would
+        lack a part of a tensor or of the model, it raises `Mismatch` unless `lossy` is set.
         The progress bar shows only on a terminal.
         """
         base = None if base is None else os.fsdecode(base)
-        options = Options(to=to, base=base, select=select, dtype=casting.named(dtype))
+        options = Options(to=to, base=base, select=select, dtype=casting.named(dtype), lossy=lossy)
         path, left_out, notes = self._put(ref, os.fsdecode(dest), options, progress=progress)
         if left_out:
             notes.append(f"{path} cannot hold {listing(list(left_out))}.")
@@ -168,6 +173,8 @@ class Client:
         """
 
         def put(version: Version) -> Written:
+            if options.select:
+                _selected(version, options.select, lossy=options.lossy)
             if options.is_pretrained:
                 from ckptd.client import pretrained
 
@@ -182,12 +189,18 @@ class Client:
         return self._with_version(ref, put, chunks=options.is_pretrained or not options.converts)
 
     def load(
-        self, ref: str, *, select: str | None = None, device: Any = "cpu", dtype: Any = None
+        self,
+        ref: str,
+        *,
+        select: str | None = None,
+        device: Any = "cpu",
+        dtype: Any = None,
+        lossy: bool = False,
     ) -> Any:
         """Stream the selected part of a version into memory, verified, as `ckptd.load` gives it.
 
         `device` is a device, a map from saved devices to new ones, or "original". `dtype` casts
-        the floating-point tensors.
+        the floating-point tensors. `lossy` lets `select` leave the model's head behind.
         """
         optional.require("Client.load", "torch")
         from ckptd.client.loading.load import Devices, LoadedArrays
@@ -196,7 +209,7 @@ class Client:
         where, name = Devices(device), casting.named(dtype)
 
         def load(version: Version) -> Any:
-            outline = versions.outline_of(version, select)
+            outline = _selected(version, select, lossy=lossy)
             return build.build(
                 outline.root, LoadedArrays(version, outline, outline.arrays, where, name)
             )
@@ -214,9 +227,9 @@ class Client:
     ) -> Report:
         """Update a model's parameters and buffers in place, and return the version's report.
 
-        Names and shapes are checked first, and `Mismatch` is raised. The model changes only once
-        everything has arrived. With `low_memory` each chunk goes straight into it, so a failed
-        transfer leaves it with parts of two versions.
+        Names, shapes and any config are checked first, and `Mismatch` is raised. The model changes
+        only once everything has arrived. With `low_memory` each chunk goes straight into it, so a
+        failed transfer leaves it with parts of two versions.
         """
         from ckptd.client.loading.into import load_into
         from ckptd.models.live import library_model
@@ -306,6 +319,15 @@ class Client:
         request = pb.ScrubRequest(ref=wire.escape(ref))
         responses = self._ask(_ADMIN + "Scrub", request, pb.ScrubResponse)
         return [(wire.decode_report(response.report), response.problem) for response in responses]
+
+
+def _selected(version: Version, select: str | None, *, lossy: bool) -> Outline:
+    """Return a selection's outline, but refuse to part a model from its head."""
+    from ckptd.objects import selection
+
+    outline = versions.outline_of(version, select)
+    selection.require_whole(select, outline.left_behind, lossy=lossy)
+    return outline
 
 
 def _who() -> str:

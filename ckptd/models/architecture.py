@@ -16,7 +16,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ckptd.formats.arrays import BLOCK_BYTES, Arrays
-from ckptd.models import conversions, locating
+from ckptd.models import configs, conversions, locating
 from ckptd.models.conversions import Group, State
 from ckptd.objects import build
 from ckptd.objects.flatten import Weight
@@ -25,7 +25,6 @@ from ckptd.types.text import listing, shorten
 
 # What a model may be for, if its config does not say.
 _TASKS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")
-_NAMES_CODE = re.compile(r"auto_map|.*_implementation.*")  # the latter may name a kernel on the Hub
 
 
 @dataclass
@@ -84,7 +83,9 @@ def fit(
 
 
 def _built(kind: Any, config: dict[str, Any]) -> Any:
-    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_without_code(config))
+    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
+        configs.as_arguments(config)
+    )
     with torch.device("meta"):
         return kind._from_config(parsed, attn_implementation="eager", dtype=None)
 
@@ -209,14 +210,6 @@ def _read(weight: Weight, arrays: Arrays) -> Any:
 
 def _on_meta(weights: dict[str, Weight]) -> State:
     return {key: conversions.meta(weight.dtype, weight.shape) for key, weight in weights.items()}
-
-
-def _without_code(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: _without_code(item) for key, item in value.items() if not _NAMES_CODE.fullmatch(key)
-    }
 
 
 def _first(key: str) -> str:

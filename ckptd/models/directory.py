@@ -5,6 +5,7 @@ fit is refused before its weights are read. `write` then streams them, and check
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from ckptd.models import companions, locating, shards, zero
 from ckptd.models.companions import CONFIG, Companions, Read
 from ckptd.models.shards import Shards
 from ckptd.models.weights import has_weight_files, own_weights, stored_in, unwrapped
-from ckptd.objects.flatten import Weight
+from ckptd.objects.flatten import Extra, Weight, dotted, extras, require_no_loss
 from ckptd.objects.options import Options
 from ckptd.system import optional
 from ckptd.system.durable import sync_file, sync_tree
@@ -26,6 +27,11 @@ from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
 from ckptd.types.report import SERVABLE
 from ckptd.types.text import listing
 from ckptd.verify.offline import check
+
+_VALUE_HEAD = re.compile(r"(v|value)_head\.")  # only training reads it
+_SENTENCE_FILES = re.compile(
+    r"(modules|sentence_\w+_config|config_sentence_transformers)\.json|\d+_\w+/[^/]+"
+)
 
 
 @dataclass
@@ -36,6 +42,7 @@ class Plan:
     shards: Shards = field(default_factory=dict)
     tied: list[tuple[str, Weight, Weight]] = field(default_factory=list)  # which must be equal
     notes: list[str] = field(default_factory=list)  # for the user
+    lost: dict[str, str] = field(default_factory=dict)  # what the model would lack, by key
 
     @property
     def weights(self) -> list[Weight]:
@@ -52,11 +59,14 @@ def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Pla
     if "model_index.json" in paths and not options.select:
         raise CkptdError("This is a diffusers pipeline, not one model. Take it without --to.")
     beside = companions.gather(paths, read, options.select, options.base)
-    has_own = has_weight_files(paths) and (options.select or "").strip("/") in ("", "model")
+    has_own = has_weight_files(paths) and (options.select or "").strip("/.") in ("", "model")
     # Under ZeRO-3, those files may hold only placeholders.
     stored = stored_in(own_weights(root, paths)) if has_own else {}
     is_published = bool(stored) and beside.is_own
+    branch = own_weights(root, paths) if stored else root
     stored = stored or zero.whole(root, stored_in(root))
+    beyond = {dotted(each.name): each for each in extras(branch, with_optimizer=False)}
+    stored = {key: weight for key, weight in stored.items() if key not in beyond}
     result = Plan(beside.files)
     if beside.is_adapter:
         if not is_published:
@@ -69,11 +79,33 @@ def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Pla
         _plan_model(result, beside, stored, options, is_published)
     if options.dtype and any(weight.compute for weight in result.weights):
         optional.require("--dtype", "torch")
-    if "modules.json" in paths:
-        result.notes.append("Left out the pooling and other modules of sentence-transformers.")
+    result.lost |= _lost(beyond, stored, result.weights, is_whole=is_published)
+    if not options.lossy:
+        require_no_loss(result.lost, "The model's directory")
+    elif result.lost:
+        result.notes.append(f"Left out {listing(list(result.lost))}.")
+    if "modules.json" in paths:  # sentence-transformers' pooling and projection
+        modules = sorted(filter(_SENTENCE_FILES.fullmatch, paths))
+        result.files.update(zip(modules, read(modules), strict=True))
     if not beside.has_tokenizer:
         result.notes.append("There is no tokenizer. --base DIR supplies one.")
     return result
+
+
+def _lost(
+    beyond: dict[str, Extra], stored: dict[str, Weight], taken: list[Weight], *, is_whole: bool
+) -> dict[str, str]:
+    """Find what the model's tensors have beyond plain arrays. No loader would put that back.
+
+    Unless all that is stored is the model's, its tensors are those that have been taken.
+    """
+    sources = {id(array) for weight in taken for array in weight.sources}
+    keys = {key for key, weight in stored.items() if sources & set(map(id, weight.sources))}
+    return {
+        key: extra.what
+        for key, extra in beyond.items()
+        if "_extra_state" not in key and (is_whole or dotted(extra.owner) in keys)
+    }
 
 
 def _plan_model(
@@ -101,10 +133,11 @@ def _plan_model(
         if fit := architecture.fit(config, stored, names, is_published=is_published, dtype=dtype):
             weights, result.tied, result.notes = fit.weights, fit.tied, fit.notes
             config = config | {"architectures": [fit.architecture]}
-            if fit.left_out:
-                result.notes.append(
-                    f"Left out {listing(fit.left_out)}, for which {fit.architecture} has no place."
-                )
+            for key in fit.left_out:
+                if not _VALUE_HEAD.match(key):
+                    result.lost[key] = f"no part of a {fit.architecture}"
+            if heads := list(filter(_VALUE_HEAD.match, fit.left_out)):
+                result.notes.append(f"Left out the value head: {listing(heads)}.")
     if weights is None:
         if not is_published:
             found = _by_the_base(stored, beside.base_names, config)

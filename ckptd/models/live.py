@@ -1,6 +1,5 @@
 """How a save's tensors become a live model's, and whether they fit it. Nothing here changes it."""
 
-import json
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -9,19 +8,15 @@ from typing import Any
 
 import torch
 
-from ckptd.models import conversions
+from ckptd.models import configs, conversions
 from ckptd.models.companions import ADAPTER_CONFIG, CONFIG
 from ckptd.models.conversions import Conversion, State
 from ckptd.models.weights import unwrapped
+from ckptd.objects.flatten import Extra, dotted
 from ckptd.types.errors import Mismatch
 from ckptd.types.text import listing
 
 _PACKED = (torch.uint8, torch.int8, torch.int32)  # what quantizers keep their codes in
-# Parts of a config's keys that do not bear on the logits of a model that is not training.
-_HARMLESS = (
-    *("dtype", "use_cache", "version", "architectures", "name_or_path", "token_id", "drop"),
-    *("label", "output_", "return_", "initializer", "problem_type", "quantization", "model_type"),
-)
 
 
 @dataclass
@@ -49,11 +44,17 @@ def library_model(model: Any) -> Any:
 
 
 def update_of(
-    model: Any, saved: State, config_of: Callable[[str], dict[str, Any]], *, strict: bool
+    model: Any,
+    saved: State,
+    config_of: Callable[[str], dict[str, Any]],
+    extras: dict[str, Extra],
+    *,
+    strict: bool,
 ) -> Update:
     """Match a save's tensors to the model's, or raise `Mismatch` unless all can be copied.
 
     `saved` is on the meta device. `config_of` gives a JSON file of the save, empty if it has none.
+    `extras` are what the save's tensors have beyond `saved`, by dotted key.
     """
     targets = {
         key: value
@@ -62,20 +63,26 @@ def update_of(
     }
     update = Update(targets, Conversion({key: key for key in saved}))
     inner, is_transformers = library_model(model), False
-    live = set(map(unwrapped, targets))
+    live, changed = set(map(unwrapped, targets)), []
     if adapters := getattr(inner, "peft_config", None):
         has_live_names = any(
             adapters.keys() & k.split(".") for k in live & {*map(unwrapped, saved)}
         )
         if not has_live_names:
             _for_adapter(update, inner, saved, config_of(ADAPTER_CONFIG))
-    elif inner is not None and "transformers.core_model_loading" in sys.modules:  # since 5.0
-        is_transformers, config = True, config_of(CONFIG)
-        update.conversion = conversions.to_live(inner, live, saved, is_published=bool(config))
-        ours = json.loads(inner.config.to_json_string(use_diff=False)) if config else {}
-        if changed := _differences(config, ours):
-            update.warnings.append(f"The model keeps its own config: {listing(changed)}.")
+    elif inner is not None:
+        changed = configs.differences(config := config_of(CONFIG), inner.config)
+        if is_transformers := "transformers.core_model_loading" in sys.modules:  # since 5.0
+            update.conversion = conversions.to_live(inner, live, saved, is_published=bool(config))
     _match(update, update.conversion.results(saved), inner if is_transformers else None, strict)
+    _require_no_extras(update, extras, saved, strict)
+    if changed and strict:
+        raise Mismatch(
+            f"The model's config gives other outputs than the checkpoint's: {listing(changed)}. "
+            "Build the model from the checkpoint's config, or pass strict=False to keep its own."
+        )
+    if changed:
+        update.warnings.append(f"The model keeps its own config: {listing(changed)}.")
     return update
 
 
@@ -95,16 +102,22 @@ def _for_adapter(update: Update, model: Any, saved: State, config: dict[str, Any
     update.targets = {key: t for key, t in update.targets.items() if unwrapped(key) in keys}
 
 
-def _differences(saved: dict[str, Any], live: dict[str, Any], prefix: str = "") -> list[str]:
-    found = []
-    for key, value in saved.items():
-        if key not in live or value is None or any(word in key for word in _HARMLESS):
-            continue
-        if isinstance(value, dict) and isinstance(live[key], dict):
-            found += _differences(value, live[key], f"{prefix}{key}.")
-        elif value != live[key]:
-            found.append(f"{prefix}{key} is {live[key]}, but {value} in the checkpoint")
-    return found
+def _require_no_extras(
+    update: Update, extras: dict[str, Extra], saved: State, strict: bool
+) -> None:
+    """Refuse a weight's codes without their scale, and if strict, a tensor that is not plain.
+
+    As with `load_state_dict`, the attributes of a floating-point tensor are the model's own affair.
+    """
+    packed = {key: extra for key, extra in extras.items() if extra.is_packed}
+    if scales := [key for key, extra in packed.items() if dotted(extra.owner) in saved]:
+        raise Mismatch(
+            f"A copy cannot carry {listing(scales, 2)} of a quantized weight, so use load."
+        )
+    if packed and strict:
+        raise Mismatch(f"These are not plain tensors, so use load: {listing(list(packed))}.")
+    if packed:
+        update.warnings.append(f"Not plain tensors, so not loaded: {', '.join(packed)}.")
 
 
 def tied(targets: State, keys: Iterable[str]) -> list[list[str]]:
@@ -171,13 +184,15 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _is_quantized(target: Any, value: Any) -> bool:
-    """Whether the target is a quantized weight, which a copy cannot update.
+    """Whether either is a quantized weight, which a copy cannot carry over.
 
     bitsandbytes hangs the scales on the weight, where `load_state_dict` does not reach.
     """
     has_scales = hasattr(target, "quant_state") or hasattr(target, "SCB")
     is_weight = isinstance(target, torch.nn.Parameter)
-    return has_scales or (is_weight and target.dtype in _PACKED and value.is_floating_point())
+    pairs = (target, value), (value, target)
+    is_mixed = any(one.dtype in _PACKED and other.is_floating_point() for one, other in pairs)
+    return has_scales or (is_weight and is_mixed)
 
 
 def _advice(missing: list[str], unexpected: list[str]) -> str:

@@ -45,9 +45,10 @@ def index_of(shards: Shards) -> dict[str, Any]:
 
 
 def write(path: Path, weights: dict[str, Weight], arrays: Arrays) -> None:
+    if unfit := [key for key, weight in weights.items() if to_safetensors.unfit(key, weight)]:
+        raise CkptdError(f"safetensors cannot hold {listing(unfit)}.")
     with open(path, "wb") as file:
-        if left_out := to_safetensors.write_weights(file, weights, arrays, {}):
-            raise CkptdError(f"safetensors cannot hold {listing(list(left_out))}.")
+        to_safetensors.write_weights(file, weights, arrays, {})
 
 
 def offsets_in(path: Path) -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import Any
 from ckptd.formats.description import Tensor
 from ckptd.formats.pickles import tree
 from ckptd.objects import values
-from ckptd.objects.flatten import Weight
+from ckptd.objects.flatten import Weight, dotted
 
 _WEIGHTS = re.compile(r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)")
 # DDP and DeepSpeed; torch.compile; Lightning; FSDP; activation checkpointing.
@@ -25,8 +25,7 @@ def stored_in(root: Any) -> dict[str, Weight]:
     for name, node, _, in_optimizer in tree.walk(root, is_value=values.is_value):
         array = None if in_optimizer or name.endswith("_extra_state") else values.plain_array(node)
         if array is not None and not (isinstance(array, Tensor) and array.is_placeholder):
-            key = ".".join(map(tree.unescape_key, name.split("/")))
-            found[key] = Weight(array.dtype, array.shape, (array,))
+            found[dotted(name)] = Weight(array.dtype, array.shape, (array,))
     return found
 
 

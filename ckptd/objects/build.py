@@ -87,6 +87,12 @@ class _Builder:
     def build(self, original: Any) -> Task:
         if id(original) in self._built:
             return self._built[id(original)][1]
+        value = yield from self._without_attributes(original)
+        if (state := values.attributes(original)) is not None and isinstance(value, torch.Tensor):
+            yield self._update(vars(value), values.fields(state))  # so that no setter runs
+        return value
+
+    def _without_attributes(self, original: Any) -> Task:
         node = values.canonical(original)
 
         def keep(value: Any) -> Any:
@@ -139,8 +145,8 @@ class _Builder:
             listed = [pair for pair in items if type(pair) in (list, tuple) and len(pair) == 2]
             yield self._update(table, first.pairs() if type(first) is Mapping else listed)
             yield self._update(table, node.entries.pairs() if node.entries else ())
-            if path.endswith("OrderedDict") and (metadata := tree.lookup(node.state, "_metadata")):
-                table._metadata = yield self.build(metadata)  # load_state_dict reads it
+            if path.endswith("OrderedDict"):  # load_state_dict reads its `_metadata`
+                yield self._update(vars(table), values.fields(node.state))
             return table
         if path in ("builtins.set", "builtins.frozenset") and type(first) is list:
             elements = map(_hashable, (yield self._extend([], first)))

@@ -16,6 +16,7 @@ class Options:
     base: str | None = None
     select: str | None = None
     dtype: str | None = None  # as `casting.named` gives it
+    lossy: bool = False  # the result may lack a part of a tensor or of a model
 
     def __post_init__(self) -> None:
         if self.to not in (None, *FORMATS):
@@ -36,4 +37,4 @@ class Options:
     @property
     def converts(self) -> bool:
         """Whether anything but the checkpoint's own files is wanted."""
-        return self != Options()
+        return self != Options(lossy=self.lossy)

@@ -13,6 +13,7 @@ import zstandard
 
 from ckptd.formats import dtypes, recursion
 from ckptd.formats.description import Sliced, Storage, Tensor
+from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent
 from ckptd.formats.pickles.tensors import View
 from ckptd.objects import values
@@ -37,7 +38,7 @@ class Encoder:
         self._root = self._refer(root)
         while self._pending:
             index, node = self._pending.pop()
-            self._rows[index] = self._row(values.canonical(node))
+            self._rows[index] = self._row(values.with_attributes(node))
 
     def _refer(self, node: Any) -> Any:
         if node is None or isinstance(node, str | float):
@@ -85,7 +86,11 @@ class Encoder:
         return row
 
     def finish(
-        self, places: Iterable[list[Any]], chunks: Iterable[Chunk], metadata: dict[str, str]
+        self,
+        places: Iterable[list[Any]],
+        chunks: Iterable[Chunk],
+        metadata: dict[str, str],
+        left_behind: list[str],
     ) -> bytes:
         document = {
             "root": self._root,
@@ -93,6 +98,7 @@ class Encoder:
             "storages": list(places),
             "pieces": [[*chunk[:3], base64.b64encode(chunk.digest).decode()] for chunk in chunks],
             "metadata": metadata,
+            "left_behind": left_behind,
         }
         text = json.dumps(document, separators=(",", ":")).encode()
         return zstandard.ZstdCompressor(3, write_checksum=True).compress(text)
@@ -107,6 +113,7 @@ class Outline:
 
     chunks: list[Chunk]
     metadata: dict[str, str]
+    left_behind: list[str]  # as `selection.left_behind` gives it
     root: Any = None
     arrays: list[Tensor | Sliced] = field(default_factory=list)
     big_endian: set[Storage] = field(default_factory=set)
@@ -147,12 +154,15 @@ def decode(data: bytes) -> Outline:
 class _Decoder:
     def __init__(self, document: dict[str, Any]) -> None:
         chunks = [Chunk(f, at, size, base64.b64decode(d)) for f, at, size, d in document["pieces"]]
-        self.outline = Outline(chunks, document["metadata"])
+        self.outline = Outline(chunks, document["metadata"], document.get("left_behind", []))
         self._storages = [self._storage(*place) for place in document["storages"]]
         self._rows = document["nodes"]
         self._nodes: dict[int, Any] = {}
         self._composites = 0
         self.outline.root = recursion.run(self._node(document["root"]))
+        for node in filter(values.is_packed, self._nodes.values()):
+            held = (tensor for _, _, arrays, _ in tree.walk(node) for tensor in arrays)
+            self.outline.raw.update(tensor.storage for tensor in held if tensor.storage)
 
     def _storage(
         self, size: int, file: int | str, offset: int = 0, is_big: bool = False

@@ -1,20 +1,35 @@
 """Picking a part of a saved object."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Mapping
 from ckptd.objects import values
-from ckptd.types.errors import CkptdError, NoMatch
+from ckptd.types.errors import CkptdError, Mismatch, NoMatch
 from ckptd.types.text import listing
+
+_HEAD = re.compile(r"((\w*_)?head|embed_out|score|classifier|cls)[./]")
+_WEIGHT = re.compile(r"[^/]*(weight|bias)")
+# What a trainer keeps beside a model.
+_BESIDE = re.compile(
+    r"(\w*_)?(ema|swa|ref|reference|teacher|critic|reward|v|value|optim\w*|loss\w*|criteri\w+"
+    r"|metrics?)[_./]"
+)
+_PART = re.compile(r"\w*(encoder|decoder|backbone|trunk|features)")  # nobody takes it for the whole
 
 
 def select(root: Any, key: str | None) -> Any:
-    """The node that a prefix of tensor names leads to. Its last step may be a dotted prefix too."""
+    """The node that a prefix of tensor names leads to.
+
+    Its last step may be a dotted prefix too, with or without the dot.
+    """
     node, steps = root, key.removesuffix("/").split("/") if key else []
     for depth, step in enumerate(steps):
         below = tree.entries(node)
+        if all(name != step for name, _ in below):
+            step = step.removesuffix(".") or step
         exact = [child for name, child in below if name == step]
         dotted = [(name, child) for name, child in below if name and name.startswith(f"{step}.")]
         if len(exact) > 1:
@@ -33,9 +48,52 @@ def select(root: Any, key: str | None) -> Any:
     return node
 
 
+def left_behind(root: Any, key: str | None) -> list[str]:
+    """The tensors of a model that a selection misses, though it sounds like the whole model.
+
+    `model` does so where the keys are `model.norm.weight` and `lm_head.weight`. So does a
+    prefix that has all of a language model but its head, such as `transformer`.
+    """
+    parent, _, step = (key or "").strip("/").rpartition("/")
+    if not step or step.endswith(".") or _PART.fullmatch(step):
+        return []
+    names = [name for name, *_ in tree.walk(select(root, parent))]
+    is_dotted = any(name.startswith(f"{step}.") for name in names)
+    others = [
+        name
+        for name in names
+        if not (f"{name}/".startswith((f"{step}.", f"{step}/")) or _BESIDE.match(name))
+    ]
+    heads = list(filter(_HEAD.match, others))
+    weights = list(filter(_WEIGHT.fullmatch, others)) if is_dotted else []
+    if step == "model":
+        return list(dict.fromkeys(heads + weights))
+    is_backbone = is_dotted and set(weights) <= set(heads) and not _HEAD.match(f"{step}.")
+    return [name for name in heads if is_backbone and name.startswith(("lm_head.", "embed_out."))]
+
+
+def require_whole(key: str | None, left: list[str], *, lossy: bool) -> None:
+    """Raise if a selection has left these behind, unless that is allowed."""
+    if left and not lossy:
+        key = (key or "").strip("/")
+        parent = key.rpartition("/")[0]
+        whole = f"select `{parent}`" if parent else "select nothing"
+        raise Mismatch(
+            f"Selecting `{key}` leaves {listing(left)} behind. For the whole model, {whole}. "
+            f"`{key}.` selects the backbone alone."
+        )
+
+
+def whole(root: Any, key: str | None, *, lossy: bool) -> Any:
+    """Select, but refuse to part a model from its head."""
+    node = select(root, key)
+    require_whole(key, left_behind(root, key), lossy=lossy)
+    return node
+
+
 def walk(root: Any, key: str | None) -> Iterator[tree.Visit]:
     """Yield every node of the selected part, under the name that it has in the whole object."""
-    above = (key or "").strip("/")
+    above = (key or "").strip("/").removesuffix(".")
     for name, node, arrays, in_optimizer in tree.walk(select(root, key), is_value=values.is_value):
         yield "/".join(filter(None, (above, name))), node, arrays, in_optimizer
 

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from ckptd.formats import dtypes, safetensors
 from ckptd.formats.arrays import Arrays
-from ckptd.objects.flatten import Weight, flatten
+from ckptd.objects.flatten import Weight, extras, flatten, require_no_loss
 from ckptd.types.errors import CkptdError, NoMatch
 
 _CODES = {name: code for code, name in safetensors.DTYPES.items()} | {"float4_e2m1fn_x2": "F4"}
@@ -19,34 +19,46 @@ def write(
     dtype: str | None,
     metadata: dict[str, str],
     lone_key: str,
+    *,
+    lossy: bool,
 ) -> dict[str, str]:
     """Write the object's tensors under dotted keys. Returns what was left out, by name.
 
-    Tensors that shared memory each get a copy.
+    That is only plain values, unless it may be lossy. Tensors that shared memory each get a copy.
     """
-    flat = flatten(root, lone_key)
-    weights = {
-        key: Weight(array.dtype, array.shape, (array,)).cast(dtype, flat.names[key])
-        for key, array in flat.arrays.items()
-    }
-    left_out = write_weights(file, weights, arrays, metadata)
-    return flat.left_out | {flat.names[key]: what for key, what in left_out.items()}
+    flat, found = flatten(root, lone_key), list(extras(root))
+    lost = {extra.name: extra.what for extra in found if not extra.is_array}
+    packed = {name for extra in found if extra.is_packed for name in (extra.name, extra.owner)}
+    weights = {}
+    for key, array in flat.arrays.items():
+        name, weight = flat.names[key], Weight(array.dtype, array.shape, (array,))
+        if what := unfit(key, weight):
+            lost[name] = what
+        else:
+            is_packed = name in packed or name.rpartition("/")[0] in packed
+            weights[key] = weight.cast(None if is_packed else dtype, name)
+    if not lossy:
+        require_no_loss(lost, "safetensors", " A torch file can.")
+    write_weights(file, weights, arrays, metadata)
+    return flat.left_out | lost
+
+
+def unfit(key: str, weight: Weight) -> str | None:
+    """Say what a weight is, if safetensors cannot hold it."""
+    if weight.dtype not in _CODES:
+        return f"a {weight.dtype} tensor"
+    if key == "__metadata__" or key.encode(errors="replace").decode() != key:
+        return "a tensor whose key is not allowed"
+    return None
 
 
 def write_weights(
     file: IO[bytes], weights: dict[str, Weight], arrays: Arrays, metadata: dict[str, str]
-) -> dict[str, str]:
-    """Write these weights. Returns what was left out, by key."""
-    left_out, widths = {}, {}
-    for key, weight in weights.items():
-        if weight.dtype not in _CODES:
-            left_out[key] = f"a {weight.dtype} tensor"
-        elif key == "__metadata__" or key.encode(errors="replace").decode() != key:
-            left_out[key] = "a tensor whose key is not allowed"
-        else:
-            widths[key] = dtypes.lookup(weight.dtype).size_bytes
-    if not widths:
+) -> None:
+    """Write these weights, of which none is `unfit`."""
+    if not weights:
         raise NoMatch("There is no tensor here that safetensors can hold.")
+    widths = {key: dtypes.lookup(weight.dtype).size_bytes for key, weight in weights.items()}
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     in_order, at = sorted(widths, key=lambda key: -widths[key]), 0  # so that each is aligned
     for key in in_order:
@@ -63,4 +75,3 @@ def write_weights(
     file.write(struct.pack("<Q", len(raw)) + raw)
     for key in in_order:
         file.writelines(weights[key].blocks(arrays))
-    return left_out

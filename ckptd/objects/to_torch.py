@@ -16,11 +16,11 @@ from zlib_ng import zlib_ng
 from ckptd.formats import dtypes, recursion, zip_write
 from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Storage, Tensor, contiguous_strides
-from ckptd.formats.pickles import retag, tensors, tree
+from ckptd.formats.pickles import retag
 from ckptd.formats.pickles.nodes import Call, Global, Mapping
 from ckptd.formats.recursion import Task
 from ckptd.objects import casting, values
-from ckptd.objects.flatten import flatten
+from ckptd.objects.flatten import extras, flatten, require_no_loss
 from ckptd.objects.values import BareStorage, call
 
 _STORAGE_CLASSES = {dtype: f"{prefix}Storage" for prefix, dtype in dtypes.CLASS_PREFIXES.items()}
@@ -48,6 +48,8 @@ def write(
     arrays: Arrays,
     dtype: str | None,
     is_whole: Callable[[Storage], bool] = lambda storage: True,
+    *,
+    lossy: bool,
 ) -> dict[str, str]:
     """Write the object as a torch zip. Returns what was left out, by name.
 
@@ -64,21 +66,15 @@ def write(
         file.write(layout.trailer(f"archive/{name}", size_bytes, crc))
 
     data = pickler.dumps(root)
+    if not lossy:
+        require_no_loss(pickler.lost, "The state dict that a TorchScript model becomes")
     add("data.pkl", len(data), [data])
     add("byteorder", 6, [b"little"])
     for record in pickler.records.values():
         add(f"data/{record.key}", record.size_bytes, _contents(record, arrays))
     add("version", 2, [b"3\n"])
     file.write(layout.ending())
-    return pickler.left_out | dict.fromkeys(_attributes(root), "an attribute of a tensor")
-
-
-def _attributes(root: Any) -> Iterator[str]:
-    """The names of tensors that hang on another tensor, which is written as a plain one."""
-    for name, node, _, _ in tree.walk(root):
-        state = tensors.attributes(node) if type(node) is Call else None
-        if state is not None and values.canonical(node) is not node:
-            yield from (f"{name}/{held}".removeprefix("/") for held, *_ in tree.walk(state))
+    return pickler.left_out | pickler.lost
 
 
 def _contents(record: _Record, arrays: Arrays) -> Iterator[bytes]:
@@ -103,7 +99,8 @@ def _contents(record: _Record, arrays: Arrays) -> Iterator[bytes]:
 class _Pickler:
     def __init__(self, dtype: str | None, is_whole: Callable[[Storage], bool]) -> None:
         self.records: dict[tuple[int, str], _Record] = {}
-        self.left_out: dict[str, str] = {}
+        self.left_out: dict[str, str] = {}  # plain values
+        self.lost: dict[str, str] = {}  # tensors
         self._dtype = dtype
         self._is_whole = is_whole
         self._out = bytearray(op.PROTO + b"\2")
@@ -123,7 +120,10 @@ class _Pickler:
         if key in self._memo:
             out += op.LONG_BINGET + struct.pack("<I", self._memo[key][0])
             return
+        dtype = None if values.is_packed(original) else dtype
         node = self._spelt_for_torch(values.canonical(original), dtype)
+        if (state := values.attributes(original)) is not None and type(node) is Call:
+            node = _with_state(node, values.tensor_class(original), state)
         if type(node) is Global:
             module, name = node.path.removesuffix(f".{node.name}"), node.name
             if module == node.path:  # its name has changed since Python 2
@@ -184,6 +184,7 @@ class _Pickler:
         if values.is_foreign(node):
             flat = flatten(node)
             self.left_out |= flat.left_out
+            self.lost |= {each.name: each.what for each in extras(node) if not each.is_array}
             table = call("collections.OrderedDict")
             table.entries = Mapping.of(flat.arrays.items())
             return table
@@ -223,6 +224,12 @@ class _Pickler:
         if shared and isinstance(array, Tensor):
             self.records[key].views.append(array)
         return self.records[key]
+
+
+def _with_state(tensor: Call, kind: Global, state: Any) -> Call:
+    if tensor.path == values.REBUILD_PARAMETER and kind.path == "torch.Tensor":
+        return call(f"{tensor.path}_with_state", *tensor.args, state)
+    return call(values.REBUILD_FROM_TYPE, tensor.callee, kind, tensor.args, state)
 
 
 def _persistent_id(record: _Record) -> tuple[Any, ...]:

@@ -7,12 +7,15 @@ import numpy as np
 
 from ckptd.formats import torch7
 from ckptd.formats.description import Sliced, Tensor, contiguous_strides
-from ckptd.formats.pickles import tensors, tree
+from ckptd.formats.pickles import dtensors, tensors, tree
 from ckptd.formats.pickles.nodes import Call, Global, Mapping, Persistent, as_bytes, class_of
 from ckptd.formats.pickles.tensors import TensorReader, View
 from ckptd.types.text import printable, shorten
 
 REBUILD_PARAMETER = "torch._utils._rebuild_parameter"
+REBUILD_FROM_TYPE = "torch._tensor._rebuild_from_type_v2"
+_VARIABLE = Global("torch.autograd.variable", "Variable", 0)  # gives the tensor that it is given
+_WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _REBUILD_META = "torch._utils._rebuild_meta_tensor_no_storage"
 # Tensors that are more than one plain array.
 COMPOSITE = {
@@ -43,9 +46,16 @@ def call(path: str, *args: Any) -> Call:
 
 
 def canonical(node: Any) -> Any:
-    """Return a node in one spelling: a plain tensor as a `Tensor`, and any device as the CPU."""
+    """Return a node in one spelling: a plain tensor as a `Tensor`, and any device as the CPU.
+
+    A tensor comes without its attributes, which `attributes` gives.
+    """
     while type(node) is Call and node.path.startswith(tree.JIT_WRAPPERS) and node.args:
         node = node.args[0]
+    if type(node) is Call and tensors.attributes(node) is not None:
+        path, args = tensors.unwrap(node)
+        if path == _VARIABLE.path and len(args) == 1:  # as `with_attributes` spells it
+            node = args[0]
     if type(node) is Persistent:
         if type(node.target) is View:
             return BareStorage(TensorReader().read(node, "")[0])
@@ -61,7 +71,7 @@ def canonical(node: Any) -> Any:
         return node if args is node.args else call(path, *args)
     arrays = TensorReader().read(node, "")
     if path in tensors.PARAMETERS and len(arrays) != 1:
-        return node
+        return node if tensors.attributes(node) is None else call(REBUILD_PARAMETER, *args[:3])
     if not arrays:
         if (at := tensors.DEVICE_ARGUMENT.get(node.path, len(args))) < len(args):
             return Call(node.callee, (*args[:at], "cpu", *args[at + 1 :]), 0, state=node.state)
@@ -80,6 +90,52 @@ def canonical(node: Any) -> Any:
             call("collections.OrderedDict"),
         )
     return arrays[0]
+
+
+def attributes(node: Any) -> Any:
+    """The state of a tensor that `canonical` leaves out, or None if there is none.
+
+    That is its Python attributes, such as a quantized weight's scale. Where torch has no dtype for
+    its packed elements, it is their dtype and shape.
+    """
+    if type(node) is Tensor and node.dtype != _as_torch_has_it(node).dtype == "uint8":
+        return Mapping.of([("packed_dtype", node.dtype), ("packed_shape", node.shape)])
+    state = tensors.attributes(node) if type(node) is Call else None
+    return state if fields(state) and canonical(node) is not node else None
+
+
+def fields(state: Any) -> list[tuple[Any, Any]]:
+    """The names and values in an object's state. One in a form of its own is called `state`."""
+    tables = state if type(state) is tuple and len(state) == 2 else (state,)  # a dict, and slots
+    if all(table is None or type(table) is Mapping for table in tables):
+        return [pair for table in tables if table for pair in table.pairs()]
+    return [("state", state)]
+
+
+def tensor_class(node: Any) -> Global:
+    """The class of a tensor that has attributes."""
+    named = node.args[1] if type(node) is Call and tensors.attributes(node) is not None else None
+    return named if type(named) is Global else Global("torch", "Tensor", 0)
+
+
+def with_attributes(node: Any) -> Any:
+    """Return the canonical node, in a call that gives a tensor its attributes if it has any."""
+    if (state := attributes(node)) is None:
+        return canonical(node)
+    return call(REBUILD_FROM_TYPE, _VARIABLE, tensor_class(node), (canonical(node),), state)
+
+
+def is_wrapper(node: Any) -> bool:
+    """Whether it is a tensor subclass that only holds other tensors, as torchao's weights do."""
+    return type(node) is Call and tensors.attributes(node) is not None and canonical(node) is node
+
+
+def is_packed(node: Any) -> bool:
+    """Whether it is a tensor of codes that its attributes decode. A cast leaves all of it alone."""
+    if attributes(node) is None:
+        return is_wrapper(node) and not dtensors.is_dtensor(node)
+    array = plain_array(node)
+    return array is None or array.dtype not in _WIDE_FLOATS
 
 
 def _as_torch_has_it(tensor: Tensor) -> Tensor:
@@ -120,10 +176,9 @@ def plain_array(node: Any) -> Tensor | Sliced | None:
 
 
 def composite_kind(node: Any) -> str:
-    for _ in range(2):
-        if type(node) is Call and tensors.unwrap(node)[0] in tensors.PARAMETERS and node.args:
-            node = node.args[0]
     node = canonical(node)
+    if type(node) is Call and node.path == REBUILD_PARAMETER and node.args:
+        node = canonical(node.args[0])
     return (
         COMPOSITE.get(tensors.unwrap(node)[0], "composite") if type(node) is Call else "composite"
     )

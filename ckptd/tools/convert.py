@@ -1,14 +1,13 @@
 """`convert`: a CPU mirror, a part of a checkpoint in another format or dtype, or a model."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ckptd.layouts.filesystem import Files, is_directory
 from ckptd.layouts.save import Save
 from ckptd.models import directory
 from ckptd.objects import selection
-from ckptd.objects.export import require_cast, selection_notes, write
+from ckptd.objects.export import require_cast, write
 from ckptd.objects.options import Options
 from ckptd.system.durable import move_into_place, sync_tree
 from ckptd.tools import source, target
@@ -44,7 +43,7 @@ def pretrained(src: str, dst: str, options: Options, *, swap: bool) -> tuple[Rep
                 readers = (save.reader(members[path].file) for path in paths)
                 return [reader.read(0, reader.size_bytes) for reader in readers]
 
-            root = selection.select(save.root, options.select)
+            root = selection.whole(save.root, options.select, lossy=options.lossy)
             planned = directory.plan(root, list(members), read, options)
             directory.write(scratch / "model", planned, save.arrays)
         move_into_place(scratch / "model", Path(dst))
@@ -53,15 +52,14 @@ def pretrained(src: str, dst: str, options: Options, *, swap: bool) -> tuple[Rep
 
 def export(
     src: str, dst: str, options: Options, *, swap: bool = False
-) -> tuple[Report, dict[str, str], list[str]]:
-    """Write one file. Returns the source's report, what was left out, by name, and notes."""
+) -> tuple[Report, dict[str, str]]:
+    """Write one file. Returns the source's report, and what was left out, by name."""
     with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
         report = source.require_sound(save)
-        root = selection.select(save.root, options.select)
+        root = selection.whole(save.root, options.select, lossy=options.lossy)
         options = replace(options, to=options.to or natural_format(save, dst))
         require_cast(save.tensors, options.dtype)
-        notes = selection_notes(options.select, partial(selection.select, save.root))
-        return report, write(file, root, save.arrays, options, metadata_of(save)), notes
+        return report, write(file, root, save.arrays, options, metadata_of(save))
 
 
 def natural_format(save: Save, dst: str) -> str:

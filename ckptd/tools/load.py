@@ -10,17 +10,26 @@ from ckptd.objects import build, selection
 from ckptd.tools import source
 
 
-def load(path: str | os.PathLike[str], *, device: Any = "cpu", select: str | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: Any = "cpu",
+    select: str | None = None,
+    lossy: bool = False,
+) -> Any:
     """Check a checkpoint of any format or layout, and return what it holds.
 
     `select` is a prefix of tensor names, such as "model"; only that part is brought into memory.
+    If that would leave the model's head behind, it raises `Mismatch` unless `lossy` is set.
     An object whose class is not among a few plain ones comes back as an `Inert`. A damaged
     checkpoint raises `BadCheckpoint`.
     """
     device = build.usable(device)
     with source.opened(os.fsdecode(path)) as save:
         source.require_sound(save)
-        return build.build(selection.select(save.root, select), _FromFiles(save.arrays, device))
+        return build.build(
+            selection.whole(save.root, select, lossy=lossy), _FromFiles(save.arrays, device)
+        )
 
 
 class _FromFiles:

@@ -11,7 +11,7 @@ from ckptd.formats import dtypes, recursion
 from ckptd.formats.description import Description, Sliced, Storage, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Call, Mapping
-from ckptd.formats.pickles.tensors import TensorReader
+from ckptd.formats.pickles.tensors import TensorReader, attributes
 from ckptd.formats.reader import Reader, Window
 from ckptd.formats.recursion import Task
 from ckptd.layouts import slices
@@ -36,14 +36,16 @@ class Salvaged:
     findings: list[Finding] = field(default_factory=list)  # the damage, which may have taken more
 
 
-def salvage(src: str, dst: str) -> Salvaged:
+def salvage(src: str, dst: str, *, lossy: bool = False) -> Salvaged:
     with target.new_file(dst, src) as file, source.opened(src, lenient=True) as save:
         result = Salvaged(
             findings=[f for f in save.all_findings() if f.severity is not Severity.NOTE]
         )
         damage = _Damage(save, result.findings)
         for name, node, arrays, _ in tree.walk(save.root):
-            if why := damage.of(node, arrays):
+            if any(name[:at] in result.lost for at, letter in enumerate(name) if letter == "/"):
+                result.lost[name] = "it is an attribute of a lost tensor"
+            elif why := damage.of(node, arrays):
                 result.lost[name] = why
             else:
                 result.kept.append(name)
@@ -59,10 +61,14 @@ def salvage(src: str, dst: str) -> Salvaged:
             raise BadCheckpoint(f"No tensor can be recovered from {src}.{cause}")
         root = recursion.run(_Pruner(damage).prune(save.root))
         if convert.natural_format(save, dst) == "torch":
-            left_out = to_torch.write(file, root, save.arrays, None, lambda s: s not in damage.bad)
+            left_out = to_torch.write(
+                file, root, save.arrays, None, lambda s: s not in damage.bad, lossy=lossy
+            )
         else:
             metadata = convert.metadata_of(save)
-            left_out = to_safetensors.write(file, root, save.arrays, None, metadata, "tensor")
+            left_out = to_safetensors.write(
+                file, root, save.arrays, None, metadata, "tensor", lossy=lossy
+            )
     result.lost |= {
         name: f"it is {left_out[name]}, which {dst} cannot hold"
         for name in result.kept
@@ -180,7 +186,15 @@ class _Pruner:
         if id(node) in self._done:
             return self._done[id(node)][1]
         if (arrays := TensorReader().read(node, "")) or type(node) is Sliced:
-            return _LOST if self._damage.of(node, arrays) else node
+            if self._damage.of(node, arrays):
+                return _LOST
+            if type(node) is Call and (state := attributes(node)) is not None:
+                self._done[id(node)] = node, node
+                node.args = (
+                    *node.args[:3],
+                    None if (kept := (yield self.prune(state))) is _LOST else kept,
+                )
+            return node
         if type(node) not in (Mapping, list, tuple, Call):
             return node
         self._done[id(node)] = node, node

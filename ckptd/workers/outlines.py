@@ -73,7 +73,7 @@ def of(mirror: Mirror, save: Save, select: str) -> bytes:
             raise Rotten(f"{member.path} has been added to it")
         pieces += _pieces(mirror, indices[member.path], sorted(wanted[indices[member.path]]), data)
     metadata = {} if mirror.is_directory else save.described[0][1].metadata
-    return encoder.finish(places, pieces, metadata)
+    return encoder.finish(places, pieces, metadata, selection.left_behind(save.root, select))
 
 
 def _pieces(mirror: Mirror, file: int, wanted: list[Span], data: list[Span]) -> Iterator[Chunk]:

@@ -3,13 +3,10 @@
 import pytest
 import torch
 from directories import write_json
-from inference_servers import Sglang
-from language_models import HEAD, answer, llama
+from language_models import HEAD, llama
 from safetensors.torch import save_file
 
-from ckptd.client.following import engines, fit
-from ckptd.client.following.commands import LocalVersion
-from ckptd.types.errors import CkptdError
+from ckptd.client.following import fit
 
 
 @pytest.mark.parametrize(
@@ -69,19 +66,3 @@ def test_the_tokenizer_and_the_stop_tokens_count(tmp_path):
 def test_a_directory_with_an_odd_config_is_no_model(tmp_path, text):
     (llama(tmp_path, 1) / "config.json").write_text(text)
     assert not fit.is_model(tmp_path)
-
-
-def test_sglang_is_spared_a_misfit_and_put_back_after_a_failure(tmp_path):
-    def copy(number, **change):
-        return LocalVersion("a", llama(tmp_path / f"home/v{number}/a", number, **change))
-
-    with Sglang(llama(tmp_path / "start", 9)) as server:
-        engine = engines.Sglang(server.url, None)
-        with pytest.raises(engines.Unfit, match="needs a restart of SGLang"):
-            engine.prepare(copy(1, words=40), None)
-        engine.catch_up(second := copy(2))
-        server.can_read = lambda path: "/v3/" not in path
-        with pytest.raises(CkptdError, match="failed at /update_weights_from_disk: 400"):
-            engine.prepare(third := copy(3), second)()
-        assert server.loads == [str(each.path) for each in (second, third, second)]
-        assert (answer(server.url), server.label) == (2, "v2")

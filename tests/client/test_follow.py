@@ -12,7 +12,6 @@ import torch
 from daemons import cli, following, until
 from directories import pretrained, trainer
 from saves import diverged, flip, save, weights
-from servers import Receiver
 
 import ckptd
 from ckptd.client.following.follower import Follower, put_with
@@ -124,18 +123,6 @@ def test_it_refuses_to_replace_a_file(run, tmp_path):
     (tmp_path / "mine").write_text("notes")
     result = cli("follow", run.name, tmp_path / "mine", "--server", run.daemon.grpc)
     assert result.returncode == 2 and (tmp_path / "mine").read_text() == "notes"
-
-
-def test_sglang_gets_its_key_and_is_asked_again_until_it_succeeds(run, tmp_path):
-    (tmp_path / "key").write_text("s3cret\n")
-    version = run.client.wait(pretrained(run / "checkpoint-1")).version
-    with Receiver(lambda *_: (200, {"success": bool(sglang.posts)})) as sglang:
-        flags = ["--sglang", sglang.url, "--sglang-key-file", "key"]
-        with following(run.daemon.grpc, run.name, tmp_path / "model", *flags):
-            until(lambda: (tmp_path / ".model.ckptd/taken").exists())
-    _, (route, body, _, headers) = sglang.posts
-    assert (route, headers["Authorization"]) == ("/update_weights_from_disk", "Bearer s3cret")
-    assert body == {"model_path": str((tmp_path / "model").resolve()), "weight_version": version}
 
 
 @pytest.mark.parametrize("path", ["../escaped", "/tmp/escaped", "a/../../escaped"])

@@ -1,5 +1,6 @@
 """What needs a CUDA device. `make test-gpu` runs these."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -71,6 +72,26 @@ def test_load_into_a_model_on_the_gpu(run, low_memory):
         model := new_model(), run.client.wait(run / "a.pt").name, low_memory=low_memory
     )
     assert same(model.state_dict(), state)
+
+
+def test_the_asyncio_client_uses_its_callers_device_and_stream(run):
+    torch.save(state := new_model().cpu().state_dict(), run / "a.pt")
+    name, last = run.client.wait(run / "a.pt").name, torch.cuda.device_count() - 1
+
+    async def main():
+        async with ckptd.AsyncClient(run.daemon.grpc) as client:
+            with torch.cuda.device(last), torch.cuda.stream(side := torch.cuda.Stream()):
+                streams, model = [], new_model()
+                model.register_load_state_dict_post_hook(
+                    lambda *_: streams.append(torch.cuda.current_stream())
+                )
+                await client.load_into(model, name)
+                loaded = await client.load(name, device="cuda")
+                assert {tensor.device.index for tensor in loaded.values()} == {last}
+                assert streams == [side] and same(loaded, model.state_dict())
+                assert same({key: tensor.cpu() for key, tensor in loaded.items()}, state)
+
+    asyncio.run(main())
 
 
 def test_too_little_free_memory_is_refused_before_the_transfer(run):

@@ -1,6 +1,7 @@
 """`load_into` on transformers and PEFT models, and `fetch --to pretrained`."""
 
 import copy
+import json
 import os
 
 import pytest
@@ -11,6 +12,7 @@ from servers import Relay
 from tiny_models import KINDS, logits, moments, prefixed, published, randomized, tiny
 
 import ckptd
+from ckptd.models.configs import differences
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -42,15 +44,51 @@ def test_live_names_still_load_and_what_is_left_alone_is_named(run, caplog):
     assert torch.equal(logits(model), logits(trained))
 
 
-def test_an_expert_too_few_is_refused_and_another_config_is_told(run, caplog):
+def test_an_expert_too_few_is_refused_and_so_is_another_config(run, caplog):
     tiny("fused experts", 1, rms_norm_eps=0.5).save_pretrained(top := run / "step-1")
     run.client.wait(top)
     before = logits(model := tiny("fused experts", num_local_experts=12))
     with pytest.raises(ckptd.Mismatch, match=r"\[11, 16\] in the checkpoint"):
         run.client.load_into(model, run.name, strict=False)
     assert torch.equal(logits(model), before)
-    run.client.load_into(tiny("fused experts"), run.name)
+    before = logits(model := tiny("fused experts"))
+    with pytest.raises(ckptd.Mismatch, match=r"rms_norm_eps is 1e-05, but 0\.5 in the checkpoint"):
+        run.client.load_into(model, run.name)
+    assert torch.equal(logits(model), before)
+    run.client.load_into(model, run.name, strict=False)
     assert "rms_norm_eps is 1e-05, but 0.5 in the checkpoint" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "setting"),
+    [
+        ({"rope_theta": 5e5}, {}, "rope_parameters.rope_theta"),  # as transformers 4 spells it
+        ({"rope_theta": 1e4, "rope_scaling": None, "torch_dtype": "float16"}, {}, None),
+        ({}, {"rms_norm_eps": 0.5}, "rms_norm_eps"),
+        ({"sliding_window": None}, {}, "sliding_window"),
+        ({"model_type": "gemma"}, {}, "model_type"),
+        ({"max_position_embeddings": 9, "pad_token_id": 0, "attention_dropout": 0.1}, {}, None),
+        ({"step": 2, "use_cache": False, "max_length": 9}, {"step": 1}, None),
+        ({"model_type": "llava", "text_config": {"model_type": "mistral"}}, {}, None),
+    ],
+)
+def test_a_config_counts_by_what_it_means(saved, live, setting):
+    found = differences({"model_type": "mistral"} | saved, transformers.MistralConfig(**live))
+    assert [each.split()[0] for each in found] == [setting] * bool(setting)
+
+
+@pytest.mark.parametrize("kind", ["Mamba2Config", "MoshiConfig"])
+def test_a_config_that_changes_as_it_is_saved_is_still_the_same(kind):
+    live = getattr(transformers, kind)()
+    assert differences(json.loads(live.to_json_string()), live) == []
+
+
+def test_the_config_of_a_part_counts():
+    saved = json.loads((live := transformers.LlavaConfig()).to_json_string())
+    assert differences(saved, live) == []
+    saved["text_config"]["hidden_act"], saved["image_token_index"] = "relu", 7
+    found = [each.split()[0] for each in differences(saved, live)]
+    assert found == ["image_token_index", "text_config.hidden_act"]
 
 
 class FourBits(torch.nn.Parameter):

@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import gc
+import threading
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -274,6 +276,49 @@ def test_the_asyncio_client(run, tmp_path):
                     await asyncio.wait_for(call, 0.1)
 
     asyncio.run(main())
+
+
+def test_the_asyncio_client_loads_with_its_callers_device_and_streams(run, monkeypatch):
+    class Cuda(threading.local):
+        """What CUDA keeps for each thread, on a host with three devices."""
+
+        def __init__(self):
+            self.device, self.streams, self.selected = 0, {}, set()
+
+        def set_device(self, device):
+            self.device = device
+            self.selected.add(device)
+
+        def set_stream(self, stream):
+            self.set_device(stream.device)
+            self.streams[stream.device] = stream
+
+    def default(device):
+        return SimpleNamespace(device=device, id=0)
+
+    cuda, seen, side = Cuda(), [], SimpleNamespace(device=2, id=7)
+    for name, function in {
+        "is_initialized": lambda: True,
+        "device_count": lambda: 3,
+        "current_device": lambda: cuda.device,
+        "default_stream": default,
+        "current_stream": lambda device: cuda.streams.get(device, default(device)),
+        "set_device": cuda.set_device,
+        "set_stream": cuda.set_stream,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    monkeypatch.setattr(ckptd.Client, "_with_version", lambda *_, **__: seen.append({**vars(cuda)}))
+
+    async def main():
+        client = ckptd.AsyncClient(run.daemon.grpc)
+        cuda.set_stream(side)
+        cuda.set_device(1)
+        calls = client.load("a"), client.load_into(torch.nn.Identity(), "a")
+        cuda.__init__()  # the caller has moved on before they start
+        await asyncio.gather(*calls)
+
+    asyncio.run(main())
+    assert seen == [{"device": 1, "streams": {2: side}, "selected": {1, 2}}] * 2
 
 
 def test_the_asyncio_client_finds_its_files_from_another_directory(run, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from daemons import following, until
@@ -10,7 +11,7 @@ from language_models import HEAD, answer, call, llama, traffic
 
 from ckptd.client.following import vllm
 from ckptd.client.following.commands import LocalVersion
-from ckptd.client.following.engines import Unfit
+from ckptd.client.following.engines import Asleep, Unfit
 from ckptd.types.errors import CkptdError
 
 PAUSE = "/pause?mode=keep&clear_cache=true"
@@ -31,6 +32,13 @@ def url(request, tmp_path):
 def reload(url, path):
     body = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
     return call(f"{url}/collective_rpc", body)[0]
+
+
+def kill_in_mid_reload(url, home):
+    """Leaves the engine as `follow` does if it dies once it has paused it."""
+    engine = vllm.Vllm(url)
+    with mock.patch.object(engine, "_load", side_effect=SystemExit), pytest.raises(SystemExit):
+        engine.prepare(LocalVersion("cut", llama(home / "abc/cut", 7)), None)()
 
 
 def test_vllm_answers_every_request_whatever_befalls_a_reload(url, run, tmp_path):
@@ -65,7 +73,8 @@ def test_vllm_answers_every_request_whatever_befalls_a_reload(url, run, tmp_path
         assert process.returncode == 0
 
         # As if `follow` had been killed in mid-reload.
-        assert call(url + PAUSE, {})[0] == 200 and reload(url, tmp_path / "nowhere") == 500
+        kill_in_mid_reload(url, tmp_path / ".model.ckptd")
+        assert reload(url, tmp_path / "nowhere") == 500
         assert answer(url, 0.3) == (None, "timed out")
         with follow():
             assert answer(url) == 4
@@ -80,11 +89,60 @@ def test_vllm_answers_every_request_whatever_befalls_a_reload(url, run, tmp_path
     assert call(f"{url}/resume", {})[0] == 200 and answer(url)[0] == 500
 
 
-def test_a_vllm_that_could_not_be_compared_is_never_resumed_on_a_doubtful_model(tmp_path):
+@pytest.mark.parametrize("root", ["acme/unseen", "only a config"])
+def test_a_vllm_that_cannot_be_compared_needs_a_copy_of_its_model(tmp_path, root):
+    start, home = llama(tmp_path / "start", 9), tmp_path / "home"
+    if root == "only a config":
+        (llama(root := tmp_path / "bare", 9) / "model.safetensors").unlink()
+    new = LocalVersion("new", llama(home / "abc/new", 1))
+    narrow = LocalVersion("narrow", llama(home / "def/narrow", 2, words=40))
+    with Vllm(start, root=str(root)) as engine:
+        with pytest.raises(Unfit, match="--engine-model"):
+            vllm.Vllm(engine.url).prepare(new, None)
+        with pytest.raises(Unfit, match="needs a restart"):
+            vllm.Vllm(engine.url, start).prepare(narrow, None)
+        assert engine.loads == []
+        vllm.Vllm(engine.url, start).prepare(new, None)()
+        assert answer(engine.url) == 1
+    with pytest.raises(CkptdError, match="does not hold"):
+        vllm.Vllm(engine.url, home)
+
+
+def test_a_sleeping_vllm_is_reloaded_once_it_wakes_and_halts_no_group(run, tmp_path):
+    link, start = tmp_path / "model", llama(tmp_path / "start", 9)
+    run.client.wait(llama(run / "step-1", 1))
+    with Vllm(start, root="acme/unseen") as engine:
+        engine.on_metrics = None  # as with --disable-log-stats
+        flags = ["--vllm", engine.url, "--engine-model", start, "--group", run.name]
+        engine.on_sleep()
+        with following(run.daemon.grpc, run.name, link, *flags) as (_, log):
+            until(lambda: "asleep" in log.read_text())
+            assert engine.loads == [] and engine.is_paused and not link.exists()
+            engine.on_wake_up()
+            until(lambda: answer(engine.url) == 1 and (tmp_path / ".model.ckptd/taken").exists())
+            engine.on_sleep()
+            run.client.wait(llama(run / "step-2", 2))
+            until(lambda: log.read_text().count("asleep") == 2)
+            assert len(engine.loads) == 1
+            engine.on_wake_up()
+            until(lambda: answer(engine.url) == 2)
+
+
+def test_a_sleep_on_top_of_its_own_pause_is_still_a_sleep(tmp_path):
+    with Vllm(llama(tmp_path / "start", 9)) as engine:
+        kill_in_mid_reload(engine.url, home := tmp_path / "home")
+        engine.on_sleep()
+        (again := vllm.Vllm(engine.url)).revive(home, None)
+        with pytest.raises(Asleep):
+            again.prepare(LocalVersion("new", llama(home / "def/new", 1)), None)
+        assert engine.loads == [] and engine.is_paused
+
+
+def test_a_vllm_that_a_wrong_copy_has_spoilt_is_never_resumed(tmp_path):
     narrow = LocalVersion("narrow", llama(tmp_path / "home/abc/narrow", 1, words=40))
     with Vllm(llama(tmp_path / "start", 9), root="acme/unseen") as engine:
         with pytest.raises(CkptdError, match="stays paused"):
-            vllm.Vllm(engine.url).prepare(narrow, None)()
+            vllm.Vllm(engine.url, llama(tmp_path / "wrong", 9, words=40)).prepare(narrow, None)()
         with pytest.raises(Unfit, match="Restart it"):
             vllm.Vllm(engine.url).revive(tmp_path / "home", None)
         assert engine.is_paused and engine.loads == [str(narrow.path), "acme/unseen"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import safetensors.torch
 import torch
-from directories import distributed, sliced
+from directories import distributed, sliced, write_json
 from saves import codes, save
 from tiny_models import KINDS, logits, moments, prefixed, published, randomized, tiny, zero
 from torch.testing import assert_close
@@ -221,19 +221,21 @@ def test_an_adapter_stays_an_adapter(tmp_path, export, base):
     assert torch.equal(logits(opened), logits(model))
 
 
-@pytest.mark.parametrize(
-    ("keys", "select", "left"),
-    [
-        (["model.a", "lm_head.weight", "norm.weight"], "model", "lm_head.weight, norm.weight"),
-        (["transformer.a", "lm_head.weight"], "transformer", "lm_head.weight"),
-        (["encoder.a", "decoder.a"], "encoder", None),
-        (["model.a", "model.lm_head.weight"], "model", None),
-    ],
-)
-def test_a_selection_that_parts_a_model_from_its_head_warns(tmp_path, keys, select, left):
-    source = save(
-        {"sd": {key: torch.ones(2) for key in keys}, "n": torch.ones(1)}, tmp_path / "a.pt"
-    )
-    for key, expected in [(f"sd/{select}", left), ("sd", None)]:
-        *_, notes = convert.export(str(source), str(tmp_path / "b.pt"), Options(select=key))
-        assert [f"leaves {expected} behind" in note for note in notes] == [True] * bool(expected)
+def test_what_the_directory_would_lack_needs_lossy(tmp_path, export, base):
+    state, key = tiny().state_dict(), "model.layers.0.mlp.up_proj.weight"
+    (codes := state[key].mul(100).to(torch.int8)).scale = 0.01
+    for name, changed in {"score.weight": torch.ones(2, 16), key: codes}.items():
+        source = save(state | {name: changed}, tmp_path / "a.pt")
+        with pytest.raises(ckptd.Mismatch, match=f"cannot hold {name}.*--lossy"):
+            export(source, base)
+        assert name in export(source, base, lossy=True)[0]
+        (tmp_path / "out").rename(tmp_path / name)
+
+
+def test_a_sentence_model_keeps_its_pooling(tmp_path, export):
+    top = published(tiny(), tmp_path / "step-1")
+    files = {"modules.json": [{"path": "1_Pooling"}], "1_Pooling/config.json": {"cls": True}}
+    for name, content in files.items():
+        write_json(top / name, content)
+    assert export(top) == []
+    assert {name: json.loads((tmp_path / "out" / name).read_text()) for name in files} == files

@@ -58,11 +58,14 @@ class _Handler(BaseHTTPRequestHandler):
         action = getattr(self.server, "on" + route.replace("/", "_"), None)
         if self.server.is_dead:
             return  # its process has ended
-        status, reply = action(**fields, **dict(parse_qsl(query))) if action else (404, {})
+        if refusal := self.server.refusal(route, self.headers["Authorization"]):
+            status, reply = refusal, {}
+        else:
+            status, reply = action(**fields, **dict(parse_qsl(query))) if action else (404, {})
         with contextlib.suppress(OSError):
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+            self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
 
     do_GET = do_POST
 
@@ -78,7 +81,7 @@ class _StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.root, self._model = root or str(model), model  # a root may be a Hub id
         self.tensors, self.label, self.loads = _tensors(model), "default", []
-        self.is_dead = self.is_paused = self.is_partial = False
+        self.is_dead = self.is_paused = self.is_partial = self.is_asleep = False
         self.while_loading = lambda path: None
         self.can_read = lambda path: True
         self._core = threading.Condition()
@@ -87,6 +90,9 @@ class _StandIn(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def refusal(self, route, authorization):
+        return None
 
     def _read(self, path):
         """The tensors there, and whether they fit."""
@@ -98,16 +104,36 @@ class _StandIn(ThreadingHTTPServer):
     def on_v1_completions(self, **_):
         with self._core:
             self._core.wait_for(lambda: not self.is_paused)
-            if self.is_partial:
+            if self.is_partial or self.is_asleep:
                 self.is_dead = True
                 return 500, {}
             return 200, {"choices": [{"token_ids": [int(self.tensors[HEAD].sum(1).argmax())]}]}
 
 
 class Vllm(_StandIn):
-    """After a tensor of the wrong shape, one more reload fails, and the next leaves the head."""
+    """After a tensor of the wrong shape, one more reload fails, and the next leaves the head.
+
+    A sleep is a pause too, and a reload or a request during it is fatal.
+    """
 
     _spoilt_for = 0
+
+    def on_sleep(self):
+        with self._core:
+            self.is_asleep = self.is_paused = True
+        return 200, {}
+
+    def on_wake_up(self):
+        self.is_asleep = False
+        return self.on_resume()
+
+    def on_is_sleeping(self):
+        with self._core:
+            return 200, {"is_sleeping": self.is_asleep or self.is_paused}
+
+    def on_metrics(self):
+        labels = 'engine="0",model_name="a",sleep_state="awake"'
+        return 200, f"vllm:engine_sleep_state{{{labels}}} {float(not self.is_asleep)}\n"
 
     def on_v1_models(self):
         return 200, {"data": [{"root": self.root}]}
@@ -139,7 +165,7 @@ class Vllm(_StandIn):
     def on_collective_rpc(self, method, kwargs):
         assert method == "reload_weights"
         with self._core:
-            self.is_partial = True
+            self.is_partial, self.is_dead = True, self.is_asleep
             new, fits = self._read(kwargs["weights_path"])
             self._spoilt_for = self._spoilt_for - 1 if fits else 3
             if not new or self._spoilt_for > 1:
@@ -151,12 +177,27 @@ class Vllm(_StandIn):
 
 
 class Sglang(_StandIn):
+    """Each update renames the model, and needs an admin key. Other routes take only the API key."""
+
+    def __init__(self, model, *, name=None, admin_key="admin", api_key=None):
+        self.loaded, self.name = str(model), name or str(model)
+        self.admin_key, self.api_key = admin_key, api_key
+        super().__init__(model)
+
+    def refusal(self, route, authorization):
+        is_update = route == "/update_weights_from_disk"
+        if not (key := self.admin_key if is_update else self.api_key):
+            return 403 if is_update else None
+        return None if authorization == f"Bearer {key}" else 401
+
     def on_model_info(self):
         return 200, {"model_path": self.loaded, "weight_version": self.label}
 
-    def __init__(self, model):
-        self.loaded = str(model)
-        super().__init__(model)
+    def on_v1_models(self):
+        return 200, {"data": [{"id": self.name, "root": self.name}]}
+
+    def on_v1_responses(self, model):
+        return (200 if model == self.name else 404), {}
 
     def on_update_weights_from_disk(self, model_path, weight_version=None):
         with self._core:
@@ -164,6 +205,6 @@ class Sglang(_StandIn):
             self.is_dead = not fits
             if not (new and fits):
                 return 400, {"success": False}
-            self.tensors, self.loaded = self.tensors | new, model_path
+            self.tensors, self.loaded, self.name = self.tensors | new, model_path, model_path
             self.label = weight_version or self.label
         return 200, {"success": True}

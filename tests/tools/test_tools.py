@@ -133,7 +133,7 @@ def test_to_torch_keeps_everything(tmp_path, format, protocol):
 
 def test_to_safetensors_flattens_and_lists_what_it_leaves_out(tmp_path):
     source = save(gan() | {"sparse": torch.eye(2).to_sparse()}, tmp_path / "a.pt", device="cuda:0")
-    result = cli("convert", "--to", "safetensors", source, tmp_path / "b")
+    result = cli("convert", "--to", "safetensors", "--lossy", source, tmp_path / "b")
     assert all(
         line in result.stderr for line in ("epoch: 7", "tag: 'v1'", "sparse: a sparse tensor")
     )
@@ -348,7 +348,9 @@ def test_salvage_keeps_the_views_that_lie_before_a_cut(tmp_path):
 
 def test_salvage_calls_lost_what_the_new_file_cannot_hold(tmp_path):
     source = save({"a": torch.ones(3), "b": torch.eye(3).to_sparse(), "step": 1}, tmp_path / "a.pt")
-    result = salvage(str(source), str(written := tmp_path / "b.safetensors"))
+    with pytest.raises(ckptd.Mismatch, match="--lossy"):
+        salvage(str(source), str(written := tmp_path / "b.safetensors"))
+    result = salvage(str(source), str(written), lossy=True)
     assert result.kept == list(safetensors.torch.load_file(written)) == ["a"]
     assert list(result.lost) == ["b"] and "sparse" in result.lost["b"]
 

@@ -20,11 +20,13 @@ from typing import Any, NamedTuple
 
 from ckptd.client.following import fit
 from ckptd.client.following.commands import LONGEST_SECONDS, LocalVersion, signals_deferred
-from ckptd.types.errors import CkptdError, reason
+from ckptd.types.errors import CkptdError, Denied, reason
 from ckptd.types.text import shorten
 
 _ASK_SECONDS = 30
-_NO_ROUTE = (401, 404, 405, 501)  # 401: vLLM's --api-key guards only some routes
+_NO_ROUTE = (404, 405, 501)
+
+PointBack = Callable[[], None]  # returns the link to the version before
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +39,25 @@ class Unfit(CkptdError):
     """The running engine cannot take the version, and has not been touched."""
 
 
+class Asleep(Unfit):
+    """The engine can take the version once it has woken."""
+
+
 class LoadedModel(NamedTuple):
     """The places that an engine has read its model from."""
 
     sources: list[str]  # the latest first. One may be a Hub id, or a path on another file system
-    is_known: bool = True  # or else the first is only what it was last given
+    is_known: bool = True  # or else they lack the latest, which it does not tell
+    last_given: LocalVersion | None = None  # the best guess at that
+
+    @property
+    def ways_back(self) -> list[str]:
+        return [str(self.last_given.path), *self.sources] if self.last_given else self.sources
 
     def visible(self) -> list[Path]:
-        """Return the directories of those sources that this host can read."""
-        return list(filter(None, map(fit.directory_of, self.sources)))
+        """Return the directories of those sources whose weights this host can read."""
+        found = map(fit.directory_of, self.sources)
+        return [directory for directory in found if directory and fit.shapes(directory)]
 
 
 class Engine(ABC):
@@ -54,35 +66,68 @@ class Engine(ABC):
     Only the main thread uses it, since that is where signals arrive.
     """
 
-    def __init__(self, title: str, url: str, key: str | None = None) -> None:
+    def __init__(self, title: str, url: str, model: Path | None) -> None:
+        """`model` is a copy of the model that the engine was started with."""
+        if model and not (fit.is_model(model) and fit.shapes(model)):
+            raise CkptdError(f"--engine-model {model} does not hold a config.json and weights.")
         if not url.startswith(("http://", "https://")):
             raise CkptdError(f"--{title.lower()} takes a URL, such as http://127.0.0.1:8000.")
-        self._title, self._url, self._key = title, url.rstrip("/"), key
+        self._title, self._url, self._model = title, url.rstrip("/"), model
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     @abstractmethod
     def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel: ...
 
     @abstractmethod
-    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None: ...
+    def _reload(self, copy: LocalVersion, held: LoadedModel, point_back: PointBack) -> None: ...
+
+    @abstractmethod
+    def _advice(self, route: str, status: int) -> str:
+        """Say what to do about a status of 401 or 403."""
+
+    def _key(self, route: str) -> str | None:
+        return None
+
+    def _require_awake(self, home: Path) -> None:  # noqa: B027
+        """Raise `Asleep` if a reload has to wait."""
 
     def revive(self, home: Path, previous: LocalVersion | None) -> None:  # noqa: B027
         """Finish a reload that was cut short."""
 
-    def prepare(self, copy: LocalVersion, previous: LocalVersion | None) -> Callable[[], None]:
+    def prepare(
+        self,
+        copy: LocalVersion,
+        previous: LocalVersion | None,
+        point_back: PointBack = lambda: None,
+    ) -> Callable[[], None]:
         """Check the version, and return its reload. Call it before the link moves."""
         if not (fit.is_model(copy.path) and fit.shapes(copy.path)):
             raise Unfit(
                 f"{copy} is not a model directory, which {self._title} needs. "
                 "--to pretrained makes one of most saves."
             )
-        held = self._held(copy.path.parents[1], previous)
-        if why := fit.misfit(copy.path, held.visible()):
+        self._require_awake(home := copy.path.parents[1])
+        held = self._held(home, previous)
+        if not (directories := self._to_compare(held, home)):
+            source = held.sources[0] if held.sources else "which it does not name"
+            raise Unfit(
+                f"{self._title} is not given {copy}, because its own model, {source}, cannot be "
+                "read here to compare the two. Give a copy of that with --engine-model DIR, or "
+                f"restart it with {copy.path}"
+            )
+        if why := fit.misfit(copy.path, directories):
             raise Unfit(
                 f"{copy} needs a restart of {self._title}: {why}. "
                 f"It keeps the old version until it is started with {copy.path}"
             )
-        return partial(self._reload_undisturbed, copy, held)
+        return partial(self._reload_undisturbed, copy, held, point_back)
+
+    def _to_compare(self, held: LoadedModel, home: Path) -> list[Path]:
+        """Return the directories that show what the engine holds, latest first, if any do."""
+        found = held.visible()
+        if self._model:  # a path outside the versions may mean something else on this host
+            found = [*(path for path in found if path.is_relative_to(home)), self._model]
+        return [held.last_given.path, *found] if found and held.last_given else found
 
     def catch_up(self, copy: LocalVersion) -> None:
         """Give the version back to an engine that has restarted without it."""
@@ -91,36 +136,52 @@ class Engine(ABC):
             try:
                 self.prepare(copy, copy)()
                 log.info("%s had lost %s, and has it again.", self._title, copy)
+            except Asleep:
+                raise
             except Unfit:  # no fault if it was restarted for the version that comes next
                 if not any(path.is_relative_to(home) for path in held.visible()):
                     raise
 
-    def _reload_undisturbed(self, copy: LocalVersion, held: LoadedModel) -> None:
-        if not held.visible():
-            log.warning("Cannot read %s's model, to compare it with %s.", self._title, copy)
+    def _reload_undisturbed(
+        self, copy: LocalVersion, held: LoadedModel, point_back: PointBack
+    ) -> None:
         with signals_deferred():
-            self._reload(copy, held)
+            self._reload(copy, held, point_back)
 
     def _get(self, route: str) -> dict[str, Any]:
         """Return the JSON at a route, or an empty dict if this release has no such route."""
-        return self._call(route, None, _ASK_SECONDS)
+        return self._json(route, None, _ASK_SECONDS)
+
+    def _get_text(self, route: str) -> str:
+        return self._call(route, None, _ASK_SECONDS).decode(errors="replace")
 
     def _post(self, route: str, **body: Any) -> dict[str, Any]:
-        return self._call(route, json.dumps(body).encode(), LONGEST_SECONDS)
+        return self._json(route, json.dumps(body).encode(), LONGEST_SECONDS)
 
-    def _call(self, route: str, data: bytes | None, seconds: float) -> dict[str, Any]:
+    def _json(self, route: str, data: bytes | None, seconds: float) -> dict[str, Any]:
+        try:
+            answer = json.loads(self._call(route, data, seconds) or b"null")
+        except ValueError as error:
+            raise CkptdError(f"{self._title} failed at {route}: {reason(error)}.") from None
+        return answer if isinstance(answer, dict) else {}
+
+    def _call(self, route: str, data: bytes | None, seconds: float) -> bytes:
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self._url + route, data, headers)
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        if key := self._key(route):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
             with self._opener.open(request, timeout=seconds) as response:
-                answer = json.loads(response.read() or b"null")
-            return answer if isinstance(answer, dict) else {}
+                return bytes(response.read())
         except urllib.error.HTTPError as error:
             with error:
                 if data is None and error.code in _NO_ROUTE:
-                    return {}
+                    return b""
+                if error.code in (401, 403):
+                    advice = self._advice(route, error.code)
+                    raise Denied(
+                        f"{self._title} answers {error.code} at {route}. {advice}"
+                    ) from None
                 why = f"{error.code} {shorten(error.read(1000).decode(errors='replace'))}"
             is_down = error.code in (502, 503)
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -132,30 +193,10 @@ class Engine(ABC):
         raise kind(f"{self._title} failed at {route}: {why.rstrip('.')}.")
 
 
-class Sglang(Engine):
-    """An SGLang server. It holds requests by itself during an update, so it is never paused."""
-
-    def __init__(self, url: str, key: str | None) -> None:
-        super().__init__("SGLang", url, key)
-
-    def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel:
-        info = self._get("/model_info") or self._get("/get_model_info")
-        if isinstance(source := info.get("model_path"), str):
-            return LoadedModel([pinned(source, home)])
-        return LoadedModel([str(previous.path)] if previous else [], is_known=False)
-
-    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None:
-        try:
-            self._load(model_path=str(copy.path), weight_version=copy.version)
-        except CkptdError:
-            for source in held.sources:  # its own rollback reads the new path again
-                with contextlib.suppress(CkptdError):
-                    self._load(model_path=source)
-            raise
-
-    def _load(self, **body: str) -> None:
-        if (answer := self._post("/update_weights_from_disk", **body)).get("success") is not True:
-            raise CkptdError(f"SGLang did not take the weights: {shorten(json.dumps(answer))}")
+def labelled(label: object, home: Path) -> list[str]:
+    """Return the path of the version that an engine's weight version names, if it is here."""
+    found = home.glob(f"{label}/*") if isinstance(label, str) and label.isalnum() else ()
+    return [str(path) for path in found if fit.is_model(path)]
 
 
 def pinned(source: str, home: Path) -> str:

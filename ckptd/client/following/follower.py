@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ckptd.client import fetch
 from ckptd.client.client import Client
-from ckptd.client.following.engines import EngineDown, Unfit
+from ckptd.client.following.engines import Asleep, EngineDown, Unfit
 from ckptd.client.following.folder import VersionFolder
 from ckptd.client.following.heartbeats import Halted, Heartbeats
 from ckptd.client.following.rollout import GivenUp, Plan, Put, ReloadFailed, Rollout
@@ -150,7 +150,9 @@ class Follower:
         if isinstance(error, Halted | GivenUp):
             return State.HALTED if isinstance(error, Halted) else State.FAILED, math.inf
         if isinstance(error, Unfit | EngineDown):
-            state = State.NEEDS_RESTART if isinstance(error, Unfit) else State.RETRYING
+            state = (
+                State.RETRYING if isinstance(error, Asleep | EngineDown) else State.NEEDS_RESTART
+            )
             return state, _RESTART_SECONDS
         doubled = max(2 * self._backoff_seconds, _FIRST_RETRY_SECONDS)
         self._backoff_seconds = min(doubled, _LONGEST_RETRY_SECONDS)
@@ -168,7 +170,7 @@ class Follower:
                 engine.revive(folder.home, taken := folder.taken)
                 if taken and taken.path == folder.current:
                     engine.catch_up(taken)
-            except EngineDown as failure:
+            except (Asleep, EngineDown) as failure:
                 error = str(failure)
             except CkptdError as failure:
                 error = str(failure)

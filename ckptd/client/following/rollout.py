@@ -14,7 +14,7 @@ from ckptd.client.following.commands import Command, LocalVersion
 from ckptd.client.following.engines import Engine, EngineDown
 from ckptd.client.following.folder import VersionFolder
 from ckptd.client.following.heartbeats import Heartbeats
-from ckptd.types.errors import BadCheckpoint, CkptdError, Mismatch
+from ckptd.types.errors import BadCheckpoint, CkptdError, Denied, Mismatch
 from ckptd.types.fleet import State
 from ckptd.types.report import Report
 
@@ -112,7 +112,8 @@ class Rollout:
 
     def _prepare(self, copy: LocalVersion) -> list[Callable[[], None]]:
         try:
-            return [engine.prepare(copy, self._folder.taken) for engine in self._engines]
+            taken = self._folder.taken
+            return [engine.prepare(copy, taken, self._point_back) for engine in self._engines]
         except EngineDown:  # it may be waiting to start from the link
             self._point_at(copy)
             raise
@@ -130,7 +131,7 @@ class Rollout:
         except CkptdError as error:
             if taken and (plan.group or self._engines):
                 self._go_back(taken)
-            if plan.group:
+            if plan.group and not isinstance(error, Denied):  # that says nothing of the version
                 raise GivenUp(str(error)) from None
             raise (ReloadFailed(str(error)) if self._engines else error) from None
 
@@ -142,8 +143,7 @@ class Rollout:
         plan, has_command_run = self._plan, not self._engines
         done = [engine for engine in plan.engines if engine not in self._engines]
         self._engines = list(plan.engines)
-        with contextlib.suppress(OSError):
-            self._point_at(taken)
+        self._point_back()
         try:
             for engine in done:
                 engine.prepare(taken, taken)()
@@ -151,6 +151,11 @@ class Rollout:
                 plan.command(taken)
         except CkptdError as error:
             log.error("Cannot go back to %s. %s", taken, error)
+
+    def _point_back(self) -> None:
+        if taken := self._folder.taken:
+            with contextlib.suppress(OSError):
+                self._point_at(taken)
 
     def _point_at(self, copy: LocalVersion) -> None:
         if self._folder.current != copy.path:

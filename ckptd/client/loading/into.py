@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ckptd.client import export
 from ckptd.client.loading import load
@@ -13,16 +14,20 @@ from ckptd.client.loading.load import Devices
 from ckptd.client.loading.placement import Placement, is_narrower, require_fit
 from ckptd.client.versions import Version, outline_of
 from ckptd.formats.arrays import Array
+from ckptd.formats.description import Tensor
+from ckptd.formats.pickles import tree
 from ckptd.models import companions, conversions, live, weights
 from ckptd.models.conversions import State
 from ckptd.models.live import Update
-from ckptd.objects import build
-from ckptd.objects.flatten import flatten
+from ckptd.objects import build, values
+from ckptd.objects.flatten import dotted, extras, flatten
 from ckptd.objects.outline import Outline
 from ckptd.types.errors import Mismatch
+from ckptd.types.inert import Inert
 from ckptd.types.text import listing, printable
 
 _BLOCK_ELEMENTS = 1 << 20
+_EXTRA_STATE = "_extra_state"
 
 log = logging.getLogger("ckptd")
 
@@ -38,13 +43,27 @@ def load_into(
     root = outline.root
     if live.library_model(model) is not None and version.manifest.is_directory:
         root = weights.own_weights(root, (file.path for file in version.manifest.files))
-    saved = {k: a for k, a in flatten(root).arrays.items() if not k.endswith("_extra_state")}
+    beyond = {dotted(each.name): each for each in extras(root) if _EXTRA_STATE not in each.name}
+    saved = {
+        key: array
+        for key, array in flatten(root).arrays.items()
+        if _EXTRA_STATE not in key and key not in beyond
+    }
     hollow = {key: conversions.meta(array.dtype, array.shape) for key, array in saved.items()}
-    update = live.update_of(model, hollow, partial(_config, version, select), strict=strict)
+    update = live.update_of(model, hollow, partial(_config, version, select), beyond, strict=strict)
+    states = _extra_states(model, version, outline, root)
+    if opaque := [key for key, (_, state) in states.items() if _is_opaque(state)]:
+        why = f"{listing(opaque)} may be a pickle, which the module would run"
+        if strict:
+            raise Mismatch(f"{why}. strict=False leaves it as it is.")
+        update.warnings.append(f"{why}, so it is left as it was.")
     if low_memory:
         _chunk_by_chunk(model, update, version, outline, saved)
     else:
         _all_at_once(model, update, version, outline, saved)
+    for key, (module, state) in states.items():
+        if key not in opaque:
+            module.set_extra_state(state)
     update.finish()
     for warning in update.warnings:
         log.warning("%s", printable(f"{version.report.name}: {warning}"))
@@ -56,10 +75,42 @@ def _config(version: Version, select: str | None, name: str) -> dict[str, Any]:
     A second adapter, or a part of a pipeline, has its config in the folder that selects it.
     """
     paths = {file.path for file in version.manifest.files}
-    for path in (f"{(select or '').strip('/')}/{name}", name):
+    for path in (f"{(select or '').strip('/.')}/{name}", name):
         if path in paths:
             return companions.parsed({path: export.read_files(version, [path])[0]}, path)
     return {}
+
+
+def _extra_states(
+    model: Any, version: Version, outline: Outline, root: Any
+) -> dict[str, tuple[Any, Any]]:
+    """Receive what the save has for modules' `set_extra_state`. Returns each with its module."""
+    modules = {
+        weights.unwrapped(f"{name}.{_EXTRA_STATE}".removeprefix(".")): module
+        for name, module in model.named_modules()
+        if type(module).set_extra_state is not torch.nn.Module.set_extra_state
+    }
+    visits = tree.walk(root, is_value=values.is_value) if modules else ()
+    nodes = {
+        key: node
+        for name, node, *_ in visits
+        if (key := weights.unwrapped(dotted(name))) in modules and node is not None
+    }
+    if not nodes:
+        return {}
+    held = tree.walk(list(nodes.values()))
+    wanted = [array for _, node, arrays, _ in held for array in arrays or [node]]
+    memory = load.LoadedArrays(version, outline, wanted, Devices("cpu"), None)
+    return {key: (modules[key], build.build(node, memory)) for key, node in nodes.items()}
+
+
+def _is_opaque(state: Any) -> bool:
+    """Whether it holds bytes or an unknown object. Transformer Engine unpickles such a state."""
+    return any(
+        isinstance(leaf, Inert | bytes | bytearray)
+        or (isinstance(leaf, torch.Tensor) and leaf.dtype == torch.uint8 and leaf.numel() > 0)
+        for leaf in tree_leaves(state)
+    )
 
 
 def _all_at_once(
@@ -76,14 +127,7 @@ def _all_at_once(
         results |= group.convert({key: arrived.pop(key) for key in group.sources})
     state = {key: results[source] for key, source in update.pairs.items()}
     _require_fit(targets, state)
-    for first, *others in live.tied(targets, state):
-        for other in others:
-            if not (
-                state[first].is_set_to(state[other]) or torch.equal(state[first], state[other])
-            ):
-                raise Mismatch(
-                    f"The model ties {first} to {other}, but they differ in the checkpoint."
-                )
+    _require_tied(live.tied(targets, state), state)
     with torch.inference_mode(any(target.is_inference() for target in targets.values())):
         # Its own loading hooks may expect the model's version numbers.
         model.load_state_dict(_like(model.state_dict(), state), strict=False)
@@ -100,7 +144,12 @@ def _chunk_by_chunk(
             f"low_memory cannot reach these, as state_dict gives copies: {listing(copies)}."
         )
     placement = Placement(outline)
-    for key, *_ in live.tied(targets, (key for key in pairs if pairs[key] in renamed)):
+    for key, *others in live.tied(targets, (key for key in pairs if pairs[key] in renamed)):
+        sources = {each: renamed[pairs[each]] for each in (key, *others)}
+        if len({_place(saved[source]) for source in sources.values()}) > 1:
+            arrived = _received(version, outline, saved, sources.values())
+            _require_tied([list(sources)], {k: arrived[source] for k, source in sources.items()})
+            del arrived
         load.add_array(placement, saved[renamed[pairs[key]]], targets[key].detach())
     load.receive(version, placement)
     for group in update.conversion.groups:
@@ -111,6 +160,24 @@ def _chunk_by_chunk(
             for key in state:
                 targets[key].copy_(state[key])
         del results, state
+
+
+def _place(array: Array) -> object:
+    """Return a value that two arrays share only if they are the same elements of a save."""
+    return (
+        (array.storage, array.offset_bytes, array.strides) if isinstance(array, Tensor) else array
+    )
+
+
+def _require_tied(groups: list[list[str]], state: State) -> None:
+    for first, *others in groups:
+        for other in others:
+            if not (
+                state[first].is_set_to(state[other]) or torch.equal(state[first], state[other])
+            ):
+                raise Mismatch(
+                    f"The model ties {first} to {other}, but they differ in the checkpoint."
+                )
 
 
 def _received(

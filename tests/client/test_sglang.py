@@ -1,0 +1,92 @@
+"""`follow --sglang`, against a stand-in."""
+
+import pytest
+from daemons import following, until
+from inference_servers import Sglang
+from language_models import answer, call, llama
+
+from ckptd.client.following import sglang
+from ckptd.client.following.commands import LocalVersion
+from ckptd.client.following.engines import Unfit
+from ckptd.types.errors import CkptdError, Denied
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda n, **change: LocalVersion("a", llama(tmp_path / f"home/v{n}/a", n, **change))
+
+
+def test_it_is_spared_a_misfit_and_put_back_after_a_failure(tmp_path, copy):
+    with Sglang(llama(tmp_path / "start", 9)) as server:
+        engine = sglang.Sglang(server.url, tmp_path / "link", admin_key="admin")
+        with pytest.raises(Unfit, match="needs a restart of SGLang"):
+            engine.prepare(copy(1, words=40), None)
+        engine.catch_up(second := copy(2))
+        server.can_read = lambda path: "/v3/" not in path
+        with pytest.raises(CkptdError, match="failed at /update_weights_from_disk: 400"):
+            engine.prepare(third := copy(3), second)()
+        assert server.loads == [str(each.path) for each in (second, third, second)]
+        assert (answer(server.url), server.label) == (2, "v2")
+
+
+@pytest.mark.parametrize(
+    ("its", "ours", "why"),
+    [
+        ({"admin_key": None}, {}, "403 .* no admin key. Start it with --admin-api-key"),
+        ({}, {}, "401 .* admin key is missing.*--sglang-key-file"),
+        ({"api_key": "api"}, {"api_key": "api"}, "admin key is missing"),
+        ({}, {"admin_key": "other"}, "admin key is wrong"),
+        ({"api_key": "api"}, {"admin_key": "admin"}, "401 at /model_info.*--sglang-api-key-file"),
+    ],
+)
+def test_the_key_that_is_lacking_is_named(tmp_path, copy, its, ours, why):
+    with Sglang(llama(tmp_path / "start", 9), **its) as server:
+        with pytest.raises(Denied, match=why):
+            sglang.Sglang(server.url, tmp_path / "link", **ours).prepare(copy(1), None)()
+        assert server.loads == []
+
+
+def test_one_that_does_not_name_its_model_is_not_reloaded(tmp_path, copy):
+    with Sglang(llama(tmp_path / "start", 9)) as server:
+        server.on_model_info = None
+        with pytest.raises(Unfit, match="--engine-model"):
+            sglang.Sglang(server.url, tmp_path / "link").prepare(copy(2), copy(1))
+
+
+@pytest.mark.parametrize("name", ["model", "alias"])
+def test_with_both_keys_it_keeps_its_name_through_updates_and_a_failure(run, tmp_path, name):
+    link, name = tmp_path / "model", str(tmp_path / name)
+    link.symlink_to(llama(tmp_path / "start", 9))
+    (tmp_path / "alias").symlink_to(link)
+    for key in ("admin", "api"):
+        (tmp_path / key).write_text(f"{key}\n")
+    with Sglang(tmp_path / "start", name=name, api_key="api") as server:
+        flags = ["--sglang", server.url, "--sglang-key-file", "admin"]
+        flags += ["--sglang-api-key-file", "api"]
+        with following(run.daemon.grpc, run.name, link, *flags) as (_, log):
+            first = run.client.wait(llama(run / "step-1", 1))
+            until(lambda: server.label == first.version)
+            server.can_read = lambda path: link.resolve().name != "step-2"
+            run.client.wait(llama(run / "step-2", 2))
+            until(lambda: "Trying again" in log.read_text())
+            assert server.label == first.version and len(server.loads) >= 3
+            third = run.client.wait(llama(run / "step-3", 3))
+            until(lambda: server.label == third.version)
+        server.api_key = None
+        assert set(server.loads) == {name} and answer(server.url) == 3
+        assert call(f"{server.url}/v1/responses", {"model": name})[0] == 200
+
+
+def test_a_missing_key_halts_no_group_and_another_name_changes_only_once(run, tmp_path):
+    link = tmp_path / "model"
+    (tmp_path / "key").write_text("admin")
+    first = run.client.wait(llama(run / "step-1", 1))
+    with Sglang(llama(tmp_path / "start", 9), admin_key=None) as server:
+        flags = ["--sglang", server.url, "--sglang-key-file", "key", "--group", run.name]
+        with following(run.daemon.grpc, run.name, link, *flags) as (_, log):
+            until(lambda: "no admin key" in log.read_text())
+            server.admin_key = "admin"
+            until(lambda: server.label == first.version)
+            run.client.wait(llama(run / "step-2", 2))
+            until(lambda: answer(server.url) == 2)
+        assert server.name == str(link) and log.read_text().count("has renamed") == 1
