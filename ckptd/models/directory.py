@@ -116,11 +116,13 @@ def _plan_model(
     is_published: bool,
 ) -> None:
     config = original = companions.parsed(beside.files, CONFIG)
-    is_quantized = bool(config.get("quantization_config"))
+    is_quantized = bool(scheme := config.get("quantization_config"))
     if is_quantized and options.dtype:
         raise CkptdError(
             "The model is quantized, so --dtype would part its weights from their scales."
         )
+    if isinstance(scheme, dict) and scheme.get("quant_method") == "torchao":
+        result.lost["__metadata__"] = "torchao's description of its weights"
     if not is_published:
         optional.require(
             "Giving this save's weights their published names", "torch", "transformers"

@@ -50,8 +50,9 @@ def test_fetch_and_follow_run_and_what_needs_torch_says_so(run, tmp_path, comman
     assert fetch("a", "model", "--to", "pretrained")[0] == 0
     (shard,) = (tmp_path / "model").glob("*.safetensors")
     assert_close(safetensors.torch.load_file(shard), state)
-    status, warning = fetch("a", "part.pt", "--select", "model")
-    assert status == 0 and "leaves lm_head.weight behind" in warning
+    status, error = fetch("a", "part.pt", "--select", "model")
+    assert status == 2 and "leaves lm_head.weight behind" in error
+    assert fetch("a", "part.pt", "--select", "model.")[0] == 0
     for flags in (["--dtype", "bf16"], ["--to", "pretrained", "--base", top]):
         status, error = fetch("b", "new", *flags)
         assert status == 2 and "needs torch, which is not installed" in error

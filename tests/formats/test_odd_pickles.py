@@ -73,10 +73,12 @@ def to_torch(source, dtype=None):
     return convert.export(str(source), target, Options(to="torch", dtype=dtype))[1]
 
 
-def test_a_tensor_that_hangs_on_another_is_not_dropped_in_silence(tmp_path):
+def test_a_tensor_that_hangs_on_another_is_kept(tmp_path):
     state = {"p": torch.nn.Parameter(torch.ones(2)), "t": torch.ones(2)}
     state["p"].scale, state["t"].scale, state["t"].flag = torch.ones(1), torch.ones(1), True
-    assert to_torch(save(state, tmp_path / "a.pt")).keys() == {"p/scale", "t/scale"}
+    assert to_torch(save(state, tmp_path / "a.pt")) == {}
+    kept = torch.load(tmp_path / "b.pt")
+    assert (kept["p"].scale.item(), kept["t"].scale.item(), kept["t"].flag) == (1, 1, True)
 
 
 def test_an_overflow_names_the_view_that_holds_it(tmp_path):

@@ -232,6 +232,14 @@ def test_what_the_directory_would_lack_needs_lossy(tmp_path, export, base):
         (tmp_path / "out").rename(tmp_path / name)
 
 
+def test_torchaos_weights_are_not_parted_from_their_description(tmp_path, export):
+    top = published(tiny(), tmp_path / "step-1")
+    scheme = {"quantization_config": {"quant_method": "torchao"}}
+    write_json(top / "config.json", config_in(top) | scheme)
+    with pytest.raises(ckptd.Mismatch, match="torchao"):
+        export(top)
+
+
 def test_a_sentence_model_keeps_its_pooling(tmp_path, export):
     top = published(tiny(), tmp_path / "step-1")
     files = {"modules.json": [{"path": "1_Pooling"}], "1_Pooling/config.json": {"cls": True}}

@@ -135,4 +135,4 @@ class Target:
         return report
 
     def _export(self, to):
-        convert.export(str(self.path), str(self.out / to), Options(to=to))
+        convert.export(str(self.path), str(self.out / to), Options(to=to, lossy=True))

@@ -211,6 +211,7 @@ def test_load_into_sets_extra_state_unless_it_may_be_a_pickle(run):
     name = run.client.wait(save(opaque.state_dict(), run / "b.pt")).name
     with pytest.raises(ckptd.Mismatch, match="_extra_state may be a pickle"):
         run.client.load_into(model, name)
+    run.client.load_into(Calibrated(opaque.extra), name)
     run.client.load_into(model, name, strict=False)
     assert model.extra["n"] == 3 and torch.equal(model.weight, opaque.weight)
 

@@ -101,7 +101,13 @@ def _extra_states(
     held = tree.walk(list(nodes.values()))
     wanted = [array for _, node, arrays, _ in held for array in arrays or [node]]
     memory = load.LoadedArrays(version, outline, wanted, Devices("cpu"), None)
-    return {key: (modules[key], build.build(node, memory)) for key, node in nodes.items()}
+    states = {key: (modules[key], build.build(node, memory)) for key, node in nodes.items()}
+    return {key: pair for key, pair in states.items() if not _has_already(*pair)}
+
+
+def _has_already(module: Any, state: Any) -> bool:
+    own = module.get_extra_state() if isinstance(state, torch.Tensor) else None
+    return isinstance(own, torch.Tensor) and torch.equal(own.cpu(), state)
 
 
 def _is_opaque(state: Any) -> bool:
