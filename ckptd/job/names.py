@@ -10,6 +10,8 @@ there is none. It takes that back if it ends with no save. A claim is this direc
 
 Releases that made no claims have left saves without one. Those are the directory's own if it, or
 its store, has one of them. A job with --name is never refused: the user has said which run it is.
+
+`serve` has no job, and no end at which to take a claim back. See `require_own_name` for its part.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import os
 import socket
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -31,14 +34,17 @@ from ckptd.job.plan import Plan
 from ckptd.layouts.candidates import STORE_SUFFIX
 from ckptd.store import disk
 from ckptd.store.record import Record
+from ckptd.system import places
 from ckptd.system.durable import new_file
 from ckptd.types.errors import CkptdError, reason
 from ckptd.verify.offline import Checker
+from ckptd.watch.root import Root
 
 if TYPE_CHECKING:  # a job without peers imports no network library
     from ckptd.cluster.etcd import EtcdSettings
 
 _TRIES = 3
+_BUCKET_SECONDS = 3
 _MOST_READ = 3  # saves, to find one with the bytes of an upload
 
 
@@ -92,7 +98,7 @@ class InStore(Place):
             if claim := Claim.decode(self._path.read_bytes()):
                 return claim
         watched = disk.read_watched(self._store).get(self._name)
-        return Claim("", os.path.realpath(watched.directory)) if watched and self.saves() else None
+        return Claim("", places.real(watched.directory)) if watched and self.saves() else None
 
     def write(self, claim: Claim) -> bool:
         scratch = self._path.with_suffix(f".{uuid.uuid4().hex}")
@@ -195,8 +201,8 @@ class RunName:
     def claim(self) -> None:
         """Raises if the name is another directory's, or if a place cannot be asked."""
         for _ in range(_TRIES):
-            claim, places = self._survey()
-            if all(self._write(place, claim, is_new) for place, is_new in places.items()):
+            claim, found = self._survey()
+            if all(self._write(place, claim, is_new) for place, is_new in found.items()):
                 return
         raise CkptdError(f"Other jobs keep claiming the name {self._name}. Choose a --name.")
 
@@ -269,29 +275,14 @@ class RunName:
         )
 
     def _has_followed(self, stored: Claim) -> bool:
-        """Whether the store's claim is of this directory, where it is now or before a move."""
-        if os.path.realpath(stored.directory) == self._top:
-            return True
-        is_gone = not os.path.lexists(stored.directory)
-        return is_gone and (self._has_own_store or self._holds_one_of(self._store.saves()))
+        return _has_followed(
+            stored,
+            self._top,
+            lambda: self._has_own_store or self._holds_one_of(self._store.saves()),
+        )
 
     def _holds_one_of(self, saves: Sequence[Record]) -> bool:
-        """Whether the directory has one of these saves: with its size and time, or its bytes."""
-        if not (saves and os.path.isdir(self._top)):
-            return False
-        found = self._checker.find(self._top, lambda _: None).checkpoints
-        by_name = {self._name + each.name.removeprefix(self._top): each for each in found}
-        pairs = [
-            (record, save)
-            for record in sorted(saves, key=lambda record: record.rank, reverse=True)
-            if (save := by_name.get(record.name))
-            and save.stamp.size_bytes == record.stamp.size_bytes
-        ]
-        return any(record.stamp.mtime_ns == save.stamp.mtime_ns for record, save in pairs) or any(
-            self._checker.examine(save.path, listed=save, versioned=True).report.version
-            == record.save
-            for record, save in pairs[:_MOST_READ]
-        )
+        return _holds_one_of(Root(self._name, self._top), saves, self._checker)
 
     def _write(self, place: Place, claim: Claim, is_new: bool) -> bool:
         try:
@@ -314,6 +305,66 @@ class RunName:
         if claim and claim.job and self._plan.is_node_local:
             text += f" If this is a node of job {claim.job}, give it that --job."
         return text
+
+
+def require_own_name(root: Root, store: Path, remote: str | None, checker: Checker) -> None:
+    """Raise if `serve` would mix a directory's saves with another's that has the same name.
+
+    The store records what it watches, so only a bucket gets a claim. A daemon must check saves
+    during an outage too, so a bucket that does not answer is not waited for.
+    """
+    top = Root(root.name, places.real(root.path))
+
+    def refusal(place: Place, claim: Claim | None) -> str | None:
+        if claim is None or _has_followed(
+            claim, top.path, lambda: _holds_one_of(top, place.saves(), checker)
+        ):
+            return None
+        return (
+            f"In {place.label}, the name {root.name} belongs to {claim.directory}. Give this "
+            f"directory its own, as in NAME={root.path}. If it is that same one, say so with "
+            f"{root.name}={root.path}."
+            if place.saves()
+            else None
+        )
+
+    def ask_bucket(url: str) -> str | None:
+        bucket = InBucket(url, root.name)
+        why = refusal(bucket, claim := bucket.read())
+        if not why and (claim is None or claim.directory != top.path):
+            bucket.write(Claim(uuid.uuid4().hex, top.path, socket.gethostname()))
+        return why
+
+    why = refusal(here := InStore(store, root.name), here.read())
+    if remote and not why:
+        with contextlib.suppress(CkptdError, OSError):
+            why = ThreadPoolExecutor(1).submit(ask_bucket, remote).result(_BUCKET_SECONDS)
+    if why:
+        raise CkptdError(why)
+
+
+def _has_followed(claim: Claim, top: str, has_its_saves: Callable[[], bool]) -> bool:
+    """Whether a claim is of the directory at `top`, where it is now or before a move."""
+    if places.real(claim.directory) == top:
+        return True
+    return not os.path.lexists(claim.directory) and has_its_saves()
+
+
+def _holds_one_of(root: Root, saves: Sequence[Record], checker: Checker) -> bool:
+    """Whether a directory has one of these saves: with its size and time, or its bytes."""
+    if not (saves and (root.is_prefix or os.path.isdir(root.path))):
+        return False
+    found = checker.find(root.path, lambda _: None).checkpoints
+    by_name = {root.name + each.name.removeprefix(root.path): each for each in found}
+    pairs = [
+        (record, save)
+        for record in sorted(saves, key=lambda record: record.rank, reverse=True)
+        if (save := by_name.get(record.name)) and save.stamp.size_bytes == record.stamp.size_bytes
+    ]
+    return any(record.stamp.mtime_ns == save.stamp.mtime_ns for record, save in pairs) or any(
+        checker.examine(save.path, listed=save, versioned=True).report.version == record.save
+        for record, save in pairs[:_MOST_READ]
+    )
 
 
 def _digest(name: str) -> str:

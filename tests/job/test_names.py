@@ -11,9 +11,10 @@ from saves import save, weights
 
 from ckptd.cluster.etcd import EtcdSettings
 from ckptd.job import names
-from ckptd.job.names import RunName
+from ckptd.job.names import RunName, require_own_name
 from ckptd.types.errors import CkptdError
 from ckptd.verify.offline import Checker
+from ckptd.watch.root import Root
 
 
 def claim(directory, job="1", store=None, **more):
@@ -177,3 +178,26 @@ def test_a_job_is_refused_before_its_daemon_starts(tmp_path, start, bucket):
     job = start(tmp_path / "dogs/out", "say('began')", "--remote", bucket["remote"], "--fresh")
     assert job.status() == 2 and not job.lines() and "--name" in job.errors()
     assert not (tmp_path / "dogs/out.ckptd/format").exists()
+
+
+@pytest.mark.parametrize("place", ["store", "bucket"])
+def test_serve_gives_a_default_name_to_one_directory(serve, runs, tmp_path, place):
+    remote = f"file://{tmp_path}/bucket"
+    store = tmp_path / ("store" if place == "store" else "another")
+
+    def start(directory):
+        root = Root.parse(str(directory))
+        require_own_name(root, store, remote if place == "bucket" else None, Checker())
+
+    start(other := tmp_path / "speech/runs")  # with no saves, a name is free
+    with serve("--remote", remote, "--grace", 60) as daemon:
+        daemon.client.wait(save(weights(), runs / "a/step-1.pt"))
+    start(runs)
+    for _ in ("while it is empty", "as a copy"):
+        with pytest.raises(CkptdError, match=f"belongs to {runs}. .* runs={other}"):
+            start(other)
+        shutil.copytree(runs, other, dirs_exist_ok=True)
+    shutil.rmtree(runs)
+    with pytest.raises(CkptdError, match="belongs to"):
+        start(tmp_path / "vision/runs")
+    start(other)  # it has moved

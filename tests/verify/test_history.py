@@ -179,7 +179,9 @@ def test_another_directory_under_a_name_that_the_store_knows(serve, runs, tmp_pa
     with serve() as daemon:
         daemon.client.wait(save({"step": 111}, runs / "a/step-111.pt"))
     age(save({"step": 4}, tmp_path / "other/runs/a/step-4.pt"), 86400)
-    run = serve(watch=[tmp_path / "other/runs"]).run("a")
+    refused = cli("serve", tmp_path / "other/runs", "--store", daemon.store)
+    assert refused.returncode == 2 and f"belongs to {runs}." in refused.stderr
+    run = serve(watch=[f"runs={tmp_path}/other/runs"]).run("a")
     run.becomes("step-4.pt", "valid")
     assert torch.load(run.client.fetch(run.name, tmp_path / "got")) == {"step": 4}
     assert any("two projects" in line["message"] for line in run.daemon.log())
