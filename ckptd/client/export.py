@@ -20,7 +20,7 @@ from ckptd.types.manifest import Chunk
 
 
 def export(
-    version: Version, dest: str, options: Options, *, progress: bool
+    version: Version, dest: str, options: Options, *, progress: bool, force: bool = False
 ) -> tuple[dict[str, str], list[str]]:
     """Write the selected part as one file. Returns what was left out, by name, and notes.
 
@@ -38,10 +38,11 @@ def export(
     with fetch.as_plain_error(dest), fetch.part_directory(target) as part, bar as advance:
         writing.fill(part / "source", version, outline.chunks, advance)
         with (
-            new_file(part / "new", target) as file,
+            new_file(part / "scratch", part / "new") as file,
             arrays_in(part / "source", version, outline) as arrays,
         ):
             left_out = write(file, outline.root, arrays, options, outline.metadata)
+        fetch.place(part / "new", target, force=force)
     return left_out, notes
 
 

@@ -2,10 +2,14 @@
 
 Chunks gather in a hidden directory beside the target, which stays after an interruption. The next
 fetch keeps whatever in it matches the manifest, so no record of progress is needed.
+
+A fetch *signs* what it writes with a digest of the files' names, sizes and times. It replaces only
+what is still as it was signed, or has the same bytes, so a trainer's own save is never lost to it.
 """
 
 import contextlib
 import fcntl
+import filecmp
 import os
 import shutil
 from collections.abc import Collection, Iterator
@@ -13,11 +17,10 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from ckptd.client import writing
-from ckptd.client.connection import Closed
-from ckptd.client.versions import Version
+from ckptd.client import transfer, writing
+from ckptd.client.versions import INTERRUPTIONS, Version
 from ckptd.system.durable import move_into_place, swap_into_place, sync_tree
-from ckptd.types.errors import CkptdError, Unavailable, reason
+from ckptd.types.errors import CkptdError, reason
 from ckptd.types.manifest import Manifest
 
 _SIGNATURE = "user.ckptd.files"
@@ -31,6 +34,7 @@ def fetch(
     earlier: Path | None = None,
     sync: bool = False,
     only: Collection[str] | None = None,
+    force: bool = False,
 ) -> Path:
     """Put the version's files at `dest`, or only those with these paths. Returns the target.
 
@@ -48,24 +52,67 @@ def fetch(
         sync = sync or target.exists()
         bar = writing.progress_bar(version, chunks, progress)
         with part_directory(target) as part, bar as advance:
+            if not (force or _is_expendable(target)) and _has_already(target, manifest, wanted):
+                return target
             for stale in _files_in(part) - names:
                 (part / stale).unlink()
             writing.fill(part, version, chunks, advance, bases, to_sync=sync)
             if only is not None:
                 _keep_only(part, wanted)
             writing.seal(part, Manifest([f for f in manifest.files if f.path in wanted]), sync=sync)
+            new = part if manifest.is_directory else part / manifest.files[0].path
             if manifest.is_directory:
                 require_replaceable(target, names)
-                sign(part)
-            new = part if manifest.is_directory else part / manifest.files[0].path
-            if not sync:
-                os.rename(new, target)
-            elif manifest.is_directory:
+            if sync:
                 sync_tree(new)
-                swap_into_place(new, target)
-            else:
-                move_into_place(new, target)
+            place(new, target, force=force, sync=sync)
     return target
+
+
+def place(new: Path, target: Path, *, force: bool, sync: bool = True) -> None:
+    """Sign a finished file or directory and move it to the target, unless that would lose anything.
+
+    A target that is the same already stays as it is, and unsigned: it may be a trainer's.
+    """
+    if not (force or _is_expendable(target)):
+        held = _files_in(target)
+        for path in held:
+            if not ((new / path).is_file() and filecmp.cmp(new / path, target / path, False)):
+                raise _refusal(target / path)
+        if held == _files_in(new):
+            return
+    signature = _signature(new)
+    try:
+        os.setxattr(new, _SIGNATURE, signature)
+    except (OSError, AttributeError):  # not every file system has attributes
+        if target.exists() and _is_expendable(target):  # it stays so if the move fails
+            signature += _signature(target)
+        _hidden(target, "fetched").write_bytes(signature)
+    if not sync:
+        os.rename(new, target)
+    else:
+        (swap_into_place if new.is_dir() else move_into_place)(new, target)
+
+
+def _has_already(target: Path, manifest: Manifest, wanted: Collection[str]) -> bool:
+    """Whether the target is the wanted files. Raises, before any download, if one is different."""
+    paths = [target / f.path if manifest.is_directory else target for f in manifest.files]
+    there = {index for index, path in enumerate(paths) if path.exists()}
+    differing = [i for i in there if paths[i].stat().st_size != manifest.files[i].size_bytes]
+    if not differing:
+        chunks = [chunk for chunk in manifest.chunks if chunk.file in there]
+        missing = transfer.from_files(list(map(str, paths)), chunks, lambda *_: None)
+        differing = [chunk.file for chunk in missing]
+    if differing:
+        raise _refusal(paths[differing[0]])
+    return {manifest.files[index].path for index in there} == set(wanted)
+
+
+def _refusal(path: Path) -> CkptdError:
+    return CkptdError(
+        f"{path} is not as a fetch left it, and may be a trainer's own save. "
+        "Give another name, or replace it with --force."
+    )
 
 
 @contextlib.contextmanager
@@ -86,7 +133,7 @@ def _target(dest: str, manifest: Manifest) -> Path:
         require_replaceable(target := directory_target(dest), {f.path for f in manifest.files})
         return target
     if target.is_dir() or dest.endswith("/"):
-        ours = {file_name, _part_name(target / file_name)}
+        ours = {file_name, *(_hidden(target / file_name, end).name for end in ("part", "fetched"))}
         if target.is_dir() and set(os.listdir(target)) - ours:
             raise CkptdError(
                 f"{dest} is a directory that holds other things. "
@@ -106,7 +153,7 @@ def directory_target(dest: str) -> Path:
 
 
 def require_replaceable(target: Path, names: set[str]) -> None:
-    """Raise unless the target is absent, or is a directory that may be replaced.
+    """Raise unless the target is absent, or is a directory that may be replaced by force.
 
     It may be if it holds only files of these names, or is as a fetch left it.
     """
@@ -118,16 +165,16 @@ def require_replaceable(target: Path, names: set[str]) -> None:
         raise CkptdError(
             f"{target} cannot be replaced. Give a path inside it, such as {target}/model."
         )
-    if others := _files_in(target) - names:
-        with contextlib.suppress(OSError, AttributeError):
-            if os.getxattr(target, _SIGNATURE) == _signature(target):
-                return
+    if (others := _files_in(target) - names) and not _is_expendable(target):
         raise CkptdError(
             f"{target} holds other things, such as {min(others)}. Give a new or empty directory."
         )
 
 
 def _files_in(top: Path) -> set[str]:
+    """List the paths below a directory. A file has one, which is empty."""
+    if top.is_file():
+        return {""}
     return {
         str(path.relative_to(top))
         for path in top.rglob("*")
@@ -144,17 +191,26 @@ def _keep_only(top: Path, paths: Collection[str]) -> None:
 
 
 def _signature(top: Path) -> bytes:
-    return blake3(b"\0".join(sorted(map(os.fsencode, _files_in(top))))).digest(16)
+    stats = ((path, os.lstat(top / path)) for path in sorted(_files_in(top)))
+    return blake3(ascii([(p, s.st_size, s.st_mtime_ns) for p, s in stats]).encode()).digest(16)
 
 
-def sign(top: Path) -> None:
-    """Record a digest of the directory's file names, so that a later fetch may replace it."""
-    with contextlib.suppress(OSError, AttributeError):  # not every file system has attributes
-        os.setxattr(top, _SIGNATURE, _signature(top))
+def _is_expendable(target: Path) -> bool:
+    """Whether a target holds nothing, is as a fetch signed it, or is a new file of `mktemp`."""
+    if not _files_in(target):
+        return True
+    if target.is_file() and target.name.startswith("tmp") and not target.stat().st_size:
+        return True
+    signed = b""
+    with contextlib.suppress(OSError, AttributeError):
+        signed += os.getxattr(target, _SIGNATURE)
+    with contextlib.suppress(OSError):
+        signed += _hidden(target, "fetched").read_bytes()
+    return _signature(target) in signed
 
 
-def _part_name(target: Path) -> str:
-    return f".ckptd-{blake3(os.fsencode(target.name)).hexdigest(8)}.part"
+def _hidden(target: Path, ending: str) -> Path:
+    return target.with_name(f".ckptd-{blake3(os.fsencode(target.name)).hexdigest(8)}.{ending}")
 
 
 @contextlib.contextmanager
@@ -164,7 +220,7 @@ def part_directory(target: Path) -> Iterator[Path]:
     It is locked, so two fetches to one target take turns. It is removed afterwards, unless the
     fetch was interrupted and can go on later.
     """
-    top = target.with_name(_part_name(target))
+    top = _hidden(target, "part")
     while True:
         top.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -179,7 +235,7 @@ def part_directory(target: Path) -> Iterator[Path]:
             keep = False
             try:
                 yield top / "files"
-            except (KeyboardInterrupt, SystemExit, Unavailable, Closed):
+            except INTERRUPTIONS:
                 keep = True
                 raise
             finally:

@@ -27,7 +27,6 @@ from ckptd.objects import values
 from ckptd.objects.flatten import Weight, tensors_of
 from ckptd.objects.options import Options
 from ckptd.objects.outline import Outline, StorageMap
-from ckptd.system.durable import swap_into_place
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk, Manifest
 
@@ -37,7 +36,13 @@ _Run = tuple[int, int, str, int]  # its start and end in a save's file; a shard,
 
 
 def put(
-    version: Version, dest: str, options: Options, *, progress: bool, earlier: Path | None
+    version: Version,
+    dest: str,
+    options: Options,
+    *,
+    progress: bool,
+    earlier: Path | None,
+    force: bool = False,
 ) -> list[str]:
     """Put a checked model at `dest`, synced, or leave that as it was. Returns notes for the user.
 
@@ -68,8 +73,7 @@ def put(
             if not version.local_path:  # else the next version will not cross a network either
                 _record(new, planned, labels, source, manifest)
             fetch.require_replaceable(target, names)
-            fetch.sign(new)
-            swap_into_place(new, target)
+            fetch.place(new, target, force=force)
     return planned.notes
 
 

@@ -11,7 +11,9 @@ from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
 
-def fetch_share(client: Client, ref: str, dest: str, ranks: Collection[int]) -> Path:
+def fetch_share(
+    client: Client, ref: str, dest: str, ranks: Collection[int], *, force: bool = False
+) -> Path:
     """Fetch the files of these ranks; with none, those that the daemon's node had."""
 
     def put(version: Version) -> Path:
@@ -19,7 +21,7 @@ def fetch_share(client: Client, ref: str, dest: str, ranks: Collection[int]) -> 
             raise CkptdError(f"{version.report.name} is one file, so it has no shares.")
         paths = [file.path for file in version.manifest.files]
         wanted = rank_files.select(paths, ranks) if ranks else _own(client, version) or paths
-        return fetch.fetch(version, dest, progress=True, sync=True, only=wanted)
+        return fetch.fetch(version, dest, progress=True, sync=True, only=wanted, force=force)
 
     return client._with_version(ref, put, chunks=True)
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, TypeVar
 
-from ckptd.client.connection import Connection, Connections, Rotted
-from ckptd.types.errors import CkptdError, Denied, NoMatch
+from ckptd.client.connection import Closed, Connection, Connections, Rotted
+from ckptd.types.errors import CkptdError, Denied, NoMatch, Unavailable
 from ckptd.types.manifest import CHUNK_BYTES, Manifest
 from ckptd.types.report import Report
 from ckptd.v1 import ckptd_pb2 as pb
@@ -17,6 +17,7 @@ from ckptd.v1 import wire
 if TYPE_CHECKING:
     from ckptd.objects.outline import Outline
 
+INTERRUPTIONS = KeyboardInterrupt, SystemExit, Unavailable, Closed
 _ATTEMPTS = 3
 _RELEASE_SECONDS = 1
 _T = TypeVar("_T")
@@ -31,6 +32,7 @@ class Version:
     local_path: str  # empty unless the mirror may be read there
     holders: list[Connection]
     fallbacks: list[Connection]  # daemons that can get it, but do not hold it
+    resolver: Connection | None = None  # it grants a lease too, since it may come to hold it
 
 
 def with_version(
@@ -47,24 +49,31 @@ def with_version(
             version = connections.ask(lambda daemon: _resolve(connections, daemon, request))
             if not local:
                 version.local_path = ""
-            result = use(version)
+            with _leased(version, request.reader):
+                return use(version)
         except Rotted as error:
             rot = error
         except NoMatch:
             if rot is None:
                 raise
             break
-        else:  # after a failure the lease stays, so that the next try can go on
-            _release(version, request.reader)
-            return result
     raise CkptdError(str(rot))
 
 
-def _release(version: Version, reader: str) -> None:
-    request = pb.ReleaseRequest(version=version.report.version, reader=reader)
-    for daemon in version.holders:
-        with contextlib.suppress(CkptdError):  # the lease then runs out by itself
-            daemon.all("Release", request, pb.ReleaseResponse, _RELEASE_SECONDS)
+@contextlib.contextmanager
+def _leased(version: Version, reader: str) -> Iterator[None]:
+    """Release the lease afterwards, unless the work was interrupted and can go on later."""
+    daemons = dict.fromkeys(filter(None, [*version.holders, version.resolver]))
+    try:
+        yield
+    except INTERRUPTIONS:
+        daemons.clear()
+        raise
+    finally:
+        request = pb.ReleaseRequest(version=version.report.version, reader=reader)
+        for daemon in daemons:
+            with contextlib.suppress(CkptdError):  # the lease then runs out by itself
+                daemon.all("Release", request, pb.ReleaseResponse, _RELEASE_SECONDS)
 
 
 def ask_for(daemon: Connection, request: pb.ResolveRequest) -> tuple[pb.ResolveResponse, Manifest]:
@@ -86,7 +95,8 @@ def _resolve(connections: Connections, daemon: Connection, request: pb.ResolveRe
     if local_path or not holders:
         holders.insert(0, daemon)
     fallbacks = [other for other in connections.in_turn() if other not in holders]
-    return Version(wire.decode_report(first.report), manifest, local_path, holders, fallbacks)
+    report = wire.decode_report(first.report)
+    return Version(report, manifest, local_path, holders, fallbacks, daemon)
 
 
 def require_sound(manifest: Manifest, *, has_chunks: bool = True) -> None:

@@ -46,9 +46,9 @@ def publish(run, state, step, kind="torch-zip"):
     return report
 
 
-def moved_by_update(run, dest, state):
+def moved_by_update(run, dest, state, force=False):
     with Relay(run.daemon.grpc) as relay, ckptd.Client(relay.address, local=False) as client:
-        fetched = ckptd.load(client.fetch(run.name, dest))
+        fetched = ckptd.load(client.fetch(run.name, dest, force=force))
     assert_same({key: fetched[key] for key in state}, state)
     return relay.passed
 
@@ -70,7 +70,7 @@ def test_a_damaged_base_costs_only_its_damaged_chunk(run, tmp_path):
     flip(run.client.fetch(run.name, tmp_path / "got"), 5 << 20)
     nudge(state, 0.01)
     publish(run, state, 2)
-    assert 1 << 20 < moved_by_update(run, tmp_path / "got", state) < 1.5 * (1 << 20)
+    assert 1 << 20 < moved_by_update(run, tmp_path / "got", state, force=True) < 1.5 * (1 << 20)
 
 
 @pytest.mark.parametrize("base", ["unknown to the daemon", "not a checkpoint"])
@@ -79,7 +79,9 @@ def test_a_useless_base_gives_plain_chunks(run, tmp_path, base):
     if base == "not a checkpoint":
         (tmp_path / "got").write_text("notes")
     size_bytes = publish(run, state := layers(), 1).bytes
-    assert size_bytes < moved_by_update(run, tmp_path / "got", state) < 1.01 * size_bytes
+    assert (
+        size_bytes < moved_by_update(run, tmp_path / "got", state, force=True) < 1.01 * size_bytes
+    )
 
 
 def test_a_delta_that_is_garbled_in_transit_is_fetched_again(run, tmp_path):

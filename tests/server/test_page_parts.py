@@ -134,7 +134,8 @@ def test_commands_follow_the_daemons_secrets():
     assert fetch.text == (
         'ckptd fetch --server h:1 --token-file "${CKPTD_TOKEN_FILE:-/t}" '
         '--tls-ca "${CKPTD_TLS_CA:-/c}" --client-cert "${CKPTD_CLIENT_CERT:-/c}" '
-        """--client-key "${CKPTD_CLIENT_KEY:-/k}" -- '-x/a b.pt@abababababab' './a b.pt'"""
+        """--client-key "${CKPTD_CLIENT_KEY:-/k}" -- '-x/a b.pt@abababababab' """
+        "'./fetched.tmp/a b.pt'"
     )
     assert not reject.text and "--admin-token-file" in reject.purpose
 

@@ -31,7 +31,8 @@ class Commands:
         return bool(self._files)
 
     def fetch(self, save: Save) -> str:
-        return self._line("fetch", _ref(save), f"./{names.leaf_of(save.name)}")
+        """It may be run in the run's folder, where daemons pass over a temporary name."""
+        return self._line("fetch", _ref(save), f"./fetched.tmp/{names.leaf_of(save.name)}")
 
     def of(self, save: Save, way_back: Save | None, path: str | None) -> list[Command]:
         """List the commands that apply to a save.
