@@ -307,9 +307,9 @@ class Cluster(Others):
         if self.member:
             await self.member.flush()
 
-    async def ask_to_keep(self, record: Record) -> None:
+    async def ask_to_keep(self, record: Record, reader: str = "") -> None:
         ref = wire.escape(f"{record.name}@{record.version}")
-        request = pb.ResolveRequest(ref=ref, omit_chunks=True)
+        request = pb.ResolveRequest(ref=ref, omit_chunks=True, reader=reader)
         addresses = self.addresses(record.version) or self.roster.sources(record.version)
         with contextlib.suppress(CkptdError):
             if [page async for page in self.peers.forward(addresses, "Resolve", request)]:

@@ -127,7 +127,7 @@ class Copies:
         records = [r for r in holdings.catalog.by_series[series] if r.version in on_nodes]
         # The nodes that have a whole's manifest may only be away.
         records += [r for r, held in spread.items() if held and r.version not in on_nodes]
-        kept = retention.worths(newest_first(records), policy.rule_for(series))
+        kept = retention.worths(newest_first(records), policy.rule_of(holdings.catalog, series))
         mine = retention.wanted(local, series, policy)
         found = {v for v, worth in mine.items() if worth is Worth.RECENT and v not in kept}
         for whole, held in spread.items():

@@ -16,7 +16,7 @@ from ckptd.cluster.holdings import Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.roster import Roster
 from ckptd.cluster.spread import Spread
-from ckptd.store import mirrors
+from ckptd.store import mirrors, pieces
 from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Rotten
 from ckptd.store.record import Fate, Record
@@ -125,7 +125,8 @@ class Pulls:
     async def _staging(self, record: Record, size_bytes: int) -> AsyncIterator[Path]:
         """Yield a directory to fill, and then publish the record with that as its mirror."""
         try:
-            async with self._space.staging(size_bytes) as (staging, why_not):
+            is_good = record.is_good or pieces.is_piece(record)
+            async with self._space.staging(size_bytes, is_good=is_good) as (staging, why_not):
                 if staging:
                     yield staging
                     why_not = await self._ledger.publish(record, staging)

@@ -102,7 +102,9 @@ class Uploads:
     def _kept(self, series: str, keys: set[str]) -> list[Record]:
         """Return what the object store would keep, if it held these."""
         records = [r for r in self._holdings.catalog.by_series[series] if key_of(r) in keys]
-        rule = replace(self._ledger.policy.rule_for(series), keep_last=self._keep_last)
+        rule = replace(
+            self._ledger.policy.rule_of(self._holdings.catalog, series), keep_last=self._keep_last
+        )
         worths = retention.worths(records, rule)
         return [record for record in records if record.version in worths]
 
@@ -111,7 +113,7 @@ class Uploads:
         sending = self._sending.get(series)
         held = (h.record for h in self._holdings.own(series) if h.size_bytes is not None)
         here = [record for record in held if record.is_good]
-        rule = self._ledger.policy.rule_for(series)
+        rule = self._ledger.policy.rule_of(self._holdings.catalog, series)
         room = rule.keep_last + _SPARE_MIRRORS - (sending is not None)
         waiting = [record for record in here if key_of(record) != sending]
         worths = retention.worths(waiting, replace(rule, keep_last=room))

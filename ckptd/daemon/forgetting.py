@@ -63,22 +63,21 @@ class Forgetting:
             await self._marking.untag(tagged, {tag for r in tagged for tag in r.tags}, by)
             version = records[0].version if pin else None
             name = records[0].name if pin else ref
-            await self._drop(
-                records,
-                unjudged,
-                Event(at=time.time(), action="forget", name=name, version=version, by=by),
-            )
+            event = Event(at=time.time(), action="forget", name=name, version=version, by=by)
+            await self._drop(records, unjudged, event, for_good=True)
             for each in named:
                 await self._history.forget(*each)
         return reports
 
-    async def _drop(self, records: Sequence[Record], unjudged: Sequence[str], event: Event) -> None:
+    async def _drop(
+        self, records: Sequence[Record], unjudged: Sequence[str], event: Event, *, for_good: bool
+    ) -> None:
         saves = [pending for name in unjudged if (pending := self._tracker.get(name))]
         for pending in saves:
             self._tracker.forget(pending)
         stamps = [(p.home, p.checkpoint.name, p.checkpoint.stamp.identity) for p in saves]
         held = [piece for r in records for piece in pieces.held(self._ledger.catalog, r)]
-        await self._ledger.forget([*records, *held], stamps, event)
+        await self._ledger.forget([*records, *held], stamps, event, for_good=for_good)
         self._judge.progressed.fire()
         for run in {record.run for record in records} | {p.checkpoint.run for p in saves}:
             if not self._queries.catalog.by_run[run]:
@@ -101,7 +100,7 @@ class Forgetting:
                     records = self._queries.catalog.by_run[run]
                     if not any(record.tags or record.former_tags for record in records):
                         event = Event(at=now, action="forget", name=run, by="--forget-after")
-                        await self._drop(records, (), event)
+                        await self._drop(records, (), event, for_good=False)
                         await self._history.forget_run(run)
             except (OSError, CkptdError) as error:
                 log.warning("Cannot forget the runs that are gone: %s", error)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptd.daemon.paths import Paths
+from ckptd.judge import overwrites
 from ckptd.judge.judge import Judge
 from ckptd.judge.selections import Selections
 from ckptd.judge.settings import JudgeSettings
@@ -53,7 +54,7 @@ class Queries:
         rows = [
             (record.rank, self.catalog.report(record))
             for record in records
-            if record.version or record.name not in writing
+            if record.version or record.name not in writing or overwrites.is_alarm(record)
         ]
         for name in refs.select(ref, writing):
             stamp, rank = writing[name].checkpoint.stamp, writing[name].rank
@@ -178,7 +179,7 @@ class Queries:
             if own.is_selection:
                 await self._selections.provide(own.name, must_have_mirror=True)
         if not self.catalog.is_mirrored(best):
-            await self._ledger.others.ask_to_keep(best)
+            await self._ledger.others.ask_to_keep(best, reader)
         for record in refs.choices(self.catalog, ref):
             if self.catalog.is_mirrored(record):
                 if self._catalog.is_mirrored(record):

@@ -134,7 +134,7 @@ class Upkeep:
         if policy.most_bytes and retention.has_finished(self._queries.catalog.saves(series)):
             return []
         is_one_enough = self._ledger.others.is_alone or policy.most_bytes is not None
-        count = 1 if is_one_enough else policy.rule_for(series).keep_last
+        count = 1 if is_one_enough else policy.rule_of(self._queries.catalog, series).keep_last
         good = [record for record in self._queries.catalog.saves(series) if record.is_good]
         return good[:count] + retention.awaited_shares(self._catalog.by_series[series])
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 from ckptd.cluster.cluster import Cluster
 from ckptd.daemon.fleet import EtcdFleetState, Fleet, LocalFleetState
@@ -38,7 +39,8 @@ class Parts:
     """Building them starts nothing, and none is replaced afterwards."""
 
     def __init__(self, settings: Settings, disk: Disk, tasks: asyncio.TaskGroup) -> None:
-        self.settings, judging = settings, settings.judging
+        self.settings = settings = _with_roots(settings)
+        judging = settings.judging
         sources = Sources(settings.roots, judging.candidates)
         self.ledger = ledger = Ledger(disk, settings.policy, sources.has)
         self.space = space = Space(ledger, settings.min_free_bytes)
@@ -110,3 +112,10 @@ class Parts:
         metrics.add_gauge(
             "store_damaged_marks", "Marks that cannot be read.", lambda: len(ledger.damaged_marks)
         )
+
+
+def _with_roots(settings: Settings) -> Settings:
+    """Tell both users of the `[runs."GLOB"]` tables where the names lie, so that they agree."""
+    roots, judging = [(root.name, root.path) for root in settings.roots], settings.judging
+    judging = replace(judging, candidates=replace(judging.candidates, roots=roots))
+    return replace(settings, judging=judging, policy=replace(settings.policy, roots=roots))

@@ -14,14 +14,14 @@ from blake3 import blake3
 from ckptd.formats.reader import SourceChanged
 from ckptd.judge.pending import Pending
 from ckptd.layouts import membership
-from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.filesystem import Files
 from ckptd.series.order import Rank
 from ckptd.store.disk import Disk
 
 _FOLDER = "preexisting"
 _MOST_SAVES = 10_000  # of one watched directory
-_FILES, _PLACES, _BYTES = 2, 4, 1024  # a save's largest weights, and what is read of each
+_FILES, PLACES, _BYTES = 2, 4, 1024  # a save's largest weights, and what is read of each
 
 
 class Fingerprints:
@@ -62,16 +62,25 @@ class Fingerprints:
 
 def _fingerprint(checkpoint: Checkpoint, fs: Files) -> str:
     """Empty if it cannot be read."""
-    files = [file for file in checkpoint.members if membership.looks_like_weights(file.path)]
-    digest = blake3(ascii(checkpoint.name).encode())
-    try:
-        for file in sorted(files or checkpoint.members, key=lambda f: -f.stamp.size_bytes)[:_FILES]:
-            with contextlib.closing(fs.open(file.location)) as reader:
-                if not reader.stamp.same_save(file.stamp):
-                    return ""
-                for place in range(1, _PLACES + 1):
-                    end = reader.size_bytes * place // _PLACES
-                    digest.update(reader.read(max(0, end - _BYTES), min(end, _BYTES)))
-    except (OSError, SourceChanged):
+    largest = sorted(weights_of(checkpoint), key=lambda file: -file.stamp.size_bytes)[:_FILES]
+    samples = [sample(file, file.stamp.size_bytes, fs) for file in largest]
+    if None in samples:
         return ""
-    return digest.hexdigest(12)
+    return blake3(b"".join([ascii(checkpoint.name).encode(), *filter(None, samples)])).hexdigest(12)
+
+
+def weights_of(checkpoint: Checkpoint) -> Sequence[File]:
+    files = [file for file in checkpoint.members if membership.looks_like_weights(file.path)]
+    return files or checkpoint.members
+
+
+def sample(file: File, size_bytes: int, fs: Files) -> bytes | None:
+    """Read a few places in a file's first bytes. None if it has changed, or cannot be read."""
+    try:
+        with contextlib.closing(fs.open(file.location)) as reader:
+            if not reader.stamp.same_save(file.stamp):
+                return None
+            ends = (size_bytes * place // PLACES for place in range(1, PLACES + 1))
+            return b"".join(reader.read(max(0, end - _BYTES), min(end, _BYTES)) for end in ends)
+    except (OSError, SourceChanged):
+        return None

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 from ckptd.judge import records
+from ckptd.judge.overwrites import Overwrites
 from ckptd.judge.pending import Kind, Pending
 from ckptd.judge.verdicts import Verdicts
 from ckptd.judge.watcher import RootWatcher
@@ -62,6 +63,8 @@ class Judge:
             )
             for root in self._verdicts.roots
         }
+        self._overwrites = Overwrites(self._verdicts, self._tasks)
+        self._tracker.on_changed = self._overwrites.changed
         self._places: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by run
         self._wakers: dict[str, asyncio.Event] = {}
 
@@ -220,6 +223,10 @@ class Judge:
             is_early = self._tracker.due_at(pending) > time.monotonic()
             if is_early or records.was_only_a_stage(pending):
                 return False
+            is_sound = outcome.report.status in (Status.VALID, Status.PARTIAL)
+            lacks_room = is_sound and not staged and pending.fate is Fate.PRESENT
+            if lacks_room and await self._examiner.space.make_way(checkpoint.stamp.size_bytes):
+                return False  # it is still due, and the next pass makes its mirror
             outcome = await self._examiner.load_test(outcome, staged)
             node, counts = self._ledger.others.node, not pending.is_preexisting
             record, is_news = records.record_after(catalog, pending, outcome, node)
@@ -234,6 +241,7 @@ class Judge:
         """Give a save its verdict, and tie to that what was selected from it before."""
         catalog = self._ledger.catalog
         self._tracker.set_result(pending, record)
+        self._overwrites.judged(record.name)
         selections = records.selections_in(catalog, record, pending.checkpoint)
         for selection in selections:
             self._ledger.set_step(selection, record)

@@ -39,6 +39,7 @@ class Tracker:
 
     def __post_init__(self) -> None:
         self.on_deleted: Callable[[Pending], object] = lambda pending: None  # with no verdict
+        self.on_changed: Callable[[Pending], object] = lambda pending: None  # takes the new state
         self._stale: WeakSet[Record] = WeakSet()
         self._stale_homes: set[str] = set()
         self._by_name: dict[str, Pending] = {}
@@ -169,6 +170,7 @@ class Tracker:
                 new.kind = Kind.REMNANT
         if old:
             self._end(old, Fate.REPLACED, placing.is_replaced(old, stamp))
+        self.on_changed(new)
         return self._add(new)
 
     def _is_old_and_unchanged(self, old: Pending, new: Pending) -> bool:

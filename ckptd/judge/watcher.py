@@ -91,7 +91,7 @@ class RootWatcher:
             first = await self.lookout.scan()
             await asyncio.to_thread(self._introduce, first.newest_ctime_ns)
             is_remembered = await asyncio.to_thread(self.fingerprints.load) and not self._inherits
-            homes = [*self._ledger.catalog.by_home, *self._ledger.forgotten.by_home]
+            homes = self._ledger.catalog.by_home
             self._nominate(home for home in homes if home.partition("/")[0] == self.root.name)
             await self._list_due(Files(listings=None if self._askers else first.listings))
             del first  # it holds every object of a prefix
@@ -112,7 +112,7 @@ class RootWatcher:
             self._inherits = True
             log.warning(
                 "The store has saves named %s/... from %s. They are still served, until saves in "
-                "%s take their place. If these are two projects, give each a --store or a NAME=.",
+                "%s take their place. If these are two projects, give each a NAME= of its own.",
                 name,
                 before.directory,
                 path,
@@ -273,11 +273,8 @@ class RootWatcher:
         self._nominate(self._tracker.stale_homes())
 
     def _leave_out_forgotten(self, home: str, listing: Listing) -> None:
-        has = self._ledger.forgotten.has
-        self._ledger.note_listed(home, {checkpoint.name for checkpoint in listing.checkpoints})
-        listing.checkpoints = [
-            c for c in listing.checkpoints if not has(home, c.name, c.stamp.identity)
-        ]
+        has = self._ledger.forgotten.has_files
+        listing.checkpoints = [c for c in listing.checkpoints if not has(home, c.name, c.stamp)]
 
     def _remark_on(self, listing: Listing) -> None:
         remarks = listing.notes | {

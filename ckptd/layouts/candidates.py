@@ -24,6 +24,8 @@ _TEMPORARY_WORD = re.compile(r"([^.].*)[_-]te?mp", re.IGNORECASE)
 _FRAGMENTS = (".distcp",)
 _STORE_PARTS = ("format", "verdicts", "mirrors")
 
+Roots = Sequence[tuple[str, str]]  # the name and the path of each directory that a daemon watches
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -34,6 +36,7 @@ class Candidates:
     checkpoint: tuple[str, ...] = ()
     require: tuple[str, ...] = ()
     by_run: Sequence[tuple[str, Mapping[str, Sequence[str]]]] = ()  # either of the last two
+    roots: Roots = ()
 
     def declared(self, name: str, path: str) -> str:
         """The --checkpoint glob that makes this directory one checkpoint, if there is one."""
@@ -45,10 +48,9 @@ class Candidates:
         return tuple(self._for_run("require", name, path))
 
     def _for_run(self, key: str, name: str, path: str) -> Sequence[str]:
-        """Without a daemon a run has no name, so a run's glob may match in its path too."""
         globs: Sequence[str] = getattr(self, key)
         for run, rule in self.by_run:
-            if key in rule and (matches(name, [run]) or matches(places.absolute(path), [run])):
+            if key in rule and table_applies(run, name, places.absolute(path), self.roots):
                 globs = rule[key]
         return globs
 
@@ -100,6 +102,21 @@ def is_store(leaf: str, entries: Collection[str]) -> bool:
 
 def is_temporary(leaf: str) -> bool:
     return _TEMPORARY.search(leaf) is not None
+
+
+def table_applies(glob: str, name: str, path: str, roots: Roots) -> bool:
+    """Whether a `[runs."GLOB"]` table is for this save, whatever the key.
+
+    Without a daemon a run has no name, so the glob may match in its path too, though not merely
+    in what lies above the watched directory.
+    """
+    leaf = names.leaf_of(name)
+    if names.may_be_step(leaf) or foreign.is_checkpoint_name(leaf):  # it is no run's name
+        name, path = names.run_of(name), names.run_of(path)
+    above = (names.run_of(top) for _, top in roots if f"{path}/".startswith(f"{top}/"))
+    return matches(name, [glob]) or (
+        matches(path, [glob]) and not any(matches(each, [glob]) for each in above)
+    )
 
 
 def matches(name: str, globs: Sequence[str]) -> bool:

@@ -120,17 +120,26 @@ class Ledger:
         self.published.fire()
 
     async def forget(
-        self, records: Sequence[Record], unjudged: Collection[tuple[str, str, str]], event: Event
+        self,
+        records: Sequence[Record],
+        unjudged: Collection[tuple[str, str, str]],
+        event: Event,
+        *,
+        for_good: bool = True,
     ) -> None:
-        """`unjudged` gives the home, name and identity of saves that have no record."""
+        """`unjudged` gives the home, name and identity of saves that have no record.
+
+        Unless it is `for_good`, files that come back are judged again.
+        """
         catalog = self.catalog
         async with self._writing:
             for home, name, identity in unjudged:
                 self.forgotten.add(home, name, [identity])
             for record in records:
-                self.forgotten.add(
-                    record.home, record.name, [record.stamp.identity, record.version]
-                )
+                if for_good:
+                    self.forgotten.add(record.home, record.name, [record.stamp.identity])
+                if for_good or not self.others.is_alone:  # they tell of it still
+                    self.forgotten.add(record.home, record.name, [record.version])
             await self.forgotten.save()  # a full disk may refuse, and forgetting is its remedy
             try:
                 for record in records:
@@ -145,11 +154,6 @@ class Ledger:
             await self.forgotten.save()
             await asyncio.to_thread(self.journal.add, event)
         self.published.fire()
-
-    def note_listed(self, home: str, names: Collection[str]) -> None:
-        """A forgotten save need not be remembered once nothing can bring it back."""
-        if self.others.is_alone:
-            self.forgotten.keep_only(home, names)
 
     def set_fate(self, record: Record, source: Fate) -> None:
         if record.source is not source:
@@ -189,26 +193,43 @@ class Ledger:
         most_bytes = self.policy.most_bytes
         return 0 if most_bytes is None else max(0, self.room.total_bytes + more_bytes - most_bytes)
 
-    async def make_room(self, size_bytes: int, *, or_less: bool = False) -> bool:
+    async def make_room(
+        self, size_bytes: int, *, or_less: bool = False, for_good_save: bool = False
+    ) -> bool:
         """Remove the least valuable mirrors, if that is enough to free so much."""
         if self.disk.is_borrowed:
             return False
         async with self._writing:
-            versions = await self._evictions(size_bytes)
+            versions = await self._evictions(size_bytes, () if for_good_save else None)
             if not or_less and self.room.freed_by(versions) < size_bytes:
                 return False
             await self._evict(versions)
         return True
 
-    async def _evictions(self, size_bytes: int) -> list[str]:
-        """A last good mirror goes only if its source is seen to be there."""
+    async def _evictions(self, size_bytes: int, unworthy: Collection[str] | None) -> list[str]:
+        """Choose what to remove. A last good mirror goes only if its source is seen to be there.
+
+        So does any other good one, except for the sake of good saves. `unworthy` has the mirrors
+        that are no reason to lose an only copy, and is None if nothing is.
+        """
         catalog, chosen = self.catalog, list[str]()
+        good = retention.good_versions(catalog)
         versions = retention.dispensable(catalog, self.policy)
         for version in sorted(versions, key=self.others.awaits_upload):
             if self.room.freed_by(chosen) >= size_bytes:
                 break
-            last = [r for r in catalog.by_version[version] if r is catalog.last_mirrored(r.series)]
-            if all([await self._has_source(record) for record in last]):
+            records = catalog.by_version[version]
+            may_be_lost = version not in good or (
+                unworthy is not None and self.room.freed_by({*chosen, *unworthy}) < size_bytes
+            )
+            if last := [r for r in records if r is catalog.last_mirrored(r.series)]:
+                may_go = all([await self._has_source(record) for record in last])
+            else:
+                saves = (catalog.step_of(record) or record for record in records)
+                may_go = may_be_lost or any(
+                    [await self._has_source(save) for save in saves if save.source is Fate.PRESENT]
+                )
+            if may_go:
                 chosen.append(version)
             chosen = [each for each in chosen if not self.is_held(each)]
         return chosen
@@ -276,7 +297,8 @@ class Ledger:
                 await self._retain(series)
         async with self._writing:
             if self.excess_bytes() > 0:
-                await self._evict(await self._evictions(self.excess_bytes()))
+                unworthy = self.catalog.mirror_bytes.keys() - retention.good_versions(self.catalog)
+                await self._evict(await self._evictions(self.excess_bytes(), unworthy))
             await self.forgotten.save()
         await self.store_amended(lambda record: True)
 

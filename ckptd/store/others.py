@@ -97,7 +97,7 @@ class Others:
     async def flush(self) -> None:
         """Wait briefly until a client that goes to another node would find this node's news."""
 
-    async def ask_to_keep(self, record: Record) -> None:
+    async def ask_to_keep(self, record: Record, reader: str = "") -> None:
         """Have another node lease the version, making its mirror again if none has one."""
 
     async def bring(self, record: Record) -> None:

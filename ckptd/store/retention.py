@@ -4,11 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from fnmatch import fnmatchcase
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
-from ckptd.layouts import names
+from ckptd.layouts.candidates import Roots, table_applies
 from ckptd.series.order import Rank
 from ckptd.store import pieces
 from ckptd.store.catalog import Catalog, newest_first
@@ -46,14 +45,21 @@ class Policy:
     usual: Rule = field(default_factory=Rule)
     by_run: Sequence[tuple[str, dict[str, Any]]] = ()  # a glob, and what differs where it matches
     most_bytes: int | None = None
+    roots: Roots = ()
 
     def rule_for(self, name: str) -> Rule:
-        """For a step directory, a checkpoint that lies in none, or a series."""
-        rule, run = self.usual, names.run_of(name)
+        """For a step directory, or a checkpoint that lies in none."""
+        rule, top = self.usual, name.partition("/")[0]
+        path = dict(self.roots).get(top, top) + name.removeprefix(top)
         for glob, changes in self.by_run:
-            if fnmatchcase(run, glob) or fnmatchcase(run, f"{glob}/*"):
+            if table_applies(glob, name, path, self.roots):
                 rule = replace(rule, **changes)
         return rule
+
+    def rule_of(self, catalog: Catalog, series: str) -> Rule:
+        """A series has the rule of its newest save."""
+        newest = catalog.by_series[series][:1]
+        return self.rule_for(newest[0].step_directory) if newest else self.usual
 
 
 class Worth(IntEnum):
@@ -182,7 +188,7 @@ def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
     found = [
         *reasons(
             [r for r in present if not pieces.is_piece(r)],
-            policy.rule_for(present[0].step_directory),
+            policy.rule_of(catalog, series),
         ),
         Reason(Worth.MILESTONE, "last before a reset or divergence", ways_back),
         Reason(Worth.VITAL, "awaited share", awaited),
@@ -217,6 +223,13 @@ def _undecided(records: Sequence[Record], decided: set[Record], due: int) -> lis
 
 def wanted(catalog: Catalog, series: str, policy: Policy) -> dict[str, Worth]:
     return _highest(reasons_in(catalog, series, policy))
+
+
+def good_versions(catalog: Catalog) -> set[str]:
+    """The versions of the good saves, and of those pieces of them that are here."""
+    saves = [r for series in catalog.by_series for r in catalog.by_series[series] if r.is_good]
+    held = (piece for save in saves if save.pieces for piece in pieces.held(catalog, save))
+    return {record.version for record in (*saves, *held)}
 
 
 def dispensable(catalog: Catalog, policy: Policy) -> list[str]:

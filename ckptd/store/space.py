@@ -73,15 +73,28 @@ class Space:
         latest = islice(reversed(catalog.mirror_bytes), _LINK_CANDIDATES)
         return [self._ledger.disk.mirror(v) for v in dict.fromkeys((*own, *latest))]
 
+    async def make_way(self, size_bytes: int) -> bool:
+        """Free the disk for a save that has proved good. Returns whether anything was removed."""
+        with contextlib.suppress(OSError):
+            lacking = self.shortfall(size_bytes)[0]
+            return lacking > 0 and await self._ledger.make_room(lacking, for_good_save=True)
+        return False
+
     @contextlib.asynccontextmanager
-    async def staging(self, size_bytes: int) -> AsyncIterator[tuple[Path | None, str | None]]:
-        """Yield a directory to build a mirror in, or the reason for having none."""
-        directory, why_not = None, None
-        if excess := self._ledger.excess_bytes(self._reserved_bytes + size_bytes):
-            await self._ledger.make_room(excess, or_less=True)  # this one save may pass the cap
+    async def staging(
+        self, size_bytes: int, *, is_good: bool = True
+    ) -> AsyncIterator[tuple[Path | None, str | None]]:
+        """Yield a directory to build a mirror in, or the reason for having none.
+
+        A save that is not known to be good pushes out no only copy. Under the cap none does yet,
+        since the ledger sees to that once the verdict is in.
+        """
+        directory, why_not, ledger = None, None, self._ledger
+        if excess := ledger.excess_bytes(self._reserved_bytes + size_bytes):
+            await ledger.make_room(excess, or_less=True)  # this one save may pass the cap
         try:
             lacking, words = self.shortfall(size_bytes)
-            if lacking > 0 and not await self._ledger.make_room(lacking):
+            if lacking > 0 and not await ledger.make_room(lacking, for_good_save=is_good):
                 why_not = words
         except OSError as error:
             why_not = reason(error)

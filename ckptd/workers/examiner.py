@@ -86,7 +86,7 @@ class Examiner:
         size_bytes = request.checkpoint.stamp.size_bytes
         others = self.space.link_candidates(request.checkpoint.run)
         for is_last_try in (False, True):  # a worker may be killed for reasons of its own
-            async with self.space.staging(size_bytes) as (staging, no_room):
+            async with self.space.staging(size_bytes, is_good=False) as (staging, no_room):
                 try:
                     outcome, staged = await self.run(
                         worker,

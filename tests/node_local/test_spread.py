@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import certificates
@@ -212,3 +213,25 @@ def test_workers_read_other_nodes_with_mutual_tls_and_a_token(etcd, node, tmp_pa
     scatter(per_rank(tmp_path / "whole", world_size=3), pair, "a/step-5")
     assert verdict(pair[0], "a/step-5").status == "valid"
     assert_same(pair[0].client.load("runs/a", select="rank_1/model"), weights(6))
+
+
+def test_a_reader_on_each_node_holds_no_old_save_back(etcd, node):
+    """A node is asked for a save before its replica of the manifest has come."""
+    flags = [*etcd.flags, "--node-local", "--keep-last", 1, "--replicas", 2]
+    pair = [node(name, *flags) for name in "ab"]
+
+    def read(daemon, step):
+        wanted = f"runs/a/step-{step}"
+        next(report for report in daemon.client.watch("runs/a") if report.name == wanted)
+        daemon.client.fetch(wanted, daemon.store.with_name("model"))
+
+    with ThreadPoolExecutor(2) as readers:
+        for step in (1, 2):
+            reads = [readers.submit(read, daemon, step) for daemon in pair]
+            for rank, daemon in enumerate(pair):
+                state = {**weights(2 * step + rank), "world_size": 2}
+                save(state, daemon.runs / f"a/step-{step}/rank_{rank}.pt")
+            for each in reads:
+                each.result(120)
+    for daemon in pair:
+        until(lambda d=daemon: {m.name for m in d.client.runs()[0].mirrors} == {"runs/a/step-2"})

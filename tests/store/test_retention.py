@@ -13,9 +13,10 @@ from loaders import assert_same
 from saves import cut, diverged, save, weights
 
 import ckptd
+from ckptd.layouts.candidates import Candidates
 from ckptd.series.order import Rank
 from ckptd.store.record import Fate, Record
-from ckptd.store.retention import Best, Rule, Worth, worths
+from ckptd.store.retention import Best, Policy, Rule, Worth, worths
 from ckptd.types.stamp import Stamp
 
 
@@ -31,7 +32,7 @@ def step_of(run, pin=""):
 def test_milestones_the_best_and_rules_for_some_runs(serve, runs, tmp_path):
     (config := tmp_path / "ckptd.toml").write_text(
         "keep_last = 1\nkeep_every = 4\n"
-        '[runs."runs/b*"]\nkeep_every = 0\nkeep_best = "2:val/loss"\n'
+        '[runs."b*"]\nkeep_every = 0\nkeep_best = "2:val/loss"\n'
         '[runs."runs/c"]\nkeep-best = "1:eval_accuracy:max"\n'
     )
     daemon = serve("--config", config)
@@ -47,6 +48,21 @@ def test_milestones_the_best_and_rules_for_some_runs(serve, runs, tmp_path):
     until(lambda: a.mirrored() == ["step-6.pt", "step-4.pt"])
     until(lambda: b.mirrored() == ["step-6.pt", "step-5.pt", "step-2.pt"])
     until(lambda: c.mirrored() == ["checkpoint-3", "checkpoint-2"])
+
+
+@pytest.mark.parametrize(
+    ("glob", "applies"),
+    [
+        *((glob, True) for glob in ("gpt*", "runs/gpt", "runs", "out/gpt", "/mnt/exp/out/gpt")),
+        *((glob, False) for glob in ("bert", "pt", "exp*", "*1")),
+    ],
+)
+def test_a_table_is_for_a_run_with_all_its_keys_or_with_none(glob, applies):
+    roots, name = [("runs", "/mnt/exp/out")], "runs/gpt/step-1"
+    policy = Policy(by_run=[(glob, {"keep_last": 9})], roots=roots)
+    candidates = Candidates(by_run=[(glob, {"require": ["DONE"]})], roots=roots)
+    assert (policy.rule_for(name).keep_last == 9) is applies
+    assert bool(candidates.required(name, "/mnt/exp/out/gpt/step-1")) is applies
 
 
 @given(

@@ -5,13 +5,14 @@ import contextlib
 import errno
 import json
 import shutil
+import subprocess
 
 import grpc
 import pytest
 from daemons import cli, until
 from directories import age
 from loaders import assert_same
-from saves import diverged, save, weights
+from saves import cut, diverged, save, weights
 
 import ckptd
 from ckptd.series.order import Rank
@@ -54,6 +55,32 @@ def test_under_the_cap_finished_runs_give_way_and_only_copies_stay(serve, runs):
     kept = {m.name: m.reasons for run in daemon.client.runs() for m in run.mirrors}
     assert "only copy" in kept["runs/sweep/0x/last.pt"]
     assert kept["runs/live/step-5.pt"] == ["being read"]
+
+
+@pytest.mark.parametrize("limit", ["cap", pytest.param("disk", marks=pytest.mark.slow)])
+def test_only_a_good_save_pushes_out_an_only_copy(serve, runs, tmp_path, limit):
+    flags, prefix = ["--max-store-size", "2.5MB"], []
+    if limit == "disk":
+        (store := tmp_path / "store").mkdir()
+        mount = f'mount -t tmpfs -o size=3m none {store} && exec "$@"'
+        flags, prefix = [], ["unshare", "-rm", "sh", "-c", mount, "-"]
+        if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+            pytest.skip("no file system can be mounted here")
+    run = serve(*flags, prefix=prefix).run("a")
+
+    def status_of(step, damage=lambda path: path, **more):
+        path = damage(save(weights(step, rows=2000) | more, run / "new.tmp"))
+        report = run.client.wait(path := path.rename(run / f"step-{step}.pt"))
+        path.unlink()
+        until(lambda: not run.newest(path.name).source_exists)
+        return report.status
+
+    assert status_of(1) == status_of(2) == "valid"
+    assert status_of(3, lambda path: cut(path, 0.99)) == "invalid"
+    assert status_of(4, **{"fc.bias": weights(rows=2000)["fc.bias"] * float("nan")}) == "suspect"
+    until(lambda: run.mirrored() == ["step-2.pt", "step-1.pt"])
+    assert status_of(5) == "valid"
+    until(lambda: run.mirrored() == ["step-5.pt", "step-2.pt"])
 
 
 def test_identical_files_are_stored_once_unless_one_has_rotted(run):
@@ -116,6 +143,21 @@ def test_what_is_forgotten_stays_so_until_it_is_saved_again(serve, runs):
     until(lambda: gone.ls() == [] and daemon.client.log("runs/gone"))
     assert run.mirrored() == tagged.mirrored() == ["step-1.pt"]
     assert [event.by for event in daemon.client.log("runs/gone")] == ["--forget-after"]
+
+
+def test_a_run_stays_forgotten_when_its_mount_goes_and_returns(serve, runs, tmp_path):
+    for name in ("a", "kept"):
+        (runs / name).mkdir()
+    with serve() as daemon:
+        run, kept = daemon.run("a"), daemon.run("kept")
+        judged(run, 1), judged(kept, 1)
+        run.client.forget(run.name)
+        away = runs.rename(tmp_path / "away")
+        until(lambda: not kept.newest("step-1.pt").source_exists)
+    shutil.copytree(away, runs)  # with other inodes, as FUSE and SMB give
+    daemon = serve()
+    assert daemon.run("a").ls() == [] and daemon.run("kept").ls()
+    assert judged(daemon.run("a"), 1).status == "valid"
 
 
 def test_forgetting_works_on_a_disk_that_is_full(tmp_path, monkeypatch):
