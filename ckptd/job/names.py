@@ -316,16 +316,16 @@ def require_own_name(root: Root, store: Path, remote: str | None, checker: Check
     top = Root(root.name, places.real(root.path))
 
     def refusal(place: Place, claim: Claim | None) -> str | None:
-        if claim is None or _has_followed(
-            claim, top.path, lambda: _holds_one_of(top, place.saves(), checker)
-        ):
+        def has_moved() -> bool:  # a store of format 1 could be taken to any directory
+            is_old = isinstance(place, InStore) and _is_of_format_1(store)
+            return is_old or _holds_one_of(top, place.saves(), checker)
+
+        if claim is None or _has_followed(claim, top.path, has_moved) or not place.saves():
             return None
         return (
             f"In {place.label}, the name {root.name} belongs to {claim.directory}. Give this "
             f"directory its own, as in NAME={root.path}. If it is that same one, say so with "
             f"{root.name}={root.path}."
-            if place.saves()
-            else None
         )
 
     def ask_bucket(url: str) -> str | None:
@@ -341,6 +341,10 @@ def require_own_name(root: Root, store: Path, remote: str | None, checker: Check
             why = ThreadPoolExecutor(1).submit(ask_bucket, remote).result(_BUCKET_SECONDS)
     if why:
         raise CkptdError(why)
+
+
+def _is_of_format_1(store: Path) -> bool:
+    return (store / "format").exists() and disk.format_of(store) != disk.FORMAT
 
 
 def _has_followed(claim: Claim, top: str, has_its_saves: Callable[[], bool]) -> bool:

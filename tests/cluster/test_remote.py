@@ -103,7 +103,7 @@ def test_urls_are_read_and_a_rotten_object_is_passed_over_until_it_is_sent_again
         remote.cli("check", "--json", remote.url, f"{remote.url}/mine/a.pt").stdout
     )
     assert [report["status"] for report in reports] == ["valid", "invalid", "invalid"]
-    b = node("b", *remote.flags, **remote.options)
+    b = node("b", *remote.flags, watch=[f"runs={a.runs.parents[1]}/b/runs"], **remote.options)
     assert step_at(b) == 1
     assert judged(b, 2).version == second.version
     sound = (b.runs / "a/step-2.pt").read_bytes()

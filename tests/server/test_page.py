@@ -83,7 +83,8 @@ def test_an_open_page_shows_where_a_run_went_bad_and_the_way_back(daemon, page, 
     page.context.grant_permissions(["clipboard-read"])
     page.get_by_role("button", name="Copy").click()
     paste(until(lambda: page.evaluate("navigator.clipboard.readText()")), tmp_path)
-    assert torch.equal(torch.load(tmp_path / "step-2.pt")["fc.weight"], weights(2)["fc.weight"])
+    fetched = torch.load(tmp_path / "fetched.tmp/step-2.pt")
+    assert torch.equal(fetched["fc.weight"], weights(2)["fc.weight"])
     assert fits_a_phone(page)
 
     page.get_by_role("link", name="runs/long").click()
@@ -126,7 +127,7 @@ def test_names_stay_text_and_a_saves_commands_work_as_pasted(daemon, page, tmp_p
     paste(command("Accept").text_content(), tmp_path)
     expect(page.locator("h1 .status")).to_have_text("valid")
     assert paste(command("Resume").text_content() + '; echo "$resume"', tmp_path).endswith("a.pt\n")
-    assert os.listdir(tmp_path) == ["a.pt"]
+    assert os.listdir(tmp_path / "fetched.tmp") == ["a.pt"]
     paste(command("Reject").text_content(), tmp_path)
     expect(page.locator("h1 .status")).to_have_text("rejected")
     expect(command("Restore")).to_contain_text("reject --undo")

@@ -173,10 +173,10 @@ def test_an_interrupted_fetch_resumes(run, large, tmp_path, monkeypatch):
         ckptd.Client(relay.address, local=False) as client,
     ):
         with pytest.raises(ckptd.Unavailable):
-            client.fetch(run.name, target)
+            client.fetch(run.name, target, force=True)
         assert target.read_text() == "earlier"
     with Relay(run.daemon.grpc) as relay, ckptd.Client(relay.address, local=False) as client:
-        assert client.fetch(run.name, target).read_bytes() == large
+        assert client.fetch(run.name, target, force=True).read_bytes() == large
         assert relay.passed < len(large) - MIB // 2
     assert os.listdir(target.parent) == ["got"]
 
