@@ -32,10 +32,17 @@ if TYPE_CHECKING:
     multiple=True,
     help="Only this rank's files, and the common ones. May be repeated.",
 )
+@click.option("--force", is_flag=True, help="Replace DEST though no fetch wrote it.")
 @conversion()
 @with_client
 def fetch(
-    client: "Client", ref: str, dest: str, share: bool, ranks: tuple[int, ...], options: Options
+    client: "Client",
+    ref: str,
+    dest: str,
+    share: bool,
+    ranks: tuple[int, ...],
+    force: bool,
+    options: Options,
 ) -> None:
     """Put the newest valid match of REF at DEST, verified.
 
@@ -47,9 +54,9 @@ def fetch(
             raise click.UsageError("--share and --rank bring files as they are, and convert none.")
         from ckptd.client.share import fetch_share
 
-        output.show_path(fetch_share(client, ref, dest, ranks))
+        output.show_path(fetch_share(client, ref, dest, ranks, force=force))
     else:
-        path, left_out, notes = client._put(ref, dest, options, progress=True)
+        path, left_out, notes = client._put(ref, dest, options, progress=True, force=force)
         show_remarks(left_out, notes)
         output.show_path(path)
 

@@ -122,12 +122,14 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
 
         from ckptd.daemon import main
         from ckptd.daemon.settings import Settings
+        from ckptd.job.names import require_own_name
         from ckptd.judge import webhook
         from ckptd.judge.settings import JudgeSettings
         from ckptd.server.access import Access
         from ckptd.store.location import serve_store
         from ckptd.store.retention import Best, Policy, Rule
         from ckptd.system import logs
+        from ckptd.verify.offline import Checker
         from ckptd.watch.root import Root
 
     def rule(values: dict[str, Any]) -> dict[str, Any]:
@@ -171,6 +173,10 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         max_read_rate=options["max_read_rate"],
         min_free_bytes=options["min_free"],
     )
+    for text, root in zip(watch, settings.roots, strict=True):
+        if not text.startswith(f"{root.name}="):  # else the user has said which it is
+            remote = None if options["etcd"] else options["remote"]  # members share their names
+            require_own_name(root, settings.store, remote, Checker(candidates=candidates(options)))
     logs.configure(as_json=log_format == "json")
     asyncio.run(main.serve(settings))
 

@@ -138,6 +138,7 @@ class Client:
         base: FilePath | None = None,
         lossy: bool = False,
         progress: bool = True,
+        force: bool = False,
     ) -> Path:
         """Put the ref's mirror at `dest`, verified, or leave `dest` as it was. Returns its path.
 
@@ -146,11 +147,14 @@ class Client:
         `to="pretrained"` writes a directory that `from_pretrained` opens, and `base` is a
         directory with the config and tokenizer, for a save that lacks them. Where the result would
         lack a part of a tensor or of the model, it raises `Mismatch` unless `lossy` is set.
+        It replaces only what a fetch wrote, unless `force` is set.
         The progress bar shows only on a terminal.
         """
         base = None if base is None else os.fsdecode(base)
         options = Options(to=to, base=base, select=select, dtype=casting.named(dtype), lossy=lossy)
-        path, left_out, notes = self._put(ref, os.fsdecode(dest), options, progress=progress)
+        path, left_out, notes = self._put(
+            ref, os.fsdecode(dest), options, progress=progress, force=force
+        )
         if left_out:
             notes.append(f"{path} cannot hold {listing(list(left_out))}.")
         for note in notes:
@@ -166,6 +170,7 @@ class Client:
         progress: bool,
         earlier: Path | None = None,
         sync: bool = False,
+        force: bool = False,
     ) -> Written:
         """Fetch a version in the form that the options ask for.
 
@@ -178,13 +183,18 @@ class Client:
             if options.is_pretrained:
                 from ckptd.client import pretrained
 
-                notes = pretrained.put(version, dest, options, progress=progress, earlier=earlier)
+                notes = pretrained.put(
+                    version, dest, options, progress=progress, earlier=earlier, force=force
+                )
                 return dest, {}, notes
             if options.converts:
                 from ckptd.client.export import export
 
-                return dest, *export(version, dest, options, progress=progress)
-            return fetch.fetch(version, dest, progress=progress, earlier=earlier, sync=sync), {}, []
+                return dest, export(version, dest, options, progress=progress, force=force), []
+            path = fetch.fetch(
+                version, dest, progress=progress, earlier=earlier, sync=sync, force=force
+            )
+            return path, {}, []
 
         return self._with_version(ref, put, chunks=options.is_pretrained or not options.converts)
 

@@ -11,7 +11,7 @@ from ckptd.client.versions import Version, outline_of
 from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Storage
 from ckptd.formats.reader import FileReader, Reader
-from ckptd.objects.export import require_cast, selection_notes, write
+from ckptd.objects.export import require_cast, write
 from ckptd.objects.options import Options
 from ckptd.objects.outline import Outline
 from ckptd.system.durable import new_file
@@ -21,8 +21,8 @@ from ckptd.types.manifest import Chunk
 
 def export(
     version: Version, dest: str, options: Options, *, progress: bool, force: bool = False
-) -> tuple[dict[str, str], list[str]]:
-    """Write the selected part as one file. Returns what was left out, by name, and notes.
+) -> dict[str, str]:
+    """Write the selected part as one file. Returns what was left out, by name.
 
     The chunks gather in sparse files first.
     """
@@ -33,7 +33,6 @@ def export(
     options = replace(options, to=options.to or usual)
     outline = outline_of(version, options.select)
     require_cast(outline.arrays, options.dtype)
-    notes = selection_notes(options.select, lambda parent: outline_of(version, parent).root)
     bar = writing.progress_bar(version, outline.chunks, progress)
     with fetch.as_plain_error(dest), fetch.part_directory(target) as part, bar as advance:
         writing.fill(part / "source", version, outline.chunks, advance)
@@ -43,7 +42,7 @@ def export(
         ):
             left_out = write(file, outline.root, arrays, options, outline.metadata)
         fetch.place(part / "new", target, force=force)
-    return left_out, notes
+    return left_out
 
 
 def read_files(version: Version, paths: list[str], earlier: Path | None = None) -> list[bytes]:

@@ -88,6 +88,8 @@ def place(new: Path, target: Path, *, force: bool, sync: bool = True) -> None:
         if target.exists() and _is_expendable(target):  # it stays so if the move fails
             signature += _signature(target)
         _hidden(target, "fetched").write_bytes(signature)
+    with contextlib.suppress(OSError):  # it lets in no one whom the target kept out
+        new.chmod(new.stat().st_mode & (target.stat().st_mode | 0o7700))
     if not sync:
         os.rename(new, target)
     else:

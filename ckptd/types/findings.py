@@ -70,6 +70,8 @@ _UNREAD = {
     "runs as the trainer's user.",
     "limit_exceeded": "This says nothing about the contents. Keep bulk data in tensors rather than"
     " Python objects, or split the checkpoint.",
+    "overwritten": "None of these saves was checked or mirrored. Save less often, or under a new "
+    "name each time, or have the trainer call `wait` after each save.",
 }
 _REMARKS = {
     "ignored_file": "It is neither checked nor mirrored, and can be deleted.",

@@ -155,12 +155,12 @@ def test_quantized_parameters_are_refused(run):
 
 @pytest.mark.parametrize(("way", "dtype"), [("torch", "bfloat16"), ("dcp", None)])
 def test_only_weights_cross_the_wire_and_then_only_their_changes(run, tmp_path, way, dtype):
-    def moved_by(step):
+    def moved_by(step, force=False):
         state = {"model": model.state_dict(), "optimizer": moments(model), "log": "x" * step * 99}
         top = run / f"step-{step}"
         run.client.wait(distributed(top, state=state) if way == "dcp" else save(state, f"{top}.pt"))
         with Relay(run.daemon.grpc) as relay, ckptd.Client(relay.address, local=False) as client:
-            client.fetch(run.name, dest, to="pretrained", base=base, dtype=dtype)
+            client.fetch(run.name, dest, to="pretrained", base=base, dtype=dtype, force=force)
         opened = type(model).from_pretrained(dest)
         expected = copy.deepcopy(model).to(getattr(torch, dtype or "float32"))
         torch.testing.assert_close(opened.state_dict(), expected.state_dict(), rtol=0, atol=0)
@@ -175,7 +175,7 @@ def test_only_weights_cross_the_wire_and_then_only_their_changes(run, tmp_path, 
         parameter.data.view(torch.int32).view(-1)[::100] += 1
     assert moved_by(2) < 0.03
     flip(max(dest.rglob("*"), key=os.path.getsize), size_bytes // 8)
-    assert 0.03 < moved_by(3) < 0.3
+    assert 0.03 < moved_by(3, force=True) < 0.3
     assert sorted(os.listdir(tmp_path)) == ["base", "model"] and ckptd.check(dest).status == "valid"
 
 

@@ -70,8 +70,9 @@ class Engine(ABC):
         """`model` is a copy of the model that the engine was started with."""
         if model and not (fit.is_model(model) and fit.shapes(model)):
             raise CkptdError(f"--engine-model {model} does not hold a config.json and weights.")
-        if not url.startswith(("http://", "https://")):
-            raise CkptdError(f"--{title.lower()} takes a URL, such as http://127.0.0.1:8000.")
+        if not url.startswith(("http://", "https://")) or "@" in url:
+            example = "such as http://127.0.0.1:8000"
+            raise CkptdError(f"--{title.lower()} takes a URL with no login, {example}.")
         self._title, self._url, self._model = title, url.rstrip("/"), model
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
