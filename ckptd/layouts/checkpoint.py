@@ -33,6 +33,9 @@ class Checkpoint(NamedTuple):
     pattern: str = ""  # the user's glob that makes a series of directories with unrelated names
     required: tuple[str, ...] = ()  # the user's globs, each of which a member must match
     expected: frozenset[str] | None = None  # the parts that earlier saves show that it should have
+    left_out: tuple[str, ...] = ()  # what lies with it and is no member, logs aside
+    links: tuple[str, ...] = ()  # those that were saved with it, and may not be followed
+    grows_in_seconds: float = 0  # if nothing changes, a file that is left out then joins it
 
     @property
     def step_directory(self) -> str:
@@ -65,6 +68,11 @@ class Checkpoint(NamedTuple):
         if self.files is None:
             return (File(os.path.basename(self.path), self.path, self.stamp),)
         return self.files
+
+    @property
+    def paths(self) -> list[str]:
+        """Of all that it has, mirrored or not."""
+        return [*(file.path for file in self.members), *self.left_out, *self.links]
 
     @classmethod
     def of_directory(

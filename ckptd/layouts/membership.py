@@ -1,18 +1,22 @@
 """Which entries of a directory belong to the checkpoint that it is, and collecting their files.
 
 A directory that is named as a step belongs to its save, with all but its logs. Any other may be a
-run's output directory too, so only its layout's files and the usual configs and tokenizers do.
+run's output directory too, so only its layout's files and what their loaders read do.
+
+No name tells `labels.csv` from a log that grows for as long as the run lasts. So a table or a text
+that is written well after the rest is left out, until it has been quiet for as long as it was late.
+A log then holds up no verdict, and changes the save only once or twice, however slowly it grows.
 """
 
 import contextlib
 import os
 import re
 import stat
+import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from ckptd.formats import foreign
-from ckptd.layouts import kinds, names
+from ckptd.formats import foreign, registry
+from ckptd.layouts import filesystem, kinds, links, names, side_files
 from ckptd.layouts.candidates import Candidates, is_temporary, matches
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.filesystem import DirEntry, FileSystem
@@ -21,20 +25,29 @@ from ckptd.system import places
 from ckptd.types.stamp import Stamp
 
 _LOG = re.compile(
-    r".*\.(log|out|err|jsonl|csv|lock|pid|pyc)(\.\d+)?|events\.out\..*|(.*[-_.])?(logs?|stdout|stderr|results?|metrics|predictions)([-_.].*)?\.(txt|json)"
-    r"|runs|logs?|wandb|mlruns|tensorboard|tb|__pycache__",
+    r".*\.(log|out|err|lock|pid|pyc)(\.\d+)?|events\.out\..*|.*\.(jsonl|csv)\.\d+"
+    r"|(.*[-_.])?(logs?|stdout|stderr)([-_.].*)?\.(txt|jsonl?|csv)"
+    r"|runs|logs?|wandb|mlruns|tensorboard|tb|__pycache__|\.DS_Store",
     re.IGNORECASE,
 )
+_SCORES = re.compile(r"(.*[-_.])?(results?|metrics|predictions)([-_.].*)?\.(txt|json)", re.I)
+_TABLE = re.compile(r".*\.(jsonl|ndjson|csv|tsv)", re.IGNORECASE)
+_SAYS_LOG = re.compile(r"metric|result|predict|progress|history|loss|event|stats|monitor", re.I)
+_SAYS_STATE = re.compile(r"state|loader|sampler|rng|meta", re.IGNORECASE)
 _UNFINISHED = re.compile(r"\.tmp\w{6}|.*\.(tmp|part|partial|incomplete)")
 _MARKER = re.compile(
-    r"\.([a-z]+[-_])*(metadata|done|completed?|success|finished|ready|commit(ted)?|checkpoint|ok)"
-    r"([-_][a-z]+)?(\.(json|txt|ya?ml))?",
+    r"\.([a-z]+[-_])*(metadata|state|done|completed?|success|finished|ready|commit(ted)?|checkpoint"
+    r"|ok)([-_][a-z]+)?(\.(json|txt|ya?ml))?",
     re.IGNORECASE,
 )
-_SUPPORTING = re.compile(
-    r".*\.(json|txt|model|py|jinja|ya?ml|toml|md|tiktoken|vocab|bpe|spm|codes|pkl)|(?!(train|val|test|data)\w*(?<!_args)\.).*\.bin|latest|LICENSE"
-)
+_SETTINGS = re.compile(r".*\.(json|txt|py|jinja|ya?ml|toml|md|pkl)")
+_PICKLE = re.compile(r"(?!(train|val|test|data)\w*(?<!_args)\.).*\.bin|.*\.pkl")
 _RAW_WEIGHTS = re.compile(r".*\.(bin|distcp)")
+_MODELS = ("pretrained", "peft", "diffusers")  # the layouts that hold no state of training
+
+_LATE_NS, _LATE_LINK_NS = 10 * 10**9, 60 * 10**9
+_LATE_NS_BY_NAME = ((_SAYS_LOG, 10**9), (_SAYS_STATE, 60 * 10**9))
+_UPLOAD_NS_PER_BYTE = 100
 
 
 def is_unfinished(name: str) -> bool:
@@ -47,6 +60,25 @@ def is_clutter(name: str) -> bool:
     if name.startswith("."):
         return not (_MARKER.fullmatch(name) or is_unfinished(name))
     return _LOG.fullmatch(name) is not None
+
+
+def is_log(name: str) -> bool:
+    return _LOG.fullmatch(name) is not None
+
+
+def is_incidental(path: str) -> bool:
+    """Whether it is a table or scores, which one save may have and the next lack."""
+    name = path.rpartition("/")[2]
+    return bool(_SCORES.fullmatch(name) or (_TABLE.fullmatch(name) and not _is_state(name)))
+
+
+def is_side_file(name: str) -> bool:
+    """Whether it is named as settings, a text or a table."""
+    return bool(_SETTINGS.fullmatch(name) or _TABLE.fullmatch(name))
+
+
+def _is_state(name: str) -> bool:
+    return bool(_SAYS_STATE.search(name)) and not _SAYS_LOG.search(name)
 
 
 def looks_like_weights(name: str) -> bool:
@@ -68,14 +100,45 @@ def own_entries(folder: Folder, *, was_one: bool) -> set[str] | None:
     own = {name for name in folder.files | folder.subdirectories if is_layouts(name)}
     if not (claimants or own or (folder.is_step and any(map(looks_like_weights, folder.files)))):
         return None
-    if folder.is_step:
-        steps = {name for name in folder.subdirectories if names.parse(name).is_step_directory}
+    steps = {name for name in folder.subdirectories - own if names.parse(name).is_step_directory}
+    is_a_run = _is_a_run(folder, steps)
+    if folder.is_step and not is_a_run:
         return own | folder.files | (folder.subdirectories - steps)
-    return own | {
-        name
-        for name in folder.files
-        if _SUPPORTING.fullmatch(name) or is_unfinished(name) or _MARKER.fullmatch(name)
-    }
+    is_a_save = not is_a_run and _is_named_as_a_save(folder)
+    has_state = any(kind.name not in _MODELS for kind in claimants)
+
+    def is_saved(name: str) -> bool:
+        if is_unfinished(name) or _MARKER.fullmatch(name):
+            return True
+        if is_side_file(name) and (
+            is_a_save or (has_state and _is_state(name) and not name.endswith(".py"))
+        ):
+            return True
+        if not _PICKLE.fullmatch(name):
+            return False
+        path = os.path.join(folder.path, name)  # or it would be a checkpoint of its own
+        return is_a_save or registry.looks_like_checkpoint(
+            filesystem.head(folder.fs, path, registry.HEAD_BYTES), name
+        )
+
+    others = {name for name in (folder.files | folder.subdirectories) - own if not is_clutter(name)}
+    own |= side_files.read_by_loaders(folder, others)
+    return own | set(filter(is_saved, folder.files - own))
+
+
+def _is_a_run(folder: Folder, steps: set[str]) -> bool:
+    """Whether it holds steps, though it may be named like one, as a job's number is."""
+    certainties = (names.parse(name).certainty for name in steps)
+    is_sure = names.parse(folder.name).certainty is names.Certainty.SURE
+    return not is_sure and names.Certainty.SURE in certainties
+
+
+def _is_named_as_a_save(folder: Folder) -> bool:
+    """As `last`, `round_5` and `step_5/actor` are. A date may as well be a job's."""
+    said = names.parse(folder.name)
+    above = names.parse(os.path.basename(os.path.dirname(places.absolute(folder.path))))
+    is_counted = said.may_be_step and not folder.name.startswith("20")
+    return said.is_alias or is_counted or above.certainty is names.Certainty.SURE
 
 
 def gather(
@@ -85,39 +148,87 @@ def gather(
     entries: Sequence[DirEntry],
     candidates: Candidates,
     top: str | None,
-    required: Sequence[str],
+    asked_for: Sequence[str],
+    *,
+    is_copy: bool,
 ) -> Checkpoint:
-    """Collect the files below a directory's entries, but for logs that are not `required`."""
+    """Collect the files below a directory's entries. Those that are `asked_for` always count.
+
+    A copy holds what was chosen when it was made, so only its logs and dot files are left out.
+    """
     files: list[File] = []
     temporary: list[Stamp] = []
+    left_out: list[str] = []
+    unfollowed: dict[str, Stamp] = {}
     pending = [("", entries)]
     while pending:
         prefix, entries = pending.pop()
         for entry in entries:
-            relative = prefix + entry.name
-            is_left_out = is_clutter(entry.name) and not matches(relative, required)
-            if is_left_out or candidates.excluded(f"{name}/{relative}"):
+            relative, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
+            if candidates.excluded(f"{name}/{relative}"):
                 continue
-            if entry.is_dir(follow_symlinks=False):
+            is_asked_for = matches(relative, asked_for)
+            is_private = not (is_copy or is_folder) and _is_private(relative)
+            if (is_clutter(entry.name) or is_private) and not is_asked_for:
+                left_out += [] if is_log(entry.name) else [relative]
+            elif is_folder:
                 pending.append((f"{relative}/", fs.entries(entry.path)))
-            elif not entry.is_symlink() or _may_follow(entry, path, top):
+            elif entry.is_symlink() and links.adds_nothing(entry, path):
+                left_out.append(relative)
+            else:
                 with contextlib.suppress(FileNotFoundError):
-                    if not stat.S_ISREG((status := entry.stat()).st_mode):
+                    if entry.is_symlink() and not links.may_follow(entry, path, top, is_asked_for):
+                        unfollowed[relative] = Stamp.of(entry.stat(follow_symlinks=False))
+                    elif not stat.S_ISREG((status := entry.stat()).st_mode):
                         continue
-                    if any(map(is_unfinished, relative.split("/"))):
+                    elif any(map(is_unfinished, relative.split("/"))):
                         temporary.append(Stamp.of(status))
                     else:
                         files.append(File(relative, entry.path, Stamp.of(status)))
-    return Checkpoint.of_directory(name, path, files, temporary)
+
+    texts = {
+        f for f in files if not is_copy and _may_grow(f.path) and not matches(f.path, asked_for)
+    }
+    saved_ns = max((_written_ns(file) for file in files if file not in texts), default=0)
+    waits = {file: wait for file in texts if saved_ns and (wait := _wait_ns(file, saved_ns)) > 0}
+    saved_links = {p: s for p, s in unfollowed.items() if s.mtime_ns < saved_ns + _LATE_LINK_NS}
+    found = Checkpoint.of_directory(name, path, [f for f in files if f not in waits], temporary)
+    # The stamp must change with such a link, even one that is made in the last file's tick.
+    ctime_ns = max(stamp.ctime_ns for stamp in (found.stamp, *saved_links.values()))
+    return found._replace(
+        stamp=found.stamp._replace(ctime_ns=ctime_ns + len(saved_links)),
+        left_out=tuple(sorted({*left_out, *(f.path for f in waits), *unfollowed} - {*saved_links})),
+        links=tuple(sorted(saved_links)),
+        grows_in_seconds=min(waits.values(), default=0) / 1e9,
+    )
 
 
-def _may_follow(link: DirEntry, directory: str, top: str | None) -> bool:
-    if not os.path.isfile(link.path):
-        return False
-    if top:
-        return is_within(link.path, top)
-    in_hub_cache = Path(os.path.realpath(link.path)).parent.name == "blobs"
-    return in_hub_cache or is_within(link.path, directory) or looks_like_weights(link.name)
+def _is_private(path: str) -> bool:
+    """Weights, and the payloads in a snapshot's folders, are named after what a model has."""
+    folder, _, name = path.rpartition("/")
+    is_data = not is_side_file(name) and bool(folder or looks_like_weights(name))
+    return side_files.is_credential(name) and not is_data
+
+
+def _may_grow(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    is_text = name.endswith(".txt") or _TABLE.fullmatch(name) or _SCORES.fullmatch(name)
+    return bool(is_text) and not (name.startswith(".") or side_files.is_known(name))
+
+
+def _written_ns(file: File) -> int:
+    """An object's time is that at which its upload began."""
+    is_object = places.is_url(file.location)
+    return file.stamp.ctime_ns + is_object * file.stamp.size_bytes * _UPLOAD_NS_PER_BYTE
+
+
+def _wait_ns(file: File, saved_ns: int) -> int:
+    """How much longer a file that may be a log must stay as it is, to count as a member."""
+    late_ns = file.stamp.made_ns - saved_ns
+    name = file.path.rpartition("/")[2]
+    if late_ns <= next((ns for says, ns in _LATE_NS_BY_NAME if says.search(name)), _LATE_NS):
+        return 0
+    return file.stamp.made_ns + late_ns - time.time_ns()
 
 
 def is_within(path: str, top: str) -> bool:

@@ -18,6 +18,7 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files, FileSystem
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.save import Part, Save, join_name
+from ckptd.types.text import listing
 
 _PARSED_JSON = re.compile(r"(\w*config|tokenizer|vocab|special_tokens_map|modules|metadata)\.json")
 _PICKLED = re.compile(r".*\.(bin|pkl)")
@@ -48,7 +49,18 @@ def open_save(
                 save.format = description.format
             elif member.refusal:
                 save.format = member.refusal.format
+        _report_left_out(save)
         yield save
+
+
+def _report_left_out(save: Save) -> None:
+    for link in save.checkpoint.links:
+        save.report("linked_file", f"{link} is a link that is not followed.", link)
+    if left_out := save.checkpoint.left_out:
+        message = f"Not checked or mirrored with it: {listing(left_out, 30)}."
+        how = "its step with --checkpoint" if save.checkpoint.depth else "it with --include"
+        hint = f"If the save needs one, name {how}."
+        save.report("ignored_file", message, None, hint=hint)
 
 
 def _open_directory(save: Save) -> None:

@@ -38,7 +38,8 @@ def written_together(checkpoint: Checkpoint) -> list[File]:
     for file in sorted(checkpoint.members, key=lambda file: file.stamp.made_ns):
         allowed_ns = _LATE_NS + file.stamp.size_bytes * _SLOW_NS_PER_BYTE
         is_late = has_weights and file.stamp.made_ns - kept[-1].stamp.made_ns > allowed_ns
-        if not _FOR_PEOPLE.search(file.path) and (not is_late or _TO_RESUME.search(file.path)):
+        is_a_part = not (_FOR_PEOPLE.search(file.path) or membership.is_incidental(file.path))
+        if is_a_part and (not is_late or _TO_RESUME.search(file.path)):
             kept.append(file)
             has_weights |= membership.looks_like_weights(file.path)
     return kept
@@ -92,7 +93,7 @@ def was_only_added_to(save: Checkpoint, parts: frozenset[str], stamp: Stamp) -> 
     """Whether the parts that it had at that stamp are all there, untouched."""
     untouched = (file.path for file in save.members if file.stamp.ctime_ns <= stamp.ctime_ns)
     is_whole = save.is_directory and parts and not save.depth
-    return bool(is_whole) and parts.issubset(untouched)
+    return bool(is_whole) and parts.issubset([*untouched, *save.left_out])
 
 
 def check(save: Save) -> None:
@@ -115,11 +116,9 @@ def _lost(save: Save) -> Iterator[str]:
     """A layout that states its number of ranks or shards speaks for all files of their kind."""
     checkpoint = save.checkpoint
     vouched = {family_of(member.path) for member in save.members.values() if member.is_vouched_for}
-    has = [file.path for file in checkpoint.members]
     if not checkpoint.depth:
-        yield from (
-            p for p in lacking(checkpoint.expected or (), has) if family_of(p) not in vouched
-        )
+        gone = lacking(checkpoint.expected or (), checkpoint.paths)
+        yield from (path for path in gone if family_of(path) not in vouched)
 
 
 def family_of(path: str) -> str:

@@ -76,8 +76,7 @@ class Surveyor:
                 listing.checkpoints or self._hold_checkpoints(path, listing.subdirectories)
             )
             suffix = "" if is_alone and not self._is_root(name) else "/."
-            mine = [entry for entry in entries if entry.name in own]
-            listing.checkpoints.append(self._directory(name + suffix, path + suffix, mine))
+            listing.checkpoints.append(self._directory(name + suffix, path + suffix, entries, own))
         if len(listing.checkpoints) == 1:
             listing.checkpoints = [self._placed(listing.checkpoints[0])]
         self._ensure_answered(path)
@@ -98,13 +97,11 @@ class Surveyor:
         if not stat.S_ISDIR(status.st_mode):
             return Checkpoint(name, path, Stamp.of(status))
         entries = self.fs.entries(path)
-        if not copy_of:
-            own = self._own_entries(path, name, entries, ())
-            self._ensure_answered(path)
-            if own is None:
-                return None
-            entries = [entry for entry in entries if entry.name in own]
-        return self._directory(name, path, entries)
+        if copy_of:
+            return self._directory(name, path, entries, is_copy=True)
+        own = self._own_entries(path, name, entries, ())
+        self._ensure_answered(path)
+        return None if own is None else self._directory(name, path, entries, own)
 
     def in_its_series(self, checkpoint: Checkpoint) -> Checkpoint:
         """Name a checkpoint by its real path, as without a daemon, and find its step directory."""
@@ -154,7 +151,8 @@ class Surveyor:
             is_one = is_one and not self._holds_samples(path, name, entries)
             return everything if is_one and everything else None
         own = membership.own_entries(folder, was_one=was_one)
-        return own and own | {entry for entry in everything if matches(entry, required)}
+        asked_for = self._asked_for(name, path)
+        return own and own | {entry for entry in everything if matches(entry, asked_for)}
 
     def _holds_samples(self, path: str, name: str, entries: Entries) -> bool:
         """Whether it is one of the numbered folders of a data set, which has one a sample."""
@@ -186,7 +184,12 @@ class Surveyor:
         for depth in range(1, min(name.count("/") - bool(self.top), steps.DEEPEST) + 1):
             path = os.path.dirname(path)
             if names.may_be_step(os.path.basename(path)):
-                return checkpoint._replace(depth=depth if self._steps.held(path) else 0)
+                if not self._steps.held(path):
+                    break
+                step, own, *_ = name.rsplit("/", depth)
+                others = self._unread(step, [e for e in self.fs.entries(path) if e.name != own])
+                beside = (f"{names.leaf_of(step)}/{leaf}" for leaf in others)
+                return checkpoint._replace(depth=depth, left_out=(*checkpoint.left_out, *beside))
         return checkpoint
 
     def _add_files(
@@ -220,15 +223,45 @@ class Surveyor:
                         stamp = Stamp.of(entry.stat(follow_symlinks=False))
                         listing.checkpoints.append(Checkpoint(name, entry.path, stamp))
 
-    def _directory(self, name: str, path: str, entries: Entries) -> Checkpoint:
+    def _directory(
+        self,
+        name: str,
+        path: str,
+        entries: Entries,
+        own: Collection[str] | None = None,
+        *,
+        is_copy: bool = False,
+    ) -> Checkpoint:
+        """Make a checkpoint of a directory's `own` entries, or of all."""
         required = () if name.endswith("/.") else self.candidates.required(name, path)
-        found = membership.gather(self.fs, name, path, entries, self.candidates, self.top, required)
+        others = [entry for entry in entries if own is not None and entry.name not in own]
+        entries = [entry for entry in entries if own is None or entry.name in own]
+        asked_for = self._asked_for(name, path)
+        found = membership.gather(
+            self.fs, name, path, entries, self.candidates, self.top, asked_for, is_copy=is_copy
+        )
         glob, leaf = self.candidates.declared(name, path), names.leaf_of(name)
         folder = replace(self._folder(path, entries), known_as=leaf)
         return found._replace(
             is_plain=not kinds.is_claimed(folder),
             pattern=glob.rpartition("/")[2] if names.series_of(leaf) == leaf else "",
             required=required,
+            left_out=(*self._unread(name, others), *found.left_out),
+        )
+
+    def _asked_for(self, name: str, path: str) -> list[str]:
+        """The user's globs for members. An --include that may mean a checkpoint is not one."""
+        included = filter(membership.is_side_file, self.candidates.include)
+        return [*self.candidates.required(name.removesuffix("/."), path), *included]
+
+    def _unread(self, name: str, entries: Entries) -> list[str]:
+        """Name those of a directory's entries that are neither logs nor other saves."""
+        return sorted(
+            entry.name
+            for entry in entries
+            if names.parse(entry.name).certainty < names.Certainty.WORDED
+            and not (membership.is_log(entry.name) or self.candidates.named_like_one(entry.name))
+            and not self.candidates.excluded(f"{name}/{entry.name}")
         )
 
     def _folder(self, path: str, entries: Entries) -> Folder:

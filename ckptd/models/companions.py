@@ -8,19 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckptd.layouts.side_files import TOKENIZER, VOCABULARY
 from ckptd.models import shards
 from ckptd.types.errors import CkptdError, reason
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
-_VOCABULARY = re.compile(
-    r"tokenizer\.json|tekken\.json|[\w-]*vocab[\w.-]*\.(json|txt)|[\w.-]+\.(tiktoken|spm)"
-    r"|[\w.-]*(token|piece|spm|bpe)[\w.-]*\.model(\.v\d+)?"
-)
-_TOKENIZER = re.compile(
-    rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json"
-    r"|merges\.txt|bpe\.codes|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
-)
 _OTHER = re.compile(r"(generation_|\w*processor_|quantize_|hf_quant_|adapter_)?config\.json")
 _CODE = re.compile(r"\w+\.py")  # copied where a config names it, and never run
 
@@ -41,7 +34,7 @@ class Companions:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(map(_VOCABULARY.fullmatch, self.files))
+        return any(map(VOCABULARY.fullmatch, self.files))
 
 
 def gather(paths: Collection[str], read: Read, select: str | None, base: str | None) -> Companions:
@@ -57,9 +50,9 @@ def gather(paths: Collection[str], read: Read, select: str | None, base: str | N
             str(parsed(each, CONFIG).get("model_type")) for each in (own, theirs) if CONFIG in each
         }
         names = names if len(kinds) == 1 else []  # another model may lend its tokenizer
-        has_tokenizer = any(map(_VOCABULARY.fullmatch, own))
+        has_tokenizer = any(map(VOCABULARY.fullmatch, own))
         for name, data in theirs.items():
-            if not (has_tokenizer and _TOKENIZER.fullmatch(name)):
+            if not (has_tokenizer and TOKENIZER.fullmatch(name)):
                 files.setdefault(name, data)
     if ADAPTER_CONFIG in own:
         files.pop(CONFIG, None)  # it would make loaders look for the whole model here
@@ -93,9 +86,9 @@ def _from_save(paths: Collection[str], read: Read, select: str | None) -> dict[s
         if (found := take(folder)).keys() & {CONFIG, ADAPTER_CONFIG}:
             files = found
             break
-    if not any(map(_VOCABULARY.fullmatch, files)):
-        for folder in folders(_VOCABULARY.fullmatch)[:1]:
-            files |= {n: data for n, data in take(folder).items() if _TOKENIZER.fullmatch(n)}
+    if not any(map(VOCABULARY.fullmatch, files)):
+        for folder in folders(VOCABULARY.fullmatch)[:1]:
+            files |= {n: data for n, data in take(folder).items() if TOKENIZER.fullmatch(n)}
     return files
 
 
@@ -112,7 +105,7 @@ def _from_base(base: str) -> tuple[dict[str, bytes], list[str]]:
 
 
 def _wanted(names: list[str], read: Read) -> dict[str, bytes]:
-    chosen = sorted(n for n in names if _TOKENIZER.fullmatch(n) or _OTHER.fullmatch(n))
+    chosen = sorted(n for n in names if TOKENIZER.fullmatch(n) or _OTHER.fullmatch(n))
     files = dict(zip(chosen, read(chosen), strict=True))
     if CONFIG in files and not {"model_type", "architectures"} & parsed(files, CONFIG).keys():
         del files[CONFIG]  # a trainer's own settings

@@ -54,6 +54,8 @@ _BAD_STATE = {
     "non_finite": "Training has probably diverged. Resume from the last valid save, or use --allow"
     " if these values are meant to be there.",
     "no_weights": "If this should hold a model, gather its real weights before saving.",
+    "linked_file": "A mirror would lack what it leads to. Save a copy in its place, or use "
+    "--require to have the file mirrored, or --exclude if the save does not need it.",
     "config_mismatch": "An export or a merge probably dropped or renamed weights, or the config is "
     "another model's. Save the unwrapped model again with save_pretrained.",
     "outlier": "Training does not give such values. A bit probably flipped in GPU or host memory, "

@@ -125,7 +125,7 @@ def _lost_files(before: Save, after: Save) -> list[str]:
     if not new.is_directory or after.format == "directory":
         return []
     was = {file.path for file in parts.written_together(before.checkpoint)}
-    has = [file.path for file in new.members]
+    has = new.paths
     gone = [path for path in parts.lacking(was, has) if path in before.members]
     if new.expected is not None and not new.depth:
         wanted = set(map(parts.family_of, parts.lacking(new.expected, has)))

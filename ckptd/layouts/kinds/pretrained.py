@@ -4,6 +4,7 @@ A directory can hold its weights several ways at once. Only those that the stock
 are judged and mirrored.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -11,10 +12,14 @@ from collections import defaultdict
 from itertools import islice
 from typing import NamedTuple
 
-from ckptd.formats.description import Description, OtherFormat, Tensor
+import numpy as np
+
+from ckptd.formats.arrays import to_numbers
+from ckptd.formats.description import OtherFormat, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Mapping
 from ckptd.layouts import filesystem, names
+from ckptd.layouts.checkpoint import File
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import dcp_safetensors, ranks, shard_index
 from ckptd.layouts.save import Part, Save
@@ -36,7 +41,11 @@ _TEMPORARY = re.compile(r"\.tmp\w{6}")
 _SAVED_BY_A_LIBRARY = re.compile(rb'"(transformers_version|_diffusers_version)"')
 _PEFT_KEYS = {"peft_type", "base_model_name_or_path", "target_modules", "r"}
 _MAY_BE_EMPTY = re.compile(r"(^|\.)(bias|_\w+|\w*(dummy|buffer|cache|mask|index|indices)\w*)$")
-_SAMPLES, _SAMPLE_ELEMENTS = 64, 1024
+_SAMPLES, _SAMPLE_ELEMENTS = 1024, 1024
+_ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 0}
+_PRECISIONS = ("fp16", "bf16", "fp32")  # variants that hold the same model
+_TRAINER_STATE = "trainer_state.json"
+_DELETE = "If the later save is the one that you want, delete the other."
 
 
 class _Way(NamedTuple):
@@ -97,7 +106,7 @@ def _has_only_begun(folder: Folder) -> bool:
 def owns(folder: Folder, name: str) -> bool:
     if name in folder.files:
         is_shard = name.endswith((".safetensors", ".bin")) and folder.has(INDEX)
-        return bool(is_shard or WEIGHTS.fullmatch(name) or _COMPANIONS.fullmatch(name))
+        return is_shard or any(each.fullmatch(name) for each in (WEIGHTS, INDEX, _COMPANIONS))
     if "adapter_config.json" in folder.files and not re.search(r"best|final|last", name):
         # The subdirectory may hold a named adapter.
         config, arguments = (
@@ -117,6 +126,46 @@ def check_adapter(save: Save, folder: Folder) -> None:
 def check_model(save: Save, folder: Folder) -> None:
     if not _check_weights(save, folder, adapters=False):
         save.require(folder.prefix + "model.safetensors", "there is a config, but no weights")
+    elif folder.files & {"config.json", _TRAINER_STATE} and "adapter_config.json" in folder.files:
+        _check_adapter_beside(save, folder)
+
+
+def _check_adapter_beside(save: Save, folder: Folder) -> None:
+    """Report an adapter and a whole model that are of different saves.
+
+    transformers puts the adapter on the model beside it, whichever its config names as the base.
+    """
+    found = [(m, save.members.get(folder.prefix + m[0])) for m in folder.matching(WEIGHTS)]
+    plain = [(m["stem"], f.file) for m, f in found if f and not (m["variant"] or m["late"])]
+    adapters = [file for stem, file in plain if stem == "adapter_model"]
+    models = [file for stem, file in plain if stem in ("model", "pytorch_model")]
+    if not (adapters and models):
+        return
+    adapter, model = adapters[0], max(models, key=lambda file: file.stamp.mtime_ns)
+    gap_ns = model.stamp.mtime_ns - adapter.stamp.mtime_ns
+    if abs(gap_ns) <= save.checkpoint.stamp.copy_ns:  # saved, or copied, together
+        return
+    if gap_ns > 0:
+        stale, message = adapter, "Loaders put {}, which is from an earlier save, on top of {}."
+    elif not _is_the_base(save, folder, model):
+        stale, message = model, "Loaders take {}, which is from an earlier save, as the base of {}."
+    else:
+        return
+    other = model if stale is adapter else adapter
+    save.report("mixed_save", message.format(stale.path, other.path), stale.path, hint=_DELETE)
+
+
+def _is_the_base(save: Save, folder: Folder, model: File) -> bool:
+    """Whether the adapter names this directory as its base, or one that has the same weights."""
+    base = (save.json(folder.prefix + "adapter_config.json") or {}).get("base_model_name_or_path")
+    if type(base) is not str or not base:
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        theirs = os.stat(os.path.join(base, os.path.basename(model.path)))
+        if (theirs.st_size, theirs.st_mtime_ns) == (model.stamp.size_bytes, model.stamp.mtime_ns):
+            return True
+    is_named = os.path.basename(os.path.normpath(base)) in (folder.name, ".")
+    return is_named or os.path.islink(model.location)
 
 
 def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
@@ -129,6 +178,7 @@ def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
                 folder.prefix + match[0]
             )
     taken: set[str] = set()
+    picks: dict[tuple[str, str], list[str]] = {}
     for (stem, variant), ways in groups.items():  # those with an index come first
         if all(way.is_sharded and taken.issuperset(paths) for way, paths in ways.items()):
             continue  # an index of another name has these shards
@@ -143,7 +193,8 @@ def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
         descriptions = [description for path in files if (description := save.weights(path))]
         for way in others:
             passed_over = sorted(set(ways[way]) - set(files))
-            _check_passed_over(save, files, descriptions, passed_over, way, picked)
+            _check_passed_over(save, folder, files, passed_over, way, picked)
+        picks[stem, variant] = files
         for path in files:
             _check_placeholders(save, path)
 
@@ -158,6 +209,10 @@ def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
         pairs = ((tree.unescape_key(key or ""), node) for key, node in entries)
         root = descriptions[0].root if len(descriptions) == 1 else Mapping.of(pairs)
         save.parts[steps] = Part(root, [save.members[path] for path in files])
+    for (stem, variant), files in picks.items():
+        usual = picks.get((stem, ""), [])
+        if variant in _PRECISIONS and _is_later(save, files, usual):
+            _report_if_different(save, usual, files)
     return bool(groups)
 
 
@@ -166,67 +221,74 @@ def _is_loadable(way: _Way, paths: list[str]) -> bool:
 
 
 def _check_passed_over(
-    save: Save,
-    picked: list[str],
-    descriptions: list[Description],
-    paths: list[str],
-    way: _Way,
-    chosen: _Way,
+    save: Save, folder: Folder, picked: list[str], paths: list[str], way: _Way, chosen: _Way
 ) -> None:
     """Leave out the weights that loaders ignore, and report them if they are newer."""
+    if not picked:
+        return
     weights = [path for path in paths if not path.endswith(".json")]
-    if picked and weights:
-        stamps = [save.members[path].file.stamp for path in picked]
-        newest = max(stamps, key=lambda stamp: stamp.mtime_ns)
-        is_later = any(save.members[path].file.stamp.is_clearly_after(newest) for path in weights)
-        # transformers deletes old shards when it saves one file, but not the other way round.
-        left_behind = (
-            way.is_sharded
-            and not chosen.is_sharded
-            and way.is_bin == chosen.is_bin
-            and len(weights) < len(paths)
-        )
-        if (is_later or left_behind) and _values_differ(save, descriptions, weights):
-            message = (
-                f"Loaders pick {picked[0]}, but {weights[0]} is from a later save, with other "
-                "values."
-            )
-            hint = "If the later save is the one that you want, delete the other."
-            save.report("mixed_save", message, picked[0], hint=hint)
-    if picked:
-        save.ignore(paths, f"since they pick {picked[0]}")
+    # transformers deletes old shards when it saves one file, but not the other way round.
+    left_behind = (
+        way == (chosen.is_bin, True)
+        and not chosen.is_sharded
+        and 0 < len(weights) < len(paths)
+        and not _is_later(save, picked, weights)
+    )
+    if left_behind or _is_later(save, weights, picked):
+        _report_if_different(save, picked, weights)
+    elif _TRAINER_STATE in folder.files and chosen.is_sharded and not way.is_sharded:
+        _report_if_different(save, weights, picked)  # to resume, the Trainer takes any single file
+    save.ignore(paths, f"since they pick {picked[0]}")
 
 
-def _values_differ(save: Save, descriptions: list[Description], paths: list[str]) -> bool:
-    ours = {tensor.name: tensor for description in descriptions for tensor in description.tensors}
-
-    def sample(tensor: Tensor) -> bytes:
-        return next(save.arrays.blocks(tensor, _SAMPLE_ELEMENTS), b"")
-
-    if any(finding.severity == "invalid" for d in descriptions for finding in d.findings):
+def _is_later(save: Save, paths: list[str], others: list[str]) -> bool:
+    """Whether the ones were written after the others, by more than a copy of all could explain."""
+    if not (paths and others):
         return False
+    ours, theirs = (max(save.members[p].file.stamp.mtime_ns for p in ps) for ps in (paths, others))
+    stamps = [save.members[path].file.stamp for path in paths]
+    return ours - theirs > stamps[0]._replace(size_bytes=sum(s.size_bytes for s in stamps)).copy_ns
+
+
+def _report_if_different(save: Save, picked: list[str], later: list[str]) -> None:
+    ours, theirs = _sound_tensors(save, picked), _sound_tensors(save, later)
+    common = [(tensor, theirs[name]) for name, tensor in ours.items() if name in theirs]
+    if common:
+        pairs = islice(common, 0, None, max(1, len(common) // _SAMPLES))
+        differ = any(_differ(save, *pair) for pair in pairs)
+    else:  # a conversion may put a prefix on every name
+        shapes = [{tensor.shape for tensor in each.values()} for each in (ours, theirs)]
+        differ = not (shapes[0] <= shapes[1] or shapes[1] <= shapes[0])
+    if differ:
+        message = (
+            f"Loaders pick {picked[0]}, but {later[0]} is from a later save, with other values."
+        )
+        save.report("mixed_save", message, picked[0], hint=_DELETE)
+
+
+def _sound_tensors(save: Save, paths: list[str]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
     for path in paths:
-        try:
+        with contextlib.suppress(OtherFormat):
             description = save.describe(path)
-        except OtherFormat:
-            continue
-        if (
-            description is None
-            or save.members[path].refusal
-            or any(f.severity == "invalid" for f in description.findings)
-        ):
-            continue
-        common = [
-            (t, ours[t.name])
-            for t in description.tensors
-            if t.name in ours and t.storage and ours[t.name].storage
-        ]
-        for theirs, mine in islice(common, 0, None, max(1, len(common) // _SAMPLES)):
-            if theirs.shape != mine.shape or (
-                theirs.dtype == mine.dtype and sample(theirs) != sample(mine)
-            ):
-                return True
-    return False
+            if description is None or save.members[path].refusal:
+                continue
+            if all(finding.severity != "invalid" for finding in description.findings):
+                tensors |= {tensor.name: tensor for tensor in description.tensors if tensor.storage}
+    return tensors
+
+
+def _differ(save: Save, a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors begin with other values than a change of dtype could give."""
+    if a.shape != b.shape:
+        return True
+    ours, theirs = (next(save.arrays.blocks(each, _SAMPLE_ELEMENTS), b"") for each in (a, b))
+    if a.dtype == b.dtype or not {a.dtype, b.dtype} <= _ROUNDING.keys():
+        return a.dtype == b.dtype and ours != theirs
+    x, y = to_numbers(ours, a.dtype), to_numbers(theirs, b.dtype)
+    rounding = max(_ROUNDING[a.dtype], _ROUNDING[b.dtype])
+    with np.errstate(all="ignore"):  # float16 has no large numbers, and few small ones
+        return bool(np.any(np.isfinite(x - y) & ~np.isclose(x, y, rtol=rounding, atol=1e-7)))
 
 
 def _check_placeholders(save: Save, path: str) -> None:

@@ -1,0 +1,261 @@
+"""Which files beside the weights belong to a save, and whose weights a loader would take."""
+
+import json
+import os
+import shutil
+import threading
+import time
+
+import pytest
+import torch
+from daemons import until
+from directories import age, contents, pretrained, sharded, trainer, write_json
+from loaders import convert
+from saves import codes, only, save, weights
+
+import ckptd
+from ckptd.layouts import membership, parts
+from ckptd.layouts.candidates import Candidates
+from ckptd.layouts.survey import Surveyor
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PRIVATE = ["hf_token.txt", "service-account.json", "keys.yaml", "train.py", "cookies.pkl", ".env"]
+
+
+def write(directory, *names):
+    for name in names:
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text("{}")
+    return directory
+
+
+def members(path, top=None, **globs):
+    found = Surveyor(Candidates(**globs), top and str(top)).at(str(path))
+    return {file.path for file in found.members} - {"config.json", "model.safetensors"}
+
+
+def llama(seed):
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def adapter(directory, base="org/base"):
+    save(weights(7), directory / "adapter_model.safetensors", "safetensors")
+    write_json(directory / "adapter_config.json", {"r": 8, "base_model_name_or_path": str(base)})
+    return directory
+
+
+@pytest.mark.parametrize("name", ["bert", "4711", "sft-epoch3", "final", "2026-01-01"])
+def test_the_top_of_a_run_gives_only_what_its_loader_reads(name, tmp_path):
+    top = write(pretrained(tmp_path / name), *PRIVATE, "vocab.txt", "aws_config.json")
+    trainer(top / "checkpoint-5")
+    note = only(convert(f"{top}/.", str(tmp_path / "got")), "ignored_file")
+    assert contents(tmp_path / "got") == ["config.json", "model.safetensors", "vocab.txt"]
+    assert all(name in note.message for name in PRIVATE) and "checkpoint" not in note.message
+
+
+def test_include_adds_a_file_that_no_loader_reads(tmp_path):
+    top = write(pretrained(tmp_path / "bert"), "labels.json", *PRIVATE)
+    assert members(top, include=("labels.json", "bert")) == {"labels.json"}
+
+
+def test_a_trainers_config_does_not_bring_what_it_names(tmp_path):
+    top = write(pretrained(tmp_path / "bert"), "gcp.json", "train.py")
+    write_json(top / "config.json", {"key_file": "gcp.json", "_target_": "train.Model"})
+    assert members(top) == set()
+
+
+def test_the_modules_of_sentence_transformers(tmp_path):
+    needed = {"sentence_bert_config.json", "1_Pooling/config.json", "head/config.json", "mine.py"}
+    top = write(pretrained(tmp_path / "embedder"), *needed, *PRIVATE, "data/rows.json")
+    write_json(top / "modules.json", [{"path": "head", "type": "mine.Head"}])
+    assert members(top) == {*needed, "modules.json"}
+
+
+@pytest.mark.slow
+def test_the_stock_loaders_open_the_mirror_of_a_model_with_its_own_code(tmp_path, monkeypatch):
+    import tokenizers
+    import transformers
+
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
+    (model := llama(1)).save_pretrained(top := tmp_path / "out")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = {"default": "one", "tools": "two"}
+    tokenizer.save_pretrained(top)
+    transformers.WhisperFeatureExtractor().save_pretrained(top)
+    (top / "layers.py").write_text("from transformers import LlamaForCausalLM as Base\n")
+    (top / "net.py").write_text(
+        "from .layers import Base\nclass Net(Base):\n    table = 'scales.npy'\n"
+    )
+    config = json.loads((top / "config.json").read_text())
+    write_json(top / "config.json", config | {"auto_map": {"AutoModelForCausalLM": "net.Net"}})
+    expected = contents(write(top, "scales.npy"))
+    convert(str(write(top, *PRIVATE)), got := str(tmp_path / "got"))
+    assert contents(tmp_path / "got") == expected
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(got, trust_remote_code=True)
+    assert type(loaded).__name__ == "Net" and loaded.lm_head.weight.equal(model.lm_head.weight)
+    assert transformers.AutoTokenizer.from_pretrained(got).chat_template["tools"] == "two"
+    assert transformers.WhisperFeatureExtractor.from_pretrained(got).feature_size == 80
+
+
+def test_a_save_from_when_more_files_counted_is_the_same_save(tmp_path):
+    top = write(pretrained(tmp_path / "bert"), "args.json")
+    before, now = Surveyor().at(str(top), copy_of="bert"), Surveyor().at(str(top))
+    assert "args.json" in parts.of(before)
+    assert parts.was_only_added_to(now, parts.of(before), before.stamp)
+
+
+@pytest.mark.parametrize("step", ["step-1", "last", "step-1/actor"])
+def test_a_step_has_all_that_was_saved_in_it(step, tmp_path):
+    saved = {"dataloader_state.jsonl", "labels.csv", "eval_results.json", "loop.json"}
+    top = write(pretrained(tmp_path / step), *saved, "train.log", "log.jsonl", "hf_token.txt")
+    assert members(top) == saved
+
+
+def test_only_a_table_of_state_is_expected_of_the_next_step(run):
+    run.client.wait(write(pretrained(run / "step-1", 1), "sampler_state.jsonl", "labels.csv"))
+    second = write(pretrained(run / "step-2", 2), "sampler_state.jsonl")
+    assert run.client.wait(second).status == "valid"
+    report = run.client.wait(pretrained(run / "step-3", 3))
+    assert only(report, "structure_changed").file == "sampler_state.jsonl"
+
+
+def test_a_step_with_one_checkpoint_names_what_lies_beside_it(run):
+    write(run / "step-1", "loop.json")
+    report = run.client.wait(save(weights(), run / "step-1/model.pt"))
+    assert "step-1/loop.json" in only(report, "ignored_file").message
+
+
+def test_a_log_that_grows_holds_up_no_verdict(run):
+    step, stop = pretrained(run / "step-1"), threading.Event()
+
+    def log():
+        with (step / "metrics.csv").open("a", buffering=1) as file:
+            while not stop.wait(0.02):
+                file.write("1,2\n")
+
+    (thread := threading.Thread(target=log)).start()
+    try:
+        run.becomes("step-1", "valid")
+        assert run.client.wait(step).status == "valid"
+    finally:
+        stop.set()
+        thread.join()
+    assert run.failures() == {}
+
+
+def test_a_late_table_joins_once_it_has_been_quiet_for_as_long(tmp_path, monkeypatch):
+    monkeypatch.setattr(membership, "_LATE_NS", 0)
+    step = pretrained(tmp_path / "step-1")
+    saved_ns = (step / "model.safetensors").stat().st_ctime_ns
+    until(lambda: write(step, "labels.csv").joinpath("labels.csv").stat().st_mtime_ns > saved_ns)
+    written_ns = (step / "labels.csv").stat().st_mtime_ns
+    for now_ns, expected in ((written_ns, set()), (2 * written_ns - saved_ns, {"labels.csv"})):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time_ns", lambda now_ns=now_ns: now_ns)
+            assert members(step) == expected
+
+
+def test_a_link_to_a_file_elsewhere_is_mirrored(run, tmp_path):
+    step = pretrained(run / "step-1")
+    (step / "labels.csv").symlink_to(write(tmp_path, "labels.csv") / "labels.csv")
+    (step / "frozen.pt").symlink_to(save(weights(5), tmp_path / "base.pt"))
+    assert run.client.wait(step).status == "valid"
+    assert contents(run.client.fetch(run.name, tmp_path / "got")) == contents(step)
+
+
+@pytest.mark.parametrize("why", ["other name", "private", "large", "folder", "credential"])
+def test_a_link_that_may_not_be_followed_makes_a_save_suspect(why, run, tmp_path):
+    step, target = pretrained(run / "step-1"), write(tmp_path, "rows.json") / "rows.json"
+    if why == "private":
+        target.chmod(0o600)
+    elif why == "large":
+        os.truncate(target, 1 << 30)
+    else:
+        token = write(run.path, "hf_token.txt") / "hf_token.txt"
+        other = write(tmp_path, "other.json") / "other.json"
+        target = {"other name": other, "folder": tmp_path, "credential": token}[why]
+    (step / "rows.json").symlink_to(target)
+    report = run.client.wait(step)
+    assert (report.status, only(report, "linked_file").file) == ("suspect", "rows.json")
+    assert members(step, run.path) == set()
+    if why != "folder":
+        assert members(step, run.path, require=("rows.json",)) == {"rows.json"}
+
+
+def test_another_users_link_does_not_leave_the_watched_directory(tmp_path, monkeypatch):
+    step = pretrained(tmp_path / "runs/step-1")
+    (step / "vocab.txt").symlink_to(write(tmp_path, "vocab.txt") / "vocab.txt")
+    assert members(step, step.parent) == {"vocab.txt"}
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert members(step, step.parent) == set()
+
+
+def in_dtype(seed, dtype):
+    return {key: value.to(dtype) for key, value in weights(seed).items()}
+
+
+def as_bin(directory, state):
+    return pretrained(directory, file="pytorch_model.bin", state=state)
+
+
+def as_variant(directory, name, seed):
+    return pretrained(directory, file=f"model.{name}.safetensors", state=in_dtype(seed, torch.half))
+
+
+def sharded_trainer(directory):
+    (trainer(directory, 2, step=5) / "model.safetensors").unlink()
+    return sharded(directory, 2)
+
+
+# An earlier save, a later one in the same directory, and the stale file that loaders would use.
+MODEL = "model.safetensors"
+LEFTOVERS = {
+    "adapter under a model": (adapter, pretrained, "adapter_model.safetensors"),
+    "model under an adapter": (pretrained, adapter, MODEL),
+    "one file under shards": (pretrained, lambda d: sharded(d, 2), MODEL),
+    "another dtype": (pretrained, lambda d: as_bin(d, in_dtype(2, torch.bfloat16)), MODEL),
+    "another model": (pretrained, lambda d: as_bin(d, {"w": torch.ones(3, 5, 7)}), MODEL),
+    "a variant": (pretrained, lambda d: as_variant(d, "fp16", 2), MODEL),
+    "a bin to resume from": (lambda d: as_bin(d, weights()), sharded_trainer, "pytorch_model.bin"),
+    "an adapter on its base": (pretrained, lambda d: adapter(d, base=d), None),
+    "a rounded copy": (pretrained, lambda d: as_bin(d, in_dtype(0, torch.bfloat16)), None),
+    "a rounded variant": (pretrained, lambda d: as_variant(d, "fp16", 0), None),
+    "an average": (pretrained, lambda d: as_variant(d, "ema", 2), None),
+    "shards under one file": (sharded, lambda d: pretrained(d, 2), None),
+    "a bin under safetensors": (lambda d: as_bin(d, weights(2)), pretrained, None),
+}
+
+
+@pytest.mark.parametrize("case", LEFTOVERS)
+def test_what_an_earlier_run_has_left(case, tmp_path):
+    earlier, later, stale = LEFTOVERS[case]
+    report = ckptd.check(later(age(earlier(tmp_path / "out"), 3600)))
+    assert report.status == ("suspect" if stale else "valid"), report.findings
+    assert not stale or only(report, "mixed_save").file == stale
+
+
+def test_a_model_and_an_adapter_that_were_saved_or_copied_together(tmp_path):
+    top = pretrained(adapter(tmp_path / "out"))
+    assert ckptd.check(top).status == "valid"
+    shutil.copytree(top, tmp_path / "copy", copy_function=shutil.copy)
+    assert ckptd.check(tmp_path / "copy").status == "valid"
+
+
+@pytest.mark.slow
+def test_transformers_does_use_an_earlier_runs_adapter(tmp_path):
+    import peft
+    import transformers
+
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(llama(1), config).save_pretrained(top := tmp_path / "out")
+    (model := llama(2)).save_pretrained(age(top, 3600))
+    loaded, tokens = transformers.AutoModelForCausalLM.from_pretrained(top), torch.arange(4)[None]
+    assert not torch.allclose(loaded(tokens).logits, model(tokens).logits)
+    assert "mixed_save" in codes(ckptd.check(top))
