@@ -7,17 +7,8 @@ or because a file that loaders read names them.
 import re
 
 from ckptd.layouts.folder import Folder
+from ckptd.types.tokenizer_files import TOKENIZER
 
-VOCABULARY = re.compile(
-    r"tokenizer(\.[\d.]+)?\.json|tekken\.json|[\w-]*vocab[\w.-]*\.(json|txt)|dict(\.\w+)?\.txt"
-    r"|[\w.-]+\.(tiktoken|spm|tokenizer|vocab|bpe)"
-    r"|[\w.-]*(token|piece|spm|bpe)[\w.-]*\.model(\.v\d+)?"
-)
-TOKENIZER = re.compile(
-    rf"{VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens|normalizer|emoji"
-    r"|byte_maps|word_shape|word_pronunciation|alphabet)\.json|merges\.txt|bpe\.codes"
-    r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
-)
 _CONFIG = re.compile(
     r"((\w*(generation|processor|tokenizer)|adapter|(hf_)?quant(ize|ization)?|sentence_\w+|router"
     r"|scheduler|guider|modular|open_clip|gliner|head|(fsdp|deepspeed|ds))_)?config(\.[\d.]+)?\.json"

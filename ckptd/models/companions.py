@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptd.layouts.side_files import TOKENIZER, VOCABULARY
 from ckptd.models import shards
 from ckptd.types.errors import CkptdError, reason
+from ckptd.types.tokenizer_files import TOKENIZER, VOCABULARY
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
