@@ -137,6 +137,7 @@ class Tracker:
         name, stamp = checkpoint.name, checkpoint.stamp
         old, writer = self.get(name), None if checkpoint.is_directory else events.writer_now(stamp)
         if old and old.checkpoint.stamp == stamp and old.checkpoint.depth == checkpoint.depth:
+            old.checkpoint = checkpoint  # what is left out may have changed
             if writer is None or old.writer in (writer, Writer.DONE):
                 return None
             old.writer, old.quiet_since = writer, clocks.now  # the event came after the change

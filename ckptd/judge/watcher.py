@@ -260,6 +260,8 @@ class RootWatcher:
                 self._on_change(self._tracker.absorb(directory), self)
             else:
                 self._remark_on(listing)
+                for seconds in filter(None, (c.grows_in_seconds for c in listing.checkpoints)):
+                    self._nominate([directory], seconds)
                 self._leave_out_forgotten(directory, listing)
                 if self._tracker.get(directory) or self._ledger.catalog.by_name[directory]:
                     # What was a part of it may now be a checkpoint of its own.

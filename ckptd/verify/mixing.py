@@ -50,7 +50,7 @@ class _File:
 
     @property
     def is_to_resume(self) -> bool:
-        return bool(parts._TO_RESUME.search(self.path)) or self.has_optimizer
+        return bool(parts.TO_RESUME.search(self.path)) or self.has_optimizer
 
     @property
     def keys(self) -> set[str]:
@@ -64,7 +64,7 @@ def _files(save: Save) -> dict[str, _File]:
         for member, description in save.described
         if description.format
         and not member.path.endswith(".json")
-        and not (_KEEPS_ITS_OWN_PACE.search(member.path) or parts._FOR_PEOPLE.search(member.path))
+        and not (_KEEPS_ITS_OWN_PACE.search(member.path) or parts.FOR_PEOPLE.search(member.path))
     )
     return {file.path: file for file in sorted(found, key=lambda file: file.stamp.mtime_ns)}
 
