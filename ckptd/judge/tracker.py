@@ -39,6 +39,7 @@ class Tracker:
 
     def __post_init__(self) -> None:
         self.on_deleted: Callable[[Pending], object] = lambda pending: None  # with no verdict
+        self.on_changed: Callable[[Pending], object] = lambda pending: None  # takes the new state
         self._stale: WeakSet[Record] = WeakSet()
         self._stale_homes: set[str] = set()
         self._by_name: dict[str, Pending] = {}
@@ -136,6 +137,7 @@ class Tracker:
         name, stamp = checkpoint.name, checkpoint.stamp
         old, writer = self.get(name), None if checkpoint.is_directory else events.writer_now(stamp)
         if old and old.checkpoint.stamp == stamp and old.checkpoint.depth == checkpoint.depth:
+            old.checkpoint = checkpoint  # what is left out may have changed
             if writer is None or old.writer in (writer, Writer.DONE):
                 return None
             old.writer, old.quiet_since = writer, clocks.now  # the event came after the change
@@ -169,6 +171,7 @@ class Tracker:
                 new.kind = Kind.REMNANT
         if old:
             self._end(old, Fate.REPLACED, placing.is_replaced(old, stamp))
+        self.on_changed(new)
         return self._add(new)
 
     def _is_old_and_unchanged(self, old: Pending, new: Pending) -> bool:

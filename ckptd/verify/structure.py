@@ -3,8 +3,8 @@
 import math
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 
 from ckptd.formats.description import Tensor
 from ckptd.layouts import names, parts
@@ -31,7 +31,8 @@ def steady_name(name: str) -> str:
     )
 
 
-def changes(before: Save, after: Save) -> list[Finding]:
+def changes(before: Save, after: Save, *, is_another_run: bool = False) -> list[Finding]:
+    """Of a save that begins another run, only tensors that were emptied or flattened count."""
     if before.checkpoint.is_directory != after.checkpoint.is_directory:
         return []
     found = [
@@ -41,7 +42,7 @@ def changes(before: Save, after: Save) -> list[Finding]:
     old, new = _tensors(before, after), _tensors(after, before)
     if before.is_joined != after.is_joined:  # every name has gained or lost its file's
         return found
-    if _is_unrelated(old, new, after):
+    if _is_unrelated(old, new, after, is_another_run):
         return []
     differing = [
         name
@@ -49,7 +50,7 @@ def changes(before: Save, after: Save) -> list[Finding]:
         if name not in new or _outline(tensor) != _outline(new[name])
     ]
     model = roles.model_names(list(old.values())) if differing else set()
-    model -= {old[name].name for name in _moved(old, new)}
+    model -= {old[name].name for name in _not_lost(old, new)} if model else set()
     mild: dict[str, list[str]] = {"added": [new[name].name for name in new if name not in old]}
     for name in differing:
         was, now = old[name], new.get(name)
@@ -125,7 +126,7 @@ def _lost_files(before: Save, after: Save) -> list[str]:
     if not new.is_directory or after.format == "directory":
         return []
     was = {file.path for file in parts.written_together(before.checkpoint)}
-    has = [file.path for file in new.members]
+    has = new.paths
     gone = [path for path in parts.lacking(was, has) if path in before.members]
     if new.expected is not None and not new.depth:
         wanted = set(map(parts.family_of, parts.lacking(new.expected, has)))
@@ -133,7 +134,9 @@ def _lost_files(before: Save, after: Save) -> list[str]:
     return [path for path in gone if not before.members[path].is_vouched_for]
 
 
-def _is_unrelated(old: dict[str, Tensor], new: dict[str, Tensor], after: Save) -> bool:
+def _is_unrelated(
+    old: dict[str, Tensor], new: dict[str, Tensor], after: Save, is_another_run: bool
+) -> bool:
     """Whether the two saves look like different models, and so are not compared.
 
     Models that share no tensor, as `model_1.pt` and `model_2.pt` may, are not of one run.
@@ -144,17 +147,35 @@ def _is_unrelated(old: dict[str, Tensor], new: dict[str, Tensor], after: Save) -
     alike = sum(_outline(old[name]) == _outline(new[name]) for name in shared)
     is_damage = any(_kind(old[name], new[name]) in ("emptied", "flattened") for name in shared)
     is_whole = any(tensor.storage and tensor.elements for tensor in new.values())
-    return is_whole and not (is_damage or says_its_step) and 2 * alike < min(len(old), len(new))
+    is_unlike = not says_its_step and 2 * alike < min(len(old), len(new))
+    return is_whole and not is_damage and (is_another_run or is_unlike)
 
 
-def _moved(old: dict[str, Tensor], new: dict[str, Tensor]) -> set[str]:
-    """Name the tensors that have only moved to another top-level key.
+def _not_lost(old: dict[str, Tensor], new: dict[str, Tensor]) -> Iterator[str]:
+    """Yield the names that are gone, though no parameter went with them.
 
-    ultralytics moves its `ema` so at the end of a run.
+    A new tensor has taken the place of each, in its module or with its shape, as in pruning or
+    quantization. Or the save was stripped: its optimizer went too, and some model is left whole.
     """
-    added = {(n.partition("/")[2], _outline(t)[1]) for n, t in new.items() if n not in old}
-    gone = (name for name in old if name not in new and "/" in name)
-    return {name for name in gone if (name.partition("/")[2], _outline(old[name])[1]) in added}
+    own = {name: t for name, t in new.items() if not (roles.is_optimizers(t) or t.is_placeholder)}
+    added = [name for name in own if name not in old and "flat_param" not in name]
+    modules = {name[:at] for name in added for at, char in enumerate(name) if char == "."}
+    shapes = Counter(_outline(own[name])[1] for name in added if roles.is_a_parameter(own[name]))
+    lost: dict[str, list[str]] = defaultdict(list)
+    models = roles.model_names(list(old.values()))
+    for name, tensor in ((n, t) for n, t in old.items() if n not in new and t.name in models):
+        if not roles.is_a_parameter(tensor) or name.rpartition(".")[0] in modules:
+            yield name
+        elif shapes[shape := _outline(tensor)[1]]:
+            shapes[shape] -= 1
+            yield name
+        else:
+            lost[roles.branch_of(name)].append(name)
+    whole = {roles.branch_of(n) for n, t in old.items() if t.name in models} - lost.keys()
+    had, has = (any(map(roles.is_optimizers, each.values())) for each in (old, new))
+    if had and whole and not has:
+        left = set(map(roles.branch_of, new))
+        yield from (name for branch in lost.keys() - left for name in lost[branch])
 
 
 def _outline(tensor: Tensor) -> tuple[str, tuple[int, ...], bool]:

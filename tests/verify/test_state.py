@@ -36,7 +36,9 @@ def loop(schedule=lambda adam: lr_scheduler.StepLR(adam, 30), every=20, act=None
         if act:
             act(step, parts)
         if step % every == 0:
-            saves.append(copy.deepcopy({"step": step} | {k: p.state_dict() for k, p in parts.items()}))
+            saves.append(
+                copy.deepcopy({"step": step} | {k: p.state_dict() for k, p in parts.items()})
+            )
     return saves
 
 
@@ -163,7 +165,9 @@ def test_an_average_that_has_yet_to_begin(tmp_path):
 def test_one_of_two_models_stops_though_its_optimizer_goes_on(tmp_path, optimizers, expected):
     def both(n):
         own = {"critic": state(min(n, 80), 1)["model"]}
-        return state(n) | own | ({"critic_optim": state(n, 1)["optimizer"]} if optimizers > 1 else {})
+        return (
+            state(n) | own | ({"critic_optim": state(n, 1)["optimizer"]} if optimizers > 1 else {})
+        )
 
     assert judge(tmp_path, list(map(both, STEPS))) == [""] * 4 + [expected] * 2
 
