@@ -46,7 +46,7 @@ class Overview:
         streaks = {
             record
             for alarm in catalog.alarms(name)
-            for record in takewhile(lambda r: not r.is_good, catalog.saves(alarm.series))
+            for record in (alarm, *takewhile(lambda r: not r.is_good, catalog.saves(alarm.series)))
         }
         bad = (r for r in saves if r in streaks and r.report.status in ALARMS and not r.is_rejected)
         mirrors = self._mirrors(records, words)

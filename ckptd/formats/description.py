@@ -178,7 +178,6 @@ class Description:
     plan: Callable[[], Plan]  # the CPU mirror; worked out only when one is wanted
     findings: list[Finding] = field(default_factory=list)
     step: int | None = None
-    updates: int | None = None  # of the weights, if the file counts them outside its object
     root: Any = None  # the saved object, as the nodes of a pickle with `Tensor`s among them
     metadata: dict[str, str] = field(default_factory=dict)
     checksummed: bool = False
@@ -187,6 +186,7 @@ class Description:
     format: str = ""  # filled in by the registry; empty for a file that is not a checkpoint
     loader: str = ""  # for the load test, if that is not the format's
     unpacked: Reader | None = None  # what the offsets count in, if the file is compressed whole
+    updates: int | None = None  # of the weights, if the file counts them outside its object
 
 
 def opaque(size_bytes: int) -> Description:

@@ -99,15 +99,13 @@ def keeps_its_own_pace(name: str) -> bool:
     return _OWN_PACE.search(name) is not None
 
 
-def is_a_figure(tensor: Tensor, is_in_the_model: bool) -> bool:
-    """Whether it is something that was measured, and that training does not go on from."""
-    if is_learned(tensor) or is_optimizers(tensor) or tensor.requires_grad:
+def is_a_figure(tensor: Tensor, is_in_doubt: bool) -> bool:
+    """Whether it was only measured. One that is in doubt must have a metric's name."""
+    if is_learned(tensor) or is_optimizers(tensor):
         return False
     is_a_list = len(tensor.shape) == 1 and tensor.elements <= _MOST_FIGURES
     is_a_statistic = _STATISTIC.fullmatch(_leaf(tensor))  # such as of an agent's observations
-    return bool(_METRIC.search(tensor.name)) or (
-        is_a_list and not (is_in_the_model or is_a_statistic)
-    )
+    return bool(_METRIC.search(tensor.name)) or (is_a_list and not (is_in_doubt or is_a_statistic))
 
 
 def is_a_parameter(tensor: Tensor) -> bool:

@@ -58,7 +58,11 @@ def value_findings(
 ) -> Iterator[Finding]:
     tallies = {tensor: tally for each in seen.values() for tensor, tally in each.non_finite.items()}
     model = roles.model_names(save.tensors) if tallies else set()
-    figures = {t for t in tallies if roles.is_a_figure(t, t.name in model)}
+    figures = {
+        t
+        for t, n in tallies.items()
+        if roles.is_a_figure(t, t.name in model or n.nans == t.elements)
+    }
     undecided = (t for t, tally in tallies.items() if _cause(t, tally) is None and t.elements > 1)
     doubtful = {t.name for t in undecided if t not in figures} & model
     causes = {

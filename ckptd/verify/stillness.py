@@ -16,7 +16,7 @@ from ckptd.formats.description import Tensor
 from ckptd.layouts.save import Save
 from ckptd.series.series import Grade
 from ckptd.types.findings import finding
-from ckptd.types.report import Finding, Severity
+from ckptd.types.report import Finding, Severity, Status, status_of
 from ckptd.verify import comparison, counters, pace, roles, sketch, structure
 from ckptd.verify.earlier import TROUBLE, EarlierSaves
 from ckptd.verify.sketch import Sketch
@@ -41,12 +41,28 @@ _Tensors = dict[tuple[str, str], Tensor]
 
 
 def findings(save: Save, earlier: EarlierSaves, now: Sketch) -> Iterator[Finding]:
-    for entry, before in earlier.nearest[:1]:
-        sound = [e for e in earlier.entries if e.rank <= entry.rank and e.grade is not Grade.BAD]
+    """A save before that has no verdict may have been still already, so those before it count."""
+    found: list[Finding] = []
+    for entry, before in earlier.nearest:
+        sound = [e for e in earlier.entries if e.rank < entry.rank and e.grade is not Grade.BAD]
+        if not ((last := earlier.sketch(entry)) and _has_a_slow_part(last, now)):
+            break
+        past = filter(None, map(earlier.sketch, sound[-2:]))
         with contextlib.suppress(*TROUBLE):  # if it was this save that changed, the caller sees it
-            past = filter(None, (earlier.sketch(e) for e in sound[-3:] if e is not entry))
-            if last := earlier.sketch(entry):
-                yield from _Stillness(before, save, [*past, last], now).findings()
+            own = list(_Stillness(before, save, [*past, last], now).findings())
+            if status_of(own) is Status.SUSPECT:
+                return iter(own)
+            found = found or own
+    return iter(found)
+
+
+def _has_a_slow_part(last: Sketch, now: Sketch) -> bool:
+    """Whether the samples leave room for a finding. They do if there are none."""
+    parts = defaultdict(list)
+    for key in now.tensors:
+        parts[roles.is_an_average(key) or roles.branch_of(key)].append(key)
+    shares = (_share_moved(last, now, keys) for keys in parts.values())
+    return min(shares, default=0) * _SHORTFALL < 1
 
 
 @dataclass

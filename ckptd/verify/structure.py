@@ -158,13 +158,19 @@ def _not_lost(old: dict[str, Tensor], new: dict[str, Tensor]) -> Iterator[str]:
     quantization. Or the save was stripped: its optimizer went too, and some model is left whole.
     """
     own = {name: t for name, t in new.items() if not (roles.is_optimizers(t) or t.is_placeholder)}
-    added = [name for name in own if name not in old and "flat_param" not in name]
-    modules = {name[:at] for name in added for at, char in enumerate(name) if char == "."}
+    changed = (n for n, t in own.items() if n not in old or _outline(t)[1] != _outline(old[n])[1])
+    added = [name for name in changed if "flat_param" not in name]
+    modules = {n[:at] for n in added if n not in old for at, char in enumerate(n) if char == "."}
     shapes = Counter(_outline(own[name])[1] for name in added if roles.is_a_parameter(own[name]))
     lost: dict[str, list[str]] = defaultdict(list)
     models = roles.model_names(list(old.values()))
     for name, tensor in ((n, t) for n, t in old.items() if n not in new and t.name in models):
-        if not roles.is_a_parameter(tensor) or name.rpartition(".")[0] in modules:
+        module = (
+            name.partition(".parametrizations")[0]
+            if "izations." in name
+            else name.rpartition(".")[0]
+        )
+        if not roles.is_a_parameter(tensor) or module in modules:
             yield name
         elif shapes[shape := _outline(tensor)[1]]:
             shapes[shape] -= 1

@@ -16,6 +16,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import lr_scheduler
 
 import ckptd
+from ckptd.tools.history import rows_in
+from ckptd.verify.offline import Checker
 
 STEPS = range(20, 121, 20)
 
@@ -108,7 +110,7 @@ def test_only_a_resume_can_lose_an_optimizer(run, is_resumed, status):
 @pytest.mark.parametrize("ending", ["accept", "reject", "go back"])
 def test_the_alarm_on_lost_weights_stays(run, ending):
     def alarms():
-        return [alarm.name for alarm in run.client.runs(run.name)[0].alarms]
+        return [alarm.name for alarm in run.client.runs(run.name)[0].bad]
 
     for step, seed in ((10, 7), (20, 7), (30, 7), (40, 8), (50, 8)):
         report = run.client.wait(save(state(step, seed), run / f"step-{step}.pt"))
@@ -200,7 +202,7 @@ def test_an_agent_that_is_saved_more_often_than_it_updates(tmp_path, own_count):
         ({"metrics": {"confusion": torch.full((3, 3), math.nan)}}, "valid"),
         ({"per_class": torch.tensor([0.5, math.nan])}, "valid"),
         ({"obs_mean": torch.tensor([0.5, math.nan])}, "suspect"),
-        ({"prompt": nn.Parameter(torch.tensor([0.5, math.nan]))}, "suspect"),
+        ({"prompt": torch.tensor([math.nan] * 2)}, "suspect"),
     ],
 )
 def test_the_numbers_beside_a_model(tmp_path, held, status):
@@ -304,4 +306,8 @@ def test_a_last_save_that_is_stripped_for_release(tmp_path, strip, expected):
     def full(n):
         return state(n) | {"ema": state(n - 1)["model"], "critic": weights(n)}
 
-    assert judge(tmp_path, [full(10), strip(full(20)) | {"step": 20}]) == ["", expected]
+    write(tmp_path, [full(10), strip(full(20)) | {"step": 20}])
+    assert [" ".join(row.codes) for row in rows_in(str(tmp_path), Checker(), print)] == [
+        "",
+        expected,
+    ]
