@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ckptd.cli import output
 from ckptd.client.client import Client
+from ckptd.job.links import links_in
 from ckptd.store import disk, holder, location, refs
 from ckptd.store.last_settings import LastSettings
 from ckptd.system import places
@@ -89,6 +90,10 @@ def _known_to(store: Path, path: str, suffix: str) -> _Known | None:
     """
     if places.is_url(path) or not (name := location.name_in(store, path)):
         return None
+    if linked := links_in(os.path.abspath(path), store):  # its saves may all lie behind one
+        saves = disk.read_catalog(store).catalog.by_name
+        names = filter(None, (name, *(location.name_in(store, link) for link in linked)))
+        name = next((each for each in names if refs.select(each, saves)), name)
     is_path = os.path.lexists(path.partition("/")[0] or "/") or "/" not in name
     if is_path or refs.select(name, disk.read_catalog(store).catalog.by_name):
         return _Known(store, name + suffix)

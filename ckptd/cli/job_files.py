@@ -37,7 +37,8 @@ def asides() -> list[set_aside.Aside]:
     origins = {aside: _real(aside.origin) for aside in found}
     where = glob.escape(_real(ref)) if os.path.lexists(ref) else ref and _real(ref)
     covered = refs.select(where, origins.values())
-    return [aside for aside in found if origins[aside] in covered]
+    below = f"{os.path.abspath(ref)}/"  # which is so behind a link too
+    return [a for a in found if origins[a] in covered or (ref and a.origin.startswith(below))]
 
 
 def _real(path: str) -> str:

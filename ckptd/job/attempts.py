@@ -8,13 +8,16 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ckptd.client.client import Client
 from ckptd.job.facts import Facts
+from ckptd.job.links import is_for_saves, links_in
 from ckptd.job.placeholders import has_placeholder
 from ckptd.job.plan import Plan
 from ckptd.job.resume import Resume
 from ckptd.job.turns import Turns
+from ckptd.layouts.candidates import STORE_SUFFIX
 from ckptd.resume.known import Known
 from ckptd.resume.sources import as_glob, search
 from ckptd.store import attempts
@@ -40,7 +43,9 @@ class Attempts:
         plan = self._plan
         self._folder = attempts.folder_of(plan.store, plan.directory)
         running = attempts.folder_of(plan.usual_store, plan.directory) / "running"
-        self.turns = Turns(self._folder, running, plan.directory, plan.job, self._note)
+        targets = (os.path.realpath(link) for link in plan.linked if is_for_saves(link))
+        shared = [attempts.folder_of(Path(t + STORE_SUFFIX), t) / "running" for t in targets]
+        self.turns = Turns(self._folder, [running, *shared], plan.directory, plan.job, self._note)
         self.resume = Resume(plan, self._new_client, self._checker, self._note)
         self._led: dict[int, Attempt] = {}  # as they are, whether or not the store took them
         self._has_begun = self._is_unrecorded = False
@@ -88,7 +93,7 @@ class Attempts:
             attempt.good_saves = good_saves
             self._write(attempt)
             with contextlib.suppress(OSError, CkptdError):
-                places = map(as_glob, self._plan.directories)
+                places = map(as_glob, [self._plan.directory, *self._facts_now.links.values()])
                 saves = (
                     s for where in places for s in search(where, self._checker, lambda _: None)
                 )
@@ -110,13 +115,18 @@ class Attempts:
         is_same_job = self._has_begun or (is_requeued and own[-1] is last)
         if is_requeued and not self._has_begun and (plan.start or plan.is_fresh):
             self._note(f"Job {plan.job} has begun before, so --from and --fresh no longer hold.")
-        is_new_node = plan.is_node_local and not (last and last.left)  # the cluster vouches for it
+        # The cluster vouches for a node that has had no save. A name does for a disk that may have
+        # been lost, but one that still holds the store was not.
+        is_new_node = plan.is_node_local and (last is None or last.left == [])
+        is_same_disk = last and self._folder.name == attempts.BESIDE and not plan.may_lose_store
+        is_named = plan.name and (plan.has_peers or plan.server) and not is_same_disk
+        linked = [*plan.linked, *links_in(plan.directory, plan.store, are_new=True)]
         return Facts(
             top=os.path.realpath(plan.directory),
-            links={os.path.realpath(link): os.path.basename(link) for link in plan.linked},
+            links={os.path.realpath(link): link for link in linked},
             earlier=earlier,
             is_same_job=is_same_job,
-            is_named=bool(plan.name and (plan.has_peers or plan.server)) or is_new_node,
+            is_named=bool(is_named) or is_new_node,
             is_fresh=plan.is_fresh and is_first,
             start=plan.start if is_first else None,
         )

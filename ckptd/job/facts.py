@@ -33,7 +33,7 @@ class Facts:
     """Adjusts the chooser's candidates for one start, and remembers how."""
 
     top: str  # the directory's real path
-    links: Mapping[str, str]  # the real path of each linked folder of saves, with its name there
+    links: Mapping[str, str]  # the real path of each linked folder of saves, with its link's
     earlier: Sequence[Attempt]  # oldest first
     is_same_job: bool  # as the last attempt that began
     is_named: bool  # it has a --name, and a bucket, cluster or server that knows the run by that
@@ -62,9 +62,9 @@ class Facts:
 
     def relative(self, path: str) -> str:
         """A real path as it is reached from the directory."""
-        for real, name in self.links.items():
+        for real, link in self.links.items():
             if f"{path}/".startswith(f"{real}/"):
-                return name + path.removeprefix(real)
+                return os.path.basename(link) + path.removeprefix(real)
         return os.path.relpath(path, self.top)
 
     def below(self, candidate: Candidate) -> str:
@@ -227,4 +227,7 @@ def is_meant(start: str, path: str, step: int | None, candidate: Candidate | Non
 
 
 def _mtime(candidate: Candidate) -> float:
+    """The stamp of a spread save's whole tells only when that was put together."""
+    if (record := candidate.record) and record.shares and record.report.saved_at:
+        return record.report.saved_at
     return candidate.save.stamp.mtime_ns / 1e9

@@ -36,11 +36,11 @@ class Leaving:
         self._best = self._choice.best
         self._chosen = [self._best, *self._choice.fellows] if self._best else []
         self._is_of_saves = cache(self._series_is_of_saves)
-        self._sources = [
-            each
-            for each in self._choice.candidates
-            if each.holder is None and self._below(each) and not each.save.name.endswith("/.")
+        own = [
+            each for each in self._choice.candidates if each.holder is None and self._below(each)
         ]
+        self._sources = [each for each in own if not _is_a_top(each)]
+        self._tops = list(filter(_is_a_top, self._choice.candidates))
 
     def _below(self, save: Candidate) -> str | None:
         found = (places.below(top, save.save.name) for top in self._directories)
@@ -63,10 +63,13 @@ class Leaving:
         step = path.parents[save.save.depth - 1] if save.save.depth else path
         return step if Path(self._directories[0]) in step.parents else path
 
-    def entries_of(self, save: Candidate) -> set[str]:
-        """What a directory holds now of the save that is the directory itself."""
-        listed = (c.save.source for c in self._choice.candidates if c.save.name == save.save.name)
-        return {file.path.partition("/")[0] for each in listed if each for file in each.members}
+    def paths_of(self, save: Candidate) -> list[Path]:
+        """What is there now of a save. One at the top of a run has only some of what lies there."""
+        if not _is_a_top(save):
+            return [self.step_path(save)]
+        listed = (each.save.source for each in self._tops if each.save.name == save.save.name)
+        entries = {file.path.partition("/")[0] for each in listed if each for file in each.members}
+        return [self.path(save) / entry for entry in sorted(entries)]
 
     @cached_property
     def saves(self) -> list[Candidate]:
@@ -90,7 +93,14 @@ class Leaving:
                     found.append(each)
                 elif not each.objection:
                     covered.add(each.series)
-        return found
+        return found + list(filter(self._is_in_the_way, self._tops))
+
+    def _is_in_the_way(self, top: Candidate) -> bool:
+        """A model at the top may be the run's base, unless an attempt is known to have made it."""
+        is_made = top.record is not None and top.record.report.attempt is not None
+        is_newer = self._best is None or top.save.rank > self._best.save.rank
+        is_here = top.holder is None and self.is_own(top)
+        return is_here and is_made and is_newer and (bool(top.overruled) or _is_bad(top))
 
     def empty_steps(self) -> list[Path]:
         """Step directories beyond the chosen one that a trainer made, and died before it filled."""
@@ -166,6 +176,10 @@ class Leaving:
             return save
         report = self._checker.judge(save.where, listed=save.save.source).report
         return save._replace(save=save.save._replace(report=report))
+
+
+def _is_a_top(save: Candidate) -> bool:
+    return save.save.name.endswith("/.")
 
 
 def _is_bad(save: Candidate) -> bool:

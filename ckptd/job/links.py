@@ -13,15 +13,24 @@ from ckptd.system import places
 _FOR_SAVES = re.compile(r"checkpoints|ckpts?|saves|snapshots|outputs?|lightning_logs", re.I)
 
 
-def links_in(directory: str, store: Path) -> list[str]:
-    """Those that are named as a folder of saves, are empty, or were an earlier attempt's."""
+def is_for_saves(link: str) -> bool:
+    return _FOR_SAVES.fullmatch(os.path.basename(link)) is not None
+
+
+def links_in(directory: str, store: Path, *, are_new: bool = False) -> list[str]:
+    """Those that are named as a folder of saves, are empty, or that the last job saved behind.
+
+    For links that `are_new`, since the job's daemon started, only the name counts.
+    """
     earlier = attempts.newest_first(attempts.folder_of(store, directory))
-    had = next((attempt.linked for attempt in earlier if attempt.began), [])
+    last = next((attempt for attempt in earlier if attempt.began), attempts.Attempt(number=0))
+    used = None if last.left is None else {path.partition("/")[0] for path in last.left}
     found = []
     for link in leading_out(directory, map(str, Path(directory).glob("*"))):
+        is_used = used is None or os.path.basename(link) in used
         with contextlib.suppress(OSError), os.scandir(link) as entries:
-            is_named = _FOR_SAVES.fullmatch(os.path.basename(link))
-            if is_named or os.path.realpath(link) in had or not any(entries):
+            was_its_own = is_used and os.path.realpath(link) in last.linked
+            if is_for_saves(link) or (not are_new and (was_its_own or not any(entries))):
                 found.append(link)
     return found
 
@@ -34,7 +43,7 @@ def leading_out(directory: str, paths: Iterable[str]) -> list[str]:
         if os.path.isdir(path)
         and places.below(directory, path) is None
         and places.below(path, directory) is None
-        and (_FOR_SAVES.fullmatch(leaf := os.path.basename(path)) or not _is_input(leaf))
+        and (is_for_saves(path) or not _is_input(os.path.basename(path)))
     )
 
 

@@ -54,7 +54,8 @@ class Resume:
             choice = self.agreement.choose(choose, facts, known) if self.agreement else choose()
             has_shares = any(each.record and each.record.shares for each in choice.candidates)
             is_spread = has_shares or self._plan.is_node_local
-            leaving = Leaving(choice, self._plan.directories, self._checker, is_spread)
+            directories = [self._directory, *facts.links.values()]
+            leaving = Leaving(choice, directories, self._checker, is_spread)
             facts.remember(attempt, choice, leaving.saves)
             record()
             path = self._restore(choice, leaving, known)
@@ -77,7 +78,7 @@ class Resume:
         return self._shares.adjust(facts.adjust(candidates))
 
     def _choose(self, facts: Facts, known: Sequence[Known]) -> Choice:
-        where, linked = as_glob(self._directory), self._plan.linked
+        where, linked = as_glob(self._directory), list(facts.links.values())
         ask = partial(
             decide,
             where,
@@ -169,7 +170,7 @@ class Resume:
                 if not self._shares.put_in_place(save, path, bring):
                     paths[-1] = self.copies.make(save.record.name, bring)
             elif save.save.name.endswith("/."):
-                self._rollback.restore_files(path, bring, leaving.entries_of(save))
+                self._rollback.restore_files(path, bring, leaving.paths_of(save))
             else:
                 self._rollback.restore(path, bring, step_of(save))
         return paths[0] if paths else None
@@ -180,7 +181,7 @@ class Resume:
                 f"{self._directory} is a volume of its own, so saves that are set aside in "
                 f"{self._store} may not last. Give a --store that does."
             )
-        paths = {leaving.step_path(each): (each.objection, step_of(each)) for each in leaving.saves}
+        paths = {p: (c.objection, step_of(c)) for c in leaving.saves for p in leaving.paths_of(c)}
         paths |= dict.fromkeys(leaving.empty_steps(), ("a step that holds no save.", None))
         require_finished(paths)
         chosen = leaving.step_path(best) if best and leaving.is_own(best) else None

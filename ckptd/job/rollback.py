@@ -51,7 +51,7 @@ class Rollback:
         self._note(f"Restored {path} from its mirror.")
 
     def restore_files(
-        self, directory: Path, bring: Callable[[Path], object], old: Collection[str]
+        self, directory: Path, bring: Callable[[Path], object], old: Collection[Path]
     ) -> None:
         """Restore a save that has its directory in common with other files.
 
@@ -59,7 +59,7 @@ class Rollback:
         """
         with self._brought(directory, bring, directory) as new:
             entries = sorted(os.listdir(new), key=membership.looks_like_weights)
-            self._replace([directory / name for name in sorted({*old, *entries})], None)
+            self._replace(sorted({*old, *(directory / name for name in entries)}), None)
             for name in entries:
                 move_into_place(new / name, directory / name)
         self._note(f"Restored the save in {directory} from its mirror.")

@@ -102,4 +102,6 @@ class Shares:
         if not path.is_dir():
             return False
         outcome = self._checker.examine(str(path), versioned=True, may_be_share=may_be_share)
-        return outcome.report.version in versions
+        times = {file.stat().st_mtime_ns for file in path.rglob("*") if file.is_file()}
+        is_restored = times == {restored_ns(whole)} and outcome.report.status is Status.PARTIAL
+        return is_restored or outcome.report.version in versions

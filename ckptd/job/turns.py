@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -46,11 +46,20 @@ class Turns:
     """Owns this process's file. The main thread changes it, and a thread of its own rewrites it."""
 
     def __init__(
-        self, folder: Path, running: Path, directory: str, job: str, note: Callable[[str], None]
+        self,
+        folder: Path,
+        running: Sequence[Path],
+        directory: str,
+        job: str,
+        note: Callable[[str], None],
     ) -> None:
-        """`folder` holds the attempts, and `running` the file of each `ckptd run`."""
+        """`folder` holds the attempts, and `running` the file of each `ckptd run`.
+
+        The first of those is the directory's. The others are for the folders that it links to.
+        """
         self._folder, self._directory, self._note = folder, directory, note
-        self._path = running / f"{uuid.uuid4().hex}.json"
+        name = f"{uuid.uuid4().hex}.json"
+        self._path, *self._linked = (each / name for each in running)
         self._own = Presence(job, socket.gethostname(), _machine(), _process(os.getpid()))
         self._heard: dict[Path, tuple[int, float, bool]] = {}  # beats, since when, ever changed
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -108,6 +117,10 @@ class Turns:
         with self._lock, contextlib.suppress(OSError):
             self._closed.set()
             self._path.unlink(missing_ok=True)
+            for path in self._linked:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                    os.removedirs(path.parent)
 
     def _fellows(self) -> list[Presence]:
         """The job's other living nodes. Raises if anything else is at work in the directory."""
@@ -132,7 +145,8 @@ class Turns:
 
     def _read(self) -> dict[Path, Presence]:
         found = {}
-        for path in {*self._path.parent.glob("*.json")} - {self._path}:
+        own = (self._path, *self._linked)
+        for path in {other for each in own for other in each.parent.glob("*.json")} - {*own}:
             with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
                 if (other := Presence(**json.loads(path.read_bytes()))).attempt:
                     found[path] = other
@@ -153,10 +167,15 @@ class Turns:
         with self._lock:
             vars(self._own).update(changes, beats=self._own.beats + 1)
             if not self._closed.is_set():
-                (scratch := self._path.with_suffix(".new")).write_text(
-                    json.dumps(asdict(self._own))
-                )
-                scratch.replace(self._path)
+                self._write(self._path)
+                for path in self._linked:
+                    with contextlib.suppress(OSError):
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        self._write(path)
+
+    def _write(self, path: Path) -> None:
+        (scratch := path.with_suffix(".new")).write_text(json.dumps(asdict(self._own)))
+        scratch.replace(path)
 
     def _keep_beating(self) -> None:
         while not self._closed.wait(BEAT_SECONDS):

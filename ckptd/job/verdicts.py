@@ -18,6 +18,7 @@ from ckptd.types.report import ALARMS, Report, Severity, Status
 from ckptd.verify.offline import Checker
 
 _POLL_SECONDS = 1
+_WHOLE_SECONDS = 600  # twice the usual --stall-timeout
 _SLOWEST_BYTES_PER_SECOND = 10 << 20  # at which a last verdict is still waited for
 
 
@@ -61,6 +62,8 @@ class JobVerdicts:
         self.poll()
         with self._lock:
             self._before_command = mtimes | {saved_at for _, saved_at in self._saves}
+            if is_first:  # such as the wholes of other nodes' shares
+                self._before_job, self._saves = self._before_job | self._before_command, {}
             self.bad, self.unjudged = None, True
         if is_first:
             self._thread.start()
@@ -161,10 +164,22 @@ class JobVerdicts:
                 client = None
             if report is None and self._plan.stop_on_bad:
                 report = replace(self._checker.judge(save.path, listed=save).report, name=save.path)
-            if report:
+            if report and report.status is Status.PARTIAL:
+                is_whole &= not self._plan.stop_on_bad or self._await_whole(report.name, saved_at)
+            elif report:
                 self._take(replace(report, saved_at=saved_at))
                 is_whole &= report.status is not Status.UNREADABLE
         self.unjudged = not is_whole
+
+    def _await_whole(self, name: str | None, since: float) -> bool:
+        """A share has no verdict until the other nodes' have come, or have been given up."""
+        give_up_at = time.monotonic() + _WHOLE_SECONDS
+        while not any(r.name == name and (r.saved_at or 0) >= since for r in self.saves()):
+            if self.bad or time.monotonic() > give_up_at:
+                return False
+            time.sleep(_POLL_SECONDS)
+            self.poll()
+        return True
 
     def _behind(self, paths: Iterable[str]) -> list[Checkpoint]:
         """The new saves behind links that nothing watches, such as one that the command made."""

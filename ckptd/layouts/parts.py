@@ -22,7 +22,7 @@ _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{8,}\b|\d
 FOR_PEOPLE = re.compile(
     r"\.(md|png|jpe?g|gif|svg|pdf|html|wav|mp4)\Z|(\A|/)(eval|score|sample)[^/]*(\.(json|txt)\Z|/)"
 )
-TO_RESUME = re.compile(
+_TO_RESUME = re.compile(
     r"(\A|[-_/])(optim|opt[-_.]|rank[-_]?\d|rng|scheduler|scaler)"
 )  # however late
 _OPEN_LAYOUTS = ("pretrained", "peft", "ranks")  # a trainer's own files may lie beside theirs
@@ -39,7 +39,7 @@ def written_together(checkpoint: Checkpoint) -> list[File]:
         allowed_ns = _LATE_NS + file.stamp.size_bytes * _SLOW_NS_PER_BYTE
         is_late = has_weights and file.stamp.made_ns - kept[-1].stamp.made_ns > allowed_ns
         is_a_part = not (FOR_PEOPLE.search(file.path) or membership.is_incidental(file.path))
-        if is_a_part and (not is_late or TO_RESUME.search(file.path)):
+        if is_a_part and (not is_late or _TO_RESUME.search(file.path)):
             kept.append(file)
             has_weights |= membership.looks_like_weights(file.path)
     return kept

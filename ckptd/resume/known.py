@@ -139,7 +139,10 @@ class KnownToDaemon(Known):
         return copy
 
     def bring(self, record: Record, to: Path) -> None:
+        """The files get the save's own time, by which a job's records know it."""
         self._client.fetch(f"{record.name}@{record.version}", to, progress=False)
+        for path in (to, *to.rglob("*")):
+            os.utime(path, ns=(record.stamp.mtime_ns,) * 2)
 
 
 class KnownToBucket(Known):

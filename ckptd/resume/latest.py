@@ -83,5 +83,5 @@ def decide(
         others = listing([each.where for each in choice.fellows], 20)
         note(f"{choice.best.where} is one save with {others}.")
     if has_directory and not choice.best:
-        unread.require_none(where, checker.candidates)
+        unread.require_none(where, checker.candidates, saves or ())
     return choice

@@ -7,11 +7,12 @@ the answer "none yet". It goes by names and first bytes, and passes data, tokeni
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ckptd.layouts import filesystem, labels, membership, names
 from ckptd.layouts.candidates import Candidates
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
 from ckptd.resume.choose import UnreadSaves, unknown_kind
 from ckptd.system import places
@@ -33,10 +34,14 @@ _KERAS_KEY = re.compile(rb"keras_version|layer_names|model_weights")
 _HEAD_BYTES = 1 << 14
 
 
-def require_none(where: str, candidates: Candidates) -> None:
-    """Raise `UnreadSaves` if a file in a directory, glob or prefix may be a save."""
+def require_none(where: str, candidates: Candidates, listed: Iterable[Checkpoint] = ()) -> None:
+    """Raise `UnreadSaves` if a file in a directory, glob or prefix may be a save of its own."""
     fs = Files()
+    members = (file for save in listed if save.is_directory for file in save.members)
+    parts = {places.absolute(file.location) for file in members}
     for path, name, skipped in _files(fs, where, candidates):
+        if places.absolute(path) in parts:
+            continue
         if skipped and candidates.accepts(f"./{names.leaf_of(name)}", path, fs):
             if labels.says_data(names.leaf_of(name)):
                 continue

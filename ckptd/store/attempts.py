@@ -20,6 +20,8 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.system.durable import new_file
 from ckptd.types.stamp import Span
 
+BESIDE = "beside"
+
 
 @dataclass(kw_only=True)
 class Attempt:
@@ -96,7 +98,7 @@ def folder_of(store: Path, directory: str) -> Path:
     """A store beside its directory has no other, so there the folder holds under any mount path."""
     real = os.path.realpath(directory)
     is_beside = store.is_relative_to(real + STORE_SUFFIX)
-    return store / "attempts" / ("beside" if is_beside else blake3(os.fsencode(real)).hexdigest(8))
+    return store / "attempts" / (BESIDE if is_beside else blake3(os.fsencode(real)).hexdigest(8))
 
 
 def read_attempts(folder: Path) -> list[Attempt]:

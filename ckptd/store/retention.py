@@ -277,6 +277,9 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     replaced = [r for r in gone if r.source is Fate.REPLACED and r is catalog.latest(r.name)]
     breaks = _breaks(catalog.saves(series)) if alarms else {}
     stand_ins = [record for record in gone if record.pieces and pieces.held(catalog, record)]
+    # A share says nothing by itself, so its whole's verdict lasts as long as it does.
+    here = {share for r in records if r.source is Fate.PRESENT for share in r.shares}
+    stand_ins += [record for record in gone if not here.isdisjoint(record.shares)]
     wholes = [catalog.step_of(r) for r in records if r.tags or catalog.is_mirrored(r)]
     kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values(), *stand_ins, *wholes}
     spent = [record for record in gone if not (record.tags or record in kept)]

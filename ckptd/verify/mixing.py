@@ -7,6 +7,7 @@ every save has to write.
 
 import bisect
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,13 +19,18 @@ from ckptd.layouts import parts
 from ckptd.layouts.save import Save
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding, Status
-from ckptd.types.stamp import Stamp
+from ckptd.types.stamp import Span, Stamp
 from ckptd.verify import comparison, roles
 from ckptd.verify.earlier import TROUBLE, EarlierSaves
 
 # A file that is this much newer than another was not just slow to arrive.
 _LATE_NS, _SLOW_NS_PER_BYTE = 300 * 10**9, 100
 _MOST_FILES = 16  # on each side, that are compared
+_TO_RESUME = re.compile(
+    r"(.*[-_/])?(optim\w*|opt|rank[-_]?\d+)([-_./].*)?|(.*/)?((lr_)?scheduler|(grad_)?scaler)\.\w+"
+)
+_RANDOM = re.compile(r"rng|random")  # a job on fewer ranks leaves the others' behind
+_PROGRESS = re.compile(r"(.*[_/])?(state|meta(data)?|progress)\.json")
 
 
 @dataclass(eq=False)
@@ -45,7 +51,7 @@ class _File:
 
     @property
     def is_to_resume(self) -> bool:
-        return bool(parts.TO_RESUME.search(self.path)) or self.has_optimizer
+        return bool(_TO_RESUME.fullmatch(self.path)) or self.has_optimizer
 
     @property
     def keys(self) -> set[str]:
@@ -57,18 +63,21 @@ def _files(save: Save) -> dict[str, _File]:
     found = (
         _File(member.path, member.file.stamp, description)
         for member, description in save.described
-        if description.format
-        and not member.path.endswith(".json")
+        if (
+            _PROGRESS.fullmatch(member.path)
+            if member.path.endswith(".json")
+            else description.format
+        )
+        and (roles.has_weights(description.tensors) or not _RANDOM.search(member.path))
         and not (roles.keeps_its_own_pace(member.path) or parts.FOR_PEOPLE.search(member.path))
     )
     return {file.path: file for file in sorted(found, key=lambda file: file.stamp.mtime_ns)}
 
 
-def findings(save: Save, earlier: EarlierSaves, attempts_ns: Sequence[int]) -> Iterator[Finding]:
-    """`attempts_ns` are the times at which `ckptd run` started a command in the directory."""
+def findings(save: Save, earlier: EarlierSaves, attempts: Sequence[Span]) -> Iterator[Finding]:
     if len(save.members) > 1:
         with contextlib.suppress(*TROUBLE):  # if it was this save that changed, the caller sees it
-            for path, message in _Mixing(save, earlier).signs(attempts_ns):
+            for path, message in _Mixing(save, earlier).signs(attempts):
                 yield finding("mixed_save", message, file=path)
                 return
 
@@ -88,7 +97,7 @@ class _Mixing:
         self._together = {file.path for file in together}
         self._valid_ns = [e.stamp.mtime_ns for e in earlier.entries if e.status is Status.VALID]
 
-    def signs(self, attempts_ns: Sequence[int]) -> Iterator[tuple[str, str]]:
+    def signs(self, attempts: Sequence[Span]) -> Iterator[tuple[str, str]]:
         """Yield each file that shows a mix, with the reason."""
         yield from self._after_the_marker()
         yield from self._by_steps()
@@ -96,14 +105,16 @@ class _Mixing:
             for old, new in self._across(self._before_ns + 1):
                 if self._came_together(old, new):
                     yield old.path, f"{new.path} was saved over, but {old.path} is the earlier one."
-        for began_ns in attempts_ns:
-            for old, new in self._across(began_ns):
-                if self._came_together(old, new) or self._is_no_export(new, old):
+        for attempt in attempts:
+            for old, new in self._across(attempt.began_ns):
+                is_a_part = self._came_together(old, new) or self._is_no_export(new, old)
+                if is_a_part and new.description.tensors and attempt.holds(new.stamp):
                     yield old.path, f"{old.path} and {new.path} were written by two attempts."
         for first, second in pairwise(self._files.values()):
             if _is_late(second.stamp, first.stamp, second.stamp.size_bytes):
                 for old, new in self._across(second.stamp.mtime_ns):
-                    if self._came_together(old, new) and self._is_no_export(new, old):
+                    # Any other file may have been touched, or had a setting edited.
+                    if self._came_together(old, new) and _are_alike(old, new):
                         late = f"{new.path} was written {_gap(old.stamp, new.stamp)} after"
                         yield old.path, f"{late} {old.path}. The save before had them together."
 
@@ -164,6 +175,8 @@ class _Mixing:
             if roles.has_weights(file.description.tensors):
                 is_alone = not has_new_model or parts.family_of(file.path) in families
                 return is_alone or self._has_moved(file) or bool(self._agreed(file, news[-1]))
+            if file.path.endswith(".json"):
+                return self._is_overwrite and self._has_moved(file)
             return bool(self._agreed(file, news[-1]))
 
         for old, new in product([*filter(has_to_move, olds)][-_MOST_FILES:], news[:_MOST_FILES]):
@@ -180,9 +193,8 @@ class _Mixing:
         return file.path in self._had and (is_after_a_save or not self._is_overwrite)
 
     def _is_no_export(self, new: _File, old: _File) -> bool:
-        is_one_of_many = parts.family_of(new.path) == parts.family_of(old.path)
         is_the_model = [file for file in self._files.values() if file.has_model] == [new]
-        return new.is_to_resume or is_one_of_many or is_the_model
+        return new.is_to_resume or _are_alike(old, new) or is_the_model
 
     def _came_together(self, old: _File, new: _File) -> bool:
         return {old.path, new.path} <= self._together
@@ -200,6 +212,11 @@ class _Mixing:
         if not (self._before and had and had.description.step == now.step):
             return False
         return comparison.are_same(self._before, had.description.tensors, self._save, now.tensors)
+
+
+def _are_alike(first: _File, second: _File) -> bool:
+    """Whether their names differ only in numbers, as those of two ranks or shards do."""
+    return parts.family_of(first.path) == parts.family_of(second.path)
 
 
 def _is_late(stamp: Stamp, other: Stamp, size_bytes: int) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ckptd.formats.description import Tensor
+from ckptd.layouts import labels
 
 _MOMENT = re.compile(
     r"(^|[/.])((max_)?exp_avg(_sq(_row|_col)?|_var)?|exp_inf|momentum_buffer|square_avg|acc_delta)$"
@@ -29,9 +30,7 @@ _STATISTIC = re.compile(
     r"(\w+_)?(mean|mu|std|stddev|sigma|var|variance|min|max|median|count|q\d+)s?(_\w+)?", re.I
 )
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|shadow|averaged?)(?![a-z])[^./]*[./]", re.I)
-_OWN_PACE = re.compile(
-    r"(?<![a-z])(best|teacher|target|old|frozen|pre_?trained|base|init|ref(erence)?)(?![a-z])", re.I
-)
+_OWN_PACE = re.compile(r"(?<![a-z])(best|target|old|frozen)(?![a-z])", re.I)
 _RUNNING = re.compile(r"running_(mean|var)|num_batches_tracked")
 _METRIC = re.compile(
     r"(?<![a-z])(metrics?|m?iou|acc(uracy|uracies)?|m?ap|precision|recall|f1|dice|au(ro)?c|"
@@ -96,7 +95,7 @@ def is_an_average(name: str) -> bool:
 
 def keeps_its_own_pace(name: str) -> bool:
     """Whether it is named as a model that is seldom or never updated."""
-    return _OWN_PACE.search(name) is not None
+    return bool(_OWN_PACE.search(name)) or labels.says_input(f"{name}/")
 
 
 def is_a_figure(tensor: Tensor, is_in_doubt: bool) -> bool:

@@ -36,7 +36,7 @@ def decide(
         comparison = Comparison(save, earlier)
         findings += rules.value_findings(save, seen, comparison.finite_before)
         findings += [*outliers.findings(save, seen), *model_config.mismatches(save)]
-        findings += mixing.findings(save, earlier, [span.began_ns for span in attempts])
+        findings += mixing.findings(save, earlier, attempts)
         findings += comparison.findings()
         lasting = [
             *sanity.findings(save, seen, drift.sketch.numbers),

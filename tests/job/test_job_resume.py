@@ -13,7 +13,7 @@ import pytest
 import torch
 from courses import state
 from daemons import until
-from directories import by_hand, pretrained
+from directories import by_hand, pretrained, trainer
 from jobs import plan_for
 from saves import cut, save
 
@@ -318,7 +318,70 @@ def test_a_link_that_a_job_found_empty_stays_the_runs_own(alone, tmp_path):
     assert linked == [str(alone.out / "mine")]
     alone.start(linked=linked)
     save(state(1), tmp_path / "mine/step-1.pt")
+    alone.end()
     assert links_in(str(alone.out), alone.store) == linked
+    (tmp_path / "mine/step-1.pt").unlink()
+    alone.start(linked=linked)
+    alone.end()
+    save(state(1), tmp_path / "mine/step-1.pt")  # by someone else
+    assert links_in(str(alone.out), alone.store) == []
+
+
+def test_a_folder_that_the_command_linked_is_rolled_back_too(alone, tmp_path):
+    alone.start()
+    step_directory(tmp_path / "scratch", 1), step_directory(tmp_path / "scratch", 2, is_bad=True)
+    alone.out.mkdir()
+    (alone.out / "checkpoints").symlink_to(tmp_path / "scratch")
+    alone.end(1)
+    assert alone.restart() == "checkpoints/step_1" and alone.aside() == ["step_2"]
+
+
+def test_two_directories_that_link_to_one_folder_have_one_job(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    pair = [Jobs(tmp_path / name / "out", tmp_path / name / "store") for name in "ab"]
+    for each in pair:
+        each.out.mkdir(parents=True)
+        (link := each.out / "checkpoints").symlink_to(tmp_path / "scratch")
+        each.plan = replace(each.plan, linked=[str(link)])
+    pair[0].start(job="first")
+    with pytest.raises(CkptdError, match="Job first"):
+        pair[1].start()
+    for each in pair:
+        each.kill()
+    assert sorted(os.listdir(tmp_path)) == ["a", "b", "scratch"]
+
+
+def test_a_fresh_start_sets_a_trainers_save_aside_with_all_its_files(alone):
+    aged(trainer(alone.out / "checkpoint-8"))
+    assert alone.start(is_fresh=True) is None and alone.aside() == ["checkpoint-8"]
+
+
+@pytest.mark.parametrize("is_the_base", [False, True])
+def test_a_fresh_start_sets_aside_a_model_at_the_top_that_a_job_made(run, jobs, is_the_base):
+    if not is_the_base:
+        run.client._tell_attempt(str(run.path), "job", 5, attempt=1, began=time.time() - 1)
+    pretrained(run.path, zlib.crc32(str(run.path).encode()))
+    save(state(1), run / "step-1.pt")
+    (run / "train.log").write_text("loss")
+    assert run.client.wait(f"{run.path}/.").status == "valid"
+    assert jobs.start(is_fresh=True) is None
+    assert ("model.safetensors" in jobs.listing(), "train.log" in jobs.listing()) == (
+        is_the_base,
+        True,
+    )
+
+
+def test_a_name_does_not_bring_back_what_was_deleted_beside_its_store(run, tmp_path):
+    def known():
+        return [KnownToDaemon(run.client, str(run.path), is_directory=True, to_resume=True)]
+
+    jobs = Jobs(run.path, Path(f"{run.path}.ckptd"), known, run.daemon.grpc)
+    jobs.start()
+    (path,) = saved(run, 1)
+    jobs.end()
+    path.unlink()
+    assert jobs.start(name="gpt", has_peers=True) is None
+    jobs.kill()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,11 @@ def node(request, tmp_path, monkeypatch):
             if request.param == "on several":
                 monkeypatch.setattr(turns, "_machine", lambda: str(time.monotonic_ns()))
             each = turns.Turns(
-                tmp_path, tmp_path / "running", "out", job, ([] if notes is None else notes).append
+                tmp_path,
+                [tmp_path / "running"],
+                "out",
+                job,
+                ([] if notes is None else notes).append,
             )
             stack.callback(each.close)
             return each
@@ -65,10 +69,10 @@ def test_nodes_take_one_choice_which_waits_until_no_command_runs(node, tmp_path)
 def test_a_host_that_has_died_holds_no_job_up_and_leaves_no_stale_choice(tmp_path, monkeypatch):
     monkeypatch.setattr(turns, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(turns, "_machine", lambda: str(time.monotonic_ns()))
-    dead = turns.Turns(tmp_path, tmp_path / "running", "out", "1", print)
+    dead = turns.Turns(tmp_path, [tmp_path / "running"], "out", "1", print)
     lead(tmp_path, dead.take(), "a")
     dead._closed.set()  # its file stays
     with contextlib.closing(
-        turns.Turns(tmp_path, tmp_path / "running", "out", "1", print)
+        turns.Turns(tmp_path, [tmp_path / "running"], "out", "1", print)
     ) as requeued:
         assert requeued.take() == attempts.Attempt(number=2)

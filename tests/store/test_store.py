@@ -112,8 +112,8 @@ def refusal(runs, store):
     return result.stderr
 
 
-def test_a_store_has_one_owner(run, runs):
-    assert "in use by another ckptd" in refusal(runs, run.daemon.store)
+def test_a_store_has_one_owner(run):
+    assert "in use by another ckptd" in refusal(run.daemon.runs, run.daemon.store)
 
 
 def test_a_store_is_refused_inside_a_watched_directory(runs, tmp_path):

@@ -33,7 +33,7 @@ LAYOUTS = {
     "ranks": lambda n: {f"rank_{rank}.pt": model(n, rank) for rank in range(3)},
     "model first": lambda n: {"model.pt": model(n), "optimizer.pt": optimizer(n)},
     "optimizer first": lambda n: {"optimizer.pt": optimizer(n), "model.pt": model(n)},
-    "two networks": lambda n: {"actor.pt": state(n), "critic.pt": state(n, 1)},
+    "two networks": lambda n: {"bert_base.pt": state(n), "critic.pt": state(n, 1)},
     "an average": lambda n: {"model.pt": state(n), "ema.pt": model(n, 1)},
     "a scheduler": lambda n: {"model.pt": state(n), "scheduler.pt": {"last_epoch": n}},
 }
@@ -82,6 +82,7 @@ def test_the_earlier_save_is_served_until_all_files_have_been_saved_over(run, tm
 )
 def test_other_changes_to_some_files_are_no_mix(run, change):
     files = LAYOUTS["model first"](100) | {"vae.pt": weights(), "teacher.pt": state(50)}
+    files |= {"feature_scaler.pt": {"mean": torch.ones(4)}, "rng_1.pt": {"step": 100}}
     assert run.client.wait(write(run / "last", files, hours_ago=1)).status == "valid"
     change(run / "last")
     assert run.client.wait(run / "last").status == "valid"
@@ -96,13 +97,14 @@ def test_a_bare_network_has_to_be_saved_once_it_has_been_seen_to_move(run):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_step_that_was_partly_saved_again_differs_from_the_one_before(tmp_path, layout):
+def test_times_alone_tell_only_of_ranks(tmp_path, layout):
+    """Another file may have been touched or edited."""
     files = LAYOUTS[layout]
     write(tmp_path / "step-100", files(100), hours_ago=3)
     write(tmp_path / "step-200", files(200), hours_ago=2)
     assert verdicts(tmp_path) == ["valid", "valid"]
     write(tmp_path / "step-200", all_but_last(files(200)))
-    assert verdicts(tmp_path) == ["valid", "mixed"]
+    assert verdicts(tmp_path) == ["valid", "mixed" if layout == "ranks" else "valid"]
 
 
 def test_files_that_are_always_late_frozen_or_exported_are_no_mix(tmp_path):
@@ -142,15 +144,20 @@ def test_two_files_of_one_shape_must_state_one_step(tmp_path, name, status):
     assert ckptd.check(tmp_path / "step-2").status == status
 
 
-@pytest.mark.parametrize(("second", "is_mixed"), [("rank_1.pt", True), ("export.pt", False)])
-def test_files_of_two_attempts_are_no_save(run, tmp_path, second, is_mixed):
+@pytest.mark.parametrize(
+    ("second", "ended", "is_mixed"),
+    [("rank_1.pt", None, True), ("export.pt", None, False), ("rank_1.pt", 1, False)],
+    ids=["a rank", "an export", "a touch after the job"],
+)
+def test_files_of_two_attempts_are_no_save(run, tmp_path, second, ended, is_mixed):
     began = time.time() - 10
     write(step := run / "step-1", {"rank_0.pt": model(1)}, hours_ago=20 / HOUR)
-    run.client._tell_attempt(str(run.path), "job", 5, attempt=2, began=began, ended=None)
+    ended = ended and began + ended
+    run.client._tell_attempt(str(run.path), "job", 5, attempt=2, began=began, ended=ended)
     write(step, {second: model(1, 1)})
     assert ("mixed_save" in codes(run.client.wait(step))) == is_mixed
 
     shutil.copytree(run.path, out := tmp_path / "out")
     (folder := attempts.folder_of(store := tmp_path / "store", str(out))).mkdir(parents=True)
-    attempts.write(folder, Attempt(number=2, directory=str(out), began=began))
+    attempts.write(folder, Attempt(number=2, directory=str(out), began=began, ended=ended))
     assert ("two attempts" in cli("latest", out, "--store", store).stderr) == is_mixed
