@@ -125,7 +125,7 @@ class Spread:
         self._audited_at[version] = time.monotonic()
         if records and is_whole == (version in self._holdings.broken):
             self._holdings.broken ^= {version}
-            if not is_whole:
+            if not is_whole and any(record.is_good for record in records):
                 log.warning(
                     "No node has one of the shares of %s, so it is not served.", records[0].name
                 )

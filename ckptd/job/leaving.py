@@ -98,7 +98,8 @@ class Leaving:
     def _is_in_the_way(self, top: Candidate) -> bool:
         """A model at the top may be the run's base, unless an attempt is known to have made it."""
         is_made = top.record is not None and top.record.report.attempt is not None
-        is_newer = self._best is None or top.save.rank > self._best.save.rank
+        best = self._best  # which may be an earlier one, and so be restored over it
+        is_newer = best is None or (top.save.rank > best.save.rank and top.save.name != best.save.name)
         is_here = top.holder is None and self.is_own(top)
         return is_here and is_made and is_newer and (bool(top.overruled) or _is_bad(top))
 

@@ -43,6 +43,7 @@ class JobVerdicts:
         self._saves: dict[tuple[str | None, float | None], Report] = {}
         self._before_job: set[float | None] = set()
         self._before_command: set[float | None] = set()
+        self._left: set[float | None] = set()  # by the last command. A rollback may move them
         self._has_read = self._is_failing = False
         self._began_ns = 0
         self._stored: tuple[object, list[Report]] = None, []  # with the state of its folder
@@ -59,11 +60,9 @@ class JobVerdicts:
         is_first = self._thread.ident is None
         if is_first:
             self._before_job |= mtimes
-        self.poll()
+        self.poll(is_before_the_job=is_first)
         with self._lock:
-            self._before_command = mtimes | {saved_at for _, saved_at in self._saves}
-            if is_first:  # such as the wholes of other nodes' shares
-                self._before_job, self._saves = self._before_job | self._before_command, {}
+            self._before_command = mtimes | self._left | {saved_at for _, saved_at in self._saves}
             self.bad, self.unjudged = None, True
         if is_first:
             self._thread.start()
@@ -85,7 +84,7 @@ class JobVerdicts:
         while not self._closed.wait(_POLL_SECONDS):
             self.poll()
 
-    def poll(self) -> None:
+    def poll(self, *, is_before_the_job: bool = False) -> None:
         try:
             reports = self._read()
         except Exception as error:  # whatever it is, training goes on
@@ -95,7 +94,8 @@ class JobVerdicts:
             return
         self._is_failing = False
         if not self._has_read:
-            self._before_job |= {r.saved_at for r in reports if not r.source_exists}
+            old = (r for r in reports if is_before_the_job or not r.source_exists)
+            self._before_job |= {report.saved_at for report in old}
             self._has_read = True
         for report in reports:
             self._take(report)
@@ -129,6 +129,8 @@ class JobVerdicts:
                 return
             self._saves[key] = report
             is_new = report.saved_at not in self._before_command and not report.rejected
+            if self._plan.is_node_local:  # a whole has the time of some other node's share
+                is_new &= (report.saved_at or 0) * 1e9 >= self._began_ns
             if is_new and report.status in (Status.INVALID, Status.SUSPECT):
                 self.bad = min(self.bad or report, report, key=lambda each: each.saved_at or 0)
         if report.status in ALARMS:
@@ -150,6 +152,7 @@ class JobVerdicts:
         ]
         client, is_whole = self._daemon(), not any(each.failures for each in found)
         saves = [save for each in found for save in each.checkpoints]
+        self._left = {save.stamp.mtime_ns / 1e9 for save in saves}
         for save in saves + self._behind([link for each in found for link in each.links]):
             if (saved_at := save.stamp.mtime_ns / 1e9) in judged:
                 continue

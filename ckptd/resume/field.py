@@ -142,7 +142,10 @@ class Field:
         entry = candidate.save
         if candidate.record:
             listed = save._replace(expected=candidate.record.parts or None)
-            outcome = self._checker.examine(save.path, listed=listed)
+            is_share = bool(candidate.record.shares)
+            outcome = self._checker.examine(save.path, listed=listed, may_be_share=is_share)
+            if outcome.report.status is Status.PARTIAL:  # it is sound, as far as it goes
+                return candidate
         else:
             own = (each for each in self.all if not (each.overruled and each.save.is_deleted))
             series = Series(each.save for each in own if each.series == candidate.series)

@@ -371,6 +371,20 @@ def test_a_fresh_start_sets_aside_a_model_at_the_top_that_a_job_made(run, jobs, 
     )
 
 
+def test_a_bad_model_at_the_top_gives_way_to_the_one_before(run, jobs):
+    jobs.start()
+    run.client._tell_attempt(str(run.path), "job", 5, attempt=1, began=time.time() - 1)
+    pretrained(run.path, zlib.crc32(str(run.path).encode()))
+    save(state(1), run / "step-1.pt")
+    assert run.client.wait(f"{run.path}/.").status == "valid"
+    (run / "step-1.pt").unlink()
+    whole = (weights := run / "model.safetensors").read_bytes()
+    cut(weights)
+    bad = run.client.wait(f"{run.path}/.")
+    jobs.end(1)
+    assert jobs.start(start=".") == "." and weights.read_bytes() == whole and bad.attempt
+
+
 def test_a_name_does_not_bring_back_what_was_deleted_beside_its_store(run, tmp_path):
     def known():
         return [KnownToDaemon(run.client, str(run.path), is_directory=True, to_resume=True)]

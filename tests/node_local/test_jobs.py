@@ -10,7 +10,7 @@ import pytest
 from daemons import until
 from directories import contents, distributed, per_rank
 from jobs import Job, arguments_of, plan_for
-from saves import cut
+from saves import cut, diverged, save, weights
 
 import ckptd
 from ckptd.client import rank_files
@@ -81,6 +81,15 @@ def test_a_node_follows_the_first_to_choose(member, tmp_path):
     assert a.resume(start="1").endswith("/step-1")
     assert b.resume().endswith("/step-1") and "Another node" in str(b.notes)
     assert [os.listdir(each.daemon.runs) for each in pair] == [["step-1"]] * 2
+
+
+def test_from_goes_back_to_shares_that_have_no_mirror_left(member, tmp_path):
+    pair = a, _ = member("a", "--keep-last", 1), member("b", "--keep-last", 1)
+    for step in (1, 2):
+        spread(pair, step, tmp_path)
+    until(lambda: not a.daemon.client.ls("runs/step-1")[0].mirrored)
+    for each in pair:
+        assert each.resume(start="1") == str(each.daemon.runs / "step-1")
 
 
 def test_shares_of_a_rejected_or_unfinished_save_are_set_aside(member, tmp_path):
@@ -165,6 +174,23 @@ if not latest:
     shutil.copytree("made", "out/step-1", copy_function=shutil.copyfile)
     hold()
 """
+
+
+@pytest.mark.slow
+def test_stop_on_bad_waits_for_the_verdict_on_the_last_whole(etcd, tmp_path):
+    flags = [*etcd.flags, "--node-local", "--job", 7, "--stop-on-bad"]
+    script = 'say("up"), hold(), shutil.copytree("made", "out/step-1", copy_function=shutil.copyfile)'
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for rank, model in enumerate((weights(), diverged())):
+            save({"model": model, "world_size": 2}, tmp_path / f"{rank}/made/rank_{rank}.pt")
+            command = arguments_of("out", script, *flags)
+            jobs.append(stack.enter_context(Job(tmp_path / str(rank), command)))
+        for job in jobs:
+            job.says("up")
+        for job in jobs:
+            job.release()
+        assert [job.status() for job in jobs] == [1, 1]
 
 
 @pytest.mark.slow
