@@ -1,4 +1,8 @@
-"""What the config of a PEFT adapter implies about the names and shapes of its weights."""
+"""What the config of a PEFT adapter implies about the names and shapes of its weights.
+
+PEFT passes over a name in the config that the base model lacks, and the base is not at hand. So a
+module that is promised and absent is a fault only where something shows that the base has it.
+"""
 
 import re
 from collections import defaultdict
@@ -6,10 +10,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptd.types.text import listing
-from ckptd.verify.model_rules import LAYER, Fault, Shapes, wrapped
+from ckptd.verify.model_rules import LAYER, Fault, Note, Shapes, projections, wrapped
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(\.[^.]+)?\.weight")
 _QUERY = re.compile(r".*\.(q_proj|query|c_attn|qkv_proj|query_key_value)")
+# A projection, and those that no model has without it.
+_IMPLIED = {
+    "q_proj": {"k_proj", "v_proj"},
+    "k_proj": {"q_proj", "v_proj"},
+    "v_proj": {"q_proj", "k_proj"},
+    "gate_proj": {"up_proj"},
+    "up_proj": {"gate_proj"},
+    "down_proj": {"gate_proj", "up_proj"},
+}
+# Names that PEFT itself, or a recipe for all models, puts in modules_to_save.
+_STOCK_MODULES = re.compile(r"embed_\w+|wte|lm_head|(pre_)?classifier|score|qa_outputs")
+_CLASSIFYING = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 def faults(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
@@ -17,8 +33,34 @@ def faults(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
         return
     if fault := wrapped(shapes):
         yield fault
-    elif config["peft_type"] == "LORA":
+        return
+    if config["peft_type"] == "LORA":
         yield from _lora(config, shapes)
+    yield from _modules_to_save(config, shapes)
+
+
+def _names(config: dict[str, Any], key: str) -> list[str]:
+    """Return the names listed under a key. A pattern gives none, since it could run for ever."""
+    names = config.get(key)
+    return [name for name in names if type(name) is str] if type(names) is list else []
+
+
+def _modules_to_save(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
+    promised, task = _names(config, "modules_to_save"), config.get("task_type")
+    whole = [key for key in shapes if "lora_" not in key]
+    absent = [name for name in promised if not any(f"{name}." in f"{key}." for key in whole)]
+    has_none = len(absent) == len(promised)
+    is_like_llama = any(
+        re.match(r"base_model\.model\.model\.layers\.\d+\.(self_attn|mlp)", key) for key in shapes
+    )
+    known = {"embed_tokens", *(["lm_head"] if task == "CAUSAL_LM" else [])} if is_like_llama else ()
+    for name in absent:
+        message = f"The config has {name} in modules_to_save, but the weights lack it."
+        is_stock = _STOCK_MODULES.fullmatch(name)
+        if name in known or (has_none and (task in _CLASSIFYING or not is_stock)):
+            yield name, message
+        elif task not in _CLASSIFYING or not is_stock:
+            yield Note(name, f"{message} That is sound if the base has no such module.")
 
 
 def _lora(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
@@ -38,10 +80,45 @@ def _lora(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     modules = {match[1] for match in factors if not match[3]}
     for module in sorted(modules):
         yield from _pair(config, shapes, module)
-    is_everywhere = not (config.get("layers_to_transform") or config.get("exclude_modules"))
-    targets = config.get("target_modules")
-    if is_everywhere and type(targets) is list and not re.search(r"\.\d", str(targets)):
-        yield from _gap(modules)
+    targets = _names(config, "target_modules")
+    if not (targets and modules):
+        return
+    yield from _untargeted(config, targets, modules)
+    if not (config.get("exclude_modules") or re.search(r"(^|\.)\d", " .".join(targets))):
+        yield from _targets(config, targets, shapes)
+        yield from _layers(config, modules)
+        yield from projections({match[0]: () for match in factors}, values_may_be_keys=True)
+
+
+def _untargeted(config: dict[str, Any], targets: list[str], modules: set[str]) -> Iterator[Fault]:
+    """Report weights for which PEFT would make no place, and which it would drop."""
+    tied = ["lm_head", "embed_tokens"] if config.get("ensure_weight_tying") else []
+    # transformers may rename an expert's projections as it saves them.
+    leaves = {name.rpartition(".")[2] for name in (*targets, *tied)} | {"experts"}
+    if not config.get("target_parameters") and (
+        strays := sorted(module for module in modules if leaves.isdisjoint(module.split(".")))
+    ):
+        message = f"The config's target_modules leave out {listing(strays, 2)}, which PEFT drops."
+        yield f"{strays[0]}.lora_A.weight", message
+
+
+def _targets(config: dict[str, Any], targets: list[str], shapes: Shapes) -> Iterator[Fault]:
+    held = {step for key in shapes for step in key.split(".")}
+    # Latent attention has a q_proj alone, which is wider than the model.
+    is_latent = any(
+        shape[:1] != shapes.get(key.replace("lora_B", "lora_A"), ())[1:]
+        for key, shape in shapes.items()
+        if key.endswith("q_proj.lora_B.weight")
+    )
+    proof = held - {"q_proj"} if is_latent else held
+    promised = {*targets} - {*_names(config, "modules_to_save")}
+    absent = sorted(name for name in promised if name.rpartition(".")[2] not in held)
+    lost = [name for name in absent if proof & _IMPLIED.get(name, set())]
+    message = f"The config has {listing(lost or absent, 3)} in target_modules, but no weight does."
+    if lost:
+        yield lost[0], message
+    elif absent and not config.get("target_parameters"):
+        yield Note(absent[0], f"{message} That is sound if the base has no such module.")
 
 
 def _pair(config: dict[str, Any], shapes: Shapes, module: str) -> Iterator[Fault]:
@@ -59,19 +136,30 @@ def _pair(config: dict[str, Any], shapes: Shapes, module: str) -> Iterator[Fault
         yield down, f"The config has r = {rank}, but {down} has shape {list(shapes[down])}."
 
 
-def _gap(modules: set[str]) -> Iterator[Fault]:
-    """Report a stack in which exactly one layer lacks its adapter.
+def _layers(config: dict[str, Any], modules: set[str]) -> Iterator[Fault]:
+    """Compare the adapted layers with those that the config chooses, which are all by default.
 
-    More gaps prove nothing, since a hybrid model has many layers without attention.
+    Only a single gap proves a loss: a hybrid model has many layers without attention, and a
+    config may name layers beyond the last.
     """
+    chosen = config.get("layers_to_transform")
+    chosen = {n for n in (chosen if type(chosen) is list else [chosen]) if type(n) is int}
     stacks: dict[str, set[int]] = defaultdict(set)
     attending = set()
     for match in filter(None, map(LAYER.fullmatch, modules)):
         stacks[match[1]].add(int(match[2]))
         if _QUERY.fullmatch(match[0]):
             attending.add(match[1])
-    for stack in sorted(attending):
-        held = stacks[stack]
-        if len(held) > 2 and 0 in held and max(held) == len(held):
-            key = f"{stack}.{min(set(range(len(held))) - held)}"
-            yield key, f"The config adapts every layer, but the weights lack {key}."
+    says = f"layers {listing([str(n) for n in sorted(chosen)], 8)}" if chosen else "every layer"
+    for stack, held in sorted(stacks.items()):
+        if chosen and (strays := held - chosen) and not config.get("target_parameters"):
+            key = f"{stack}.{min(strays)}"
+            yield key, f"The config adapts {says}, so PEFT drops the weights of {key}."
+        elif absent := (chosen or set(range(max(held)))) - held:
+            key = f"{stack}.{min(absent)}"
+            message = f"The config adapts {says}, but the weights lack {key}."
+            is_gap = len(absent) == 1 and min(held) < min(absent) < max(held)
+            if is_gap and stack in attending and (chosen or len(held) > 2):
+                yield key, message
+            elif chosen:
+                yield Note(key, f"{message} That is sound if the base has no target there.")

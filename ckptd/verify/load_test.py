@@ -1,13 +1,16 @@
 """The load test, from the side that does not import torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from ckptd.layouts.kinds import pretrained
 from ckptd.system.priority import yield_seconds
 from ckptd.system.process import Worker, WorkerDied, WorkerFailed, WorkerHung
-from ckptd.types.findings import finding
-from ckptd.types.report import Report, status_of
+from ckptd.types.findings import Allowance, condense, finding
+from ckptd.types.report import SERVABLE, Report, Severity, status_of
 from ckptd.types.text import shorten
 from ckptd.verify.examine import Outcome
 
@@ -24,33 +27,52 @@ def run(worker: Worker, outcome: Outcome, mirror: Path) -> Report:
     """Have the real loaders open the files in a mirror's directory, and add what they say."""
     report, finished = outcome.report, bool(outcome.to_load)
     for loader, path in outcome.to_load:
-        code, text = _attempt(worker, loader, mirror / path) or ("", "")
+        try:
+            code, text = _call(worker, "load", loader, str(mirror / path)) or ("", "")
+        except WorkerFailed as failure:
+            code, text = "load_skipped", f"its worker {failure}"
         if code == "load_skipped":
             report, finished = skipped(report, text, path), False
         elif code:
             report = _with(report, code, f"The real loader refused it: {shorten(text, 400)}", path)
+    has_model = any(_has_config(mirror / path) for _, path in outcome.to_load)
+    if has_model and "values" in report.checks and report.status in SERVABLE:
+        report = _with_library(worker, report, outcome.allowances, mirror)
     return replace(report, checks=[*report.checks, "load"]) if finished else report
 
 
-def _attempt(worker: Worker, loader: str, path: Path) -> tuple[str, str] | None:
+def _has_config(file: Path) -> bool:
+    return bool(pretrained.WEIGHTS.fullmatch(file.name)) and file.with_name("config.json").exists()
+
+
+def _with_library(
+    worker: Worker, report: Report, allowances: Sequence[Allowance], mirror: Path
+) -> Report:
+    """Replace the `config_mismatch` findings with those that transformers has had a say in."""
+    try:
+        found = _call(worker, "judge_models", str(mirror), Path(report.path).name)
+    except WorkerFailed as failure:
+        return skipped(report, f"transformers did not judge the model, as its worker {failure}")
+    for allowance in allowances:
+        found = [allowance.apply(item) for item in found]
+    findings = [item for item in report.findings if item.code != "config_mismatch"]
+    findings += condense(found)
+    findings.sort(key=lambda item: item.severity is Severity.NOTE)
+    return replace(report, status=status_of(findings), findings=findings)
+
+
+def _call(worker: Worker, *job: str) -> Any:
     call = partial(
         worker.call,
-        "load",
-        loader,
-        str(path),
+        *job,
         seconds=SECONDS,
         memory_bytes=MEMORY_BYTES,
         yield_seconds=yield_seconds(0),
     )
-    problem: tuple[str, str] | None
     try:
-        try:
-            problem = call()
-        except (WorkerDied, WorkerHung):  # perhaps for reasons that are not this file's
-            problem = call()
-    except WorkerFailed as failure:
-        problem = "load_skipped", f"its worker {failure}"
-    return problem
+        return call()
+    except (WorkerDied, WorkerHung):  # perhaps for reasons that are not this file's
+        return call()
 
 
 def skipped(report: Report, why: str, file: str | None = None) -> Report:

@@ -1,15 +1,28 @@
-"""What a transformers or diffusers config implies about the names and shapes of its weights."""
+"""What a transformers config implies about the names and shapes of its weights, with no library.
+
+The rules rest on the names that most architectures share, and say nothing where they meet others.
+Layers may differ in kind and in width, so a size is wrong only if no weight has it.
+"""
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptd.types.text import listing, plural
 
 Shapes = Mapping[str, tuple[int, ...]]
 Fault = tuple[str, str]  # the key of a weight, which may be absent, and a message
+
+
+class Note(NamedTuple):
+    """A fault that a healthy save may have too."""
+
+    key: str
+    message: str
+
 
 _WRAPPER = re.compile(
     r"^module\.|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -21,17 +34,20 @@ _TRUNK = (
     r"(\w+\.(?=encoder\.layer(\.|$)|embeddings\.word_))?"
 )
 _MAIN_STACK = re.compile(rf"{_TRUNK}((en|de)coder\.)?\w+")
+_SIDE = re.compile(r"(en|de)coder")  # in a model of several parts, any of them may have one
 _EXPERT = re.compile(r"(.*\.experts)\.(?:expert_)?(\d{1,6})\..+")
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
-_EMBEDDING = re.compile(
+EMBEDDING = re.compile(
     rf"{_TRUNK}(decoder\.|embeddings\.)?"
     r"(embed_tokens|wte|(word|tok)_embeddings|embed_in|shared|(?<=backbone\.)embeddings)\.weight"
 )
-_HEAD = re.compile(r"(language_model\.)?(lm_head|embed_out)\.weight")
+HEAD = re.compile(r"(language_model\.)?(lm_head|embed_out)\.weight")
 _WITH_A_HEAD = re.compile(r"\w+(ForCausalLM|LMHeadModel|ForConditionalGeneration)")
-_PROJECTION = re.compile(r"(.+\.(?:self_attn|mlp))\.((?:[qkvo]|gate|up|down)_proj)\..+")
+_MIXER = re.compile(r"(layer\.0\.SelfA|(self_|linear_)?a)tt(n|ention)\.|mixer\.|mamba\.")
+_PROJECTIONS = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+_IN_BLOCK = re.compile(r"(.+\.(?:self_attn|mlp))\.(\w+)\..+")
 _DECODER_PROJECTION = re.compile(
-    r"(?:model\.)?layers\.\d+\.(?:self_attn|mlp)\.([qk]_proj|up_proj)\.weight"
+    r"(?:model\.)?layers\.\d+\.(?:self_attn|mlp)\.(k_proj|up_proj)\.weight"
 )
 
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|(num_)?(en|de)coder_layers"
@@ -39,40 +55,56 @@ _WIDTH = r"\w*(hidden|embed|embedding|emb|proj)_(size|dims?)|d_model|n_embd|dim|
 _EXPERTS = r"(?!.*(shared|per_tok|zero))(\w*_)?(num|n)_\w*experts?"
 _MOST_LAYERS = 10_000  # a config may state any number
 
-# Architectures whose code adds to, or divides, the number in the config.
-_OWN_VOCABULARY = ("mllama", "molmo2", "moshi")
-_OWN_DEPTH = ("dory",)
+_FEW_WEIGHTS = 8  # fewer than any model has
+_SPARE_ROWS = 8  # that a model's code may add to the config's vocabulary, for special tokens
+_OWN_DEPTH = ("dory",)  # its code divides the number in the config
 
-_SCALED_METHODS = (
-    *("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4"),
-    *("gptq", "awq", "bitsandbytes"),
+# How nearly all names begin in a decoder: in those that are named as Llama is, and in any other.
+_LIKE_LLAMA = re.compile(
+    r"llama|mistral|mixtral|qwen[23].*|gemma\d?|phi3|olmo[23e]?|deepseek_v[23]"
 )
-_PACKED = re.compile(r"(.+)\.(?:qweight|weight_packed)|(.+_proj)_blocks")
-_SCALE = re.compile(r"(.+?)[._](weight[._])?(scales?(_inv)?|absmax|SCB)")
+_LLAMA_NAME = r"(model\.)?(language_model\.)?layers\.\d+\.(?!attention|feed_forward|ffn_norm)"
+_DECODER_NAME = r"model|transformer|backbone|language_model|(ro)?bert|(en|de)coder|layer|h\.|block"
 
 
-def faults(config: dict[str, Any], shapes: Shapes, dtypes: Mapping[str, str]) -> Iterator[Fault]:
-    is_transformers = type(config.get("model_type")) is str
-    # A model that brings its own code may name and shape its weights as it likes.
-    if "auto_map" in config or not (is_transformers or "_diffusers_version" in config):
-        return
-    if fault := wrapped(shapes):
+def faults(config: dict[str, Any], shapes: Shapes, plain: Shapes) -> Iterator[Fault]:
+    """The faults of a transformers model. `plain` has the weights that are not quantized."""
+    if fault := _foreign_names(config, shapes):
         yield fault
         return
-    quantization = config.get("quantization_config")
-    if type(quantization) is dict and quantization.get("quant_method") in _SCALED_METHODS:
-        yield from _scales(shapes, dtypes)
-    if is_transformers:
-        if not config["model_type"].startswith(_OWN_DEPTH):
-            yield from _layers(config, shapes)
-        yield from _projections(config, shapes)
-        yield from _experts(config, shapes)
-        yield from _head(config, shapes)
-        plain = {k: s for k, s in shapes.items() if "float" in dtypes[k] and "4" not in dtypes[k]}
-        if not config["model_type"].startswith(_OWN_VOCABULARY):
-            yield from _embeddings(config, plain)
-        if not quantization:
-            yield from _widths(config, plain)
+    if not config["model_type"].startswith(_OWN_DEPTH):
+        yield from _layers(config, shapes)
+    yield from projections(shapes, values_may_be_keys="k_eq_v" in str(config))
+    yield from _mixers(config, shapes)
+    yield from _experts(config, shapes)
+    yield from _head(config, shapes)
+    yield from _embeddings(config, plain)
+    if len(plain) == len(shapes):
+        yield from _widths(config, plain)
+
+
+def class_name(config: dict[str, Any]) -> str:
+    classes = config.get("architectures")
+    return str(classes[0]).removeprefix("FSDP") if type(classes) is list and classes else ""
+
+
+def ties_head(config: dict[str, Any]) -> bool:
+    said = [part.get("tie_word_embeddings") for part in (config, _text_config(config))]
+    # The decoder of a model like BART may keep that setting, and tie nothing.
+    return True in said and False not in said and "decoder_layers" not in config
+
+
+def depths(config: dict[str, Any]) -> list[int]:
+    return list(_stated(config, _DEPTH).values())
+
+
+def vocabularies(config: dict[str, Any]) -> list[int]:
+    return list(_stated(config, r"\w*vocab_size").values())
+
+
+def drafting_layers(config: dict[str, Any]) -> int:
+    """Count the layers that predict further tokens. They follow the others, or are left out."""
+    return max(_stated(config, r"\w*(nextn|mtp)\w*").values(), default=0)
 
 
 def wrapped(shapes: Shapes) -> Fault | None:
@@ -82,6 +114,37 @@ def wrapped(shapes: Shapes) -> Fault | None:
         f"{len(keys):,} of {plural(len(shapes), 'weight')} are named as inside a wrapper, so "
         f"loaders will not find them: {listing(keys, 2)}. The model was saved without being "
         "unwrapped from torch.compile, DDP or FSDP."
+    )
+
+
+def _foreign_names(config: dict[str, Any], shapes: Shapes) -> Fault | None:
+    """Report a model of which almost no name fits.
+
+    Only a class that is named after its model type is judged: a user's own may hold anything.
+    """
+    name, kind = class_name(config), config["model_type"]
+    stem, *task = re.split(r"For(?=[A-Z])|(?=LMHeadModel)", name)
+    if not (stem and task and re.sub("[-_]", "", kind).startswith(stem.lower())):
+        return None
+    trunk = re.escape(re.split("[-_]", kind)[0])
+    prefix = os.path.commonprefix(list(shapes)).rpartition(".")[0]  # noqa: RUF071
+    # The trunk and the head are at the top of a model, so a prefix above either is a wrapper's.
+    is_top = re.compile(rf"\.(model|transformer|{trunk}|lm_head)\.").search
+    starts = {key[: key.find(".", len(prefix) + 1) + 1] for key in shapes} if prefix else ()
+    fitting = len(shapes)
+    if any(map(is_top, starts)):
+        fitting = 0
+    elif task[0] in ("CausalLM", "LMHeadModel"):
+        usual = re.compile(
+            _LLAMA_NAME if _LIKE_LLAMA.fullmatch(kind) else f"{_DECODER_NAME}|{trunk}"
+        )
+        fitting = sum(1 for key in shapes if usual.match(key))
+    if 10 * fitting >= len(shapes) or len(shapes) < _FEW_WEIGHTS:
+        return None
+    return next(iter(shapes)), (
+        f"Almost none of the {len(shapes):,} weights is named as in a {name}, so loaders will "
+        f"make a random model: there are {listing(list(shapes), 2)}. They may be a wrapper's, an "
+        "unmerged adapter's or another library's."
     )
 
 
@@ -116,15 +179,15 @@ def _layers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     attending = set()
     for match in filter(None, map(LAYER.fullmatch, shapes)):
         stacks[match[1]].add(int(match[2]))
-        if re.match(r"(layer\.0\.SelfA|(self_)?a)tt(n|ention)\.|mixer\.|mamba\.", match[3]):
+        if _MIXER.match(match[3]) or ("layer_types" in config and match[1] == "model.layers"):
             attending.add(match[1])
-    depths = {k: n for k, n in _stated(_text_config(config), _DEPTH).items() if "." not in k}
-    # Layers that predict further tokens are stored after the others, and may be left out.
-    extra = max(_stated(config, r"\w*(nextn|mtp)\w*").values(), default=0)
+    stated = {k: n for k, n in _stated(_text_config(config), _DEPTH).items() if "." not in k}
+    extra = drafting_layers(config)
+    has_parts = any(type(part) is dict and "model_type" in part for part in config.values())
     for stack in sorted(attending):
         held = stacks[stack]
-        own = {key: n for key, n in depths.items() if _is_depth_of(stack, key)}
-        if not (own and _MAIN_STACK.fullmatch(stack)):
+        own = {key: n for key, n in stated.items() if _is_depth_of(stack, key)}
+        if not (own and _MAIN_STACK.fullmatch(stack)) or (has_parts and _SIDE.search(stack)):
             continue
         if max(held) < len(held) and any(n <= len(held) <= n + extra for n in own.values()):
             continue
@@ -137,28 +200,42 @@ def _layers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
 
 
 def _is_depth_of(stack: str, key: str) -> bool:
-    side = re.search(r"(en|de)coder", key)
+    side = _SIDE.search(key)
     return not side or side[0] in stack
 
 
-def _projections(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
+def projections(shapes: Shapes, *, values_may_be_keys: bool) -> Iterator[Fault]:
     """Report a projection that a layer lacks and the others of its stack have.
 
-    Attention and MLP blocks of one stack have the same projections, or quite other ones.
+    Attention and MLP blocks of one stack have the same projections, or some of their own. A layer
+    with neither keys nor values may use another's.
     """
     blocks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for match in filter(None, map(_PROJECTION.fullmatch, shapes)):
+    for match in filter(None, map(_IN_BLOCK.fullmatch, shapes)):
         blocks[re.sub(r"\.\d+\.", ".", match[1])][match[1]].add(match[2])
-    shares_keys = re.search(r"kv_shar|shared?_kv|k_eq_v|use_cla", " ".join(_keys(config)))
     for alike in blocks.values():
-        usual = max(alike.values(), key=len) - ({"k_proj", "v_proj"} if shares_keys else set())
+        usual = max(alike.values(), key=len)
         for block, held in alike.items():
-            for key in (f"{block}.{name}.weight" for name in sorted(usual - held)):
+            lost = (usual - held) & _PROJECTIONS if held < usual else set()
+            if "v_proj" in lost and (values_may_be_keys or "k_proj" not in held):
+                lost -= {"k_proj", "v_proj"}
+            for key in (f"{block}.{name}.weight" for name in sorted(lost)):
                 yield key, f"The weights lack {key}, which the other layers have."
 
 
-def _keys(config: dict[str, Any]) -> list[str]:
-    return [*config, *(key for part in config.values() if type(part) is dict for key in part)]
+def _mixers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
+    """Report a layer with no attention, or what a hybrid has in its place, if the config has it."""
+    kinds = _text_config(config).get("layer_types")
+    if type(kinds) is not list:
+        return
+    has_mixer: dict[tuple[str, int], bool] = defaultdict(bool)
+    for match in filter(None, map(LAYER.fullmatch, shapes)):
+        if _MAIN_STACK.fullmatch(match[1]):
+            has_mixer[match[1], int(match[2])] |= not re.match(r"mlp\.|\w*norm\.", match[3])
+    for (stack, number), has in has_mixer.items():
+        if not has and number < len(kinds) and str(kinds[number]).endswith("_attention"):
+            key = f"{stack}.{number}"
+            yield key, f"The config has {kinds[number]} in {key}, but the weights lack it."
 
 
 def _experts(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
@@ -176,27 +253,26 @@ def _experts(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
 
 
 def _head(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
-    classes = config.get("architectures")
-    if not (type(classes) is list and classes and _WITH_A_HEAD.fullmatch(str(classes[0]))):
+    if not _WITH_A_HEAD.fullmatch(name := class_name(config)):
         return
     sizes = set(_stated(config, "vocab_size").values())
     outer = [key for key in shapes if not re.search(r"layers\.\d|vis(ion|ual)", key)]
     tables = [key for key in outer if len(shapes[key]) > 1 and sizes & set(shapes[key])]
-    embeddings = list(filter(_EMBEDDING.fullmatch, shapes))
+    embeddings = list(filter(EMBEDDING.fullmatch, shapes))
     has_head = any(re.search(r"head|embed_out|output_proj|^output", key) for key in outer)
     is_untied = all(c.get("tie_word_embeddings") is False for c in (config, _text_config(config)))
     if is_untied and embeddings and len(tables) < 2 and not has_head:
         yield (
             "lm_head.weight",
             (
-                f"The config is for {classes[0]} with tie_word_embeddings = false, but the weights "
+                f"The config is for {name} with tie_word_embeddings = false, but the weights "
                 "have no output head, so loaders will make a random one."
             ),
         )
     is_decoder = any(map(_DECODER_PROJECTION.fullmatch, shapes))
     has_table = any("emb" in key for key in shapes) or len(tables) > is_untied
     if is_decoder and sizes and not has_table:
-        message = f"The config is for {classes[0]}, but the weights have no token embeddings."
+        message = f"The config is for {name}, but the weights have no token embeddings."
         yield "model.embed_tokens.weight", message
 
 
@@ -208,43 +284,27 @@ def _embeddings(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
         _stated(config, _WIDTH) if own.keys() & {"hidden_size", "d_model", "n_embd", "dim"} else {}
     )
     for key, shape in shapes.items():
-        if _EMBEDDING.fullmatch(key) or _HEAD.fullmatch(key):
-            for stated, found in ((sizes, shape[:1]), (widths, shape[1:])):
-                if stated and found not in [(size,) for size in stated.values()]:
+        if EMBEDDING.fullmatch(key) or HEAD.fullmatch(key):
+            spare = range(1 if HEAD.fullmatch(key) else _SPARE_ROWS + 1)
+            for stated, found, more in ((sizes, shape[:1], spare), (widths, shape[1:], [0])):
+                if stated and found not in [(size + n,) for size in stated.values() for n in more]:
                     yield key, f"{_says(stated)}, but {key} has shape {list(shape)}."
                     break
 
 
 def _widths(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
-    """Compare the inner widths of a Llama-like decoder with the config's."""
-    inner = _stated(config, r"\w*(intermediate|ffn)\w*")
+    """Report a Llama-like decoder in which no layer has the config's inner width or keys."""
     top = _stated({k: v for k, v in config.items() if type(v) is int}, r"\w+")
-    heads: dict[str, int] = {k: top[k] for k in ("num_key_value_heads", "head_dim") if k in top}
-    # Some layers may have heads of another size or number, under keys of their own.
-    alike = [key for key in config if re.search(r"head_dim|key_value_heads", key)]
-    is_uniform = len(heads) == len(alike) == 2
-    for match in filter(None, map(_DECODER_PROJECTION.fullmatch, shapes)):
-        key, rows = match[0], shapes[match[0]][:1]
-        if match[1] == "up_proj" and "intermediate_size" in top:
-            if rows not in [(size,) for size in inner.values()]:
-                yield key, f"{_says(inner)}, but {key} has shape {list(shapes[key])}."
-        elif match[1] == "k_proj" and is_uniform and rows != (math.prod(heads.values()),):
-            yield key, f"{_says(heads)}, but {key} has shape {list(shapes[key])}."
-
-
-def _scales(shapes: Shapes, dtypes: Mapping[str, str]) -> Iterator[Fault]:
-    scaled = {match[1] for match in map(_SCALE.fullmatch, shapes) if match}
-    for key, shape in shapes.items():
-        module = None
-        if packed := _PACKED.fullmatch(key):
-            module = packed[1] or packed[2]
-        elif len(shape) > 1 and dtypes[key].startswith(("float8", "int8", "uint8")):
-            module = key.removesuffix(".weight") if key.endswith((".weight", "_proj")) else None
-        if module and module not in scaled:
-            yield (
-                key,
-                (
-                    f"The config says that the model is quantized, and {key} is {dtypes[key]}, but "
-                    "its scales are missing. Without them its values are far too large."
-                ),
-            )
+    inner = _stated(config, r"\w*(intermediate|ffn)\w*") if "intermediate_size" in top else {}
+    heads = {key: top[key] for key in ("num_key_value_heads", "head_dim") if key in top}
+    # Other heads, under other keys, may be those of every layer.
+    if len(heads) < 2 or _stated(config, r"\w*(head_dim|key_value_heads)\w*") != heads:
+        heads = {}
+    matches = list(filter(None, map(_DECODER_PROJECTION.fullmatch, shapes)))
+    for name, stated, sizes in (
+        ("up_proj", inner, set(inner.values())),
+        ("k_proj", heads, {math.prod(heads.values())}),
+    ):
+        keys = [match[0] for match in matches if match[1] == name]
+        if stated and keys and not any(sizes.intersection(shapes[key][:1]) for key in keys):
+            yield keys[0], f"{_says(stated)}, but {keys[0]} has shape {list(shapes[keys[0]])}."

@@ -24,6 +24,7 @@ import torch
 from ckptd.formats import nemo_tar
 from ckptd.formats.pickles.nodes import modern_path
 from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT
+from ckptd.types.report import Finding
 
 warnings.simplefilter("ignore")
 # Before 2.8, torch checks a sparse tensor's indices, even those that `skip_data` has left unread.
@@ -261,6 +262,14 @@ def load(loader: str, path: str) -> tuple[str, str] | None:
     finally:
         os.close(fd)
     return None
+
+
+def judge_models(mirror: str, name: str) -> list[Finding]:
+    """Return a mirror's `config_mismatch` findings, with transformers as their judge."""
+    os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}  # read as they are imported
+    from ckptd.verify import library  # its imports would slow down every worker's start
+
+    return library.mismatches(mirror, name)
 
 
 def _describe(error: Exception) -> str:

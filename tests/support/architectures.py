@@ -1,6 +1,7 @@
 """A small model of each architecture that the installed transformers can build."""
 
 import contextlib
+import json
 import re
 
 import torch
@@ -81,3 +82,23 @@ def _shrink(config, limits):
     for key, value in list(vars(config).items()):
         if type(value) is list and len(value) == layers and "layer" in key:
             setattr(config, key, value[: config.num_hidden_layers])
+
+
+def stock(name, kind):
+    """The default config at its full size, and the meta tensors that would be saved with it.
+
+    None if it cannot be built.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    if "timm" in kind or "edgetam" in kind:
+        return None
+    with contextlib.suppress(Exception), torch.device("meta"):
+        build = getattr(transformers, name)
+        model = build._from_config(build.config_class(), attn_implementation="eager")
+        state = {
+            k: t for k, t in model.state_dict().items() if k not in model.all_tied_weights_keys
+        }
+        config = json.loads(model.config.to_json_string()) | {"architectures": [name]}
+        return config, revert_weight_conversion(model, state)
+    return None
