@@ -19,12 +19,9 @@ _IMPLIED = {
     "q_proj": {"k_proj", "v_proj"},
     "k_proj": {"q_proj", "v_proj"},
     "v_proj": {"q_proj", "k_proj"},
-    "gate_proj": {"up_proj"},
-    "up_proj": {"gate_proj"},
+    "up_proj": {"gate_proj", "down_proj"},
     "down_proj": {"gate_proj", "up_proj"},
 }
-# Names that PEFT itself, or a recipe for all models, puts in modules_to_save.
-_STOCK_MODULES = re.compile(r"embed_\w+|wte|lm_head|(pre_)?classifier|score|qa_outputs")
 _CLASSIFYING = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
@@ -49,17 +46,19 @@ def _modules_to_save(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     promised, task = _names(config, "modules_to_save"), config.get("task_type")
     whole = [key for key in shapes if "lora_" not in key]
     absent = [name for name in promised if not any(f"{name}." in f"{key}." for key in whole)]
-    has_none = len(absent) == len(promised)
+    if task in _CLASSIFYING and absent and absent == promised:
+        message = f"The config is for {task}, but the weights have no head: {listing(absent, 3)}."
+        yield absent[0], message
+        return
     is_like_llama = any(
         re.match(r"base_model\.model\.model\.layers\.\d+\.(self_attn|mlp)", key) for key in shapes
     )
     known = {"embed_tokens", *(["lm_head"] if task == "CAUSAL_LM" else [])} if is_like_llama else ()
     for name in absent:
         message = f"The config has {name} in modules_to_save, but the weights lack it."
-        is_stock = _STOCK_MODULES.fullmatch(name)
-        if name in known or (has_none and (task in _CLASSIFYING or not is_stock)):
+        if name in known:
             yield name, message
-        elif task not in _CLASSIFYING or not is_stock:
+        elif task not in _CLASSIFYING:  # where PEFT itself lists each name that a head may have
             yield Note(name, f"{message} That is sound if the base has no such module.")
 
 
@@ -92,12 +91,11 @@ def _lora(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
 
 def _untargeted(config: dict[str, Any], targets: list[str], modules: set[str]) -> Iterator[Fault]:
     """Report weights for which PEFT would make no place, and which it would drop."""
-    tied = ["lm_head", "embed_tokens"] if config.get("ensure_weight_tying") else []
+    if config.get("target_parameters") or config.get("ensure_weight_tying"):
+        return  # each adapts further modules
     # transformers may rename an expert's projections as it saves them.
-    leaves = {name.rpartition(".")[2] for name in (*targets, *tied)} | {"experts"}
-    if not config.get("target_parameters") and (
-        strays := sorted(module for module in modules if leaves.isdisjoint(module.split(".")))
-    ):
+    leaves = {name.rpartition(".")[2] for name in targets} | {"experts"}
+    if strays := sorted(module for module in modules if leaves.isdisjoint(module.split("."))):
         message = f"The config's target_modules leave out {listing(strays, 2)}, which PEFT drops."
         yield f"{strays[0]}.lora_A.weight", message
 

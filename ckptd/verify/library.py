@@ -129,6 +129,10 @@ def _faults(model: Any, live: dict[str, Any], loaded: Any, saved: Model) -> Iter
         and (isinstance(tensor, torch.nn.Parameter) or ".running_" in key)
         and not (_OPTIONAL.search(key) and "Classification" not in name)
     ]
+    trunk = f"{model.base_model_prefix}."
+    # An encoder is often published alone, beside the config of its pretraining.
+    if name.endswith("ForMaskedLM") and not any(key.startswith(trunk) for key in saved.shapes):
+        missing = [key for key in missing if key.startswith(trunk)]
     wrong = sorted(loaded.mismatched_keys)
     if saved.is_quantized:  # its matrices are as its quantizer makes them, with keys of their own
         missing = [key for key in missing if live[key].ndim == 1 and not key.endswith("bias")]

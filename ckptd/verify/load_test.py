@@ -50,7 +50,7 @@ def _with_library(
 ) -> Report:
     """Replace the `config_mismatch` findings with those that transformers has had a say in."""
     try:
-        found = _call(worker, "judge_models", str(mirror), Path(report.path).name)
+        found = _call(worker, "judge_models", str(mirror), Path(report.path or "").name)
     except WorkerFailed as failure:
         return skipped(report, f"transformers did not judge the model, as its worker {failure}")
     for allowance in allowances:

@@ -96,12 +96,16 @@ def _faults(
     if fault := model_rules.wrapped(shapes):
         yield fault
         return
-    beside = (leaf for where, leaf in map(posixpath.split, save.members) if where == folder)
+    beside = [leaf for where, leaf in map(posixpath.split, save.members) if where == folder]
     has_own_file = any(map(_OWN_QUANTIZATION.fullmatch, beside))
     if quantization.is_stated(config) or not has_own_file:
         yield from quantization.faults(config, shapes, dtypes)
     if not is_transformers:
         return
+    if "modules.json" in beside:  # sentence-transformers loads a language model without its head
+        config = config | {
+            "architectures": [model_rules.class_name(config).replace("ForCausalLM", "Model")]
+        }
     plain = quantization.plain(shapes, dtypes)
     is_quantized = len(plain) < len(shapes) or has_own_file or quantization.is_stated(config)
     judgement = None

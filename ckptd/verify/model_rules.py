@@ -34,7 +34,7 @@ _TRUNK = (
     r"(\w+\.(?=encoder\.layer(\.|$)|embeddings\.word_))?"
 )
 _MAIN_STACK = re.compile(rf"{_TRUNK}((en|de)coder\.)?\w+")
-_SIDE = re.compile(r"(en|de)coder")  # in a model of several parts, any of them may have one
+_ANY_PARTS = re.compile(r"coder|vit|block")  # in a model of several parts, any may be named so
 _EXPERT = re.compile(r"(.*\.experts)\.(?:expert_)?(\d{1,6})\..+")
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 EMBEDDING = re.compile(
@@ -187,7 +187,7 @@ def _layers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     for stack in sorted(attending):
         held = stacks[stack]
         own = {key: n for key, n in stated.items() if _is_depth_of(stack, key)}
-        if not (own and _MAIN_STACK.fullmatch(stack)) or (has_parts and _SIDE.search(stack)):
+        if not (own and _MAIN_STACK.fullmatch(stack)) or (has_parts and _ANY_PARTS.search(stack)):
             continue
         if max(held) < len(held) and any(n <= len(held) <= n + extra for n in own.values()):
             continue
@@ -200,7 +200,7 @@ def _layers(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
 
 
 def _is_depth_of(stack: str, key: str) -> bool:
-    side = _SIDE.search(key)
+    side = re.search(r"(en|de)coder", key)
     return not side or side[0] in stack
 
 
@@ -296,7 +296,9 @@ def _widths(config: dict[str, Any], shapes: Shapes) -> Iterator[Fault]:
     """Report a Llama-like decoder in which no layer has the config's inner width or keys."""
     top = _stated({k: v for k, v in config.items() if type(v) is int}, r"\w+")
     inner = _stated(config, r"\w*(intermediate|ffn)\w*") if "intermediate_size" in top else {}
-    heads = {key: top[key] for key in ("num_key_value_heads", "head_dim") if key in top}
+    heads: dict[str, int] = {
+        key: top[key] for key in ("num_key_value_heads", "head_dim") if key in top
+    }
     # Other heads, under other keys, may be those of every layer.
     if len(heads) < 2 or _stated(config, r"\w*(head_dim|key_value_heads)\w*") != heads:
         heads = {}

@@ -216,6 +216,19 @@ def test_a_model_that_cannot_be_built_is_left_to_the_tables(tmp_path, checker):
     assert "no output head" in fault and note.startswith("load_skipped") and "unheard_of" in note
 
 
+def test_a_trunk_that_is_published_alone(tmp_path, checker):
+    config = transformers.BertConfig(**SIZES)
+    transformers.BertModel(config, add_pooling_layer=False).save_pretrained(tmp_path / "bert")
+    assert faults(tmp_path / "bert", check=checker) == []
+    assert faults(tmp_path / "bert", check=checker, architectures=["BertForMaskedLM"]) == []
+    (fault,) = faults(tmp_path / "bert", check=checker, architectures=["BertForMultipleChoice"])
+    assert "classifier.weight" in fault
+    model().model.save_pretrained(tmp_path / "llama")
+    assert faults(tmp_path / "llama", check=checker, architectures=["LlamaForCausalLM"])
+    (tmp_path / "llama/modules.json").write_text("[]")
+    assert faults(tmp_path / "llama") == faults(tmp_path / "llama", check=checker) == []
+
+
 def test_a_trainer_may_have_changed_its_model(tmp_path, checker):
     model().save_pretrained(tmp_path)
     pruned = renamed(f"{UP}.weight", f"{UP}.weight_orig")
@@ -307,7 +320,6 @@ def test_a_missing_expert(tmp_path):
         (without(r"layers\.[13]"), {"layers_to_transform": [0, 1, 2]}, "lack"),
         (dict, {"modules_to_save": ["lm_head"], "task_type": "CAUSAL_LM"}, "lm_head in modules"),
         (dict, {"modules_to_save": ["classifier", "score"], "task_type": "SEQ_CLS"}, "classifier"),
-        (dict, {"modules_to_save": ["projector"]}, "projector"),
         (dict, {"r": 16}, "r = 16"),
         (dict, {"use_dora": True}, "magnitude"),
     ],
@@ -326,7 +338,10 @@ def test_an_adapter_that_disagrees_with_its_config(tmp_path, edit, changes, text
         ("LORA", {"layers_to_transform": [0, 1, 3], "target_modules": ["q_proj"]}),
         ("LORA", {"rank_pattern": {"q_proj": 2}, "target_modules": "all-linear"}),
         ("LORA", {"target_modules": ["embed_tokens"], "lora_bias": False}),
-        ("LORA", {"target_modules": ["q_proj", "c_attn", "fc1"], "layers_to_transform": [2, 3, 4]}),
+        (
+            "LORA",
+            {"target_modules": ["q_proj", "up_proj", "c_attn"], "layers_to_transform": [2, 3, 4]},
+        ),
         ("LORA", {"modules_to_save": ["embed_tokens", "wte", "norm"], "task_type": "CAUSAL_LM"}),
         ("IA3", {}),
         ("PROMPT_TUNING", {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}),
