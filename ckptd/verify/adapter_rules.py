@@ -19,7 +19,7 @@ _IMPLIED = {
     "q_proj": {"k_proj", "v_proj"},
     "k_proj": {"q_proj", "v_proj"},
     "v_proj": {"q_proj", "k_proj"},
-    "up_proj": {"gate_proj", "down_proj"},
+    "up_proj": {"gate_proj"},
     "down_proj": {"gate_proj", "up_proj"},
 }
 _CLASSIFYING = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")

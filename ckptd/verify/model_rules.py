@@ -34,7 +34,8 @@ _TRUNK = (
     r"(\w+\.(?=encoder\.layer(\.|$)|embeddings\.word_))?"
 )
 _MAIN_STACK = re.compile(rf"{_TRUNK}((en|de)coder\.)?\w+")
-_ANY_PARTS = re.compile(r"coder|vit|block")  # in a model of several parts, any may be named so
+# In a model of several parts, any of them may have a stack that is named so.
+_ANY_PARTS = re.compile(r"^(?!language_model).*(coder|vit|block)")
 _EXPERT = re.compile(r"(.*\.experts)\.(?:expert_)?(\d{1,6})\..+")
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 EMBEDDING = re.compile(
@@ -124,12 +125,12 @@ def _foreign_names(config: dict[str, Any], shapes: Shapes) -> Fault | None:
     """
     name, kind = class_name(config), config["model_type"]
     stem, *task = re.split(r"For(?=[A-Z])|(?=LMHeadModel)", name)
-    if not (stem and task and re.sub("[-_]", "", kind).startswith(stem.lower())):
+    if not (stem and task and re.sub("[-_]", "", kind).startswith(stem.lower().replace("_", ""))):
         return None
     trunk = re.escape(re.split("[-_]", kind)[0])
     prefix = os.path.commonprefix(list(shapes)).rpartition(".")[0]  # noqa: RUF071
     # The trunk and the head are at the top of a model, so a prefix above either is a wrapper's.
-    is_top = re.compile(rf"\.(model|transformer|{trunk}|lm_head)\.").search
+    is_top = re.compile(rf"\.(model|transformer|gpt_neox|backbone|{trunk}|lm_head)\.").search
     starts = {key[: key.find(".", len(prefix) + 1) + 1] for key in shapes} if prefix else ()
     fitting = len(shapes)
     if any(map(is_top, starts)):

@@ -25,6 +25,7 @@ SIZES |= {
     "head_dim": 8,
     "tie_word_embeddings": False,
 }
+LINEAR = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 UP = "model.layers.1.mlp.up_proj"
 
 
@@ -33,11 +34,11 @@ def model(kind="llama", **changes):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def save_adapter(directory, kind, **config):
+def save_adapter(directory, kind, base="llama", **config):
     import peft  # here, or every process that collects the tests would pay for it
 
     adapter = peft.get_peft_config({"peft_type": kind, **config})
-    peft.get_peft_model(model(), adapter).save_pretrained(directory)
+    peft.get_peft_model(model(base, pad_token_id=0), adapter).save_pretrained(directory)
 
 
 def without(pattern):
@@ -343,6 +344,7 @@ def test_an_adapter_that_disagrees_with_its_config(tmp_path, edit, changes, text
             {"target_modules": ["q_proj", "up_proj", "c_attn"], "layers_to_transform": [2, 3, 4]},
         ),
         ("LORA", {"modules_to_save": ["embed_tokens", "wte", "norm"], "task_type": "CAUSAL_LM"}),
+        *(("LORA", {"base": base, "target_modules": LINEAR}) for base in ("phi3", "arcee")),
         ("IA3", {}),
         ("PROMPT_TUNING", {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}),
     ],
