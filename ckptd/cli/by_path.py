@@ -92,7 +92,9 @@ def _known_to(store: Path, path: str, suffix: str) -> _Known | None:
         return None
     if linked := links_in(os.path.abspath(path), store):  # its saves may all lie behind one
         saves = disk.read_catalog(store).catalog.by_name
-        names = filter(None, (name, *(location.name_in(store, os.path.realpath(link)) for link in linked)))
+        names = filter(
+            None, (name, *(location.name_in(store, os.path.realpath(link)) for link in linked))
+        )
         name = next((each for each in names if refs.select(each, saves)), name)
     is_path = os.path.lexists(path.partition("/")[0] or "/") or "/" not in name
     if is_path or refs.select(name, disk.read_catalog(store).catalog.by_name):

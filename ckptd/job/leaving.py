@@ -99,7 +99,9 @@ class Leaving:
         """A model at the top may be the run's base, unless an attempt is known to have made it."""
         is_made = top.record is not None and top.record.report.attempt is not None
         best = self._best  # which may be an earlier one, and so be restored over it
-        is_newer = best is None or (top.save.rank > best.save.rank and top.save.name != best.save.name)
+        is_newer = best is None or (
+            top.save.rank > best.save.rank and top.save.name != best.save.name
+        )
         is_here = top.holder is None and self.is_own(top)
         return is_here and is_made and is_newer and (bool(top.overruled) or _is_bad(top))
 

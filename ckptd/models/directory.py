@@ -207,7 +207,7 @@ def write(top: Path, planned: Plan, arrays: Arrays) -> None:
     report = check(top)
     is_damaged = report.status not in SERVABLE
     for item in report.findings:
-        if is_damaged or item.code == "config_mismatch":
+        if is_damaged or (item.code == "config_mismatch" and item.severity != "note"):
             raise BadCheckpoint(f"The model was not written: {item.code}: {item.message}")
     for name in (*planned.shards, *planned.files):
         sync_file(top / name)

@@ -75,6 +75,7 @@ class Outcome:
     figures: Figures | None = None
     sketch: bytes | None = None  # for later saves to be compared with
     digest: bytes = b""  # of a single file's bytes, if it has a version
+    allowances: Sequence[Allowance] = ()  # for what the load test finds
 
 
 def examine(request: Request, how: Callable[[Save, Request], Outcome] | None = None) -> Outcome:
@@ -182,6 +183,7 @@ def conclude(
         has_weights=has_weights if "values" in report.checks else has_weights or None,
         figures=measured,
         sketch=sketch,
+        allowances=request.allowances,
         digest=b"" if save.checkpoint.is_directory else b"".join(digests_of(seen).values()),
     )
 

@@ -179,7 +179,9 @@ if not latest:
 @pytest.mark.slow
 def test_stop_on_bad_waits_for_the_verdict_on_the_last_whole(etcd, tmp_path):
     flags = [*etcd.flags, "--node-local", "--job", 7, "--stop-on-bad"]
-    script = 'say("up"), hold(), shutil.copytree("made", "out/step-1", copy_function=shutil.copyfile)'
+    script = (
+        'say("up"), hold(), shutil.copytree("made", "out/step-1", copy_function=shutil.copyfile)'
+    )
     with contextlib.ExitStack() as stack:
         jobs = []
         for rank, model in enumerate((weights(), diverged())):
