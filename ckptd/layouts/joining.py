@@ -1,7 +1,8 @@
 """Making one object of the objects that the ranks saved, where those hold DTensors.
 
 A DTensor's shards become one sliced tensor. Whatever else all ranks agree on stands once. What they
-do not agree on, or what cannot be joined, becomes a dict by rank, so that nothing is lost.
+do not agree on, or what cannot be joined, becomes a dict by rank, so that nothing is lost. That
+holds for replicas that differ too, so no reader of the object can take one for all.
 """
 
 import math
@@ -11,6 +12,7 @@ from itertools import product
 from typing import Any
 
 from ckptd.formats import recursion
+from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Description, Sliced, Tensor
 from ckptd.formats.pickles import nodes, tree
 from ckptd.formats.pickles.dtensors import Mesh, Shape, Shard, ShardReader
@@ -30,7 +32,8 @@ def holds_dtensors(description: Description) -> bool:
 class Joining:
     """Joins the ranks' objects into `root`, and renames their tensors to match."""
 
-    def __init__(self, described: Mapping[int, Description]) -> None:
+    def __init__(self, described: Mapping[int, Description], arrays: Arrays) -> None:
+        self._arrays = arrays
         self.meshes: set[tuple[int, Mesh]] = set()  # each with the number of its file
         self.gaps: dict[str, str] = {}  # by tensor name; each ends a sentence about its slices
         self._reader = ShardReader()
@@ -39,6 +42,7 @@ class Joining:
         self._once: dict[str, int] = {}  # the rank whose value stands for all, by name
         self._apart: set[str] = set()
         self._joined: set[str] = set()
+        self._differing: set[str] = set()  # joined, but with replicas that are not equal
         weights = (
             tuple(
                 _signature(t) for t in d.tensors if t.name.endswith(_LOCAL) and not t.in_optimizer
@@ -79,36 +83,53 @@ class Joining:
         self.meshes |= {(rank, shard.mesh) for rank, shard in shards.items()}
         if len(shards) == len(held) and (whole := self._whole(name, shards)):
             self._joined.add(name)
-            return whole
-        if not shards and len(set(map(_fingerprint, held.values()))) == 1:
+            return by_rank(held) if name in self._differing else whole
+        if not shards and self._agree(held):
             self._once[name] = min(held)
             return held[min(held)]
         self._apart.add(name)
-        return nodes.Mapping.of((f"rank_{rank}", node) for rank, node in held.items())
+        return by_rank(held)
+
+    def _agree(self, held: ByRank) -> bool:
+        (outline, tensors), *others = map(_contents, held.values())
+        return all(
+            outline == theirs
+            and all(
+                slices.are_equal(self._arrays, a, b) for a, b in zip(tensors, copies, strict=True)
+            )
+            for theirs, copies in others
+        )
 
     def _whole(self, name: str, shards: dict[int, Shard]) -> Sliced | Tensor | None:
         first = next(iter(shards.values()))
         if len({(s.local.dtype, s.whole_shape, s.mesh.shape) for s in shards.values()}) > 1:
             return None
         origins: dict[int, Shape] = {}
-        signatures: dict[Shape, Hashable] = {}
+        placed: dict[Shape, Tensor] = {}
         for rank, coordinate in self._coordinates(shards).items():
-            origin, signature = shards[rank].origin(coordinate), _signature(shards[rank].local)
+            origin, local = shards[rank].origin(coordinate), shards[rank].local
+            first_there = placed.setdefault(coordinate, local)
             # Two ranks at one place are of different meshes, and need not hold the same tensor.
-            if origin is None or signatures.setdefault(coordinate, signature) != signature:
+            if origin is None or not slices.are_equal(self._arrays, first_there, local):
                 return None
             origins[rank] = origin
         boxes = {origins[rank]: s.local.shape for rank, s in shards.items() if s.local.elements}
         if problem := slices.gap(first.whole_shape, boxes):
             self.gaps[name] = problem
         sliced = Sliced(first.local.dtype, first.whole_shape, [])
+        firsts: dict[Shape, Tensor] = {}
         for rank, shard in shards.items():
             named = (self._unplaced[rank].pop(_below(name, rest), None) for rest in _LOCAL)
             tensor = next(filter(None, named), shard.local)
-            if tensor.elements and boxes.pop(origins[rank], None) is not None:
+            if not tensor.elements:
+                tensor.name, tensor.part = name, "empty slice"
+            elif firsts.setdefault(origins[rank], tensor) is tensor:
                 slices.add(sliced, name, origins[rank], tensor)
+            elif slices.are_equal(self._arrays, firsts[origins[rank]], tensor):
+                tensor.name, tensor.part = name, "copy"
             else:
-                tensor.name, tensor.part = name, "copy" if tensor.elements else "empty slice"
+                tensor.name, tensor.part = name, slices.DIFFERING
+                self._differing.add(name)
         return slices.simplest(sliced)
 
     def _coordinates(self, shards: dict[int, Shard]) -> dict[int, Shape]:
@@ -143,6 +164,10 @@ class Joining:
         if are_global and all(number == mesh.rank for number, mesh in self.meshes):
             sizes += [mesh.world_size for _, mesh in self.meshes]
         return max(sizes, default=0)
+
+
+def by_rank(held: ByRank) -> nodes.Mapping:
+    return nodes.Mapping.of((f"rank_{rank}", node) for rank, node in held.items())
 
 
 def _below(name: str, step: str) -> str:
@@ -187,16 +212,19 @@ def _signature(tensor: Tensor) -> Hashable:
     return tensor.dtype, tensor.shape, tensor.strides, tensor.offset_bytes, content
 
 
-def _fingerprint(root: Any) -> Hashable:
+def _contents(root: Any) -> tuple[list[Any], list[Tensor]]:
+    """Part a value into its tensors and all else, so that each can be compared in its own way."""
+
     def is_plain(node: Any) -> bool:
         return type(node) not in (Call, Persistent, Tensor, nodes.Mapping, list, tuple)
 
-    def signature(node: Any, arrays: list[Tensor]) -> Hashable:
+    def signature(node: Any) -> Any:
         if type(node) in (Call, Global):
-            return node.path, *map(_signature, arrays)
+            return node.path
         if type(node) is float:
             return node.hex()  # NaN does not equal itself
-        return node if is_plain(node) else tuple(map(_signature, arrays))
+        return node if is_plain(node) else None
 
-    visits = tree.walk(root, is_value=is_plain)
-    return tuple((name, signature(node, arrays)) for name, node, arrays, _ in visits)
+    visits = list(tree.walk(root, is_value=is_plain))
+    outline = [(name, signature(node), len(arrays)) for name, node, arrays, _ in visits]
+    return outline, [tensor for _, _, arrays, _ in visits for tensor in arrays]

@@ -2,12 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from itertools import combinations, pairwise
+from dataclasses import replace
+from itertools import combinations, pairwise, zip_longest
 
-from ckptd.formats.description import Sliced, Tensor
+from ckptd.formats import dtypes
+from ckptd.formats.arrays import Arrays
+from ckptd.formats.description import Refusal, Sliced, Tensor
+from ckptd.formats.reader import SourceChanged
 
 Shape = tuple[int, ...]
 
+DIFFERING = "differing copy"  # the `part` of a copy that is not equal to the first
+
+BLOCK_ELEMENTS = 1 << 18
 _MOST_COMPARED = 256  # slices that are tested for overlap pair by pair
 
 
@@ -20,6 +27,32 @@ def add(sliced: Sliced, name: str, origin: Shape, tensor: Tensor) -> None:
     tensor.whole_shape = sliced.shape
     tensor.part = f"slice at {list(origin)}" if sliced.slices else ""
     sliced.slices.append((origin, tensor))
+
+
+def are_equal(arrays: Arrays, a: Tensor, b: Tensor) -> bool:
+    """Whether two copies are bit for bit the same. They are read only if no checksums tell."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    if a.storage is b.storage is None or not a.elements or a is b:
+        return True
+    if not (a.storage and b.storage):
+        return False
+    is_alike = (a.strides, a.offset_bytes) == (b.strides, b.offset_bytes)
+    if is_alike and a.storage.crc is not None and b.storage.crc is not None:
+        size_bytes = a.elements * dtypes.lookup(a.dtype).size_bytes
+        if (
+            a.storage.crc == b.storage.crc
+            or a.storage.size_bytes == b.storage.size_bytes == size_bytes
+        ):
+            return a.storage.crc == b.storage.crc
+    if a.elements > min(a.span_elements, b.span_elements):  # an expanded view may claim any size
+        a, b = (replace(t, shape=(t.span_elements,), strides=(1,)) for t in (a, b))
+    try:
+        return all(
+            x == y for x, y in zip_longest(*(arrays.blocks(t, BLOCK_ELEMENTS) for t in (a, b)))
+        )
+    except (Refusal, SourceChanged):  # damage and change are both reported by others
+        return True
 
 
 def simplest(sliced: Sliced) -> Sliced | Tensor:

@@ -6,11 +6,10 @@ from pathlib import Path
 from ckptd.layouts.filesystem import Files, is_directory
 from ckptd.layouts.save import Save
 from ckptd.models import directory
-from ckptd.objects import selection
 from ckptd.objects.export import require_cast, write
 from ckptd.objects.options import Options
 from ckptd.system.durable import move_into_place, sync_tree
-from ckptd.tools import source, target
+from ckptd.tools import asked, source, target
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Report
 from ckptd.verify.offline import Checker
@@ -36,15 +35,16 @@ def pretrained(src: str, dst: str, options: Options, *, swap: bool) -> tuple[Rep
     """Write a directory that engines open. Returns the source's report, and notes for the user."""
     with target.scratch_beside(dst, src, is_directory=True) as scratch:
         with source.opened(src, swap=swap) as save:
-            report = source.require_sound(save)
             members = save.members if save.checkpoint.is_directory else {}
 
             def read(paths: list[str]) -> list[bytes]:
                 readers = (save.reader(members[path].file) for path in paths)
                 return [reader.read(0, reader.size_bytes) for reader in readers]
 
-            root = selection.whole(save.root, options.select, lossy=options.lossy)
-            planned = directory.plan(root, list(members), read, options)
+            with asked.blaming_the_save(save):
+                root = asked.selected(save, options.select, lossy=options.lossy)
+                planned = directory.plan(root, list(members), read, options)
+            report = asked.require_whole_model(save, options.select, planned.weights)
             directory.write(scratch / "model", planned, save.arrays)
         move_into_place(scratch / "model", Path(dst))
     return report, planned.notes
@@ -55,8 +55,7 @@ def export(
 ) -> tuple[Report, dict[str, str]]:
     """Write one file. Returns the source's report, and what was left out, by name."""
     with target.new_file(dst, src) as file, source.opened(src, swap=swap) as save:
-        report = source.require_sound(save)
-        root = selection.whole(save.root, options.select, lossy=options.lossy)
+        root, report = asked.whole_part(save, options.select, lossy=options.lossy)
         options = replace(options, to=options.to or natural_format(save, dst))
         require_cast(save.tensors, options.dtype)
         return report, write(file, root, save.arrays, options, metadata_of(save))

@@ -6,8 +6,8 @@ from typing import Any
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Arrays
 from ckptd.formats.description import Sliced, Storage, Tensor
-from ckptd.objects import build, selection
-from ckptd.tools import source
+from ckptd.objects import build
+from ckptd.tools import asked, source
 
 
 def load(
@@ -21,15 +21,13 @@ def load(
 
     `select` is a prefix of tensor names, such as "model"; only that part is brought into memory.
     If that would leave the model's head behind, it raises `Mismatch` unless `lossy` is set.
-    An object whose class is not among a few plain ones comes back as an `Inert`. A damaged
-    checkpoint raises `BadCheckpoint`.
+    An object whose class is not among a few plain ones comes back as an `Inert`. Damage to
+    what was asked for raises `BadCheckpoint`.
     """
     device = build.usable(device)
     with source.opened(os.fsdecode(path)) as save:
-        source.require_sound(save)
-        return build.build(
-            selection.whole(save.root, select, lossy=lossy), _FromFiles(save.arrays, device)
-        )
+        root, _ = asked.whole_part(save, select, lossy=lossy)
+        return build.build(root, _FromFiles(save.arrays, device))
 
 
 class _FromFiles:

@@ -9,7 +9,7 @@ from ckptd.layouts.opening import open_save
 from ckptd.layouts.save import Save
 from ckptd.layouts.survey import Surveyor
 from ckptd.types.errors import BadCheckpoint, CkptdError, reason
-from ckptd.types.report import SERVABLE, Report, Status
+from ckptd.types.report import SERVABLE, Finding, Report, Status
 from ckptd.verify.examine import Request, examine_open
 
 
@@ -45,6 +45,9 @@ def require_sound(save: Save) -> Report:
 def refuse_unless_sound(report: Report) -> None:
     is_backwards = any(item.code == "byte_order" for item in report.findings)
     if report.status not in SERVABLE or is_backwards:
-        first = report.findings[0]
         error = BadCheckpoint if report.status in (Status.INVALID, Status.SUSPECT) else CkptdError
-        raise error(f"{report.path} is {report.status}: {first.code}: {first.message} {first.hint}")
+        raise error(describe(report, report.findings[0]))
+
+
+def describe(report: Report, item: Finding) -> str:
+    return f"{report.path} is {report.status}: {item.code}: {item.message} {item.hint}"

@@ -1,4 +1,4 @@
-"""Reading a pickled DTensor: its rank's shard, and where in the whole tensor that lies."""
+"""Reading a pickled DTensor or ShardedTensor: its rank's shard, and where that lies."""
 
 import math
 from typing import Any, NamedTuple
@@ -48,10 +48,26 @@ class Shard(NamedTuple):
         return tuple(origin) if fits else None
 
 
+class Share(NamedTuple):
+    """How much of a distributed tensor one file holds."""
+
+    elements: int
+    whole_elements: int
+    ranks: set[int]  # the numbers that its writer may go by
+
+
 def is_dtensor(node: Any) -> bool:
+    return _class_name(node) == "DTensor"
+
+
+def is_distributed(node: Any) -> bool:
+    return _class_name(node) in ("DTensor", "ShardedTensor")
+
+
+def _class_name(node: Any) -> str | None:
     if type(node) is not Call or tensors.attributes(node) is None:
-        return False
-    return type(node.args[1]) is Global and node.args[1].name == "DTensor"
+        return None
+    return node.args[1].name if type(node.args[1]) is Global else None
 
 
 class ShardReader:
@@ -75,6 +91,22 @@ class ShardReader:
         if mesh is None or shape is None or len(arrays) != 1 or arrays[0].storage is None:
             return None
         return Shard(arrays[0], shape, mesh, _cuts(len(shape), mesh, spec))
+
+    def share(self, node: Any) -> Share | None:
+        """Measure a DTensor or a ShardedTensor. Returns None for anything else."""
+        if shard := self.read(node):
+            ranks = {*shard.mesh.coordinate, shard.mesh.rank or shard.mesh.coordinate[0]}
+            return Share(shard.local.elements, math.prod(shard.whole_shape), ranks)
+        state = tensors.attributes(node) if _class_name(node) == "ShardedTensor" else None
+        if type(state) is not tuple or len(state) < 3:
+            return None
+        shards, metadata, group = state[:3]
+        if (shape := as_counts(_fields(metadata).get("size"))) is None:
+            return None
+        places = (_fields(_fields(each).get("metadata")) for each in _items(shards))
+        held = sum(math.prod(as_counts(place.get("shard_sizes")) or shape) for place in places)
+        stated = (_fields(group).get(key) for key in ("local_rank", "global_rank"))
+        return Share(held, math.prod(shape), set(filter(is_count, stated)))
 
 
 def _fields(node: Any) -> dict[str | None, Any]:

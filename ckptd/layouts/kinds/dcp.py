@@ -8,11 +8,12 @@ from typing import Any
 
 from ckptd.formats import dcp_metadata, dcp_shard, zip_read
 from ckptd.formats.dcp_metadata import Entry, Item, Metadata
-from ckptd.formats.description import Description, Sliced, opaque, truncated
+from ckptd.formats.description import Description, Sliced, Tensor, opaque, truncated
 from ckptd.formats.pickles import tree
 from ckptd.formats.reader import Reader
 from ckptd.layouts import slices
 from ckptd.layouts.folder import Folder
+from ckptd.layouts.joining import by_rank
 from ckptd.layouts.kinds import ranks
 from ckptd.layouts.save import Part, Save, join_name
 from ckptd.types.text import listing, shorten
@@ -143,9 +144,12 @@ def _leaf(
                 inner.part = inner.part or ("copy" if index else "")
         if not items:
             save.report("missing_data", f"The metadata gives no place for '{name}'.", sources[0])
+        if entry.is_local and parts:
+            return _apart(parts)
         return parts[0][1].root if parts else Sliced("unknown", (1,), [])
 
     sliced, placed = Sliced(entry.dtype, entry.shape, []), {item.origin for item in items}
+    firsts: dict[slices.Shape, Tensor] = {}
     for item, part in parts:
         origin, tensor = item.origin or (), part.tensors[0] if part.tensors else None
         expected = entry.slices.get(origin)
@@ -160,6 +164,9 @@ def _leaf(
             save.mixed(message, posixpath.join(posixpath.dirname(sources[0]), item.file), name)
         else:
             slices.add(sliced, name, origin, tensor)
+            # With no collectives, each rank saves its own copy of what is not sharded.
+            if not slices.are_equal(save.arrays, firsts.setdefault(origin, tensor), tensor):
+                tensor.part = slices.DIFFERING
     boxes = {origin: shape for origin, shape in entry.slices.items() if origin in placed}
     if problem := slices.gap(entry.shape, boxes):
         code = (
@@ -168,4 +175,14 @@ def _leaf(
             else "missing_data"
         )
         save.report(code, f"The slices of tensor '{name}' {problem}.", sources[0], tensor=name)
+    if any(tensor.part == slices.DIFFERING for _, tensor in sliced.slices):
+        return _apart(parts)
     return slices.simplest(sliced)
+
+
+def _apart(parts: list[tuple[Item, Description]]) -> Any:
+    """Keep each rank's own value, and a list of them where a rank has several."""
+    held: dict[int, list[Any]] = defaultdict(list)
+    for item, part in parts:
+        held[int(match[1]) if (match := _SHARD.fullmatch(item.file)) else 0].append(part.root)
+    return by_rank({rank: own if len(own) > 1 else own[0] for rank, own in held.items()})

@@ -79,7 +79,7 @@ def check(save: Save, folder: Folder) -> None:
         gaps = {}
         # With a second rank in the names, these files are only one row of the mesh.
         if any(map(holds_dtensors, described.values())) and not _RANK.search(f"{before} {after}"):
-            joined = Joining(described)
+            joined = Joining(described, save.arrays)
             if size := joined.world_size(are_global=not _OF_ONE_AXIS.search(before)):
                 sizes.append(size)
             members, gaps = [save.members[path] for path in paths.values()], joined.gaps
