@@ -74,7 +74,7 @@ def _report(save: Save, name: str, held: list[tuple[str, Share]], others: int) -
     own = (posixpath.split(each) for each in (save.checkpoint.name, save.checkpoint.path))
     if any(_is_a_ranks(leaf, share) or _in_a_ranks_folder(above, share) for above, leaf in own):
         hint = "By its name it is one rank's share. Keep the other ranks' files with it."
-        save.report("missing_file", message, path, severity=Severity.NOTE, hint=hint)
+        save.report("missing_data", message, path, severity=Severity.NOTE, hint=hint)
     elif len(held) > 1 or _is_a_ranks(path, share):
         save.report("missing_file", message, path, tensor=name)
     else:

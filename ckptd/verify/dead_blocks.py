@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptd.formats import arrays, dtypes
+from ckptd.formats import dtypes
 from ckptd.formats.description import Storage, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.layouts.save import Member, Save
@@ -25,19 +25,23 @@ from ckptd.types.text import listing
 from ckptd.verify import counters, roles, samples
 from ckptd.verify.single_pass import Observations
 
-_MOST_PROBED, _MOST_READ = 128, 8  # matrices whose end rows are read, and that are read whole
+_MOST_PROBED = 128  # matrices whose end rows are read
+_LEAST_BUDGET = 1 << 24  # elements that may be read again, however small the model
 _PROBE_ELEMENTS, _BLOCK_ELEMENTS = 256, 1 << 18
 _FEWEST_STEPS = 2  # a warm-up's first step has a learning rate of 0
 _MANY_ROWS = 2048  # padding never doubles so many
+_MOST_FUSED = 9
 _WORLD_SIZES = (*range(2, 8), *range(8, 1025, 4))
 
 _LORA_UP = re.compile(r"lora[._](B|up)(?![a-z])")
 _LORA_DOWN = re.compile(r"lora[._](embedding_)?(A|down)(?![a-z])")  # its rows may pad the rank
 _EXPERT = re.compile(r"expert|moe", re.I)
-_TABLE = re.compile(r"emb|wte|head|output|classifier|vocab")
-_POSITIONS = re.compile(r"pos|wpe")
+_TABLE = re.compile(r"(emb\w*|wte|head|classifier|(^|/)output|output_layer)\.weight")
+_POSITIONS = re.compile(r"pos(?!t)|wpe")
 # Several layers in one matrix, of which only one may have had a gradient.
-_FUSED = re.compile(r"qkv|kv|query_key|c_attn|in_proj|gate_up|ada_?ln|mod|norm\w*\.lin|film", re.I)
+_FUSED = re.compile(
+    r"qkv|kv|query_key|c_attn|in_proj|gate_up|ada_?ln|mod(?!el|ule)|norm\w*\.lin|film", re.I
+)
 _QUERY = re.compile(r"(?<![a-z])(q_proj|query|qkv|to_q|wq|c_attn)(?![a-z])")
 _RATE = re.compile(r"param_groups/\d+/lr$")
 _UNGATHERED = (
@@ -46,49 +50,64 @@ _UNGATHERED = (
 
 
 class _Cut(NamedTuple):
-    """A matrix that holds only one rank's part."""
+    """The part of a matrix that is not zero, as one of some equal parts."""
 
-    tensor: Tensor
     rank: int
     ranks: int
 
 
+_ALL, _NOTHING = _Cut(0, 1), _Cut(0, 0)
+
+
 def findings(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Finding]:
-    tensors = save.tensors
     held = {storage for each in seen.values() for storage in each.not_blank}
-    matrices: dict[str, list[Tensor]] = defaultdict(list)  # each with its slices
-    for t in tensors:
-        may_be = len(t.shape) > 1 and not t.in_optimizer and (t.whole_shape or not t.part)
-        if may_be and roles.is_matrix(t) and samples.can_take(t) and not roles.is_optimizers(t):
-            matrices[t.name].append(t)
-    dead = {name for name, parts in matrices.items() if all(t.storage not in held for t in parts)}
-    if len(dead) == len(matrices):
-        return  # that is a blank file, or no model
-    cuts = list(_cuts(save, [parts for name, parts in matrices.items() if name not in dead], held))
-    dead |= {cut.tensor.name for cut in cuts if not cut.ranks}
-    yield from _one_ranks_rows([cut for cut in cuts if cut.ranks])
-    if dead:
-        whole = {name: parts[0] for name, parts in matrices.items()}
-        yield from _dead_matrices(save, whole, dead, held)
+    wide: dict[str, list[Tensor]] = defaultdict(list)  # each with its slices
+    for t in save.tensors:
+        if len(t.shape) > 1 and not t.in_optimizer and (t.whole_shape or not t.part):
+            wide[t.name].append(t)
+    # Names are slow to judge, so that is done only for those that are blank or probed.
+    blank = wide.keys() - {t.name for parts in wide.values() for t in parts if t.storage in held}
+    dead = {name for name in blank if _is_a_matrix(wide[name][0])}
+    live = [parts for name, parts in wide.items() if name not in blank]
+    probed = [
+        parts
+        for parts in live[:: len(live) // _MOST_PROBED | 1]
+        if _is_a_matrix(parts[0]) and not _LORA_DOWN.search(parts[0].name)
+    ]
+    budget = max(_LEAST_BUDGET, save.checkpoint.stamp.size_bytes // 32)
+    cuts = dict(_cuts(save, probed, held, budget))
+    dead |= {tensor.name for tensor, cut in cuts.items() if cut == _NOTHING}
+    yield from _one_ranks_rows({t: cut for t, cut in cuts.items() if t.name not in dead})
+    matrices = {name: p[0] for name, p in wide.items() if _is_a_matrix(p[0])} if dead else {}
+    if len(dead) < len(matrices):  # a blank file has a rule of its own
+        yield from _dead_matrices(save, matrices, dead, held)
 
 
-def _cuts(save: Save, matrices: list[list[Tensor]], held: set[Storage]) -> Iterator[_Cut]:
-    """Find the matrices that hold one rank's part, or nothing at all, which gives `ranks` of 0."""
-    plain = []
-    for first, *rest in matrices:
-        live = [index for index, t in enumerate((first, *rest)) if t.storage in held]
-        if _LORA_DOWN.search(first.name):
-            continue
-        if not rest:
-            plain.append(first)
-        elif len(live) == 1 and len({t.origin for t in (first, *rest)}) > len(rest):
-            yield _Cut(first, live[0], 1 + len(rest))
+def _is_a_matrix(tensor: Tensor) -> bool:
+    return roles.is_matrix(tensor) and samples.can_take(tensor) and not roles.is_optimizers(tensor)
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.whole_shape or tensor.shape
+
+
+def _cuts(
+    save: Save, matrices: list[list[Tensor]], held: set[Storage], budget: int
+) -> Iterator[tuple[Tensor, _Cut]]:
+    """Say which part of each matrix is not zero. It reads about `budget` elements at most."""
     read = 0
-    for tensor in plain[:: len(plain) // _MOST_PROBED | 1]:
-        if read < _MOST_READ and _may_be_cut(save, tensor):
-            read += tensor.elements > _BLOCK_ELEMENTS
-            if cut := _cut(tensor, _live_rows(save, tensor)):
-                yield cut
+    untied = {(parts[0].storage, parts[0].offset_bytes): parts for parts in matrices}
+    for parts in untied.values():
+        first, live = parts[0], [index for index, t in enumerate(parts) if t.storage in held]
+        if len(parts) > 1:
+            is_cut = len(live) == 1 and len({t.origin for t in parts}) == len(parts)
+            yield first, _Cut(live[0], len(parts)) if is_cut else _ALL
+        elif first.elements > budget // 2 or not _may_be_cut(save, first):
+            yield first, _ALL
+        elif (read := read + first.elements) <= budget:
+            yield first, _cut(save, first)
+        else:
+            return
 
 
 def _may_be_cut(save: Save, tensor: Tensor) -> bool:
@@ -106,50 +125,51 @@ def _width(tensor: Tensor) -> int:
     return dtypes.lookup(tensor.dtype).size_bytes
 
 
-def _live_rows(save: Save, tensor: Tensor) -> np.ndarray:
-    """The indices of the rows that are not all zero."""
-    live, at = np.zeros(tensor.shape[0], bool), 0
+def _cut(save: Save, tensor: Tensor) -> _Cut:
+    """Match the rows that are not zero with one of the parts that `torch.chunk` would make."""
+    rows, at = tensor.shape[0], 0
+    low, high, count = rows, 0, 0
     for block in save.arrays.blocks(tensor, _BLOCK_ELEMENTS):
-        values = arrays.to_numbers(block, tensor.dtype)
-        live[(at + np.flatnonzero(values)) // (tensor.elements // len(live))] = True
-        at += len(values)
-    return np.flatnonzero(live)
-
-
-def _cut(tensor: Tensor, live: np.ndarray) -> _Cut | None:
-    """Match the live rows with one of the parts that `torch.chunk` would make."""
-    if not len(live):
-        return _Cut(tensor, 0, 0)
-    rows, low, high = tensor.shape[0], int(live[0]), int(live[-1]) + 1
-    for ranks in _WORLD_SIZES if len(live) >= max(2, 0.9 * (high - low)) else ():
+        words = np.frombuffer(block, f"u{_width(tensor)}")
+        live = (at + np.flatnonzero(words)) // (tensor.elements // rows)  # a mask leaves some -0
+        if len(live):
+            count += int(np.count_nonzero(np.diff(live, prepend=high - 1)))
+            low, high = min(low, int(live[0])), int(live[-1]) + 1
+        at += len(words)
+    if not count:
+        return _NOTHING
+    for ranks in _WORLD_SIZES if count >= max(2, 0.9 * (high - low)) else ():
         size = -(-rows // ranks)
         if low % size == 0 and high == min(low + size, rows):
-            return _Cut(tensor, low // size, ranks)
-    return None
+            return _Cut(low // size, ranks)
+    return _ALL
 
 
-def _one_ranks_rows(cuts: list[_Cut]) -> Iterator[Finding]:
-    def weight(cut: _Cut) -> int:
-        """How much it proves. One small matrix may be padded or pruned just so by chance."""
-        name, shape = cut.tensor.name, cut.tensor.whole_shape or cut.tensor.shape
-        is_fused = _FUSED.search(name.replace("model", "").replace("module", ""))
-        if _EXPERT.search(name) or _POSITIONS.search(name.replace("post", "")) or len(shape) == 3:
-            return 0
-        if _TABLE.search(".".join(name.split(".")[-3:])) and not _LORA_UP.search(name):
-            return int(shape[0] >= _MANY_ROWS)
-        return 0 if is_fused and cut.ranks <= 9 else 1
-
-    if not cuts:
+def _one_ranks_rows(cuts: dict[Tensor, _Cut]) -> Iterator[Finding]:
+    """It takes two matrices. Pruning may cut some layers so by chance, but not most of them."""
+    if not (counts := Counter(cut for cut in cuts.values() if cut != _ALL)):
         return
-    proof: Counter[tuple[int, int]] = Counter()
-    for cut in cuts:
-        proof[cut.rank, cut.ranks] += weight(cut)
-    (rank, ranks), count = proof.most_common(1)[0]
-    names = [cut.tensor.name for cut in cuts if cut[1:] == (rank, ranks)]
-    message = f"Only part {rank + 1} of {ranks} is not zero in {listing(names, 3)}."
+    ((cut, _),) = counts.most_common(1)
+    alike = [tensor for tensor in cuts if cuts[tensor] == cut]
+    telling = [tensor for tensor in alike if _is_telling(tensor, cut)]
+    unpruned = [t for t in telling if _LORA_UP.search(t.name) or _TABLE.search(t.name)]
+    others = [t for t in cuts if not (_EXPERT.search(t.name) or _TABLE.search(t.name))]
+    is_wrong = len(unpruned) > 1 or (len(telling) > 1 and 2 * len(alike) >= len(others))
+    names = [tensor.name for tensor in alike]
+    message = f"Only part {cut.rank + 1} of {cut.ranks} is not zero in {listing(names, 3)}."
     found = finding("zeroed", message, hint=_UNGATHERED, tensor=names[0])
-    hint = "That is expected of padding. Else one rank saved its own shard as the whole."
-    yield found if count > 1 else replace(found, severity=Severity.NOTE, hint=hint)
+    hint = "That is expected of padding and pruning. Else one rank saved its shard as the whole."
+    yield found if is_wrong else replace(found, severity=Severity.NOTE, hint=hint)
+
+
+def _is_telling(tensor: Tensor, cut: _Cut) -> bool:
+    """Whether no padding, and no lack of gradients, would leave just such a part."""
+    name, shape = tensor.name, _shape(tensor)
+    if _EXPERT.search(name) or _POSITIONS.search(name) or len(shape) == 3:
+        return False
+    if _TABLE.search(name) and not _LORA_UP.search(name):
+        return shape[0] >= _MANY_ROWS
+    return not (_FUSED.search(name) and cut.ranks <= _MOST_FUSED)
 
 
 def _dead_matrices(
@@ -201,7 +221,7 @@ def _dead_modules(
         # An adapter that was extracted from two models is zero where they are equal.
         if not with_adapters and any("lora" in t.name for t in layers):
             continue
-        shapes = {t.whole_shape or t.shape for t in layers}
+        shapes = set(map(_shape, layers))
         inner = {shape[0] for shape in shapes if shape[0] != shape[1]}
         if inner & {shape[1] for shape in shapes} or any(
             _QUERY.search(t.name, len(module)) for t in layers
@@ -213,16 +233,12 @@ def _with_gradients(
     save: Save, matrices: dict[str, Tensor], dead: list[str], held: set[Storage]
 ) -> list[str]:
     """Name the dead matrices of each shape that has more live moments than live weights."""
-
-    def shape(tensor: Tensor) -> tuple[int, ...]:
-        return tensor.whole_shape or tensor.shape
-
     moments = {t.name: t for t in save.tensors if t.name.endswith("exp_avg") and t.storage in held}
     # A view of a flat buffer may be zero, though its storage is not.
     own = (t for t in moments.values() if t.storage and len(t.storage.tensors) == 1)
-    moving, weights = Counter(map(shape, own)), Counter(map(shape, matrices.values()))
-    live = weights - Counter(shape(matrices[name]) for name in dead)
-    lost = [n for n in dead if live[s := shape(matrices[n])] < moving[s] <= weights[s]]
+    moving, weights = Counter(map(_shape, own)), Counter(map(_shape, matrices.values()))
+    live = weights - Counter(_shape(matrices[name]) for name in dead)
+    lost = [n for n in dead if live[s := _shape(matrices[n])] < moving[s] <= weights[s]]
     # A layer may be frozen by giving its group a rate of 0.
     visits = tree.walk(save.root, is_value=lambda node: type(node) in (int, float)) if lost else ()
     rates = {bool(node) for name, node, _, _ in visits if _RATE.search(name)}

@@ -50,7 +50,7 @@ def findings(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Findin
     if len(seen) < 2:
         return
     tensors = save.tensors
-    wrong, odd = [], []
+    wrong, odd = list[Tensor](), list[Tensor]()
     for copy in {t.name: t for t in tensors if t.part == slices.DIFFERING}.values():
         is_stated = not _path(copy).endswith(".distcp")
         (wrong if is_stated and _must_agree(copy) else odd).append(copy)

@@ -7,7 +7,7 @@ import tiny_models
 import torch
 from dtensors import actor, model, save_ranks
 from saves import cut, flip, record_range, save, weights
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 import ckptd
@@ -132,3 +132,16 @@ def test_to_pretrained_takes_no_average_in_place_of_a_damaged_model(tmp_path):
     cut(save(tiny.state_dict(), tmp_path / "step_4/model.pt"))
     with pytest.raises(ckptd.BadCheckpoint, match="truncated"):
         convert.pretrained(str(tmp_path / "step_4"), str(tmp_path / "out"), options, swap=False)
+
+
+def test_to_pretrained_picks_no_replica_of_those_that_differ(tmp_path):
+    tiny = tiny_models.tiny()
+    options = Options(to="pretrained", base=str(tiny_models.published(tiny, tmp_path / "base")))
+
+    def files(share, rank):
+        state = {k: share(t + rank * ("norm" in k)) for k, t in tiny.state_dict().items()}
+        return {f"rank_{rank}.pt": state}
+
+    top = save_ranks(tmp_path / "step_4", (2,), [Replicate()], files)
+    with pytest.raises(ckptd.BadCheckpoint, match="diverged"):
+        convert.pretrained(str(top), str(tmp_path / "out"), options, swap=False)

@@ -40,7 +40,9 @@ def all_but(rank, ranks):
 
 
 @pytest.mark.parametrize("format", ["torch-zip", "safetensors"])
-@pytest.mark.parametrize(("names", "rank", "ranks"), [(["lora_B"], 0, 8), (["mlp", "proj"], 2, 3)])
+@pytest.mark.parametrize(
+    ("names", "rank", "ranks"), [(["lora_B"], 0, 8), (["mlp", "proj.weight", "zero_"], 2, 3)]
+)
 def test_only_one_ranks_rows_were_saved(tmp_path, names, rank, ranks, format):
     report = judged(tmp_path, names, all_but(rank, ranks), format=format)
     assert report.status == "suspect"
@@ -61,6 +63,7 @@ def test_only_one_ranks_slices_are_not_zero(tmp_path):
         (["embed", "lm_head"], all_but(0, 2)),  # a padded vocabulary, and unseen positions
         (["lora_A"], all_but(0, 2)),  # a padded rank
         (["qkv"], all_but(2, 3)),  # only the values are adapted
+        (["q_proj.weight"], all_but(1, 2)),  # the same heads were pruned in each layer
         (["mlp", "proj"], slice(-3, None)),  # a padded width
         (["mlp", "proj"], slice(None, None, 2)),  # pruning
     ],

@@ -42,7 +42,8 @@ def test_a_lone_file_of_half_of_each_dtensor_is_not_whole(tmp_path, name):
 def test_one_ranks_file_of_a_set_is_no_alarm(tmp_path, name):
     halves(tmp_path, name.format)
     for rank in range(2):
-        assert ckptd.check(tmp_path / name.format(rank)).status == "valid"
+        report = ckptd.check(tmp_path / name.format(rank))
+        assert (report.status, report.checks[-1]) == ("valid", "values")
 
 
 def test_ranks_files_of_any_name_are_counted_together(tmp_path):

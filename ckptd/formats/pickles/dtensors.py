@@ -105,8 +105,8 @@ class ShardReader:
             return None
         places = (_fields(_fields(each).get("metadata")) for each in _items(shards))
         held = sum(math.prod(as_counts(place.get("shard_sizes")) or shape) for place in places)
-        stated = (_fields(group).get(key) for key in ("local_rank", "global_rank"))
-        return Share(held, math.prod(shape), set(filter(is_count, stated)))
+        stated = (_fields(group).get(key, 0) for key in ("local_rank", "global_rank"))
+        return Share(held, math.prod(shape), {n for n in stated if is_count(n)})
 
 
 def _fields(node: Any) -> dict[str | None, Any]:
