@@ -13,7 +13,7 @@ from ckptd.formats import foreign, limits, registry
 from ckptd.formats.description import Description, OtherFormat, Refusal, opaque
 from ckptd.formats.pickles import tree
 from ckptd.formats.reader import Reader
-from ckptd.layouts import kinds, names, parts
+from ckptd.layouts import kinds, lone_shards, names, parts
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files, FileSystem
 from ckptd.layouts.folder import Folder
@@ -50,6 +50,7 @@ def open_save(
             elif member.refusal:
                 save.format = member.refusal.format
         _report_left_out(save)
+        lone_shards.check(save)
         yield save
 
 

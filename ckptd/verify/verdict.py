@@ -11,7 +11,17 @@ from ckptd.types.findings import Allowance, condense
 from ckptd.types.report import ACCEPTED, SERVABLE, Finding, Report, Severity, Status, status_of
 from ckptd.types.stamp import Span
 from ckptd.types.text import printable
-from ckptd.verify import mixing, model_config, outliers, rules, sanity, stillness, untrained
+from ckptd.verify import (
+    dead_blocks,
+    mixing,
+    model_config,
+    outliers,
+    replicas,
+    rules,
+    sanity,
+    stillness,
+    untrained,
+)
 from ckptd.verify.comparison import Comparison
 from ckptd.verify.drift import Drift
 from ckptd.verify.earlier import EarlierSaves
@@ -42,6 +52,7 @@ def decide(
             *sanity.findings(save, seen, drift.sketch.numbers),
             *stillness.findings(save, earlier, drift.sketch),
         ]
+        lasting += [*replicas.findings(save, seen), *dead_blocks.findings(save, seen)]
         findings += [*untrained.findings(save, seen), *_less_the_accepted(lasting, earlier)]
         grave = [item for item in findings if item.severity is not Severity.NOTE]
         findings += drift.findings({f.tensor for f in grave if f.code in ("non_finite", "outlier")})

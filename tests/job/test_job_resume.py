@@ -377,7 +377,6 @@ def test_a_bad_model_at_the_top_gives_way_to_the_one_before(run, jobs):
     pretrained(run.path, zlib.crc32(str(run.path).encode()))
     save(state(1), run / "step-1.pt")
     assert run.client.wait(f"{run.path}/.").status == "valid"
-    (run / "step-1.pt").unlink()
     whole = (weights := run / "model.safetensors").read_bytes()
     cut(weights)
     bad = run.client.wait(f"{run.path}/.")

@@ -24,7 +24,7 @@ PUBLISHED = """
     openai/whisper-tiny facebook/wav2vec2-base-960h
 """.split()  # noqa: SIM905
 SAVES_AT = (0, 1, 2, 10, 20, 40, 60, 80, 100, 120, 200)
-WRONG_WEIGHTS = {"config_mismatch", "outlier", "non_finite", "untrained"}
+WRONG_WEIGHTS = {"config_mismatch", "zeroed", "outlier", "non_finite", "untrained"}
 
 
 @pytest.mark.timeout(3600)

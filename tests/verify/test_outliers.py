@@ -119,7 +119,8 @@ def test_an_adapter_that_adds_nothing(tmp_path, more, learned, status):
     adapter["v.lora_B.weight"] = with_one(learned, torch.zeros(8, 64))
     report = ckptd.check(save({"model": adapter, **more}, tmp_path / "a.pt"))
     assert report.status == status
-    assert [f.code for f in report.findings] == ["untrained"] * (status == "suspect")
+    expected = ["suspect"] * (status == "suspect") + ["note"] * bool(learned)
+    assert [(f.code, f.severity) for f in report.findings] == [("untrained", s) for s in expected]
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 2, 2), (8, 4, 3, 3), (128, 64, 3, 3)])
