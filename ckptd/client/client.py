@@ -194,7 +194,10 @@ class Client:
             path = fetch.fetch(
                 version, dest, progress=progress, earlier=earlier, sync=sync, force=force
             )
-            return path, {}, []
+            beside = [file.path for file in version.manifest.files[1:]]
+            if version.manifest.is_directory or not beside or path != Path(dest):
+                return path, {}, []
+            return path, {}, [f"It was saved with {listing(beside)}. Fetch to DIR/ to have all."]
 
         return self._with_version(ref, put, chunks=options.is_pretrained or not options.converts)
 

@@ -40,13 +40,16 @@ def fetch(
 
     `earlier` is a version to take chunks from; by default, what is at `dest` now.
     Whatever replaces something is synced first, so that not even a power cut loses both.
+    A file that was saved with others brings them, if `dest` is a directory.
     """
     manifest = version.manifest
     names = {file.path for file in manifest.files}
     wanted = names if only is None else set(only)
-    chunks = [chunk for chunk in manifest.chunks if manifest.files[chunk.file].path in wanted]
     with as_plain_error(dest):
         target = _target(dest, manifest)
+        if not manifest.is_directory and target == Path(dest):
+            wanted = {manifest.files[0].path}
+        chunks = [chunk for chunk in manifest.chunks if manifest.files[chunk.file].path in wanted]
         # Looking for earlier chunks hashes every file that is there, wanted or not.
         bases = writing.earlier_paths(earlier or target, manifest) if only is None else []
         sync = sync or target.exists()
@@ -65,6 +68,8 @@ def fetch(
                 require_replaceable(target, names)
             if sync:
                 sync_tree(new)
+            for name in () if manifest.is_directory else wanted - {new.name}:
+                place(part / name, target.with_name(name), force=force, sync=sync)
             place(new, target, force=force, sync=sync)
     return target
 
@@ -98,8 +103,10 @@ def place(new: Path, target: Path, *, force: bool, sync: bool = True) -> None:
 
 def _has_already(target: Path, manifest: Manifest, wanted: Collection[str]) -> bool:
     """Whether the target is the wanted files. Raises, before any download, if one is different."""
-    paths = [target / f.path if manifest.is_directory else target for f in manifest.files]
-    there = {index for index, path in enumerate(paths) if path.exists()}
+    paths = [(target if manifest.is_directory else target.parent) / f.path for f in manifest.files]
+    paths[0] = paths[0] if manifest.is_directory else target
+    asked = (i for i, f in enumerate(manifest.files) if manifest.is_directory or f.path in wanted)
+    there = {index for index in asked if paths[index].exists()}
     differing = [i for i in there if paths[i].stat().st_size != manifest.files[i].size_bytes]
     if not differing:
         chunks = [chunk for chunk in manifest.chunks if chunk.file in there]
@@ -135,7 +142,8 @@ def _target(dest: str, manifest: Manifest) -> Path:
         require_replaceable(target := directory_target(dest), {f.path for f in manifest.files})
         return target
     if target.is_dir() or dest.endswith("/"):
-        ours = {file_name, *(_hidden(target / file_name, end).name for end in ("part", "fetched"))}
+        ours = {file.path for file in manifest.files}
+        ours |= {_hidden(target / name, end).name for name in ours for end in ("part", "fetched")}
         if target.is_dir() and set(os.listdir(target)) - ours:
             raise CkptdError(
                 f"{dest} is a directory that holds other things. "

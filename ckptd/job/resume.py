@@ -170,7 +170,11 @@ class Resume:
                 if not self._shares.put_in_place(save, path, bring):
                     paths[-1] = self.copies.make(save.record.name, bring)
             elif save.save.name.endswith("/."):
-                self._rollback.restore_files(path, bring, leaving.paths_of(save))
+                self._rollback.restore_files(path, bring, leaving.paths_of(save), None)
+                self._note(f"Restored the save in {path} from its mirror.")
+            elif not save.record.is_directory:
+                self._rollback.restore_files(path.parent, bring, [path], step_of(save))
+                self._note(f"Restored {path} from its mirror.")
             else:
                 self._rollback.restore(path, bring, step_of(save))
         return paths[0] if paths else None

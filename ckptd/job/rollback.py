@@ -51,7 +51,11 @@ class Rollback:
         self._note(f"Restored {path} from its mirror.")
 
     def restore_files(
-        self, directory: Path, bring: Callable[[Path], object], old: Collection[Path]
+        self,
+        directory: Path,
+        bring: Callable[[Path], object],
+        old: Collection[Path],
+        step: int | None,
     ) -> None:
         """Restore a save that has its directory in common with other files.
 
@@ -59,10 +63,9 @@ class Rollback:
         """
         with self._brought(directory, bring, directory) as new:
             entries = sorted(os.listdir(new), key=membership.looks_like_weights)
-            self._replace(sorted({*old, *(directory / name for name in entries)}), None)
+            self._replace(sorted({*old, *(directory / name for name in entries)}), step)
             for name in entries:
                 move_into_place(new / name, directory / name)
-        self._note(f"Restored the save in {directory} from its mirror.")
 
     @contextlib.contextmanager
     def _brought(self, folder: Path, bring: Callable[[Path], object], old: Path) -> Iterator[Path]:

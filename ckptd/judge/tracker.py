@@ -148,9 +148,11 @@ class Tracker:
         if record:
             if same or record.source is Fate.PRESENT:
                 self._set_fate(record, placing.fate_of(record, stamp))
+            # A file that has lost what lay beside it is being deleted, and its mirror stays whole.
+            is_less = same and checkpoint.depth and stamp.ctime_ns < record.stamp.ctime_ns
             is_in_place = (
-                record.stamp == stamp and record.step_directory == checkpoint.step_directory
-            )
+                record.stamp == stamp or (is_less and not checkpoint.is_directory)
+            ) and record.step_directory == checkpoint.step_directory
             if is_in_place and not (
                 old or record in self._stale or record.report.status is Status.UNREADABLE
             ):

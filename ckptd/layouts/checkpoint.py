@@ -33,6 +33,7 @@ class Checkpoint(NamedTuple):
     pattern: str = ""  # the user's glob that makes a series of directories with unrelated names
     required: tuple[str, ...] = ()  # the user's globs, each of which a member must match
     expected: frozenset[str] | None = None  # the parts that earlier saves show that it should have
+    beside: tuple[File, ...] = ()  # what a step's only file was saved with: copied, and not judged
     left_out: tuple[str, ...] = ()  # what lies with it and is no member, logs aside
     links: tuple[str, ...] = ()  # those that were saved with it, and may not be followed
     grows_in_seconds: float = 0  # if nothing changes, a file that is left out then joins it

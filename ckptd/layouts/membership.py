@@ -69,7 +69,7 @@ def is_log(name: str) -> bool:
 def is_incidental(path: str) -> bool:
     """Whether it is a table or scores, which one save may have and the next lack."""
     name = path.rpartition("/")[2]
-    return bool(_SCORES.fullmatch(name) or (_TABLE.fullmatch(name) and not _is_state(name)))
+    return bool(_SCORES.fullmatch(name) or (_TABLE.fullmatch(name) and not is_state(name)))
 
 
 def is_side_file(name: str) -> bool:
@@ -77,7 +77,7 @@ def is_side_file(name: str) -> bool:
     return bool(_SETTINGS.fullmatch(name) or _TABLE.fullmatch(name))
 
 
-def _is_state(name: str) -> bool:
+def is_state(name: str) -> bool:
     return bool(_SAYS_STATE.search(name)) and not _SAYS_LOG.search(name)
 
 
@@ -111,7 +111,7 @@ def own_entries(folder: Folder, *, was_one: bool) -> set[str] | None:
         if is_unfinished(name) or _MARKER.fullmatch(name):
             return True
         if is_side_file(name) and (
-            is_a_save or (has_state and _is_state(name) and not name.endswith(".py"))
+            is_a_save or (has_state and is_state(name) and not name.endswith(".py"))
         ):
             return True
         if not _PICKLE.fullmatch(name):

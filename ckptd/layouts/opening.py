@@ -13,7 +13,7 @@ from ckptd.formats import foreign, limits, registry
 from ckptd.formats.description import Description, OtherFormat, Refusal, opaque
 from ckptd.formats.pickles import tree
 from ckptd.formats.reader import Reader
-from ckptd.layouts import kinds, lone_shards, names, parts
+from ckptd.layouts import kinds, lone_shards, names, parts, side_files
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files, FileSystem
 from ckptd.layouts.folder import Folder
@@ -74,6 +74,8 @@ def _open_directory(save: Save) -> None:
                 kind.check(save, folder)
     save.format = save.format or "directory"
     parts.check(save)
+    arguments = (path for path in save.members if path.endswith(side_files.TRAINING_ARGS))
+    save.ignore([p for p in arguments if _has_token(save, p)], "which holds a Hub token")
 
     joined = {member for part in save.parts.values() for member in part.members}
     for path, member in save.members.items():
@@ -88,6 +90,12 @@ def _open_directory(save: Save) -> None:
     if not (save.parts or save.all_findings()):
         save.report("missing_file", "The directory holds no weights.", None)
     _join(save)
+
+
+def _has_token(save: Save, path: str) -> bool:
+    description = save.describe(path, _describe_extra)
+    root = description.root if description else None
+    return any(tree.lookup(root, key) for key in ("hub_token", "push_to_hub_token"))
 
 
 def _folders(save: Save) -> list[Folder]:

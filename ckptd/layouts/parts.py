@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from ckptd.layouts import candidates, membership
+from ckptd.layouts import candidates, membership, side_files
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.kinds import pretrained
 from ckptd.layouts.save import Save
@@ -108,7 +108,7 @@ def check(save: Save) -> None:
         is_extra = membership.looks_like_weights(path) and not pretrained.WEIGHTS.fullmatch(path)
         is_extra = is_extra and family_of(path) not in families
         is_needed = save.format == "directory" or (save.format in _OPEN_LAYOUTS and is_extra)
-        if is_needed and path not in said:
+        if is_needed and path not in said and not path.endswith(side_files.TRAINING_ARGS):
             save.report("missing_file", f"{path} is missing: the last valid save had it.", path)
 
 

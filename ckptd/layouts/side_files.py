@@ -9,6 +9,8 @@ import re
 from ckptd.layouts.folder import Folder
 from ckptd.types.tokenizer_files import TOKENIZER
 
+TRAINING_ARGS = "training_args.bin"
+
 _CONFIG = re.compile(
     r"((\w*(generation|processor|tokenizer)|adapter|(hf_)?quant(ize|ization)?|sentence_\w+|router"
     r"|scheduler|guider|modular|open_clip|gliner|head|(fsdp|deepspeed|ds))_)?config(\.[\d.]+)?\.json"

@@ -184,13 +184,45 @@ class Surveyor:
         for depth in range(1, min(name.count("/") - bool(self.top), steps.DEEPEST) + 1):
             path = os.path.dirname(path)
             if names.may_be_step(os.path.basename(path)):
-                if not self._steps.held(path):
+                if not (held := self._steps.held(path)):
                     break
                 step, own, *_ = name.rsplit("/", depth)
-                others = self._unread(step, [e for e in self.fs.entries(path) if e.name != own])
-                beside = (f"{names.leaf_of(step)}/{leaf}" for leaf in others)
-                return checkpoint._replace(depth=depth, left_out=(*checkpoint.left_out, *beside))
+                if len(held) == 1 and not checkpoint.is_directory:
+                    checkpoint = self._with_side_files(checkpoint, step)
+                taken = {own, *(file.path for file in checkpoint.beside if depth == 1)}
+                rest = self._unread(step, [e for e in self.fs.entries(path) if e.name not in taken])
+                left_out = {*checkpoint.left_out, *(f"{names.leaf_of(step)}/{n}" for n in rest)}
+                return checkpoint._replace(depth=depth, left_out=tuple(sorted(left_out)))
         return checkpoint
+
+    def _with_side_files(self, checkpoint: Checkpoint, step: str) -> Checkpoint:
+        """Give a step's only checkpoint file the settings, texts and tables that lie beside it.
+
+        A mere number or date may name a job's directory, so there only files of state count.
+        """
+        folder, own = os.path.split(places.absolute(checkpoint.path))
+        is_a_step = names.parse(names.leaf_of(step)).certainty >= names.Certainty.WORDED
+        entries = [
+            entry
+            for entry in self.fs.entries(folder)
+            if entry.name == own
+            or (
+                (membership.is_state(entry.name) or is_a_step)
+                and membership.is_side_file(entry.name)
+                and not entry.is_dir(follow_symlinks=False)
+            )
+        ]
+        if len(entries) < 2:
+            return checkpoint
+        found = self._directory(checkpoint.name.rpartition("/")[0], folder, entries)
+        beside = tuple(file for file in found.members if file.path != own)
+        # The stamp must change with a later one, even if that is made in the same tick.
+        ctime_ns = max([checkpoint.stamp.ctime_ns, *(file.stamp.ctime_ns + 1 for file in beside)])
+        return checkpoint._replace(
+            stamp=checkpoint.stamp._replace(ctime_ns=ctime_ns),
+            beside=beside,
+            grows_in_seconds=found.grows_in_seconds,
+        )
 
     def _add_files(
         self,

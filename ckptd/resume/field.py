@@ -168,7 +168,8 @@ class Field:
 
         def has_bytes_of(name: str, version: str) -> bool:
             as_named = {name.rpartition("/")[2]: outcome.digest}
-            return version == (version_of(as_named) if outcome.digest else outcome.report.version)
+            is_alone = bool(outcome.digest) and version == version_of(as_named)
+            return is_alone or version == outcome.report.version
 
         named = self._records[save.name]
         everything = (record for records in self._records.values() for record in records)

@@ -46,6 +46,7 @@ class Known:
         raise NotImplementedError
 
     def bring(self, record: Record, to: Path) -> None:
+        """Make a directory with all the files of the copy."""
         raise NotImplementedError
 
     def authors(self, save: Checkpoint) -> Iterable[attempts.Author]:
@@ -93,10 +94,8 @@ class KnownToStore(Known):
         return copy._replace(has_optimizer=outcome.has_optimizer, has_weights=outcome.has_weights)
 
     def bring(self, record: Record, to: Path) -> None:
-        if record.is_directory:
-            shutil.copytree(disk.mirror_path(self._store, record), to)
-        else:
-            shutil.copy2(disk.mirror_path(self._store, record), to)
+        path = disk.mirror_path(self._store, record)
+        shutil.copytree(path if record.is_directory else path.parent, to)
 
     def authors(self, save: Checkpoint) -> Iterable[attempts.Author]:
         path = os.path.abspath(save.path)
@@ -140,7 +139,7 @@ class KnownToDaemon(Known):
 
     def bring(self, record: Record, to: Path) -> None:
         """The files get the save's own time, by which a job's records know it."""
-        self._client.fetch(f"{record.name}@{record.version}", to, progress=False)
+        self._client.fetch(f"{record.name}@{record.version}", f"{to}/", progress=False)
         for path in (to, *to.rglob("*")):
             os.utime(path, ns=(record.stamp.mtime_ns,) * 2)
 

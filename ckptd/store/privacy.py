@@ -63,7 +63,7 @@ def hand_over(copy: Path, origin: Path, store: Path) -> None:
     place, or else is as private as the store. What root restores belongs to the folder's owner.
     """
     for path in (*copy.rglob("*"), copy):
-        own, model = path.stat(), origin.parent.stat()
+        own, model = path.stat(), (origin if origin.is_dir() else origin.parent).stat()
         mode = stat.S_IMODE(own.st_mode) & ~withheld(store)
         with contextlib.suppress(OSError):
             there = (origin / path.relative_to(copy)).stat()

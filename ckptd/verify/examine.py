@@ -142,7 +142,23 @@ def examine_open(save: Save, request: Request) -> Outcome:
             seen[member] = observe_member(save, member, digest=request.versioned, mirror=writer)
             if status_of(seen[member].findings) is Status.INVALID:
                 mirror.abandon()
-    return replace(conclude(save, seen, request, mirror.manifest), mirror_error=mirror.error)
+    digests = digests_of(seen)
+    if seen and (request.versioned or mirror.manifest):
+        digests |= _copy(save, map(Member, save.checkpoint.beside), mirror)
+    outcome = replace(conclude(save, seen, request, mirror.manifest), mirror_error=mirror.error)
+    if outcome.report.version and save.checkpoint.beside:
+        outcome = replace(outcome, report=replace(outcome.report, version=version_of(digests)))
+    return outcome
+
+
+def _copy(save: Save, members: Iterable[Member], mirror: MirrorMaker) -> dict[str, bytes]:
+    """Put files into the mirror as they are. Returns their digests."""
+    seen = {}
+    for member in members:
+        member.description = opaque(member.file.stamp.size_bytes)
+        with mirror.writer(member, member.description) as writer:
+            seen[member] = observe_member(save, member, digest=True, mirror=writer)
+    return digests_of(seen)
 
 
 def conclude(
@@ -227,16 +243,12 @@ def _examine_share(save: Save, request: Request) -> Outcome:
     outcome = examine_open(save, alone)
     if outcome.report.status not in SERVABLE:
         return outcome
-    for member in (members := [Member(file) for file in save.checkpoint.members]):
-        member.description = opaque(member.file.stamp.size_bytes)
-    save.members = {member.path: member for member in members}
-    mirror, seen = MirrorMaker(save, request.mirror_into), {}
-    for member, description in save.described:
-        with mirror.writer(member, description) as writer:
-            seen[member] = observe_member(save, member, digest=True, mirror=writer)
+    save.members = {file.path: Member(file) for file in save.checkpoint.members}
+    mirror = MirrorMaker(save, request.mirror_into)
+    digests = _copy(save, save.members.values(), mirror)
     save.ensure_unchanged()
     notes = [item for item in outcome.report.findings if item.severity is Severity.NOTE]
-    version = blake3(b"share" + version_of(digests_of(seen)).encode()).hexdigest(20)
+    version = blake3(b"share" + version_of(digests).encode()).hexdigest(20)
     report = replace(outcome.report, status=Status.PARTIAL, version=version, findings=notes)
     return Outcome(report, mirror.manifest, mirror.error)
 

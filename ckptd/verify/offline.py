@@ -127,7 +127,11 @@ class Checker(contextlib.ExitStack):
                 if attempt or not listed:
                     checkpoint = Surveyor(self.candidates).at(path, copy_of=copy_of)
                 if checkpoint and listed:
-                    checkpoint = listed._replace(stamp=checkpoint.stamp, files=checkpoint.files)
+                    if attempt and listed.beside:
+                        checkpoint = Surveyor(self.candidates).in_its_series(checkpoint)
+                    checkpoint = listed._replace(
+                        stamp=checkpoint.stamp, files=checkpoint.files, beside=checkpoint.beside
+                    )
             except (OSError, ValueError) as error:
                 return unreadable(path, 0, f"Reading failed: {reason(error)}.")
             if checkpoint is None:

@@ -36,7 +36,8 @@ def examine_into(
     if not (directory and outcome.manifest):
         return outcome, False
     try:
-        mtimes = {file.path: file.stamp.mtime_ns for file in request.checkpoint.members}
+        files = (*request.checkpoint.members, *request.checkpoint.beside)
+        mtimes = {file.path: file.stamp.mtime_ns for file in files}
         mirrors.seal(directory, outcome.manifest, mtimes.__getitem__)
         hard_links.link(directory, outcome.manifest.files, others)
     except OSError as error:

@@ -1,5 +1,6 @@
 """Which files beside the weights belong to a save, and whose weights a loader would take."""
 
+import argparse
 import json
 import os
 import shutil
@@ -126,10 +127,38 @@ def test_only_a_table_of_state_is_expected_of_the_next_step(run):
     assert only(report, "structure_changed").file == "sampler_state.jsonl"
 
 
-def test_a_step_with_one_checkpoint_names_what_lies_beside_it(run):
-    write(run / "step-1", "loop.json")
-    report = run.client.wait(save(weights(), run / "step-1/model.pt"))
-    assert "step-1/loop.json" in only(report, "ignored_file").message
+def test_a_steps_only_file_keeps_its_name_and_brings_what_was_saved_with_it(run, tmp_path):
+    step = write(run / "step-1", "labels.csv", "hf_token.txt", "train.log")
+    first = run.client.wait(path := save(weights(), step / "model.pt"))
+    assert first.name.endswith("step-1/model.pt")
+    assert only(first, "ignored_file").message.endswith(": step-1/hf_token.txt.")
+
+    write(step, "dataloader_state.jsonl")
+    assert (second := run.client.wait(path)).version != first.version
+    for _ in range(2):
+        got = run.client.fetch(first.name, f"{tmp_path}/all/")
+        assert contents(got.parent) == ["dataloader_state.jsonl", "labels.csv", "model.pt"]
+    assert run.client.fetch(first.name, tmp_path / "one/m.pt").read_bytes() == got.read_bytes()
+    assert contents(tmp_path / "one") == ["m.pt"]
+    assert run.client.load(first.name).keys() == weights().keys()
+
+    (step / "dataloader_state.jsonl").unlink()  # as rotation begins
+    assert run.client.wait(path).version == second.version
+
+
+def test_a_numbered_job_with_one_file_gives_only_its_state(tmp_path):
+    save(weights(), write(tmp_path / "4711", *PRIVATE, "loader_state.json") / "model.pt")
+    (found,) = Surveyor().listing(str(tmp_path / "4711"), "runs/4711").checkpoints
+    assert [file.path for file in found.beside] == ["loader_state.json"]
+
+
+@pytest.mark.parametrize("token", [None, "hf_dummy"])
+def test_the_trainers_arguments_are_left_out_if_they_hold_a_token(token, tmp_path):
+    step = trainer(tmp_path / "checkpoint-5")
+    save(argparse.Namespace(save_only_model=False, hub_token=token), step / "training_args.bin")
+    assert convert(str(step), str(got := tmp_path / "copy/checkpoint-5")).status == "valid"
+    assert (got / "training_args.bin").exists() == (token is None)
+    assert ckptd.check(got).status == "valid"
 
 
 def test_a_log_that_grows_holds_up_no_verdict(run):

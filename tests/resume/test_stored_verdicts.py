@@ -180,5 +180,5 @@ def test_a_job_takes_the_newest_whole_save_that_another_node_has_uploaded(
     where = str(here.runs / "a")
     daemon = KnownToDaemon(here.client, where, is_directory=True, to_resume=True)
     best = find(where, [KnownToStore(here.store, where), daemon], Checker(), print)
-    daemon.bring(best.record, tmp_path / "got.pt")
-    assert torch.load(tmp_path / "got.pt")["step"] == 900
+    daemon.bring(best.record, tmp_path / "got")
+    assert torch.load(tmp_path / "got/step-900.pt")["step"] == 900

@@ -74,7 +74,7 @@ def _config(version: Version, select: str | None, name: str) -> dict[str, Any]:
 
     A second adapter, or a part of a pipeline, has its config in the folder that selects it.
     """
-    paths = {file.path for file in version.manifest.files}
+    paths = {file.path for file in version.manifest.files if version.manifest.is_directory}
     for path in (f"{(select or '').strip('/.')}/{name}", name):
         if path in paths:
             return companions.parsed({path: export.read_files(version, [path])[0]}, path)
