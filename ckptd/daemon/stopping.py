@@ -42,7 +42,7 @@ async def _drain(parts: Parts, grace_seconds: float) -> None:
         return not any(
             p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
             for p in tracker.awake()
-            if p.counts
+            if p.counts or (p.checkpoint.beside and not p.is_preexisting)
         )
 
     await poll_until(has_no_saves)
