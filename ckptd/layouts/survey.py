@@ -200,7 +200,7 @@ class Surveyor:
 
         A mere number or date may name a job's directory, so there only files of state count.
         """
-        folder, own = os.path.split(places.absolute(checkpoint.path))
+        folder, own = os.path.split(places.real(checkpoint.path))
         is_a_step = names.parse(names.leaf_of(step)).certainty >= names.Certainty.WORDED
         entries = [
             entry

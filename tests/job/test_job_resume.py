@@ -170,6 +170,16 @@ def test_what_the_trainer_lost_is_restored_in_place(run, jobs, harm):
     assert jobs.aside() == (["step-4.pt"] if harm is cut else [])
 
 
+def test_a_steps_only_file_is_restored_with_its_state(run, jobs):
+    jobs.start()
+    path = save(state(random.randrange(10**6)), run / "step_5/model.pt")
+    (beside := path.with_name("dataloader_state.jsonl")).write_text("5")
+    assert run.client.wait(path).mirrored
+    shutil.rmtree(path.parent)
+    jobs.end(1)
+    assert jobs.restart() == "step_5/model.pt" and beside.read_text() == "5"
+
+
 def test_a_directory_is_restored_whole(run, jobs):
     jobs.start()
     assert run.client.wait(by_hand(run / "step_5", random.randrange(10**6))).mirrored
