@@ -16,6 +16,7 @@ import peers
 import plot
 import psutil
 import safetensors.torch
+import saving
 import torch
 from harness import (
     CKPTD,
@@ -265,6 +266,14 @@ def bench_training(top, rounds):
         alone = timed(lambda: loop(top / "unwatched"), clear)
         ours, theirs = in_turns([watched, alone], rounds, warm_ups=0)
     yield Row("training, daemon beside it", ours, "the loop alone", theirs, "its time", 1.04, 1.01)
+
+
+def bench_save(top, rounds):
+    yield from saving.calls(top, rounds)
+
+
+def bench_save_loop(top, rounds):
+    yield from saving.loops(top, rounds)
 
 
 def main():

@@ -15,6 +15,7 @@ from ckptd.types.errors import (
     Denied,
     Mismatch,
     NoMatch,
+    SaveFailed,
     Timeout,
     Unavailable,
 )
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ckptd.client.asynchronous import AsyncClient
     from ckptd.client.client import Client
     from ckptd.client.guard import Guard
+    from ckptd.saving.saver import save
     from ckptd.tools.load import load
     from ckptd.verify.offline import check
 
@@ -51,6 +53,7 @@ __all__ = [
     "Node",
     "Report",
     "Run",
+    "SaveFailed",
     "Severity",
     "Status",
     "Timeout",
@@ -59,6 +62,7 @@ __all__ = [
     "check",
     "latest",
     "load",
+    "save",
 ]
 
 # Loaded on first use: `check` should not pay for grpc or torch, nor `Client` for numpy.
@@ -69,6 +73,7 @@ _LAZY = {
     "Guard": "ckptd.client.guard",
     "latest": "ckptd.cli.in_python",
     "load": "ckptd.tools.load",
+    "save": "ckptd.saving.saver",
 }
 
 

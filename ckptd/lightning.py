@@ -1,22 +1,29 @@
-"""A callback for Lightning."""
+"""A callback and a `CheckpointIO` for Lightning."""
 
 import importlib
 import importlib.util
 import itertools
 import logging
+import os
 import sys
+import threading
+from functools import partial
 from typing import Any
 
 from ckptd.client.guard import Guard
+from ckptd.saving import outcomes
+from ckptd.saving.saver import save
 from ckptd.types.errors import BadCheckpoint
 
-__all__ = ["CkptdCallback"]
+__all__ = ["CkptdCallback", "CkptdCheckpointIO"]
 
 # Lightning goes by two names, and a Trainer takes only callbacks of its own.
 _PACKAGES = [
     name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules
 ] or ["lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"]
 _BASES = [importlib.import_module(name).Callback for name in _PACKAGES]
+_IO_BASES = [importlib.import_module(f"{name}.plugins").TorchCheckpointIO for name in _PACKAGES]
+_removing = threading.Lock()
 
 log = logging.getLogger("ckptd")
 
@@ -32,6 +39,8 @@ class CkptdCallback(*_BASES):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Wrap the trainer's `save_checkpoint`, since Lightning has no hook after a save."""
+        if isinstance(trainer.strategy.checkpoint_io, CkptdCheckpointIO):  # which asks by itself
+            return
         if "Async" in type(trainer.strategy.checkpoint_io).__name__:
             log.warning("Asynchronous saves are not waited for. The daemon still judges them.")
             return
@@ -50,3 +59,54 @@ class CkptdCallback(*_BASES):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         vars(trainer).pop("save_checkpoint", None)
+
+
+class CkptdCheckpointIO(*_IO_BASES):  # type: ignore[misc]
+    """Saves with `ckptd.save`, and waits for neither the disk nor the verdict.
+
+    It takes the arguments of `ckptd.Guard`.
+    """
+
+    def __init__(self, server: str | None = None, **options: Any) -> None:
+        super().__init__()
+        self._guard = Guard(server, **options)
+        self._last: Any = None  # the future of the newest save
+        self._to_remove: set[str] = set()  # once a save has landed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None or "://" in str(path):
+            self.teardown()
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        os.makedirs(os.path.dirname(path := os.path.abspath(path)), exist_ok=True)
+        with _removing:
+            self._to_remove.discard(path)
+        self._last = save(checkpoint, path)
+        self._guard._judge_later(self._last)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        """Lightning asks for this as soon as it has asked for the save that takes its place."""
+        if self._last is None or "://" in str(path):
+            super().remove_checkpoint(path)
+        else:
+            self._to_remove.add(path := os.path.abspath(path))
+            self._last.add_done_callback(partial(self._remove, path))
+
+    def _remove(self, path: str, landed: Any) -> None:
+        with _removing:
+            if path in self._to_remove and not landed.has_failed():
+                self._to_remove.remove(path)
+                super().remove_checkpoint(path)
+
+    def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
+        outcomes.wait_for_all()
+        return super().load_checkpoint(*arguments, **options)
+
+    def teardown(self) -> None:
+        outcomes.wait_for_all()
+        for path in list(self._to_remove) if self._last else ():
+            self._remove(path, self._last)
+        outcomes.raise_unasked()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ckptd.layouts.candidates import Candidates
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-_OTHER_VARIABLES = {"CKPTD_CONFIG", "CKPTD_TRACEBACK"}
+_OTHER_VARIABLES = {"CKPTD_CONFIG", "CKPTD_SAVE_MEMORY", "CKPTD_TRACEBACK"}
 _LARGEST_FILE_BYTES = 1 << 20
 _RUNS = "runs"
 RETENTION_KEYS, _LAYOUT_KEYS = ("keep_last", "keep_every", "keep_best"), ("checkpoint", "require")

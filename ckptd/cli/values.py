@@ -9,6 +9,7 @@ import click
 
 from ckptd.system import places
 from ckptd.types.findings import SUSPECT_CODES, Allowance
+from ckptd.types.text import size_in
 
 if TYPE_CHECKING:
     _Type = click.ParamType[Any]
@@ -42,13 +43,9 @@ class Size(_Type):
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = re.fullmatch(
-            r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgtp])(i?))?b?", str(value).strip().lower()
-        )
-        if not match:
+        if (size := size_in(str(value))) is None:
             self.fail(f"'{value}' is not a size, such as 500MB or 20GiB.", param, ctx)
-        power = "kmgtp".index(match[2]) + 1 if match[2] else 0
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+        return size
 
 
 class AllowRule(_Type):

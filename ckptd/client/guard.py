@@ -3,13 +3,20 @@
 Whatever goes wrong with ckptd, training goes on.
 """
 
+import itertools
 import logging
+import math
 import os
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from ckptd.client.client import Client
+from ckptd.saving.outcomes import Outcome
+from ckptd.system.process import Worker, WorkerFailed
 from ckptd.system.secrets import FilePath
 from ckptd.types.errors import BadCheckpoint, CkptdError
 from ckptd.types.findings import saving_again_may_help
@@ -17,6 +24,8 @@ from ckptd.types.report import Report, Status
 from ckptd.types.text import printable
 
 Step = Literal["go on", "again", "stop"]
+
+_LOOK_SECONDS = 2  # after which a save that has no verdict is looked for again
 
 log = logging.getLogger("ckptd")
 
@@ -47,28 +56,54 @@ class Guard:
         self._on_bad, self._retries, self._timeout = on_bad, retries, timeout
         self._has_warned = False
 
-    def save(self, write: Callable[[], object], path: FilePath) -> Report | None:
-        """Call `write`, which saves to `path`. Returns the last verdict, if any came."""
-        attempt = 0
-        while True:
-            write()
+    def save(self, write: Any, path: FilePath) -> Any:
+        """Call `write`, which saves to `path`, and return the last verdict, if any came.
+
+        Given the state itself, or a `write` that returns the future of a `ckptd.save`, it does not
+        wait. It then returns a future of the verdict, and "stop" raises at the next save.
+        """
+        if not callable(write) or hasattr(write, "state_dict"):
+            from ckptd.saving.saver import save
+
+            write = partial(save, write, path)
+        for attempt in itertools.count():
+            if isinstance(landing := write(), Outcome):
+                return self._judge_later(landing)
             step, report, complaint = self._judge(path, attempt)
             if step == "stop":
                 raise BadCheckpoint(complaint)
             if step == "go on":
-                return report
-            attempt += 1
+                break
+        return report
 
-    def _judge(self, path: FilePath, attempt: int) -> tuple[Step, Report | None, str]:
-        """Wait for a save's verdict. Returns what to do next, the report, and the complaint."""
+    def _judge_later(self, landing: Outcome[Path | None]) -> Outcome[Report | None]:
+        """The state has moved on by the time of the verdict, so it is not saved again."""
+
+        def judge() -> None:
+            try:
+                path = landing.result() or ""
+                step, report, complaint = self._judge(path, self._retries, _ask_apart)
+                if step == "stop":
+                    raise BadCheckpoint(complaint)
+                verdict.set_result(report)
+            except Exception as error:
+                verdict.set_exception(error)
+
+        verdict = Outcome[Report | None]()
+        landing.hand_over()
         try:
-            if not os.path.exists(path):
-                raise CkptdError(f"There is nothing at {os.fsdecode(path)}.")
-            # No channel stays open between saves, since data loaders fork.
-            with Client(self._server, **self._options) as client:
-                report = client.wait(path, self._timeout)
-        except CkptdError as error:
-            self._warn_once(str(error))
+            _apart(os.getpid())[0].submit(judge)
+        except RuntimeError:  # the interpreter is exiting
+            judge()
+        return verdict
+
+    def _judge(
+        self, path: FilePath, attempt: int, how: Callable[..., Report | str] | None = None
+    ) -> tuple[Step, Report | None, str]:
+        """Wait for a save's verdict. Returns what to do next, the report, and the complaint."""
+        report = (how or ask)(self._server, self._options, os.fsdecode(path), self._timeout)
+        if isinstance(report, str):
+            self._warn_once(report)
             return "go on", None, ""
         if report.status is Status.UNREADABLE:  # that says nothing about the save
             self._warn_once(f"ckptd cannot read {report.name}. {report.findings[0].message}")
@@ -86,6 +121,53 @@ class Guard:
         return step, report, complaint
 
     def _warn_once(self, why: str) -> None:
-        if not self._has_warned:
+        if why and not self._has_warned:
             log.warning("Training goes on with its saves unchecked. %s", printable(why))
-        self._has_warned = True
+            self._has_warned = True
+
+
+def ask(server: str | None, options: dict[str, Any], path: str, timeout: float) -> Report | str:
+    """Return a save's verdict, or why there is none."""
+    if not os.path.exists(path):
+        return f"There is nothing at {path}."
+    try:
+        # No channel stays open between saves, since data loaders fork.
+        with Client(server, **options) as client:
+            return client.wait(path, timeout)
+    except CkptdError as error:
+        return str(error)
+
+
+def ask_while_there(
+    server: str | None, options: dict[str, Any], path: str, timeout: float
+) -> Report | str:
+    """As `ask`, for a save that rotation may remove meanwhile. The reason is then empty."""
+    give_up_at = time.monotonic() + timeout
+    while os.path.exists(path):
+        seconds = min(_LOOK_SECONDS, give_up_at - (began := time.monotonic()))
+        if seconds <= 0:
+            return f"{path} had no verdict within {timeout:g} s."
+        answer = ask(server, options, path, seconds)
+        if isinstance(answer, Report) or (
+            time.monotonic() - began < seconds and os.path.exists(path)
+        ):
+            return answer
+    return ""
+
+
+def _ask_apart(*arguments: Any) -> Report | str:
+    """Ask in another process, since a loader may fork meanwhile, which gRPC does not bear."""
+    try:
+        worker = _apart(os.getpid())[1]
+        answer: Report | str = worker.call(
+            "ask_while_there", *arguments, seconds=math.inf, memory_bytes=0
+        )
+    except WorkerFailed as failure:
+        return f"The process that asks the daemon {failure}."
+    return answer
+
+
+@cache
+def _apart(pid: int) -> tuple[ThreadPoolExecutor, Worker]:
+    """A process's thread that waits for verdicts, and the worker that it asks through."""
+    return ThreadPoolExecutor(1, "ckptd-guard"), Worker(__name__, math.inf)

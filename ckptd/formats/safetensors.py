@@ -1,6 +1,7 @@
 """safetensors: the header's length as 8 bytes, a JSON header, then the tensors with no gaps."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -18,6 +19,7 @@ from ckptd.formats.description import (
 from ckptd.formats.pickles.nodes import Mapping
 from ckptd.formats.pickles.tree import STEP_KEYS, escape_key
 from ckptd.formats.reader import Reader
+from ckptd.types.errors import CkptdError
 from ckptd.types.text import shorten
 
 LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -38,6 +40,34 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+
+
+_CODES = {name: code for code, name in DTYPES.items()} | {"float4_e2m1fn_x2": "F4"}
+
+
+def can_hold(key: str = "", dtype: str = "bool") -> bool:
+    is_text = key.encode(errors="replace").decode() == key
+    return dtype in _CODES and is_text and key != "__metadata__"
+
+
+def header_of(
+    forms: dict[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """The start of a file of tensors with these dtypes and shapes, and where each lies after it."""
+    widths = {key: dtypes.lookup(dtype).size_bytes for key, (dtype, _) in forms.items()}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    starts, at = {}, 0
+    for key in sorted(widths, key=lambda key: -widths[key]):  # so that each is aligned
+        dtype, shape = forms[key][0], list(forms[key][1])
+        starts[key], at = at, at + math.prod(shape) * widths[key]
+        if dtype == "float4_e2m1fn_x2":
+            shape[-1:] = [2 * size for size in shape[-1:] or [1]]
+        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [starts[key], at]}
+    raw = json.dumps(header, separators=(",", ":")).encode()
+    raw += b" " * (-len(raw) % 8)
+    if len(raw) > LARGEST_HEADER_BYTES:
+        raise CkptdError("These tensors are too many for a safetensors header.")
+    return len(raw).to_bytes(8, "little") + raw, starts
 
 
 def matches(head: bytes) -> bool:

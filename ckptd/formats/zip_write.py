@@ -65,6 +65,18 @@ def lay_out(records: Iterable[NewRecord], alignment: int) -> Plan:
     return [*plan, layout.ending()]
 
 
+def places(records: Iterable[tuple[str, int]], alignment: int) -> tuple[list[int], int]:
+    """Where `Layout` puts the data of records with these ASCII names and sizes, and its size."""
+    starts, at, directory_bytes = [], 0, len(_ending([], 0))
+    for name, size in records:
+        extra_bytes = len(_zip64_extra(size, 0, at)) if max(size, at) >= z.OVERFLOW else 0
+        start = at + z.LOCAL.size + len(name) + extra_bytes + 4
+        starts.append(start := start + -start % alignment)
+        at = start + size + (0 if not size else 24 if extra_bytes else 16)
+        directory_bytes += z.CENTRAL.size + len(name) + extra_bytes
+    return starts, at + directory_bytes
+
+
 def _flags(size: int) -> int:
     return _UTF8_NAME | (z.HAS_DESCRIPTOR if size else 0)
 

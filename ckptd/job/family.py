@@ -33,6 +33,15 @@ class Family:
                 os.waitpid(ended.si_pid, 0)
 
     def left(self) -> list[psutil.Process]:
+        """The helpers of `ckptd.save` are not among them: those end by themselves."""
+        return [each for each in self._all() if _trainer_of(each) is None]
+
+    def await_saves(self) -> None:
+        """Wait for the last saves of each trainer that has ended."""
+        while any(_has_ended(_trainer_of(each)) for each in self._all()):
+            time.sleep(_POLL_SECONDS)
+
+    def _all(self) -> list[psutil.Process]:
         self.reap()
         found = []
         for child in psutil.Process().children():
@@ -55,6 +64,21 @@ class Family:
         while (left := self.left()) and time.monotonic() < deadline:
             _send(left if number else [], number)
             time.sleep(_POLL_SECONDS)
+
+
+def _trainer_of(process: psutil.Process) -> int | None:
+    """The id of the process that a helper of `ckptd.save` writes for. None for any other."""
+    with contextlib.suppress(psutil.Error, ValueError):
+        _, _, _, code, _, _, trainer = process.cmdline()
+        return int(trainer) if "ckptd.saving.helper" in code else None
+    return None
+
+
+def _has_ended(pid: int | None) -> bool:
+    try:
+        return pid is not None and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def signal_group(group: int, number: int) -> None:

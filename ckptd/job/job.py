@@ -216,6 +216,7 @@ class Job:
                 self._end_leftovers(command)
             if self._plan.stop_on_bad:
                 self._family.wait(self._plan.grace_seconds)
+            self._family.await_saves()
             if self._plan.stop_on_bad or not self._family.left():  # or one may still be saving
                 self._await_verdicts()
         if command.was_ended:
@@ -225,6 +226,7 @@ class Job:
         if self._verdicts.bad and self._starts <= self._plan.restarts:
             with signals.interruptible():
                 self._end_leftovers(command)
+                self._family.await_saves()
         if self._verdicts.unjudged and not self._verdicts.bad:
             raise CkptdError("The command has succeeded, but not all of its saves could be judged.")
         return _BAD_SAVE if self._verdicts.bad else 0

@@ -1,15 +1,11 @@
 """Streaming any saved object into a safetensors file."""
 
-import json
-import struct
 from typing import IO, Any
 
-from ckptd.formats import dtypes, safetensors
+from ckptd.formats import safetensors
 from ckptd.formats.arrays import Arrays
 from ckptd.objects.flatten import Weight, extras, flatten, require_no_loss
-from ckptd.types.errors import CkptdError, NoMatch
-
-_CODES = {name: code for code, name in safetensors.DTYPES.items()} | {"float4_e2m1fn_x2": "F4"}
+from ckptd.types.errors import NoMatch
 
 
 def write(
@@ -45,9 +41,9 @@ def write(
 
 def unfit(key: str, weight: Weight) -> str | None:
     """Say what a weight is, if safetensors cannot hold it."""
-    if weight.dtype not in _CODES:
+    if not safetensors.can_hold(dtype=weight.dtype):
         return f"a {weight.dtype} tensor"
-    if key == "__metadata__" or key.encode(errors="replace").decode() != key:
+    if not safetensors.can_hold(key):
         return "a tensor whose key is not allowed"
     return None
 
@@ -58,20 +54,8 @@ def write_weights(
     """Write these weights, of which none is `unfit`."""
     if not weights:
         raise NoMatch("There is no tensor here that safetensors can hold.")
-    widths = {key: dtypes.lookup(weight.dtype).size_bytes for key, weight in weights.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    in_order, at = sorted(widths, key=lambda key: -widths[key]), 0  # so that each is aligned
-    for key in in_order:
-        weight = weights[key]
-        shape, end = list(weight.shape), at + weight.size_bytes
-        if weight.dtype == "float4_e2m1fn_x2":
-            shape[-1:] = [2 * size for size in shape[-1:] or [1]]
-        header[key] = {"dtype": _CODES[weight.dtype], "shape": shape, "data_offsets": [at, end]}
-        at = end
-    raw = json.dumps(header, separators=(",", ":")).encode()
-    raw += b" " * (-len(raw) % 8)
-    if len(raw) > safetensors.LARGEST_HEADER_BYTES:
-        raise CkptdError("These tensors are too many for a safetensors header. Use --select.")
-    file.write(struct.pack("<Q", len(raw)) + raw)
-    for key in in_order:
+    forms = {key: (weight.dtype, weight.shape) for key, weight in weights.items()}
+    header, starts = safetensors.header_of(forms, metadata)
+    file.write(header)
+    for key in starts:
         file.writelines(weights[key].blocks(arrays))

@@ -6,17 +6,21 @@ import math
 import os
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
 
 
 @functools.cache
 def usable_cores() -> int:
     """Count the cores that this process's affinity and its container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    own = ""
+    return max(1, min([cores or 1, *quotas(CGROUPS, own_cgroup())]))
+
+
+def own_cgroup(hierarchy: str = "0:") -> str:
     with contextlib.suppress(OSError):
-        own = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
-    return max(1, min([cores or 1, *quotas(_CGROUPS, own)]))
+        lines = Path("/proc/self/cgroup").read_text()
+        return lines.partition(f"{hierarchy}:/")[2].partition("\n")[0]
+    return ""
 
 
 def quotas(top: Path, own: str) -> list[int]:

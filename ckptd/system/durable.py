@@ -11,12 +11,17 @@ from typing import IO
 def sync_directory(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
+        sync_open_directory(fd)
+    finally:
+        os.close(fd)
+
+
+def sync_open_directory(fd: int) -> None:
+    try:
         os.fsync(fd)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some FUSE and SMB mounts cannot
             raise
-    finally:
-        os.close(fd)
 
 
 def sync_file(path: Path) -> None:

@@ -1,5 +1,7 @@
 """Errors whose text is fit to show to a user as it is."""
 
+import os
+
 from ckptd.types.text import printable
 
 
@@ -36,6 +38,17 @@ class Denied(CkptdError):
 
 class Timeout(CkptdError, TimeoutError):
     """The verdict did not come in time."""
+
+
+class SaveFailed(CkptdError, OSError):
+    """`ckptd.save` could not write a file. What had its name is as it was."""
+
+    def __init__(self, path: str, number: int | None = None, why: str = "") -> None:
+        if number is None and not why:  # as a pickle of it is read
+            super().__init__(path)
+        else:
+            super().__init__(f"Cannot save {path}: {why or os.strerror(number or 0)}.")
+        self.errno = number
 
 
 def reason(error: BaseException) -> str:

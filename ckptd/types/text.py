@@ -52,3 +52,12 @@ def human_size(size_bytes: int) -> str:
         if size_bytes >= scale:
             return f"{size_bytes / scale:.1f} {unit}"
     return f"{size_bytes} B"
+
+
+def size_in(text: str) -> int | None:
+    """Read a number of bytes, with or without a decimal or binary unit."""
+    pattern = r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgtp])(i?))?b?"
+    if not (match := re.fullmatch(pattern, text.strip().lower())):
+        return None
+    power = "kmgtp".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -104,3 +104,23 @@ def test_too_little_free_memory_is_refused_before_the_transfer(run):
     with pytest.raises(ckptd.CkptdError, match=r"needs 1\.0 GiB on cuda:0"):
         run.client.load(run.name, device="cuda")
     del ballast
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+def test_save_takes_the_state_in_order_with_the_callers_stream(tmp_path, name):
+    devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    state = {device: torch.zeros(1 << 24, device=device) for device in devices}
+    for device in devices:
+        torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        for tensor in state.values():
+            tensor += 1
+        landing = ckptd.save(state, tmp_path / name)
+        for tensor in state.values():
+            tensor += 1
+    loaded = ckptd.load(landing.result()) if "safe" in name else torch.load(landing.result())
+    assert all(tensor.unique().tolist() == [1] for tensor in loaded.values())
+    assert "safe" in name or [str(tensor.device) for tensor in loaded.values()] == devices
+    buffers = ckptd.saving.saver._saver._helper.buffers._all
+    assert any(torch.frombuffer(each.view, dtype=torch.uint8).is_pinned() for each in buffers)

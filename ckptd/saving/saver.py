@@ -1,0 +1,244 @@
+"""The trainer's side of `ckptd.save`."""
+
+import contextlib
+import errno
+import json
+import os
+import pickle
+import socket
+import stat
+import subprocess
+import sys
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from ckptd.saving import helper, images, outcomes
+from ckptd.saving.buffers import Buffer, Buffers
+from ckptd.saving.outcomes import Outcome
+from ckptd.system.durable import sync_open_directory
+from ckptd.types.errors import SaveFailed
+
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from ckptd.saving.helper import main; main(int(sys.argv[2]))"
+)
+
+
+def save(
+    obj: Any,
+    f: str | os.PathLike[str] | IO[bytes],
+    pickle_module: Any = pickle,
+    pickle_protocol: int = torch.serialization.DEFAULT_PROTOCOL,
+    **options: Any,
+) -> Future[Path | None]:
+    """Save as `torch.save` does, but return once the tensors have been copied.
+
+    The save then lands even if this process is killed, and its name never holds a part.
+    `result()` waits until the file is durable, and returns its path or raises `SaveFailed`.
+    A failure that nobody asks for is raised by the next save, or makes the exit status 1.
+    A name that ends in `.safetensors` gives that format.
+    """
+    write = partial(torch.save, obj, pickle_module=pickle_module, pickle_protocol=pickle_protocol)
+    write = partial(write, **options)
+    outcome: Outcome[Path | None]
+    if not isinstance(f, str | os.PathLike) or (os.path.exists(f) and not os.path.isfile(f)):
+        write(f)  # an open file or a device, which cannot be replaced
+        (outcome := Outcome()).set_result(None)
+    elif os.fsdecode(f).endswith(".safetensors"):
+        image = images.of_safetensors(obj, os.fsdecode(f))
+        outcome = _saver.save(os.fsdecode(f), image, partial(images.stream, image))
+    else:
+        is_usual = options in ({}, {"_use_new_zipfile_serialization": True})
+        zipped = images.of_torch(obj, pickle_module, pickle_protocol) if is_usual else None
+        outcome = _saver.save(os.fsdecode(f), zipped, write)
+    outcomes.raise_unasked(but=outcome)  # only now, so that this save is not lost as well
+    return outcome
+
+
+class _Helper:
+    """One helper process. Its thread takes the answers, in the order of the jobs."""
+
+    def __init__(self) -> None:
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.jobs: deque[tuple[Outcome[Path | None], Buffer, helper.Job]] = deque()
+        self.buffers = Buffers(lambda buffer: self.send("drop", buffer.number))
+        path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+        with theirs:
+            self._starting = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, path, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd="/",
+                start_new_session=True,
+            )
+        self._thread = threading.Thread(target=self._listen, name="ckptd-save", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def has_started(self) -> bool:
+        """Waits until signals can no longer end it."""
+        return self._starting.wait() == 0
+
+    def send(self, kind: str, content: Any, *fds: int) -> None:
+        """If the helper has died, its thread fails the jobs."""
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(self.socket, [json.dumps([kind, content]).encode()], fds)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError):
+            while answer := self.socket.recv(helper.MESSAGE_BYTES):
+                self._finish(int(answer))
+        self.fail_all()
+
+    def fail_all(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._finish(None)
+
+    def _finish(self, number: int | None) -> None:
+        outcome, buffer, job = self.jobs.popleft()
+        buffer.is_busy = False
+        if number is None:
+            with contextlib.suppress(OSError):
+                Path(job.path).with_name(job.scratch).unlink()
+            outcome.set_exception(SaveFailed(job.path, errno.EPIPE, "Its writer was killed"))
+        elif number:
+            outcome.set_exception(SaveFailed(job.path, number))
+        else:
+            outcome.set_result(Path(job.path))
+
+
+class _Saver:
+    """Takes one call at a time, so that saves land in the order of the calls."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_saving = threading.RLock(), False
+        self._helper: _Helper | None = None
+
+    def forget(self) -> None:
+        """In a forked child. The helper exits when the last copy of its socket has closed."""
+        if self._helper:
+            self._helper.socket.close()
+        self.__init__()  # type: ignore[misc]
+
+    def save(
+        self, name: str, image: images.Image | None, write: Callable[[IO[bytes]], object]
+    ) -> Outcome[Path | None]:
+        """`write` makes the same file by itself, for when the helper cannot."""
+        path = os.path.realpath(name)  # `torch.save` writes through a link
+        with self._lock:
+            # A signal's handler may save in the middle of a save, and an exit's after the wait.
+            is_late = self._is_saving or not threading.main_thread().is_alive()
+            was_saving, self._is_saving = self._is_saving, True
+            try:
+                running = None if is_late else self._running()
+                with _scratch_for(path, running) as (directory, scratch, file):
+                    if running and image and (buffer := self._copy(running, image)):
+                        job = helper.Job(
+                            path, scratch, buffer.number, image.size_bytes, image.table_at
+                        )
+                        running.jobs.append((outcome := Outcome(), buffer, job))
+                        running.send("write", job, directory, file.fileno(), buffer.file.fileno())
+                        if not running.is_alive:
+                            running.fail_all()
+                        return outcome
+                    wait([each for each, _, _ in list(self._helper.jobs)] if self._helper else [])
+                    return _write_now(path, directory, scratch, file, write, is_late=is_late)
+            finally:
+                self._is_saving = was_saving
+
+    def _running(self) -> _Helper | None:
+        if not (self._helper and self._helper.is_alive):
+            with contextlib.suppress(OSError):
+                self._helper = _Helper()
+        return self._helper if self._helper and self._helper.is_alive else None
+
+    def _copy(self, running: _Helper, image: images.Image) -> Buffer | None:
+        """Past the bound it waits for a save to land. None if that would not help."""
+        while True:
+            oldest = [outcome for outcome, _, _ in list(running.jobs)[:1]]
+            if (buffer := running.buffers.take(image.size_bytes)) or not oldest:
+                break
+            wait(oldest)
+        if buffer is None:
+            return None
+        try:
+            if image.is_on_a_gpu:
+                buffer.pin()
+            image.copy_into(buffer.view)
+            buffer.is_busy = running.has_started()
+        except BaseException:
+            buffer.is_busy = False
+            raise
+        return buffer if buffer.is_busy else None
+
+
+@contextlib.contextmanager
+def _scratch_for(path: str, running: _Helper | None) -> Iterator[tuple[int, str, IO[bytes]]]:
+    """Open the directory, which may be renamed before the save lands, and a new file in it."""
+    scratch = f".ckptd-{uuid.uuid4().hex[:12]}.tmp"
+    with contextlib.ExitStack() as stack:
+        try:
+            directory = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, directory)
+            if running:
+                running.send("begin", scratch, directory)
+            opener = partial(os.open, mode=0o666, dir_fd=directory)
+            file = stack.enter_context(open(scratch, "xb", opener=opener))
+        except OSError as error:
+            raise SaveFailed(path, error.errno) from None
+        with contextlib.suppress(OSError):  # it is as private as what it replaces
+            os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
+        try:
+            yield directory, scratch, file
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(scratch, dir_fd=directory)
+            raise
+
+
+def _write_now(
+    path: str,
+    directory: int,
+    scratch: str,
+    file: IO[bytes],
+    write: Callable[[IO[bytes]], object],
+    *,
+    is_late: bool,
+) -> Outcome[Path | None]:
+    failure = None
+    try:
+        with file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(scratch, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
+        sync_open_directory(directory)
+    except (OSError, RuntimeError) as error:
+        causes = (error, error.__context__)  # torch makes a failed write a RuntimeError
+        if (cause := next((each for each in causes if isinstance(each, OSError)), None)) is None:
+            raise
+        failure = SaveFailed(path, cause.errno)
+        if is_late:  # no later call or exit would report it
+            raise failure from None
+        with contextlib.suppress(OSError):
+            os.unlink(scratch, dir_fd=directory)
+    outcome = Outcome[Path | None]()
+    outcome.set_exception(failure) if failure else outcome.set_result(Path(path))
+    return outcome
+
+
+_saver = _Saver()
+os.register_at_fork(after_in_child=_saver.forget)
