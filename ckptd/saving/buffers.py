@@ -59,7 +59,7 @@ class Buffer:
 
     @property
     def _address(self) -> int:
-        return torch.frombuffer(self.view, dtype=torch.uint8).data_ptr()
+        return int(torch.frombuffer(self.view, dtype=torch.uint8).data_ptr())
 
     def close(self) -> None:
         if self._is_pinned:

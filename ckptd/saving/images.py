@@ -20,7 +20,7 @@ from ckptd.types.errors import CkptdError
 
 _ONE_THREAD_BYTES = 1 << 18  # below this, a call into torch costs more than the copy
 
-Piece = bytes | torch.UntypedStorage | torch.Tensor
+Piece = Any  # bytes, an untyped storage or a tensor
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Image:
 
     def copy_into(self, buffer: memoryview) -> None:
         """Returns once every byte is there, a GPU's too."""
-        target, streams = torch.frombuffer(buffer, dtype=torch.uint8), set()
+        target, streams = torch.frombuffer(buffer, dtype=torch.uint8), set[Any]()
         address = target.data_ptr()
         with torch.no_grad():
             for at, piece in self.pieces:

@@ -48,10 +48,9 @@ def save(
     """
     write = partial(torch.save, obj, pickle_module=pickle_module, pickle_protocol=pickle_protocol)
     write = partial(write, **options)
-    outcome: Outcome[Path | None]
     if not isinstance(f, str | os.PathLike) or (os.path.exists(f) and not os.path.isfile(f)):
         write(f)  # an open file or a device, which cannot be replaced
-        (outcome := Outcome()).set_result(None)
+        (outcome := Outcome[Path | None]()).set_result(None)
     elif os.fsdecode(f).endswith(".safetensors"):
         image = images.of_safetensors(obj, os.fsdecode(f))
         outcome = _saver.save(os.fsdecode(f), image, partial(images.stream, image))
@@ -149,7 +148,7 @@ class _Saver:
                         job = helper.Job(
                             path, scratch, buffer.number, image.size_bytes, image.table_at
                         )
-                        running.jobs.append((outcome := Outcome(), buffer, job))
+                        running.jobs.append((outcome := Outcome[Path | None](), buffer, job))
                         running.send("write", job, directory, file.fileno(), buffer.file.fileno())
                         if not running.is_alive:
                             running.fail_all()

@@ -26,7 +26,7 @@ def memory_limits(top: Path, own: str) -> list[tuple[int, int]]:
                 figures = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 keys = (f"{state}active_file" for state in ("", "in"))
                 cached = sum(
-                    int(figures.get(f"total_{key}") or figures.get(key, 0)) for key in keys
+                    int(figures.get(f"total_{key}") or figures.get(key, "0")) for key in keys
                 )
                 found.append((limit, limit - used + cached))
     return found
