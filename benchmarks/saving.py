@@ -33,8 +33,7 @@ def savers(top, state):
 
     def with_dcp():
         writer = dcp.FileSystemWriter(top / f"dcp-{next(numbers)}", thread_count=os.cpu_count())
-        with warnings.catch_warnings(action="ignore"):
-            done = dcp.async_save(state, storage_writer=writer, async_stager=stager, no_dist=True)
+        done = dcp.async_save(state, storage_writer=writer, async_stager=stager, no_dist=True)
         return getattr(done, "upload_completion", done).result
 
     def with_torch():
@@ -78,6 +77,7 @@ def medians(top, starts, rounds):
 
 
 def calls(top, rounds):
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     first, (ours, theirs, plain, copy) = medians(top, savers(top, bf16_state()), rounds)
     blocks, durable = "`ckptd.save` blocks", "`ckptd.save`, until durable"
     yield Row(blocks, ours[BLOCKS], "one copy into memory", copy[BLOCKS], "its time", 1.3, 1.1)
