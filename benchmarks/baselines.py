@@ -1,4 +1,4 @@
-"""What people do without ckptd. Run as a script, it serves a file in three ways."""
+"""What people do without ckptd. Run as a script, it serves a file in several ways."""
 
 import contextlib
 import http.client
@@ -9,6 +9,8 @@ import re
 import shutil
 import socket
 import socketserver
+import ssl
+import struct
 import subprocess
 import sys
 import threading
@@ -16,6 +18,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 from blake3 import blake3
 from google.protobuf.wrappers_pb2 import BytesValue
 
@@ -64,9 +67,10 @@ def hash_file(path):
 class Servers(contextlib.ExitStack):
     """The clients of this script, which runs in a process of its own as a daemon does."""
 
-    def __init__(self, path):
+    def __init__(self, path, cert_and_key=()):
         super().__init__()
-        command = [sys.executable, __file__, path]
+        self.path, self.cert_and_key = path, cert_and_key
+        command = [sys.executable, __file__, path, *cert_and_key]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.ports = json.loads(self.enter_context(process).stdout.readline())
         self.channel = self.enter_context(grpc.insecure_channel(f"127.0.0.1:{self.ports['grpc']}"))
@@ -80,6 +84,25 @@ class Servers(contextlib.ExitStack):
         with socket.create_connection(("127.0.0.1", self.ports["raw"])) as connection:
             blocks = iter(lambda: buffer[: connection.recv_into(buffer)], b"")
             _write(target, blocks)
+
+    def by_tls(self, connections):
+        """The file in new memory, of which each connection fills an equal share."""
+        context = ssl.create_default_context(cafile=self.cert_and_key[0])
+        whole = np.empty(os.path.getsize(self.path), np.uint8)
+        share = -(-len(whole) // connections)
+
+        def receive(start):
+            rest = memoryview(whole)[start : start + share]
+            opened = socket.create_connection(("127.0.0.1", self.ports["tls"]))
+            with context.wrap_socket(opened, server_hostname="127.0.0.1") as connection:
+                connection.sendall(struct.pack("QQ", start, start + len(rest)))
+                while rest:
+                    assert (count := connection.recv_into(rest))
+                    rest = rest[count:]
+
+        with ThreadPoolExecutor(connections) as pool:
+            list(pool.map(receive, range(0, len(whole), share)))
+        return whole
 
     def by_protobuf(self, target):
         call = self.channel.unary_stream("/plain/Read", None, BytesValue.FromString)
@@ -100,11 +123,20 @@ def _write(target, blocks):
             file.write(block)
 
 
-def serve(path):
+def serve(path, *cert_and_key):
     class Raw(socketserver.StreamRequestHandler):
         def handle(self):
             with open(path, "rb") as file:
                 self.connection.sendfile(file)
+
+    class Tls(socketserver.BaseRequestHandler):
+        def handle(self):
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*cert_and_key)
+            with context.wrap_socket(self.request, True) as connection, open(path, "rb") as file:
+                start, end = struct.unpack("QQ", connection.recv(16))
+                for at in range(start, end, MIB):
+                    connection.sendall(os.pread(file.fileno(), min(MIB, end - at), at))
 
     class Http(http.server.BaseHTTPRequestHandler):
         """With ranges, which tensorizer needs to read on several connections."""
@@ -141,7 +173,7 @@ def serve(path):
     )
     ports = {"grpc": server.add_insecure_port("127.0.0.1:0")}
     server.start()
-    for name, kind in (("raw", Raw), ("http", Http)):
+    for name, kind in (("raw", Raw), ("tls", Tls), ("http", Http)):
         listener = socketserver.ThreadingTCPServer(("127.0.0.1", 0), kind)
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         ports[name] = listener.server_address[1]
@@ -150,4 +182,4 @@ def serve(path):
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(*sys.argv[1:])

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import baselines
@@ -21,6 +22,8 @@ import torch
 from harness import (
     CKPTD,
     HEADING,
+    LAYERS,
+    MIB,
     Daemon,
     Row,
     bf16_state,
@@ -34,6 +37,7 @@ from harness import (
 )
 
 import ckptd
+from ckptd.client import earlier, transfer
 
 USUAL = "`testzip` + `torch.load` + `isfinite`"
 
@@ -155,7 +159,7 @@ def bench_fetch(top, rounds):
         ]
         ours, raw, protobuf = in_turns([timed(work, clear) for work in works], rounds)
     work = "`fetch --no-local`"
-    yield Row(work, ours, "`sendfile` to a socket client", raw, "of its speed", 0.8, 0.95)
+    yield Row(work, ours, "`sendfile` to a socket client", raw, "of its speed", 0.9, 0.95)
     yield Row(work, ours, "a plain protobuf stream", protobuf, "of its speed", 1, 1.5)
 
 
@@ -186,31 +190,86 @@ def bench_load(top, rounds):
         servers.by_http(got)
         return torch.load(got, map_location="cpu")
 
+    def bare_tls():
+        data = torch.from_numpy(servers.by_tls(transfer.streams(holders=1)))
+        return dict(enumerate(data[: LAYERS * 16 * MIB].chunk(LAYERS)))
+
     with (
         Daemon(top) as daemon,
         Daemon(top, store="tls-store", tls=True) as locked,
         ckptd.Client(daemon.grpc) as local,
-        baselines.Servers(served) as servers,
+        baselines.Servers(served, (top / "tls.crt", top / "tls.key")) as servers,
     ):
         name = daemon.client.wait(source).name
         locked.client.wait(source)
-        ours, with_tls, tensorizer, stock = medians(
+        ours, with_tls, bare, tensorizer, stock = medians(
             lambda: daemon.client.load(name),
             lambda: locked.client.load(name),
+            bare_tls,
             lambda: peers.by_tensorizer(servers.url(own.name)),
             download_and_load,
         )
-        yield Row("`load`, network, TLS", with_tls, "without TLS", ours, "its time", 1.8, 1.3)
-        yield Row("`load`, network", ours, "tensorizer over HTTP", tensorizer, "faster", 2, 3)
+        yield Row(
+            "`load`, network, TLS", with_tls, "a bare TLS stream", bare, "its time", 1.15, 1.05
+        )
+        yield Row("`load`, network", ours, "tensorizer over HTTP", tensorizer, "faster", 2.5, 3)
         yield Row("`load`, network", ours, "HTTP, then `torch.load`", stock, "faster", 1, 2)
         loaders = peers.on_this_host(twin, own)
         ours, mapped, *theirs = medians(
             lambda: local.load(name), lambda: safetensors.torch.load_file(twin), *loaders.values()
         )
     for seconds, loader in sorted(zip(theirs, loaders, strict=True)):
-        goals = (1.5, 2) if seconds == min(theirs) else ()
+        goals = (2, 3) if seconds == min(theirs) else ()
         yield Row("`load`, same host", ours, loader, seconds, "faster", *goals)
     yield Row("`load`, same host", ours, "`load_file`", mapped, "its time")
+
+
+def bench_delta(top, rounds):
+    """A save moves 1% of the elements, and followers that hold the one before all ask at once.
+
+    Each makes the calls of a fetch and checks every chunk, but writes none.
+    """
+    state, steps = {key: tensor.clone() for key, tensor in weights().items()}, itertools.count()
+    held = top / "held.pt"
+
+    def publish():
+        path = save_as_cuda(state, top / f"runs/a/step-{next(steps)}.pt")
+        assert daemon.client.wait(path).mirrored
+        path.unlink()
+
+    def step():
+        daemon.client.fetch("runs/a", held, progress=False)
+        for tensor in state.values():
+            words = tensor.view(torch.int16).view(-1)
+            words[torch.randint(len(words), (len(words) // 100,))] ^= 1
+        publish()
+        manifest = daemon.client._with_version("runs/a", lambda v: v.manifest, chunks=True)
+        bases.clear()
+        bases.update(earlier.match(manifest, [str(held)]))
+        os.sync()
+
+    def follow(_):
+        def update(version):
+            transfer.from_network(version, version.manifest.chunks, lambda *_: None, bases)
+
+        with ckptd.Client(daemon.grpc, local=False) as client:
+            client._with_version("runs/a", update, chunks=True)
+
+    def serving(followers):
+        def work():
+            before = daemon.metric("served_bytes_total")
+            with ThreadPoolExecutor(followers) as pool:
+                list(pool.map(follow, range(followers)))
+            assert daemon.metric("served_bytes_total") - before < followers * LAYERS * MIB
+
+        return cpu_timed(work, lambda: [daemon.process], step)
+
+    with Daemon(top, "--keep-last", 2) as daemon:
+        bases = {}
+        publish()
+        many, one = in_turns([serving(20), serving(1)], min(rounds, 3), warm_ups=0)
+    work = "the daemon's CPU time, a delta to 20 followers"
+    yield Row(work, many, "one follower", one, "its time", 3, 1.5)
 
 
 def bench_small(top, rounds):

@@ -45,7 +45,8 @@ def match(manifest: Manifest, paths: Sequence[str]) -> dict[Chunk, Base]:
 def _hashed(path: str, theirs: list[Chunk]) -> list[Base]:
     def work(batch: Sequence[Chunk]) -> list[Base]:
         return [
-            Base(path, at, size, blake3(reader.read(at, size)).digest()) for _, at, size, _ in batch
+            Base(path, at, size, blake3(reader.read(at, size)).digest())
+            for _, at, size, *_ in batch
         ]
 
     with contextlib.suppress(OSError, SourceChanged), FileReader(path) as reader:

@@ -148,7 +148,7 @@ def _record(
         for chunk, label in labels.items():
             if chunk.digest not in places:
                 places[chunk.digest] = _REST, rest.tell()
-                rest.write(Base(str(source / manifest.files[chunk.file].path), *chunk[1:]).read())
+                rest.write(Base(str(source / manifest.files[chunk.file].path), *chunk[1:4]).read())
             rows.append([label, *places[chunk.digest], chunk.size_bytes, chunk.digest.hex()])
     (top / _LIST).write_text(json.dumps(rows, separators=(",", ":")))
 

@@ -1,4 +1,4 @@
-"""Getting a version's chunks, each checked against its digest before anyone sees it.
+"""Getting a version's chunks, each checked before anyone sees it.
 
 Several threads each take a batch from one queue, and ask one holder for it. What a holder fails to
 deliver goes back in the queue, and the thread moves on to the next holder.
@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from blake3 import blake3
-
 from ckptd.client.connection import Closed, Connection
 from ckptd.client.versions import Version
 from ckptd.formats.reader import FileReader, SourceChanged
+from ckptd.system import sums
 from ckptd.system.cores import usable_cores
 from ckptd.types.errors import CkptdError, Unavailable
 from ckptd.types.manifest import CHUNK_BYTES, Chunk
@@ -66,8 +65,13 @@ def in_parallel(chunks: Sequence[Chunk], work: Callable[[Sequence[Chunk]], list[
         pool.shutdown(cancel_futures=True)
 
 
-def from_files(paths: Sequence[str], wanted: Sequence[Chunk], deliver: Deliver) -> list[Chunk]:
-    """Deliver what local copies of the files hold intact, and return the rest."""
+def from_files(
+    paths: Sequence[str], wanted: Sequence[Chunk], deliver: Deliver, *, are_listers: bool = False
+) -> list[Chunk]:
+    """Deliver what local copies of the files hold intact, and return the rest.
+
+    `are_listers` says that the files are the mirror of the daemon that listed the chunks.
+    """
     there = [os.path.isfile(path) for path in paths]
 
     def work(batch: Sequence[Chunk]) -> list[Chunk]:
@@ -86,7 +90,7 @@ def from_files(paths: Sequence[str], wanted: Sequence[Chunk], deliver: Deliver) 
                 except (OSError, SourceChanged):
                     missing.append(chunk)
                     continue
-                if blake3(data).digest() == chunk.digest:
+                if sums.matches(chunk, data, is_from_lister=are_listers):
                     deliver(chunk, data)
                 else:
                     missing.append(chunk)
@@ -101,7 +105,7 @@ def from_store(version: Version, wanted: Sequence[Chunk], deliver: Deliver) -> l
     if not version.local_path:
         return list(wanted)
     paths = [os.path.join(version.local_path, file.path) for file in version.manifest.files]
-    return from_files(paths, wanted, deliver)
+    return from_files(paths, wanted, deliver, are_listers=version.lister is not None)
 
 
 def from_network(
@@ -113,6 +117,11 @@ def from_network(
 ) -> None:
     """Deliver these chunks from the daemons. One that has a base may come as a delta."""
     _Transfer(version, wanted, deliver, bases or {}, home).run()
+
+
+def streams(holders: int) -> int:
+    """Return the number of connections on which a large transfer reads."""
+    return min(max(2, holders, usable_cores() // 2), _MOST_THREADS)
 
 
 class _Transfer:
@@ -137,8 +146,7 @@ class _Transfer:
         self._error: BaseException | None = None
         self._lock = threading.Lock()
         size_bytes = sum(chunk.size_bytes for chunk in self._todo)
-        streams = max(2, len(version.holders), usable_cores() // 2)
-        self._threads = min(streams, _MOST_THREADS, 1 + size_bytes // (2 * CHUNK_BYTES))
+        self._threads = min(streams(len(version.holders)), 1 + size_bytes // (2 * CHUNK_BYTES))
         self._batch_bytes = max(CHUNK_BYTES, min(_BATCH_BYTES, size_bytes // (4 * self._threads)))
 
     def run(self) -> None:
@@ -200,7 +208,7 @@ class _Transfer:
     def _read(self, daemon: Connection, batch: deque[Chunk]) -> bool:
         asked, failures = list(batch), self._failures
         bases = {c: self._bases[c] for c in asked if c in self._bases and c not in failures}
-        request = pb.ReadRequest(version=self._version.report.version)
+        request = pb.ReadRequest(version=self._version.report.version, packed=True)
         request.unchecked = not any(chunk in failures for chunk in asked)
         for c in asked:
             base = bases[c].digest if c in bases else None
@@ -213,13 +221,14 @@ class _Transfer:
         with daemon.stream("Read", request) as messages:
             self._calls.add(messages)
             try:
+                payloads = wire.payloads(messages)
                 for chunk in asked:
-                    data, is_delta = wire.unframe(next(messages, b""))
+                    data, is_delta = next(payloads, (memoryview(b""), False))
                     if is_delta and chunk in bases:
                         from ckptd.v1 import delta  # a plain fetch does without numpy
 
                         data = memoryview(delta.decode(data, bases[chunk].read()))
-                    self._accept(batch, data)
+                    self._accept(batch, data, None if is_delta else daemon)
                 next(messages, None)  # so that the call ends as a success
             finally:
                 self._calls.discard(messages)
@@ -236,11 +245,22 @@ class _Transfer:
                 home = self._home(chunk)
                 if body.readinto(data := home or buffer[: chunk.size_bytes]) < chunk.size_bytes:
                     raise ConnectionError
-                self._accept(batch, data, is_home=home is not None)
+                self._accept(batch, data, daemon, is_home=home is not None)
 
-    def _accept(self, batch: deque[Chunk], data: memoryview, *, is_home: bool = False) -> None:
-        """Check the bytes of the batch's first chunk, and deliver them or queue it again."""
-        if blake3(data).digest() != (chunk := batch.popleft()).digest:
+    def _accept(
+        self,
+        batch: deque[Chunk],
+        data: memoryview,
+        sender: Connection | None,
+        *,
+        is_home: bool = False,
+    ) -> None:
+        """Check the bytes of the batch's first chunk, and deliver them or queue it again.
+
+        They have no `sender` if they were made from a base on this host.
+        """
+        is_from_lister = sender is not None and sender is self._version.lister
+        if not sums.matches(chunk := batch.popleft(), data, is_from_lister=is_from_lister):
             batch.append(self._note_failure(chunk))
             return
         try:

@@ -33,6 +33,8 @@ class Version:
     holders: list[Connection]
     fallbacks: list[Connection]  # daemons that can get it, but do not hold it
     resolver: Connection | None = None  # it grants a lease too, since it may come to hold it
+    # The daemon whose own mirror the manifest is of. The fast sums do only for its bytes.
+    lister: Connection | None = None
 
 
 def with_version(
@@ -96,7 +98,8 @@ def _resolve(connections: Connections, daemon: Connection, request: pb.ResolveRe
         holders.insert(0, daemon)
     fallbacks = [other for other in connections.in_turn() if other not in holders]
     report = wire.decode_report(first.report)
-    return Version(report, manifest, local_path, holders, fallbacks, daemon)
+    lister = daemon if first.has_files else None
+    return Version(report, manifest, local_path, holders, fallbacks, daemon, lister)
 
 
 def require_sound(manifest: Manifest, *, has_chunks: bool = True) -> None:
@@ -106,7 +109,7 @@ def require_sound(manifest: Manifest, *, has_chunks: bool = True) -> None:
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in file.path:
             raise CkptdError(f"The manifest has a path that leaves the target: {file.path}")
     ends = [0] * len(manifest.files)
-    for file_index, offset, size_bytes, _ in manifest.chunks:
+    for file_index, offset, size_bytes, _, _ in manifest.chunks:
         if (
             file_index >= len(ends)
             or offset != ends[file_index]
@@ -128,7 +131,10 @@ def outline_of(version: Version, select: str | None) -> "Outline":
     for daemon in daemons * max(1, _ATTEMPTS // len(daemons)):
         try:
             parts = daemon.all("Select", request, pb.SelectResponse)
-            return outline.decode(b"".join(response.part for response in parts))
+            found = outline.decode(b"".join(response.part for response in parts))
+            if daemon is not version.lister:
+                found.chunks = [chunk._replace(fast_sum=b"") for chunk in found.chunks]
+            return found
         except ValueError as error:
             failure = CkptdError(f"The daemon's outline cannot be read: {error}.")
         except (Denied, Rotted):

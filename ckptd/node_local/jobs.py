@@ -94,9 +94,10 @@ def make_piece(
         return Made(files, to_load, False, reason(error))
     told = [files[file.path] for file in mirror.manifest.files]
     for each, file in zip(told, mirror.manifest.files, strict=True):
-        each |= {"size_bytes": file.size_bytes, "chunks": [], "offsets": []}
+        each |= {"size_bytes": file.size_bytes, "chunks": [], "xxh3": [], "offsets": []}
     for chunk in mirror.manifest.chunks:
         told[chunk.file]["chunks"].append((chunk.offset, chunk.size_bytes, chunk.digest.hex()))
+        told[chunk.file]["xxh3"].append(chunk.fast_sum.hex())
     for tensor in mirror.manifest.tensors:
         told[tensor.file]["offsets"].append(tensor.offset)
     return Made(files, to_load, True, None)
@@ -146,7 +147,9 @@ def _manifest(members: Mapping[str, Member], told: Mapping[str, Any]) -> Manifes
         assert member.description
         file, big_endian = told[path], member.description.big_endian
         manifest.files.append(MirrorFile(path, file["size_bytes"]))
-        manifest.chunks += (Chunk(index, at, n, bytes.fromhex(d)) for at, n, d in file["chunks"])
+        fast_sums = file.get("xxh3") or [""] * len(file["chunks"])
+        for (at, n, digest), fast_sum in zip(file["chunks"], fast_sums, strict=True):
+            manifest.chunks.append(Chunk(index, at, n, *map(bytes.fromhex, (digest, fast_sum))))
         for t, offset in zip(member.description.tensors, file["offsets"], strict=True):
             manifest.tensors.append(t.entry(index, offset, big_endian))
     return manifest

@@ -88,7 +88,7 @@ class Encoder:
     def finish(
         self,
         places: Iterable[list[Any]],
-        chunks: Iterable[Chunk],
+        chunks: list[Chunk],
         metadata: dict[str, str],
         left_behind: list[str],
     ) -> bytes:
@@ -97,6 +97,7 @@ class Encoder:
             "nodes": self._rows,
             "storages": list(places),
             "pieces": [[*chunk[:3], base64.b64encode(chunk.digest).decode()] for chunk in chunks],
+            "xxh3": [base64.b64encode(chunk.fast_sum).decode() for chunk in chunks],
             "metadata": metadata,
             "left_behind": left_behind,
         }
@@ -153,7 +154,9 @@ def decode(data: bytes) -> Outline:
 
 class _Decoder:
     def __init__(self, document: dict[str, Any]) -> None:
-        chunks = [Chunk(f, at, size, base64.b64decode(d)) for f, at, size, d in document["pieces"]]
+        pieces = document["pieces"]
+        rows = zip(pieces, document.get("xxh3") or [""] * len(pieces), strict=True)
+        chunks = [Chunk(f, at, n, *map(base64.b64decode, (d, s))) for (f, at, n, d), s in rows]
         self.outline = Outline(chunks, document["metadata"], document.get("left_behind", []))
         self._storages = [self._storage(*place) for place in document["storages"]]
         self._rows = document["nodes"]

@@ -16,14 +16,13 @@ from ckptd.store.ledger import Ledger
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch, reason
-from ckptd.types.manifest import CHUNK_BYTES, Chunk, MirrorFile
+from ckptd.types.manifest import CHUNK_BYTES, MirrorFile
 from ckptd.types.text import shorten
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1.status import Busy, Lost, OutOfRange
 
 MOST_TRANSFERS = 256
 _READ_AHEAD_BYTES = 2 * CHUNK_BYTES
-_MOST_BASES = 16  # the mirrors that are searched for the chunks that a client says it has
 
 Range = tuple[int, int, int]  # a file, an offset and a size of at most one chunk
 _T = TypeVar("_T")
@@ -191,32 +190,3 @@ def as_plain_error(version: str) -> Iterator[None]:
     except OSError as error:
         log.error("Cannot read the mirror of version %s: %s.", version, reason(error))
         raise CkptdError(f"The daemon cannot read its mirror: {reason(error)}.") from None
-
-
-def base_candidates(ledger: Ledger, version: str) -> list[Path]:
-    """List the other mirrors of the version's run: its own series first, and the newest first."""
-    catalog, found = ledger.catalog, []
-    for record in catalog.by_version[version]:
-        found += catalog.by_series[record.series] + catalog.by_run[record.run]
-    versions = dict.fromkeys(r.version for r in found if catalog.is_mirrored(r))
-    return [ledger.disk.mirror(v) for v in versions if v != version][:_MOST_BASES]
-
-
-class Bases:
-    """Finds chunks in some mirrors by their digests, and reads them. Every method blocks."""
-
-    def __init__(self, directories: Iterable[Path], digests: set[bytes]) -> None:
-        self._places: dict[bytes, tuple[Mirror, Chunk]] = {}
-        for directory in directories:
-            if not (missing := digests - self._places.keys()):
-                break
-            with contextlib.suppress(Rotten, OSError):
-                mirror = Mirror(directory, shared=True)
-                found = filter(None, map(mirror.find, missing))
-                self._places |= {chunk.digest: (mirror, chunk) for chunk in found}
-
-    def read(self, digest: bytes) -> bytes | None:
-        with contextlib.suppress(KeyError, Rotten, OSError):
-            mirror, chunk = self._places[digest]
-            return mirror.read_chunk(chunk)
-        return None

@@ -11,6 +11,7 @@ from typing import Any
 from ckptd.metrics import Metrics
 from ckptd.server import reads, subscriptions
 from ckptd.server.calls import Backend, Context, has_metadata, in_parts, text
+from ckptd.server.deltas import Deltas
 from ckptd.server.reads import MirrorReads, Range
 from ckptd.store import mirrors
 from ckptd.store.ledger import Ledger
@@ -18,7 +19,7 @@ from ckptd.store.reading import Mirror
 from ckptd.store.record import Record
 from ckptd.types.errors import NoMatch, Timeout, Unavailable
 from ckptd.v1 import ckptd_pb2 as pb
-from ckptd.v1 import delta, wire
+from ckptd.v1 import wire
 from ckptd.v1.status import FORWARDED, BadRequest
 
 _MOST_RANGES = 65_536
@@ -42,6 +43,7 @@ class Service:
     def __post_init__(self) -> None:
         self.watches = 0
         self._ports = 0, 0
+        self._deltas = Deltas(self._reads, self._ledger)
 
     def offer_bulk(self, grpc_port: int, http_port: int) -> None:
         self._ports = grpc_port, http_port
@@ -115,11 +117,13 @@ class Service:
         return await published.until(lambda: not catalog.is_mirrored(record), _NEWS_SECONDS)
 
     def _first_page(self, record: Record, local_path: str) -> pb.ResolveResponse:
+        has_files = bool(local_path) and self._ledger.catalog.has_files(record.version)
         return pb.ResolveResponse(
             report=wire.encode_report(self._backend.catalog.report(record)),
             local_path=wire.escape(local_path),
             grpc_port=self._ports[0],
             bulk_port=self._ports[1] if self._ledger.catalog.has_files(record.version) else 0,
+            has_files=has_files,
             holders=self._ledger.others.addresses(record.version)[:_MOST_HOLDERS],
         )
 
@@ -155,21 +159,19 @@ class Service:
 
     async def _from_the_store(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
         def read(mirror: Mirror, wanted: Range) -> bytes:
-            data = (mirror.read_unchecked if is_unchecked else mirror.read)(*wanted)
-            base = earlier.read(offers[wanted]) if wanted in offers else None
-            difference = base and delta.encode(data, base)
-            return wire.frame(difference or data, is_delta=bool(difference))
+            return wire.frame((mirror.read_unchecked if is_unchecked else mirror.read)(*wanted))
 
         mirror, is_unchecked = await self._reads.open(request.version), request.unchecked
         reads.require_within(request.ranges, mirror.files)
         offers = {(r.file, r.offset, r.size_bytes): r.base for r in request.ranges if r.base}
-        if offers:
-            others = reads.base_candidates(self._ledger, request.version)
-            earlier = await asyncio.to_thread(reads.Bases, others, set(offers.values()))
         ranges = chain.from_iterable(
             reads.split(r.file, r.offset, r.size_bytes) for r in request.ranges
         )
-        async for message in self._reads.stream(mirror, ranges, read):
+        if offers:
+            messages = self._deltas.stream(mirror, ranges, offers, read, packed=request.packed)
+        else:
+            messages = self._reads.stream(mirror, ranges, read)
+        async for message in messages:
             yield message
 
     async def Own(self, request: pb.OwnRequest, _: Context) -> pb.OwnResponse:

@@ -14,11 +14,13 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from ckptd.store import mirrors
+from ckptd.system.sums import FAST_SUM_BYTES
 from ckptd.types.manifest import Chunk, Manifest
 
 _DIGEST_BYTES = 32
-_CHUNK_COST_BYTES, _FILE_COST_BYTES = 44, 400  # what each takes in memory
-_MOST_KEPT, _MOST_KEPT_BYTES = 1024, 128 << 20  # enough for 3 TB of large tensors
+_NO_SUM = bytes(FAST_SUM_BYTES)
+_CHUNK_COST_BYTES, _FILE_COST_BYTES = 60, 400  # what each takes in memory
+_MOST_KEPT, _MOST_KEPT_BYTES = 1024, 128 << 20  # enough for 2 TB of large tensors
 
 
 class _Table(NamedTuple):
@@ -27,6 +29,7 @@ class _Table(NamedTuple):
     firsts: list[int]  # for each file, the number of its first chunk; then their count
     offsets: array[int]
     digests: bytes
+    fast_sums: bytes  # zeros where a chunk has none
 
 
 class ChunkIndex:
@@ -60,7 +63,7 @@ class ChunkIndex:
         return self._table
 
     def _read_table(self) -> _Table:
-        rows = [(array("Q", [0]), bytearray()) for _ in self.files]
+        rows = [(array("Q", [0]), bytearray(), bytearray()) for _ in self.files]
         for page in mirrors.read_manifest(self._directory):
             if page.tensors:
                 break
@@ -71,13 +74,15 @@ class ChunkIndex:
                     raise ValueError("a chunk is malformed")
                 rows[chunk.file][0].append(chunk.offset + chunk.size_bytes)
                 rows[chunk.file][1].extend(chunk.digest)
-        if [cuts[-1] for cuts, _ in rows] != [file.size_bytes for file in self.files]:
+                has_sum = len(chunk.fast_sum) == FAST_SUM_BYTES
+                rows[chunk.file][2].extend(chunk.fast_sum if has_sum else _NO_SUM)
+        if [cuts[-1] for cuts, _, _ in rows] != [file.size_bytes for file in self.files]:
             raise ValueError("it is incomplete")
         firsts, offsets = [0], array("Q")
-        for cuts, _ in rows:
+        for cuts, _, _ in rows:
             offsets.extend(cuts[:-1])
             firsts.append(len(offsets))
-        return _Table(firsts, offsets, b"".join(digests for _, digests in rows))
+        return _Table(firsts, offsets, b"".join(r[1] for r in rows), b"".join(r[2] for r in rows))
 
     def chunks(self, file: int, start: int, end: int | None) -> Iterator[Chunk]:
         """Return the chunks that overlap a range of a file."""
@@ -92,7 +97,12 @@ class ChunkIndex:
     def _chunk(self, table: _Table, file: int, n: int) -> Chunk:
         is_last = n + 1 == table.firsts[file + 1]
         end = self.files[file].size_bytes if is_last else table.offsets[n + 1]
-        return Chunk(file, table.offsets[n], end - table.offsets[n], _digest(table, n))
+        start, fast_sum = (
+            table.offsets[n],
+            table.fast_sums[n * FAST_SUM_BYTES : (n + 1) * FAST_SUM_BYTES],
+        )
+        fast_sum = b"" if fast_sum == _NO_SUM else fast_sum
+        return Chunk(file, start, end - start, _digest(table, n), fast_sum)
 
     def find(self, digest: bytes) -> Chunk | None:
         table = self.table()
@@ -112,7 +122,7 @@ class ChunkIndex:
     def file_digest(self, file: int) -> str:
         """Return the BLAKE3 of the digests of a file's chunks."""
         if file not in self._file_digests:
-            firsts, _, digests = self.table()
+            firsts, _, digests, _ = self.table()
             own = digests[firsts[file] * _DIGEST_BYTES : firsts[file + 1] * _DIGEST_BYTES]
             self._file_digests[file] = blake3(own).hexdigest()
         return self._file_digests[file]

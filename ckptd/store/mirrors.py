@@ -7,9 +7,9 @@ The first page lists the files, and tensors come last. Any other page fits in 1 
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import takewhile
+from itertools import chain, repeat, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -19,7 +19,7 @@ from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 FILES = "files"
 MANIFEST = "manifest.jsonl"
 MAP = "map.json"
-_PAGE_BYTES = 512 << 10
+_PAGE_BYTES, _PAGE_CHUNKS = 512 << 10, 5000
 
 
 class Origin(NamedTuple):
@@ -76,24 +76,32 @@ def _write_manifest(directory: Path, manifest: Manifest) -> None:
         file.write(
             json.dumps({"files": manifest.files, "is_directory": manifest.is_directory}) + "\n"
         )
-        file.writelines(_pages("chunks", ([*c[:3], c.digest.hex()] for c in manifest.chunks)))
-        file.writelines(_pages("tensors", manifest.tensors))
+        file.writelines(_chunk_pages(manifest.chunks))
+        file.writelines(_tensor_pages(manifest.tensors))
         file.flush()
         os.fsync(file.fileno())
     sync_directory(directory)
 
 
-def _pages(key: str, rows: Iterable[Any]) -> Iterator[str]:
+def _chunk_pages(chunks: list[Chunk]) -> Iterator[str]:
+    """The fast sums have a key of their own: a bucket is also read by releases that know none."""
+    for at in range(0, len(chunks), _PAGE_CHUNKS):
+        page = chunks[at : at + _PAGE_CHUNKS]
+        rows = [[*chunk[:3], chunk.digest.hex()] for chunk in page]
+        yield json.dumps({"chunks": rows, "xxh3": [chunk.fast_sum.hex() for chunk in page]}) + "\n"
+
+
+def _tensor_pages(rows: Iterable[TensorEntry]) -> Iterator[str]:
     page: list[str] = []
     size = 0
     for row in map(json.dumps, rows):
         page.append(row)
         size += len(row)
         if size >= _PAGE_BYTES:
-            yield f'{{"{key}": [{", ".join(page)}]}}\n'
+            yield f'{{"tensors": [{", ".join(page)}]}}\n'
             page, size = [], 0
     if page:
-        yield f'{{"{key}": [{", ".join(page)}]}}\n'
+        yield f'{{"tensors": [{", ".join(page)}]}}\n'
 
 
 def read_manifest(directory: Path) -> Iterator[Manifest]:
@@ -105,9 +113,10 @@ def read_manifest(directory: Path) -> Iterator[Manifest]:
 def parse_page(line: bytes) -> Manifest:
     page = json.loads(line)
     try:
+        rows = zip(page.get("chunks", ()), chain(page.get("xxh3", ()), repeat("")), strict=False)
         return Manifest(
             [MirrorFile(*row) for row in page.get("files", ())],
-            [Chunk(f, at, size, bytes.fromhex(d)) for f, at, size, d in page.get("chunks", ())],
+            [Chunk(f, at, n, bytes.fromhex(d), bytes.fromhex(s)) for (f, at, n, d), s in rows],
             [TensorEntry(*row) for row in page.get("tensors", ())],
             page.get("is_directory", False),
         )

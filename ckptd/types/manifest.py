@@ -20,6 +20,7 @@ class Chunk(NamedTuple):
     offset: int
     size_bytes: int
     digest: bytes  # BLAKE3, 32 bytes
+    fast_sum: bytes = b""  # XXH3-128, unless the mirror was stored without it
 
 
 class TensorEntry(NamedTuple):

@@ -163,7 +163,7 @@ class ReleaseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ResolveResponse(_message.Message):
-    __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory", "files_blake3", "holders", "grpc_port", "bulk_port")
+    __slots__ = ("report", "local_path", "files", "chunks", "tensors", "is_directory", "files_blake3", "holders", "grpc_port", "bulk_port", "has_files")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PATH_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +174,7 @@ class ResolveResponse(_message.Message):
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     GRPC_PORT_FIELD_NUMBER: _ClassVar[int]
     BULK_PORT_FIELD_NUMBER: _ClassVar[int]
+    HAS_FILES_FIELD_NUMBER: _ClassVar[int]
     report: Report
     local_path: str
     files: _containers.RepeatedCompositeFieldContainer[File]
@@ -184,7 +185,8 @@ class ResolveResponse(_message.Message):
     holders: _containers.RepeatedScalarFieldContainer[str]
     grpc_port: int
     bulk_port: int
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., is_directory: bool = ..., files_blake3: _Optional[bytes] = ..., holders: _Optional[_Iterable[str]] = ..., grpc_port: _Optional[int] = ..., bulk_port: _Optional[int] = ...) -> None: ...
+    has_files: bool
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., local_path: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., is_directory: bool = ..., files_blake3: _Optional[bytes] = ..., holders: _Optional[_Iterable[str]] = ..., grpc_port: _Optional[int] = ..., bulk_port: _Optional[int] = ..., has_files: bool = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("path", "size_bytes")
@@ -195,16 +197,18 @@ class File(_message.Message):
     def __init__(self, path: _Optional[str] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("file", "offset", "size_bytes", "blake3")
+    __slots__ = ("file", "offset", "size_bytes", "blake3", "xxh3")
     FILE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLAKE3_FIELD_NUMBER: _ClassVar[int]
+    XXH3_FIELD_NUMBER: _ClassVar[int]
     file: int
     offset: int
     size_bytes: int
     blake3: bytes
-    def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., blake3: _Optional[bytes] = ...) -> None: ...
+    xxh3: bytes
+    def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., blake3: _Optional[bytes] = ..., xxh3: _Optional[bytes] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "part", "dtype", "shape", "strides", "device", "file", "offset", "big_endian", "whole_shape", "origin")
@@ -259,22 +263,26 @@ class Range(_message.Message):
     def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., base: _Optional[bytes] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("version", "ranges", "unchecked")
+    __slots__ = ("version", "ranges", "unchecked", "packed")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     RANGES_FIELD_NUMBER: _ClassVar[int]
     UNCHECKED_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
     version: str
     ranges: _containers.RepeatedCompositeFieldContainer[Range]
     unchecked: bool
-    def __init__(self, version: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ..., unchecked: bool = ...) -> None: ...
+    packed: bool
+    def __init__(self, version: _Optional[str] = ..., ranges: _Optional[_Iterable[_Union[Range, _Mapping]]] = ..., unchecked: bool = ..., packed: bool = ...) -> None: ...
 
 class ReadResponse(_message.Message):
-    __slots__ = ("data", "delta")
+    __slots__ = ("data", "delta", "deltas")
     DATA_FIELD_NUMBER: _ClassVar[int]
     DELTA_FIELD_NUMBER: _ClassVar[int]
+    DELTAS_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     delta: bytes
-    def __init__(self, data: _Optional[bytes] = ..., delta: _Optional[bytes] = ...) -> None: ...
+    deltas: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, data: _Optional[bytes] = ..., delta: _Optional[bytes] = ..., deltas: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("ref", "cursor")

@@ -1,11 +1,13 @@
 """Reports, manifests and the other shared values as protobuf messages, and back."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from blake3 import blake3
+from google.protobuf.message import DecodeError
 
 from ckptd.types.event import Event
 from ckptd.types.history import HistoryRow, Layer
@@ -20,7 +22,7 @@ _NEEDS_ESCAPE = re.compile(rf"[\ud800-\udfff]|\\(?={_ESCAPE})")
 _ESCAPED = re.compile(rf"\\({_ESCAPE})")
 
 BULK_ROUTE = "/ckptd.v1/read"
-_DATA_TAG, _DELTA_TAG = b"\x0a", b"\x12"  # fields 1 and 2, each with a length
+_DATA_TAG, _DELTA_TAG, _DELTAS_TAG = b"\x0a", b"\x12", b"\x1a"  # fields 1 to 3, each with a length
 _STATUSES = {pb.Status.Value(f"STATUS_{status.name}"): status for status in Status}
 _SEVERITIES = {pb.Severity.Value(f"SEVERITY_{level.name}"): level for level in Severity}
 # The values of each enum, and what stands for one that only a later release knows.
@@ -113,7 +115,13 @@ def encode_page(page: Manifest) -> pb.ResolveResponse:
     return pb.ResolveResponse(
         files=[pb.File(path=escape(f.path), size_bytes=f.size_bytes) for f in page.files],
         chunks=[
-            pb.Chunk(file=c.file, offset=c.offset, size_bytes=c.size_bytes, blake3=c.digest)
+            pb.Chunk(
+                file=c.file,
+                offset=c.offset,
+                size_bytes=c.size_bytes,
+                blake3=c.digest,
+                xxh3=c.fast_sum,
+            )
             for c in page.chunks
         ],
         tensors=[pb.Tensor(**t._replace(name=escape(t.name))._asdict()) for t in page.tensors],
@@ -130,7 +138,9 @@ def append_page(manifest: Manifest, page: pb.ResolveResponse) -> None:
     """Add a page's files, chunks and tensors."""
     manifest.is_directory |= page.is_directory
     manifest.files += [MirrorFile(unescape(f.path), f.size_bytes) for f in page.files]
-    manifest.chunks += [Chunk(c.file, c.offset, c.size_bytes, c.blake3) for c in page.chunks]
+    manifest.chunks += [
+        Chunk(c.file, c.offset, c.size_bytes, c.blake3, c.xxh3) for c in page.chunks
+    ]
     manifest.tensors += map(_decode_tensor, page.tensors)
 
 
@@ -170,3 +180,13 @@ def payload_bytes(message: bytes) -> int:
 def unframe(message: bytes) -> tuple[memoryview, bool]:
     """The payload of a `ReadResponse`, with no copy, and whether it is a delta."""
     return memoryview(message)[_payload_start(message) :], message[:1] == _DELTA_TAG
+
+
+def payloads(messages: Iterable[bytes]) -> Iterator[tuple[memoryview, bool]]:
+    """Like `unframe`, for each range that these messages answer. A garbled pack answers none."""
+    for message in messages:
+        if message[:1] != _DELTAS_TAG:
+            yield unframe(message)
+            continue
+        with contextlib.suppress(DecodeError):
+            yield from ((memoryview(d), True) for d in pb.ReadResponse.FromString(message).deltas)

@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from ckptd.formats import chunks, content
 from ckptd.formats.description import Copy, Description, Storage
-from ckptd.system import page_cache
+from ckptd.system import page_cache, sums
 from ckptd.system.large_writes import CACHED_BYTES, CachedWriter, DirectWriter, Known
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 
@@ -26,7 +26,8 @@ class MirrorWriter:
     def __init__(self, path: Path, description: Description) -> None:
         self._error: OSError | None = None
         self._description = description
-        self._digests: dict[chunks.Range, bytes] = {}  # of mirror ranges that the pass has hashed
+        # The digest and the fast sum of each range of the mirror that the pass has hashed.
+        self._hashed: dict[chunks.Range, tuple[bytes, bytes]] = {}
         literals: list[tuple[int, bytes]] = []
         self._copies: list[tuple[Copy, int]] = []  # each with its offset in the mirror
         self._size_bytes = 0
@@ -89,9 +90,12 @@ class MirrorWriter:
             low, high = max(offset, copy.offset), min(end, copy.offset + copy.size_bytes)
             if low < high and not copy.deflated:
                 segment = content.swapped(data[low - offset : high - offset], copy.swap_bytes)
-                self._write(target + low - copy.offset, segment)
                 if digest and high - low == len(data) and copy.swap_bytes == 1:
-                    self._digests[target + low - copy.offset, len(data)] = digest
+                    self._hashed[target + low - copy.offset, len(data)] = (
+                        digest,
+                        sums.fast_sum(data),
+                    )
+                self._write(target + low - copy.offset, segment)  # the writer may then reuse `data`
 
     def take_inflated(self, storage: Storage, start: int, data: memoryview) -> None:
         if (target := self._target(storage)) is not None:
@@ -115,12 +119,13 @@ class MirrorWriter:
         placed = ((self._target(s), s.size_bytes) for s in self._description.storages)
         ranges = sorted((offset, size) for offset, size in placed if offset is not None)
         for offset, size in chunks.cut(ranges, self._size_bytes):
-            digest = self._digests.get((offset, size)) or self._read_digest(offset, size)
-            manifest.chunks.append(Chunk(index, offset, size, digest))
+            hashes = self._hashed.get((offset, size)) or self._read_back(offset, size)
+            manifest.chunks.append(Chunk(index, offset, size, *hashes))
         manifest.tensors += self._tensors(index)
 
-    def _read_digest(self, offset: int, size_bytes: int) -> bytes:
-        return blake3(os.pread(self._fd, size_bytes, offset)).digest()
+    def _read_back(self, offset: int, size_bytes: int) -> tuple[bytes, bytes]:
+        data = os.pread(self._fd, size_bytes, offset)
+        return blake3(data).digest(), sums.fast_sum(data)
 
     def _tensors(self, file: int) -> Iterator[TensorEntry]:
         big_endian = self._description.big_endian

@@ -18,6 +18,7 @@ from ckptd.objects import selection
 from ckptd.objects.outline import Encoder
 from ckptd.store import mirrors
 from ckptd.store.reading import Mirror, Rotten
+from ckptd.system.sums import fast_sum
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk
 
@@ -86,8 +87,8 @@ def _pieces(mirror: Mirror, file: int, wanted: list[Span], data: list[Span]) -> 
         elif spans or _within(data, whole) != [whole]:
             block = memoryview(mirror.read_chunk(chunk))
             for start, end in _joined(spans):
-                digest = blake3(block[start - chunk.offset : end - chunk.offset]).digest()
-                yield Chunk(file, start, end - start, digest)
+                part = block[start - chunk.offset : end - chunk.offset]
+                yield Chunk(file, start, end - start, blake3(part).digest(), fast_sum(part))
 
 
 def _within(spans: list[Span], bounds: Span) -> list[Span]:

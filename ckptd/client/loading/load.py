@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
-from blake3 import blake3
 
 from ckptd.client import transfer
 from ckptd.client.loading.placement import Placement
@@ -17,6 +17,7 @@ from ckptd.formats.description import Sliced, Storage, Tensor
 from ckptd.objects import build, casting
 from ckptd.objects.flatten import tensors_of
 from ckptd.objects.outline import Outline
+from ckptd.system import sums
 from ckptd.types.errors import CkptdError
 from ckptd.types.manifest import Chunk
 from ckptd.types.text import human_size
@@ -65,7 +66,11 @@ def free_bytes(device: Any) -> int | None:
     if device.type != "cuda":
         return None
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(torch.cuda.mem_get_info(device)[0] + cached)
+    free = torch.cuda.mem_get_info(device)[0]
+    if torch.cuda.get_device_properties(device).is_integrated:
+        # It shares the host's memory. CUDA counts the page cache as used, though that gives way.
+        free = max(free, psutil.virtual_memory().available + psutil.swap_memory().free)
+    return int(free + cached)
 
 
 def receive(version: Version, placement: Placement) -> None:
@@ -193,7 +198,7 @@ def _no_file() -> Any:
 def _mapped(version: Version, outline: Outline, tensors: list[Tensor]) -> dict[Storage, Any]:
     """Map the tensors' storages privately from the mirror.
 
-    Returns none of them unless every byte matches its digest.
+    Returns none of them unless every byte is as the outline says.
     """
     storages = [tensor.storage for tensor in tensors if tensor.storage]
     files = {}
@@ -213,12 +218,13 @@ def _mapped(version: Version, outline: Outline, tensors: list[Tensor]) -> dict[S
         for index, mapping in files.items()
     }
 
+    is_own = version.lister is not None
+
     def wrong(batch: Sequence[Chunk]) -> list[Chunk]:
         return [
-            chunk
-            for chunk in batch
-            if blake3(views[chunk.file][chunk.offset :][: chunk.size_bytes]).digest()
-            != chunk.digest
+            c
+            for c in batch
+            if not sums.matches(c, views[c.file][c.offset :][: c.size_bytes], is_from_lister=is_own)
         ]
 
     if transfer.in_parallel(outline.chunks_of(storages), wrong):
