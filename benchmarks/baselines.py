@@ -97,7 +97,8 @@ class Servers(contextlib.ExitStack):
             with context.wrap_socket(opened, server_hostname="127.0.0.1") as connection:
                 connection.sendall(struct.pack("QQ", start, start + len(rest)))
                 while rest:
-                    assert (count := connection.recv_into(rest))
+                    if not (count := connection.recv_into(rest)):
+                        raise ConnectionError
                     rest = rest[count:]
 
         with ThreadPoolExecutor(connections) as pool:

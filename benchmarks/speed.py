@@ -53,7 +53,7 @@ def stepped():
 
 def warm_cache(top):
     """Some kernels drop pages that have been idle for seconds, as a side's are between turns."""
-    baselines.cat(files_of(top))
+    baselines.cat(f for f in files_of(top) if f.suffix in (".pt", ".safetensors", ".tensors"))
 
 
 def check(path):

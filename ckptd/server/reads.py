@@ -44,6 +44,7 @@ class MirrorReads:
     def __post_init__(self) -> None:
         self.transfers = 0
         self.last_used_at = 0.0
+        self._repairs: dict[str, asyncio.Future[None]] = {}
         # Two nodes that pass on each other's bytes must leave threads to send their own.
         self._relays = ThreadPoolExecutor(MOST_TRANSFERS, "ckptd-relay")
 
@@ -70,7 +71,7 @@ class MirrorReads:
             elif await asyncio.to_thread(_looks_whole, self._ledger.disk.mirror(version), only):
                 return record
             else:
-                await self._mend(version, "a file is missing or has the wrong size")
+                await self._repair(version, "a file is missing or has the wrong size")
 
     def has(self, version: str) -> bool:
         return version in self._ledger.catalog.mirror_bytes
@@ -97,6 +98,9 @@ class MirrorReads:
 
     async def attempt(self, version: str, work: Callable[[Path], Awaitable[_T]]) -> _T:
         """Work on a mirror's directory. If that raises `Rotten`, mend it and work once more."""
+        # Another daemon does not wait for a repair, since that may be waiting for its own.
+        if (repair := self._repairs.get(version)) and not is_copying.get():
+            await asyncio.wait([repair])
         if not self.has(version):
             raise NoMatch(f"There is no mirror of version '{shorten(version, 50)}'.")
         self.lease(version)
@@ -105,10 +109,16 @@ class MirrorReads:
             try:
                 return await work(directory)
             except Rotten as rot:
-                await self._mend(version, str(rot))
+                await self._repair(version, str(rot))
                 if not self.has(version):
                     raise
             return await work(directory)
+
+    async def _repair(self, version: str, problem: str) -> None:
+        if version not in self._repairs:
+            self._repairs[version] = asyncio.ensure_future(self._mend(version, problem))
+            self._repairs[version].add_done_callback(lambda _: self._repairs.pop(version))
+        await asyncio.shield(self._repairs[version])
 
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:

@@ -1,6 +1,8 @@
 """An update moves only what the node lacks, counted on the wire."""
 
+import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,11 @@ from saves import FORMATS, flip, save
 from servers import Relay
 
 import ckptd
-from ckptd.v1 import delta
+from ckptd.server import deltas
+from ckptd.server.reads import MirrorReads
+from ckptd.store.reading import Mirror
+from ckptd.v1 import ckptd_pb2 as pb
+from ckptd.v1 import delta, wire
 
 LAYER_BYTES = 2 << 20
 KINDS = [*FORMATS, "dcp"]
@@ -93,6 +99,48 @@ def test_a_delta_that_is_garbled_in_transit_is_fetched_again(run, tmp_path):
         ckptd.Client(relay.address, local=False).fetch(run.name, tmp_path / "got")
     assert (tmp_path / "got").read_bytes() == (run / "step-2.pt").read_bytes()
     assert relay.flip_at is None
+
+
+def test_deltas_and_plain_chunks_come_mixed_from_a_mirror_that_must_be_rebuilt(run, tmp_path):
+    publish(run, state := layers(), 1)
+    run.client.fetch(run.name, tmp_path / "got")
+    nudge(state, 0.01)
+    state["layers.3"].view(torch.int16).random_(0, 0x7000)
+    run.daemon.rot(publish(run, state, 2), 1 << 19)
+    assert LAYER_BYTES < moved_by_update(run, tmp_path / "got", state) < 1.2 * LAYER_BYTES
+
+
+def test_a_delta_is_encoded_once_even_if_its_first_follower_leaves(run, monkeypatch):
+    top, state = run.daemon.store / "mirrors", layers()
+    old = Mirror(top / publish(run, state, 1).version)
+    nudge(state, 0.01)
+    new = Mirror(top / publish(run, state, 2).version)
+    large = ([c for c in m.chunks(0) if c.size_bytes == 1 << 20] for m in (new, old))
+    pairs = list(zip(*large, strict=True))
+    offers, encode, calls = {c[:3]: base.digest for c, base in pairs}, delta.encode, []
+    monkeypatch.setattr(delta, "encode", lambda *both: calls.append(1) or encode(*both))
+    monkeypatch.setattr(deltas, "_candidates", lambda *_: [old.directory])
+    ledger = SimpleNamespace(
+        catalog=SimpleNamespace(manifest_only=(), mirror_bytes=[new.directory.name]),
+        disk=SimpleNamespace(mirror=top.joinpath),
+        leases=SimpleNamespace(renew=lambda _: None),
+    )
+    shared = deltas.Deltas(MirrorReads(ledger, None, None), ledger)
+
+    async def follow(packed):
+        return [m async for m in shared.stream(new, iter(offers), offers, None, packed=packed)]
+
+    async def fleet():
+        first, *others = (asyncio.create_task(follow(True)) for _ in range(4))
+        await asyncio.sleep(0)
+        first.cancel()
+        return await asyncio.gather(*others), await follow(False)
+
+    early, late = asyncio.run(fleet())
+    assert len(calls) == len(pairs) > 0
+    expected = [encode(new.read_chunk(c), old.read_chunk(base)) for c, base in pairs]
+    assert [pb.ReadResponse.FromString(message).delta for message in late] == expected
+    assert all([data for data, _ in wire.payloads(messages)] == expected for messages in early)
 
 
 @given(st.integers(1, 40_000), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 255))))

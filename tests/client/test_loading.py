@@ -218,11 +218,11 @@ def test_a_wrong_byte_in_transit_never_reaches_a_model(run, low_memory):
 
 
 def test_a_chunk_that_lands_wrong_in_a_new_tensor_is_read_again(run, monkeypatch):
-    def damaged(self, batch, data, *, is_home=False):
+    def damaged(self, batch, data, sender, *, is_home=False):
         if is_home and not hit:
             hit.append(batch[0])
             data[7] ^= 1
-        accept(self, batch, data, is_home=is_home)
+        accept(self, batch, data, sender, is_home=is_home)
 
     model, accept = torch.nn.Linear(2048, 4096), transfer._Transfer._accept
     state = {"weight": torch.randn(4096, 2048), "bias": torch.randn(4096)}

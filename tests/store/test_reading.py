@@ -63,7 +63,7 @@ def test_a_manifest_is_parsed_again_only_when_it_changes(tmp_path, monkeypatch):
 
 
 def test_the_least_recently_used_index_makes_room(tmp_path):
-    recent, indexes = RecentIndexes(most_bytes=10_000), {}
+    recent, indexes = RecentIndexes(most_bytes=14_000), {}
     for name in "abcad":
         if name not in indexes:
             write_mirror(tmp_path / name, [[8] * 100])
