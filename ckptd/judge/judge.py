@@ -241,7 +241,7 @@ class Judge:
         """Give a save its verdict, and tie to that what was selected from it before."""
         catalog = self._ledger.catalog
         self._tracker.set_result(pending, record)
-        self._overwrites.judged(record.name)
+        self._overwrites.judged(pending.checkpoint)
         selections = records.selections_in(catalog, record, pending.checkpoint)
         for selection in selections:
             self._ledger.set_step(selection, record)

@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from ckptd.judge import fingerprints, records
 from ckptd.judge.pending import Pending
 from ckptd.judge.verdicts import Verdicts
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
 from ckptd.series import order
 from ckptd.store.record import Fate, Record
@@ -37,6 +38,7 @@ class _Streak:
 
     last: Pending
     stamps: dict[str, Stamp]
+    inodes: set[int] = field(default_factory=set)  # all that its weights have had
     samples: dict[str, tuple[int, int]] = field(default_factory=dict)  # an extent and a hash
     sampled_at: float = field(default_factory=time.monotonic)
     times: Counter[str] = field(default_factory=Counter)
@@ -52,8 +54,12 @@ class Overwrites:
         self._roots = {root.name: root for root in verdicts.roots}
         self._streaks: LRUCache[str, _Streak] = LRUCache(_MOST_NAMES)
 
-    def judged(self, name: str) -> None:
-        self._streaks.pop(name, None)
+    def judged(self, save: Checkpoint) -> None:
+        """End its name's streak, and that of a name under which it was only written."""
+        inodes = {file.stamp.inode for file in save.members}
+        for name, streak in list(self._streaks.items()):
+            if name == save.name or streak.inodes & inodes:
+                del self._streaks[name]
 
     def changed(self, new: Pending) -> None:
         if not new.counts:
@@ -81,6 +87,7 @@ class Overwrites:
         for file in fingerprints.weights_of(new.checkpoint):
             path, stamp = file.path, file.stamp
             before, streak.stamps[path] = streak.stamps.get(path), stamp
+            streak.inodes.add(stamp.inode)
             if not (before and before.size_bytes) or before.mtime_ns == stamp.mtime_ns:
                 continue
             if (

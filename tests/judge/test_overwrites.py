@@ -52,9 +52,18 @@ def test_so_is_one_whose_check_takes_too_long(serve, runs):
     assert [item.code for item in alarm.findings] == ["overwritten"]
 
 
+def test_a_name_that_each_save_is_renamed_from_is_none(polling):
+    run = polling.run("staged")
+    for step in range(1, 13):
+        new = save(weights(step), run / "new.pt")
+        until(lambda: any(report.name.endswith("/new.pt") for report in run.ls()))
+        assert run.client.wait(new.rename(run / f"step-{step}.pt")).status == "valid"
+    assert run.metric("alarm") == 0 and {report.status for report in run.ls()} == {"valid"}
+
+
 def test_a_slow_save_is_none(polling, tmp_path):
     run, data = polling.run("slow"), save(weights(), tmp_path / "whole").read_bytes()
-    run.path.mkdir()
+    run.path.mkdir(parents=True)
     for leaf in ("appended.pt", "sized.pt"):
         (run / leaf).touch()
     os.truncate(run / "sized.pt", len(data))
