@@ -22,6 +22,14 @@ _SCHEMES = ("s3", "gs", "az")
 Item = dict[str, Any]  # the library's description of an object
 
 _REQUEST = re.compile(r".* in [0-9.]+.?s(, after \d+ retries.*?)? +- ")  # differs at each failure
+_ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    "az": ("AZURE_ENDPOINT", "AZURE_STORAGE_ENDPOINT"),
+}
+_ENDPOINT = re.compile(
+    r"(?ai)https?://([\w.~%!$&'()*+,;=:@-]*@)?"
+    r"([\w.-]+|\[[\da-f:.]+\])(:(?P<port>\d*))?(/[\w.~%!$&'()*+,;=:/-]*)?"
+)
 
 
 class RemoteError(CkptdError):
@@ -33,6 +41,14 @@ def _in_brief(error: BaseException) -> str:
     text = masked(str(error)).partition("\n\nDebug source")[0].replace("\n", " ")
     code = re.search(r"<Code>(\w+)</Code>", text)
     return f"{text.partition('<')[0].strip(': ')}, {code[1]}" if code else text
+
+
+def _require_endpoint(source: str, url: str | None) -> None:
+    """obstore panics at a URL that it cannot parse. It is not shown, as it may hold a password."""
+    if url and not ((found := _ENDPOINT.fullmatch(url)) and int(found["port"] or 0) < 1 << 16):
+        raise RemoteError(
+            f"{source} is not a URL like https://HOST:PORT. A password in it must be %-encoded."
+        )
 
 
 class ObjectStore:
@@ -83,6 +99,9 @@ class ObjectStore:
             options = options | aws_profile.store_options()
             if options.get("endpoint", "").startswith("http://"):
                 options["client_options"] = options["client_options"] | {"allow_http": True}
+        _require_endpoint("The AWS profile's endpoint_url", options.get("endpoint"))
+        for name in _ENDPOINT_VARIABLES.get(urlsplit(self.url).scheme, ()):
+            _require_endpoint(name, os.environ.get(name))
         return obstore.store.from_url(quote(self.url, "/:@%"), **options)
 
     @contextlib.contextmanager

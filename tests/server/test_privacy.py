@@ -272,6 +272,24 @@ def test_an_endpoints_password_is_in_no_error(monkeypatch):
         assert "s3cret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "127.0.0.1:1",
+        "http://127.0.0.1:1\r",
+        "http://127.0.0.1:99999",
+        "http://localhost:1/s3cret@127.0.0.1",
+        "http://u:s3cret ^@127.0.0.1:1",
+    ],
+)
+def test_an_endpoint_that_is_no_url_is_refused_and_not_shown(monkeypatch, url):
+    for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, url if "URL" in name else "dummy")
+    with pytest.raises(ckptd.CkptdError, match=r"^AWS_ENDPOINT_URL is not a URL") as raised:
+        ObjectSource("s3://bucket").get("a")
+    assert "s3cret" not in str(raised.value)
+
+
 def test_ps_shows_no_password_of_a_job(tmp_path):
     flags = ["--webhook", "http://127.0.0.1:1/s3cret", "--exclude", "ftp://u:s3cret@host"]
     show = "for p in $PPID $(cat /proc/$PPID/task/*/children); do cat /proc/$p/cmdline; done"
