@@ -21,7 +21,7 @@ from ckptd.store.disk import Disk
 
 _FOLDER = "preexisting"
 _MOST_SAVES = 10_000  # of one watched directory
-_FILES, PLACES, _BYTES = 2, 4, 1024  # a save's largest weights, and what is read of each
+_FILES, _PLACES, _BYTES = 2, 4, 1024  # a save's largest weights, and what is read of each
 
 
 class Fingerprints:
@@ -80,7 +80,7 @@ def sample(file: File, size_bytes: int, fs: Files) -> bytes | None:
         with contextlib.closing(fs.open(file.location)) as reader:
             if not reader.stamp.same_save(file.stamp):
                 return None
-            ends = (size_bytes * place // PLACES for place in range(1, PLACES + 1))
+            ends = (size_bytes * place // _PLACES for place in range(1, _PLACES + 1))
             return b"".join(reader.read(max(0, end - _BYTES), min(end, _BYTES)) for end in ends)
     except (OSError, SourceChanged):
         return None

@@ -1,7 +1,7 @@
 """The alarm for a save that is overwritten, again and again, before it can be checked.
 
 One slow save changes all the time too. What tells them apart is that a file which is written once
-never shrinks or gets a new inode, and that each place in it is filled only once.
+never shrinks or gets a new inode, and that its bytes change only from zero.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from ckptd.types.stamp import Stamp
 from ckptd.verify.examine import unreadable
 
 _CODE = "overwritten"
-_TIMES = fingerprints.PLACES + 1  # more than the filling of a file that was sized first can show
+_TIMES = 5  # one save may go back to mend a header
 _SECONDS = 15  # a burst of saves is over sooner
 _SAMPLE_SECONDS = 0.5  # between reads of a save that is changing
 _MOST_NAMES = 1024
@@ -39,7 +39,7 @@ class _Streak:
     last: Pending
     stamps: dict[str, Stamp]
     inodes: set[int] = field(default_factory=set)  # all that its weights have had
-    samples: dict[str, tuple[int, int]] = field(default_factory=dict)  # an extent and a hash
+    samples: dict[str, tuple[int, bytes]] = field(default_factory=dict)  # each with its extent
     sampled_at: float = field(default_factory=time.monotonic)
     times: Counter[str] = field(default_factory=Counter)
     since: float = 0  # the first overwrite
@@ -90,17 +90,17 @@ class Overwrites:
             streak.inodes.add(stamp.inode)
             if not (before and before.size_bytes) or before.mtime_ns == stamp.mtime_ns:
                 continue
-            if (
-                is_overwritten := stamp.inode != before.inode
-                or stamp.size_bytes < before.size_bytes
-            ):
+            is_overwritten = stamp.inode != before.inode or stamp.size_bytes < before.size_bytes
+            if is_overwritten:
                 streak.samples.pop(path, None)
             elif may_sample:  # with no events, each look may find it whole again
                 may_sample, streak.sampled_at = False, now
-                size_bytes, earlier = streak.samples.get(path, (stamp.size_bytes, None))
+                size_bytes, earlier = streak.samples.get(path, (stamp.size_bytes, b""))
                 if sample := await root.call(fingerprints.sample, file, size_bytes, Files()):
-                    streak.samples[path] = size_bytes, hash(sample)
-                    is_overwritten = earlier not in (None, hash(sample))
+                    streak.samples[path] = size_bytes, sample
+                    is_overwritten = any(
+                        a and a != b for a, b in zip(earlier, sample, strict=False)
+                    )
             if is_overwritten:
                 streak.times[path] += 1
                 streak.since = streak.since or now
