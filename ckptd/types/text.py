@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 
+_AT_A_PORT = r"(?=@(?!\d+:)[\w.\[\]:-]{1,256}:\d+(?!\d|\.\w))"  # unlike `val:acc@1:0.93.ckpt`
 # Each has two groups: what comes before a secret, and the secret. A password may hold `/` or `@`,
 # since the URLs that get into errors are often those that cannot be parsed.
 _SECRETS = (
     r"(\w://?[^\s/:\[]{0,256}:)(?!\d+[/?#])(\S{1,2048}?(?:@[^\s/@]{0,256})*)(?=@)",
+    r"(://[\w-]{1,256}:)(\d+[/#][^\s@]{0,256})" + _AT_A_PORT,  # it begins like a port
     r"(https?://)([^\s/:@?#]{1,2048})(?=@)",  # a token in place of the user
-    r"((?<![^\s'\"=,])[\w.-]{1,256}:)([^\s/]{1,256})(?=@[\w.\[\]:-]{1,256}:\d)",  # no scheme
+    r"((?<![^\s'\"=,])[\w.-]{1,256}:)([^\s/]{1,256})" + _AT_A_PORT,  # no scheme
     r"([?&](?i:[\w-]{0,32}(?:password|secret|token|signature)|sig|api[-_]?key)=)([^\s&'\")]+)",
 )
 

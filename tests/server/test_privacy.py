@@ -236,12 +236,14 @@ def test_a_password_in_a_url_is_masked(text, password):
 
 
 def test_so_is_a_token_but_nothing_that_only_looks_like_one():
+    assert printable("http://u:12/ab@host:9000/a") == "http://u:***@host:9000/a"
     for text in ("https://{}@host/", "not 'u:{}@proxy:3128'.", "https://a/b?sv=1&sig={}&se=2"):
         assert printable(text.format("s3cret")) == text.format("***")
     for text in (
         "http://host:7421/save?name=runs/a@prod",
         "http://[::1]:7421/runs/a@prod",
         "s3://bucket/12:30/step-1.pt@3e71c4",
+        "runs/epoch=3-val:acc@1:0.93.ckpt and val:0.5@step:100.pt",
         "runs/12:30@prod by me@host (127.0.0.1)",
     ):
         assert printable(text) == text
