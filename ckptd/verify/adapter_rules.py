@@ -137,17 +137,19 @@ def _pair(config: dict[str, Any], shapes: Shapes, module: str) -> Iterator[Fault
 def _layers(config: dict[str, Any], modules: set[str]) -> Iterator[Fault]:
     """Compare the adapted layers with those that the config chooses, which are all by default.
 
-    Only a single gap proves a loss: a hybrid model has many layers without attention, and a
-    config may name layers beyond the last.
+    Only a single gap proves a loss, since a config may name layers beyond the last. A hybrid model
+    has layers without attention, so the config must name the layer, or adapt more than attention.
     """
     chosen = config.get("layers_to_transform")
     chosen = {n for n in (chosen if type(chosen) is list else [chosen]) if type(n) is int}
     stacks: dict[str, set[int]] = defaultdict(set)
-    attending = set()
+    attending, beyond = set(), set()
     for match in filter(None, map(LAYER.fullmatch, modules)):
         stacks[match[1]].add(int(match[2]))
         if _QUERY.fullmatch(match[0]):
             attending.add(match[1])
+        elif not re.search("attn|attention|mixer", match[3]):
+            beyond.add(match[1])
     says = f"layers {listing([str(n) for n in sorted(chosen)], 8)}" if chosen else "every layer"
     for stack, held in sorted(stacks.items()):
         if chosen and (strays := held - chosen) and not config.get("target_parameters"):
@@ -157,7 +159,8 @@ def _layers(config: dict[str, Any], modules: set[str]) -> Iterator[Fault]:
             key = f"{stack}.{min(absent)}"
             message = f"The config adapts {says}, but the weights lack {key}."
             is_gap = len(absent) == 1 and min(held) < min(absent) < max(held)
-            if is_gap and stack in attending and (chosen or len(held) > 2):
+            is_gap = is_gap and stack in attending and bool(chosen or len(held) > 2)
+            if is_gap and (chosen or stack in beyond):
                 yield key, message
-            elif chosen:
+            elif is_gap or chosen:
                 yield Note(key, f"{message} That is sound if the base has no target there.")

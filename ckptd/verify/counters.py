@@ -1,6 +1,5 @@
 """How far a save says that its run, and each of its optimizers, has come."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -86,4 +85,4 @@ def _states(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
 
 def _count(save: Save, tensor: Tensor) -> int | None:
     value = save.arrays.scalar(tensor)
-    return int(value) if value is not None and math.isfinite(value) else None
+    return int(value) if value is not None and abs(value) < 2**63 else None

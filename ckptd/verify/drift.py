@@ -148,6 +148,9 @@ class Trend:
         sketches = [point.sketch for point in self.leading_to(now)][-3:]
         if len(sketches) < 2 or not (cosines := _cosines(last := sketches[-1], now)):
             return
+        if statistics.median_low(cosines.values()) >= _UNRELATED:
+            return
+        cosines = _less_the_copies(cosines, now)
         if (closeness := statistics.median_low(cosines.values())) >= _UNRELATED:
             return
         earlier = [_cosines(a, b) for a, b in pairwise(sketches)]
@@ -229,6 +232,18 @@ def _cosines(before: Sketch, after: Sketch) -> dict[str, float]:
             old, new = old[both], new[both]
             found[key] = float(old.dot(new)) / len(old) / rms(old) / rms(new)
     return found
+
+
+def _less_the_copies(cosines: dict[str, float], now: Sketch) -> dict[str, float]:
+    """Leave out each matrix that has only caught up with another, as a target network's does."""
+    kept = [now.tensors[key] for key, cosine in cosines.items() if cosine >= _RELATED]
+
+    def is_a_copy(key: str) -> bool:
+        own = now.tensors[key]
+        alike = (other.values for other in kept if other.elements == own.elements)
+        return any(rms(values - own.values) < now.rms[key] / 2 for values in alike)
+
+    return {key: c for key, c in cosines.items() if c >= _RELATED or not is_a_copy(key)}
 
 
 class Drift:

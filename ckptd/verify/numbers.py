@@ -8,24 +8,29 @@ from typing import Any
 
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Call
+from ckptd.formats.pickles.tensors import from_numpy
 from ckptd.layouts.save import Save, join_name
 from ckptd.verify import roles, structure
 
 _MOST_NUMBERS, _MOST_PARTS = 256, 64
 _MOST_NODES, _MOST_CHILDREN, _DEEPEST = 4096, 96, 8
 _WANTED = re.compile(
-    r"sched|sampler|loader|data|consumed|seen|epoch|update|averaged|ema|scale|step|(\A|/)lr\Z", re.I
+    r"sched|sampler|loader|iterator|data|consumed|seen|epoch|update|averaged|ema|scale|growth|step"
+    r"|(\A|/)lr\Z",
+    re.I,
 )
 _SETTINGS = re.compile(r"args?|hyper_parameters|hparams|(\w+_)?(config|cfg|args)|params|callbacks")
-_ARRAYS = ("torch._", "torch.nn", "numpy")  # what these build holds no counter
+_ARRAYS = ("torch._", "torch.nn", "numpy")  # what these build is not searched
 
 
 def stated(save: Save) -> dict[str, float]:
     """Each by its steady name, nearest to the top first. A count is an int."""
     steady = structure.steady_names(save)
     apart = [("updates", d.updates) for _, d in save.described if d.updates is not None]
-    found = ((steady(name), n) for name, n in (*apart, *_plain(save), *_in_tensors(save)))
-    return dict(islice(found, _MOST_NUMBERS))
+    found = islice((*apart, *_plain(save), *_in_tensors(save)), _MOST_NUMBERS)
+    return {
+        steady(name[-200:]): int(n) if n % 1 == 0 and abs(n) < 2**63 else n for name, n in found
+    }
 
 
 def _plain(save: Save) -> Iterator[tuple[str, float]]:
@@ -36,16 +41,17 @@ def _plain(save: Save) -> Iterator[tuple[str, float]]:
         if not pending:
             return
         name, node, depth = pending.popleft()
+        if type(node) is Call and node.path.startswith(_ARRAYS):
+            node = next(map(save.arrays.scalar, from_numpy(node, name)), None)
         if type(node) is float or (type(node) is int and node.bit_length() < 63):
             if _WANTED.search(name):
-                yield name[-200:], node
+                yield name, node
         elif depth < _DEEPEST:
             below = list(islice(tree.children(node), _MOST_CHILDREN))
             is_optimizer = any(key == "param_groups" for key, _ in below)
             for key, child in below:
-                is_array = type(child) is Call and (child.path or "").startswith(_ARRAYS)
                 is_setting = key and _SETTINGS.fullmatch(key)
-                if not (is_array or is_setting or (is_optimizer and key == "state")):
+                if not (is_setting or (is_optimizer and key == "state")):
                     pending.append(("/".join(filter(None, (name, key))), child, depth + 1))
 
 
@@ -54,4 +60,4 @@ def _in_tensors(save: Save) -> Iterator[tuple[str, float]]:
     wanted = (t for t in scalars if _WANTED.search(t.name) and not roles.is_of_a_layer(t))
     for tensor in islice(wanted, _MOST_PARTS):
         if (value := save.arrays.scalar(tensor)) is not None:
-            yield tensor.name[-200:], int(value) if value.is_integer() else value
+            yield tensor.name, value

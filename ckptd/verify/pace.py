@@ -6,6 +6,7 @@ A counter that a resume did not restore starts from zero at the save that was re
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from ckptd.verify.sketch import Sketch
@@ -13,8 +14,13 @@ from ckptd.verify.sketch import Sketch
 FEWEST_STEPS = 10  # fewer may agree by chance
 _LAG = 0.05  # of a count, as a gradient scaler's skipped steps leave
 _SCHEDULER = re.compile(r"sched|(?<![a-z])lr(?![a-z])", re.I)
-_SAMPLER = re.compile(r"sampler|loader|(?<![a-z])data(set|module)?(?![a-z])|consumed|seen", re.I)
-_COMES_ROUND = re.compile(r"best|bad|cooldown|patience|T_cur|cycle|seed|scale|rng|random", re.I)
+_SAMPLER = re.compile(
+    r"sampler|loader|iterator|datamodule|(?<![a-z])data(set)?(?![a-z])|consumed|seen", re.I
+)
+_COMES_ROUND = re.compile(
+    r"best|bad|cooldown|patience|T_cur|cycle|seed|scale|rng|random|_progress/", re.I
+)
+_EPOCH = re.compile(r"(?<!in_)epoch[^/]*\Z", re.I)
 _OWN_COUNT = re.compile(
     r"((trainer?|training|extra)_state/)?_?((n|num)_)?(updates?|update_(steps?|count))"
 )
@@ -28,15 +34,17 @@ class Count(NamedTuple):
 
 
 def owner_of(name: str) -> str:
-    """The part of the state that a counter is in, such as `scheduler` or `loops/data_loader`."""
+    """The part of the state that a counter is in, such as `loops/loader` or `schedulers/0`."""
     steps = name.split("/")
     named = (n for n, step in enumerate(steps) if _SCHEDULER.search(step) or _SAMPLER.search(step))
-    return "/".join(steps[: next(named, -1) + 1])
+    end = next(named, -1) + 1
+    return "/".join(steps[: end + (0 < end < len(steps) - 1 and steps[end].isdecimal())])
 
 
 def own_updates(sketch: Sketch) -> float | None:
     """The save's own count of updates, where its step counts something else."""
-    return next((n for name, n in sketch.numbers.items() if _OWN_COUNT.fullmatch(name)), None)
+    counts = (n for name, n in sketch.numbers.items() if _OWN_COUNT.fullmatch(name))
+    return next((n for n in counts if type(n) is int), None)
 
 
 def updates(sketch: Sketch) -> float | None:
@@ -50,36 +58,49 @@ def restarts(before: Sequence[Sketch], now: Sketch) -> Iterator[tuple[str, str]]
     """Yield a counter of each part that has started again, and what shows it."""
     if not before:
         return
-    owners: dict[str, list[str]] = defaultdict(list)
-    for name, value in now.numbers.items():
-        if type(value) is int and name in before[-1].numbers and (owner := owner_of(name)):
-            owners[owner].append(name)
-    for owner, names in owners.items():
+    sketches, last, owners = [*before, now], _by_owner(before[-1]), _by_owner(now)
+    for owner, numbers in owners.items():
         is_scheduler = bool(_SCHEDULER.search(owner))
+        if is_scheduler and numbers.keys() != last[owner].keys():
+            continue  # it is of another class, as when SWA begins
+        if not is_scheduler and _may_have_come_round(sketches):
+            continue
         counts = {
-            name: counts_of([s.numbers.get(name) for s in (*before, now)], [*before, now])
-            for name in names
+            name: counts_of([each.numbers.get(name) for each in sketches], sketches)
+            for name, value in numbers.items()
+            if type(value) is int and name in last[owner] and not _COMES_ROUND.search(name)
         }
-        lost = [
-            name
-            for name in names
-            if not _COMES_ROUND.search(name) and began_again(counts[name], may_fall=is_scheduler)
-        ]
-        # A part that has only begun a new round counts that somewhere: a sampler may in the epoch.
-        others = names if is_scheduler else [*names, *filter(_is_an_epoch, now.numbers)]
-        has_gone_on = any(
-            int(now.numbers[name]) > int(before[-1].numbers.get(name, now.numbers[name]))
-            for name in others
-            if name not in lost and not _COMES_ROUND.search(name) and type(now.numbers[name]) is int
-        )
-        if lost and not has_gone_on:
+        lost = [name for name in counts if began_again(counts[name], may_fall=is_scheduler)]
+        # A part that has only begun a new round counts that somewhere.
+        if lost and not any(numbers[name] > last[owner][name] for name in counts.keys() - lost):
             *_, old, new = counts[lost[0]]
             had = f"{new.value:,}, and had {old.value:,} in the last save"
             yield lost[0], f"'{lost[0]}' followed the step, and has started again: it counts {had}."
 
 
-def _is_an_epoch(name: str) -> bool:
-    return "epoch" in name.lower() and not _SCHEDULER.search(name)
+def _by_owner(sketch: Sketch) -> dict[str, dict[str, float]]:
+    owners: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, value in sketch.numbers.items():
+        if owner := owner_of(name):
+            owners[owner][name] = value
+    return owners
+
+
+def _may_have_come_round(sketches: Sequence[Sketch]) -> bool:
+    """Whether an epoch began lately, since a save at the end of one may already state the next.
+
+    A count that has kept pace through two such changes does not come round.
+    """
+    changes = list(starmap(_has_a_new_epoch, pairwise(sketches)))
+    return any(changes[-2:]) and sum(changes[:-1]) < 2
+
+
+def _has_a_new_epoch(before: Sketch, now: Sketch) -> bool:
+    return any(
+        value // 1 > before.numbers.get(name, value) // 1
+        for name, value in now.numbers.items()
+        if _EPOCH.search(name) and not _SCHEDULER.search(name)
+    )
 
 
 def counts_of(values: Sequence[float | None], sketches: Sequence[Sketch]) -> list[Count]:
@@ -88,7 +109,7 @@ def counts_of(values: Sequence[float | None], sketches: Sequence[Sketch]) -> lis
     found: list[Count] = []
     for value, sketch in zip(values, sketches, strict=True):
         clock = (sketch.step or 0) if has_steps else max(sketch.progress[:2], default=-1)
-        found = [] if value is None or clock < 0 else [*found, Count(value, clock)]
+        found = [] if type(value) is not int or clock < 0 else [*found, Count(value, clock)]
     return found
 
 
@@ -110,11 +131,16 @@ def began_again(counts: Sequence[Count], *, may_fall: bool) -> bool:
     *_, old, new = counts
     if new.clock <= old.clock or new.value == old.value or _is_near(new.value, new.clock, rate):
         return False
+    if old.value < (2 if new.value < old.value else FEWEST_STEPS):
+        return False  # so low a count fits any rate
     if new.value < old.value and may_fall:
         return True
-    return new.value > 0 and _is_near(new.value, new.clock - old.clock, rate)
+    # A sampler that has never lagged must match exactly, or it may only have come round.
+    is_exact = not may_fall and all(_is_near(*count, rate, lag=0) for count in counts[:-1])
+    lag = 0 if is_exact else _LAG
+    return new.value > 0 and _is_near(new.value, new.clock - old.clock, rate, lag)
 
 
-def _is_near(value: float, clock: int, rate: float) -> bool:
+def _is_near(value: float, clock: int, rate: float, lag: float = _LAG) -> bool:
     """Counters may start at 0 or 1, and be raised before or after a save."""
-    return abs(value - rate * clock) <= max(1, rate) + _LAG * value
+    return abs(value - rate * clock) <= max(1, rate) + lag * value

@@ -93,9 +93,13 @@ def is_an_average(name: str) -> bool:
     return _AVERAGE.search(name) is not None
 
 
+def is_seldom_updated(name: str) -> bool:
+    return _OWN_PACE.search(name) is not None
+
+
 def keeps_its_own_pace(name: str) -> bool:
     """Whether it is named as a model that is seldom or never updated."""
-    return bool(_OWN_PACE.search(name)) or labels.says_input(f"{name}/")
+    return is_seldom_updated(name) or labels.says_input(f"{name}/")
 
 
 def is_a_figure(tensor: Tensor, is_in_doubt: bool) -> bool:

@@ -14,11 +14,14 @@ from ckptd.layouts.save import Member, Save
 from ckptd.types.findings import finding
 from ckptd.types.report import Finding
 from ckptd.verify import non_finite
+from ckptd.verify.numbers import stated
 from ckptd.verify.single_pass import Observations
 
 TRAINER_STATE = "trainer_state.json"
 
-_SCALE = re.compile(r"(.*/)?(\w*(scaler|precision)\w*/(.*/)?_?scale|(cur|loss)_scale)", re.I)
+_SCALE = re.compile(
+    r"(.*/)?(((grad|loss|amp)?_?scaler|\w*precision)\w*/(.*/)?_?scale|(cur|loss)_scale)", re.I
+)
 _LEAST_SCALE = 1e-5
 _EPSILON = 1e-5  # that a batch norm adds to its variance
 _STRETCH = 5  # logged losses in a row
@@ -26,10 +29,8 @@ _LEARNED, _LOST, _NOISE = 0.5, 0.65, 0.1
 _FEWEST_NORMS, _FEWEST_STEPS, _FEWEST_FIRST_STEPS = 3, 20, 50
 
 
-def findings(
-    save: Save, seen: Mapping[Member, Observations], numbers: Mapping[str, float]
-) -> Iterator[Finding]:
-    yield from _loss_scales(numbers)
+def findings(save: Save, seen: Mapping[Member, Observations]) -> Iterator[Finding]:
+    yield from _collapsed_scale(stated(save))
     yield from _variances(seen)
     yield from _loss(log := log_of(save))
     yield from _gradients(log)
@@ -48,10 +49,19 @@ def logged(log: list[dict[str, Any]], key: str) -> list[tuple[int, float]]:
     return [(s, value) for s, value in rows if type(s) is int and type(value) is float]
 
 
-def _loss_scales(numbers: Mapping[str, float]) -> Iterator[Finding]:
+def loss_scales(numbers: Mapping[str, float]) -> Iterator[tuple[str, float]]:
+    """They are known by name, or by a gradient scaler's count beside them."""
     for name, scale in numbers.items():
-        is_set_to_dynamic = scale == 0 and name.endswith("loss_scale")  # as a setting may be
-        if _SCALE.fullmatch(name) and not (scale >= _LEAST_SCALE or is_set_to_dynamic):
+        owner, slash, leaf = name.rpartition("/")
+        is_a_setting = leaf == "loss_scale" and scale <= 0 and "scaler" not in owner  # for dynamic
+        is_tracked = leaf == "scale" and f"{owner}{slash}_growth_tracker" in numbers
+        if is_tracked or (_SCALE.fullmatch(name) and not is_a_setting):
+            yield name, scale
+
+
+def _collapsed_scale(numbers: Mapping[str, float]) -> Iterator[Finding]:
+    for name, scale in loss_scales(numbers):
+        if not scale >= _LEAST_SCALE:
             message = f"The loss scale in '{name}' has fallen to {scale:.3g}."
             hint = (
                 "Every gradient has long overflowed, so training has stopped, and cannot go on "
@@ -74,7 +84,9 @@ def _loss(log: list[dict[str, Any]]) -> Iterator[Finding]:
     """Only a smooth curve that has fallen can be said to be back. A policy's loss is none."""
     rows = [(step, loss) for step, loss in logged(log, "loss") if math.isfinite(loss)]
     losses = [loss for _, loss in rows]
-    if len(rows) <= 2 * _STRETCH or min(losses) < 0 or any("reward" in entry for entry in log):
+    if len(rows) <= 2 * _STRETCH or min(losses) < 0:
+        return
+    if any("reward" in key for entry in log for key in entry):
         return
     first = losses[0]
     low = min(max(losses[at : at + _STRETCH]) for at in range(len(losses) - _STRETCH))

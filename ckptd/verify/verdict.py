@@ -48,10 +48,9 @@ def decide(
         findings += [*outliers.findings(save, seen), *model_config.mismatches(save)]
         findings += mixing.findings(save, earlier, attempts)
         findings += comparison.findings()
-        lasting = [
-            *sanity.findings(save, seen, drift.sketch.numbers),
-            *stillness.findings(save, earlier, drift.sketch),
-        ]
+        lasting = list(sanity.findings(save, seen))
+        if earlier.nearest:  # a lone save needs no sketch, which takes time
+            lasting += stillness.findings(save, earlier, drift.sketch)
         lasting += [*replicas.findings(save, seen), *dead_blocks.findings(save, seen)]
         findings += [*untrained.findings(save, seen), *_less_the_accepted(lasting, earlier)]
         grave = [item for item in findings if item.severity is not Severity.NOTE]

@@ -314,7 +314,6 @@ def test_a_missing_expert(tmp_path):
         (renamed(r"\.model\.model", ".model._orig_mod.model"), {}, "wrapper"),
         (renamed(r"\.weight", ".default.weight"), {}, "adapter's name"),
         (without(r"0.self_attn.v_proj.lora_B"), {}, "the other of its pair"),
-        (without(r"layers\.2"), {}, "layers.2"),
         (without("v_proj"), {}, "v_proj in target_modules"),
         (dict, {"target_modules": ["q_proj"]}, "which PEFT drops"),
         (dict, {"layers_to_transform": [0, 1]}, "drops the weights of"),
@@ -329,6 +328,15 @@ def test_an_adapter_that_disagrees_with_its_config(tmp_path, edit, changes, text
     save_adapter(tmp_path, "LORA", r=4)
     first = faults(tmp_path, edit, **changes)[0]
     assert first.startswith("config_mismatch") and text in first
+
+
+@pytest.mark.parametrize(
+    ("targets", "severity"), [(["q_proj", "up_proj"], "suspect"), (["q_proj", "v_proj"], "note")]
+)
+def test_an_adapter_may_lack_a_layer_only_as_a_hybrids_does(tmp_path, targets, severity):
+    save_adapter(tmp_path, "LORA", r=4, target_modules=targets)
+    (fault,) = faults(tmp_path, without(r"layers\.2"), severity=severity)
+    assert fault.startswith("config_mismatch") and "layers.2" in fault
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -5,6 +5,7 @@ import json
 import math
 import time
 
+import numpy as np
 import pytest
 import torch
 from courses import state, verdicts, write
@@ -20,6 +21,10 @@ from ckptd.tools.history import rows_in
 from ckptd.verify.offline import Checker
 
 STEPS = range(20, 121, 20)
+
+
+def since_80(step):
+    return step if step <= 80 else step - 80
 
 
 def loop(schedule=lambda adam: lr_scheduler.StepLR(adam, 30), every=20, act=None, **parts):
@@ -72,11 +77,19 @@ def test_a_scheduler_that_a_resume_left_out(tmp_path, name):
 @pytest.mark.parametrize(
     ("counters", "is_reset"),
     [
-        (lambda n: {"sampler": {"epoch": 0, "index": 8 * (n if n <= 80 else n - 80)}}, True),
-        (lambda n: {"consumed_samples": 512 * (n if n <= 80 else n - 80)}, True),
-        (lambda n: {"lr_schedulers": [{"last_epoch": (n if n <= 80 else n - 80) // 4}]}, True),
-        (lambda n: {"sampler": {"epoch": n // 81, "index": n if n <= 80 else n - 80}}, False),
-        (lambda n: {"epoch": n // 81, "loader": {"yielded": n if n <= 80 else n - 80}}, False),
+        (lambda n: {"sampler": {"epoch": 0, "index": 8 * since_80(n)}}, True),
+        (lambda n: {"consumed_samples": 512 * since_80(n)}, True),
+        (lambda n: {"lr_schedulers": [{"last_epoch": since_80(n) // 4}]}, True),
+        (lambda n: {"scheduler": {"last_epoch": np.int64(since_80(n))}}, True),
+        (lambda n: {"lr_schedulers": [{"t": float(n)}, {"t": float(since_80(n))}]}, True),
+        (lambda n: {"loader": {"at": since_80(n)}, "epoch_loop": {"batches": n}}, True),
+        (lambda n: {"epoch": n // 20, "sampler": {"epoch": since_80(n) // 20}}, True),
+        (lambda n: {"scheduler": {"turn": n // 80 % 2 * (n < 100)}}, False),
+        (lambda n: {"epoch": n / 80, "loader": {"yielded": since_80(n)}}, False),
+        (lambda n: {"loader": {"yielded": n % 82}}, False),
+        (lambda n: {"scheduler": {"last_epoch": since_80(n), f"steps_{n > 80}": 9}}, False),
+        (lambda n: {"sampler": {"epoch": n // 81, "index": since_80(n)}}, False),
+        (lambda n: {"epoch": n // 81, "loader": {"yielded": since_80(n)}}, False),
         (lambda n: {"sampler": {"index": n % 93}}, False),
         (lambda n: {"scheduler": {"last_epoch": min(n, 80)}}, False),
         (lambda n: {"scheduler": {"last_epoch": n - 3 * (n > 80)}}, False),
@@ -84,12 +97,25 @@ def test_a_scheduler_that_a_resume_left_out(tmp_path, name):
     ],
     ids=[
         *("a sampler", "samples", "accumulation"),
+        *("NumPy", "one of two", "Lightning's loader", "a sampler's epoch", "a low count"),
+        *("a fraction of an epoch", "nearly a round", "another scheduler"),
         *("its own epoch", "the run's epoch", "a round", "its end", "skipped steps", "a scaler"),
     ],
 )
 def test_counters_that_no_longer_follow_the_step(tmp_path, counters, is_reset):
     found = judge(tmp_path, [state(n) | counters(n) for n in STEPS])
     assert found == [""] * 4 + ["reset" * is_reset, ""]
+
+
+def test_counters_may_hold_anything(tmp_path):
+    odd = [math.nan, math.inf, True, -5, 2**200, 1e308, None, torch.tensor(1e308, dtype=float)]
+
+    def holding(n, value):
+        counts = dict.fromkeys(("epoch", "num_updates"), value)
+        return state(n) | counts | {"sampler": {"index": value}, "scheduler": {"count": value}}
+
+    saves = [holding(n + 1, odd[n // 2] if n % 2 else n + 1) for n in range(2 * len(odd))]
+    assert judge(tmp_path, saves) == [""] * len(saves)
 
 
 @pytest.mark.parametrize(("is_resumed", "status"), [(False, "valid"), (True, "suspect")])
@@ -128,6 +154,19 @@ def test_a_model_that_stands_still_past_the_end_of_its_schedule(tmp_path):
 
     assert judge(tmp_path / "a", loop(ending_at(115))) == [""] * 6
     assert judge(tmp_path / "b", loop(ending_at(80))) == [""] * 4 + ["unchanged"] * 2
+
+
+def test_a_model_that_stands_still_under_an_optimizer_with_no_state(tmp_path):
+    sgd = {"optimizer": {"state": {}, "param_groups": [{"lr": 0.0}]}}
+    saves = [state(min(n, 80)) | sgd | {"step": n, "running_mean": torch.randn(4)} for n in STEPS]
+    assert judge(tmp_path, saves) == [""] * 4 + ["unchanged"] * 2
+
+
+@pytest.mark.parametrize(("halvings", "expected"), [(1, ""), (0, "unchanged")])
+def test_a_step_that_a_scaler_has_skipped(tmp_path, halvings, expected):
+    scales = {20: 8.0, 21: 8 / 2**halvings}
+    saves = [state(20) | {"step": n, "scaler": {"scale": scale}} for n, scale in scales.items()]
+    assert judge(tmp_path, saves) == ["", expected]
 
 
 def test_layers_that_are_frozen_midway_are_no_fault(tmp_path):
@@ -193,6 +232,9 @@ def test_an_agent_that_is_saved_more_often_than_it_updates(tmp_path, own_count):
         ({"scaler": {"scale": 0.0, "growth_factor": 2.0}}, "suspect"),
         ({"MixedPrecision": {"scale": 1e-20}}, "suspect"),
         ({"optimizer": {"grad_scaler": {"scale": torch.zeros(1)}}}, "suspect"),
+        ({"amp_state": {"scale": 0.0, "_growth_tracker": 0}}, "suspect"),
+        ({"amp": {"loss_scaler0": {"loss_scale": 0.0}}}, "suspect"),
+        ({"fp16": {"loss_scale": -1}, "target_scaler": {"scale": 1e-7}}, "valid"),
         ({"scaler": {"scale": 0.125, "growth_factor": 2.0}}, "valid"),
         ({"args": {"loss_scale": 0}, "layer": {"scale": 0.0}}, "valid"),
         ({"bn.running_var": torch.tensor([1, -1e-3])}, "suspect"),
