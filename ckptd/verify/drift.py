@@ -24,6 +24,7 @@ from ckptd.types.report import UNRELATED, Finding, Severity
 from ckptd.types.stamp import Span, Stamp
 from ckptd.verify import pace, sketch
 from ckptd.verify.earlier import EarlierSaves, sketch_of
+from ckptd.verify.sanity import TRAINER_STATE
 from ckptd.verify.sketch import Sketch, rms
 
 _GROWTH = 20
@@ -60,6 +61,7 @@ class Restart(NamedTuple):
 
     key: str
     message: str
+    is_level: bool = False  # its count is the last save's, as if it had only stopped
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,11 @@ class Trend:
         return self.is_wary or (sizes[0] != sizes[-1] and sizes[-1] < _SETTLED * sizes[0])
 
     def restarts(self, now: Sketch) -> list[Restart]:
-        return [*self._new_weights(now), *self._new_optimizers(now), *self._new_counters(now)]
+        found = [*self._new_weights(now), *self._new_optimizers(now), *self._new_counters(now)]
+        # Where the weights have stood still, so may any count.
+        return [
+            r for r in found if not r.is_level or _cosines(self.leading_to(now)[-1].sketch, now)
+        ]
 
     def leading_to(self, now: Sketch) -> list[Point]:
         """Without those that a rollback has left behind."""
@@ -189,7 +195,8 @@ class Trend:
                 counts = pace.counts_of(values, [*sketches, now])
                 if new.steps < old.steps or pace.began_again(counts, may_fall=True):
                     had = f"{new.steps:,} steps, and had {old.steps:,} in the last save"
-                    yield Restart(name, f"{label} has started again: it counts {had}.")
+                    message = f"{label} has started again: it counts {had}."
+                    yield Restart(name, message, new.steps == old.steps)
 
     def _new_counters(self, now: Sketch) -> Iterator[Restart]:
         """A phase that trains other parameters has a new schedule too."""
@@ -306,10 +313,16 @@ class Drift:
                 yield finding("diverged", message, tensor=name)
         if growths or not now.is_sound:
             return
-        for key, message in self._trend.restarts(now):
+        for key, message, is_level in self._trend.restarts(now):
             found = finding("reset", message, tensor=tensors[key].name if key in tensors else key)
             point = Point("", now, self._save.checkpoint.stamp)
             why = self._trend.why_unsure(point, self._attempts)
+            # The Trainer neither stops nor renews a count, and a later attempt has resumed.
+            is_shown = TRAINER_STATE in self._save.members or any(
+                each.holds(point.stamp) for each in self._attempts[-1:]
+            )
+            if is_level and not is_shown:
+                why = why or "That is expected if it has ended, or is built anew for each save."
             yield replace(found, severity=Severity.NOTE, hint=why) if why else found
 
 

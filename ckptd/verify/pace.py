@@ -6,7 +6,6 @@ A counter that a resume did not restore starts from zero at the save that was re
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from ckptd.verify.sketch import Sketch
@@ -54,8 +53,8 @@ def updates(sketch: Sketch) -> float | None:
     return own if own is not None else max(counts, default=sketch.step)
 
 
-def restarts(before: Sequence[Sketch], now: Sketch) -> Iterator[tuple[str, str]]:
-    """Yield a counter of each part that has started again, and what shows it."""
+def restarts(before: Sequence[Sketch], now: Sketch) -> Iterator[tuple[str, str, bool]]:
+    """Yield a counter of each part that has started again, what shows it, and if it is level."""
     if not before:
         return
     sketches, last, owners = [*before, now], _by_owner(before[-1]), _by_owner(now)
@@ -63,19 +62,21 @@ def restarts(before: Sequence[Sketch], now: Sketch) -> Iterator[tuple[str, str]]
         is_scheduler = bool(_SCHEDULER.search(owner))
         if is_scheduler and numbers.keys() != last[owner].keys():
             continue  # it is of another class, as when SWA begins
-        if not is_scheduler and _may_have_come_round(sketches):
-            continue
         counts = {
             name: counts_of([each.numbers.get(name) for each in sketches], sketches)
             for name, value in numbers.items()
             if type(value) is int and name in last[owner] and not _COMES_ROUND.search(name)
         }
         lost = [name for name in counts if began_again(counts[name], may_fall=is_scheduler)]
+        # A save at the end of an epoch may already state the next, so two saves are looked back.
+        if not is_scheduler and _has_a_new_epoch(before[-2:][0], now):
+            lost = list(filter(_EPOCH.search, lost))
         # A part that has only begun a new round counts that somewhere.
         if lost and not any(numbers[name] > last[owner][name] for name in counts.keys() - lost):
             *_, old, new = counts[lost[0]]
             had = f"{new.value:,}, and had {old.value:,} in the last save"
-            yield lost[0], f"'{lost[0]}' followed the step, and has started again: it counts {had}."
+            message = f"'{lost[0]}' followed the step, and has started again: it counts {had}."
+            yield lost[0], message, new.value == old.value
 
 
 def _by_owner(sketch: Sketch) -> dict[str, dict[str, float]]:
@@ -84,15 +85,6 @@ def _by_owner(sketch: Sketch) -> dict[str, dict[str, float]]:
         if owner := owner_of(name):
             owners[owner][name] = value
     return owners
-
-
-def _may_have_come_round(sketches: Sequence[Sketch]) -> bool:
-    """Whether an epoch began lately, since a save at the end of one may already state the next.
-
-    A count that has kept pace through two such changes does not come round.
-    """
-    changes = list(starmap(_has_a_new_epoch, pairwise(sketches)))
-    return any(changes[-2:]) and sum(changes[:-1]) < 2
 
 
 def _has_a_new_epoch(before: Sketch, now: Sketch) -> bool:
@@ -129,14 +121,14 @@ def began_again(counts: Sequence[Count], *, may_fall: bool) -> bool:
     if len(counts) < 2 or (rate := rate_of(counts[:-1])) is None:
         return False
     *_, old, new = counts
-    if new.clock <= old.clock or new.value == old.value or _is_near(new.value, new.clock, rate):
+    if new.clock <= old.clock or _is_near(new.value, new.clock, rate):
         return False
-    if old.value < (2 if new.value < old.value else FEWEST_STEPS):
-        return False  # so low a count fits any rate
+    if old.value < (2 if new.value < old.value else max(FEWEST_STEPS, 2 * _LAG * new.value)):
+        return False  # so low a count would not be missed
     if new.value < old.value and may_fall:
         return True
-    # A sampler that has never lagged must match exactly, or it may only have come round.
-    is_exact = not may_fall and all(_is_near(*count, rate, lag=0) for count in counts[:-1])
+    # One that has never lagged must match exactly, or it may only have come round or to its end.
+    is_exact = all(_is_near(*count, rate, lag=0) for count in counts[:-1])
     lag = 0 if is_exact else _LAG
     return new.value > 0 and _is_near(new.value, new.clock - old.clock, rate, lag)
 

@@ -80,6 +80,12 @@ class Loader:
 
 # The transformers Trainer.
 
+
+def reinforce(outputs, labels, **_):
+    taken = outputs.logits.log_softmax(-1).gather(-1, labels[..., None]).mean((1, 2))
+    return -(taken * torch.randn_like(taken)).mean()
+
+
 LORA = {"lora": True, "learning_rate": 1e-2}
 TRAINERS = {
     "warm restarts": {
@@ -103,6 +109,8 @@ TRAINERS = {
     "Adafactor with frozen layers": {"optim": "adafactor", "frozen": "layers.0"},
     "SGD": {"optim": "sgd", "learning_rate": 0.1},
     "resumes": {"stops": (15, 45)},
+    "a policy's loss": {"compute_loss_func": reinforce, "learning_rate": 1e-3},
+    "a noisy positive loss": {"compute_loss_func": lambda *a, **_: reinforce(*a).abs()},
 }
 
 
@@ -118,6 +126,7 @@ def train(folder, lora=False, dtype=torch.float32, frozen="?", scale=0, stops=()
     rows = [{"input_ids": row, "labels": row} for row in tokens]
     settings = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
     settings |= {"learning_rate": 3e-3, "max_steps": 90, "save_steps": 15}
+    own = {"compute_loss_func": changes.pop("compute_loss_func", None), "callbacks": [Stop()]}
     for attempt in range(len(stops) + 1):
         config = transformers.LlamaConfig(**sizes, num_attention_heads=2)
         model = transformers.LlamaForCausalLM(config).to(dtype)
@@ -127,7 +136,7 @@ def train(folder, lora=False, dtype=torch.float32, frozen="?", scale=0, stops=()
             model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
         arguments = transformers.TrainingArguments(folder, **settings | changes)
         trainer = transformers.Trainer(
-            model, arguments, train_dataset=rows, eval_dataset=rows[:4], callbacks=[Stop()]
+            model, arguments, train_dataset=rows, eval_dataset=rows[:4], **own
         )
         if scale:  # accelerate makes no scaler for a CPU
             trainer.accelerator.scaler = torch.amp.GradScaler("cpu", scale, growth_interval=4)
@@ -157,6 +166,14 @@ FITS = {
         "every": 30,
     },
     "a plateau": lambda _: {"schedule": lambda a: lr_scheduler.ReduceLROnPlateau(a, patience=0)},
+    "fp16": lambda _: {"scale": 2.0**40, "every": 17, "interval": "step", "epochs": 1},
+    "one schedule after another": lambda _: {
+        "schedule": lambda adam: lr_scheduler.SequentialLR(
+            adam, [lr_scheduler.LinearLR(adam), lr_scheduler.CosineAnnealingLR(adam, 400)], [100]
+        ),
+        "interval": "step",
+        "every": 50,
+    },
     "bf16": lambda _: {"precision": "bf16-true"},
     "resumes": lambda _: {"stops": (1, 2), "interval": "step"},
     "SWA": lambda calls: {
@@ -177,6 +194,11 @@ def fit(folder, schedule=None, interval="epoch", every=60, extra=(), stops=(), *
     import lightning  # here, or each run of the tests would pay for it
 
     rate, is_gan = more.pop("rate", 1e-3), more.pop("is_gan", False)
+
+    most_epochs = more.pop("epochs", 4)
+    if scale := more.pop("scale", 0):
+        scaler = torch.amp.GradScaler("cpu", scale)
+        more["plugins"] = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -200,7 +222,7 @@ def fit(folder, schedule=None, interval="epoch", every=60, extra=(), stops=(), *
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     last = None
-    for epochs in (*stops, 4):
+    for epochs in (*stops, most_epochs):
         saver = lightning.pytorch.callbacks.ModelCheckpoint(
             folder,
             "step-{step}",
@@ -281,6 +303,30 @@ def averaging(name, begins, every, **how):
         yield {"model": model, "optimizer": adam, name: average}
 
 
+def diffusers_average(dtype=torch.float32, **how):
+    from diffusers.training_utils import EMAModel
+
+    model = network().to(dtype)
+    adam, average = torch.optim.AdamW(model.parameters(), 1e-4), EMAModel(model.parameters(), **how)
+    average.to(dtype=torch.float32)
+    while True:
+        descend(adam, loss_of(model))
+        average.step(model.parameters())
+        yield {"model": model, "optimizer": adam, "ema": average}
+
+
+def rounds():
+    """Each has a new optimizer and scheduler, as in federated learning."""
+    model = network()
+    while True:
+        adam = torch.optim.Adam(model.parameters())
+        scheduler = lr_scheduler.OneCycleLR(adam, 1e-2, 30)
+        for _ in range(30):
+            descend(adam, loss_of(model))
+            scheduler.step()
+            yield {"model": model, "optimizer": adam, "scheduler": scheduler}
+
+
 def gan():
     """The generator rests while the critic catches up."""
     nets = {"generator": network(), "discriminator": network(1)}
@@ -340,6 +386,10 @@ LOOPS = {
     "SWA once an epoch": (lambda: averaging("swa_model", 100, 150), range(60, 481, 60)),
     "an EMA once an epoch": (lambda: averaging("ema", 0, 150, **EMA), range(60, 481, 60)),
     "an EMA every tenth step": (lambda: averaging("ema", 0, 10, **EMA), range(60, 361, 60)),
+    "diffusers' EMA in bf16": (lambda: diffusers_average(torch.bfloat16), range(60, 361, 60)),
+    "diffusers' late EMA": (lambda: diffusers_average(update_after_step=200), range(60, 361, 60)),
+    "a save for each round": (rounds, range(30, 181, 30)),
+    "saves that grow rarer": (lambda: epochs(100, True), [2**n for n in range(10)]),
     "a GAN": (gan, range(20, 241, 20)),
     "DQN": (lambda: q_learning("target_net", 150), range(40, 481, 40)),
     "a target by another name": (lambda: q_learning("q_lagged", 130), range(100, 801, 100)),

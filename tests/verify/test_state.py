@@ -133,6 +133,18 @@ def test_only_a_resume_can_lose_an_optimizer(run, is_resumed, status):
     assert (report.status, codes(report)) == (status, {"reset"})
 
 
+@pytest.mark.parametrize(("is_resumed", "status"), [(False, "valid"), (True, "suspect")])
+def test_a_scheduler_that_is_lost_after_the_first_save(run, is_resumed, status):
+    """Its count is the same in both saves, as that of a warm-up that has ended is."""
+    held = {"scheduler": {"last_epoch": 20}}
+    run.client.wait(save(state(20) | held, run / "step-20.pt"))
+    if is_resumed:
+        fields = {"attempt": 1, "began": time.time() - 0.01, "ended": None}
+        run.client._tell_attempt(str(run.path), "job", 5, **fields)
+    report = run.client.wait(save(state(40) | held, run / "step-40.pt"))
+    assert (report.status, codes(report)) == (status, {"reset"})
+
+
 @pytest.mark.parametrize("ending", ["accept", "reject", "go back"])
 def test_the_alarm_on_lost_weights_stays(run, ending):
     def alarms():
