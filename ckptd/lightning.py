@@ -23,7 +23,7 @@ _PACKAGES = [
 ] or ["lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"]
 _BASES = [importlib.import_module(name).Callback for name in _PACKAGES]
 _IO_BASES = [importlib.import_module(f"{name}.plugins").TorchCheckpointIO for name in _PACKAGES]
-_removing = threading.Lock()
+_removing = threading.RLock()  # on Slurm, Lightning saves from a signal's handler
 
 log = logging.getLogger("ckptd")
 
@@ -71,34 +71,35 @@ class CkptdCheckpointIO(*_IO_BASES):  # type: ignore[misc]
         super().__init__()
         self._guard = Guard(server, **options)
         self._last: Any = None  # the future of the newest save
-        self._to_remove: set[str] = set()  # once a save has landed
+        self._to_remove: dict[str, Any] = {}  # each once this save has landed
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
+        return vars(self) | {"_last": None, "_to_remove": {}}
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         if storage_options is not None or "://" in str(path):
             self.teardown()
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        os.makedirs(os.path.dirname(path := os.path.abspath(path)), exist_ok=True)
+        os.makedirs(os.path.dirname(path := _absolute(path)), exist_ok=True)
         with _removing:
-            self._to_remove.discard(path)
+            self._to_remove.pop(path, None)
         self._last = save(checkpoint, path)
-        self._guard._judge_later(self._last)
+        if os.path.basename(path) != ".temp.ckpt":  # in which `ddp_spawn` hands back the weights
+            self._guard._judge_later(self._last)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Lightning asks for this as soon as it has asked for the save that takes its place."""
         if self._last is None or "://" in str(path):
             super().remove_checkpoint(path)
         else:
-            self._to_remove.add(path := os.path.abspath(path))
+            self._to_remove[path := _absolute(path)] = self._last
             self._last.add_done_callback(partial(self._remove, path))
 
     def _remove(self, path: str, landed: Any) -> None:
         with _removing:
-            if path in self._to_remove and not landed.has_failed():
-                self._to_remove.remove(path)
+            if self._to_remove.get(path) is landed and not landed.has_failed():
+                del self._to_remove[path]
                 super().remove_checkpoint(path)
 
     def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
@@ -107,6 +108,10 @@ class CkptdCheckpointIO(*_IO_BASES):  # type: ignore[misc]
 
     def teardown(self) -> None:
         outcomes.wait_for_all()
-        for path in list(self._to_remove) if self._last else ():
-            self._remove(path, self._last)
+        for path, landed in self._to_remove.copy().items():
+            self._remove(path, landed)
         outcomes.raise_unasked()
+
+
+def _absolute(path: Any) -> str:
+    return os.path.abspath(os.path.expanduser(path))

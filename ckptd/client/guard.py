@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptd.client.client import Client
-from ckptd.saving.outcomes import Outcome
+from ckptd.saving.outcomes import Outcome, watch
 from ckptd.system.process import Worker, WorkerFailed
 from ckptd.system.secrets import FilePath
 from ckptd.types.errors import BadCheckpoint, CkptdError
@@ -80,21 +80,24 @@ class Guard:
         """The state has moved on by the time of the verdict, so it is not saved again."""
 
         def judge() -> None:
+            waited_seconds = time.monotonic() - asked_at  # for the verdicts before it
             try:
                 path = landing.result() or ""
-                step, report, complaint = self._judge(path, self._retries, _ask_apart)
+                how = partial(_ask_apart, waited_seconds)
+                step, report, complaint = self._judge(path, self._retries, how)
                 if step == "stop":
                     raise BadCheckpoint(complaint)
                 verdict.set_result(report)
             except Exception as error:
                 verdict.set_exception(error)
 
-        verdict = Outcome[Report | None]()
+        verdict, asked_at = Outcome[Report | None](), time.monotonic()
         landing.hand_over()
         try:
             _apart(os.getpid())[0].submit(judge)
         except RuntimeError:  # the interpreter is exiting
             judge()
+        watch(verdict)
         return verdict
 
     def _judge(
@@ -139,10 +142,10 @@ def ask(server: str | None, options: dict[str, Any], path: str, timeout: float) 
 
 
 def ask_while_there(
-    server: str | None, options: dict[str, Any], path: str, timeout: float
+    waited_seconds: float, server: str | None, options: dict[str, Any], path: str, timeout: float
 ) -> Report | str:
     """As `ask`, for a save that rotation may remove meanwhile. The reason is then empty."""
-    give_up_at = time.monotonic() + timeout
+    give_up_at = time.monotonic() + max(timeout - waited_seconds, min(timeout, _LOOK_SECONDS))
     while os.path.exists(path):
         seconds = min(_LOOK_SECONDS, give_up_at - (began := time.monotonic()))
         if seconds <= 0:

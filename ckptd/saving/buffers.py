@@ -9,7 +9,7 @@ import functools
 import itertools
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -33,7 +33,7 @@ class Buffer:
 
     def __init__(self, size_bytes: int) -> None:
         self.number, self.size_bytes = next(_numbers), size_bytes
-        self.is_busy, self.last_save, self._is_pinned = False, 0, False
+        self.last_save, self._is_pinned = 0, False
         self.file = open(os.memfd_create("ckptd-save"), "rb", buffering=0)  # noqa: SIM115
         try:
             for at in range(0, size_bytes, _STEP_BYTES):  # other ranks are taking theirs too
@@ -47,15 +47,16 @@ class Buffer:
             self.file.close()
             raise
 
-    def pin(self) -> None:
+    def pin(self, device: torch.device) -> None:
         """A GPU then copies into it by itself. If the driver refuses, the copy is only slower."""
         if not self._is_pinned:
-            runtime = torch.cuda.cudart()
-            status = runtime.cudaHostRegister(self._address, self.size_bytes, _PORTABLE)
+            with torch.cuda.device(device):  # or the first GPU would get a context
+                runtime = torch.cuda.cudart()
+                status = runtime.cudaHostRegister(self._address, self.size_bytes, _PORTABLE)
             self._is_pinned = int(status) == 0
             if not self._is_pinned:
                 with contextlib.suppress(RuntimeError):  # or the trainer's next kernel would get it
-                    torch.zeros(1, device="cuda")
+                    torch.zeros(1, device=device)
 
     @property
     def _address(self) -> int:
@@ -69,17 +70,17 @@ class Buffer:
 
 
 class Buffers:
-    """Owns the buffers. One thread at a time takes one, and any may set it free."""
+    """Owns the buffers. One thread at a time takes one."""
 
     def __init__(self, on_drop: Callable[[Buffer], None]) -> None:
         self._all: list[Buffer] = []
         self._on_drop, self._saves = on_drop, 0
 
-    def take(self, size_bytes: int) -> Buffer | None:
+    def take(self, size_bytes: int, busy: Collection[Buffer]) -> Buffer | None:
         """None if there is no room now. There may be once a busy buffer is free."""
         bound = _bound()
         self._saves += 1
-        free = sorted((b for b in self._all if not b.is_busy), key=lambda b: b.size_bytes)
+        free = sorted((b for b in self._all if b not in busy), key=lambda b: b.size_bytes)
         taken = next((b for b in free if size_bytes <= b.size_bytes <= bound), None)
         wanted = 0 if taken else min(bound, size_bytes + size_bytes // _SLACK + mmap.PAGESIZE)
         if size_bytes > bound:
@@ -92,7 +93,7 @@ class Buffers:
             with contextlib.suppress(OSError):
                 self._all.append(taken := Buffer(wanted))
         if taken:
-            taken.is_busy, taken.last_save = True, self._saves
+            taken.last_save = self._saves
         return taken
 
     def _has_room(self, size_bytes: int, bound: int) -> bool:

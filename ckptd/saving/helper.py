@@ -5,7 +5,8 @@ It imports no torch. Each message is JSON, and comes with descriptors:
 | Message | Descriptors | Means |
 |---|---|---|
 | `["begin", scratch]` | the directory | remove that file if it is left when the trainer dies |
-| `["write", job]` | that, the scratch file, the memory | land it, and answer with an errno, or 0 |
+| `["write", job]` | that, the scratch file, the memory | land it; answer `[scratch, errno]` |
+| `["give up", scratch]` | | answer for a job that may not have been sent |
 | `["drop", buffer]` | | the trainer has let go of that memory |
 """
 
@@ -27,6 +28,7 @@ from zlib_ng import zlib_ng
 from ckptd.formats import zip_write
 from ckptd.system.durable import sync_open_directory, write_at
 from ckptd.system.large_writes import CACHED_BYTES
+from ckptd.types.errors import SaveFailed
 
 MESSAGE_BYTES = 1 << 16
 _BLOCK_BYTES = 8 << 20  # a multiple of any disk's sector
@@ -56,6 +58,8 @@ def main(fd: int) -> None:
         if kind == "begin":
             _sweep(begun)
             begun.append((content, fds[0]))
+        elif kind == "give up":
+            _answer(trainer, content, errno.ECANCELED)
         elif kind == "drop":
             if content in buffers:
                 os.close(buffers.pop(content)[1])
@@ -64,7 +68,10 @@ def main(fd: int) -> None:
             if job.buffer not in buffers:
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
                 buffers[job.buffer] = mmap.mmap(memory, 0, flags), os.dup(memory)
-            _answer(trainer, job, _land(job, directory, file, buffers[job.buffer][0]))
+            number = _land(job, directory, file, buffers[job.buffer][0])
+            if not _answer(trainer, job.scratch, number) and number:
+                with contextlib.suppress(OSError):
+                    print(f"ckptd: {SaveFailed(job.path, number)}", file=sys.stderr)
             for each in (directory, memory):
                 os.close(each)
     _sweep(begun)
@@ -92,13 +99,11 @@ def _sweep(begun: list[tuple[str, int]]) -> None:
     begun.clear()
 
 
-def _answer(trainer: socket.socket, job: Job, number: int) -> None:
+def _answer(trainer: socket.socket, scratch: str, number: int) -> bool:
     try:
-        trainer.send(b"%d" % number)
+        return bool(trainer.send(json.dumps([scratch, number]).encode()))
     except OSError:
-        with contextlib.suppress(OSError):
-            if number:
-                print(f"ckptd: Cannot save {job.path!r}: {os.strerror(number)}.", file=sys.stderr)
+        return False
 
 
 def _land(job: Job, directory: int, file: int, buffer: mmap.mmap) -> int:

@@ -54,15 +54,17 @@ class Image:
             stream.synchronize()
 
     @property
-    def is_on_a_gpu(self) -> bool:
-        arrays = (piece for _, piece in self.pieces if not isinstance(piece, bytes))
-        return torch.cuda.is_initialized() and any(a.device.type == "cuda" for a in arrays)
+    def gpu(self) -> torch.device | None:
+        """One of those that it lies on."""
+        pieces = self.pieces if torch.cuda.is_initialized() else []
+        devices = (piece.device for _, piece in pieces if not isinstance(piece, bytes))
+        return next((device for device in devices if device.type == "cuda"), None)
 
 
 def of_torch(obj: Any, pickle_module: Any, protocol: int) -> Image:
     """The zip that `torch.save` writes, less the bytes around each record, which need its CRC."""
     data, storages = _pickled(obj, pickle_module, protocol)
-    alignment = config.save.storage_alignment
+    alignment = getattr(config.save, "storage_alignment", 64)
     records: list[tuple[str, Any]] = [
         ("data.pkl", data),
         (".format_version", b"1"),
@@ -143,7 +145,7 @@ def of_safetensors(obj: Any, path: str) -> Image:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
         is_dense = is_plain and tensor.layout == torch.strided and not tensor.is_nested
         dtype = str(tensor.dtype).removeprefix("torch.") if is_dense else ""
-        if not (isinstance(key, str) and safetensors.can_hold(key, dtype)) or vars(tensor):
+        if not (isinstance(key, str) and safetensors.can_hold(key, dtype)):
             raise CkptdError(
                 f"Cannot save {path}: safetensors holds only plain, dense tensors under names, "
                 f"which {key!r} is not. A name that ends in .pt takes anything."

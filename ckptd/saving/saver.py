@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
@@ -58,16 +57,20 @@ def save(
         is_usual = options in ({}, {"_use_new_zipfile_serialization": True})
         zipped = images.of_torch(obj, pickle_module, pickle_protocol) if is_usual else None
         outcome = _saver.save(os.fsdecode(f), zipped, write)
+    outcomes.watch(outcome)
     outcomes.raise_unasked(but=outcome)  # only now, so that this save is not lost as well
     return outcome
 
 
 class _Helper:
-    """One helper process. Its thread takes the answers, in the order of the jobs."""
+    """One helper process. Its thread takes the answers, and runs none of the trainer's code."""
 
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self.jobs: deque[tuple[Outcome[Path | None], Buffer, helper.Job]] = deque()
+        for end in (self.socket, theirs):
+            end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        self.jobs: dict[str, tuple[Outcome[Path | None], Buffer, helper.Job]] = {}  # by scratch
+        self.last_sent: list[Outcome[Path | None]] = []
         self.buffers = Buffers(lambda buffer: self.send("drop", buffer.number))
         path = json.dumps([os.path.abspath(entry) for entry in sys.path])
         with theirs:
@@ -79,12 +82,8 @@ class _Helper:
                 cwd="/",
                 start_new_session=True,
             )
-        self._thread = threading.Thread(target=self._listen, name="ckptd-save", daemon=True)
-        self._thread.start()
-
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        self.is_alive = True
+        threading.Thread(target=self._listen, name="ckptd-save", daemon=True).start()
 
     def has_started(self) -> bool:
         """Waits until signals can no longer end it."""
@@ -95,20 +94,36 @@ class _Helper:
         with contextlib.suppress(ConnectionError):
             socket.send_fds(self.socket, [json.dumps([kind, content]).encode()], fds)
 
+    def write(self, job: helper.Job, buffer: Buffer, *fds: int) -> Outcome[Path | None]:
+        """A signal's handler may raise, or save, between any two steps of this."""
+        outcome = Outcome[Path | None]()
+        try:
+            self.jobs[job.scratch] = outcome, buffer, job
+            self.send("write", job, *fds, buffer.file.fileno())
+        except BaseException:
+            self.send("give up", job.scratch)
+            raise
+        finally:
+            if not self.is_alive:
+                self._fail_all()
+        self.last_sent = [outcome]
+        return outcome
+
     def _listen(self) -> None:
         with contextlib.suppress(OSError):
             while answer := self.socket.recv(helper.MESSAGE_BYTES):
-                self._finish(int(answer))
-        self.fail_all()
+                self._finish(*json.loads(answer))
+        self.is_alive = False
+        self._fail_all()
 
-    def fail_all(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                self._finish(None)
+    def _fail_all(self) -> None:
+        for scratch in self.jobs.copy():
+            self._finish(scratch, None)
 
-    def _finish(self, number: int | None) -> None:
-        outcome, buffer, job = self.jobs.popleft()
-        buffer.is_busy = False
+    def _finish(self, scratch: str, number: int | None) -> None:
+        if (found := self.jobs.pop(scratch, None)) is None:
+            return
+        outcome, _, job = found
         if number is None:
             with contextlib.suppress(OSError):
                 Path(job.path).with_name(job.scratch).unlink()
@@ -138,50 +153,40 @@ class _Saver:
         """`write` makes the same file by itself, for when the helper cannot."""
         path = os.path.realpath(name)  # `torch.save` writes through a link
         with self._lock:
-            # A signal's handler may save in the middle of a save, and an exit's after the wait.
-            is_late = self._is_saving or not threading.main_thread().is_alive()
             was_saving, self._is_saving = self._is_saving, True
             try:
-                running = None if is_late else self._running()
+                running = None if was_saving else self._running()  # as in a signal's handler
                 with _scratch_for(path, running) as (directory, scratch, file):
                     if running and image and (buffer := self._copy(running, image)):
                         job = helper.Job(
                             path, scratch, buffer.number, image.size_bytes, image.table_at
                         )
-                        running.jobs.append((outcome := Outcome[Path | None](), buffer, job))
-                        running.send("write", job, directory, file.fileno(), buffer.file.fileno())
-                        if not running.is_alive:
-                            running.fail_all()
-                        return outcome
-                    wait([each for each, _, _ in list(self._helper.jobs)] if self._helper else [])
-                    return _write_now(path, directory, scratch, file, write, is_late=is_late)
+                        return running.write(job, buffer, directory, file.fileno())
+                    wait(self._helper.last_sent if self._helper else [])
+                    return _write_now(path, directory, scratch, file, write)
             finally:
                 self._is_saving = was_saving
 
     def _running(self) -> _Helper | None:
         if not (self._helper and self._helper.is_alive):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, RuntimeError):  # no process, or no thread
                 self._helper = _Helper()
         return self._helper if self._helper and self._helper.is_alive else None
 
     def _copy(self, running: _Helper, image: images.Image) -> Buffer | None:
         """Past the bound it waits for a save to land. None if that would not help."""
         while True:
-            oldest = [outcome for outcome, _, _ in list(running.jobs)[:1]]
-            if (buffer := running.buffers.take(image.size_bytes)) or not oldest:
+            jobs = running.jobs.copy().values()
+            buffer = running.buffers.take(image.size_bytes, [busy for _, busy, _ in jobs])
+            if buffer or not jobs:
                 break
-            wait(oldest)
+            wait([outcome for outcome, _, _ in jobs][:1])
         if buffer is None:
             return None
-        try:
-            if image.is_on_a_gpu:
-                buffer.pin()
-            image.copy_into(buffer.view)
-            buffer.is_busy = running.has_started()
-        except BaseException:
-            buffer.is_busy = False
-            raise
-        return buffer if buffer.is_busy else None
+        if gpu := image.gpu:
+            buffer.pin(gpu)
+        image.copy_into(buffer.view)
+        return buffer if running.has_started() else None
 
 
 @contextlib.contextmanager
@@ -199,7 +204,8 @@ def _scratch_for(path: str, running: _Helper | None) -> Iterator[tuple[int, str,
         except OSError as error:
             raise SaveFailed(path, error.errno) from None
         with contextlib.suppress(OSError):  # it is as private as what it replaces
-            os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
+            os.fchmod(file.fileno(), stat.S_IMODE((earlier := os.stat(path)).st_mode))
+            os.fchown(file.fileno(), -1, earlier.st_gid)
         try:
             yield directory, scratch, file
         except BaseException:
@@ -214,8 +220,6 @@ def _write_now(
     scratch: str,
     file: IO[bytes],
     write: Callable[[IO[bytes]], object],
-    *,
-    is_late: bool,
 ) -> Outcome[Path | None]:
     failure = None
     try:
@@ -230,8 +234,6 @@ def _write_now(
         if (cause := next((each for each in causes if isinstance(each, OSError)), None)) is None:
             raise
         failure = SaveFailed(path, cause.errno)
-        if is_late:  # no later call or exit would report it
-            raise failure from None
         with contextlib.suppress(OSError):
             os.unlink(scratch, dir_fd=directory)
     outcome = Outcome[Path | None]()

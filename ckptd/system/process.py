@@ -92,6 +92,8 @@ class Worker:
             raise WorkerFailed("was shut down")
         ours, theirs = socket.socketpair()
         with ours, theirs:
+            for end in (ours, theirs):
+                end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
             path = json.dumps([os.path.abspath(entry) for entry in sys.path])
             try:
                 process = Popen(

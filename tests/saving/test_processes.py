@@ -110,3 +110,24 @@ os.killpg(0, signal.SIGKILL)
             until(lambda: "restart" in job.errors(), 1)
         helper.resume()
         assert job.status() == 0 and job.lines()[1:] == ["step-2.pt"]
+
+
+AT_THE_END = """
+import atexit, os, socket, time, torch, ckptd
+socket.setdefaulttimeout(0.01)
+os.environ["CKPTD_SAVE_MEMORY"] = "1MB"
+def later(_):
+    time.sleep(0.2)
+    ckptd.save(torch.zeros(1_000_000), "callback.pt")
+atexit.register(ckptd.save, {}, "exit.pt")
+atexit.register(ckptd.save, {}, "x" * 300)
+ckptd.save({}, "a.pt").add_done_callback(later)
+ckptd.save({}, "b.pt")
+"""
+
+
+def test_callbacks_and_exit_handlers_save_and_their_failures_count(tmp_path):
+    command = [sys.executable, "-c", AT_THE_END]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=50)
+    assert done.returncode == 1 and done.stderr.endswith("x: File name too long.\n")
+    assert sorted(os.listdir(tmp_path)) == ["a.pt", "b.pt", "callback.pt", "exit.pt"]

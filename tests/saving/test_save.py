@@ -110,6 +110,7 @@ def test_safetensors(tmp_path, monkeypatch, memory):
     base = torch.randn(5, 3, requires_grad=True)
     state = {"a": base, "t": base.t(), "odd": torch.ones(3).bool(), "none": torch.empty(0, 2)}
     state |= {"scalar": torch.tensor(1.5).double(), "half": torch.ones(3).bfloat16()}
+    base.is_initialized = True  # as libraries mark their parameters
     path = ckptd.save(state, tmp_path / "a.safetensors").result()
     torch.testing.assert_close(safetensors.torch.load_file(path), state, rtol=0, atol=0)
     for wrong in ({"model": state}, {"step": 1}, [base], {1: base}):
@@ -212,6 +213,24 @@ def test_a_helper_that_is_killed_fails_its_saves_and_is_replaced(tmp_path, pause
     assert ckptd.save(weights(), tmp_path / "a.pt").result().exists()
 
 
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_a_signals_handler_may_save_and_raise_in_mid_call(tmp_path, monkeypatch, is_sent):
+    def interrupted(self, kind, *rest):
+        if kind != "write" or is_sent:
+            send(self, kind, *rest)
+        if kind == "write":
+            monkeypatch.undo()
+            assert ckptd.save(1, tmp_path / "handler.pt").done()
+            raise KeyboardInterrupt
+
+    send = saver._Helper.send
+    monkeypatch.setattr(saver._Helper, "send", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ckptd.save(2, tmp_path / "a.pt")
+    assert torch.load(ckptd.save(3, tmp_path / "a.pt").result(10)) == 3
+    assert sorted(os.listdir(tmp_path)) == ["a.pt", "handler.pt"] and not saver._saver._helper.jobs
+
+
 def test_it_follows_links_modes_and_a_directory_that_is_renamed(tmp_path, paused, monkeypatch):
     (tmp_path / "step.tmp").mkdir()
     (real := tmp_path / "real.pt").touch(0o600)
@@ -278,3 +297,18 @@ def test_lightning_removes_no_save_before_the_next_has_landed(run, paused):
     trainer.fit(Model())
     assert seen == ["c-step=1.ckpt"] and os.listdir(run.path) == ["c-step=3.ckpt"]
     assert plugin.load_checkpoint(rotation.best_model_path)["global_step"] == 3
+
+
+def test_lightning_keeps_the_save_whose_successor_has_failed(run, paused):
+    pytest.importorskip("lightning.pytorch")
+    from ckptd.lightning import CkptdCheckpointIO
+
+    plugin = CkptdCheckpointIO(run.daemon.grpc)
+    torch.save(weights(), best := run / "best.ckpt")
+    plugin.save_checkpoint(weights(), run / ("x" * 300))
+    plugin.remove_checkpoint(best)
+    plugin.save_checkpoint(weights(), run / "last.ckpt")
+    paused.resume()
+    with pytest.raises(ckptd.SaveFailed):
+        plugin.teardown()
+    assert best.exists()
