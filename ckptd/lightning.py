@@ -98,7 +98,7 @@ class CkptdCheckpointIO(*_IO_BASES):  # type: ignore[misc]
 
     def _remove(self, path: str, landed: Any) -> None:
         with _removing:
-            if self._to_remove.get(path) is landed and not landed.has_failed():
+            if not landed.has_failed() and self._to_remove.get(path) is landed:
                 del self._to_remove[path]
                 super().remove_checkpoint(path)
 
@@ -113,5 +113,5 @@ class CkptdCheckpointIO(*_IO_BASES):  # type: ignore[misc]
         outcomes.raise_unasked()
 
 
-def _absolute(path: Any) -> str:
+def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
