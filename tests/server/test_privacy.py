@@ -236,12 +236,14 @@ def test_a_password_in_a_url_is_masked(text, password):
 
 
 def test_so_is_a_token_but_nothing_that_only_looks_like_one():
+    assert printable("http://u:12/ab@host:9000/a") == "http://u:***@host:9000/a"
     for text in ("https://{}@host/", "not 'u:{}@proxy:3128'.", "https://a/b?sv=1&sig={}&se=2"):
         assert printable(text.format("s3cret")) == text.format("***")
     for text in (
         "http://host:7421/save?name=runs/a@prod",
         "http://[::1]:7421/runs/a@prod",
         "s3://bucket/12:30/step-1.pt@3e71c4",
+        "runs/epoch=3-val:acc@1:0.93.ckpt and val:0.5@step:100.pt",
         "runs/12:30@prod by me@host (127.0.0.1)",
     ):
         assert printable(text) == text
@@ -270,6 +272,24 @@ def test_an_endpoints_password_is_in_no_error(monkeypatch):
         with pytest.raises((ckptd.CkptdError, OSError)) as raised:
             call("a")
         assert "s3cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "127.0.0.1:1",
+        "http://127.0.0.1:1\r",
+        "http://127.0.0.1:99999",
+        "http://localhost:1/s3cret@127.0.0.1",
+        "http://u:s3cret ^@127.0.0.1:1",
+    ],
+)
+def test_an_endpoint_that_is_no_url_is_refused_and_not_shown(monkeypatch, url):
+    for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, url if "URL" in name else "dummy")
+    with pytest.raises(ckptd.CkptdError, match=r"^AWS_ENDPOINT_URL is not a URL") as raised:
+        ObjectSource("s3://bucket").get("a")
+    assert "s3cret" not in str(raised.value)
 
 
 def test_ps_shows_no_password_of_a_job(tmp_path):
