@@ -210,14 +210,14 @@ class _Transfer:
         bases = {c: self._bases[c] for c in asked if c in self._bases and c not in failures}
         request = pb.ReadRequest(version=self._version.report.version, packed=True)
         request.unchecked = not any(chunk in failures for chunk in asked)
-        for c in asked:
-            base = bases[c].digest if c in bases else None
-            request.ranges.add(file=c.file, offset=c.offset, size_bytes=c.size_bytes, base=base)
         is_large = sum(chunk.size_bytes for chunk in asked) >= _BULK_BYTES
         if daemon.bulk_port and is_large and request.unchecked and not bases:
             with contextlib.suppress(Unavailable):  # gRPC takes over
                 self._read_in_bulk(daemon, request, batch)
             return True
+        for c in asked:
+            base = bases[c].digest if c in bases else None
+            request.ranges.add(file=c.file, offset=c.offset, size_bytes=c.size_bytes, base=base)
         with daemon.stream("Read", request) as messages:
             self._calls.add(messages)
             try:
@@ -237,6 +237,8 @@ class _Transfer:
     def _read_in_bulk(
         self, daemon: Connection, request: pb.ReadRequest, batch: deque[Chunk]
     ) -> None:
+        for file, offset, size_bytes in wire.joined(chunk[:3] for chunk in batch):
+            request.ranges.add(file=file, offset=offset, size_bytes=size_bytes)
         buffer = memoryview(bytearray(CHUNK_BYTES))
         with daemon.bulk(request) as body:
             for chunk in list(batch):

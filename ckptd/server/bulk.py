@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import os
-import select
 import socket
-from collections.abc import Callable, Iterable, Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from aiohttp import web
 from google.protobuf.message import DecodeError
@@ -40,6 +39,11 @@ class Sender:
         self._socket: socket.socket = transport.get_extra_info("socket").dup()
         self._tls = transport.get_extra_info("ssl_object")
         transport.abort()  # the copy of the socket keeps the connection open
+        # With the kernel's own timeout, a send returns to Python only when it is done or stalled.
+        self._socket.setblocking(True)
+        self._socket.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", STALL_SECONDS, 0)
+        )
 
     def send(self, mirror: Mirror, stretch: Range) -> None:
         file, start, size_bytes = stretch
@@ -47,24 +51,13 @@ class Sender:
         if self._tls is None:
             while start < end:
                 arguments = self._socket.fileno(), mirror.descriptor(file), start, end - start
-                if not (sent := self._when_writable(partial(os.sendfile, *arguments))):
+                if not (sent := os.sendfile(*arguments)):
                     raise Rotten("a file has been cut short")
                 start += sent
             return
         for at in range(start, end, _ENCRYPTED_BYTES):
             self._tls.write(mirror.read_unchecked(file, at, min(_ENCRYPTED_BYTES, end - at)))
-            records = memoryview(self._tls.outgoing.read())
-            while records:
-                records = records[self._when_writable(partial(self._socket.send, records)) :]
-
-    def _when_writable(self, write: Callable[[], int]) -> int:
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                return write()
-            writable = select.poll()
-            writable.register(self._socket, select.POLLOUT)
-            if not writable.poll(1000 * STALL_SECONDS):
-                raise TimeoutError
+            self._socket.sendall(self._tls.outgoing.read())
 
     def interrupt(self) -> None:
         """End a `send` that may be under way. The socket is closed once that has let go of it."""
@@ -128,13 +121,7 @@ class Bulk:
 
 
 def _stretches(ranges: Iterable[pb.Range]) -> Iterator[Range]:
-    """Join the ranges that follow each other, and cut the result to a bounded size."""
-    runs: list[list[int]] = []
-    for wanted in ranges:
-        if runs and runs[-1][0] == wanted.file and runs[-1][2] == wanted.offset:
-            runs[-1][2] += wanted.size_bytes
-        else:
-            runs.append([wanted.file, wanted.offset, wanted.offset + wanted.size_bytes])
-    for file, start, end in runs:
-        for at in range(start, end, _STRETCH_BYTES):
+    """Cut the ranges to a bounded size, after joining those that follow each other."""
+    for file, start, size_bytes in wire.joined((r.file, r.offset, r.size_bytes) for r in ranges):
+        for at in range(start, end := start + size_bytes, _STRETCH_BYTES):
             yield file, at, min(_STRETCH_BYTES, end - at)

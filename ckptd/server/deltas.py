@@ -17,7 +17,7 @@ from ckptd.v1 import delta, wire
 
 _MOST_BASES = 16  # the mirrors that are searched for the chunks that a client says it has
 _MOST_KEPT_BYTES, _ENTRY_BYTES = 256 << 20, 600
-_RANGES_AT_ONCE = 16
+_RANGES_AT_ONCE = 32
 
 _Key = tuple[str, Range, bytes]  # a version, a range of it, and the digest of a base
 _Found = dict[_Key, bytes]  # empty bytes where a delta would save too little

@@ -160,6 +160,17 @@ def _decode_tensor(t: pb.Tensor) -> TensorEntry:
     )
 
 
+def joined(ranges: Iterable[tuple[int, int, int]]) -> list[list[int]]:
+    """Join the ranges that follow each other. Each is a file, an offset and a size."""
+    runs: list[list[int]] = []
+    for file, offset, size_bytes in ranges:
+        if runs and runs[-1][0] == file and runs[-1][1] + runs[-1][2] == offset:
+            runs[-1][2] += size_bytes
+        else:
+            runs.append([file, offset, size_bytes])
+    return runs
+
+
 def frame(payload: bytes, *, is_delta: bool = False) -> bytes:
     """Serialize a `ReadResponse`, without the two copies that protobuf would make."""
     header, length = bytearray(_DELTA_TAG if is_delta else _DATA_TAG), len(payload)
