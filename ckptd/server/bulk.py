@@ -44,6 +44,8 @@ class Sender:
         self._socket.setsockopt(
             socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", STALL_SECONDS, 0)
         )
+        # That one starts again with each call, so a stall could last several times as long.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
 
     def send(self, mirror: Mirror, stretch: Range) -> None:
         file, start, size_bytes = stretch
