@@ -1,9 +1,11 @@
 """A `.distcp` file: torch zips end to end, at the byte ranges that the metadata gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ckptd.formats import safetensors, torch_zip
+from ckptd.formats import chunks, safetensors, torch_zip
+from ckptd.formats.dcp_likeness import Likenesses
 from ckptd.formats.dcp_metadata import Item
 from ckptd.formats.description import (
     Copy,
@@ -11,6 +13,8 @@ from ckptd.formats.description import (
     OtherFormat,
     Plan,
     Refusal,
+    Storage,
+    Tensor,
     plan_bytes,
     shifted,
     spliced,
@@ -19,52 +23,84 @@ from ckptd.formats.description import (
 from ckptd.formats.pickles.tree import unescape_key
 from ckptd.formats.reader import Reader, Window
 from ckptd.types.findings import finding
+from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.report import Finding, Severity
 
 
-def describe(items: Sequence[Item], reader: Reader, file_name: str) -> Description:
-    """Describe a shard by the items that the metadata puts in it.
+class Held(NamedTuple):
+    """What an item holds, unless that is just one tensor."""
 
-    The description's `root` maps each item that could be read to a description of its own.
+    root: Any
+    tensors: list[Tensor]
+
+
+def describe(
+    items: Mapping[int, Item], likenesses: Likenesses, reader: Reader, file_name: str
+) -> Description:
+    """Describe a shard by the items that the metadata puts in it, which are given by row.
+
+    The description's `root` has a `Tensor` or a `Held` for the row of each that could be read.
     """
-    parts: dict[Item, Description] = {}
+    parts: dict[int, Tensor | Held] = {}
     whole = Description([], [], lambda: [Copy(0, reader.size_bytes)], root=parts, checksummed=True)
     if safetensors.matches(reader.read(0, 64)):  # the writer's other serialization_format
         whole = safetensors.describe(reader, file_name)
         by_key = {unescape_key(tensor.name): tensor for tensor in whole.tensors}
-        whole.root = {
-            i: Description([t], [], list, root=t) for i in items if (t := by_key.get(i.key))
-        }
+        whole.root = {row: t for row, item in items.items() if (t := by_key.get(item.key))}
         return whole
 
     replaced: list[tuple[int, int, Plan]] = []
+    checked: list[tuple[int, list[chunks.Range]]] = []  # small records, by their item's offset
     at = 0
-    for item in sorted(items, key=lambda item: item.offset):
+    for row, item in sorted(items.items(), key=lambda pair: pair[1].offset):
         end = item.offset + item.size_bytes
         if item.offset < at:
             whole.findings.append(_stale(item, "they overlap another item's"))
-        elif end <= reader.size_bytes and (part := _describe_item(item, reader, whole.findings)):
-            is_on_a_gpu = any(tensor.device not in (None, "cpu") for tensor in part.tensors)
-            if is_on_a_gpu and (plan := _retagged(item, part, whole.findings)):
-                replaced.append((item.offset, end, plan))
-            for storage in part.storages:
-                storage.offset = None if storage.offset is None else storage.offset + item.offset
-            parts[item] = part
-            whole.tensors += part.tensors
-            whole.storages += part.storages
-            whole.checksummed &= part.checksummed
+        elif end <= reader.size_bytes:
+            like = likenesses.recognise(reader, item)
+            part = None if like else _describe_item(item, reader, whole.findings)
+            # The first of its kind is described as the rest are, whichever file a node starts with.
+            if like := like or (part and likenesses.learn(reader, item, part)) or None:
+                tensor, storage, records = like
+                parts[row] = tensor
+                whole.tensors.append(tensor)
+                whole.storages.append(storage)
+                checked.append((item.offset, records))
+            elif part:
+                is_on_a_gpu = any(tensor.device not in (None, "cpu") for tensor in part.tensors)
+                if is_on_a_gpu and (plan := _retagged(item, part, whole.findings)):
+                    replaced.append((item.offset, end, plan))
+                for each in part.storages:
+                    each.offset = None if each.offset is None else each.offset + item.offset
+                parts[row] = Held(part.root, part.tensors)
+                whole.tensors += part.tensors
+                whole.storages += part.storages
+                whole.checksummed &= part.checksummed
         at = max(at, end)
+    if checked and reader.size_bytes > CHUNK_BYTES:
+        whole.storages += _at_cuts(checked, whole.storages, reader.size_bytes)
     if replaced:
         whole.plan = lambda: spliced(reader.size_bytes, replaced)
     if at > reader.size_bytes:
         first = min(
-            (i for i in items if i.offset + i.size_bytes > reader.size_bytes),
+            (i for i in items.values() if i.offset + i.size_bytes > reader.size_bytes),
             key=lambda i: i.offset,
         )
         refusal = truncated(reader.size_bytes, at, f"in '{first.key}'", exact=True)
         refusal.remains = lambda: whole
         raise refusal
     return whole
+
+
+def _at_cuts(
+    checked: list[tuple[int, list[chunks.Range]]], storages: list[Storage], size_bytes: int
+) -> list[Storage]:
+    """Make storages of the few checked records at which a chunk starts, as versions follow cuts."""
+    records = {start + at: size for start, ranges in checked for at, size in ranges}
+    plain = (s for s in storages if s.size_bytes and s.packed_bytes is None)
+    spans = sorted([*records.items(), *((s.offset, s.size_bytes) for s in plain if s.offset)])
+    starts = (start for start, _ in chunks.cut(spans, size_bytes))
+    return [Storage("setting", records[start], start) for start in starts if start in records]
 
 
 def _describe_item(item: Item, reader: Reader, findings: list[Finding]) -> Description | None:

@@ -18,8 +18,11 @@ from ckptd.types.report import ALARMS, Report, Severity, Status
 from ckptd.verify.offline import Checker
 
 _POLL_SECONDS = 1
+_LARGE_FOLDER = 16  # files
 _WHOLE_SECONDS = 600  # twice the usual --stall-timeout
 _SLOWEST_BYTES_PER_SECOND = 10 << 20  # at which a last verdict is still waited for
+
+_Walked = dict[tuple[str, int], tuple[list[float], list[str]]]  # by a folder's path and ctime
 
 
 @dataclass(eq=False)
@@ -46,17 +49,19 @@ class JobVerdicts:
         self._left: set[float | None] = set()  # by the last command. A rollback may move them
         self._has_read = self._is_failing = False
         self._began_ns = 0
+        self._walked: _Walked = {}
         self._stored: tuple[object, list[Report]] = None, []  # with the state of its folder
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_polling, name="verdicts", daemon=True)
 
     def ignore_present(self) -> None:
         """Note what the directory holds before the job changes it. None of that is the job's."""
-        self._before_job |= _mtimes(self._directories)
+        self._before_job |= _mtimes(self._directories, self._walked)
 
     def begin(self) -> None:
         """The command is about to start."""
-        mtimes, self._began_ns = _mtimes(self._directories), time.time_ns()
+        mtimes, self._began_ns = _mtimes(self._directories, self._walked), time.time_ns()
+        self._walked.clear()  # a command may write a file again, and leave its folder as it was
         is_first = self._thread.ident is None
         if is_first:
             self._before_job |= mtimes
@@ -206,11 +211,36 @@ def _reports(known: Iterable[Known]) -> list[Report]:
     ]
 
 
-def _mtimes(directories: Iterable[str]) -> set[float | None]:
-    """The mtimes of all that is in some directories, in the form of a report's `saved_at`."""
-    found: set[float | None] = set()
-    for folder, _, files in (each for directory in directories for each in os.walk(directory)):
-        for name in (".", *files):
-            with contextlib.suppress(OSError):
-                found.add(os.stat(os.path.join(folder, name)).st_mtime_ns / 1e9)
+def _mtimes(directories: Iterable[str], walked: _Walked) -> set[float | None]:
+    """The mtimes of all that is in some directories, in the form of a report's `saved_at`.
+
+    A large folder that is in `walked`, and has not changed since, is not listed again.
+    """
+    found, pending = set[float | None](), list(directories)
+    while pending:
+        with contextlib.suppress(OSError):
+            status = os.stat(folder := pending.pop())
+            key = folder, status.st_ctime_ns
+            mtimes, below = walked.get(key) or _list(folder)
+            if len(mtimes) >= _LARGE_FOLDER:
+                walked[key] = mtimes, below
+            found.update(mtimes, [status.st_mtime_ns / 1e9])
+            pending += below
     return found
+
+
+def _list(folder: str) -> tuple[list[float], list[str]]:
+    """The mtimes of a folder's files, and its subdirectories."""
+    mtimes, below = [], []
+    with contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # spares each stat its path
+        stack.callback(os.close, descriptor)
+        for entry in stack.enter_context(os.scandir(descriptor)):
+            try:
+                if entry.is_dir(follow_symlinks=False):
+                    below.append(os.path.join(folder, entry.name))
+                else:
+                    mtimes.append(entry.stat().st_mtime_ns / 1e9)
+            except OSError:  # it is gone, or is a link to nothing
+                continue
+    return mtimes, below

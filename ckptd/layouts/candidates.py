@@ -58,7 +58,8 @@ class Candidates:
         return matches(name, self.include)
 
     def excluded(self, name: str) -> bool:
-        return matches(name, self.exclude) or any(map(is_store_name, name.split("/")[1:]))
+        is_stored = STORE_SUFFIX in name and any(map(is_store_name, name.split("/")[1:]))
+        return is_stored or matches(name, self.exclude)
 
     def barred(self, name: str) -> bool:
         if self.excluded(name):
@@ -121,4 +122,4 @@ def table_applies(glob: str, name: str, path: str, roots: Roots) -> bool:
 
 def matches(name: str, globs: Sequence[str]) -> bool:
     """A glob may match any run of the name's parts, such as the file or a directory above it."""
-    return any(fnmatchcase(f"/{name}/", f"*/{glob.strip('/')}/*") for glob in globs)
+    return bool(globs) and any(fnmatchcase(f"/{name}/", f"*/{g.strip('/')}/*") for g in globs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import combinations, pairwise, zip_longest
 
 from ckptd.formats import dtypes
@@ -25,8 +26,13 @@ def add(sliced: Sliced, name: str, origin: Shape, tensor: Tensor) -> None:
     """
     tensor.name, tensor.origin = name, origin
     tensor.whole_shape = sliced.shape
-    tensor.part = f"slice at {list(origin)}" if sliced.slices else ""
+    tensor.part = _part_at(origin) if sliced.slices else ""
     sliced.slices.append((origin, tensor))
+
+
+@lru_cache(1 << 16)
+def _part_at(origin: Shape) -> str:
+    return f"slice at {list(origin)}"
 
 
 def are_equal(arrays: Arrays, a: Tensor, b: Tensor) -> bool:

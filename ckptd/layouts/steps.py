@@ -79,11 +79,12 @@ class StepDirectories:
     def __init__(
         self,
         fs: FileSystem,
+        names_in: Callable[[str], list[str]],
         below: Callable[[str], Iterable[Listing | OSError]],
         whole: Callable[[str], Checkpoint],
     ) -> None:
         """`below` lists a tree with no regard to steps; `whole` takes it for one checkpoint."""
-        self._fs, self._below, self._whole = fs, below, whole
+        self._fs, self._names_in, self._below, self._whole = fs, names_in, below, whole
         self.held, self._steps_in = cache(self._find_held), cache(self._find_steps)
 
     def is_one_checkpoint(self, path: str, is_likely: bool | None) -> bool:
@@ -125,7 +126,7 @@ class StepDirectories:
         held: list[Checkpoint] = []
         leaf, entries = os.path.basename(path), []
         with contextlib.suppress(OSError):
-            entries = [entry.name for entry in self._fs.entries(path)]
+            entries = self._names_in(path)
         for count, listing in enumerate(self._below(path)):
             if isinstance(listing, OSError) or listing.data_set or count > _MOST_DIRECTORIES:
                 return None

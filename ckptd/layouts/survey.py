@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckptd.layouts import kinds, membership, names, steps
+from ckptd.layouts import crowds, kinds, membership, names, steps
 from ckptd.layouts.candidates import Candidates, is_store, matches
 from ckptd.layouts.checkpoint import Checkpoint, Listing
 from ckptd.layouts.data_sets import DataSets
@@ -38,10 +38,11 @@ class Surveyor:
     fs: FileSystem = field(default_factory=Files)
     joins_steps: bool = True
     has_parts: Mapping[str, bool] = field(default_factory=dict)  # by step, where verdicts tell
+    crowded: dict[str, Entries] = field(default_factory=dict)  # listings that were thinned, by path
 
     def __post_init__(self) -> None:
         self._data_sets = DataSets(self.fs)
-        self._steps = StepDirectories(self.fs, self._below, self._whole)
+        self._steps = StepDirectories(self.fs, self._names, self._below, self._whole)
 
     def listing(
         self, path: str, name: str, known: Collection[str] = (), wanted: Collection[str] = ()
@@ -51,10 +52,13 @@ class Surveyor:
         A `known` name stays a checkpoint whatever its first bytes, or its other files, have become.
         One that is `wanted` too stays one among the samples of a data set.
         """
-        entries, listing, files = self.fs.entries(path), Listing(), []
+        entries, is_thinned = self._few(path, name, known)
+        listing, files = Listing(), []
         if _is_store(path, entries):
             return listing
         own = self._own_entries(path, name, entries, known)
+        if own is not None and is_thinned:  # all of a checkpoint's files count
+            own = self._own_entries(path, name, entries := self.fs.entries(path), known)
         for entry in entries:
             child = f"{name}/{entry.name}"
             if own is not None and entry.name in own:
@@ -84,9 +88,12 @@ class Surveyor:
 
     def owns(self, path: str, name: str, known: Collection[str]) -> set[str]:
         """The entries of a directory that are parts of it, if it is a checkpoint or a store."""
-        if _is_store(path, entries := self.fs.entries(path)):
-            return {entry.name for entry in entries}
+        entries, is_thinned = self._few(path, name, known)
+        if _is_store(path, entries):
+            return {entry.name for entry in self.fs.entries(path)}
         own = self._own_entries(path, name, entries, known)
+        if own and is_thinned:
+            own = self._own_entries(path, name, self.fs.entries(path), known)
         self._ensure_answered(path)
         return own or set()
 
@@ -120,6 +127,27 @@ class Surveyor:
             else:
                 yield path, listing
                 pending += [(os.path.join(path, s), f"{name}/{s}") for s in listing.subdirectories]
+
+    def _few(self, path: str, run: str, known: Collection[str] = ()) -> tuple[Entries, bool]:
+        """List a directory with one file for each crowd. Also says whether it has any crowd."""
+
+        def is_wanted(file: DirEntry) -> bool:
+            return (name := f"{run}/{file.name}") in known or self.candidates.forced(name)
+
+        def is_a_save(file: DirEntry) -> bool:
+            return self.candidates.accepts(f"./{file.name}", file.path, self.fs)
+
+        is_asked = known or self.candidates.include
+        if path in self.crowded and not is_asked:
+            return self.crowded[path], True
+        entries = self.fs.entries(path)
+        few = crowds.thinned(entries, is_wanted if is_asked else None, is_a_save)
+        if len(few) < len(entries) and not is_asked:
+            self.crowded[path] = few
+        return few, len(few) < len(entries)
+
+    def _names(self, path: str) -> list[str]:
+        return [entry.name for entry in self._few(path, ".")[0]]
 
     def _ensure_answered(self, path: str) -> None:
         """Raise any failure to read in a directory; for a step, at any depth, since all counts."""

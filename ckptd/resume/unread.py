@@ -9,11 +9,12 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
-from ckptd.layouts import filesystem, labels, membership, names
+from ckptd.layouts import crowds, filesystem, labels, membership, names
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.layouts.filesystem import Files
+from ckptd.layouts.filesystem import DirEntry, Files
 from ckptd.resume.choose import UnreadSaves, unknown_kind
 from ckptd.system import places
 
@@ -70,7 +71,9 @@ def _files(fs: Files, where: str, candidates: Candidates) -> Iterator[tuple[str,
             continue
         seen.add(real)
         with suppress(OSError):
-            for entry in sorted(fs.entries(path), key=lambda entry: entry.name):
+            may_be_one = partial(_may_be_a_save, fs, candidates, above)
+            few = crowds.thinned(fs.entries(path), None, may_be_one)
+            for entry in sorted(few, key=lambda entry: entry.name):
                 name = f"{above}/{entry.name}"
                 if candidates.excluded(name):
                     continue
@@ -82,6 +85,12 @@ def _files(fs: Files, where: str, candidates: Candidates) -> Iterator[tuple[str,
                     pending.append((entry.path, name, skipped))
                 elif candidates.may_be_a_run(name) or _FOR_SAVES.fullmatch(entry.name):
                     pending.append((entry.path, name, skipped or entry.name))
+
+
+def _may_be_a_save(fs: Files, candidates: Candidates, above: str, file: DirEntry) -> bool:
+    return _is_of_another_kind(fs, file.path, f"{above}/{file.name}") or candidates.accepts(
+        f"./{file.name}", file.path, fs
+    )
 
 
 def _is_of_another_kind(fs: Files, path: str, name: str) -> bool:

@@ -11,6 +11,7 @@ import io
 import pickle as op
 import pickletools
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from ckptd.formats import limits
@@ -45,6 +46,9 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 ) + (op.NEWFALSE + op.STOP)
 _GETS = {_BINGET, _LONG_BINGET}
 
+# Runs opcodes from an offset, on the memo and the stack. Returns the next offset and the room left.
+Shortcut = Callable[[Pickle, list[Any], list[Any], int, int], tuple[int, int]]
+
 
 class BadPickle(Exception):
     """Parsing stopped at `offset`. `due` is set if it stopped for want of bytes."""
@@ -68,21 +72,25 @@ class _Fault(Exception):
     pass
 
 
-def parse(data: bytes, start: int = 0, *, records: int = 0) -> Pickle:
+def parse(data: bytes, start: int = 0, *, records: int = 0, bulk: Shortcut | None = None) -> Pickle:
     """Parse the pickle that begins at `start`, or raise `BadPickle`, or `Refusal` past the limit.
 
-    `records` is the number of records in the zip that holds it.
+    `records` is the number of records in the zip that holds it. `bulk` takes the place of the
+    usual shortcut, for a pickle whose size its caller has bounded.
     """
     most = limits.OBJECT_BYTES + records * limits.OBJECT_BYTES_PER_RECORD
     # The data is there twice, since its strings are copied.
-    pickle = _Machine(data, start, most - 2 * len(data)).run()
+    pickle = _Machine(data, start, most if bulk else most - 2 * len(data), bulk).run()
     if pickle is None:  # raised from here, so that no traceback keeps the objects alive
         raise limits.exceeded("The memory in bytes for the pickle's objects", most + 1, most)
     return pickle
 
 
 class _Machine:
-    def __init__(self, data: bytes, start: int, room_bytes: int) -> None:
+    def __init__(
+        self, data: bytes, start: int, room_bytes: int, bulk: Shortcut | None = None
+    ) -> None:
+        self.shortcut: Shortcut = bulk or shortcut.build_tensors
         self.out = Pickle(data, start)
         self.room_bytes = room_bytes
         self.stream = io.BytesIO(data)
@@ -100,7 +108,7 @@ class _Machine:
         try:
             while self.room_bytes > 0:
                 if data[at] in _GETS and not far:
-                    at, room_bytes = shortcut.build_tensors(out, memo, stack, at, self.room_bytes)
+                    at, room_bytes = self.shortcut(out, memo, stack, at, self.room_bytes)
                     self.room_bytes = room_bytes
                     if room_bytes <= 0:
                         break
@@ -207,6 +215,7 @@ class _Machine:
             self.memo.append(self.stack[-1])
         elif 0 <= index < len(self.memo):
             self.memo[index] = self.stack[-1]
+            self.shortcut = shortcut.build_tensors  # another may remember what was there
         else:
             self.far_memo[index] = self.stack[-1]
 

@@ -1,6 +1,7 @@
 """What the torch formats share: from a pickle to its tensors, storages and notes."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -114,11 +115,13 @@ class PickleStream:
         self.data = reader.read(base, first_read_bytes)
         self.end = 0  # of the last pickle, within `data`
 
-    def next(self) -> Pickle:
+    def next(self, bulk: Callable[[], machine.Shortcut] | None = None) -> Pickle:
+        """`bulk` makes a shortcut for a pickle that fills its file, whose size has been bounded."""
         available = self._reader.size_bytes - self._base
+        most = available if bulk else limits.PICKLE_BYTES
         while True:
             try:
-                pickle = machine.parse(self.data, self.end)
+                pickle = machine.parse(self.data, self.end, bulk=bulk() if bulk else None)
             except machine.BadPickle as error:
                 if error.due is None:
                     raise _malformed(error, self._base) from None
@@ -129,9 +132,9 @@ class PickleStream:
                     refusal = truncated(size, due, where, exact=False)
                     refusal.opcodes = partial(opcodes.around, error, self._base)
                     raise refusal from None
-                limits.enforce("The pickle's size in bytes", error.due, limits.PICKLE_BYTES)
+                limits.enforce("The pickle's size in bytes", error.due, most)
                 wanted = max(4 * len(self.data), error.due + _FIRST_READ_BYTES)
-                self.data = self._reader.read(self._base, min(wanted, limits.PICKLE_BYTES))
+                self.data = self._reader.read(self._base, most if bulk else min(wanted, most))
             else:
                 self.end = pickle.end
                 return _vetted(pickle, self._base)

@@ -3,13 +3,17 @@
 import posixpath
 import re
 from collections import defaultdict
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from ckptd.formats import dcp_metadata, dcp_shard, zip_read
-from ckptd.formats.dcp_metadata import Entry, Item, Metadata
+from ckptd.formats.dcp_likeness import Likenesses
+from ckptd.formats.dcp_metadata import Entry, Metadata
+from ckptd.formats.dcp_shard import Held
 from ckptd.formats.description import Description, Sliced, Tensor, opaque, truncated
 from ckptd.formats.pickles import tree
+from ckptd.formats.pickles.dcp_slices import Chunk, Shape
 from ckptd.formats.reader import Reader
 from ckptd.layouts import slices
 from ckptd.layouts.folder import Folder
@@ -42,12 +46,10 @@ def check(save: Save, folder: Folder) -> None:
         description.loader, save.members[path].is_vouched_for = "dcp", True
     metadata = _merge([d.root for d in described if d])
 
-    by_file: dict[str, list[Item]] = defaultdict(list)
-    for item in metadata.items:
-        by_file[item.file].append(item)
-    held: dict[Item, Description] = {}
+    keys, likenesses = metadata.columns.keys, Likenesses()
+    held: list[Tensor | Held | None] = [None] * len(keys)  # by row
     paths = []
-    for file, items in sorted(by_file.items()):
+    for file, rows in sorted(metadata.rows_by(metadata.columns.files).items()):
         path = folder.prefix + posixpath.normpath(file)
         if posixpath.isabs(file) or ".." in file.split("/"):
             save.report(
@@ -55,9 +57,10 @@ def check(save: Save, folder: Folder) -> None:
                 f"The metadata points outside its directory, at {shorten(file)}.",
                 sources[0],
             )
-        elif save.require(
-            path, f"{_whose(file)}the metadata puts {listing([i.key for i in items], 2)} in it"
-        ):
+        elif path not in save.members:
+            names = listing([keys[row] for row in rows], 2)
+            save.require(path, f"{_whose(file)}the metadata puts {names} in it")
+        else:
             if save.members[path].description or save.members[path].refusal:
                 save.report(
                     "malformed",
@@ -67,17 +70,15 @@ def check(save: Save, folder: Folder) -> None:
                 continue
             paths.append(path)
             save.members[path].is_vouched_for = True
-            if description := save.describe(path, partial(dcp_shard.describe, items)):
-                held |= description.root
+            items = {row: metadata.item(row) for row in rows}
+            if description := save.describe(path, partial(dcp_shard.describe, items, likenesses)):
+                while description.root:
+                    row, held[row] = description.root.popitem()
     save.ignore(sorted(set(shards) - set(paths)), "which the metadata does not name")
 
-    items_by_key: dict[str, list[Item]] = defaultdict(list)
-    for item in metadata.items:
-        items_by_key[item.key].append(item)
-    branches = [
-        (entry.path, _leaf(save, sources, key, entry, items_by_key[key], held))
-        for key, entry in metadata.entries.items()
-    ]
+    by_key = metadata.rows_by(keys)
+    joiner = _Joiner(save, sources[0], metadata, held)
+    branches = [(e.path, joiner.leaf(e, by_key[key])) for key, e in metadata.entries.items()]
     root, members = tree.nest(branches), [save.members[path] for path in paths]
     save.parts[folder.steps] = Part(root, members)
     if len(sources) == 1:
@@ -116,73 +117,89 @@ def _metadata_files(save: Save, folder: Folder) -> list[str]:
 
 
 def _merge(each: list[Metadata]) -> Metadata:
-    merged = Metadata({}, [item for metadata in each for item in metadata.items])
-    for metadata in each:
+    merged, *others = each
+    for metadata in others:
+        for row in metadata.rows:
+            merged.add(metadata.item(row))
         for key, entry in metadata.entries.items():
             first = merged.entries.setdefault(key, entry)
             if (first.dtype, first.shape) != (entry.dtype, entry.shape):
                 first.is_local = True  # each rank saved a tensor of its own under this key
-            elif first.slices is not None and entry.slices:
-                first.slices |= entry.slices
+            elif first is not entry and first.chunks is not None and entry.chunks:
+                first.chunks += entry.chunks
     return merged
 
 
-def _leaf(
-    save: Save,
-    sources: list[str],
-    key: str,
-    entry: Entry,
-    items: list[Item],
-    held: dict[Item, Description],
-) -> Any:
-    name = join_name(map(str, entry.path))
-    parts = [(item, held[item]) for item in items if item in held]
-    if entry.slices is None or entry.is_local:
-        for index, (_, part) in enumerate(parts):
-            for inner in part.tensors:
-                inner.name = f"{name}/{inner.name}" if inner.name else name
-                inner.part = inner.part or ("copy" if index else "")
-        if not items:
-            save.report("missing_data", f"The metadata gives no place for '{name}'.", sources[0])
-        if entry.is_local and parts:
-            return _apart(parts)
-        return parts[0][1].root if parts else Sliced("unknown", (1,), [])
+class _Joiner:
+    """Makes the value of each key from its items. Most tensors are cut as some other is."""
 
-    sliced, placed = Sliced(entry.dtype, entry.shape, []), {item.origin for item in items}
-    firsts: dict[slices.Shape, Tensor] = {}
-    for item, part in parts:
-        origin, tensor = item.origin or (), part.tensors[0] if part.tensors else None
-        expected = entry.slices.get(origin)
-        if tensor and tensor.elements == 0:
-            tensor.name, tensor.part = name, "empty slice"
-        elif tensor is None or (tensor.dtype, tensor.shape) != (entry.dtype, expected):
-            found = f"{tensor.dtype} {list(tensor.shape)}" if tensor else "no tensor"
-            message = (
-                f"The metadata has '{name}' as {entry.dtype} {list(expected or ())}, but "
-                f"{item.file} holds {found}."
-            )
-            save.mixed(message, posixpath.join(posixpath.dirname(sources[0]), item.file), name)
-        else:
-            slices.add(sliced, name, origin, tensor)
-            # With no collectives, each rank saves its own copy of what is not sharded.
-            if not slices.are_equal(save.arrays, firsts.setdefault(origin, tensor), tensor):
-                tensor.part = slices.DIFFERING
-    boxes = {origin: shape for origin, shape in entry.slices.items() if origin in placed}
-    if problem := slices.gap(entry.shape, boxes):
-        code = (
-            "missing_file"
-            if _RANK_METADATA.fullmatch(posixpath.basename(sources[0]))
-            else "missing_data"
-        )
-        save.report(code, f"The slices of tensor '{name}' {problem}.", sources[0], tensor=name)
-    if any(tensor.part == slices.DIFFERING for _, tensor in sliced.slices):
-        return _apart(parts)
-    return slices.simplest(sliced)
+    def __init__(
+        self, save: Save, source: str, metadata: Metadata, held: list[Tensor | Held | None]
+    ) -> None:
+        self._save, self._source, self._held, self._columns = save, source, held, metadata.columns
+        self._tiling = lru_cache(64)(_tiling)
+
+    def leaf(self, entry: Entry, rows: Sequence[int]) -> Any:
+        save, source, name = self._save, self._source, join_name(map(str, entry.path))
+        parts = [
+            (row, part if isinstance(part, Held) else Held(part, [part]))
+            for row in rows
+            if (part := self._held[row])
+        ]
+        if entry.chunks is None or entry.is_local:
+            for index, (_, part) in enumerate(parts):
+                for inner in part.tensors:
+                    inner.name = f"{name}/{inner.name}" if inner.name else name
+                    inner.part = inner.part or ("copy" if index else "")
+            if not rows:
+                save.report("missing_data", f"The metadata gives no place for '{name}'.", source)
+            if entry.is_local and parts:
+                return self._apart(parts)
+            return parts[0][1].root if parts else Sliced("unknown", (1,), [])
+
+        origins = self._columns.origins
+        placed = tuple(map(origins.__getitem__, rows))
+        boxes, problem = self._tiling(entry.shape, tuple(entry.chunks), placed)
+        sliced, firsts = Sliced(entry.dtype, entry.shape, []), dict[Shape, Tensor]()
+        for row, part in parts:
+            origin, tensor = origins[row] or (), part.tensors[0] if part.tensors else None
+            expected = boxes.get(origin)
+            if tensor and tensor.elements == 0:
+                tensor.name, tensor.part = name, "empty slice"
+            elif tensor is None or (tensor.dtype, tensor.shape) != (entry.dtype, expected):
+                found = f"{tensor.dtype} {list(tensor.shape)}" if tensor else "no tensor"
+                file = self._columns.files[row]
+                message = (
+                    f"The metadata has '{name}' as {entry.dtype} {list(expected or ())}, but "
+                    f"{file} holds {found}."
+                )
+                save.mixed(message, posixpath.join(posixpath.dirname(source), file), name)
+            else:
+                slices.add(sliced, name, origin, tensor)
+                # With no collectives, each rank saves its own copy of what is not sharded.
+                first = firsts.setdefault(origin, tensor)
+                if first is not tensor and not slices.are_equal(save.arrays, first, tensor):
+                    tensor.part = slices.DIFFERING
+        if problem:
+            is_one_ranks = _RANK_METADATA.fullmatch(posixpath.basename(source))
+            code = "missing_file" if is_one_ranks else "missing_data"
+            save.report(code, f"The slices of tensor '{name}' {problem}.", source, tensor=name)
+        if any(tensor.part == slices.DIFFERING for _, tensor in sliced.slices):
+            return self._apart(parts)
+        return slices.simplest(sliced)
+
+    def _apart(self, parts: list[tuple[int, Held]]) -> Any:
+        """Keep each rank's own value, and a list of them where a rank has several."""
+        held: dict[int, list[Any]] = defaultdict(list)
+        for row, part in parts:
+            match = _SHARD.fullmatch(self._columns.files[row])
+            held[int(match[1]) if match else 0].append(part.root)
+        return by_rank({rank: own if len(own) > 1 else own[0] for rank, own in held.items()})
 
 
-def _apart(parts: list[tuple[Item, Description]]) -> Any:
-    """Keep each rank's own value, and a list of them where a rank has several."""
-    held: dict[int, list[Any]] = defaultdict(list)
-    for item, part in parts:
-        held[int(match[1]) if (match := _SHARD.fullmatch(item.file)) else 0].append(part.root)
-    return by_rank({rank: own if len(own) > 1 else own[0] for rank, own in held.items()})
+def _tiling(
+    shape: Shape, chunks: tuple[Chunk, ...], placed: tuple[Shape | None, ...]
+) -> tuple[dict[Shape, Shape], str | None]:
+    """The shape of each slice by its origin, and why those with a place do not tile the tensor."""
+    boxes, origins = dcp_metadata.boxes(chunks), set(placed)
+    return boxes, slices.gap(shape, {at: sizes for at, sizes in boxes.items() if at in origins})

@@ -1,0 +1,132 @@
+"""The quick ways through a DCP save give what the general ones give."""
+
+import io
+import os
+import pickle
+import random
+import sys
+
+import pytest
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+import ckptd
+from ckptd.formats import dcp_likeness, dcp_metadata, dcp_shard, limits
+from ckptd.formats.description import Refusal
+from ckptd.formats.pickles import dcp_slices
+from ckptd.formats.reader import Chain
+from ckptd.verify.offline import Checker
+
+Size = torch.Size
+
+
+def metadata_of(places, shapes):
+    """`places` has a key, an origin, a shape and a `_StorageInfo` for each slice."""
+    properties = dcp.TensorProperties(torch.float32)
+    table = {k: dcp.TensorStorageMetadata(properties, Size(s), []) for k, s in shapes.items()}
+    for key, origin, shape, _ in places:
+        table[key].chunks.append(dcp.ChunkStorageMetadata(Size(origin), Size(shape)))
+    indices = {dcp.MetadataIndex(key, origin, 0): place for key, origin, _, place in places}
+    return dcp.Metadata(table, storage_data=indices)
+
+
+def varied(ranks):
+    places, shapes = [], {"scalar": (), "größe": (9,), "x" * 300: (9, 9), "deep": (9,) * 5}
+    for rank in range(ranks):
+        for key, shape in shapes.items():
+            origin = tuple(rank**power for power in range(1, len(shape) + 1))
+            place = _StorageInfo(sys.intern(f"__{rank}_0.distcp"), rank**5, 1 << rank % 40)
+            place.transform_descriptors = ["stream.zstd/1"] if rank % 7 == 3 else None
+            if shape or not rank:  # a rank's keys are its own strings, as after a gather
+                places.append(("".join(list(key)), origin, shape, place))
+    return metadata_of(places, shapes)
+
+
+def read(data):
+    try:
+        found = dcp_metadata.describe(Chain([data]), ".metadata").root
+    except Refusal as refusal:
+        return refusal.finding.code
+    return found.entries, [found.item(row) for row in found.rows]
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_slices_are_read_as_pickle_reads_them(protocol):
+    saved = varied(300)  # several frames, and several batches
+    table, places = saved.state_dict_metadata, saved.storage_data
+    table["shared"] = dcp.TensorStorageMetadata(*vars(table["deep"]).values())
+    table["shared"].chunks = list(table["deep"].chunks)
+    places[dcp.MetadataIndex("shared", [0] * 5)] = list(places.values())[50]
+    entries, items = read(pickle.dumps(saved, protocol))
+    assert {key: entry.chunks for key, entry in entries.items()} == {
+        key: [(c.offsets, c.sizes) for c in value.chunks] for key, value in table.items()
+    }
+    assert items == [
+        (i.fqn, i.offset, p.relative_path, p.offset, p.length, bool(p.transform_descriptors))
+        for i, p in places.items()
+    ]
+
+
+def test_slices_take_none_of_the_room_for_objects(monkeypatch):
+    places = [("w", (n,), (1,), _StorageInfo("__0_0.distcp", n, 1)) for n in range(3000)]
+    monkeypatch.setattr(limits, "OBJECT_BYTES", 1 << 20)
+    assert len(read(pickle.dumps(metadata_of(places, {"w": (3000,)})))[1]) == 3000
+
+
+def test_damaged_metadata_is_refused_with_the_shortcut_as_without(monkeypatch):
+    data, dice = pickle.dumps(varied(4)), random.Random(0)
+    damaged = [data[:at] for at in range(1, len(data), 97)]
+    for at in dice.sample(range(len(data)), 200):
+        damaged.append(data[:at] + bytes([data[at] ^ 1 << dice.randrange(8)]) + data[at + 1 :])
+    quick = list(map(read, damaged))
+    monkeypatch.setattr(dcp_slices._Form, "learn", lambda *_: None)
+    for found, general in zip(quick, map(read, damaged), strict=True):
+        assert found == general or (isinstance(found, str) and isinstance(general, str))
+
+
+def test_metadata_past_the_limit_is_refused_unread(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(varied(1)))
+    os.truncate(tmp_path / ".metadata", limits.DCP_METADATA_BYTES + 1)
+    assert [item.code for item in ckptd.check(tmp_path).findings] == ["limit_exceeded"]
+
+
+def write(directory, sizes):
+    shard, places, at = io.BytesIO(), [], 0
+    for size in sizes:
+        start = shard.tell()
+        torch.save(torch.randn(size), shard)
+        place = _StorageInfo("__0_0.distcp", start, shard.tell() - start)
+        places.append(("w", (at,), (size,), place))
+        at += size
+    (directory / "__0_0.distcp").write_bytes(shard.getvalue())
+    (directory / ".metadata").write_bytes(pickle.dumps(metadata_of(places, {"w": (at,)})))
+    return shard.getvalue()
+
+
+def judge(directory):
+    report = Checker().judge(str(directory), versioned=True).report
+    return report.status, report.version, report.findings
+
+
+@pytest.mark.parametrize("sizes", [[16] * 1500, [16, 5000, 2000] * 50])
+def test_like_slices_are_parsed_once_and_keep_the_version(tmp_path, monkeypatch, sizes):
+    write(tmp_path, sizes)
+    parsed, parse = [], dcp_shard._describe_item
+    monkeypatch.setattr(dcp_shard, "_describe_item", lambda *a: parsed.append(a) or parse(*a))
+    quick = judge(tmp_path)
+    assert quick[0] == "valid" and len(parsed) == len(set(sizes))
+    monkeypatch.setattr(dcp_likeness.Likenesses, "learn", lambda *_: None)
+    assert judge(tmp_path) == quick
+
+
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_flipped_bit_in_a_like_slice_is_found_as_in_any_other(tmp_path, monkeypatch, stride):
+    data = write(tmp_path, [4, 4])
+    for at in range(len(data) // 2, len(data), stride):
+        flipped = data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
+        (tmp_path / "__0_0.distcp").write_bytes(flipped)
+        quick = judge(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr(dcp_likeness.Likenesses, "learn", lambda *_: None)
+            assert judge(tmp_path) == quick, at
