@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import resource
 import shutil
 import socket
 import subprocess
@@ -10,9 +11,11 @@ import sys
 import time
 
 import baselines
+import large_saves
 import psutil
 import torch
 from harness import (
+    CKPTD,
     MIB,
     Daemon,
     bf16_state,
@@ -35,6 +38,29 @@ before = peak()
 state = ckptd.Client(sys.argv[1], local=sys.argv[2] == "local").load("runs", select="model")
 print(peak() - before)
 """
+
+
+# Prints the CPU time of a statement and the peak of memory, less that of the imports if asked.
+COST = """
+import pickle, sys, time, {imports}
+def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
+before, started = peak(), time.process_time()
+{statement}
+print(time.process_time() - started, peak(), peak() - before)
+"""
+
+
+def cost(imports, statement, *arguments):
+    script = COST.format(imports=imports, statement=statement)
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments])
+    return [float(word) for word in output.split()]
+
+
+def cpu_seconds(*command):
+    """Of a command and all its children."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    subprocess.run(command, check=True, capture_output=True)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
 def tiny(step):
@@ -78,6 +104,52 @@ def bench_tensors(top):
     for count in (100_000, 1_000_000):
         path = save_as_cuda({f"experts.{n}": torch.ones(16) for n in range(count)}, top / "a.pt")
         yield f"{count:,} tensors: check {timed(lambda path=path: ckptd.check(path))():.1f} s"
+
+
+def bench_slices(top):
+    save = large_saves.write(top / "step-1", 4096, 855, with_shards=False)
+    ours, _, ours_mib = cost("ckptd.verify.offline", "ckptd.check(sys.argv[1])", save)
+    stock, _, stock_mib = cost(
+        "torch.distributed.checkpoint",
+        "held = pickle.load(open(sys.argv[1], 'rb'))",
+        save / ".metadata",
+    )
+    yield (
+        f"a .metadata of 3.5 million slices: check {ours:.1f} s of CPU time and {ours_mib:,.0f} "
+        f"MiB; pickle.load {stock:.1f} s and {stock_mib:,.0f} MiB"
+    )
+
+
+def bench_ranks(top):
+    for ranks in (1024, 4096):
+        run = top / str(ranks)
+        first, _ = (large_saves.write(run / f"step-{n}", ranks, 30, seed=n) for n in (1, 2))
+        statement = "assert ckptd.check(sys.argv[1]).status == 'valid'"
+        seconds, mib, _ = cost("ckptd", statement, first)
+        both = cpu_seconds(*CKPTD, "check", run)
+        loaded = cpu_seconds(*CKPTD, "check", "--load", first)
+        yield (
+            f"DCP, {ranks:,} ranks and 30 tensors: check {seconds:.1f} s of CPU time and {mib:.0f} "
+            f"MiB; two saves, compared, {both:.1f} s; one with the load test {loaded:.1f} s"
+        )
+
+
+def bench_other_files(top):
+    for folder in range(200):
+        (top / f"full/samples/{folder}").mkdir(parents=True)
+        for number in range(1000):
+            (top / f"full/samples/{folder}/{number}.png").write_bytes(b"\x89PNG")
+    (top / "empty").mkdir()
+    started = time.process_time()
+    for folder, _, files in os.walk(top / "full"):
+        for name in files:
+            os.stat(os.path.join(folder, name))
+    walk = time.process_time() - started
+    empty, full = (cpu_seconds(*CKPTD, "run", top / d, "--", "true") for d in ("empty", "full"))
+    yield (
+        f"ckptd run beside 200,000 files: {full:.1f} s of CPU time, and {empty:.1f} s beside none; "
+        f"the difference is {(full - empty) / walk:.1f} walks with a stat of each file"
+    )
 
 
 def bench_load(top):

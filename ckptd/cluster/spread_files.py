@@ -4,14 +4,20 @@
 layouts and checks see one directory.
 """
 
+import bisect
 import contextlib
 import errno
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from ckptd.client.connection import Connection, Credentials
 from ckptd.client.versions import ask_for
@@ -33,6 +39,13 @@ from ckptd.workers import outlines
 
 _READ_SECONDS = 60
 _AHEAD_BYTES = 2048  # a header is parsed in many small reads, and each would be a call
+_NEAR_BYTES = 4096  # announced ranges this close are read as one
+_LARGEST_BYTES = 128 << 10  # of an announced range
+_HELD_BYTES = 128 << 20
+_MOST_RANGES = 32_768  # in a call
+
+_Range = tuple[str, int, int]  # a file's path, an offset and a size
+_Spots = list[tuple[int, bytes]]  # of one file, by rising offset
 
 
 class RemoteReader:
@@ -53,26 +66,31 @@ class RemoteReader:
             connection.close()
 
     def read(self, sources: Sequence[Source], path: str, offset: int, size_bytes: int) -> bytes:
+        return self.read_all(sources, [(path, offset, size_bytes)])
+
+    def read_all(self, sources: Sequence[Source], ranges: Sequence[_Range]) -> bytes:
         """Read from a mirror here if there is one, else from another node. Raises `Lost`."""
         for source in sources:
             with contextlib.suppress(Rotten):
                 mirror = Mirror(self._mirrors / source.version, shared=True)
-                if (file := mirror.number_of(path)) is not None:
-                    return mirror.read(file, offset, size_bytes)
+                found = [(mirror.number_of(path), at, size) for path, at, size in ranges]
+                if all(file is not None for file, _, _ in found):
+                    return b"".join(mirror.read(file or 0, at, size) for file, at, size in found)
         places = [(address, source.version) for source in sources for address in source.addresses]
         for place in sorted(places, key=self._failed.__contains__):
             with contextlib.suppress(CkptdError, KeyError):
-                return self._read(*place, path, offset, size_bytes)
+                return self._read(*place, ranges)
             self._failed.add(place)
-        raise Lost(f"No node that answers has {path}.")
+        raise Lost(f"No node that answers has {ranges[0][0]}.")
 
-    def _read(self, address: str, version: str, path: str, offset: int, size_bytes: int) -> bytes:
+    def _read(self, address: str, version: str, ranges: Sequence[_Range]) -> bytes:
         daemon = self._connections.setdefault(address, Connection(address, self._credentials))
         if (address, version) not in self._numbers:
             files = ask_for(daemon, pb.ResolveRequest(version=version, omit_chunks=True))[1].files
             self._numbers[address, version] = {file.path: n for n, file in enumerate(files)}
-        request, file = pb.ReadRequest(version=version), self._numbers[address, version][path]
-        request.ranges.add(file=file, offset=offset, size_bytes=size_bytes)
+        request, numbers = pb.ReadRequest(version=version), self._numbers[address, version]
+        for path, offset, size_bytes in ranges:
+            request.ranges.add(file=numbers[path], offset=offset, size_bytes=size_bytes)
         messages = daemon.all("Read", request, None, _READ_SECONDS)
         return b"".join(wire.unframe(message)[0] for message in messages)
 
@@ -95,10 +113,75 @@ class SpreadMirror(Mirror):
             raise Lost(f"Another node has sent what was not checked: {rot}.") from None
 
 
+class _Announced:
+    """Gathers the small reads that are to come, and makes all of a node's with the first.
+
+    Any thread may use it. Files go by their full paths.
+    """
+
+    def __init__(self, reader: RemoteReader, files: dict[str, tuple[str, RemoteFile]]) -> None:
+        self._reader, self._files, self._lock = reader, files, threading.Lock()
+        self._due: dict[str, list[tuple[int, int]]] = {}  # starts and ends
+        self._held = LRUCache[str, _Spots](_HELD_BYTES, lambda spots: sum(len(d) for _, d in spots))
+
+    def add(self, full: str, ranges: Iterable[tuple[int, int]]) -> None:
+        end = self._files[full][1].size_bytes
+        with self._lock:
+            for at, size in ranges:
+                size = min(size, end - at)
+                if 0 < size <= _LARGEST_BYTES and self._find(full, at, size) is None:
+                    self._due.setdefault(full, []).append((at, at + size))
+
+    def read(self, full: str, offset: int, size_bytes: int) -> bytes | None:
+        with self._lock:
+            if full in self._due and self._find(full, offset, size_bytes) is None:
+                self._fetch(full)
+            return self._find(full, offset, size_bytes)
+
+    def _find(self, full: str, offset: int, size_bytes: int) -> bytes | None:
+        spots = self._held.get(full, [])
+        if index := bisect.bisect(spots, offset, key=itemgetter(0)):
+            start, data = spots[index - 1]
+            if offset + size_bytes <= start + len(data):
+                return data[offset - start : offset - start + size_bytes]
+        return None
+
+    def _fetch(self, first: str) -> None:
+        sources, wanted = self._files[first][1].sources, list[_Range]()
+        for full in dict.fromkeys([first, *self._due]):
+            if self._files[full][1].sources == sources and len(wanted) < _MOST_RANGES:
+                wanted += ((full, at, end - at) for at, end in _joined(self._due.pop(full)))
+        del wanted[_MOST_RANGES:]
+        try:
+            data = self._reader.read_all(sources, [(self._files[f][0], a, n) for f, a, n in wanted])
+        except Lost:  # the reads themselves will say which file it is
+            return
+        fetched: dict[str, _Spots] = defaultdict(list)
+        cuts = pairwise(accumulate((size for _, _, size in wanted), initial=0))
+        for (full, at, _), (start, end) in zip(wanted, cuts, strict=True):
+            fetched[full].append((at, data[start:end]))
+        for full, spots in fetched.items():
+            with contextlib.suppress(ValueError):  # too much to hold
+                self._held[full] = sorted([*self._held.pop(full, []), *spots])
+
+
+def _joined(spans: list[tuple[int, int]]) -> list[list[int]]:
+    joined: list[list[int]] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1][1] + _NEAR_BYTES:
+            joined[-1][1] = max(joined[-1][1], end)
+        else:
+            joined.append([start, end])
+    return joined
+
+
 class _OpenFile:
     """A file on another node. Any thread may read it, and it never changes."""
 
-    def __init__(self, read: Callable[[int, int], bytes], stamp: Stamp) -> None:
+    def __init__(
+        self, read: Callable[[int, int], bytes], stamp: Stamp, full: str, announced: _Announced
+    ) -> None:
+        self.expect, self._held = partial(announced.add, full), partial(announced.read, full)
         self.stamp, self.size_bytes, self._read = stamp, stamp.size_bytes, read
         self._last = 0, b""
 
@@ -106,6 +189,8 @@ class _OpenFile:
         left_bytes, (start, data) = self.size_bytes - offset, self._last
         if (size_bytes := min(size_bytes, left_bytes)) <= 0:
             return b""
+        if (held := self._held(offset, size_bytes)) is not None:
+            return held
         if not start <= offset <= start + len(data) - size_bytes:
             wanted_bytes = min(max(size_bytes, _AHEAD_BYTES), left_bytes)
             start, data = offset, self._read(offset, wanted_bytes)
@@ -138,6 +223,7 @@ class SpreadFiles:
                 while full != top:
                     full = os.path.dirname(full)
                     self._entries[full] = entry_at(full)
+        self._announced = _Announced(reader, self._files)
         self._below: dict[str, list[Entry]] = defaultdict(list)
         for full, entry in self._entries.items():
             self._below[os.path.dirname(full)].append(entry)
@@ -151,9 +237,14 @@ class SpreadFiles:
         return entry.stat() if entry else LOCAL.stat(path)
 
     def open(self, path: str) -> OpenFile:
-        if (found := self._files.get(os.path.normpath(path))) is None:
+        if (found := self._files.get(full := os.path.normpath(path))) is None:
             return LOCAL.open(path)
-        return _OpenFile(partial(self._read, path, *found), Stamp.of(self.stat(path)))
+        read = partial(self._read, path, *found)
+        return _OpenFile(read, Stamp.of(self.stat(path)), full, self._announced)
+
+    def expect(self, path: str, ranges: Iterable[tuple[int, int]]) -> None:
+        if (full := os.path.normpath(path)) in self._files:
+            self._announced.add(full, ranges)
 
     def _read(
         self, full: str, path: str, remote: RemoteFile, offset: int, size_bytes: int

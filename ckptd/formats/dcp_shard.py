@@ -1,6 +1,6 @@
 """A `.distcp` file: torch zips end to end, at the byte ranges that the metadata gives."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ from ckptd.formats.reader import Reader, Window
 from ckptd.types.findings import finding
 from ckptd.types.manifest import CHUNK_BYTES
 from ckptd.types.report import Finding, Severity
+
+_FRAME_BYTES = 1536
 
 
 class Held(NamedTuple):
@@ -90,6 +92,14 @@ def describe(
         refusal.remains = lambda: whole
         raise refusal
     return whole
+
+
+def frames(items: Iterable[Item]) -> Iterator[chunks.Range]:
+    """The ranges that describing these slices reads: what lies before and after their data."""
+    for item in items:
+        size_bytes = min(item.size_bytes, _FRAME_BYTES)
+        yield item.offset, size_bytes
+        yield item.offset + item.size_bytes - size_bytes, size_bytes
 
 
 def _at_cuts(

@@ -12,8 +12,10 @@ from ckptd.formats import foreign
 from ckptd.layouts import names
 from ckptd.layouts.filesystem import DirEntry
 
-_MEDIA = frozenset(
-    ["png", "jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "svg", "pdf", "wav", "mp3", "flac", "ogg", "mp4", "webm", "avi", "mov", "txt", "json", "jsonl", "csv", "tsv", "xml", "html", "yaml", "yml", "md", "log", "out", "err", "parquet", "arrow", "tfrecord"]
+_MEDIA = re.compile(
+    r"png|jpe?g|gif|webp|bmp|tiff?|svg|pdf|wav|mp3|flac|ogg|mp4|webm|avi|mov"
+    r"|txt|jsonl?|[ct]sv|xml|html|ya?ml|md|log|out|err|parquet|arrow|tfrecord",
+    re.IGNORECASE,
 )
 _FEWEST_MEDIA, _FEWEST_OTHERS = 16, 64
 _PEEKS = 3
@@ -46,7 +48,7 @@ def thinned(
 def _groups(
     suffix: str, files: list[DirEntry], is_a_save: Callable[[DirEntry], bool]
 ) -> Iterator[tuple[list[DirEntry], bool]]:
-    if suffix.lower() in _MEDIA:
+    if _MEDIA.fullmatch(suffix):
         yield files, len(files) >= _FEWEST_MEDIA
     elif len(files) < _FEWEST_OTHERS or foreign.is_checkpoint_name(files[0].name):
         yield files, False

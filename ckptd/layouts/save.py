@@ -104,6 +104,11 @@ class Save:
                 raise SourceChanged
         return self._readers[file]
 
+    def expect(self, file: File, ranges: Iterable[tuple[int, int]]) -> None:
+        """Announce small reads well ahead. Files on other nodes are then read in few calls."""
+        if announce := getattr(self.fs, "expect", None):
+            announce(file.location, ranges)
+
     def _locate(self, storage: Storage) -> tuple[Reader, bool]:
         return self.reader(storage.file.file), storage.file.description.big_endian
 

@@ -44,6 +44,7 @@ class Mirror:
         """Open a mirror. A `shared` one takes its manifest from memory, if that was lately read."""
         self.directory = directory
         self._open: tuple[int, int] | None = None  # a file's index and its descriptor
+        self._last: tuple[Chunk, bytes] | None = None  # many small reads may fall in one chunk
         with _damage_is_rot():
             self._index = _recent.of(directory) if shared else ChunkIndex(directory)
         self.files, self.is_directory = self._index.files, self._index.is_directory
@@ -114,9 +115,14 @@ class Mirror:
     def read(self, file: int, offset: int, size_bytes: int) -> bytes:
         end = offset + size_bytes
         return b"".join(
-            self.read_chunk(chunk)[max(0, offset - chunk.offset) : end - chunk.offset]
+            self._recall(chunk)[max(0, offset - chunk.offset) : end - chunk.offset]
             for chunk in self.chunks(file, offset, end)
         )
+
+    def _recall(self, chunk: Chunk) -> bytes:
+        if self._last is None or self._last[0] != chunk:
+            self._last = chunk, self.read_chunk(chunk)
+        return self._last[1]
 
     def verify(self) -> None:
         for _ in self.pages():

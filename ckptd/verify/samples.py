@@ -1,5 +1,6 @@
 """A tensor's values at fixed places, which are the same for any dtype and any strides."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -21,8 +22,8 @@ _NEAR_ELEMENTS = 1024  # places this close share a read
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall in step with no row length
 
 
-def take(save: Save, tensor: Tensor) -> NDArray[np.float64]:
-    """Return the tensor's values at its fixed places. `can_take` must hold for it."""
+def _runs(tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any], list[int]]:
+    """The places in rising order, the number of each, and the bounds of the reads among them."""
     offsets = _places(tensor.elements)
     if tensor.strides != contiguous_strides(tensor.shape):
         rest, offsets = offsets, np.zeros_like(offsets)
@@ -30,10 +31,28 @@ def take(save: Save, tensor: Tensor) -> NDArray[np.float64]:
             if size > 1:
                 rest, index = np.divmod(rest, size)
                 offsets += index * stride
-    width = dtypes.lookup(tensor.dtype).size_bytes
     order = np.argsort(offsets)
     offsets = offsets[order]
     cuts = [0, *(np.flatnonzero(np.diff(offsets) > _NEAR_ELEMENTS) + 1).tolist(), len(offsets)]
+    return offsets, order, cuts
+
+
+def announce(save: Save, tensor: Tensor) -> None:
+    """Say what `take` will read, so that another node is asked once for many tensors."""
+
+    def ranges(start: int) -> Iterator[tuple[int, int]]:
+        (offsets, _, cuts), width = _runs(tensor), dtypes.lookup(tensor.dtype).size_bytes
+        for low, high in pairwise(cuts):
+            first, last = int(offsets[low]), int(offsets[high - 1])
+            yield start + first * width, (last - first + 1) * width
+
+    if (storage := tensor.storage) and storage.file and storage.offset:
+        save.expect(storage.file.file, ranges(storage.offset + tensor.offset_bytes))
+
+
+def take(save: Save, tensor: Tensor) -> NDArray[np.float64]:
+    """Return the tensor's values at its fixed places. `can_take` must hold for it."""
+    (offsets, order, cuts), width = _runs(tensor), dtypes.lookup(tensor.dtype).size_bytes
     words = np.empty(len(offsets), f"<u{width}")
     places = (tensor.offset_bytes + int(offsets[low]) * width for low in cuts[:-1])
     save.arrays.expect(tensor, ((at, _RUN_ELEMENTS * width) for at in places if len(cuts) > 2))

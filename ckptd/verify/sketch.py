@@ -101,6 +101,9 @@ def chosen(save: Save) -> dict[str, Tensor]:
 
 
 def of(save: Save) -> Sketch:
+    picked = chosen(save)
+    for tensor in picked.values():
+        samples.announce(save, tensor)
     with np.errstate(over="ignore", invalid="ignore"):  # rounded as `encode` would
         tensors = {
             key: Sampled(
@@ -108,7 +111,7 @@ def of(save: Save) -> Sketch:
                 t.elements,
                 roles.is_matrix(t),
             )
-            for key, t in chosen(save).items()
+            for key, t in picked.items()
         }
     steady = structure.steady_names(save)
     optimizers = {steady(name): each for name, each in counters.optimizers(save).items()}

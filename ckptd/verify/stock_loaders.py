@@ -178,7 +178,7 @@ def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
     from torch.distributed.checkpoint import metadata, utils
 
     directory = os.path.dirname(os.readlink(path))
-    restricted = _restricted_pickle(stand_ins, metadata)
+    restricted, for_items = _restricted_pickle(stand_ins, metadata), _restricted_pickle(stand_ins)
     with open(path, "rb") as file:
         items = restricted.load(file).storage_data.items()
     for index, stand_in in items:
@@ -191,7 +191,7 @@ def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
                 view = utils._create_file_view(file, place["offset"], place["length"])
                 # The meta device leaves a slice's bytes unread; an object may need its own.
                 device = "cpu" if index.offset is None else "meta"
-                torch.load(view, device, _restricted_pickle(stand_ins), weights_only=False)
+                torch.load(view, device, for_items, weights_only=False)
 
 
 def _load_member(file: Any, stand_ins: dict[str, type]) -> None:

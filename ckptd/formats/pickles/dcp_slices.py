@@ -68,7 +68,7 @@ _MOST_KNOWN = 1 << 19
 class _Form:
     """One kind of record. Each `@` recalls a class or the name of a field from the memo.
 
-    A pickle recalls those alike each time, so they are looked up once and become part of the pattern.
+    A pickle recalls those alike each time, so they are looked up once, and then matched as bytes.
     """
 
     def __init__(self, spelling: bytes, *names: str) -> None:

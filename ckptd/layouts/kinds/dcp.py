@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from ckptd.types.text import listing, shorten
 _SHARD = re.compile(r"__(\d{1,6})_\d+\.distcp")
 _RANK_METADATA = re.compile(r"__(\d{1,6})\.metadata")
 OWN = re.compile(r".*\.(distcp|metadata)")
+_ITEMS_AHEAD = 8192
 
 
 def claims(folder: Folder) -> bool:
@@ -49,7 +50,7 @@ def check(save: Save, folder: Folder) -> None:
     keys, likenesses = metadata.columns.keys, Likenesses()
     held: list[Tensor | Held | None] = [None] * len(keys)  # by row
     paths = []
-    for file, rows in sorted(metadata.rows_by(metadata.columns.files).items()):
+    for file, rows in _announced(save, folder, metadata):
         path = folder.prefix + posixpath.normpath(file)
         if posixpath.isabs(file) or ".." in file.split("/"):
             save.report(
@@ -85,6 +86,21 @@ def check(save: Save, folder: Folder) -> None:
         save.markers.append((save.members[sources[0]], members))
     if save.step is None:
         save.step = tree.saved_step(root)
+
+
+def _announced(
+    save: Save, folder: Folder, metadata: Metadata
+) -> Iterator[tuple[str, Sequence[int]]]:
+    """Yield each file with its items' rows. The reads of some files at a time are announced."""
+    batch, count = list[tuple[str, Sequence[int]]](), 0
+    for file, rows in sorted(metadata.rows_by(metadata.columns.files).items()):
+        if member := save.members.get(folder.prefix + file):
+            save.expect(member.file, dcp_shard.frames(map(metadata.item, rows)))
+        batch.append((file, rows))
+        if (count := count + len(rows)) >= _ITEMS_AHEAD:
+            yield from batch
+            batch, count = [], 0
+    yield from batch
 
 
 def _describe_alone(reader: Reader, file_name: str) -> Description:
