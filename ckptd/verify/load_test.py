@@ -16,6 +16,8 @@ from ckptd.verify.examine import Outcome
 
 SECONDS = 600
 MEMORY_BYTES = 8 << 30
+_METADATA_BYTES = 64 << 20  # of DCP, some 400,000 slices: more get as much more time
+_MEMORY_PER_METADATA_BYTE = 20
 _PATIENCE_SECONDS = 15  # it reads only a mirror that has just been written
 
 
@@ -26,9 +28,12 @@ def new_worker() -> Worker:
 def run(worker: Worker, outcome: Outcome, mirror: Path) -> Report:
     """Have the real loaders open the files in a mirror's directory, and add what they say."""
     report, finished = outcome.report, bool(outcome.to_load)
+    sizes = {f.path: f.size_bytes for f in outcome.manifest.files} if outcome.manifest else {}
     for loader, path in outcome.to_load:
+        size_bytes = sizes.get(path, 0) if loader == "dcp" else 0
         try:
-            code, text = _call(worker, "load", loader, str(mirror / path)) or ("", "")
+            found = _call(worker, "load", loader, str(mirror / path), metadata_bytes=size_bytes)
+            code, text = found or ("", "")
         except WorkerFailed as failure:
             code, text = "load_skipped", f"its worker {failure}"
         if code == "load_skipped":
@@ -61,12 +66,12 @@ def _with_library(
     return replace(report, status=status_of(findings), findings=findings)
 
 
-def _call(worker: Worker, *job: str) -> Any:
+def _call(worker: Worker, *job: str, metadata_bytes: int = 0) -> Any:
     call = partial(
         worker.call,
         *job,
-        seconds=SECONDS,
-        memory_bytes=MEMORY_BYTES,
+        seconds=SECONDS * max(1, metadata_bytes / _METADATA_BYTES),
+        memory_bytes=max(MEMORY_BYTES, _MEMORY_PER_METADATA_BYTE * metadata_bytes),
         yield_seconds=yield_seconds(0),
     )
     try:

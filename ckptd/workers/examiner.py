@@ -27,6 +27,7 @@ from ckptd.workers.throttle import ReadRate
 _BASE_SECONDS = 600
 _SLOWEST_BYTES_PER_SECOND = 32 << 10
 _MEMORY_BYTES = 12 << 30
+_BYTES_PER_MEMORY_BYTE = 64  # beyond that, since the save of a large job has millions of slices
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ class Examiner:
     ) -> Any:
         """Run a function of `jobs` that reads so many bytes. Raises `WorkerFailed`."""
         seconds = _BASE_SECONDS + size_bytes / _SLOWEST_BYTES_PER_SECOND
-        call = partial(worker.call, job, *arguments, seconds=seconds, memory_bytes=_MEMORY_BYTES)
+        memory_bytes = max(_MEMORY_BYTES, size_bytes // _BYTES_PER_MEMORY_BYTE)
+        call = partial(worker.call, job, *arguments, seconds=seconds, memory_bytes=memory_bytes)
         if is_awaited:
             call = partial(call, yield_seconds=yield_seconds(size_bytes))
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)

@@ -12,10 +12,13 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 import ckptd
+from ckptd.cluster.spread_files import RemoteReader, SpreadFiles
 from ckptd.formats import dcp_likeness, dcp_metadata, dcp_shard, limits
 from ckptd.formats.description import Refusal
 from ckptd.formats.pickles import dcp_slices
 from ckptd.formats.reader import Chain
+from ckptd.layouts.opening import open_save
+from ckptd.store.pieces import RemoteFile, Source, Tree
 from ckptd.verify.offline import Checker
 
 Size = torch.Size
@@ -130,3 +133,20 @@ def test_a_flipped_bit_in_a_like_slice_is_found_as_in_any_other(tmp_path, monkey
         with monkeypatch.context() as patch:
             patch.setattr(dcp_likeness.Likenesses, "learn", lambda *_: None)
             assert judge(tmp_path) == quick, at
+
+
+def test_the_slices_on_another_node_are_described_in_one_call(tmp_path):
+    write(tmp_path, [16, 20_000, 40_000] * 20)
+    calls = []
+
+    class Node(RemoteReader):
+        def read_all(self, sources, ranges):
+            calls.append(ranges[0][0])
+            return b"".join((tmp_path / path).read_bytes()[at:][:n] for path, at, n in ranges)
+
+    sizes = {file.name: file.stat().st_size for file in tmp_path.iterdir()}
+    tree = Tree("/far/step-1", 0, {n: RemoteFile(s, [Source("v", [])]) for n, s in sizes.items()})
+    fs = SpreadFiles(Node(tmp_path, None), [tree])
+    with open_save(fs.checkpoint(tree, "step-1"), fs=fs) as save:
+        assert len(save.tensors) == 60 and not save.all_findings()
+    assert calls.count("__0_0.distcp") == 1
