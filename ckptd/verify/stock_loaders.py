@@ -15,15 +15,20 @@ import tarfile
 import types
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import safetensors
 import torch
 
-from ckptd.formats import nemo_tar
+from ckptd.formats import nemo_tar, torch_zip
+from ckptd.formats.dcp_likeness import Likenesses
+from ckptd.formats.dcp_metadata import Item
+from ckptd.formats.description import OtherFormat, Refusal
 from ckptd.formats.pickles.nodes import modern_path
 from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT
+from ckptd.formats.reader import FileReader, Window
 from ckptd.types.report import Finding
 
 warnings.simplefilter("ignore")
@@ -181,17 +186,27 @@ def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
     restricted, for_items = _restricted_pickle(stand_ins, metadata), _restricted_pickle(stand_ins)
     with open(path, "rb") as file:
         items = restricted.load(file).storage_data.items()
+    by_file, likenesses = defaultdict(list), Likenesses()
     for index, stand_in in items:
-        place = stand_in.given
-        if not os.path.exists(shard := os.path.join(directory, place["relative_path"])):
+        if not (place := stand_in.given).get("transform_descriptors"):
+            by_file[place["relative_path"]].append((index, place))
+    for name, held in by_file.items():
+        if not os.path.exists(shard := os.path.join(directory, name)):
             continue  # another node has it, and loads it
-        with open(shard, "rb") as file:
-            file.seek(place["offset"])
-            if file.read(2) == b"PK" and not place.get("transform_descriptors"):
-                view = utils._create_file_view(file, place["offset"], place["length"])
+        with open(shard, "rb") as file, FileReader(shard) as reader:
+            for index, place in held:
+                at, size_bytes = place["offset"], place["length"]
+                item = Item(index.fqn, index.offset, name, at, size_bytes, False)
+                # The loader would read the same bytes of it as of one that it has loaded.
+                if likenesses.recognise(reader, item) or reader.read(at, 2) != b"PK":
+                    continue
+                view = utils._create_file_view(file, at, size_bytes)
                 # The meta device leaves a slice's bytes unread; an object may need its own.
                 device = "cpu" if index.offset is None else "meta"
                 torch.load(view, device, for_items, weights_only=False)
+                with contextlib.suppress(Refusal, OtherFormat):
+                    part = torch_zip.describe(Window(reader, at, size_bytes), "item.pt")
+                    likenesses.learn(reader, item, part)
 
 
 def _load_member(file: Any, stand_ins: dict[str, type]) -> None:
