@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -96,65 +97,72 @@ def calls(top, rounds):
 
 
 def loops(top, rounds):
+    """On every core a check may outlast its 10 s, so there a round has several saves."""
     cores = len(os.sched_getaffinity(0))
-    for threads, words, goals in (
-        (max(1, cores - 1), "one core idle", (0.95, 0.92)),
-        (cores, "every core", (1.02, 0.97)),
-    ):
-        with contextlib.ExitStack() as stack:
-            ours = start_trainer(stack, top / f"ours-{threads}", "ckptd", threads)
-            theirs = start_trainer(stack, top / f"theirs-{threads}", "torch", threads)
-            ours(1), theirs(1)
-            steps = round(10 / (theirs(-60) / 60))
-            times = in_turns([lambda f=f, n=steps: f(n) for f in (ours, theirs)], rounds, 0)
-        work = f"training with `ckptd.save` under `ckptd run`, {words}"
-        yield Row(work, times[0], "`torch.save`, and no ckptd", times[1], "its time", *goals)
+    yield loop(top, rounds, max(1, cores - 1), 1, "one core idle", (0.95, 0.92))
+    yield loop(top, rounds, cores, 4, "every core", (1.02, 0.97))
+
+
+def loop(top, rounds, threads, saves, words, goals):
+    with contextlib.ExitStack() as stack:
+        ours = start_trainer(stack, top / f"ours-{threads}", "ckptd", threads)
+        theirs = start_trainer(stack, top / f"theirs-{threads}", "torch", threads)
+        ours(1, 1), theirs(1, 1)
+        steps = round(10 / (theirs(0, 60) / 60))
+        times = in_turns([partial(side, saves, steps) for side in (ours, theirs)], rounds, 0)
+    work = f"training with `ckptd.save` under `ckptd run`, {words}"
+    return Row(work, times[0], "`torch.save`, and no ckptd", times[1], "its time", *goals)
 
 
 def start_trainer(stack, out, how, threads):
-    """Returns a function that has it save and take so many steps, and gives the seconds."""
+    """Returns a function that has it make saves, each with steps after it, and gives the time."""
     command = [sys.executable, __file__, out, how, str(threads)]
     if how == "ckptd":
         command = [*CKPTD, "run", out, "--keep-last", "1", "--", *command]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     trainer = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
 
-    def ask(steps):
-        print(steps, file=trainer.stdin, flush=True)
-        seconds, is_judged = trainer.stdout.readline().split()
-        if steps > 1 and is_judged == "False":
-            print("A check outlasted its round, so the next row is too good.", file=sys.stderr)
+    def ask(saves, steps):
+        print(saves, steps, file=trainer.stdin, flush=True)
+        seconds, late = trainer.stdout.readline().split()
+        if steps > 1 and int(late):
+            print(f"{late} of {saves} checks were not done within the round.", file=sys.stderr)
         return float(seconds)
 
     return ask
 
 
 def train(out, how, threads):
-    """For each number on stdin, save and take so many steps. A negative one only takes steps."""
+    """Each line of stdin has a number of saves, and of the steps after each."""
     torch.set_num_threads(threads)
     out.mkdir(exist_ok=True)
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
     optimizer, batch = torch.optim.SGD(model.parameters(), 1e-9), torch.randn(256, 1024)
     state = bf16_state()
-    for number, steps in enumerate(map(int, sys.stdin)):
-        for tensor in state.values():
-            tensor[0, :8] = torch.randn(8)
-        path, is_judged = out / f"step-{number}.pt", True
+    numbers = itertools.count()
+    for saves, steps in (map(int, line.split()) for line in sys.stdin):
+        paths, late = [out / f"step-{next(numbers)}.pt" for _ in range(saves)], 0
         os.sync()
         warm_memory()
         began = time.perf_counter()
-        landing = (ckptd if how == "ckptd" else torch).save(state, path) if steps > 0 else None
-        for _ in range(abs(steps)):
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
+        for path in paths or [None]:
+            for tensor in state.values():
+                tensor[0, :8] = torch.randn(8)
+            landing = path and (ckptd if how == "ckptd" else torch).save(state, path)
+            for _ in range(steps):
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
         seconds = time.perf_counter() - began
         if landing:
             with ckptd.Client() as client:
-                is_judged = any(r.name.endswith(path.name) and r.mirrored for r in client.ls())
-                assert client.wait(landing.result()).status == "valid"
-        path.unlink(missing_ok=True)
-        print(seconds, is_judged, flush=True)
+                judged = {Path(r.name).name for r in client.ls() if r.status == "valid"}
+                late = sum(path.name not in judged for path in paths)
+                landing.result()
+                assert all(client.wait(path).status == "valid" for path in paths)
+        for path in paths:
+            path.unlink()
+        print(seconds, late, flush=True)
 
 
 if __name__ == "__main__":
