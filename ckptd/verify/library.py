@@ -78,7 +78,8 @@ def judge(saved: Model) -> Judgement | None:
 
 
 def _class_for(config: dict[str, Any]) -> Any:
-    if not importlib.util.find_spec("transformers"):
+    """The import takes seconds, so a config that names no class does without."""
+    if not (model_rules.class_name(config) and importlib.util.find_spec("transformers")):
         return None
     import transformers
 
