@@ -13,10 +13,12 @@ from ckptd.cli import (
     fetch,
     guide,
     history,
+    jobs,
     listing,
     offline,
     remote,
     run,
+    scores,
     serve,
     tools,
 )
@@ -38,7 +40,8 @@ def ckptd() -> None:
     """
 
 
-for _module in (run, serve, demo, offline, tools, listing, history, remote, fetch, admin):
+_MODULES = (run, jobs, serve, demo, offline, tools, listing, history, remote, fetch, admin, scores)
+for _module in _MODULES:
     for _value in vars(_module).values():
         if isinstance(_value, click.Command):
             ckptd.add_command(_value)

@@ -22,6 +22,7 @@ JOBS = {
     },
     "See what is going on": {
         "status": "ckptd status",
+        "jobs": "ckptd jobs",
         "ls": "ckptd ls runs/gpt --bad",
         "history": "ckptd history runs/gpt",
         "log": "ckptd log runs@prod",
@@ -30,6 +31,8 @@ JOBS = {
         "nodes": "ckptd nodes",
     },
     "Rule on a save": {
+        "evaluate": "ckptd evaluate runs/gpt --to pretrained -- python eval.py {path}",
+        "score": "ckptd score runs/gpt/step-900.pt accuracy=0.81",
         "tag": "ckptd tag runs/gpt prod",
         "reject": "ckptd reject runs@prod",
         "accept": "ckptd accept runs/gpt/step-900.pt",

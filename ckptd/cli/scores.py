@@ -1,0 +1,1 @@
+"""`ckptd score` and `ckptd evaluate`."""
