@@ -4,12 +4,15 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from ckptd.cli import output
+from ckptd.client import versions
 from ckptd.client.client import Client
+from ckptd.client.connection import Connection
+from ckptd.client.versions import Version
 from ckptd.job.links import links_in
 from ckptd.store import disk, holder, location, refs
 from ckptd.store.last_settings import LastSettings
@@ -18,11 +21,13 @@ from ckptd.types.errors import CkptdError, Denied, Timeout, Unavailable
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
-_ORDERS = ("Tag", "Reject", "Accept", "Forget")
+_ORDERS = ("Tag", "Reject", "Accept", "Score", "Forget")
 _UNANSWERED = (Unavailable, Timeout, Denied)
 _ANSWER_SECONDS = 5  # for a daemon to show that it is there
 _START_SECONDS = 20  # for one that has the lock to begin listening, or to finish stopping
 _POLL_SECONDS = 0.2
+
+_T = TypeVar("_T")
 
 
 class _Known(NamedTuple):
@@ -72,14 +77,14 @@ def choose(
 
 
 def _split(ref: str) -> tuple[str, str]:
-    """Split a ref into what may be a path, and its `@TAG`, `@HEX` or `/.`."""
+    """Split a ref into what may be a path, and its pin or `/.`."""
     if "\0" in ref:
         return "", ""
-    base, at, pin = ref.rpartition("@")
-    if not at or "/" in pin or os.path.lexists(ref):
-        base, at, pin = ref, "", ""
+    base, pin = refs.split(ref)
+    if ("/" in pin and not refs.is_by_score(pin)) or os.path.lexists(ref):
+        base = ref
     path = base.removesuffix("/.")
-    return path, base[len(path) :] + at + pin
+    return path, ref[len(path) :]
 
 
 def _known_to(store: Path, path: str, suffix: str) -> _Known | None:
@@ -124,6 +129,22 @@ class StoreClient(Client):
     def close(self) -> None:
         pass
 
+    def daemon(self) -> Client | None:
+        """Return a new client of the store's daemon, or None if it has none."""
+        if (daemon := holder.daemon_of(self.store)) and not daemon.server:
+            raise Unavailable(self._refusal(daemon, ""))
+        return Client(daemon.server, **self._files) if daemon else None
+
+    def _with_version(self, ref: str, use: Callable[[Version], _T], *, chunks: bool = False) -> _T:
+        """With no daemon, the mirror is read where it lies."""
+        if client := self.daemon():
+            with client:
+                return client._with_version(ref, use, chunks=chunks)
+        request = pb.ResolveRequest(ref=wire.escape(ref), omit_tensors=True, omit_chunks=not chunks)
+        first, manifest = versions.ask_for(store := _StoreConnection(self), request)
+        report, path = wire.decode_report(first.report), wire.unescape(first.local_path)
+        return use(Version(report, manifest, path, [store], [], lister=store))
+
     def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:
         is_order = method.rpartition("/")[2] in _ORDERS and not getattr(request, "dry_run", False)
         give_up_at = time.monotonic() + _START_SECONDS
@@ -135,7 +156,8 @@ class StoreClient(Client):
                         responses = client._ask(method, request, response, timeout)
                         break
             try:
-                responses = self._stand_in(method, request, daemon, is_order=is_order)
+                answers = self._stand_in(method, request, daemon, is_order=is_order)
+                responses = [response.FromString(a) if type(a) is bytes else a for a in answers]
                 break
             except holder.InUse:
                 is_lasting = daemon and daemon == holder.daemon_of(self.store)
@@ -178,6 +200,23 @@ class StoreClient(Client):
             f"The store {self.store} is in use by a daemon on {daemon.host}, which listens only "
             "there. Run this command on that host, or when the job has ended. A job that was "
             f"killed counts as running for up to {holder.STALE_SECONDS} s."
+        )
+
+
+class _StoreConnection(Connection):
+    """Answers a fetch's questions from a store. The bytes must come from the mirror's files."""
+
+    def __init__(self, client: StoreClient) -> None:
+        self.server, self.bulk_port, self._client = str(client.store), 0, client
+
+    def all(
+        self, method: str, request: Any, response: Any, timeout: float | None = None
+    ) -> list[Any]:
+        return list(self._client._ask(method, request, response, timeout))
+
+    def stream(self, *_: Any, **__: Any) -> NoReturn:
+        raise CkptdError(
+            f"The mirror in {self.server} is damaged, or lies on other nodes. That needs a daemon."
         )
 
 

@@ -87,7 +87,7 @@ def _child_daemon(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
 def _diverge_and_roll_back(client: Client, top: Path) -> None:
     _heading("5. Another run's learning rate jumps after step 300. Its save loads, and has no NaN.")
     (folder := top / "runs/spike").mkdir()
-    model, inputs = _new_model(), torch.randn(256, 16)
+    model, inputs, held_out = _new_model(), torch.randn(256, 16), torch.randn(256, 16)
     optimizer = torch.optim.Adam(model.parameters())
 
     def train_and_save(step: int) -> Status:
@@ -96,6 +96,7 @@ def _diverge_and_roll_back(client: Client, top: Path) -> None:
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
         torch.save(state, path := folder / f"step-{step}.pt")
         output.show(report := client.wait(path))
+        client.score(path, val_loss=_loss(model, held_out).item())
         return report.status
 
     statuses = [train_and_save(step) for step in _STEPS]
@@ -109,14 +110,18 @@ def _diverge_and_roll_back(client: Client, top: Path) -> None:
     click.echo(f"Resuming from step {saved['step']}.")
     statuses += [train_and_save(saved["step"] + more) for more in (100, 200)]
 
-    _heading("7. The run's health:  ckptd history runs/spike")
-    history.show(client.history("runs/spike"))
-    if statuses != [*[Status.VALID] * 3, Status.SUSPECT, *[Status.VALID] * 2]:
+    _heading("7. The run's health, with the score that each save got:  ckptd history runs/spike")
+    history.show(rows := client.history("runs/spike"))
+    _heading("8. Fetch the save with the best score:  ckptd fetch runs/spike@min:val_loss best.pt")
+    best = torch.load(client.fetch("runs/spike@min:val_loss", top / "best.pt", progress=False))
+    click.echo(f"The best is step {best['step']}.")
+    is_best = best["step"] == min(rows, key=lambda row: row.scores["val_loss"]).step
+    if statuses != [*[Status.VALID] * 3, Status.SUSPECT, *[Status.VALID] * 2] or not is_best:
         raise CkptdError(_BUG)
 
 
 def _stay(client: Client, top: Path, grpc: str, http: str) -> None:
-    _heading(f"8. Explore the page:  http://{http}/")
+    _heading(f"9. Explore the page:  http://{http}/")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         click.echo("It fills as three more runs train.")
@@ -127,8 +132,12 @@ def _stay(client: Client, top: Path, grpc: str, http: str) -> None:
 
 def _train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor) -> None:
     optimizer.zero_grad()
-    (model(inputs) - inputs.sin()).square().mean().backward()
+    _loss(model, inputs).backward()
     optimizer.step()
+
+
+def _loss(model: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.mse_loss(model(inputs), inputs.sin())
 
 
 def _new_model() -> torch.nn.Sequential:

@@ -49,14 +49,15 @@ class Run:
         for _ in range(_STEPS_A_SAVE):
             inputs = torch.randn(32, 16)
             self.optimizer.zero_grad()
-            (_forward(self.model, inputs) - inputs.sin()).square().mean().backward()
+            (loss := (_forward(self.model, inputs) - inputs.sin()).square().mean()).backward()
             self.optimizer.step()
-        self._step += _STEPS_A_SAVE
+        self._step, self._loss = self._step + _STEPS_A_SAVE, loss.item()
 
     def train_and_save(self) -> str:
         self.train()
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        torch.save(state | {"step": self._step}, path := self._folder / f"step-{self._step}.pt")
+        path = self._folder / f"step-{self._step}.pt"
+        torch.save(state | {"step": self._step, "loss": self._loss}, path)
         report = self._client.wait(path)
         (self._folder / f"step-{self._step - _KEPT * _STEPS_A_SAVE}.pt").unlink(missing_ok=True)
         return report.name or ""

@@ -31,7 +31,7 @@ _SPARK_WIDTH = 60
 @judging
 @with_client_or_store
 def history(client: "Client", ref: str, as_json: bool, read: bool, **options: Any) -> None:
-    """Show how a run's weights have moved, a row for each save, oldest first.
+    """Show a run's scores and how its weights have moved, a row for each save, oldest first.
 
     A directory is read here, unless its store knows it, or a daemon that --server names.
     """
@@ -83,14 +83,18 @@ def show(rows: Sequence[HistoryRow]) -> None:
 
 
 def _show_table(saves: Sequence[HistoryRow]) -> None:
-    table = [("NAME", "VERSION", "STEP", "STATUS", "SIZE", "SAVE S", "RMS", "UPDATE", "REMARKS")]
+    names = sorted({name for row in saves for name in row.scores})
+    heads = ("NAME", "VERSION", "STEP", "STATUS", "SIZE", "SAVE S", "RMS", "UPDATE")
+    table = [(*heads, *names, "REMARKS")]
     for row in saves:
         step = "-" if row.step is None else str(row.step)
         numbers = (row.save_seconds, row.weight_rms, row.update_ratio)
         seconds, rms, moved = ("-" if n is None else f"{n:.3g}" for n in numbers)
         version, size = (row.version or "-")[:12], human_size(row.bytes)
-        remarks = ", ".join([*row.codes, "rejected"] if row.rejected else row.codes)
-        table.append((row.name, version, step, row.status, size, seconds, rms, moved, remarks))
+        scores = (f"{row.scores[name]:.5g}" if name in row.scores else "-" for name in names)
+        remarks = [*row.codes, *["rejected"] * row.rejected, *(f"{e} failed" for e in row.failures)]
+        figures = (seconds, rms, moved, *scores)
+        table.append((row.name, version, step, row.status, size, *figures, ", ".join(remarks)))
     output.show_table(table)
 
 
@@ -122,6 +126,8 @@ def _remarks(saves: Sequence[HistoryRow]) -> list[str]:
         if before and before[-1] is not good[-1]:
             lines.append(f"Last good save before it: {label(before[-1])}")
     lines.append(f"Last good save: {label(good[-1]) if good else 'none'}")
+    failed = {name: (row, text) for row in saves for name, text in row.failures.items()}
+    lines += (f"{name} last failed on {label(row)}: {text}" for name, (row, text) in failed.items())
     moved = [(layer.update_ratio, layer.name) for layer in focus.layers if layer.update_ratio]
     if most := [f"{name} ({ratio:.3g})" for ratio, name in sorted(moved, reverse=True)[:3]]:
         lines.append(f"Moved most in {label(focus)}: {listing(most)}")

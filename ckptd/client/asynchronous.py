@@ -127,6 +127,7 @@ class AsyncClient:
     tag = _on_a_thread(Client.tag)
     reject = _on_a_thread(Client.reject)
     accept = _on_a_thread(Client.accept)
+    score = _on_a_thread(Client.score)
     forget = _on_a_thread(Client.forget)
     runs = _on_a_thread(Client.runs)
     log = _on_a_thread(Client.log)

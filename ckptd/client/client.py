@@ -8,7 +8,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,22 +19,24 @@ from ckptd.objects import casting
 from ckptd.objects.options import Options
 from ckptd.system import optional
 from ckptd.system.secrets import FilePath
-from ckptd.types.errors import Denied, Timeout, Unavailable
+from ckptd.types.errors import CkptdError, Denied, Timeout, Unavailable
 from ckptd.types.event import Event
 from ckptd.types.history import HistoryRow
 from ckptd.types.node import Node
 from ckptd.types.report import Report
 from ckptd.types.run import Run
-from ckptd.types.text import listing, printable
+from ckptd.types.scores import require_scores
+from ckptd.types.text import listing, printable, shorten
 from ckptd.v1 import ckptd_pb2 as pb
-from ckptd.v1 import history_pb2, wire
+from ckptd.v1 import history_pb2, scores_pb2, wire
 
 if TYPE_CHECKING:
     from ckptd.objects.outline import Outline
 
 _RECONNECT_SECONDS = 0.5
 _SHORTEST_WAIT_SECONDS = 0.25  # enough to ask for a verdict that is already there
-_ADMIN = "/ckptd.v1.Admin/"
+_ASK_SECONDS = 30
+_ADMIN, SCORES = "/ckptd.v1.Admin/", "/ckptd.v1.Scores/"
 
 _T = TypeVar("_T")
 
@@ -136,6 +138,7 @@ class Client:
         to: str | None = None,
         dtype: Any = None,
         base: FilePath | None = None,
+        merge: bool = False,
         lossy: bool = False,
         progress: bool = True,
         force: bool = False,
@@ -145,13 +148,15 @@ class Client:
         Only what an earlier version at `dest`, or an interrupted fetch, does not hold is sent.
         With `select`, `to` ("torch" or "safetensors") or `dtype`, it writes one converted file.
         `to="pretrained"` writes a directory that `from_pretrained` opens, and `base` is a
-        directory with the config and tokenizer, for a save that lacks them. Where the result would
-        lack a part of a tensor or of the model, it raises `Mismatch` unless `lossy` is set.
+        directory with the config and tokenizer, for a save that lacks them. `merge` merges an
+        adapter into the model there. Where the result would lack a part of a tensor or of the
+        model, it raises `Mismatch` unless `lossy` is set.
         It replaces only what a fetch wrote, unless `force` is set.
         The progress bar shows only on a terminal.
         """
         base = None if base is None else os.fsdecode(base)
-        options = Options(to=to, base=base, select=select, dtype=casting.named(dtype), lossy=lossy)
+        dtype = casting.named(dtype)
+        options = Options(to=to, base=base, merge=merge, select=select, dtype=dtype, lossy=lossy)
         path, left_out, notes = self._put(
             ref, os.fsdecode(dest), options, progress=progress, force=force
         )
@@ -256,8 +261,8 @@ class Client:
     def watch(self, ref: str) -> Iterator[Report]:
         """Yield the ref's current version, then newer ones. It may skip to the newest.
 
-        It goes back only after a rejection or a moved tag. It waits while there is no version,
-        and outlasts restarts of a daemon that it has once reached.
+        It goes back only after a rejection, a moved tag or a score. It waits while there is no
+        version, and outlasts restarts of a daemon that it has once reached.
         """
         cursor, reached, was_denied = "", False, False
         while True:
@@ -313,6 +318,31 @@ class Client:
         """Say that the newest suspect save that the ref covers is fine. It becomes valid."""
         request = pb.AcceptRequest(ref=wire.escape(ref), undo=undo, by=_who())
         return self._reports(_ADMIN + "Accept", request, pb.AcceptResponse)[0]
+
+    def score(
+        self, ref: FilePath, scores: Mapping[str, Any] | None = None, /, **more: Any
+    ) -> Report:
+        """Attach scores to the save that a ref or a path gives, as in `score(ref, accuracy=0.8)`.
+
+        A save that has only just been written is judged first. A value may be a tensor of one
+        element.
+        """
+        numbers = {}
+        for name, value in {**(scores or {}), **more}.items():
+            try:
+                numbers[str(name)] = float(value)
+            except (TypeError, ValueError, OverflowError, RuntimeError):
+                raise CkptdError(f"The score {name} is no number: {shorten(repr(value))}") from None
+        return self._score(ref := os.fsdecode(ref), numbers, path=wire.escape(os.path.abspath(ref)))
+
+    def _score(self, ref: str, scores: dict[str, float], **fields: str) -> Report:
+        require_scores(scores)
+        request = scores_pb2.ScoreRequest(ref=wire.escape(ref), scores=scores, by=_who(), **fields)
+        return self._reports(SCORES + "Score", request, scores_pb2.ScoreResponse)[0]
+
+    def _backlog(self, ref: str, evaluator: str = "", every: int = 0) -> list[Report]:
+        request = scores_pb2.BacklogRequest(ref=wire.escape(ref), evaluator=evaluator, every=every)
+        return self._reports(SCORES + "Backlog", request, scores_pb2.BacklogResponse, _ASK_SECONDS)
 
     def forget(self, ref: str, *, force: bool = False, dry_run: bool = False) -> list[Report]:
         """Drop the mirrors and verdicts of all that the ref covers, and give what they were.

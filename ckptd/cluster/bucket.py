@@ -10,7 +10,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -57,6 +57,10 @@ def path_of(record: Record, file: str | None = None) -> str:
     return f"{top}/{_spelt(file or record.name.rpartition('/')[2])}"
 
 
+def _path_of_mark(mark: Mark) -> str:
+    return f"{OWN}/marks/{blake3(mark.encode()).hexdigest(16)}.json"
+
+
 class Bucket(ObjectStore):
     """An object store that holds mirrors. It keeps no state, so any thread may call it."""
 
@@ -99,7 +103,10 @@ class Bucket(ObjectStore):
         return None
 
     def put_mark(self, mark: Mark) -> None:
-        self.put(f"{OWN}/marks/{blake3(mark.encode()).hexdigest(16)}.json", mark.encode())
+        self.put(_path_of_mark(mark), mark.encode())
+
+    def remove_marks(self, marks: Iterable[Mark]) -> None:
+        self.delete(map(_path_of_mark, marks))
 
     def begin(self, record: Record, mirror: Mirror) -> Holding:
         """Write its list of contents, which must come before any file. Raises `Rotten`."""

@@ -36,9 +36,7 @@ class FanOut:
 
     def _is_pulled(self, series: str) -> bool:
         names = {record.name for record in self._holdings.catalog.by_series[series]}
-        bases = (
-            base for ref in self._settings.pull for base in {ref, ref.rpartition("@")[0] or ref}
-        )
+        bases = (base for ref in self._settings.pull for base in {ref, refs.split(ref)[0] or ref})
         return any(refs.select(base, names) for base in bases)
 
     def series(self) -> set[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ckptd.layouts.candidates import Candidates
+from ckptd.store import refs
 from ckptd.system import places
 from ckptd.types.errors import NoMatch
 from ckptd.types.text import listing
@@ -47,9 +48,12 @@ class Paths:
 
     async def follow_links(self, ref: str) -> str:
         """Replace a path, or a link in a watched directory, by the name that it leads to."""
+        base, pin = refs.split(ref)
+        if refs.is_by_score(pin):  # the score's name may look like more of a path
+            return f"{await self.follow_links(base)}@{pin}"
         if (root := self.root_of(ref)) is None:
             return (await self.locate(ref) if places.is_absolute(ref) else None) or ref
-        for name in dict.fromkeys((ref, ref.rpartition("@")[0] or ref)):
+        for name in dict.fromkeys((ref, base or ref)):
             if await root.call(os.path.lexists, path := root.path_of(name)):
                 return (await self.locate(path) or name) + ref[len(name) :]
         return await self.locate(root.path_of(ref)) or ref

@@ -1,13 +1,16 @@
 """Answering clients: the daemon's side of list, wait and resolve."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ckptd.daemon.interests import Interests
 from ckptd.daemon.paths import Paths
 from ckptd.judge import overwrites
 from ckptd.judge.judge import Judge
+from ckptd.judge.pending import Kind
 from ckptd.judge.selections import Selections
 from ckptd.judge.settings import JudgeSettings
 from ckptd.judge.tracker import Tracker
@@ -15,7 +18,7 @@ from ckptd.layouts import filesystem, names
 from ckptd.layouts.filesystem import Files
 from ckptd.series import order
 from ckptd.store import refs
-from ckptd.store.catalog import Catalog
+from ckptd.store.catalog import Catalog, Interest
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch
@@ -35,6 +38,7 @@ class Queries:
     _judge: Judge
     _selections: Selections
     _paths: Paths
+    _interests: Interests
 
     def __post_init__(self) -> None:
         self.informed = asyncio.Event()  # etcd and the object store have been tried once
@@ -89,6 +93,28 @@ class Queries:
         if pending and pending.is_preexisting and pending not in self._tracker.awake():
             await self._judge.verdict(ref)
         return ref
+
+    async def settled(self, ref: str, path: str) -> str:
+        """As `unalias`, once a save that the ref or the path names has its verdict.
+
+        The caller may have only just saved it, and does not mean the last save of that name.
+        """
+        if path and not self.catalog.by_name[ref] and not refs.split(ref)[1]:
+            with contextlib.suppress(NoMatch):
+                ref = await self._paths.identify(ref, path)
+        name = await self._prepare(ref)
+        if (watcher := self._judge.watcher_of(name)) and not refs.split(name)[1]:
+            await watcher.look(name, insist=True)
+            for each in (name, self._selections.step_above(name)):
+                if each and (pending := self._tracker.get(each)):  # a trainer may still be at it
+                    is_done = pending.is_preexisting or self._ledger.disk.is_borrowed
+                    await self._judge.verdict(each, done=is_done or pending.kind is Kind.REMNANT)
+        return await self.unalias(name)
+
+    def keeping_best(self, ref: str) -> contextlib.AbstractContextManager[None]:
+        """Keep what a ref with a score gives, which retention would drop once it is scored."""
+        is_by_score = refs.is_by_score(refs.split(ref)[1])
+        return self._interests.holding(Interest(ref)) if is_by_score else contextlib.nullcontext()
 
     async def unalias(self, ref: str) -> str:
         """A ref that is a symlink in a watched directory stands for the name of its target.

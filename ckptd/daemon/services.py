@@ -4,24 +4,29 @@
 """
 
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from ckptd.daemon.evaluations import Evaluations
 from ckptd.daemon.fleet import Fleet
 from ckptd.daemon.forgetting import Forgetting
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.overview import Overview
 from ckptd.daemon.paths import Paths
 from ckptd.daemon.queries import Queries
+from ckptd.daemon.scoring import Scoring
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.judge.authors import Authors
 from ckptd.server.calls import Context, text
 from ckptd.store.attempts import Author
+from ckptd.store.catalog import Interest
 from ckptd.store.history_book import HistoryBook
 from ckptd.types.errors import NoMatch
+from ckptd.types.scores import LONGEST_BACKLOG, LONGEST_FAILURE, USUAL_BACKLOG, require_evaluator
 from ckptd.types.text import printable, shorten
 from ckptd.v1 import ckptd_pb2 as pb
-from ckptd.v1 import fleet_pb2, fleet_wire, history_pb2, wire
+from ckptd.v1 import fleet_pb2, fleet_wire, history_pb2, scores_pb2, wire
 from ckptd.v1.status import BadRequest
 
 _LAST_SECOND = 2**63 / 1e9  # that a time in nanoseconds can state
@@ -40,6 +45,8 @@ class Services:
     _fleet: Fleet
     _paths: Paths
     _authors: Authors
+    _scoring: Scoring
+    _evaluations: Evaluations
 
     async def Runs(self, request: pb.RunsRequest, _: Context) -> AsyncIterator[pb.RunsResponse]:
         for run in await self._overview.runs(text(request.ref)):
@@ -93,6 +100,63 @@ class Services:
         author = Author(request.began, ended, root.path_of(name), job, request.attempt)
         await self._authors.hear(author)
         return pb.AttemptResponse()
+
+    async def Score(
+        self, request: scores_pb2.ScoreRequest, context: Context
+    ) -> scores_pb2.ScoreResponse:
+        if request.evaluator:
+            require_evaluator(request.evaluator)
+        elif request.shortfall or request.failure or not request.scores:
+            raise BadRequest("Give at least one score. The rest is for evaluators.")
+        report = await self._scoring.score(
+            text(request.ref),
+            text(request.path),
+            request.scores,
+            by=_who(request.by, context),
+            evaluator=request.evaluator,
+            shortfall=shorten(printable(request.shortfall), LONGEST_FAILURE),
+            failure=request.failure[: 2 * LONGEST_FAILURE],
+        )
+        return scores_pb2.ScoreResponse(report=wire.encode_report(report))
+
+    async def Take(
+        self, request: scores_pb2.TakeRequest, _: Context
+    ) -> AsyncIterator[scores_pb2.TakeResponse]:
+        interest = (await self._interest(request))._replace(
+            backlog=min(request.backlog or USUAL_BACKLOG, LONGEST_BACKLOG),
+            has_expectations=request.has_expectations,
+        )
+        if request.retry_failed:
+            await self._scoring.forget_failures(interest)
+        turn = self._evaluations.take(interest, once=request.once, holding=text(request.holding))
+        async with aclosing(turn):
+            async for each in turn:
+                if isinstance(each, str):
+                    yield scores_pb2.TakeResponse(note=printable(each))
+                else:
+                    report = self._queries.catalog.report(each)
+                    yield scores_pb2.TakeResponse(report=wire.encode_report(report))
+
+    async def Backlog(
+        self, request: scores_pb2.BacklogRequest, _: Context
+    ) -> AsyncIterator[scores_pb2.BacklogResponse]:
+        if request.evaluator:
+            records = self._evaluations.awaiting(await self._interest(request))
+        else:
+            ref = await self._queries.unalias(text(request.ref))
+            records = self._evaluations.awaiting_expectations(ref)
+        for report in map(self._queries.catalog.report, records):
+            yield scores_pb2.BacklogResponse(report=wire.encode_report(report))
+
+    async def _interest(
+        self, request: scores_pb2.TakeRequest | scores_pb2.BacklogRequest
+    ) -> Interest:
+        require_evaluator(request.evaluator)
+        if not request.ref:
+            raise BadRequest("The ref is empty. Give a name, a directory above names, or a glob.")
+        await self._queries.informed.wait()
+        ref = await self._queries.unalias(text(request.ref))
+        return Interest(ref, request.evaluator, request.every)
 
     async def Heartbeat(
         self, request: fleet_pb2.HeartbeatRequest, _: Context

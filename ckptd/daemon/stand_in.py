@@ -32,8 +32,8 @@ from ckptd.types.errors import NoMatch
 from ckptd.types.text import listing
 from ckptd.watch.root import Root
 
-_RULINGS = ("Tag", "Reject", "Accept")  # each needs a verdict to rule on
-_OF_THE_PAST = ("Log", "Rows")  # the files do not bear on these
+_RULINGS = ("Tag", "Reject", "Accept", "Score")  # each needs a verdict to rule on
+_OF_THE_PAST = ("Log", "Rows", "Backlog", "Resolve", "Select")  # the files do not bear on these
 _READ_SECONDS = 60
 
 
@@ -60,7 +60,7 @@ def answer(
 
 
 async def _answer(disk: Disk, method: str, request: Any, note: Callable[[str], None]) -> list[Any]:
-    settings, responses = _settings(disk.path, text(request.ref)), []
+    settings, responses = _settings(disk.path, _ref_of(request)), []
     try:
         async with asyncio.TaskGroup() as tasks:
             parts = Parts(settings, disk, tasks)
@@ -82,7 +82,7 @@ class _StandIn:
         self._stored = {r: r.source for name in catalog.by_name for r in catalog.by_name[name]}
 
     async def answer(self, method: str, request: Any) -> list[Any]:
-        parts, ref = self._parts, text(request.ref)
+        parts, ref = self._parts, _ref_of(request)
         parts.queries.informed.set()
         if not parts.ledger.disk.is_read_only:  # what an upgrade of the store has corrected
             await parts.ledger.store_amended(self._is_to_be_stored)
@@ -129,6 +129,10 @@ class _StandIn:
         return record.source is self._stored.get(record, record.source) or (
             record.source is Fate.REPLACED and is_succeeded
         )
+
+
+def _ref_of(request: Any) -> str:
+    return text(getattr(request, "ref", ""))
 
 
 def _settings(store: Path, ref: str) -> Settings:

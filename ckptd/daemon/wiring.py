@@ -5,13 +5,16 @@ import time
 from dataclasses import replace
 
 from ckptd.cluster.cluster import Cluster
+from ckptd.daemon.evaluations import Evaluations
 from ckptd.daemon.fleet import EtcdFleetState, Fleet, LocalFleetState
 from ckptd.daemon.forgetting import Forgetting
+from ckptd.daemon.interests import Interests
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
 from ckptd.daemon.overview import Overview
 from ckptd.daemon.paths import Paths
 from ckptd.daemon.queries import Queries
+from ckptd.daemon.scoring import Scoring
 from ckptd.daemon.services import Services
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.sources import Sources
@@ -74,7 +77,11 @@ class Parts:
         self.judge = judge = Judge(verdicts, examiner, tasks)
         selections = Selections(judging, ledger, self.tracker, judge, examiner)
         paths = Paths(settings.roots, judging.candidates)
-        self.queries = queries = Queries(judging, ledger, self.tracker, judge, selections, paths)
+        member = cluster.member if cluster else None
+        self.interests = interests = Interests(ledger, member)
+        self.queries = queries = Queries(
+            judging, ledger, self.tracker, judge, selections, paths, interests
+        )
         self.upkeep = upkeep = Upkeep(ledger, examiner, judge, queries, metrics)
         self.reads = reads = MirrorReads(ledger, queries, upkeep.mend)
         self.service = Service(queries, reads, ledger, metrics, Outliner(ledger, examiner, reads))
@@ -82,7 +89,16 @@ class Parts:
         self.forgetting = Forgetting(
             ledger, self.tracker, judge, queries, marking, metrics, history
         )
-        member = cluster.member if cluster else None
+        evaluations = Evaluations(
+            ledger=ledger,
+            tracker=self.tracker,
+            judge=judge,
+            queries=queries,
+            interests=interests,
+            member=member,
+            metrics=metrics,
+            settle_seconds=judging.settle_seconds,
+        )
         self.fleet = Fleet(
             EtcdFleetState(member) if member else LocalFleetState(disk.path), metrics
         )
@@ -96,6 +112,8 @@ class Parts:
             self.fleet,
             paths,
             verdicts.authors,
+            Scoring(ledger, judge, queries, history, metrics),
+            evaluations,
         )
         self.servicers: list[object] = [self.service, services]
         self.assembler = None

@@ -22,6 +22,7 @@ from ckptd.job.leaving import step_of
 from ckptd.layouts import labels, names
 from ckptd.resume.candidate import Candidate, experiment_of, is_named_a_save
 from ckptd.resume.choose import Choice
+from ckptd.store import refs
 from ckptd.store.attempts import Attempt
 
 DELETED = "gone from the directory since the last job."
@@ -79,7 +80,7 @@ class Facts:
         self._here = {self.below(each) for each in candidates if each.holder is None}
         was_a_save = {self.below(each) for each in candidates if _is_save(each)} & left
         self.is_emptied = bool(left) and (was_a_save or left).isdisjoint(self._here)
-        meant = [each for each in candidates if self.start and self._fits_start(each)]
+        meant = self._fitting(self.start, candidates) if self.start else []
         meant = [
             c for c in meant if c.step or names.step_of(c.leaf)
         ] or meant  # stated, not guessed
@@ -113,10 +114,19 @@ class Facts:
     def is_start(self, candidate: Candidate) -> bool:
         return self.key(candidate) in self._meant
 
-    def _fits_start(self, candidate: Candidate) -> bool:
-        start, name, step = self.start or "", candidate.save.name, step_of(candidate)
-        paths = name, name.rsplit("/", candidate.save.depth)[0]
-        return any(is_meant(start, path, step, candidate) for path in paths)
+    def _fitting(self, start: str, candidates: list[Candidate]) -> list[Candidate]:
+        base, pin = refs.split(start)
+        if not refs.is_by_score(pin):
+            return [each for each in candidates if _fits(start, each)]
+        top = f"{os.path.realpath(base)}/"
+        below = [
+            (each, each.record)
+            for each in candidates
+            if each.record
+            and (refs.select(base, [each.record.name]) or each.save.name.startswith(top))
+        ]
+        best = refs.best((record for _, record in below), pin)
+        return [each for each, record in below if any(record.save == b.save for b in best)]
 
     def _against_copy(self, copy: Candidate) -> str:
         if self.key(copy) in self._withdrawn:
@@ -209,6 +219,12 @@ def _step_in_folder(candidate: Candidate) -> tuple[str, tuple[int, ...]] | None:
         if progress
         else None
     )
+
+
+def _fits(start: str, candidate: Candidate) -> bool:
+    name, step = candidate.save.name, step_of(candidate)
+    paths = name, name.rsplit("/", candidate.save.depth)[0]
+    return any(is_meant(start, path, step, candidate) for path in paths)
 
 
 def is_meant(start: str, path: str, step: int | None, candidate: Candidate | None = None) -> bool:

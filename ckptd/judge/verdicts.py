@@ -4,9 +4,10 @@ A save on this node and the whole of several nodes' shares both go this way.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -21,9 +22,10 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.metrics import Metrics
 from ckptd.series.order import Rank
 from ckptd.series.series import Entry, Series, has_wrong_weights
+from ckptd.store.catalog import with_low_scores
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
-from ckptd.store.marks import FORMER_RUN
+from ckptd.store.marks import FORMER_RUN, Mark
 from ckptd.store.record import Fate, Record
 from ckptd.types.report import ALARMS, SERVABLE, Status
 from ckptd.verify.examine import Outcome, Request
@@ -52,6 +54,7 @@ class Verdicts:
         self.authors = Authors(self.ledger)
         self.unmirrored: tuple[Record, str] | None = None  # and why; until a mirror is made again
         self.ledger.on_change = self._correct_last_good
+        self.ledger.around_scoring = self._announcing
         loop = asyncio.get_running_loop()  # the tracker must first take in the whole listing
         self.tracker.on_deleted = lambda pending: loop.call_soon(self._correct_last_good, pending)
         for record in self.ledger.migrated:  # older releases named it once, and not always rightly
@@ -158,8 +161,34 @@ class Verdicts:
             if counts:
                 self.metrics.judged(record.run, report, seconds)
             best = self.ledger.policy.rule_for(record.step_directory).keep_best
-            if best and record.is_good and best.key not in record.scores:
-                log.warning("%s holds no number at '%s', for --keep-best.", record.name, best.key)
+            may_come = catalog.interests or record.series in catalog.scorings
+            if best and record.is_good and best.key not in record.scores and not may_come:
+                text = "%s holds no number at '%s', and has no such score yet, for --keep-best."
+                log.warning(text, record.name, best.key)
+
+    @contextlib.asynccontextmanager
+    async def _announcing(self, scoring: Mark) -> AsyncIterator[None]:
+        """Report a low score, or the good one that ends its alarm, as a verdict is reported.
+
+        Every node hears of the score, and the one that judged the save speaks.
+        """
+        assert scoring.result
+        record, post = self.ledger.catalog.find(scoring.name, scoring.save), None
+        if record is None or record.source is Fate.ELSEWHERE or not scoring.holds:
+            yield
+            return
+        was_low = bool(self._everywhere.low_scored(record.series))
+        low = with_low_scores(record.verdict, [scoring]) if scoring.result.shortfall else None
+        if self.webhook and low:
+            post = await self.webhook.prepare(replace(record, report=low))
+        yield
+        if low:
+            messages.verdict(self.ledger.catalog.report(record), 0)
+            self.metrics.fell_short(record.run)
+        elif self.webhook and was_low and not self._everywhere.alarms(record.run):
+            post = await self.webhook.prepare(record) if record.is_good else None
+        if self.webhook and post:
+            self.webhook.send(post)
 
     def _is_worth_a_post(self, record: Record) -> bool:
         """A bad save is, and so is the good one that comes after a bad one."""
@@ -167,5 +196,6 @@ class Verdicts:
             return record.report.status in ALARMS
         for other in self._everywhere.saves(record.series):
             if other.report.status in (Status.VALID, *ALARMS):
-                return other.report.status in ALARMS and other.rank < record.rank
+                is_bad = other.report.status in ALARMS and other.verdict.status in ALARMS
+                return is_bad and other.rank < record.rank  # only a score ends a low score's alarm
         return False

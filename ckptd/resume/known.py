@@ -108,7 +108,7 @@ class KnownToDaemon(Known):
     def __init__(self, client: Client, ref: str, *, is_directory: bool, to_resume: bool) -> None:
         self._client, self.catalog, self.paths = client, Catalog(), {}
         first, *answers = client._verdicts(ref, to_resume=to_resume)
-        for mark in first.marks:
+        for mark in (mark for answer in (first, *answers) for mark in answer.marks):
             self.catalog.take_mark(Mark.decode(mark))
         top, name = os.path.realpath(ref), os.fsdecode(first.name)
         for answer in answers:

@@ -18,7 +18,7 @@ from ckptd.layouts import parts
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.series.order import Rank
 from ckptd.types.history import codes_of
-from ckptd.types.report import Finding, Report, Severity, Status
+from ckptd.types.report import LOW_SCORE, Finding, Report, Severity, Status
 from ckptd.types.stamp import Stamp
 from ckptd.types.text import printable
 
@@ -37,6 +37,7 @@ class Grade(Enum):
     UNJUDGED = auto()
     GOOD = auto()
     RESET = auto()  # that is its only fault, so the run may go on from it
+    LOW_SCORE = auto()  # likewise, and its weights are sound
     DIVERGED = auto()
     BAD = auto()
 
@@ -46,14 +47,16 @@ class Grade(Enum):
             return cls.BAD
         if status is Status.VALID:
             return cls.GOOD
-        if list(codes) == ["reset"]:
+        if set(codes) == {LOW_SCORE}:
+            return cls.LOW_SCORE
+        if set(codes) - {LOW_SCORE} == {"reset"}:
             return cls.RESET
         return cls.DIVERGED if "diverged" in codes else cls.BAD
 
     @property
     def is_followed(self) -> bool:
         """Whether the weights of later saves are held against it."""
-        return self in (Grade.GOOD, Grade.RESET)
+        return self in (Grade.GOOD, Grade.RESET, Grade.LOW_SCORE)
 
 
 class Entry(NamedTuple):

@@ -42,6 +42,13 @@ class Role(IntEnum):
     ADMIN = 2
 
 
+_NEEDED = {  # by service, where it is not a reader
+    "grpc.health.v1.Health": Role.NOBODY,
+    "ckptd.v1.Admin": Role.ADMIN,
+    "ckptd.v1.Scores": Role.ADMIN,
+}
+
+
 @dataclass(frozen=True)
 class _Certificate:
     """The daemon's certificate, in the forms that the gRPC and HTTP servers need."""
@@ -249,9 +256,7 @@ class Gate(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         service = details.method.split("/")[1:2]
-        needed = {"grpc.health.v1.Health": Role.NOBODY, "ckptd.v1.Admin": Role.ADMIN}.get(
-            "".join(service), Role.READER
-        )
+        needed = _NEEDED.get("".join(service), Role.READER)
         authorization = dict(details.invocation_metadata or ()).get("authorization", "")
         if (role := self._access.role(authorization)) >= needed:
             handler = await continuation(details)

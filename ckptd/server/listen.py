@@ -18,9 +18,9 @@ from ckptd.metrics import Metrics
 from ckptd.server import calls
 from ckptd.server.access import Access, Gate, Locals
 from ckptd.types.errors import CkptdError, reason
-from ckptd.v1 import ckptd_pb2, fleet_pb2, history_pb2
+from ckptd.v1 import ckptd_pb2, fleet_pb2, history_pb2, scores_pb2
 
-_PROTOS = ckptd_pb2.DESCRIPTOR, fleet_pb2.DESCRIPTOR, history_pb2.DESCRIPTOR
+_PROTOS = ckptd_pb2.DESCRIPTOR, fleet_pb2.DESCRIPTOR, history_pb2.DESCRIPTOR, scores_pb2.DESCRIPTOR
 _SERVICES = {s.full_name: s for proto in _PROTOS for s in proto.services_by_name.values()}
 _MOST_CALLS = 4096
 _GRPC_OPTIONS = [

@@ -57,10 +57,12 @@ class Service:
     ) -> AsyncIterator[pb.VerdictsResponse]:
         ref, catalog = text(request.ref), self._backend.catalog
         name, records = await self._backend.verdicts(ref, to_resume=request.to_resume)
-        marks = [m.encode() for m in catalog.marks.values() if m.holds]
+        marks = [m.encode() for m in catalog.marks.values() if m.holds and not m.result]
         yield pb.VerdictsResponse(name=os.fsencode(name), marks=marks)
         for record in records:
-            yield pb.VerdictsResponse(record=record.encode(), mirrored=catalog.is_mirrored(record))
+            marks = [mark.encode() for mark in catalog.scorings_on(record.rank, record.save)]
+            is_mirrored = catalog.is_mirrored(record)
+            yield pb.VerdictsResponse(record=record.encode(), mirrored=is_mirrored, marks=marks)
 
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         left = context.time_remaining()
@@ -190,8 +192,9 @@ class Service:
         self.watches += 1
         try:
             changes = subscriptions.changes(backend, self._ledger.published, ref, last)
-            async for record, at in changes:
-                report = wire.encode_report(backend.catalog.report(record))
-                yield pb.WatchResponse(report=report, cursor=at.encode())
+            async with contextlib.aclosing(changes):
+                async for record, at in changes:
+                    report = wire.encode_report(backend.catalog.report(record))
+                    yield pb.WatchResponse(report=report, cursor=at.encode())
         finally:
             self.watches -= 1

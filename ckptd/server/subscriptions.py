@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from ckptd.layouts import steps
@@ -14,6 +14,7 @@ from ckptd.store.catalog import Catalog
 from ckptd.store.record import Record
 from ckptd.system.waiting import Broadcast, until_set
 from ckptd.types.errors import AmbiguousRef, NoMatch
+from ckptd.types.report import Status
 from ckptd.v1.status import BadRequest
 
 _ALIAS_POLL_SECONDS = 2
@@ -40,16 +41,17 @@ class Cursor(NamedTuple):
 
 async def changes(
     backend: Backend, published: Broadcast, ref: str, last: Cursor | None
-) -> AsyncIterator[tuple[Record, Cursor]]:
-    while True:
-        change, target = published.next, await backend.unalias(ref)
-        with contextlib.suppress(NoMatch):
-            record = _current(backend.catalog, target, last)
-            if last is None or _supersedes(backend.catalog, target, record, last):
-                last = Cursor(record.rank, record.version)
-                yield record, last
-        is_literal = target == ref and last is not None  # a link can move with no new verdict
-        await until_set(change, None if is_literal else _ALIAS_POLL_SECONDS)
+) -> AsyncGenerator[tuple[Record, Cursor], None]:
+    with backend.keeping_best(await backend.unalias(ref)):
+        while True:
+            change, target = published.next, await backend.unalias(ref)
+            with contextlib.suppress(NoMatch):
+                record = _current(backend.catalog, target, last)
+                if last is None or _supersedes(backend.catalog, target, record, last):
+                    last = Cursor(record.rank, record.version)
+                    yield record, last
+            is_literal = target == ref and last is not None  # a link can move with no new verdict
+            await until_set(change, None if is_literal else _ALIAS_POLL_SECONDS)
 
 
 def _current(catalog: Catalog, ref: str, last: Cursor | None) -> Record:
@@ -68,8 +70,10 @@ def _current(catalog: Catalog, ref: str, last: Cursor | None) -> Record:
 def _supersedes(catalog: Catalog, ref: str, record: Record, last: Cursor) -> bool:
     if (record.name, record.version) == (last.rank.name, last.version):
         return False
+    before = catalog.find(last.rank.name, last.version)
     return (
         record.rank > last.rank
         or catalog.is_rejected(last.rank.name, last.version)
-        or refs.is_tagged(catalog, ref)
+        or (before is not None and before.report.status is Status.SUSPECT)  # as by a low score
+        or refs.may_go_back(catalog, ref)
     )

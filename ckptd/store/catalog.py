@@ -4,11 +4,39 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
+from typing import NamedTuple
 
-from ckptd.store.marks import ACCEPTANCE, REJECTION, Mark, Marks
+from ckptd.series.order import Rank
+from ckptd.store.marks import ACCEPTANCE, REJECTION, Mark, Marks, results_of, scores_of
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import ACCEPTED, ALARMS, UNRELATED, Report, Severity, Status
+from ckptd.types.findings import finding
+from ckptd.types.report import (
+    ACCEPTED,
+    ALARMS,
+    LOW_SCORE,
+    SERVABLE,
+    UNRELATED,
+    Report,
+    Severity,
+    Status,
+)
+from ckptd.types.scores import MOST_SCORES
 from ckptd.types.stamp import Stamp
+
+_RECENT_SCORINGS = 100  # of a series, among which its newest scores are looked for
+
+
+class Interest(NamedTuple):
+    """An evaluator's need of the saves that a ref covers, or a follower's of the best one."""
+
+    ref: str
+    evaluator: str = ""
+    every: int = 0
+    backlog: int = 1  # saves of each series that are kept for it
+    has_expectations: bool = False
+
+    def takes(self, step: int | None) -> bool:
+        return self.every < 2 or (step is not None and step % self.every == 0)
 
 
 def newest_first(records: Iterable[Record]) -> list[Record]:
@@ -53,7 +81,8 @@ class Catalog:
         self.mirror_bytes: dict[str, int] = {}  # by version, for each mirror in the store
         self.manifest_only: set[str] = set()  # those whose files are on other nodes
         self._marks: Marks = marks_of._marks if marks_of else Marks()
-        self.marks = self._marks.by_key
+        self.marks, self.scorings = self._marks.by_key, self._marks.scorings
+        self.interests: set[Interest] = marks_of.interests if marks_of else set()
 
     @property
     def last_mark_ns(self) -> int:
@@ -65,6 +94,13 @@ class Catalog:
         for record in records:
             self._annotate(record)
         return records
+
+    def drop_scoring(self, mark: Mark) -> None:
+        """It must be on no save that has a record."""
+        self._marks.drop(mark)
+
+    def scorings_on(self, rank: Rank, save: str) -> list[Mark]:
+        return self._marks.scorings_on(rank.name, save, rank.moment_ns)
 
     def bearing(self, subjects: Iterable[str]) -> list[Record]:
         """The records of these names and contents, and those that their tags may fall back to."""
@@ -98,9 +134,19 @@ class Catalog:
                     former.append(mark.tag)
                 is_reached = is_reached and self.is_rejected(name, save)
         record.tags, record.former_tags = dict(sorted(tags.items())), tuple(sorted(former))
-        record.report, record.as_judged = record.as_judged or record.report, None
-        if record.report.status is Status.SUSPECT and self.marks_on(record, ACCEPTANCE):
+        scorings = self.scorings_on(record.rank, record.save)
+        record.all_scores = record.scores | scores_of(scorings)
+        record.evaluators = frozenset(results_of(scorings))
+        record.report, record.as_judged = with_low_scores(record.verdict, scorings), None
+        is_suspect = record.report.status is Status.SUSPECT
+        if is_suspect and self.is_accepted(record.name, record.save, record.content, scorings):
             record.report, record.as_judged = _accepted(record.report), record.report
+
+    def is_accepted(self, name: str, save: str, content: str, scorings: list[Mark]) -> bool:
+        """An acceptance does not cover a low score that came after it."""
+        lows = (mark.at_ns for mark in scorings if mark.result and mark.result.shortfall)
+        since_ns = max(lows, default=0)
+        return any(m.at_ns > since_ns for m in self._marks.on(ACCEPTANCE, name, save, content))
 
     def add(self, record: Record) -> None:
         self._annotate(record)
@@ -155,6 +201,9 @@ class Catalog:
     def is_mirrored(self, record: Record) -> bool:
         return record.version in self.mirror_bytes
 
+    def can_be_had(self, record: Record) -> bool:
+        return self.is_mirrored(record) or record.source not in (Fate.DELETED, Fate.REPLACED)
+
     def report(self, record: Record) -> Report:
         return replace(
             record.report,
@@ -198,7 +247,7 @@ class Catalog:
     def alarms(self, run: str) -> list[Record]:
         """Each series' newest save that was not deleted, if it is bad and was not rejected.
 
-        A series that has gone on from lost weights has that save too.
+        A series that has gone on from lost weights, or from a low score, has that save too.
         """
         heads: dict[str, Record] = {}
         for record in self.saves_in(run):
@@ -207,7 +256,43 @@ class Catalog:
                 heads.setdefault(record.series, record)
         found = [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
         resets = (record for series in heads for record in self.lost_weights(series))
-        return list(dict.fromkeys([*found, *resets]))
+        scored = self.scorings.keys() & {record.series for record in self.by_run[run]}
+        lows = (record for series in sorted(scored) for record in self.low_scored(series))
+        return list(dict.fromkeys([*found, *resets, *lows]))
+
+    def low_scored(self, series: str) -> list[Record]:
+        """The newest save that each evaluator has scored, if that fell short.
+
+        An evaluator lags behind the trainer, so later saves say nothing until it has seen them. A
+        user's ruling ends the alarm, and so does a run that has gone back.
+        """
+        newest = {
+            mark.result.evaluator: mark
+            for mark in self.scorings.get(series, ())
+            if mark.result and mark.holds and not mark.result.failure
+        }
+        lows = {mark for mark in newest.values() if mark.result and mark.result.shortfall}
+        found, lowest = [], math.inf  # of the later good saves' steps
+        for record in self.saves(series) if lows else ():
+            step = record.report.step or 0
+            if record.is_good:
+                lowest = min(lowest, step or math.inf)
+            elif own := lows.intersection(self.scorings_on(record.rank, record.save)):
+                lows -= own
+                found += [record] if step < lowest and not record.is_rejected else []
+        return found
+
+    def newest_scores(self, run: str) -> dict[str, float]:
+        """Each score of the newest save that has it, whether or not that save is still there."""
+        saves = self.saves_in(run)
+        found = [(record.rank.moment_ns, record.all_scores) for record in reversed(saves)]
+        for series in {record.series for record in saves}:
+            recent = (mark.result for mark in self.scorings.get(series, [])[-_RECENT_SCORINGS:])
+            found += [(result.moment_ns, dict(result.scores)) for result in recent if result]
+        newest: dict[str, float] = {}
+        for _, scores in sorted(found, key=lambda each: each[0])[::-1]:
+            newest = scores | newest if len(newest) < MOST_SCORES else newest
+        return newest
 
     def lost_weights(self, series: str) -> list[Record]:
         """The newest `reset` of the weights, unless a user has ruled on it or the run went back."""
@@ -240,6 +325,17 @@ def _step_by_times(selection: Record, steps: list[Record]) -> Record:
 def _has_lost_its_weights(report: Report) -> bool:
     grave = (item for item in report.findings if item.severity is Severity.SUSPECT)
     return any(item.code == "reset" and UNRELATED in item.message for item in grave)
+
+
+def with_low_scores(verdict: Report, scorings: list[Mark]) -> Report:
+    lows = [
+        finding(LOW_SCORE, f"The evaluator {name} found that {result.shortfall}.")
+        for name, result in results_of(scorings).items()
+        if result.shortfall
+    ]
+    if lows and verdict.status in SERVABLE:
+        return replace(verdict, status=Status.SUSPECT, findings=lows + verdict.findings)
+    return verdict
 
 
 def _accepted(report: Report) -> Report:

@@ -251,7 +251,7 @@ def read_catalog(store: Path) -> Contents:
     marks, damaged_marks = read_all(store, "marks", Mark.decode)
     # If a verdict is damaged, a mirror that none names may be the last good one.
     records, damaged = read_all(store, "verdicts", Record.decode)
-    for mark in marks:
+    for mark in marks + read_all(store, "scores", Mark.decode)[0]:
         catalog.take_mark(mark)
     for record in records:
         catalog.add(record)

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from ckptd.store import refs
-from ckptd.store.catalog import Catalog
+from ckptd.store.catalog import Catalog, with_low_scores
 from ckptd.store.history_table import HistoryTable, StoredRow
+from ckptd.store.marks import results_of, scores_of
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.history import Figures, HistoryRow, Layer, codes_of
@@ -70,7 +71,7 @@ class HistoryBook:
     async def add(self, record: Record, figures: Figures | None, sketch: bytes | None) -> None:
         if record.report.status in _NO_SAVES or record.is_selection:
             return
-        run, row = record.run, HistoryRow.of(record.report, record.series, figures)
+        run, row = record.run, HistoryRow.of(record.report, record.series, figures, record.scores)
         began = (row.saved_at or 0) - (row.save_seconds or 0)
         others = (r for r in self._catalog.by_name[record.name] if r.version != record.version)
         if any((other.report.saved_at or 0) >= began for other in others):
@@ -107,7 +108,7 @@ class HistoryBook:
         }
         entries += [
             StoredRow(
-                HistoryRow.of(catalog.report(record), record.series, None),
+                HistoryRow.of(catalog.report(record), record.series, None, record.scores),
                 record.rank,
                 record.stamp,
             )
@@ -118,7 +119,23 @@ class HistoryBook:
         ]
         if not entries:
             raise NoMatch(f"No save that has been judged matches '{ref}'.")
-        return [entry.row for entry in sorted(entries, key=lambda entry: entry.rank)]
+        return [self.with_scores(entry) for entry in sorted(entries, key=lambda entry: entry.rank)]
+
+    def with_scores(self, entry: StoredRow) -> HistoryRow:
+        """A stored row has only the scores that its save states. The others are in the marks."""
+        row = entry.row
+        record = self._catalog.find(row.name, row.version or "")
+        scorings = self._catalog.scorings_on((record or entry).rank, row.version or "")
+        failures = {name: r.failure for name, r in results_of(scorings).items() if r.failure}
+        return replace(row, scores=row.scores | scores_of(scorings), failures=failures)
+
+    async def last(self, ref: str) -> StoredRow | None:
+        """The newest row of one name, or of its version if the ref has a pin."""
+        for name, pin in ((ref, ""), refs.split(ref)):
+            rows = await self._ask(partial(HistoryTable.named, names=[name], layers=False))
+            if rows := [each for each in rows if (each.row.version or "").startswith(pin)]:
+                return max(rows, key=lambda each: each.rank)
+        return None
 
     async def of_run(self, run: str, most: int) -> list[StoredRow]:
         """The rows last added, as they were stored, and without layers."""
@@ -153,6 +170,11 @@ class HistoryBook:
             if record and row.version:
                 report = self._catalog.report(record)
                 row = replace(row, status=report.status, codes=codes_of(report))
+            elif row.status is Status.VALID:  # its score may have come since it was last read
+                scorings = self._catalog.scorings_on(entry.rank, row.version or "")
+                report = with_low_scores(row.as_report(), scorings)
+                if not self._catalog.is_accepted(row.name, row.version or "", "", scorings):
+                    row = replace(row, status=report.status, codes=codes_of(report))
             if (row.status, row.rejected) != (entry.row.status, entry.row.rejected) and row.version:
                 await self._correct(partial(HistoryTable.amend, row=row))
             current.append(entry._replace(row=row))

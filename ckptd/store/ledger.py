@@ -10,6 +10,8 @@ import logging
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager
+from itertools import chain
 from pathlib import Path
 
 from ckptd.store import hard_links, mirrors, retention
@@ -28,6 +30,7 @@ from ckptd.types.event import Event
 from ckptd.types.report import Report
 
 _MEND = "Delete it, and give the tag or the rejection again."
+MOST_SCORINGS = 2000  # of a series
 _RETRY_SECONDS = 3
 _REVIEW_SECONDS = 3600  # some reasons to keep a mirror lapse with time alone
 
@@ -50,6 +53,10 @@ class Ledger:
         self.migrated = migrate(disk, self.catalog)
         self.published = Broadcast()  # at each new verdict or mark
         self.on_change: Callable[[Record], None] = lambda record: None  # judged, marked, forgotten
+        self.on_spent: Callable[[Sequence[Record]], None] = lambda records: None  # about to go
+        # It is entered before a scoring is stored, and left once that has taken effect.
+        self.around_scoring: Callable[[Mark], AbstractAsyncContextManager[None]]
+        self.around_scoring = lambda mark: contextlib.nullcontext()
         self.others = Others(self.catalog)  # a cluster puts itself here
         self.leases = Leases(disk, self.catalog.mirror_bytes)
         self.journal, self.forgotten = Journal(disk), Forgotten(disk)
@@ -107,17 +114,46 @@ class Ledger:
         async with self._writing:
             if (known := self.catalog.marks.get(mark.key)) and known >= mark:
                 return
-            try:
-                await asyncio.to_thread(self.disk.put, "marks", mark.key, mark.encode())
-            except OSError as error:
-                if must_be_stored:
-                    raise CkptdError(f"The daemon cannot store that: {reason(error)}.") from None
-            for record in self.catalog.take_mark(mark):
-                self._changed(record)
-            self.others.marked(mark)
-            if mark.by != IMPLIED and not self.journal.has(mark):
+            async with self.around_scoring(mark) if mark.result else contextlib.nullcontext():
+                try:
+                    await asyncio.to_thread(self.disk.put, mark.folder, mark.key, mark.encode())
+                except OSError as error:
+                    if must_be_stored:
+                        why = reason(error)
+                        raise CkptdError(f"The daemon cannot store that: {why}.") from None
+                for record in self.catalog.take_mark(mark):
+                    self._changed(record)
+                self.others.marked(mark)
+            if mark.result:
+                await self._prune_scorings(mark.result.series, spare=mark)
+            elif mark.by != IMPLIED and not self.journal.has(mark):
                 await asyncio.to_thread(self.journal.add, event_of(mark))
         self.published.fire()
+
+    async def _prune_scorings(self, series: str, *, spare: Mark) -> None:
+        """Beyond a series' last few thousand, a scoring lasts only as long as its save's record.
+
+        The one that has just come is spared: the node that sent it may have that record, and would
+        only send it again.
+        """
+        old = self.catalog.scorings[series][:-MOST_SCORINGS]
+        await self._drop_scorings([mark for mark in old if mark != spare])
+
+    async def forget_scorings(self, is_meant: Callable[[Mark], bool]) -> None:
+        async with self._writing:
+            everything = chain.from_iterable(self.catalog.scorings.values())
+            await self._drop_scorings(list(filter(is_meant, everything)))
+
+    async def _drop_scorings(self, marks: Sequence[Mark]) -> None:
+        """Those of a save that has a record stay."""
+        catalogs = {self.catalog, self.others.catalog}
+        for mark in marks:
+            records = (record for each in catalogs for record in each.by_name[mark.name])
+            if not any(mark in self.catalog.scorings_on(r.rank, r.save) for r in records):
+                self.catalog.drop_scoring(mark)
+                self.others.unmarked(mark)
+                with contextlib.suppress(OSError):  # it is dropped again after the next start
+                    await asyncio.to_thread(self.disk.delete, mark.folder, mark.key)
 
     async def forget(
         self,
@@ -325,7 +361,8 @@ class Ledger:
             elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
                 self._untidy |= sharers
                 await self._remove_mirror(version)
-        spent = retention.spent_records(catalog, series)
+        if spent := retention.spent_records(catalog, series):
+            self.on_spent(spent)
         for record in spent:
             catalog.remove(record)
         if spent:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
 from ckptd.layouts import names, steps
 from ckptd.series.order import Rank
 from ckptd.series.series import Entry
-from ckptd.types.report import STATE_FIELDS, Report, Status, report_from_dict
+from ckptd.types.report import (
+    LOW_SCORE,
+    STATE_FIELDS,
+    Report,
+    Status,
+    report_from_dict,
+    status_of,
+)
 from ckptd.types.stamp import Stamp
 
 _FIELDS = {  # that are stored as they are. A record of format 1 may lack any of them
@@ -52,7 +59,7 @@ class Record:
     tensor_names_digest: str
     is_directory: bool
     source: Fate = Fate.PRESENT
-    scores: dict[str, float] = field(default_factory=dict)  # for --keep-best, by key
+    scores: dict[str, float] = field(default_factory=dict)  # that the save itself states
     is_foreign: bool = False  # it is not the verdict on a file or directory of this node
     shares: list[str] = field(default_factory=list)  # the one that it is, or those it is made of
     is_assembled: bool = False  # a share that has gone into a whole
@@ -72,6 +79,8 @@ class Record:
     former_tags: tuple[str, ...] = ()  # those that would fall back to it
     rejected_at_ns: int = 0
     as_judged: Report | None = None  # set if a user has accepted it, and `report` says valid
+    all_scores: dict[str, float] = field(default_factory=dict)  # with those that were given to it
+    evaluators: frozenset[str] = frozenset()  # those that are done with it
 
     def __post_init__(self) -> None:
         self.series = self.series or names.series_of(self.name)
@@ -129,6 +138,15 @@ class Record:
         return self.report.status is Status.VALID and not self.is_rejected
 
     @property
+    def verdict(self) -> Report:
+        """What the check of its files found, without what the marks add or take away."""
+        report = self.as_judged or self.report
+        findings = [item for item in report.findings if item.code != LOW_SCORE]
+        if len(findings) == len(report.findings):
+            return report
+        return replace(report, findings=findings, status=status_of(findings))
+
+    @property
     def is_open_share(self) -> bool:
         is_current = self.source in (Fate.PRESENT, Fate.DELETED)
         return self.report.status is Status.PARTIAL and is_current and not self.is_assembled
@@ -146,8 +164,7 @@ class Record:
         )
 
     def encode(self) -> bytes:
-        verdict = (self.as_judged or self.report).to_dict()
-        report = {k: v for k, v in verdict.items() if k not in STATE_FIELDS}
+        report = {k: v for k, v in self.verdict.to_dict().items() if k not in STATE_FIELDS}
         content = {
             "report": report,
             "rank": self.rank._asdict(),

@@ -1,4 +1,7 @@
-"""What a ref means: a name, a directory above names, or a glob; then `@HEX` or `@TAG`."""
+"""What a ref means: a name, a directory above names, or a glob; then a pin.
+
+A pin is `@HEX`, `@TAG`, `@max:SCORE` or `@min:SCORE`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -12,6 +15,33 @@ from ckptd.types.report import SERVABLE, Status
 from ckptd.types.text import listing, plural
 
 _HEX = re.compile(r"[0-9a-fA-F]{1,40}\Z")
+_BEST = re.compile(r"@(max|min):.")
+
+
+def split(ref: str) -> tuple[str, str]:
+    """Cut a ref before its pin, which may be empty. A score may be called `val/pass@1`."""
+    at = found.start() if (found := _BEST.search(ref)) else ref.rfind("@")
+    return (ref, "") if at < 0 else (ref[:at], ref[at + 1 :])
+
+
+def is_by_score(pin: str) -> bool:
+    return _BEST.match(f"@{pin}") is not None
+
+
+def ranked_by(records: Iterable[Record], score: str, *, is_highest: bool) -> list[Record]:
+    """Those that have a score, best first.
+
+    Of equals the oldest leads, since a later save may only repeat the last evaluation.
+    """
+    scored = (record for record in records if score in record.all_scores)
+    return sorted(scored, key=lambda r: (r.all_scores[score] * (-1 if is_highest else 1), r.rank))
+
+
+def best(records: Iterable[Record], pin: str) -> list[Record]:
+    """The one good save that a pin such as `max:accuracy` gives, if there is any."""
+    newest = {(r.name, r.rank.moment_ns): r for r in reversed(newest_first(records))}
+    good = (record for record in newest.values() if record.is_good and not record.is_selection)
+    return ranked_by(good, pin[4:], is_highest=pin.startswith("max"))[:1]
 
 
 def select(ref: str, known: Iterable[str]) -> list[str]:
@@ -33,16 +63,18 @@ def select(ref: str, known: Iterable[str]) -> list[str]:
 
 
 def matching(catalog: Catalog, ref: str) -> tuple[list[Record], str]:
-    """Every record that the ref covers, newest or last tagged first, and its version or tag."""
+    """Every record that the ref covers, newest or last tagged first, and its pin."""
 
     def covered(ref: str) -> list[Record]:
         return catalog.by_name[ref] or newest_first(
             record for name in select(ref, catalog.by_name) for record in catalog.by_name[name]
         )
 
-    records, (base, at, pin) = covered(ref), ref.rpartition("@")
-    if records or not at:
+    records, (base, pin) = covered(ref), split(ref)
+    if records or not pin:
         return records, ""
+    if is_by_score(pin):
+        return best(filter(catalog.can_be_had, covered(base)), pin), pin
     if _HEX.match(pin):
         return [r for r in covered(base) if r.version.startswith(pin.lower())], pin
     tagged = (record for record in covered(base) if pin in record.tags)
@@ -50,12 +82,14 @@ def matching(catalog: Catalog, ref: str) -> tuple[list[Record], str]:
 
 
 def without_version(ref: str) -> str:
-    base, at, pin = ref.rpartition("@")
-    return base if at and _HEX.match(pin) else ref
+    base, pin = split(ref)
+    return base if _HEX.match(pin) else ref
 
 
-def is_tagged(catalog: Catalog, ref: str) -> bool:
-    return TAG.match(matching(catalog, ref)[1]) is not None
+def may_go_back(catalog: Catalog, ref: str) -> bool:
+    """Whether a ref can move to an older save, as one with a tag or a score can."""
+    pin = matching(catalog, ref)[1]
+    return is_by_score(pin) or TAG.match(pin) is not None
 
 
 def choices(catalog: Catalog, ref: str) -> list[Record]:
@@ -158,6 +192,13 @@ def kind_of(record: Record) -> tuple[str, str]:
 
 
 def _why_none(catalog: Catalog, ref: str, records: list[Record]) -> str:
+    base, pin = split(ref)
+    if is_by_score(pin) and (saves := matching(catalog, base)[0]):
+        if all(record.is_selection for record in saves):
+            return f"{base} is a part of a save, and only whole saves have scores. Use --select."
+        known = listing(sorted({name for record in saves for name in record.all_scores}), 20)
+        others = f"The scores there are {known}." if known else "No save there has any score yet."
+        return f"No valid save of {base} has the score {pin[4:]}. {others}"
     if not records:
         runs = sorted(catalog.by_run)
         known = (

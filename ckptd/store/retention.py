@@ -1,7 +1,7 @@
 """Which mirrors and records are worth keeping. Nothing here deletes anything."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import pairwise, takewhile
@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from ckptd.layouts.candidates import Roots, table_applies
 from ckptd.series.order import Rank
-from ckptd.store import pieces
+from ckptd.store import backlog, pieces, refs
 from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.record import Fate, Record
-from ckptd.types.report import ALARMS, Severity, Status
+from ckptd.types.report import ALARMS, LOW_SCORE, Severity, Status
 
 _GONE_ALARMS = 10  # bad saves that stay listed after their files have gone
 UNDO_DAYS = 2  # for which a rejected save keeps its mirror
 _UNDECIDED_SECONDS = 3600  # for which a piece awaits its whole's verdict, once its share has gone
 _BREAKS = {"reset", "diverged"}  # the save before one of these is the way back
+_LOW_SCORE_BREAKS = 3  # with a way back. A noisy score may cross its bound again and again
 _IDLE_SECONDS, _IDLE_INTERVALS = 3600, 3  # a series that has not saved for both has finished
 
 
@@ -67,11 +68,12 @@ class Worth(IntEnum):
 
     FINISHED = 1  # of a series that has ended, and with a source to make it again from
     EVIDENCE = 2
-    RECENT = 3
-    MILESTONE = 4
-    BEST = 5
-    LAST_GOOD = 6  # with a source
-    VITAL = 7
+    UNSCORED = 3
+    RECENT = 4
+    MILESTONE = 5
+    BEST = 6
+    LAST_GOOD = 7  # with a source
+    VITAL = 8
 
 
 class Reason(NamedTuple):
@@ -106,7 +108,7 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
         Reason(Worth.EVIDENCE, "rejected", rejected[:1] + undoable),
         Reason(Worth.RECENT, "--keep-last", good[: rule.keep_last]),
         Reason(Worth.MILESTONE, "--keep-every", milestones),
-        Reason(Worth.BEST, "--keep-best", _best(good, rule.keep_best) if rule.keep_best else []),
+        Reason(Worth.BEST, "--keep-best", best_of(good, rule)),
         Reason(Worth.BEST, "share", shares),
         Reason(Worth.BEST, "earlier holder of a tag", [r for r in records if r.former_tags]),
         Reason(Worth.LAST_GOOD, "last good", good[:1]),
@@ -155,25 +157,42 @@ def _is_milestone(record: Record, every: int) -> bool:
     return bool(every) and record.report.step is not None and record.report.step % every == 0
 
 
-def _best(records: list[Record], best: Best) -> list[Record]:
-    scored = [record for record in records if best.key in record.scores]
-    scored.sort(key=lambda record: record.scores[best.key], reverse=best.is_highest)
-    return scored[: best.how_many]
+def best_of(good: Sequence[Record], rule: Rule) -> list[Record]:
+    """Those that --keep-best asks for."""
+    if (best := rule.keep_best) is None:
+        return []
+    return refs.ranked_by(good, best.key, is_highest=best.is_highest)[: best.how_many]
 
 
 def _breaks(saves: Sequence[Record]) -> dict[Record, Record]:
-    """The last good save before each reset or divergence that nobody has ruled on, and that."""
+    """The last good save before each reset, divergence or low score, and that, until a ruling."""
     found: dict[Record, Record] = {}
+    lows: list[tuple[Record, Record]] = []
     last_good = None
     for record in reversed(saves):
         verdict = record.as_judged or record.report
         codes = {item.code for item in verdict.findings if item.severity is Severity.SUSPECT}
-        if last_good and codes & _BREAKS:
-            if not (record.as_judged or record.is_rejected):
+        if last_good and codes & {*_BREAKS, LOW_SCORE}:
+            is_ruled_on = record.as_judged or record.is_rejected
+            if codes & _BREAKS and not is_ruled_on:
                 found[last_good] = record
+            elif not is_ruled_on:
+                lows.append((last_good, record))
             last_good = None
         last_good = record if record.is_good else last_good
-    return found
+    return found | dict(lows[-_LOW_SCORE_BREAKS:])
+
+
+def _for_interests(catalog: Catalog, series: str) -> Iterator[Reason]:
+    for each in sorted(catalog.interests):
+        if each.evaluator:
+            awaiting = filter(catalog.can_be_had, backlog.awaiting(catalog, each, series))
+            yield Reason(Worth.UNSCORED, f"awaits {each.evaluator}", [*awaiting][-each.backlog :])
+            ways_back = backlog.ways_back(catalog, each, series)[-_LOW_SCORE_BREAKS:]
+            yield Reason(Worth.MILESTONE, f"last to pass {each.evaluator}", ways_back)
+        else:
+            words = f"followed as @{refs.split(each.ref)[1]}"
+            yield Reason(Worth.BEST, words, backlog.covered(catalog, each, series))
 
 
 def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
@@ -190,7 +209,8 @@ def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
             [r for r in present if not pieces.is_piece(r)],
             policy.rule_of(catalog, series),
         ),
-        Reason(Worth.MILESTONE, "last before a reset or divergence", ways_back),
+        Reason(Worth.MILESTONE, "last before a reset, divergence or low score", ways_back),
+        *_for_interests(catalog, series),
         Reason(Worth.VITAL, "awaited share", awaited),
         *_undecided(present, {piece for each in held.values() for piece in each}, len(awaited)),
     ]
@@ -272,7 +292,7 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     records = catalog.by_series[series]
     gone = [r for r in records if r.source is not Fate.PRESENT and not catalog.is_mirrored(r)]
     alarms = [r for r in gone if r.report.status in ALARMS and not r.is_selection]
-    alarms = catalog.lost_weights(series) + alarms
+    alarms = catalog.lost_weights(series) + catalog.low_scored(series) + alarms
     # What has replaced a save may prove to be that save, touched. A share must know of it too.
     replaced = [r for r in gone if r.source is Fate.REPLACED and r is catalog.latest(r.name)]
     breaks = _breaks(catalog.saves(series)) if alarms else {}

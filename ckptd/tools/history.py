@@ -19,7 +19,7 @@ def rows_in(directory: str, checker: Checker, note: Callable[[str], None]) -> li
     rows = []
     for save, outcome in checker.judge_all(found.checkpoints, note, measured=True, versioned=True):
         report = replace(outcome.report, saved_at=save.stamp.mtime_ns / 1e9)
-        row = HistoryRow.of(report, save.series, outcome.figures)
+        row = HistoryRow.of(report, save.series, outcome.figures, outcome.scores)
         if "*" not in os.path.basename(save.series):  # its file may be as old as the run
             row = replace(row, save_seconds=None)
         if row.status is not Status.UNSUPPORTED:

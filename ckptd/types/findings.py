@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ckptd.types.report import Finding, Severity
+from ckptd.types.report import LOW_SCORE, Finding, Severity
 from ckptd.types.text import listing, printable, shorten
 
 _INVALID, _SUSPECT, _NOTE = Severity.INVALID, Severity.SUSPECT, Severity.NOTE
@@ -66,6 +66,8 @@ _BAD_STATE = {
     "Resume again from the last good save, or `ckptd accept` this one if the restart is meant.",
     "untrained": "The optimizer probably holds other parameters than the adapter's, or no gradient "
     "reaches them. Check requires_grad, and build the optimizer after the adapter.",
+    LOW_SCORE: "The model has got worse, or is not yet as good as --expect asks. Resume from the "
+    "last save that passed, or `ckptd accept` this one.",
 }
 _UNREAD = {
     "io_error": "This says nothing about the contents. Check the path, the mount, and that ckptd "

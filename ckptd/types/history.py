@@ -50,9 +50,13 @@ class HistoryRow:
     weight_rms: float | None = None
     update_ratio: float | None = None
     layers: list[Layer] = field(default_factory=list)
+    scores: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # by the evaluator whose command failed
 
     @classmethod
-    def of(cls, report: Report, series: str, figures: Figures | None) -> HistoryRow:
+    def of(
+        cls, report: Report, series: str, figures: Figures | None, scores: dict[str, float]
+    ) -> HistoryRow:
         return cls(
             name=report.name or report.path or "",
             series=series,
@@ -63,6 +67,7 @@ class HistoryRow:
             rejected=report.rejected,
             bytes=report.bytes,
             saved_at=report.saved_at,
+            scores=scores,
             **vars(figures or Figures()),
         )
 

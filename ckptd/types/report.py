@@ -83,6 +83,7 @@ STATE_FIELDS = ("mirrored", "source_exists", "tags", "rejected", "accepted")
 ALARMS = frozenset({Status.INVALID, Status.SUSPECT, Status.UNREADABLE})
 SERVABLE = frozenset({Status.VALID, Status.SUSPECT})
 ACCEPTED = "A user has accepted this."  # the hint of a finding that is a note for that reason
+LOW_SCORE = "low_score"  # the one finding that comes from a mark, and not from a check
 UNRELATED = "weight matrices are unrelated"  # in the message of a `reset` of the weights
 
 

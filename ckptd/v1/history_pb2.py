@@ -25,19 +25,27 @@ _sym_db = _symbol_database.Default()
 from ckptd.v1 import ckptd_pb2 as ckptd_dot_v1_dot_ckptd__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63kptd/v1/history.proto\x12\x08\x63kptd.v1\x1a\x14\x63kptd/v1/ckptd.proto\"\x1a\n\x0bRowsRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\"\x81\x03\n\x0cRowsResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06series\x18\x02 \x01(\t\x12\x14\n\x07version\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x11\n\x04step\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12 \n\x06status\x18\x05 \x01(\x0e\x32\x10.ckptd.v1.Status\x12\r\n\x05\x63odes\x18\x06 \x03(\t\x12\x10\n\x08rejected\x18\x07 \x01(\x08\x12\r\n\x05\x62ytes\x18\x08 \x01(\x04\x12\x15\n\x08saved_at\x18\t \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x0csave_seconds\x18\n \x01(\x01H\x03\x88\x01\x01\x12\x17\n\nweight_rms\x18\x0b \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0cupdate_ratio\x18\x0c \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x06layers\x18\r \x03(\x0b\x32\x0f.ckptd.v1.LayerB\n\n\x08_versionB\x07\n\x05_stepB\x0b\n\t_saved_atB\x0f\n\r_save_secondsB\r\n\x0b_weight_rmsB\x0f\n\r_update_ratio\"\x91\x01\n\x05Layer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x03rms\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07largest\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\nzero_share\x18\x04 \x01(\x01\x12\x19\n\x0cupdate_ratio\x18\x05 \x01(\x01H\x02\x88\x01\x01\x42\x06\n\x04_rmsB\n\n\x08_largestB\x0f\n\r_update_ratio2B\n\x07History\x12\x37\n\x04Rows\x12\x15.ckptd.v1.RowsRequest\x1a\x16.ckptd.v1.RowsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63kptd/v1/history.proto\x12\x08\x63kptd.v1\x1a\x14\x63kptd/v1/ckptd.proto\"\x1a\n\x0bRowsRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\"\xcd\x04\n\x0cRowsResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06series\x18\x02 \x01(\t\x12\x14\n\x07version\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x11\n\x04step\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12 \n\x06status\x18\x05 \x01(\x0e\x32\x10.ckptd.v1.Status\x12\r\n\x05\x63odes\x18\x06 \x03(\t\x12\x10\n\x08rejected\x18\x07 \x01(\x08\x12\r\n\x05\x62ytes\x18\x08 \x01(\x04\x12\x15\n\x08saved_at\x18\t \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x0csave_seconds\x18\n \x01(\x01H\x03\x88\x01\x01\x12\x17\n\nweight_rms\x18\x0b \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0cupdate_ratio\x18\x0c \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x06layers\x18\r \x03(\x0b\x32\x0f.ckptd.v1.Layer\x12\x32\n\x06scores\x18\x0e \x03(\x0b\x32\".ckptd.v1.RowsResponse.ScoresEntry\x12\x36\n\x08\x66\x61ilures\x18\x0f \x03(\x0b\x32$.ckptd.v1.RowsResponse.FailuresEntry\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_versionB\x07\n\x05_stepB\x0b\n\t_saved_atB\x0f\n\r_save_secondsB\r\n\x0b_weight_rmsB\x0f\n\r_update_ratio\"\x91\x01\n\x05Layer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x03rms\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07largest\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\nzero_share\x18\x04 \x01(\x01\x12\x19\n\x0cupdate_ratio\x18\x05 \x01(\x01H\x02\x88\x01\x01\x42\x06\n\x04_rmsB\n\n\x08_largestB\x0f\n\r_update_ratio2B\n\x07History\x12\x37\n\x04Rows\x12\x15.ckptd.v1.RowsRequest\x1a\x16.ckptd.v1.RowsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ckptd.v1.history_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ROWSRESPONSE_SCORESENTRY']._loaded_options = None
+  _globals['_ROWSRESPONSE_SCORESENTRY']._serialized_options = b'8\001'
+  _globals['_ROWSRESPONSE_FAILURESENTRY']._loaded_options = None
+  _globals['_ROWSRESPONSE_FAILURESENTRY']._serialized_options = b'8\001'
   _globals['_ROWSREQUEST']._serialized_start=58
   _globals['_ROWSREQUEST']._serialized_end=84
   _globals['_ROWSRESPONSE']._serialized_start=87
-  _globals['_ROWSRESPONSE']._serialized_end=472
-  _globals['_LAYER']._serialized_start=475
-  _globals['_LAYER']._serialized_end=620
-  _globals['_HISTORY']._serialized_start=622
-  _globals['_HISTORY']._serialized_end=688
+  _globals['_ROWSRESPONSE']._serialized_end=676
+  _globals['_ROWSRESPONSE_SCORESENTRY']._serialized_start=499
+  _globals['_ROWSRESPONSE_SCORESENTRY']._serialized_end=544
+  _globals['_ROWSRESPONSE_FAILURESENTRY']._serialized_start=546
+  _globals['_ROWSRESPONSE_FAILURESENTRY']._serialized_end=593
+  _globals['_LAYER']._serialized_start=679
+  _globals['_LAYER']._serialized_end=824
+  _globals['_HISTORY']._serialized_start=826
+  _globals['_HISTORY']._serialized_end=892
 # @@protoc_insertion_point(module_scope)

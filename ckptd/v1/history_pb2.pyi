@@ -13,7 +13,21 @@ class RowsRequest(_message.Message):
     def __init__(self, ref: _Optional[str] = ...) -> None: ...
 
 class RowsResponse(_message.Message):
-    __slots__ = ("name", "series", "version", "step", "status", "codes", "rejected", "bytes", "saved_at", "save_seconds", "weight_rms", "update_ratio", "layers")
+    __slots__ = ("name", "series", "version", "step", "status", "codes", "rejected", "bytes", "saved_at", "save_seconds", "weight_rms", "update_ratio", "layers", "scores", "failures")
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     SERIES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +41,8 @@ class RowsResponse(_message.Message):
     WEIGHT_RMS_FIELD_NUMBER: _ClassVar[int]
     UPDATE_RATIO_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
     name: str
     series: str
     version: str
@@ -40,7 +56,9 @@ class RowsResponse(_message.Message):
     weight_rms: float
     update_ratio: float
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
-    def __init__(self, name: _Optional[str] = ..., series: _Optional[str] = ..., version: _Optional[str] = ..., step: _Optional[int] = ..., status: _Optional[_Union[_ckptd_pb2.Status, str]] = ..., codes: _Optional[_Iterable[str]] = ..., rejected: bool = ..., bytes: _Optional[int] = ..., saved_at: _Optional[float] = ..., save_seconds: _Optional[float] = ..., weight_rms: _Optional[float] = ..., update_ratio: _Optional[float] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ...) -> None: ...
+    scores: _containers.ScalarMap[str, float]
+    failures: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., series: _Optional[str] = ..., version: _Optional[str] = ..., step: _Optional[int] = ..., status: _Optional[_Union[_ckptd_pb2.Status, str]] = ..., codes: _Optional[_Iterable[str]] = ..., rejected: bool = ..., bytes: _Optional[int] = ..., saved_at: _Optional[float] = ..., save_seconds: _Optional[float] = ..., weight_rms: _Optional[float] = ..., update_ratio: _Optional[float] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., scores: _Optional[_Mapping[str, float]] = ..., failures: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Layer(_message.Message):
     __slots__ = ("name", "rms", "largest", "zero_share", "update_ratio")

@@ -175,9 +175,7 @@ def conclude(
         if request.measured and "values" in report.checks:
             measured = figures.measure(save, seen, drift.sketch, drift.previous)
             sketch = drift.sketch.encode()
-    score = None
-    if request.score_key and "values" in report.checks:
-        score = scores.find(save, request.score_key)
+    stated = scores.stated(save, request.score_key) if "values" in report.checks else {}
     blank_tail = any(
         _has_blank_tail(save, member, description) for member, description in save.described
     )
@@ -193,7 +191,7 @@ def conclude(
         blank_tail=blank_tail,
         to_load=to_load(save.described),
         is_open_ended=save.is_open_ended,
-        scores={request.score_key: score} if request.score_key and score is not None else {},
+        scores=stated,
         has_optimizer=roles.has_model_and_optimizer(save.tensors),
         # Damage may hide a save's tensors, so only a sound one can be said to have no weights.
         has_weights=has_weights if "values" in report.checks else has_weights or None,

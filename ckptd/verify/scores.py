@@ -1,20 +1,49 @@
-"""The number by which `--keep-best` ranks a save."""
+"""The losses and metrics that a save states itself."""
 
 import math
+import re
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
 from ckptd.formats.pickles import tensors, tree
 from ckptd.layouts.save import Save
+from ckptd.types.scores import MOST_SCORES, is_name
 from ckptd.verify.sanity import TRAINER_STATE, log_of
 
+_MOST_ENTRIES = 1000  # at the top of a save. One with more is a bare state dict
+_METRIC = re.compile(r"loss(?!.?scal)|acc(?!um)|score|reward|metric|error|return", re.I)
+# Counters, clocks and settings, by the last word of their names.
+_NO_METRIC = re.compile(
+    r"(.*[\W_])?((step|epoch|iter|iteration|update|token|sample|second|episode)s?|lr|rate|time"
+    r"|runtime|timestamp|version|seed|scale|flos|norm|decay|momentum|seen|size|dropout|eps|epsilon"
+    r"|alpha|beta|gamma|tau|temperature)",
+    re.I,
+)
 
-def find(save: Save, key: str) -> float | None:
-    """Return the first finite number that a key names in the save, if any.
 
-    `key` is a name as tensors have, whose steps may be globs, or the Trainer's for a metric.
-    """
-    nodes = [save.root]
+def stated(save: Save, key: str | None) -> dict[str, float]:
+    """`key` is that of --keep-best, which may name a number anywhere in the save."""
+    pairs = (*_at_key(save, key), *_monitored(save), *_of_trainer(save), *_at_top(save))
+    found: dict[str, float] = {}
+    for name, node in pairs:
+        is_wanted = name not in found and (name == key or is_name(name))
+        if is_wanted and (number := _number(save, node)) is not None and math.isfinite(number):
+            found[str(name)] = number
+    return dict(islice(found.items(), MOST_SCORES))
+
+
+def _at_key(save: Save, key: str | None) -> list[tuple[str, Any]]:
+    """A key is a name as tensors have, whose steps may be globs, or the Trainer's for a metric."""
+    if key is None:
+        return []
+    logged = (entry[key] for entry in (*reversed(log_of(save)), _state(save)) if key in entry)
+    return [(key, node) for node in (*_below(save.root, key), *islice(logged, 1))]
+
+
+def _below(top: Any, key: str) -> list[Any]:
+    nodes = [top]
     for step in key.split("/"):
         nodes = [
             child
@@ -22,14 +51,50 @@ def find(save: Save, key: str) -> float | None:
             for name, child in tree.entries(node)
             if name is not None and (name == step or fnmatchcase(name, step))
         ]
-    numbers = (_number(save, node) for node in (*nodes, *_logged(save, key)))
-    return next((n for n in numbers if n is not None and math.isfinite(n)), None)
+    return nodes
 
 
-def _logged(save: Save, key: str) -> list[Any]:
-    """Return the Trainer's value for a key: its last evaluation, or else its state's field."""
-    state = save.json(TRAINER_STATE) if TRAINER_STATE in save.members else None
-    return [entry[key] for entry in (*reversed(log_of(save)), state or {}) if key in entry][:1]
+def _monitored(save: Save) -> Iterator[tuple[str, Any]]:
+    """What each of Lightning's checkpoint callbacks watches, under the name that it was logged."""
+    for callback in _below(save.root, "callbacks/*"):
+        state = dict(tree.entries(callback))
+        if isinstance(name := state.get("monitor"), str) and not _NO_METRIC.fullmatch(name):
+            yield str(name), state.get("current_score")
+
+
+def _state(save: Save) -> dict[str, Any]:
+    return (save.json(TRAINER_STATE) if TRAINER_STATE in save.members else None) or {}
+
+
+def _of_trainer(save: Save) -> Iterator[tuple[str, Any]]:
+    """The last training loss, and what was logged at this very step.
+
+    An evaluation at an earlier step was of other weights.
+    """
+    step = _state(save).get("global_step")
+    for entry in reversed(log_of(save)):
+        if step is None or entry.get("step", step) == step:
+            yield from (pair for pair in entry.items() if _is_metric(*pair))
+        elif "loss" in entry:
+            yield "loss", entry["loss"]
+            return
+
+
+def _at_top(save: Save) -> Iterator[tuple[str, Any]]:
+    """Beside bare weights, a tensor of one element is a weight too."""
+    entries = [(name, node) for name, node in tree.entries(save.root) if name]
+    is_bare = not any("/" in tensor.name for tensor in islice(save.tensors, _MOST_ENTRIES))
+    for name, node in entries if len(entries) <= _MOST_ENTRIES else ():
+        is_weight = type(node) not in (int, float) and ("." in name or is_bare)
+        if _is_metric(name, node) and not is_weight:
+            yield name, node
+
+
+def _is_metric(name: str, node: Any) -> bool:
+    """A whole number is more often a size or a count, so its name must say that it is not."""
+    if _NO_METRIC.fullmatch(name):
+        return name.lower().endswith(("error_rate", "win_rate", "success_rate", "pass_rate"))
+    return type(node) is not int or _METRIC.search(name) is not None
 
 
 def _number(save: Save, node: Any) -> float | None:

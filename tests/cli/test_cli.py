@@ -205,4 +205,5 @@ def test_the_installed_command_runs_the_demo(tmp_path):
     )
     assert "step-300.pt: invalid" in result.stdout and "torch.load gives step 200" in result.stdout
     assert "step-400.pt: suspect" in result.stdout and "Resuming from step 300" in result.stdout
+    assert "val_loss" in result.stdout and "The best is step " in result.stdout
     assert cli("--version").stdout == f"ckptd {ckptd.__version__}\n"

@@ -1,0 +1,62 @@
+"""What is stored for evaluators does not grow without end."""
+
+import asyncio
+import contextlib
+import time
+
+from daemons import until
+from evaluators import begun, evaluating, saved
+
+from ckptd.daemon.interests import LINGER_SECONDS, Interests
+from ckptd.store import ledger as ledgers
+from ckptd.store.disk import Disk
+from ckptd.store.marks import SCORING, Mark, Result
+from ckptd.store.retention import Policy, Rule
+
+
+@contextlib.contextmanager
+def ledger_of(daemon):
+    async def has_source(record):
+        return False
+
+    with contextlib.closing(Disk(daemon.store)) as disk:
+        yield ledgers.Ledger(disk, Policy(Rule(keep_last=1)), has_source)
+
+
+def test_a_backlog_outlasts_a_restart_but_not_its_evaluator_for_long(serve, tmp_path):
+    daemon = serve("--keep-last", 1)
+    (tmp_path / "hold").touch()
+    saved(daemon, 1, rotate=True)
+    with evaluating(tmp_path, daemon):
+        until(lambda: begun(tmp_path))
+    for step in (2, 3):
+        saved(daemon, step, rotate=True)
+    daemon.stop()
+
+    async def mirrors_after(seconds):
+        with ledger_of(daemon) as ledger:
+            Interests(ledger, None).end_lapsed(time.monotonic() + seconds)
+            await ledger.tidy()
+            return sorted(record.report.step for record in ledger.catalog.mirrored())
+
+    assert asyncio.run(mirrors_after(LINGER_SECONDS - 10)) == [1, 2, 3]
+    assert asyncio.run(mirrors_after(LINGER_SECONDS + 1)) == [3]
+
+
+def test_old_scores_go_unless_their_save_is_still_there(serve, monkeypatch):
+    monkeypatch.setattr(ledgers, "MOST_SCORINGS", 3)
+    daemon = serve()
+    daemon.client.score(saved(daemon, 1).name, accuracy=1)
+    daemon.stop()
+
+    async def score_others():
+        with ledger_of(daemon) as ledger:
+            for step in range(2, 9):
+                result = Result("runs/a/step-*.pt", time.time_ns(), "e", (("accuracy", step),))
+                name = f"runs/a/step-{step}.pt"
+                await ledger.set_mark(Mark(time.time_ns(), name, "0" * 40, SCORING, result=result))
+
+    asyncio.run(score_others())
+    with ledger_of(daemon) as ledger:
+        (scorings,) = ledger.catalog.scorings.values()
+    assert [dict(mark.result.scores)["accuracy"] for mark in scorings] == [1, 6, 7, 8]
