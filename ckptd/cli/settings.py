@@ -118,7 +118,8 @@ def candidates(options: dict[str, Any]) -> "Candidates":
     from ckptd.layouts.candidates import Candidates
 
     globs = {key: options[key] for key in ("include", "exclude", *_LAYOUT_KEYS)}
-    return Candidates(**globs, by_run=rules_by_run(_LAYOUT_KEYS))
+    node_local = bool(options.get("node_local"))
+    return Candidates(**globs, by_run=rules_by_run(_LAYOUT_KEYS), node_local=node_local)
 
 
 def _read(path: str) -> dict[str, Any]:

@@ -35,19 +35,20 @@ def fetch(
     sync: bool = False,
     only: Collection[str] | None = None,
     force: bool = False,
+    brings_others: bool = False,
 ) -> Path:
     """Put the version's files at `dest`, or only those with these paths. Returns the target.
 
     `earlier` is a version to take chunks from; by default, what is at `dest` now.
     Whatever replaces something is synced first, so that not even a power cut loses both.
-    A file that was saved with others brings them, if `dest` is a directory.
+    A file that was saved with others brings them, if `dest` is a directory or with `brings_others`.
     """
     manifest = version.manifest
     names = {file.path for file in manifest.files}
     wanted = names if only is None else set(only)
     with as_plain_error(dest):
         target = _target(dest, manifest)
-        if not manifest.is_directory and target == Path(dest):
+        if not (manifest.is_directory or brings_others) and target == Path(dest):
             wanted = {manifest.files[0].path}
         chunks = [chunk for chunk in manifest.chunks if manifest.files[chunk.file].path in wanted]
         # Looking for earlier chunks hashes every file that is there, wanted or not.
@@ -67,8 +68,11 @@ def fetch(
             if manifest.is_directory:
                 require_replaceable(target, names)
             if sync:
-                sync_tree(new)
-            for name in () if manifest.is_directory else wanted - {new.name}:
+                sync_tree(new if manifest.is_directory else part)
+            others = set() if manifest.is_directory else _tops(wanted) - {new.name}
+            for name in filter(lambda name: (part / name).is_dir(), others):
+                require_replaceable(target.with_name(name), _files_in(part / name))
+            for name in others:
                 place(part / name, target.with_name(name), force=force, sync=sync)
             place(new, target, force=force, sync=sync)
     return target
@@ -142,7 +146,7 @@ def _target(dest: str, manifest: Manifest) -> Path:
         require_replaceable(target := directory_target(dest), {f.path for f in manifest.files})
         return target
     if target.is_dir() or dest.endswith("/"):
-        ours = {file.path for file in manifest.files}
+        ours = _tops([file.path for file in manifest.files])
         ours |= {_hidden(target / name, end).name for name in ours for end in ("part", "fetched")}
         if target.is_dir() and set(os.listdir(target)) - ours:
             raise CkptdError(
@@ -190,6 +194,10 @@ def _files_in(top: Path) -> set[str]:
         for path in top.rglob("*")
         if path.is_symlink() or not path.is_dir()
     }
+
+
+def _tops(paths: Collection[str]) -> set[str]:
+    return {path.partition("/")[0] for path in paths}
 
 
 def _keep_only(top: Path, paths: Collection[str]) -> None:

@@ -34,17 +34,20 @@ async def _drain(parts: Parts, grace_seconds: float) -> None:
     if parts.webhook:
         parts.webhook.hurry()
     parts.judge.hurry(grace_seconds)
-    await asyncio.gather(*(watcher.look_everywhere() for watcher in parts.judge.watchers.values()))
+    watchers = parts.judge.watchers.values()
+    await asyncio.gather(*(watcher.look_everywhere() for watcher in watchers))
 
     def has_no_saves() -> bool:
-        """Whether no new save is due. One that is open is awaited only while it keeps changing."""
+        """Whether no new or changed save is due. An open one is awaited while it keeps changing."""
         horizon = time.monotonic() - grace_seconds / 3
         return not any(
             p.busy or p.quiet_since > horizon or tracker.due_at(p) < time.monotonic() + 1
             for p in tracker.awake()
-            if p.counts or (p.checkpoint.beside and not p.is_preexisting)
+            if not (p.is_preexisting or p.attempts)
         )
 
+    await poll_until(has_no_saves)
+    await asyncio.gather(*(watcher.take_late_files() for watcher in watchers))
     await poll_until(has_no_saves)
     await parts.ledger.others.flush()
     await poll_until(lambda: not (parts.assembler and parts.assembler.is_awaited()))

@@ -124,7 +124,9 @@ def usual_pause(saves: Sequence[Record]) -> float | None:
     return max(seen, default=None)
 
 
-def has_parts(last_good: Record) -> bool:
-    """Whether a series' steps are of several checkpoints each."""
-    weights = filter(membership.looks_like_weights, last_good.parts)
-    return last_good.name == last_good.step_directory and len(list(weights)) > 1
+def has_parts(last_good: Record) -> bool | None:
+    """Whether a series' steps are of several checkpoints each. None if their files must tell."""
+    if last_good.name != last_good.step_directory:
+        return False
+    weights = list(filter(membership.looks_like_weights, last_good.parts))
+    return None if len(weights) == 1 and "/" in weights[0] else len(weights) > 1

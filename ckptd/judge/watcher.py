@@ -25,7 +25,7 @@ from ckptd.judge.tracker import Tracker
 from ckptd.layouts import membership, names
 from ckptd.layouts.checkpoint import Listing
 from ckptd.layouts.filesystem import Files
-from ckptd.layouts.survey import Surveyor
+from ckptd.layouts.survey import HURRIED_SECONDS, Surveyor
 from ckptd.metrics import Metrics
 from ckptd.store.disk import read_watched
 from ckptd.store.ledger import Ledger
@@ -77,6 +77,8 @@ class RootWatcher:
         self._preexisting_until_ns = 0
         self._inherits = False
         self._failed: dict[str, OSError] = {}  # by directory, at its last listing
+        self._growing: set[str] = set()  # the directories in which a late table has yet to join
+        self._is_hurried = False
         self._remarks: set[str] = set()
         self._wake = asyncio.Event()
         self._not_before: dict[str, float] = {}
@@ -126,6 +128,14 @@ class RootWatcher:
         with self._lock:
             due = {*self._due, *self._held} - self._calls.stuck.keys()
         await asyncio.gather(*(self.look(f"{directory}/.") for directory in due))
+
+    async def take_late_files(self) -> None:
+        """The daemon is stopping, so have the tables and texts that came late join their saves."""
+        self._is_hurried = True
+        if self._growing:
+            await asyncio.sleep(HURRIED_SECONDS)
+            due = self._growing - self._calls.stuck.keys()
+            await asyncio.gather(*(self.look(f"{directory}/.") for directory in due))
 
     async def look(self, name: str, *, insist: bool = False) -> None:
         """Bring the tracker up to date on a name. With `insist`, any bytes make it a candidate."""
@@ -191,6 +201,7 @@ class RootWatcher:
         steps = (d for d in known if names.may_be_step(names.leaf_of(d)))
         has_parts = {d: has for d in steps if (has := self._tracker.has_parts(d)) is not None}
         surveyor = Surveyor(self._settings.candidates, self.root.path, fs, has_parts=has_parts)
+        surveyor.is_hurried = self._is_hurried
         path_of = self.root.path_of
         owned = functools.cache(lambda above: surveyor.owns(path_of(above), above, known[above]))
 
@@ -252,6 +263,7 @@ class RootWatcher:
             activity, askers = self._held.pop(directory, ({}, []))
             self._not_before[directory] = clocks.now + REST_FACTOR * seconds
             self._failed.pop(directory, None)
+            self._growing.discard(directory)
             if isinstance(listing, OSError):
                 if listing.errno != errno.ENAMETOOLONG:  # only a client can name such a one
                     self._failed[directory] = listing
@@ -262,6 +274,7 @@ class RootWatcher:
                 self._remark_on(listing)
                 for seconds in filter(None, (c.grows_in_seconds for c in listing.checkpoints)):
                     self._nominate([directory], seconds)
+                    self._growing.add(directory)
                 self._leave_out_forgotten(directory, listing)
                 if self._tracker.get(directory) or self._ledger.catalog.by_name[directory]:
                     # What was a part of it may now be a checkpoint of its own.

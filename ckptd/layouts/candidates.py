@@ -37,6 +37,7 @@ class Candidates:
     require: tuple[str, ...] = ()
     by_run: Sequence[tuple[str, Mapping[str, Sequence[str]]]] = ()  # either of the last two
     roots: Roots = ()
+    node_local: bool = False  # other nodes hold the rest of each directory
 
     def declared(self, name: str, path: str) -> str:
         """The --checkpoint glob that makes this directory one checkpoint, if there is one."""

@@ -42,6 +42,8 @@ _MARKER = re.compile(
 )
 _SETTINGS = re.compile(r".*\.(json|txt|py|jinja|ya?ml|toml|md|pkl)")
 _PICKLE = re.compile(r"(?!(train|val|test|data)\w*(?<!_args)\.).*\.bin|.*\.pkl")
+_ARRAYS = re.compile(r".*\.np[yz]")
+_MAY_BE_A_JOB = re.compile(r"model.*|.*20\d\d[-_.]?\d\d[-_.]?\d\d.*", re.IGNORECASE)
 _RAW_WEIGHTS = re.compile(r".*\.(bin|distcp)")
 _MODELS = ("pretrained", "peft", "diffusers")  # the layouts that hold no state of training
 
@@ -141,6 +143,24 @@ def _is_named_as_a_save(folder: Folder) -> bool:
     return said.is_alias or is_counted or above.certainty is names.Certainty.SURE
 
 
+def is_saved_in(step: str, entry: DirEntry, *, is_beside_a_file: bool) -> bool:
+    """Whether an entry of a step directory was saved with the step's only checkpoint.
+
+    A job's directory holds anything, so the likelier the name is to be a job's, the fewer count.
+    """
+    if names.begins_as_step(step):
+        return True
+    name, said = entry.name, names.parse(step)
+    if entry.is_dir(follow_symlinks=False) or not (is_side_file(name) or _ARRAYS.fullmatch(name)):
+        return False
+    return (
+        said.is_alias
+        or (said.certainty is names.Certainty.POSSIBLE and not _MAY_BE_A_JOB.fullmatch(step))
+        or (said.certainty is names.Certainty.WORDED and is_beside_a_file)
+        or (is_state(name) and not name.endswith(".py"))
+    )
+
+
 def gather(
     fs: FileSystem,
     name: str,
@@ -151,10 +171,12 @@ def gather(
     asked_for: Sequence[str],
     *,
     is_copy: bool,
+    quiet_ns: int | None,
 ) -> Checkpoint:
     """Collect the files below a directory's entries. Those that are `asked_for` always count.
 
     A copy holds what was chosen when it was made, so only its logs and dot files are left out.
+    `quiet_ns` shortens the wait for a late table or text, unless it is named like a log.
     """
     files: list[File] = []
     temporary: list[Stamp] = []
@@ -190,7 +212,7 @@ def gather(
         f for f in files if not is_copy and _may_grow(f.path) and not matches(f.path, asked_for)
     }
     saved_ns = max((_written_ns(file) for file in files if file not in texts), default=0)
-    waits = {file: wait for file in texts if saved_ns and (wait := _wait_ns(file, saved_ns)) > 0}
+    waits = {f: wait for f in texts if saved_ns and (wait := _wait_ns(f, saved_ns, quiet_ns)) > 0}
     saved_links = {p: s for p, s in unfollowed.items() if s.mtime_ns < saved_ns + _LATE_LINK_NS}
     found = Checkpoint.of_directory(name, path, [f for f in files if f not in waits], temporary)
     # The stamp must change with such a link, even one that is made in the last file's tick.
@@ -222,12 +244,14 @@ def _written_ns(file: File) -> int:
     return file.stamp.ctime_ns + is_object * file.stamp.size_bytes * _UPLOAD_NS_PER_BYTE
 
 
-def _wait_ns(file: File, saved_ns: int) -> int:
+def _wait_ns(file: File, saved_ns: int, quiet_ns: int | None) -> int:
     """How much longer a file that may be a log must stay as it is, to count as a member."""
     late_ns = file.stamp.made_ns - saved_ns
     name = file.path.rpartition("/")[2]
     if late_ns <= next((ns for says, ns in _LATE_NS_BY_NAME if says.search(name)), _LATE_NS):
         return 0
+    if quiet_ns is not None and not _SAYS_LOG.search(name):
+        late_ns = min(late_ns, quiet_ns)
     return file.stamp.made_ns + late_ns - time.time_ns()
 
 

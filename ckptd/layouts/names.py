@@ -46,11 +46,12 @@ class Leaf(NamedTuple):
 
 _FLAGS = re.IGNORECASE | re.ASCII
 _COUNTED = r"(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?"
+_SURE = re.compile(rf"(global_)?{_COUNTED}", _FLAGS)
 _FILLER = r"(model|checkpoints?|ckpts?|weights|net|saved)"
 
 # The first pattern that matches the whole of a name gives its certainty.
 _CERTAINTIES = [
-    (Certainty.SURE, re.compile(rf"(global_)?{_COUNTED}", _FLAGS)),
+    (Certainty.SURE, _SURE),
     (Certainty.WORDED, re.compile(rf"(.*[-_.])?{_COUNTED}([-_.].*)?", _FLAGS)),
     (Certainty.NUMBER, re.compile(r"\d+", _FLAGS)),
     (
@@ -103,6 +104,11 @@ def parse(leaf: str) -> Leaf:
 
 def may_be_step(leaf: str) -> bool:
     return parse(leaf).may_be_step
+
+
+def begins_as_step(leaf: str) -> bool:
+    """As `step_50` and `epoch=3-loss=0.2` do. `sft-epoch3` may as well be a run's name."""
+    return parse(leaf).may_be_step and _SURE.match(leaf) is not None
 
 
 def is_alias(leaf: str) -> bool:

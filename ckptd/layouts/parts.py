@@ -45,6 +45,14 @@ def written_together(checkpoint: Checkpoint) -> list[File]:
     return kept
 
 
+def was_saved_with(checkpoint: Checkpoint, file: File) -> bool:
+    """Whether a file near a checkpoint is the trainer's, and no note or later evaluation."""
+    saved_ns = max((member.stamp.made_ns for member in checkpoint.members), default=0)
+    allowed_ns = _LATE_NS + file.stamp.size_bytes * _SLOW_NS_PER_BYTE
+    is_in_time = file.stamp.made_ns - saved_ns <= allowed_ns or membership.is_state(file.path)
+    return is_in_time and not FOR_PEOPLE.search(file.path)
+
+
 def of(checkpoint: Checkpoint) -> frozenset[str]:
     """Their paths in the step directory."""
     below = checkpoint.name[len(checkpoint.step_directory) + 1 :]

@@ -82,9 +82,14 @@ class StepDirectories:
         names_in: Callable[[str], list[str]],
         below: Callable[[str], Iterable[Listing | OSError]],
         whole: Callable[[str], Checkpoint],
+        has_more: Callable[[str], bool],
     ) -> None:
-        """`below` lists a tree with no regard to steps; `whole` takes it for one checkpoint."""
+        """`below` lists a tree with no regard to steps; `whole` takes it for one checkpoint.
+
+        `has_more` says whether a step's only checkpoint lacks something that was saved there.
+        """
         self._fs, self._names_in, self._below, self._whole = fs, names_in, below, whole
+        self._has_more = cache(has_more)
         self.held, self._steps_in = cache(self._find_held), cache(self._find_steps)
 
     def is_one_checkpoint(self, path: str, is_likely: bool | None) -> bool:
@@ -94,8 +99,10 @@ class StepDirectories:
         """
         if (held := self.held(path)) is None:
             return False
-        if len(held) > 1 or (held and is_likely is not None):
-            return len(held) > 1 or bool(is_likely)
+        if len(held) > 1 or (held and (is_likely or self._has_more(path))):
+            return True
+        if held and is_likely is not None:
+            return False
         parent, leaf = os.path.split(path)
         order = self._steps_in(parent).get(names.series_of(leaf), [])
         at = bisect.bisect_left(order, (names.progress(leaf), leaf))
@@ -119,7 +126,8 @@ class StepDirectories:
         holder = {file.location: each.name for each in held for file in each.members}
         files = [file for each in held for file in each.members]
         together = parts.written_together(Checkpoint.of_directory("", path, files, []))
-        return {names.series_of(holder[file.location]) for file in together}
+        found = {names.series_of(holder[file.location]) for file in together}
+        return found | {"."} if len(held) == 1 and self._has_more(path) else found
 
     def _find_held(self, path: str) -> list[Checkpoint] | None:
         """The checkpoints below a step directory, named by their paths in it. None for a run."""

@@ -8,8 +8,9 @@ import stat
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from ckptd.layouts import crowds, kinds, membership, names, steps
+from ckptd.layouts import crowds, kinds, membership, names, parts, steps
 from ckptd.layouts.candidates import Candidates, is_store, matches
 from ckptd.layouts.checkpoint import Checkpoint, Listing
 from ckptd.layouts.data_sets import DataSets
@@ -21,6 +22,7 @@ from ckptd.types.stamp import Stamp
 
 Entries = Sequence[DirEntry]
 
+HURRIED_SECONDS = 1
 _PEEKS = 64  # subdirectories that are looked into, to learn whether there are other checkpoints
 _MANY_FILES = 1000  # in a longer series of images or the like, the first file speaks for all
 
@@ -38,11 +40,14 @@ class Surveyor:
     fs: FileSystem = field(default_factory=Files)
     joins_steps: bool = True
     has_parts: Mapping[str, bool] = field(default_factory=dict)  # by step, where verdicts tell
+    is_hurried: bool = False  # the daemon is stopping, so a late table joins its save sooner
     crowded: dict[str, Entries] = field(default_factory=dict)  # listings that were thinned, by path
 
     def __post_init__(self) -> None:
         self._data_sets = DataSets(self.fs)
-        self._steps = StepDirectories(self.fs, self._names, self._below, self._whole)
+        self._steps = StepDirectories(
+            self.fs, self._names, self._below, self._whole, self._has_more
+        )
 
     def listing(
         self, path: str, name: str, known: Collection[str] = (), wanted: Collection[str] = ()
@@ -94,8 +99,17 @@ class Surveyor:
         own = self._own_entries(path, name, entries, known)
         if own and is_thinned:
             own = self._own_entries(path, name, self.fs.entries(path), known)
+        if own is None and self._has_lone_file(path, name):
+            own = {entry.name for entry in entries}
         self._ensure_answered(path)
         return own or set()
+
+    def _has_lone_file(self, path: str, name: str) -> bool:
+        """Whether it is a step whose only checkpoint is a file, which brings the folders in it."""
+        if self._is_root(name) or not names.begins_as_step(names.leaf_of(name)):
+            return False
+        held = self._steps.held(places.absolute(path)) or []
+        return len(held) == 1 and not _home_of(held[0])
 
     def at(self, path: str, *, copy_of: str | None = None) -> Checkpoint | None:
         """The checkpoint that a user means by a path. All that is in a copy belongs to it."""
@@ -177,6 +191,8 @@ class Surveyor:
             is_likely = True if was_one or required else self.has_parts.get(name)
             is_one = self._steps.is_one_checkpoint(places.absolute(path), is_likely)
             is_one = is_one and not self._holds_samples(path, name, entries)
+            if is_one and not required:
+                everything = {e.name for e in self._with_lone(places.absolute(path), entries)}
             return everything if is_one and everything else None
         own = membership.own_entries(folder, was_one=was_one)
         asked_for = self._asked_for(name, path)
@@ -209,47 +225,75 @@ class Surveyor:
         )
         if not self.joins_steps or is_own_step or name.endswith("/."):
             return checkpoint
-        for depth in range(1, min(name.count("/") - bool(self.top), steps.DEEPEST) + 1):
-            path = os.path.dirname(path)
-            if names.may_be_step(os.path.basename(path)):
-                if not (held := self._steps.held(path)):
-                    break
-                step, own, *_ = name.rsplit("/", depth)
-                if len(held) == 1 and not checkpoint.is_directory:
-                    checkpoint = self._with_side_files(checkpoint, step)
-                taken = {own, *(file.path for file in checkpoint.beside if depth == 1)}
-                rest = self._unread(step, [e for e in self.fs.entries(path) if e.name not in taken])
-                left_out = {*checkpoint.left_out, *(f"{names.leaf_of(step)}/{n}" for n in rest)}
-                return checkpoint._replace(depth=depth, left_out=tuple(sorted(left_out)))
-        return checkpoint
+        deepest = min(name.count("/") - bool(self.top), steps.DEEPEST)
+        above = path.split("/")[-2 : -2 - deepest : -1] if deepest > 0 else []
+        depth = next((at for at, leaf in enumerate(above, 1) if names.may_be_step(leaf)), 0)
+        levels = depth or int(bool(above) and names.is_alias(above[0]))  # `last` has no series
+        if not (levels and (held := self._steps.held(path := path.rsplit("/", levels)[0]))):
+            return checkpoint
+        step, own, *_ = name.rsplit("/", levels)
+        if len(held) == 1 and not checkpoint.is_directory:
+            checkpoint = self._with_side_files(checkpoint, os.path.basename(path))
+        beside = (*(file.path for file in checkpoint.beside), *checkpoint.links)
+        taken = {own, *(each.partition("/")[0] for each in beside if levels == 1)}
+        rest = self._unread(step, [e for e in self.fs.entries(path) if e.name not in taken])
+        left_out = {*checkpoint.left_out, *(f"{names.leaf_of(step)}/{n}" for n in rest)}
+        return checkpoint._replace(depth=depth, left_out=tuple(sorted(left_out)))
 
     def _with_side_files(self, checkpoint: Checkpoint, step: str) -> Checkpoint:
-        """Give a step's only checkpoint file the settings, texts and tables that lie beside it.
-
-        A mere number or date may name a job's directory, so there only files of state count.
-        """
+        """Give a step's only checkpoint file what was saved beside it."""
         folder, own = os.path.split(places.real(checkpoint.path))
-        is_a_step = names.parse(names.leaf_of(step)).certainty >= names.Certainty.WORDED
         entries = [
             entry
             for entry in self.fs.entries(folder)
-            if entry.name == own
-            or (
-                (membership.is_state(entry.name) or is_a_step)
-                and membership.is_side_file(entry.name)
-                and not entry.is_dir(follow_symlinks=False)
-            )
+            if entry.name == own or membership.is_saved_in(step, entry, is_beside_a_file=True)
         ]
         if len(entries) < 2:
             return checkpoint
         found = self._directory(checkpoint.name.rpartition("/")[0], folder, entries)
         beside = tuple(file for file in found.members if file.path != own)
-        # The stamp must change with a later one, even if that is made in the same tick.
-        ctime_ns = max([checkpoint.stamp.ctime_ns, *(file.stamp.ctime_ns + 1 for file in beside)])
+        # The stamp must grow with each new one, even if that is made in the same tick, or comes
+        # with its old times in a folder that is renamed into place.
+        times = [file.stamp.ctime_ns + len(beside) for file in beside]
+        ctime_ns = max([(found if found.links else checkpoint).stamp.ctime_ns, *times])
+        ctime_ns += sum("/" in file.path for file in beside) + len(found.links)
         return checkpoint._replace(
             stamp=checkpoint.stamp._replace(ctime_ns=ctime_ns),
             beside=beside,
+            left_out=tuple(path for path in found.left_out if "/" in path),
+            links=found.links,
             grows_in_seconds=found.grows_in_seconds,
+        )
+
+    def _with_lone(self, path: str, entries: Entries) -> Entries:
+        """The entries of a step, less any that are not saved with a lone checkpoint in a folder."""
+        held, step = self._steps.held(path) or [], os.path.basename(path)
+        if len(held) != 1 or not (home := _home_of(held[0]).partition("/")[0]):
+            return entries
+        is_saved = partial(membership.is_saved_in, step, is_beside_a_file=False)
+        return [entry for entry in entries if entry.name == home or is_saved(entry)]
+
+    def _has_more(self, path: str) -> bool:
+        """Whether the trainer saved more in a step than its only checkpoint's folder can mirror.
+
+        The step is then one checkpoint. Not so with --node-local, since some nodes lack such files,
+        and all must give a save one name.
+        """
+        (lone,), step = self._steps.held(path) or [], os.path.basename(path)
+        if not (home := _home_of(lone)) or self.candidates.node_local:
+            return False
+        entries = self._with_lone(path, self.fs.entries(path))
+        whole = self._gather(step, path, entries, is_copy=False, quiet_ns=0)
+        own = {f"{home}/{each}" for each in (*(file.path for file in lone.members), *lone.links)}
+        more = [file for file in whole.members if file.path not in own]
+        inside = {file.path for file in more if file.path.startswith(f"{home}/")}
+        if inside and not names.begins_as_step(step):
+            return False  # the folder may be a run's, and hold secrets
+        # A file brings all that is in its folder, and a directory takes its late tables itself.
+        late = {f"{home}/{each}" for each in lone.left_out if lone.grows_in_seconds}
+        brought = set(filter(membership.is_side_file, late)) if lone.is_directory else inside
+        return any(not link.startswith(f"{home}/") for link in whole.links) or any(
+            parts.was_saved_with(lone, file) for file in more if file.path not in brought
         )
 
     def _add_files(
@@ -296,10 +340,8 @@ class Surveyor:
         required = () if name.endswith("/.") else self.candidates.required(name, path)
         others = [entry for entry in entries if own is not None and entry.name not in own]
         entries = [entry for entry in entries if own is None or entry.name in own]
-        asked_for = self._asked_for(name, path)
-        found = membership.gather(
-            self.fs, name, path, entries, self.candidates, self.top, asked_for, is_copy=is_copy
-        )
+        quiet_ns = HURRIED_SECONDS * 10**9 if self.is_hurried else None
+        found = self._gather(name, path, entries, is_copy=is_copy, quiet_ns=quiet_ns)
         glob, leaf = self.candidates.declared(name, path), names.leaf_of(name)
         folder = replace(self._folder(path, entries), known_as=leaf)
         return found._replace(
@@ -307,6 +349,14 @@ class Surveyor:
             pattern=glob.rpartition("/")[2] if names.series_of(leaf) == leaf else "",
             required=required,
             left_out=(*self._unread(name, others), *found.left_out),
+        )
+
+    def _gather(
+        self, name: str, path: str, entries: Entries, *, is_copy: bool, quiet_ns: int | None
+    ) -> Checkpoint:
+        rules = self.candidates, self.top, self._asked_for(name, path)
+        return membership.gather(
+            self.fs, name, path, entries, *rules, is_copy=is_copy, quiet_ns=quiet_ns
         )
 
     def _asked_for(self, name: str, path: str) -> list[str]:
@@ -339,6 +389,11 @@ class Surveyor:
                 ):
                     return True
         return False
+
+
+def _home_of(held: Checkpoint) -> str:
+    """The folder of a step that a checkpoint is, or lies in. Empty for the step itself."""
+    return "" if held.name == "." else names.home_of(held.name, held.is_directory)
 
 
 def _is_store(path: str, entries: Entries) -> bool:

@@ -44,9 +44,10 @@ class LastSettings:
         try:
             content = json.loads((store / _FILE).read_bytes())
             globs, policy = content["candidates"], content["policy"]
+            globs = {key: tuple(v) if type(v) is list else v for key, v in globs.items()}
             return cls(
                 roots=list(content["roots"]),
-                candidates=Candidates(**{key: tuple(value) for key, value in globs.items()}),
+                candidates=Candidates(**globs),
                 allowances=[Allowance(**each) for each in content["allowances"]],
                 policy=Policy(
                     Rule(**_rule(policy["usual"])),

@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ import ckptd
 from ckptd.layouts import membership, parts
 from ckptd.layouts.candidates import Candidates
 from ckptd.layouts.survey import Surveyor
+from ckptd.resume.latest import latest
+from ckptd.verify.offline import Checker
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -152,6 +155,108 @@ def test_a_numbered_job_with_one_file_gives_only_its_state(tmp_path):
     assert [file.path for file in found.beside] == ["loader_state.json"]
 
 
+ARRAYS = ["rng.npz", "loader/rank_0.json", "loader/queue/0.npy"]
+
+
+def test_a_steps_only_file_brings_arrays_and_folders_that_come_after_its_verdict(run, tmp_path):
+    step = save(weights(), run / "step-1/model.pt").parent
+    name, expected = run.client.wait(step).name, ["model.pt"]
+    for late in ARRAYS:
+        write(step, late, "logs/rank_0.txt", "loader/hf_token.txt")
+        expected = sorted([*expected, late])
+        fetched = partial(run.client.fetch, run.name, f"{tmp_path}/all/")
+        until(lambda: contents(fetched().parent) == expected)  # noqa: B023
+    assert run.client.wait(step).name == name
+    assert run.client.fetch(name, tmp_path / "one/m.pt").is_file()
+    assert contents(tmp_path / "one") == ["m.pt"]
+
+
+def test_a_link_that_is_not_followed_beside_a_steps_only_file(run, tmp_path):
+    path = save(weights(), run / "step-1/model.pt")
+    assert run.client.wait(path).status == "valid"
+    (path.parent / "loader").symlink_to(write(tmp_path / "elsewhere", "state.json"))
+    report = run.client.wait(path)
+    assert (report.status, only(report, "linked_file").file) == ("suspect", "loader")
+
+
+@pytest.mark.parametrize(
+    ("leaf", "more"),
+    [
+        ("4711", []),
+        ("2026-01-01", []),
+        ("last", ["labels.csv"]),
+        ("round_5", ["labels.csv"]),
+        ("resnet_epoch_50", ["labels.csv"]),
+        ("epoch=3-step=50", ["labels.csv", "queue.dat", "data/0.txt"]),
+    ],
+)
+def test_the_less_a_name_says_of_a_step_the_less_its_only_file_brings(tmp_path, leaf, more):
+    state = ["loader_state.json", "rng.npz"]
+    top = write(tmp_path / leaf, *state, "labels.csv", "queue.dat", "data/0.txt", "hf_token.txt")
+    save(weights(), top / "model.pt")
+    (found,) = Surveyor().listing(str(top), f"runs/{leaf}").checkpoints
+    assert {file.path for file in found.beside} == {*state, *more}
+
+
+def test_a_step_is_one_checkpoint_if_files_lie_beside_its_only_directory(run, tmp_path):
+    first = write(pretrained(run / "step_1/actor", 1).parent, "README.md", "train.log")
+    assert run.client.wait(first).name == f"{run.name}/step_1/actor"
+    write(first, "data.jsonl", "loop.json", "hf_token.txt")
+    run.becomes("step_1", "valid")
+    model = ["config.json", "model.safetensors"]
+    saved = ["README.md", *(f"actor/{name}" for name in model), "data.jsonl", "loop.json"]
+    assert contents(run.client.fetch(run.name, tmp_path / "step")) == saved
+    assert contents(run.client.fetch(f"{run.name}/step_1/actor", tmp_path / "actor")) == model
+
+    second = pretrained(run / "step_2/actor", 2).parent
+    assert only(run.client.wait(second), "missing_file").file == "loop.json"
+    assert run.client.wait(write(second, "loop.json")).status == "valid"
+
+
+@pytest.mark.parametrize("side", ["data.jsonl", "loader/0.npy", "actor/loader/0.npy"])
+def test_latest_gives_a_step_that_has_more_than_its_only_directory(tmp_path, side):
+    write(pretrained(tmp_path / "step_1/actor").parent, side)
+    assert latest(str(tmp_path), None, Checker(), print) == str(tmp_path / "step_1")
+    assert members(tmp_path / "step_1") == {side, "actor/config.json", "actor/model.safetensors"}
+
+
+def test_a_numbered_job_with_one_directory_gives_only_its_state(tmp_path):
+    top = write(pretrained(tmp_path / "4711/hf").parent, *PRIVATE, "data_loader.py")
+    assert Surveyor().at(str(top)) is None
+    write(top, "loader_state.json")
+    assert members(top) == {"loader_state.json", "hf/config.json", "hf/model.safetensors"}
+    write(top / "hf", "keys.yaml")
+    assert Surveyor().at(str(top)) is None
+
+
+def test_all_nodes_give_a_node_local_save_one_name(tmp_path):
+    step = write(pretrained(tmp_path / "step_1/actor").parent, "of_rank_0.json")
+    assert Surveyor(Candidates(node_local=True)).at(str(step)) is None
+
+
+def test_a_stopping_daemon_mirrors_what_was_just_added_to_a_judged_save(serve):
+    daemon = serve("--settle", "30")
+    steps = {name: pretrained(daemon.runs / name / "step-1", len(name)) for name in ("a", "bb")}
+    for step in steps.values():
+        assert daemon.client.wait(step).status == "valid"
+    write(steps["a"], "loop.json")
+    write(steps["bb"], "labels.csv")
+    daemon.stop()
+    assert {"loop.json", "labels.csv"} <= {p.name for p in daemon.store.glob("mirrors/*/files/*")}
+
+
+def test_a_late_table_need_not_wait_long_for_a_daemon_that_stops(tmp_path, monkeypatch):
+    step = pretrained(tmp_path / "step-1")
+    write(step, "labels.csv", "metrics.csv")
+    monkeypatch.setattr(membership, "_written_ns", lambda file: file.stamp.ctime_ns - 50 * 10**9)
+    now_ns = time.time_ns() + 2 * 10**9
+    monkeypatch.setattr(time, "time_ns", lambda: now_ns)
+    assert members(step) == set()
+    found = Surveyor(is_hurried=True).at(str(step))
+    assert "labels.csv" in {file.path for file in found.members}
+    assert found.left_out == ("metrics.csv",)
+
+
 @pytest.mark.parametrize("token", [None, "hf_dummy"])
 def test_the_trainers_arguments_are_left_out_if_they_hold_a_token(token, tmp_path):
     step = trainer(tmp_path / "checkpoint-5")
@@ -234,6 +339,18 @@ def as_bin(directory, state):
     return pretrained(directory, file="pytorch_model.bin", state=state)
 
 
+def renamed(seed, pattern):
+    return {pattern.format(key): value for key, value in weights(seed).items()}
+
+
+def adapter_of_neighbour(directory):
+    return adapter(directory, base=directory.with_name("base"))
+
+
+def with_its_base(directory):
+    return shutil.copytree(pretrained(directory.with_name("base")), directory, dirs_exist_ok=True)
+
+
 def as_variant(directory, name, seed):
     return pretrained(directory, file=f"model.{name}.safetensors", state=in_dtype(seed, torch.half))
 
@@ -253,6 +370,12 @@ LEFTOVERS = {
     "another model": (pretrained, lambda d: as_bin(d, {"w": torch.ones(3, 5, 7)}), MODEL),
     "a variant": (pretrained, lambda d: as_variant(d, "fp16", 2), MODEL),
     "a bin to resume from": (lambda d: as_bin(d, weights()), sharded_trainer, "pytorch_model.bin"),
+    "other names": (pretrained, lambda d: as_bin(d, renamed(2, "module.{}")), MODEL),
+    "other modules": (pretrained, lambda d: as_bin(d, renamed(2, "{}_of_v_proj")), MODEL),
+    "a copy with a prefix": (pretrained, lambda d: as_bin(d, renamed(0, "module.{}")), None),
+    "a renamed copy": (pretrained, lambda d: as_bin(d, renamed(0, "{}_of_v_proj")), None),
+    "a base that is brought to its adapter": (adapter_of_neighbour, with_its_base, None),
+    "a merged model": (lambda d: adapter(d, base=d), pretrained, "adapter_model.safetensors"),
     "an adapter on its base": (pretrained, lambda d: adapter(d, base=d), None),
     "a rounded copy": (pretrained, lambda d: as_bin(d, in_dtype(0, torch.bfloat16)), None),
     "a rounded variant": (pretrained, lambda d: as_variant(d, "fp16", 0), None),

@@ -23,6 +23,7 @@ from ckptd.layouts.checkpoint import File
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import dcp_safetensors, ranks, shard_index
 from ckptd.layouts.save import Part, Save
+from ckptd.types.stamp import Stamp
 from ckptd.types.text import listing
 
 _STEM = r"(?P<stem>model|pytorch_model|diffusion_pytorch_model|adapter_model)"
@@ -42,6 +43,7 @@ _SAVED_BY_A_LIBRARY = re.compile(rb'"(transformers_version|_diffusers_version)"'
 _PEFT_KEYS = {"peft_type", "base_model_name_or_path", "target_modules", "r"}
 _MAY_BE_EMPTY = re.compile(r"(^|\.)(bias|_\w+|\w*(dummy|buffer|cache|mask|index|indices)\w*)$")
 _SAMPLES, _SAMPLE_ELEMENTS = 1024, 1024
+_TWINS, _DEEPEST_PREFIX = 8, 3
 _ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 0}
 _PRECISIONS = ("fp16", "bf16", "fp32")  # variants that hold the same model
 _TRAINER_STATE = "trainer_state.json"
@@ -145,27 +147,29 @@ def _check_adapter_beside(save: Save, folder: Folder) -> None:
     gap_ns = model.stamp.mtime_ns - adapter.stamp.mtime_ns
     if abs(gap_ns) <= save.checkpoint.stamp.copy_ns:  # saved, or copied, together
         return
+    base = (save.json(folder.prefix + "adapter_config.json") or {}).get("base_model_name_or_path")
+    base = base if type(base) is str else ""
+    if base and _is_a_copy_of(base, model):
+        return
     if gap_ns > 0:
         stale, message = adapter, "Loaders put {}, which is from an earlier save, on top of {}."
-    elif not _is_the_base(save, folder, model):
-        stale, message = model, "Loaders take {}, which is from an earlier save, as the base of {}."
+    elif base and os.path.basename(os.path.normpath(base)) in (folder.name, "."):
+        return  # it was trained on this very model
     else:
-        return
+        stale, message = model, "Loaders take {}, which is from an earlier save, as the base of {}."
     other = model if stale is adapter else adapter
     save.report("mixed_save", message.format(stale.path, other.path), stale.path, hint=_DELETE)
 
 
-def _is_the_base(save: Save, folder: Folder, model: File) -> bool:
-    """Whether the adapter names this directory as its base, or one that has the same weights."""
-    base = (save.json(folder.prefix + "adapter_config.json") or {}).get("base_model_name_or_path")
-    if type(base) is not str or not base:
-        return False
+def _is_a_copy_of(base: str, model: File) -> bool:
+    """Whether a model was linked or copied here, with its times, from the adapter's base."""
+    if os.path.islink(model.location):
+        return True
     with contextlib.suppress(OSError, ValueError):
-        theirs = os.stat(os.path.join(base, os.path.basename(model.path)))
-        if (theirs.st_size, theirs.st_mtime_ns) == (model.stamp.size_bytes, model.stamp.mtime_ns):
-            return True
-    is_named = os.path.basename(os.path.normpath(base)) in (folder.name, ".")
-    return is_named or os.path.islink(model.location)
+        theirs = Stamp.of(os.stat(path := os.path.join(base, os.path.basename(model.path))))
+        is_itself = os.path.realpath(path) == os.path.realpath(model.location)
+        return theirs[1:3] == model.stamp[1:3] and not is_itself
+    return False
 
 
 def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
@@ -252,18 +256,29 @@ def _is_later(save: Save, paths: list[str], others: list[str]) -> bool:
 
 def _report_if_different(save: Save, picked: list[str], later: list[str]) -> None:
     ours, theirs = _sound_tensors(save, picked), _sound_tensors(save, later)
-    common = [(tensor, theirs[name]) for name, tensor in ours.items() if name in theirs]
-    if common:
+    if common := _paired(ours, theirs) or _paired(theirs, ours):
         pairs = islice(common, 0, None, max(1, len(common) // _SAMPLES))
         differ = any(_differ(save, *pair) for pair in pairs)
-    else:  # a conversion may put a prefix on every name
-        shapes = [{tensor.shape for tensor in each.values()} for each in (ours, theirs)]
-        differ = not (shapes[0] <= shapes[1] or shapes[1] <= shapes[0])
+    else:  # a conversion may rename everything, but some of the values stay
+        fewer, more = sorted((ours.values(), theirs.values()), key=len)
+        largest = sorted(fewer, key=lambda tensor: tensor.elements)[-_TWINS:]
+        alike = ((a, b) for a in largest for b in more if a.shape == b.shape)
+        differ = bool(fewer) and all(_differ(save, *pair) for pair in alike)
     if differ:
         message = (
             f"Loaders pick {picked[0]}, but {later[0]} is from a later save, with other values."
         )
         save.report("mixed_save", message, picked[0], hint=_DELETE)
+
+
+def _paired(some: dict[str, Tensor], others: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """The tensors of one name, or else those whose names differ by a prefix such as `module.`."""
+    for depth in range(_DEEPEST_PREFIX + 1):
+        short = {name.split(".", depth)[-1]: tensor for name, tensor in some.items()}
+        pairs = [(tensor, others[name]) for name, tensor in short.items() if name in others]
+        if pairs and len(short) == len(some):
+            return pairs
+    return []
 
 
 def _sound_tensors(save: Save, paths: list[str]) -> dict[str, Tensor]:
