@@ -64,6 +64,7 @@ def fetch(
 @click.command()
 @click.argument("ref")
 @click.argument("dest")
+@click.option("--once", is_flag=True, help="End as soon as one version is in place.")
 @click.option("--gate", metavar="CMD", help="Take a version only if this succeeds on it.")
 @click.option("--exec", "command", metavar="CMD", help="Run this in a shell after each change.")
 @setting("--vllm", metavar="URL", help="Have this vLLM server reload the weights.")
@@ -88,6 +89,7 @@ def follow(
     client: "Client",
     ref: str,
     dest: str,
+    once: bool,
     gate: str | None,
     command: str | None,
     group: str | None,
@@ -120,6 +122,8 @@ def follow(
         )
     plan = Plan(
         put=put_with(client, options),
+        form=repr(options),
+        once=once,
         gate=commands.command("--gate", gate) if gate else None,
         engines=_engines(dest, **servers),
         command=commands.command("--exec", command) if command else None,
@@ -127,7 +131,7 @@ def follow(
         at_once=at_once or 1,
     )
     logs.configure(as_json=False)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(output.FINE))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number if once else output.FINE))
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as `nohup` leaves it
         signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     for path in Follower(client, ref, dest, plan).run():

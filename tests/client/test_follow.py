@@ -11,7 +11,10 @@ import pytest
 import torch
 from daemons import cli, following, until
 from directories import pretrained, trainer
+from inference_servers import Vllm
+from language_models import llama
 from saves import diverged, flip, save, weights
+from services import free_ports
 
 import ckptd
 from ckptd.client.following.follower import Follower, put_with
@@ -117,6 +120,37 @@ def test_a_restart_with_another_conversion_replaces_the_version_whole(run, tmp_p
         assert os.listdir(link) == [name]
     follow_once(run, link)
     assert step_at(link) == 1
+
+
+def test_once_waits_for_a_version_and_follow_goes_on_from_it(run, tmp_path):
+    link, (port,) = tmp_path / "model", free_ports(1)
+    flags = ["--vllm", f"http://127.0.0.1:{port}", "--exec", "echo >> calls"]
+    with following(run.daemon.grpc, run.name, link, "--once", *flags) as (process, log):
+        until(lambda: "vLLM failed" in log.read_text())
+    assert process.returncode == 128 + signal.SIGTERM
+    with following(run.daemon.grpc, run.name, link, "--once", *flags) as (process, _):
+        run.client.wait(llama(run / "step-1", 1))
+        assert process.wait(60) == 0
+    written = (link / "model.safetensors").stat()
+    with Vllm(link, port=port) as engine, following(run.daemon.grpc, run.name, link, *flags):
+        until(lambda: not (tmp_path / ".model.ckptd/verified").exists())
+        first, second = link.resolve(), run.client.wait(llama(run / "step-2", 2))
+        until(lambda: engine.label == second.version)
+        until(lambda: (tmp_path / ".model.ckptd/taken").resolve().name == "step-2")
+    assert len(engine.loads) == 1 and (tmp_path / "calls").read_text() == "\n\n"
+    assert os.path.samestat(written, (first / "model.safetensors").stat())
+
+
+def test_once_fails_with_its_gate_and_what_it_left_is_still_mended(run, tmp_path):
+    judged(run, 1)
+    command = ["follow", run.name, link := tmp_path / "model", "--server", run.daemon.grpc]
+    result = cli(*command, "--once", "--gate", "false", "--group", run.name)
+    assert result.returncode == 2 and "--gate" in result.stderr and not link.exists()
+    assert "halted" in cli(*command, "--once", "--group", run.name).stderr
+    assert cli(*command, "--once").returncode == 0
+    whole = link.read_bytes()
+    flip(link, 1000)
+    assert cli(*command, "--once").returncode == 0 and link.read_bytes() == whole
 
 
 def test_it_refuses_to_replace_a_file(run, tmp_path):

@@ -109,6 +109,16 @@ class VersionFolder:
         self._point(self._taken, copy.path)
         self._note("name", copy.name)
 
+    def hand_over(self, copy: LocalVersion, form: str) -> None:
+        """Tell the next follower that this copy has just been verified."""
+        self._note("verified", _stamp(copy, form))
+
+    def take_over(self, copy: LocalVersion, form: str) -> bool:
+        """Whether the copy is as it was handed over. That holds for one start."""
+        stamp = self._read("verified")
+        (self.home / "verified").unlink(missing_ok=True)
+        return bool(stamp) and copy.path.exists() and stamp == _stamp(copy, form)
+
     def _point(self, link: Path, path: Path) -> None:
         (new := self.home / "new").unlink(missing_ok=True)
         new.symlink_to(os.path.relpath(path, link.parent))
@@ -123,7 +133,7 @@ class VersionFolder:
     def _note(self, note: str, text: str) -> None:
         """Write a small file, if that is possible.
 
-        Only a listing depends on these files, so a full disk is no reason to stop.
+        Nothing that is served depends on these files, so a full disk is no reason to stop.
         """
         with contextlib.suppress(OSError), new_file(self.home / "note", self.home / note) as file:
             file.write(os.fsencode(text))
@@ -144,6 +154,13 @@ def _replace(old: Path, new: Path) -> None:
     if old.is_dir() or new.is_dir():  # `--to pretrained` was added or dropped
         os.rename(old, new.with_name("old"))
     move_into_place(new, old)
+
+
+def _stamp(copy: LocalVersion, form: str) -> str:
+    paths = sorted(path for path in copy.path.parent.rglob("*") if path.is_file())
+    files = [(str(p.relative_to(copy.path.parent)), p.stat()) for p in paths]
+    facts = copy.version, form, [(name, s.st_size, s.st_mtime_ns) for name, s in files]
+    return blake3(ascii(facts).encode()).hexdigest(16)
 
 
 def _leaf_of(name: str) -> str:

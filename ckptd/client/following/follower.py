@@ -63,7 +63,10 @@ class Follower:
         self._rollout_error = self._engine_error = ""
 
     def run(self) -> Iterator[Path]:
-        """Follow until stopped. Yields each version's path once the link and engines have it."""
+        """Follow until stopped. Yields each version's path once the link and engines have it.
+
+        Under `once` it ends after the first, and raises where another try would not help.
+        """
         with self._folder.ownership() as id:
             self._look_after_engines()  # before it speaks, which frees a turn that it died with
             with Heartbeats(self._client._connections, id, self._first_status()) as heartbeats:
@@ -101,6 +104,8 @@ class Follower:
                 self._try_at = math.inf
                 if path := self._attempt(rollout, heartbeats):
                     yield path
+                    if self._plan.once:
+                        return
 
     def _attempt(self, rollout: Rollout, heartbeats: Heartbeats) -> Path | None:
         began_at = time.monotonic()
@@ -112,6 +117,9 @@ class Follower:
                 )
         except CkptdError as error:
             state, seconds = self._after(error, time.monotonic() - began_at)
+            heartbeats.update(state=state, error=str(error))
+            if self._plan.once and state is not State.RETRYING:
+                raise
             self._try_at = time.monotonic() + seconds
             if seconds == math.inf:
                 log.error("%s Waiting for another version.", error)
@@ -120,7 +128,6 @@ class Follower:
             elif str(error) != self._rollout_error:
                 log.warning("%s", error)
             self._rollout_error = str(error)
-            heartbeats.update(state=state, error=str(error))
             return None
         self._has_skipped = copy is None
         if copy:

@@ -30,6 +30,8 @@ class Plan:
     """What the user wants done with each version."""
 
     put: Put
+    form: str = ""  # tells apart what different options would put
+    once: bool = False  # stop at the first version, which an engine that is down will start from
     gate: Command | None = None
     engines: Sequence[Engine] = ()
     command: Command | None = None
@@ -84,6 +86,8 @@ class Rollout:
             heartbeats.update(state=State.RELOADING)
             self._swap(copy)
         folder.mark_taken(copy)
+        if self._plan.once:
+            folder.hand_over(copy, self._plan.form)
         heartbeats.update(state=State.CURRENT, name=copy.name, version=copy.version, error="")
         return copy
 
@@ -91,6 +95,8 @@ class Rollout:
         folder = self._folder
         copy = folder.place_for(self.report)
         folder.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
+        if folder.take_over(copy, self._plan.form):
+            return copy
         earlier = copy.path if copy.path.exists() else folder.current
         try:
             with folder.receiving(copy) as path:
@@ -111,12 +117,17 @@ class Rollout:
         self._has_passed = True
 
     def _prepare(self, copy: LocalVersion) -> list[Callable[[], None]]:
-        try:
-            taken = self._folder.taken
-            return [engine.prepare(copy, taken, self._point_back) for engine in self._engines]
-        except EngineDown:  # it may be waiting to start from the link
-            self._point_at(copy)
-            raise
+        reloads = []
+        for engine in list(self._engines):
+            try:
+                reloads.append(engine.prepare(copy, self._folder.taken, self._point_back))
+            except EngineDown as error:  # it may be waiting to start from the link
+                if not self._plan.once:
+                    self._point_at(copy)
+                    raise
+                log.info("%s It can start from the link.", error)
+                self._engines.remove(engine)
+        return reloads
 
     def _swap(self, copy: LocalVersion) -> None:
         plan, taken = self._plan, self._folder.taken
