@@ -1,6 +1,5 @@
 """The commands that bring a model to a node: `fetch`, `follow` and `followers`."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,9 +67,16 @@ def fetch(
 @click.option("--gate", metavar="CMD", help="Take a version only if this succeeds on it.")
 @click.option("--exec", "command", metavar="CMD", help="Run this in a shell after each change.")
 @setting("--vllm", metavar="URL", help="Have this vLLM server reload the weights.")
+@setting("--vllm-api-key-file", type=File(), help="Holds its --api-key.")
+@setting("--adapter", metavar="NAME", help="Load each version into it as this LoRA adapter.")
 @setting("--sglang", metavar="URL", help="Have this SGLang server reload the weights.")
 @setting("--sglang-key-file", type=File(), help="Holds its --admin-api-key.")
 @setting("--sglang-api-key-file", type=File(), help="Holds its --api-key.")
+@setting(
+    "--sglang-cwd",
+    type=Directory(),
+    help="The directory that it runs in, where a link keeps its model's name.",
+)
 @setting(
     "--engine-model",
     type=Directory(),
@@ -120,6 +126,13 @@ def follow(
         raise click.UsageError(
             f"--group takes a name of 1 to {LONGEST_GROUP} printable characters."
         )
+    if (adapter := servers["adapter"]) is not None:
+        if not servers["vllm"] or servers["sglang"]:
+            raise click.UsageError("--adapter needs --vllm. For SGLang, use --merge instead.")
+        if not (adapter.strip() and adapter.isprintable()):
+            raise click.UsageError("--adapter takes a name of printable characters.")
+        if options.merge:
+            raise click.UsageError("--merge makes a whole model, so it cannot go with --adapter.")
     plan = Plan(
         put=put_with(client, options),
         form=repr(options),
@@ -141,23 +154,32 @@ def follow(
 def _engines(
     dest: str,
     vllm: str | None,
+    vllm_api_key_file: str | None,
+    adapter: str | None,
     sglang: str | None,
     sglang_key_file: str | None,
     sglang_api_key_file: str | None,
+    sglang_cwd: str | None,
     engine_model: str | None,
 ) -> "list[Engine]":
     from ckptd.client.following.sglang import Sglang
     from ckptd.client.following.vllm import Vllm
+    from ckptd.client.following.vllm_adapter import VllmAdapter
     from ckptd.system import secrets
 
-    admin_key, api_key = (
+    vllm_key, admin_key, api_key = (
         secrets.read_token(path) if path else None
-        for path in (sglang_key_file, sglang_api_key_file)
+        for path in (vllm_api_key_file, sglang_key_file, sglang_api_key_file)
     )
-    link, model = Path(os.path.abspath(dest)), Path(engine_model) if engine_model else None
-    engines: list[Engine] = [Vllm(vllm, model)] if vllm else []
+    model, cwd = (Path(path).absolute() if path else None for path in (engine_model, sglang_cwd))
+    engines: list[Engine] = []
+    if vllm and adapter:
+        engines.append(VllmAdapter(vllm, adapter, api_key=vllm_key, model=model))
+    elif vllm:
+        engines.append(Vllm(vllm, model, vllm_key))
     if sglang:
-        engines.append(Sglang(sglang, link, admin_key=admin_key, api_key=api_key, model=model))
+        keys = {"admin_key": admin_key, "api_key": api_key}
+        engines.append(Sglang(sglang, Path(dest), model=model, cwd=cwd, **keys))
     return engines
 
 

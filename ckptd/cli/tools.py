@@ -21,6 +21,9 @@ _base = click.option(
     metavar="DIR",
     help="With --to pretrained: the config and tokenizer, if the save lacks them.",
 )
+_merge = click.option(
+    "--merge", is_flag=True, help="With --to pretrained: merge an adapter into the model at --base."
+)
 _dtype = click.option(
     "--dtype",
     metavar="DTYPE",
@@ -80,14 +83,15 @@ def conversion(*, only_pretrained: bool = False) -> Callable[[_Command], _Comman
     def decorate(command: _Command) -> _Command:
         @click.option("--to", type=click.Choice(formats), help=help)
         @_base
+        @_merge
         @_select
         @_dtype
         @_lossy
         @functools.wraps(command)
         def converting(to: str | None, lossy: bool, **arguments: Any) -> int | None:
-            given = {key: arguments.pop(key) for key in ("base", "select", "dtype")}
-            for key in given if only_pretrained else ["base"]:
-                if given[key] is not None and to != "pretrained":
+            given = {key: arguments.pop(key) for key in ("base", "merge", "select", "dtype")}
+            for key in given if only_pretrained else ["base", "merge"]:
+                if given[key] not in (None, False) and to != "pretrained":
                     raise click.UsageError(f"--{key} needs --to pretrained.")
             return command(options=Options(to=to, lossy=lossy, **given), **arguments)
 

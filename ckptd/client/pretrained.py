@@ -61,7 +61,8 @@ def put(
             outline.root, paths, lambda wanted: export.read_files(version, wanted, earlier), options
         )
         names = {*planned.shards, *planned.files, *_BASE_FILES}
-        fetch.require_replaceable(target, names)
+        if not planned.merge:  # whose files are not known yet
+            fetch.require_replaceable(target, names)
         labels = _labelled(planned, _chunks(version, outline, planned, options.select))
         bar = writing.progress_bar(version, list(labels), progress)
         with fetch.part_directory(target) as part, bar as advance:
@@ -72,7 +73,7 @@ def put(
                 directory.write(new, planned, arrays)
             if not version.local_path:  # else the next version will not cross a network either
                 _record(new, planned, labels, source, manifest)
-            fetch.require_replaceable(target, names)
+            fetch.require_replaceable(target, names | {path.name for path in new.iterdir()})
             fetch.place(new, target, force=force)
     return planned.notes
 
@@ -156,7 +157,7 @@ def _record(
 def _runs(top: Path, planned: Plan) -> dict[int, list[_Run]]:
     """Find the ranges of each of the save's files that the shards hold unchanged, in order."""
     runs: dict[int, list[_Run]] = defaultdict(list)
-    for name, weights in planned.shards.items():
+    for name, weights in () if planned.merge else planned.shards.items():
         for key, at in shards.offsets_in(top / name).items():
             width = dtypes.lookup(weights[key].dtype).size_bytes
             for first, tensor in _unchanged(weights[key]):

@@ -38,7 +38,7 @@ class Fit:
     notes: list[str] = field(default_factory=list)
 
 
-def _classes_for(config: dict[str, Any]) -> list[Any]:
+def classes_for(config: dict[str, Any]) -> list[Any]:
     """Return the classes that a config may be for; none if transformers does not know it."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -64,7 +64,7 @@ def fit(
     `base_names` are the keys of the model that training began with, if they are known.
     """
     fits, failures = [], []
-    for kind in _classes_for(config):
+    for kind in classes_for(config):
         try:
             model = _built(kind, config)
         except Exception as error:  # a config may be odd in any way, or need another library
@@ -199,8 +199,12 @@ class _Converter:
             self._results = group.convert(
                 {k: _read(self._weights[k], arrays) for k in group.sources}
             )
-        data = self._results.pop(key).contiguous().reshape(-1).view(torch.uint8)
-        return (block.numpy().tobytes() for block in data.split(BLOCK_BYTES))
+        return blocks_of(self._results.pop(key))
+
+
+def blocks_of(tensor: Any) -> Iterator[bytes]:
+    data = tensor.contiguous().reshape(-1).view(torch.uint8)
+    return (block.numpy().tobytes() for block in data.split(BLOCK_BYTES))
 
 
 def _read(weight: Weight, arrays: Arrays) -> Any:

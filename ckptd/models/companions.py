@@ -45,7 +45,7 @@ def gather(paths: Collection[str], read: Read, select: str | None, base: str | N
     own = _from_save(paths, read, select)
     files, names = dict(own), list[str]()
     if base is not None:
-        theirs, names = _from_base(base)
+        theirs, names = from_base(base)
         kinds = {
             str(parsed(each, CONFIG).get("model_type")) for each in (own, theirs) if CONFIG in each
         }
@@ -92,7 +92,7 @@ def _from_save(paths: Collection[str], read: Read, select: str | None) -> dict[s
     return files
 
 
-def _from_base(base: str) -> tuple[dict[str, bytes], list[str]]:
+def from_base(base: str) -> tuple[dict[str, bytes], list[str]]:
     top = Path(base)
     try:
         found = (*top.iterdir(), *top.glob("additional_chat_templates/*"))

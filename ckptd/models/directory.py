@@ -6,9 +6,10 @@ fit is refused before its weights are read. `write` then streams them, and check
 
 import json
 import re
+import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from blake3 import blake3
 
 from ckptd.formats.arrays import Arrays
 from ckptd.models import companions, locating, shards, zero
-from ckptd.models.companions import CONFIG, Companions, Read
+from ckptd.models.companions import ADAPTER_CONFIG, CONFIG, Companions, Read
 from ckptd.models.shards import Shards
 from ckptd.models.weights import has_weight_files, own_weights, stored_in, unwrapped
 from ckptd.objects.flatten import Extra, Weight, dotted, extras, require_no_loss
@@ -43,6 +44,7 @@ class Plan:
     tied: list[tuple[str, Weight, Weight]] = field(default_factory=list)  # which must be equal
     notes: list[str] = field(default_factory=list)  # for the user
     lost: dict[str, str] = field(default_factory=dict)  # what the model would lack, by key
+    merge: Options | None = None  # then all else is the adapter, of which `write` makes the model
 
     @property
     def weights(self) -> list[Weight]:
@@ -68,13 +70,20 @@ def plan(root: Any, paths: Collection[str], read: Read, options: Options) -> Pla
     beyond = {dotted(each.name): each for each in extras(branch, with_optimizer=False)}
     stored = {key: weight for key, weight in stored.items() if key not in beyond}
     result = Plan(beside.files)
+    if options.merge and not beside.is_adapter:
+        raise Mismatch(f"--merge needs an adapter, but the save has no {ADAPTER_CONFIG}.")
     if beside.is_adapter:
         if not is_published:
             raise CkptdError(
                 f"The save has an adapter's config, but no {shards.ADAPTER} at its top."
             )
-        result.shards = {shards.ADAPTER: _as_they_are(stored, options.dtype)}
-        result.notes.append("This is an adapter: an engine needs its base model too.")
+        dtype = None if options.merge else options.dtype
+        result.shards = {shards.ADAPTER: _as_they_are(stored, dtype)}
+        if options.merge:
+            optional.require("--merge", "torch", "transformers", "peft")
+            result.merge = options
+        else:
+            result.notes.append("This is an adapter: an engine needs its base model too.")
     else:
         _plan_model(result, beside, stored, options, is_published)
     if options.dtype and any(weight.compute for weight in result.weights):
@@ -192,6 +201,12 @@ def _json(value: Any) -> bytes:
 
 def write(top: Path, planned: Plan, arrays: Arrays) -> None:
     """Fill a new directory, and raise unless it passes the check. The caller puts it in place."""
+    if options := planned.merge:
+        write(top, replace(planned, merge=None), arrays)
+        model = _merged(top, planned, options)
+        shutil.rmtree(top)
+        planned.notes += model.notes
+        planned = model
     for names, alias, weight in planned.tied:
         if alias.sources != weight.sources and _digest(alias, arrays) != _digest(weight, arrays):
             raise Mismatch(
@@ -212,6 +227,26 @@ def write(top: Path, planned: Plan, arrays: Arrays) -> None:
     for name in (*planned.shards, *planned.files):
         sync_file(top / name)
     sync_tree(top)
+
+
+def _merged(adapter: Path, planned: Plan, options: Options) -> Plan:
+    """Plan the model that a written adapter makes with its base. The weights are in memory."""
+    from ckptd.models import merging
+
+    base = str(options.base)
+    theirs, names = companions.from_base(base)
+    if CONFIG not in theirs or Path(base, ADAPTER_CONFIG).exists():
+        raise CkptdError(f"--base {base} is not a whole model, with a {CONFIG} and no adapter.")
+    if (config := companions.parsed(theirs, CONFIG)).get("quantization_config"):
+        raise CkptdError(f"--base {base} is quantized. Give the model that it was made from.")
+    config, weights, notes = merging.merged(
+        adapter, planned.shards[shards.ADAPTER], base, config, options.dtype
+    )
+    files = {name: data for name, data in planned.files.items() if name != ADAPTER_CONFIG}
+    result = Plan(files := files | {CONFIG: _json(config)})
+    _plan_model(result, Companions(files, False, names), weights, options, is_published=False)
+    result.notes += notes
+    return result
 
 
 def _digest(weight: Weight, arrays: Arrays) -> bytes:

@@ -14,6 +14,7 @@ class Options:
 
     to: str | None = None
     base: str | None = None
+    merge: bool = False  # an adapter into the base
     select: str | None = None
     dtype: str | None = None  # as `casting.named` gives it
     lossy: bool = False  # the result may lack a part of a tensor or of a model
@@ -21,6 +22,11 @@ class Options:
     def __post_init__(self) -> None:
         if self.to not in (None, *FORMATS):
             raise CkptdError(f"The format is torch, safetensors or pretrained, not '{self.to}'.")
+        if self.merge and not (self.is_pretrained and self.base):
+            raise CkptdError(
+                "--merge needs --to pretrained and --base DIR, the model that the adapter was "
+                "trained on."
+            )
         if self.base is not None and not self.is_pretrained:
             raise CkptdError('base needs to="pretrained".')
         if self.base is not None and not os.path.isdir(self.base):

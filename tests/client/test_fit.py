@@ -12,7 +12,11 @@ from ckptd.client.following import fit
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        ({"words": 40}, f"{HEAD} has gone from [64, 64] to [40, 64]"),
+        (
+            {"words": 40},
+            f"{HEAD} has gone from [64, 64] to [40, 64]; "
+            "vocab_size in config.json has gone from 64 to 40",
+        ),
         ({"without": [HEAD]}, f"it lacks {HEAD}"),
         ({"rms_norm_eps": 0.1}, "rms_norm_eps in config.json has gone from 1e-05 to 0.1"),
         (
@@ -59,7 +63,19 @@ def test_the_tokenizer_and_the_stop_tokens_count(tmp_path):
     write_json(new / "generation_config.json", {"eos_token_id": [2, 3]})
     assert "eos_token_id in generation_config.json" in fit.misfit(new, [old])
     write_json(new / "tokenizer.json", {"model": {"vocab": {"b": 0}}})
-    assert fit.misfit(new, [old]) == "the tokenizer has changed"
+    assert fit.misfit(new, [old]).endswith("; tokenizer.json differs in model.vocab")
+
+
+def test_each_key_that_differs_is_named(tmp_path):
+    old = llama(tmp_path / "old", 1)
+    new = llama(tmp_path / "new", 2, template="", rms_norm_eps=0.1, rope_theta=5)
+    write_json(old / "tokenizer.json", {"model": {"vocab": {"a": 0}, "merges": []}})
+    parts = {"added_tokens": [{"id": 1}], "normalizer": {"type": "NFC"}, "pre_tokenizer": None}
+    write_json(new / "tokenizer.json", {"model": {"vocab": {"a": 0}, "merges": ["a a"]}} | parts)
+    assert fit.misfit(new, [old]) == (
+        "the chat template has changed; config.json differs in rms_norm_eps, rope_theta; "
+        "tokenizer.json differs in added_tokens, model.merges, normalizer.type"
+    )
 
 
 @pytest.mark.parametrize("text", ["[]", "{", '{"a":' * 2000 + "1" + "}" * 2000], ids=len)

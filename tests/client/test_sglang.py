@@ -13,20 +13,53 @@ from ckptd.types.errors import CkptdError, Denied
 
 @pytest.fixture
 def copy(tmp_path):
-    return lambda n, **change: LocalVersion("a", llama(tmp_path / f"home/v{n}/a", n, **change))
+    home = tmp_path / ".link.ckptd"
+    return lambda n, **change: LocalVersion("a", llama(home / f"v{n}/a", n, **change))
 
 
-def test_it_is_spared_a_misfit_and_put_back_after_a_failure(tmp_path, copy):
-    with Sglang(llama(tmp_path / "start", 9)) as server:
-        engine = sglang.Sglang(server.url, tmp_path / "link", admin_key="admin")
-        with pytest.raises(Unfit, match="needs a restart of SGLang"):
+@pytest.fixture
+def link(tmp_path):
+    (tmp_path / "link").symlink_to(llama(tmp_path / "start", 9))
+    return tmp_path / "link"
+
+
+def test_it_is_spared_a_misfit_and_put_back_after_a_failure(tmp_path, copy, link):
+    with Sglang(link) as server:
+        engine = sglang.Sglang(server.url, link, admin_key="admin")
+        with pytest.raises(Unfit, match=f"needs a restart of SGLang.* with {link}$"):
             engine.prepare(copy(1, words=40), None)
         engine.catch_up(second := copy(2))
         server.can_read = lambda path: "/v3/" not in path
         with pytest.raises(CkptdError, match="failed at /update_weights_from_disk: 400"):
             engine.prepare(third := copy(3), second)()
         assert server.loads == [str(each.path) for each in (second, third, second)]
-        assert (answer(server.url), server.label) == (2, "v2")
+        assert (answer(server.url), server.label, server.name) == (2, "v2", str(link))
+
+
+@pytest.mark.parametrize("name", ["chat", "acme/base", "start", "../chat", None])
+def test_a_name_that_an_update_would_change_is_never_lost(tmp_path, copy, link, name):
+    """With its directory, any name that is free there is kept, even through a failed first try."""
+    first = copy(1)
+    with Sglang(tmp_path / "start", name=name, cwd=tmp_path) as server:
+        name, options = server.name, {"admin_key": "admin"}
+        with pytest.raises(Unfit, match=f"change its model's name.*--model-path {link}"):
+            sglang.Sglang(server.url, link, **options).prepare(first, None)
+        engine = sglang.Sglang(server.url, link, cwd=tmp_path, **options)
+        if name in ("chat", "acme/base"):
+            server.can_read = lambda path: "/v1/" not in path
+            with pytest.raises(CkptdError, match="400"):
+                engine.prepare(first, None)()
+            assert (answer(server.url), server.name, len(server.loads)) == (9, name, 2)
+            link.unlink()
+            link.symlink_to(first.path)
+            server.can_read = lambda path: True
+            engine.catch_up(first)
+            assert answer(server.url) == 1
+        else:
+            with pytest.raises(Unfit, match="change its model's name"):
+                engine.prepare(first, None)
+            assert server.loads == []
+        assert call(f"{server.url}/v1/responses", {"model": name})[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -36,21 +69,21 @@ def test_it_is_spared_a_misfit_and_put_back_after_a_failure(tmp_path, copy):
         ({}, {}, "401 .* admin key is missing.*--sglang-key-file"),
         ({"api_key": "api"}, {"api_key": "api"}, "admin key is missing"),
         ({}, {"admin_key": "other"}, "admin key is wrong"),
-        ({"api_key": "api"}, {"admin_key": "admin"}, "401 at /model_info.*--sglang-api-key-file"),
+        ({"api_key": "api"}, {"admin_key": "admin"}, "401 at /v1/models.*--sglang-api-key-file"),
     ],
 )
-def test_the_key_that_is_lacking_is_named(tmp_path, copy, its, ours, why):
-    with Sglang(llama(tmp_path / "start", 9), **its) as server:
+def test_the_key_that_is_lacking_is_named(link, copy, its, ours, why):
+    with Sglang(link, **its) as server:
         with pytest.raises(Denied, match=why):
-            sglang.Sglang(server.url, tmp_path / "link", **ours).prepare(copy(1), None)()
+            sglang.Sglang(server.url, link, **ours).prepare(copy(1), None)()
         assert server.loads == []
 
 
-def test_one_that_does_not_name_its_model_is_not_reloaded(tmp_path, copy):
-    with Sglang(llama(tmp_path / "start", 9)) as server:
+def test_one_that_does_not_name_its_model_is_not_reloaded(link, copy):
+    with Sglang(link) as server:
         server.on_model_info = None
         with pytest.raises(Unfit, match="--engine-model"):
-            sglang.Sglang(server.url, tmp_path / "link").prepare(copy(2), copy(1))
+            sglang.Sglang(server.url, link).prepare(copy(2), copy(1))
 
 
 @pytest.mark.parametrize("name", ["model", "alias"])
@@ -73,20 +106,21 @@ def test_with_both_keys_it_keeps_its_name_through_updates_and_a_failure(run, tmp
             third = run.client.wait(llama(run / "step-3", 3))
             until(lambda: server.label == third.version)
         server.api_key = None
-        assert set(server.loads) == {name} and answer(server.url) == 3
+        assert server.loaded == name and answer(server.url) == 3
         assert call(f"{server.url}/v1/responses", {"model": name})[0] == 200
 
 
-def test_a_missing_key_halts_no_group_and_another_name_changes_only_once(run, tmp_path):
+def test_a_missing_key_halts_no_group_and_a_served_name_is_kept(run, tmp_path):
     link = tmp_path / "model"
     (tmp_path / "key").write_text("admin")
     first = run.client.wait(llama(run / "step-1", 1))
-    with Sglang(llama(tmp_path / "start", 9), admin_key=None) as server:
-        flags = ["--sglang", server.url, "--sglang-key-file", "key", "--group", run.name]
+    with Sglang(llama(tmp_path / "start", 9), name="chat", cwd=tmp_path, admin_key=None) as server:
+        flags = ["--sglang", server.url, "--sglang-cwd", "."]
+        flags += ["--sglang-key-file", "key", "--group", run.name]
         with following(run.daemon.grpc, run.name, link, *flags) as (_, log):
             until(lambda: "no admin key" in log.read_text())
             server.admin_key = "admin"
             until(lambda: server.label == first.version)
             run.client.wait(llama(run / "step-2", 2))
             until(lambda: answer(server.url) == 2)
-        assert server.name == str(link) and log.read_text().count("has renamed") == 1
+        assert server.name == "chat"

@@ -21,20 +21,20 @@ from services import free_ports
 
 
 @contextlib.contextmanager
-def real_vllm(python, model, scratch):
+def real_vllm(python, model, scratch, *flags, port=None):
     """Yields its URL. `python` is that of an environment which has vLLM."""
-    (port,), environment = free_ports(1), dict(os.environ)
+    port, environment = port or free_ports(1)[0], dict(os.environ)
     environment.pop("PYTHONPATH", None)
     environment |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(scratch / "vllm")}
-    environment |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    environment |= {"OMP_NUM_THREADS": "1"}
+    environment |= {"OMP_NUM_THREADS": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     for library in Path(python).parents[1].glob("lib/libiomp5.so"):  # CPU builds ask for it
         environment["LD_PRELOAD"] = str(library)
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
-    command += ["--skip-tokenizer-init", "--enforce-eager"]
+    command += ["--skip-tokenizer-init", "--enforce-eager", *flags]
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen(command, env=environment, process_group=0, cwd=scratch) as process:
         try:
@@ -176,11 +176,52 @@ class Vllm(_StandIn):
         return 200, {"results": [None]}
 
 
-class Sglang(_StandIn):
-    """Each update renames the model, and needs an admin key. Other routes take only the API key."""
+class LoraVllm(Vllm):
+    """It keeps an adapter's path, and dies if a request finds nothing there. A key guards /v1."""
 
-    def __init__(self, model, *, name=None, admin_key="admin", api_key=None):
-        self.loaded, self.name = str(model), name or str(model)
+    def __init__(self, model, port=0, api_key=None):
+        self.adapters, self.api_key = {}, api_key
+        super().__init__(model, port=port)
+
+    def refusal(self, route, authorization):
+        is_guarded = self.api_key and route.startswith("/v1")
+        return 401 if is_guarded and authorization != f"Bearer {self.api_key}" else None
+
+    def on_v1_models(self):
+        cards = [{"id": n, "root": path, "parent": self.root} for n, path in self.adapters.items()]
+        return 200, {"data": [{"id": self.root, "root": self.root, "parent": None}, *cards]}
+
+    def on_v1_load_lora_adapter(self, lora_name, lora_path, load_inplace=False):
+        if lora_name == self.root or (lora_name in self.adapters and not load_inplace):
+            return 400, {}
+        self.loads.append(lora_path)
+        if not (config := Path(lora_path, "adapter_config.json")).exists():
+            return 404, {"error": {"message": f"No adapter found for {lora_path}"}}
+        if json.loads(config.read_text())["r"] > 16:
+            return 500, {"error": {"message": "LoRA rank is greater than max_lora_rank 16."}}
+        self.adapters[lora_name] = lora_path
+        return 200, f"Success: LoRA adapter '{lora_name}' added successfully."
+
+    def on_v1_completions(self, model=None, **_):
+        if model is None:
+            return super().on_v1_completions()
+        if model not in self.adapters:
+            return 404, {}
+        if not (factors := _tensors(self.adapters[model])):
+            self.is_dead = True
+            return 500, {}
+        (up,) = (tensor for name, tensor in factors.items() if "lora_B" in name)
+        return 200, {"choices": [{"token_ids": [int((self.tensors[HEAD] @ up).sum(1).argmax())]}]}
+
+
+class Sglang(_StandIn):
+    """Each update renames the model, and needs an admin key. Other routes take only the API key.
+
+    A path is resolved against `cwd`. One that is not there is a Hub id, of the first model.
+    """
+
+    def __init__(self, model, *, name=None, cwd="/nowhere", admin_key="admin", api_key=None):
+        self.loaded, self.name, self._cwd = str(model), name or str(model), cwd
         self.admin_key, self.api_key = admin_key, api_key
         super().__init__(model)
 
@@ -201,7 +242,9 @@ class Sglang(_StandIn):
 
     def on_update_weights_from_disk(self, model_path, weight_version=None):
         with self._core:
-            new, fits = self._read(model_path)
+            path = os.path.join(self._cwd, model_path)
+            is_here = os.path.isabs(model_path) or os.path.isdir(path)
+            new, fits = self._read(os.path.realpath(path if is_here else self.root))
             self.is_dead = not fits
             if not (new and fits):
                 return 400, {"success": False}

@@ -8,7 +8,7 @@ import urllib.request
 
 import torch
 from directories import write_json
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 WIDTH, WORDS = 64, 64  # vLLM's CPU attention takes no head smaller than 32
 HEAD = "lm_head.weight"
@@ -38,13 +38,38 @@ def llama(directory, number, *, words=WORDS, template="{{ messages }}", without=
     return directory
 
 
+def steerable_llama(directory):
+    """A model whose next token is 0, unless an adapter of `lora` says otherwise."""
+    state = load_file(file := llama(directory, 0) / "model.safetensors")
+    state[HEAD] = torch.eye(WORDS)
+    state["model.embed_tokens.weight"][:, 0] += 1
+    state["model.layers.0.mlp.up_proj.weight"] = torch.ones(WIDTH, WIDTH) / WIDTH
+    state["model.layers.0.mlp.gate_proj.weight"] = torch.ones(WIDTH, WIDTH) / WIDTH
+    save_file({k: t.clone() for k, t in state.items()}, file, {"format": "pt"})
+    return directory
+
+
+def lora(directory, number, *, rank=8, width=WIDTH, layer=0):
+    """An adapter that makes `number` the next token of `steerable_llama`."""
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    write_json(directory / "adapter_config.json", config | {"target_modules": ["down_proj"]})
+    generator = torch.Generator().manual_seed(number)
+    up, down = (torch.rand(s, generator=generator) / 100 for s in ((width, rank), (rank, width)))
+    up[number] += 8
+    stem = f"base_model.model.model.layers.{layer}.mlp.down_proj"
+    state = {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}
+    save_file(state, directory / "adapter_model.safetensors", {"format": "pt"})
+    return directory
+
+
 def call(url, body=None, seconds=120):
     """The status and the JSON answer. No status if there was no answer."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     try:
         with _direct.open(request, timeout=seconds) as response:
-            return response.status, json.loads(response.read() or b"null")
+            text = response.read().decode()
+            return response.status, json.loads(text) if text.startswith(("{", "[")) else text
     except urllib.error.HTTPError as error:
         with error:
             return error.code, error.read().decode()
@@ -52,20 +77,20 @@ def call(url, body=None, seconds=120):
         return None, str(error)
 
 
-def answer(url, seconds=120):
+def answer(url, seconds=120, **fields):
     """The model's number, or else what went wrong."""
     body = {"prompt": [1, 2], "max_tokens": 1, "temperature": 0, "return_token_ids": True}
-    status, reply = call(f"{url}/v1/completions", body, seconds)
+    status, reply = call(f"{url}/v1/completions", body | fields, seconds)
     return reply["choices"][0]["token_ids"][0] if status == 200 else (status, reply)
 
 
 @contextlib.contextmanager
-def traffic(*urls):
+def traffic(*urls, **fields):
     """Asks each server again and again. Yields a list of answers for each."""
 
     def keep_asking(url, answers):
         while not stop.wait(0.05):
-            answers.append(answer(url))
+            answers.append(answer(url, **fields))
 
     stop, lists = threading.Event(), [[] for _ in urls]
     pairs = zip(urls, lists, strict=True)

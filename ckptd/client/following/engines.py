@@ -20,13 +20,11 @@ from typing import Any, NamedTuple
 
 from ckptd.client.following import fit
 from ckptd.client.following.commands import LONGEST_SECONDS, LocalVersion, signals_deferred
-from ckptd.types.errors import CkptdError, Denied, reason
+from ckptd.types.errors import CkptdError, Denied, Mismatch, reason
 from ckptd.types.text import shorten
 
 _ASK_SECONDS = 30
 _NO_ROUTE = (404, 405, 501)
-
-PointBack = Callable[[], None]  # returns the link to the version before
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +59,7 @@ class LoadedModel(NamedTuple):
 
 
 class Engine(ABC):
-    """An inference server that reloads weights over HTTP.
+    """An inference server that takes versions over HTTP.
 
     Only the main thread uses it, since that is where signals arrive.
     """
@@ -77,91 +75,43 @@ class Engine(ABC):
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     @abstractmethod
-    def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel: ...
+    def prepare(self, copy: LocalVersion, previous: LocalVersion | None) -> Callable[[], None]:
+        """Check the version, and return its reload. Call it before the link moves."""
 
     @abstractmethod
-    def _reload(self, copy: LocalVersion, held: LoadedModel, point_back: PointBack) -> None: ...
+    def catch_up(self, copy: LocalVersion) -> None:
+        """Give the version back to an engine that has restarted without it."""
 
     @abstractmethod
     def _advice(self, route: str, status: int) -> str:
         """Say what to do about a status of 401 or 403."""
 
-    def _key(self, route: str) -> str | None:
-        return None
-
-    def _require_awake(self, home: Path) -> None:  # noqa: B027
-        """Raise `Asleep` if a reload has to wait."""
+    @abstractmethod
+    def require_kind(self, copy: LocalVersion) -> None:
+        """Raise `Mismatch` for a version that no restart would make fit."""
 
     def revive(self, home: Path, previous: LocalVersion | None) -> None:  # noqa: B027
         """Finish a reload that was cut short."""
 
-    def prepare(
-        self,
-        copy: LocalVersion,
-        previous: LocalVersion | None,
-        point_back: PointBack = lambda: None,
-    ) -> Callable[[], None]:
-        """Check the version, and return its reload. Call it before the link moves."""
-        if not (fit.is_model(copy.path) and fit.shapes(copy.path)):
-            raise Unfit(
-                f"{copy} is not a model directory, which {self._title} needs. "
-                "--to pretrained makes one of most saves."
-            )
-        self._require_awake(home := copy.path.parents[1])
-        held = self._held(home, previous)
-        if not (directories := self._to_compare(held, home)):
-            source = held.sources[0] if held.sources else "which it does not name"
-            raise Unfit(
-                f"{self._title} is not given {copy}, because its own model, {source}, cannot be "
-                "read here to compare the two. Give a copy of that with --engine-model DIR, or "
-                f"restart it with {copy.path}"
-            )
-        if why := fit.misfit(copy.path, directories):
-            raise Unfit(
-                f"{copy} needs a restart of {self._title}: {why}. "
-                f"It keeps the old version until it is started with {copy.path}"
-            )
-        return partial(self._reload_undisturbed, copy, held, point_back)
-
-    def _to_compare(self, held: LoadedModel, home: Path) -> list[Path]:
-        """Return the directories that show what the engine holds, latest first, if any do."""
-        found = held.visible()
-        if self._model:  # a path outside the versions may mean something else on this host
-            found = [*(path for path in found if path.is_relative_to(home)), self._model]
-        return [held.last_given.path, *found] if found and held.last_given else found
-
-    def catch_up(self, copy: LocalVersion) -> None:
-        """Give the version back to an engine that has restarted without it."""
-        held = self._held(home := copy.path.parents[1], copy)
-        if held.is_known and held.sources[:1] != [str(copy.path)]:
-            try:
-                self.prepare(copy, copy)()
-                log.info("%s had lost %s, and has it again.", self._title, copy)
-            except Asleep:
-                raise
-            except Unfit:  # no fault if it was restarted for the version that comes next
-                if not any(path.is_relative_to(home) for path in held.visible()):
-                    raise
-
-    def _reload_undisturbed(
-        self, copy: LocalVersion, held: LoadedModel, point_back: PointBack
-    ) -> None:
-        with signals_deferred():
-            self._reload(copy, held, point_back)
+    def _key(self, route: str) -> str | None:
+        return None
 
     def _get(self, route: str) -> dict[str, Any]:
         """Return the JSON at a route, or an empty dict if this release has no such route."""
-        return self._json(route, None, _ASK_SECONDS)
+        return self._json(route, self._call(route, None, _ASK_SECONDS))
 
     def _get_text(self, route: str) -> str:
         return self._call(route, None, _ASK_SECONDS).decode(errors="replace")
 
-    def _post(self, route: str, **body: Any) -> dict[str, Any]:
-        return self._json(route, json.dumps(body).encode(), LONGEST_SECONDS)
+    def _send(self, route: str, **body: Any) -> bytes:
+        return self._call(route, json.dumps(body).encode(), LONGEST_SECONDS)
 
-    def _json(self, route: str, data: bytes | None, seconds: float) -> dict[str, Any]:
+    def _post(self, route: str, **body: Any) -> dict[str, Any]:
+        return self._json(route, self._send(route, **body))
+
+    def _json(self, route: str, data: bytes) -> dict[str, Any]:
         try:
-            answer = json.loads(self._call(route, data, seconds) or b"null")
+            answer = json.loads(data or b"null")
         except ValueError as error:
             raise CkptdError(f"{self._title} failed at {route}: {reason(error)}.") from None
         return answer if isinstance(answer, dict) else {}
@@ -183,7 +133,7 @@ class Engine(ABC):
                     raise Denied(
                         f"{self._title} answers {error.code} at {route}. {advice}"
                     ) from None
-                why = f"{error.code} {shorten(error.read(1000).decode(errors='replace'))}"
+                why = f"{error.code} {shorten(error.read(1000).decode(errors='replace'), 400)}"
             is_down = error.code in (502, 503)
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", None) or error
@@ -192,6 +142,75 @@ class Engine(ABC):
         # An engine that goes down during a reload has been failed by it.
         kind = EngineDown if is_down and data is None else CkptdError
         raise kind(f"{self._title} failed at {route}: {why.rstrip('.')}.")
+
+
+class WeightsEngine(Engine):
+    """An engine whose own weights are replaced."""
+
+    @abstractmethod
+    def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel: ...
+
+    @abstractmethod
+    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None: ...
+
+    @abstractmethod
+    def _require_ready(self, home: Path) -> None:
+        """Raise `Unfit` if any reload would do harm."""
+
+    def _start_path(self, copy: LocalVersion) -> Path:
+        return copy.path
+
+    def require_kind(self, copy: LocalVersion) -> None:
+        if fit.is_adapter(copy.path):
+            raise Mismatch(
+                f"{copy} is an adapter, not a whole model. Serve it with --vllm URL --adapter "
+                "NAME, or merge it with --to pretrained --merge --base DIR."
+            )
+
+    def prepare(self, copy: LocalVersion, previous: LocalVersion | None) -> Callable[[], None]:
+        if not (fit.is_model(copy.path) and fit.shapes(copy.path)):
+            raise Unfit(
+                f"{copy} is not a model directory, which {self._title} needs. "
+                "--to pretrained makes one of most saves."
+            )
+        self._require_ready(home := copy.path.parents[1])
+        held = self._held(home, previous)
+        if not (directories := self._to_compare(held, home)):
+            source = held.sources[0] if held.sources else "which it does not name"
+            raise Unfit(
+                f"{self._title} is not given {copy}, because its own model, {source}, cannot be "
+                "read here to compare the two. Give a copy of that with --engine-model DIR, or "
+                f"restart it with {self._start_path(copy)}"
+            )
+        if why := fit.misfit(copy.path, directories):
+            raise Unfit(
+                f"{copy} needs a restart of {self._title}: {why}. "
+                f"It keeps the old version until it is started with {self._start_path(copy)}"
+            )
+        return partial(self._reload_undisturbed, copy, held)
+
+    def _to_compare(self, held: LoadedModel, home: Path) -> list[Path]:
+        """Return the directories that show what the engine holds, latest first, if any do."""
+        found = held.visible()
+        if self._model:  # a path outside the versions may mean something else on this host
+            found = [*(path for path in found if path.is_relative_to(home)), self._model]
+        return [held.last_given.path, *found] if found and held.last_given else found
+
+    def catch_up(self, copy: LocalVersion) -> None:
+        held = self._held(home := copy.path.parents[1], copy)
+        if held.is_known and held.sources[:1] != [str(copy.path)]:
+            try:
+                self.prepare(copy, copy)()
+                log.info("%s had lost %s, and has it again.", self._title, copy)
+            except Asleep:
+                raise
+            except Unfit:  # no fault if it was restarted for the version that comes next
+                if not any(path.is_relative_to(home) for path in held.visible()):
+                    raise
+
+    def _reload_undisturbed(self, copy: LocalVersion, held: LoadedModel) -> None:
+        with signals_deferred():
+            self._reload(copy, held)
 
 
 def labelled(label: object, home: Path) -> list[str]:

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from ckptd.types.text import listing, shorten
 
 Shapes = dict[str, tuple[int, ...]]
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 # Keys that say how a model was saved or trained. An engine casts weights to its own dtype.
 _IDLE_KEYS = {
     *("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config"),
@@ -26,11 +30,19 @@ _IDLE_KEYS = {
 _IDLE_ENDINGS = ("dropout", "dropout_prob", "_pdrop")
 _SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json")
 _TOKENIZER_PARTS = ("model", "added_tokens", "normalizer", "pre_tokenizer", "post_processor")
-_TEMPLATE, _TOKENIZER = "the chat template", "the tokenizer"
+_TEMPLATE, _TOKENIZER = "the chat template", "tokenizer.json"
+_MOST_NAMED = 20
+_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 
 
 def is_model(directory: Path) -> bool:
     return _json(directory / "config.json") is not None
+
+
+def is_adapter(directory: Path) -> bool:
+    """Whether it holds a PEFT adapter, and no whole model beside that."""
+    whole = [*directory.glob("model*.safetensors"), *directory.glob("pytorch_model*.bin")]
+    return (directory / ADAPTER_CONFIG).is_file() and not whole
 
 
 def directory_of(source: str) -> Path | None:
@@ -52,7 +64,37 @@ def misfit(new: Path, held: Sequence[Path]) -> str | None:
     """
     if not held or held[0] == new:
         return None
-    return next(_differences(new, held), None)
+    return "; ".join(_differences(new, held)) or None
+
+
+def adapter_misfit(adapter: Path, base: Path) -> str | None:
+    """Say how an adapter shows that it was trained on another base, if it does.
+
+    Where the base has its weights under other names, or packed, that shows nothing.
+    """
+    factors, weights = shapes(adapter, "adapter_model"), shapes(base)
+    is_packed = bool((_json(base / "config.json") or {}).get("quantization_config"))
+    layers = {_layer_of(name) for name in weights}
+    for match in filter(None, map(_FACTOR.fullmatch, sorted(factors))):
+        down, up = factors[match[0]], factors.get(match[0].replace(".lora_A.", ".lora_B."), ())
+        stack, number = _layer_of(name := f"{match[1]}.weight")
+        if number and (stack, "0") in layers and (stack, number) not in layers:
+            return f"it adapts {shorten(name)}, which the engine's model lacks"
+        its, own = [*up[:1], *down[1:]], list(weights.get(name, ()))
+        if len(its) == len(own) == 2 and sorted(its) != sorted(own) and not is_packed:
+            return f"it adapts a {shorten(name)} of {its}, but the engine's is {own}"
+    return None
+
+
+def _layer_of(name: str) -> tuple[str, str]:
+    match = re.match(r"(.*?)\.(\d+)\.", name)
+    return (match[1], match[2]) if match else (name, "")
+
+
+def tokenizer_misfit(new: Path, held: Path) -> str:
+    """Say how a directory's tokenizer and chat template differ from an engine's."""
+    own = {part: each for part, each in _settings(new).items() if part not in _SETTINGS}
+    return "; ".join(_setting_differences({_TEMPLATE: {}} | _settings(held), own))
 
 
 def _differences(new: Path, held: Sequence[Path]) -> Iterator[str]:
@@ -62,15 +104,21 @@ def _differences(new: Path, held: Sequence[Path]) -> Iterator[str]:
     after = _settings(new)
     if old_shapes := shapes(held[0]):
         is_tied = after.get("config.json", {}).get("tie_word_embeddings") is not False
-        yield from _shape_differences(old_shapes, shapes(new), is_tied)
-    for part in after.keys() & before.keys() - set(_SETTINGS):
-        if before[part] != after[part]:
-            yield f"{part} has changed"
-    for file in (file for file in _SETTINGS if file in before and file in after):
-        for key in sorted(before[file].keys() | after[file].keys()):
-            if (was := before[file].get(key)) != (now := after[file].get(key)):
-                values = (shorten(json.dumps(value), 60) for value in (was, now))
-                yield f"{shorten(key)} in {file} has gone from {' to '.join(values)}"
+        yield from islice(_shape_differences(old_shapes, shapes(new), is_tied), 1)
+    yield from _setting_differences(before, after)
+
+
+def _setting_differences(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    if after.get(_TEMPLATE, before[_TEMPLATE]) != before[_TEMPLATE]:
+        yield f"{_TEMPLATE} has changed"
+    for file in (file for file in (*_SETTINGS, _TOKENIZER) if file in before and file in after):
+        old, now = before[file], after[file]
+        keys = sorted(key for key in old.keys() | now.keys() if old.get(key) != now.get(key))
+        if len(keys) > 1 or (keys and file == _TOKENIZER):
+            yield f"{file} differs in {listing(keys, _MOST_NAMED)}"
+        elif keys:
+            values = (shorten(json.dumps(each.get(keys[0])), 60) for each in (old, now))
+            yield f"{shorten(keys[0])} in {file} has gone from {' to '.join(values)}"
 
 
 def _shape_differences(old: Shapes, new: Shapes, is_tied: bool) -> Iterator[str]:
@@ -90,10 +138,10 @@ def _shape_differences(old: Shapes, new: Shapes, is_tied: bool) -> Iterator[str]
         yield f"it adds {listing(added)}"
 
 
-def shapes(directory: Path) -> Shapes:
+def shapes(directory: Path, stem: str = "pytorch_model") -> Shapes:
     """Return the shapes of the tensors that an engine would read, by name."""
     index = _json(directory / "model.safetensors.index.json") or {}
-    files = list(directory.glob("*.safetensors")) or list(directory.glob("pytorch_model*.bin"))
+    files = list(directory.glob("*.safetensors")) or list(directory.glob(f"{stem}*.bin"))
     if isinstance(weight_map := index.get("weight_map"), dict):
         listed = set(map(str, weight_map.values()))
         files = [path for path in files if path.name in listed]
@@ -117,24 +165,28 @@ def _settings(directory: Path) -> dict[str, Any]:
         if (content := _json(directory / file)) is not None:
             found[file] = _flat(content)
     with contextlib.suppress(OSError):
-        status = (path := directory / "tokenizer.json").stat()
-        if digest := _tokenizer_digest(path, (status.st_size, status.st_ctime_ns)):
-            found[_TOKENIZER] = digest
+        status = (path := directory / _TOKENIZER).stat()
+        found[_TOKENIZER] = _tokenizer_digests(path, (status.st_size, status.st_ctime_ns))
     if (templates := _templates(directory)) is not None:
         found[_TEMPLATE] = templates
     return found
 
 
 @lru_cache(8)
-def _tokenizer_digest(path: Path, stamp: tuple[int, int]) -> bytes | None:
-    """Return a digest of the parts of a tokenizer that decide its tokens.
+def _tokenizer_digests(path: Path, stamp: tuple[int, int]) -> dict[str, bytes]:
+    """Return a digest of each part of a tokenizer that decides its tokens, by its dotted key.
 
     It is cached, since the file is large and a follower that awaits a restart asks each second.
     """
-    if (tokenizer := _json(path)) is None:
-        return None
-    parts = [tokenizer.get(part) for part in _TOKENIZER_PARTS]
-    return blake3(json.dumps(parts, sort_keys=True).encode()).digest()
+    parts: dict[str, Any] = {}
+    for name, part in (_json(path) or {}).items():
+        if name in _TOKENIZER_PARTS:
+            inner = part.items() if isinstance(part, dict) else ()
+            parts |= {f"{name}.{key}": value for key, value in inner} or {name: part}
+    texts = {
+        key: json.dumps(part, sort_keys=True) for key, part in parts.items() if part is not None
+    }
+    return {key: blake3(text.encode()).digest() for key, text in texts.items()}
 
 
 def _flat(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -9,6 +9,7 @@ import fcntl
 import os
 import shutil
 import socket
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,10 +17,12 @@ from pathlib import Path
 from blake3 import blake3
 
 from ckptd.client.fetch import as_plain_error
-from ckptd.client.following.commands import LocalVersion
+from ckptd.client.following.commands import LONGEST_SECONDS, LocalVersion
 from ckptd.system.durable import move_into_place, new_file, swap_into_place, sync_directory
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Report
+
+_IN_USE = ".ckptd-in-use"
 
 
 class VersionFolder:
@@ -85,7 +88,8 @@ class VersionFolder:
         taken = _target_of(self._taken) if may_go_back else None
         kept = {path.parent for path in (copy.path, self.current, taken) if path}
         for directory in self.home.iterdir():
-            if directory not in kept and directory.is_dir() and not directory.is_symlink():
+            is_version = directory.is_dir() and not directory.is_symlink()
+            if is_version and directory not in kept and not _may_be_in_use(directory):
                 shutil.rmtree(directory, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -104,6 +108,17 @@ class VersionFolder:
 
     def point_at(self, path: Path) -> None:
         self._point(self.link, path)
+
+    @contextlib.contextmanager
+    def pointing_at(self, path: Path) -> Iterator[None]:
+        """Point the link at a path for as long as the block takes."""
+        if (before := self.current) != path:
+            self.point_at(path)
+        try:
+            yield
+        finally:
+            if before and before != path:
+                self.point_at(before)
 
     def mark_taken(self, copy: LocalVersion) -> None:
         self._point(self._taken, copy.path)
@@ -137,6 +152,19 @@ class VersionFolder:
         """
         with contextlib.suppress(OSError), new_file(self.home / "note", self.home / note) as file:
             file.write(os.fsencode(text))
+
+
+def keep_awhile(path: Path) -> None:
+    """Keep a version for the requests that are still reading it."""
+    with contextlib.suppress(OSError):
+        path.with_name(_IN_USE).touch()
+
+
+def _may_be_in_use(directory: Path) -> bool:
+    try:
+        return time.time() - (directory / _IN_USE).stat().st_mtime < LONGEST_SECONDS
+    except OSError:
+        return False
 
 
 def _replace(old: Path, new: Path) -> None:

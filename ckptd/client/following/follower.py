@@ -36,6 +36,8 @@ def put_with(client: Client, options: Options) -> Put:
     """Return a `Put` that fetches each version in the form that the options ask for."""
     if options.dtype:
         optional.require("--dtype", "torch")
+    if options.merge:
+        optional.require("--merge", "torch", "transformers", "peft")
     told: set[str] = set()
 
     def put(ref: str, path: Path, earlier: Path | None) -> None:

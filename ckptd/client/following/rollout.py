@@ -95,13 +95,14 @@ class Rollout:
         folder = self._folder
         copy = folder.place_for(self.report)
         folder.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
-        if folder.take_over(copy, self._plan.form):
-            return copy
         earlier = copy.path if copy.path.exists() else folder.current
         try:
-            with folder.receiving(copy) as path:
-                self._plan.put(f"{copy.name}@{copy.version}", path, earlier)
-        except (BadCheckpoint, Mismatch) as error:  # it does not make a model, and never will
+            if not folder.take_over(copy, self._plan.form):
+                with folder.receiving(copy) as path:
+                    self._plan.put(f"{copy.name}@{copy.version}", path, earlier)
+            for engine in self._plan.engines:
+                engine.require_kind(copy)
+        except (BadCheckpoint, Mismatch) as error:  # it is not what is needed, and never will be
             raise GivenUp(str(error)) from None
         return copy
 
@@ -120,7 +121,7 @@ class Rollout:
         reloads = []
         for engine in list(self._engines):
             try:
-                reloads.append(engine.prepare(copy, self._folder.taken, self._point_back))
+                reloads.append(engine.prepare(copy, self._folder.taken))
             except EngineDown as error:  # it may be waiting to start from the link
                 if not self._plan.once:
                     self._point_at(copy)
@@ -154,7 +155,8 @@ class Rollout:
         plan, has_command_run = self._plan, not self._engines
         done = [engine for engine in plan.engines if engine not in self._engines]
         self._engines = list(plan.engines)
-        self._point_back()
+        with contextlib.suppress(OSError):
+            self._point_at(taken)
         try:
             for engine in done:
                 engine.prepare(taken, taken)()
@@ -162,11 +164,6 @@ class Rollout:
                 plan.command(taken)
         except CkptdError as error:
             log.error("Cannot go back to %s. %s", taken, error)
-
-    def _point_back(self) -> None:
-        if taken := self._folder.taken:
-            with contextlib.suppress(OSError):
-                self._point_at(taken)
 
     def _point_at(self, copy: LocalVersion) -> None:
         if self._folder.current != copy.path:

@@ -1,27 +1,28 @@
 """SGLang's way to reload, as read in the source of 1.0.1.
 
 It holds requests by itself during an update, so it is never paused. An update renames the served
-model to the path that it was given, and nothing else can set that name. So it is given a path that
-leads through the link: its name if that does, or else the link itself.
+model to the path that it was given, and nothing else can set that name. So the only path that it is
+ever given is its own name, which must lead through the link.
 """
 
 import contextlib
 import json
-import logging
 import os
 from pathlib import Path
 
+from ckptd.client.fetch import as_plain_error
+from ckptd.client.following import fit
 from ckptd.client.following.commands import LocalVersion
-from ckptd.client.following.engines import Engine, LoadedModel, PointBack, labelled, pinned
+from ckptd.client.following.engines import LoadedModel, Unfit, WeightsEngine, labelled, pinned
+from ckptd.client.following.folder import VersionFolder
 from ckptd.types.errors import CkptdError, Denied
-from ckptd.types.text import printable, shorten
+from ckptd.types.text import shorten
 
 _UPDATE = "/update_weights_from_disk"
+_MOST_LINKS = 40  # as in the kernel
 
-log = logging.getLogger(__name__)
 
-
-class Sglang(Engine):
+class Sglang(WeightsEngine):
     """An SGLang server. An update takes only its admin key, and other routes only its API key."""
 
     def __init__(
@@ -32,9 +33,12 @@ class Sglang(Engine):
         admin_key: str | None = None,
         api_key: str | None = None,
         model: Path | None = None,
+        cwd: Path | None = None,
     ) -> None:
+        """`cwd` is the server's working directory, against which it resolves its name."""
         super().__init__("SGLang", url, model)
-        self._link, self._admin_key, self._api_key = str(link), admin_key, api_key
+        self._folder, self._cwd = VersionFolder(str(link)), cwd
+        self._admin_key, self._api_key = admin_key, api_key
 
     def _key(self, route: str) -> str | None:
         """Where only one key is given, it is tried for both: some releases have only one."""
@@ -53,45 +57,84 @@ class Sglang(Engine):
         fault = "wrong" if self._admin_key else "missing"
         return f"The admin key is {fault}. Give its --admin-api-key with --sglang-key-file."
 
+    def _start_path(self, copy: LocalVersion) -> Path:
+        return self._folder.link
+
     def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel:
         info = self._get("/model_info") or self._get("/get_model_info")
-        if isinstance(source := info.get("model_path"), str):
-            source = pinned(source, home)
-            if Path(source).is_relative_to(home):  # the link may have moved since
-                return LoadedModel(labelled(info.get("weight_version"), home) or [source])
-            return LoadedModel([source])
-        return LoadedModel([], is_known=False, last_given=previous)
+        if not isinstance(source := info.get("model_path"), str):
+            return LoadedModel([], is_known=False, last_given=previous)
+        label, resolved = info.get("weight_version"), pinned(self._path_of(source), home)
+        if self._leads_through_link(source):  # which may have moved since
+            is_path = isinstance(label, str) and os.path.isabs(label)
+            if told := [str(label)] if is_path else labelled(label, home):
+                return LoadedModel(told)
+        if Path(resolved).is_relative_to(home):
+            return LoadedModel([resolved])
+        return LoadedModel([os.path.realpath(resolved) if os.path.isdir(resolved) else source])
 
-    def _name(self) -> str | None:
+    def _path_of(self, name: str) -> str:
+        return os.path.join(self._cwd or "", name)
+
+    def _leads_through_link(self, name: str) -> bool:
+        link, path = self._folder.link, Path(self._path_of(name))
+        for _ in range(_MOST_LINKS):
+            with contextlib.suppress(OSError, ValueError):
+                if path.name == link.name and path.parent.samefile(link.parent):
+                    return True
+            if not os.path.islink(path):
+                break
+            path = path.parent / os.readlink(path)
+        return False
+
+    def _name(self) -> str:
+        """Return the path that leaves the server's name as it is."""
         match self._get("/v1/models"):
-            case {"data": [{"id": str(name)}, *_]}:
+            case {"data": [{"id": str(name)} as card, *_]} if card.get("root", name) == name:
                 return name
-        return None
+        return str(self._folder.link)  # it has no name, or keeps that apart from its path
 
-    def _reload(self, copy: LocalVersion, held: LoadedModel, point_back: PointBack) -> None:
+    def _alias_for(self, name: str) -> Path | None:
+        """Return the symlink that is yet to be made for the name, or raise if none can be."""
+        if self._leads_through_link(name):
+            return None
+        is_inside = not os.path.isabs(name) and ".." not in Path(name).parts and name.isprintable()
+        is_free = is_inside and not os.path.lexists(self._path_of(name))
+        if self._cwd and is_free:
+            return self._cwd / name
+        other = ", or give --sglang-cwd DIR, the directory that it runs in"
+        raise Unfit(
+            f"SGLang is not reloaded, because that would change its model's name, {shorten(name)}, "
+            f"which does not lead through the link. Restart it with --model-path "
+            f"{self._folder.link} and no other name{other if is_inside and not self._cwd else ''}."
+        )
+
+    def _require_ready(self, home: Path) -> None:
+        self._alias_for(self._name())
+
+    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None:
         name = self._name()
+        if alias := self._alias_for(name):
+            with as_plain_error(str(alias)):
+                alias.parent.mkdir(parents=True, exist_ok=True)
+                alias.symlink_to(self._folder.link)
         try:
-            self._load(str(copy.path), name, weight_version=copy.version)
-        except Denied:  # it has not been touched
+            self._load(name, copy.path)
+        except Denied:  # it has not been touched, so its name may still be the Hub id that it holds
+            if alias:
+                alias.unlink(missing_ok=True)
             raise
         except CkptdError:
-            point_back()
             for source in held.ways_back[:1]:  # its own rollback reads the new path again
                 with contextlib.suppress(CkptdError):
-                    self._load(source, name)
+                    self._load(name, (fit.directory_of(source) or self._model or Path(source)))
             raise
-        with contextlib.suppress(CkptdError):
-            if (new := self._name()) != name:
-                log.warning(
-                    "SGLang has renamed its model from %s to %s, and will keep that name. Start it "
-                    "with that path, to have the name from the first.",
-                    printable(str(name)),
-                    printable(str(new)),
-                )
 
-    def _load(self, source: str, name: str | None, **body: str) -> None:
-        target = os.path.realpath(source)
-        paths = (path for path in (name, self._link) if path and os.path.realpath(path) == target)
-        answer = self._post(_UPDATE, model_path=next(paths, source), **body)
+    def _load(self, name: str, directory: Path) -> None:
+        """Have it read a directory through the link. Its label is the version, or else the path."""
+        folder, directory = self._folder, directory.absolute()
+        label = directory.parent.name if directory.is_relative_to(folder.home) else str(directory)
+        with as_plain_error(str(folder.link)), folder.pointing_at(directory):
+            answer = self._post(_UPDATE, model_path=name, weight_version=label)
         if answer.get("success") is not True:
             raise CkptdError(f"SGLang did not take the weights: {shorten(json.dumps(answer))}")

@@ -18,10 +18,9 @@ from ckptd.client.fetch import as_plain_error
 from ckptd.client.following.commands import LocalVersion, signals_deferred
 from ckptd.client.following.engines import (
     Asleep,
-    Engine,
     LoadedModel,
-    PointBack,
     Unfit,
+    WeightsEngine,
     labelled,
     pinned,
 )
@@ -37,15 +36,19 @@ _SLEEP_METRIC = re.compile(r'^vllm:engine_sleep_state\{.*sleep_state="awake".*\}
 log = logging.getLogger(__name__)
 
 
-class Vllm(Engine):
+class Vllm(WeightsEngine):
     """A vLLM server, which is paused for each reload and labelled with the version it holds."""
 
-    def __init__(self, url: str, model: Path | None = None) -> None:
+    def __init__(self, url: str, model: Path | None = None, api_key: str | None = None) -> None:
         super().__init__("vLLM", url, model)
+        self._api_key = api_key
         self._may_be_paused = True  # by the `follow` before this one
 
+    def _key(self, route: str) -> str | None:
+        return self._api_key
+
     def _advice(self, route: str, status: int) -> str:
-        return "Give --vllm the server's own address, where that route needs no key."
+        return "Give --vllm the server's own address, or its key with --vllm-api-key-file."
 
     def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel:
         label, root = self._label(), self._root()
@@ -82,7 +85,7 @@ class Vllm(Engine):
             _SLEEP_METRIC.search(self._get_text("/metrics"))
         )
 
-    def _require_awake(self, home: Path) -> None:
+    def _require_ready(self, home: Path) -> None:
         if self._is_asleep(home):
             raise Asleep("vLLM is asleep, or another has paused it. It is reloaded once it wakes.")
 
@@ -97,7 +100,7 @@ class Vllm(Engine):
             with signals_deferred():
                 self._restore(held, home)
 
-    def _reload(self, copy: LocalVersion, held: LoadedModel, point_back: PointBack) -> None:
+    def _reload(self, copy: LocalVersion, held: LoadedModel) -> None:
         home, was_paused = copy.path.parents[1], self._is_paused()
         self._may_be_paused, labels = True, f"{self._label()} {copy.version} {_SPOILT}"
         with as_plain_error(str(home)), new_file(home / "note", home / _PAUSE_FILE) as file:
