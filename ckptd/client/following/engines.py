@@ -168,6 +168,7 @@ class WeightsEngine(Engine):
             )
 
     def prepare(self, copy: LocalVersion, previous: LocalVersion | None) -> Callable[[], None]:
+        self.require_kind(copy)
         if not (fit.is_model(copy.path) and fit.shapes(copy.path)):
             raise Unfit(
                 f"{copy} is not a model directory, which {self._title} needs. "
