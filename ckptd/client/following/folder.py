@@ -9,6 +9,7 @@ import fcntl
 import os
 import shutil
 import socket
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,10 +17,12 @@ from pathlib import Path
 from blake3 import blake3
 
 from ckptd.client.fetch import as_plain_error
-from ckptd.client.following.commands import LocalVersion
+from ckptd.client.following.commands import LONGEST_SECONDS, LocalVersion
 from ckptd.system.durable import move_into_place, new_file, swap_into_place, sync_directory
 from ckptd.types.errors import CkptdError
 from ckptd.types.report import Report
+
+_IN_USE = ".ckptd-in-use"
 
 
 class VersionFolder:
@@ -85,7 +88,8 @@ class VersionFolder:
         taken = _target_of(self._taken) if may_go_back else None
         kept = {path.parent for path in (copy.path, self.current, taken) if path}
         for directory in self.home.iterdir():
-            if directory not in kept and directory.is_dir() and not directory.is_symlink():
+            is_version = directory.is_dir() and not directory.is_symlink()
+            if is_version and directory not in kept and not _may_be_in_use(directory):
                 shutil.rmtree(directory, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -105,9 +109,30 @@ class VersionFolder:
     def point_at(self, path: Path) -> None:
         self._point(self.link, path)
 
+    @contextlib.contextmanager
+    def pointing_at(self, path: Path) -> Iterator[None]:
+        """Point the link at a path for as long as the block takes."""
+        if (before := self.current) != path:
+            self.point_at(path)
+        try:
+            yield
+        finally:
+            if before and before != path:
+                self.point_at(before)
+
     def mark_taken(self, copy: LocalVersion) -> None:
         self._point(self._taken, copy.path)
         self._note("name", copy.name)
+
+    def hand_over(self, copy: LocalVersion, form: str) -> None:
+        """Tell the next follower that this copy has just been verified."""
+        self._note("verified", _stamp(copy, form))
+
+    def take_over(self, copy: LocalVersion, form: str) -> bool:
+        """Whether the copy is as it was handed over. That holds for one start."""
+        stamp = self._read("verified")
+        (self.home / "verified").unlink(missing_ok=True)
+        return bool(stamp) and copy.path.exists() and stamp == _stamp(copy, form)
 
     def _point(self, link: Path, path: Path) -> None:
         (new := self.home / "new").unlink(missing_ok=True)
@@ -123,10 +148,23 @@ class VersionFolder:
     def _note(self, note: str, text: str) -> None:
         """Write a small file, if that is possible.
 
-        Only a listing depends on these files, so a full disk is no reason to stop.
+        Nothing that is served depends on these files, so a full disk is no reason to stop.
         """
         with contextlib.suppress(OSError), new_file(self.home / "note", self.home / note) as file:
             file.write(os.fsencode(text))
+
+
+def keep_awhile(path: Path) -> None:
+    """Keep a version for the requests that are still reading it."""
+    with contextlib.suppress(OSError):
+        path.with_name(_IN_USE).touch()
+
+
+def _may_be_in_use(directory: Path) -> bool:
+    try:
+        return time.time() - (directory / _IN_USE).stat().st_mtime < LONGEST_SECONDS
+    except OSError:
+        return False
 
 
 def _replace(old: Path, new: Path) -> None:
@@ -144,6 +182,13 @@ def _replace(old: Path, new: Path) -> None:
     if old.is_dir() or new.is_dir():  # `--to pretrained` was added or dropped
         os.rename(old, new.with_name("old"))
     move_into_place(new, old)
+
+
+def _stamp(copy: LocalVersion, form: str) -> str:
+    paths = sorted(path for path in copy.path.parent.rglob("*") if path.is_file())
+    files = [(str(p.relative_to(copy.path.parent)), p.stat()) for p in paths]
+    facts = copy.version, form, [(name, s.st_size, s.st_mtime_ns) for name, s in files]
+    return blake3(ascii(facts).encode()).hexdigest(16)
 
 
 def _leaf_of(name: str) -> str:

@@ -30,6 +30,8 @@ class Plan:
     """What the user wants done with each version."""
 
     put: Put
+    form: str = ""  # tells apart what different options would put
+    once: bool = False  # stop at the first version, which an engine that is down will start from
     gate: Command | None = None
     engines: Sequence[Engine] = ()
     command: Command | None = None
@@ -84,6 +86,8 @@ class Rollout:
             heartbeats.update(state=State.RELOADING)
             self._swap(copy)
         folder.mark_taken(copy)
+        if self._plan.once:
+            folder.hand_over(copy, self._plan.form)
         heartbeats.update(state=State.CURRENT, name=copy.name, version=copy.version, error="")
         return copy
 
@@ -93,9 +97,12 @@ class Rollout:
         folder.make_room_for(copy, may_go_back=bool(self._plan.engines or self._plan.command))
         earlier = copy.path if copy.path.exists() else folder.current
         try:
-            with folder.receiving(copy) as path:
-                self._plan.put(f"{copy.name}@{copy.version}", path, earlier)
-        except (BadCheckpoint, Mismatch) as error:  # it does not make a model, and never will
+            if not folder.take_over(copy, self._plan.form):
+                with folder.receiving(copy) as path:
+                    self._plan.put(f"{copy.name}@{copy.version}", path, earlier)
+            for engine in self._plan.engines:
+                engine.require_kind(copy)
+        except (BadCheckpoint, Mismatch) as error:  # it is not what is needed, and never will be
             raise GivenUp(str(error)) from None
         return copy
 
@@ -111,12 +118,17 @@ class Rollout:
         self._has_passed = True
 
     def _prepare(self, copy: LocalVersion) -> list[Callable[[], None]]:
-        try:
-            taken = self._folder.taken
-            return [engine.prepare(copy, taken, self._point_back) for engine in self._engines]
-        except EngineDown:  # it may be waiting to start from the link
-            self._point_at(copy)
-            raise
+        reloads = []
+        for engine in list(self._engines):
+            try:
+                reloads.append(engine.prepare(copy, self._folder.taken))
+            except EngineDown as error:  # it may be waiting to start from the link
+                if not self._plan.once:
+                    self._point_at(copy)
+                    raise
+                log.info("%s It can start from the link.", error)
+                self._engines.remove(engine)
+        return reloads
 
     def _swap(self, copy: LocalVersion) -> None:
         plan, taken = self._plan, self._folder.taken
@@ -143,7 +155,8 @@ class Rollout:
         plan, has_command_run = self._plan, not self._engines
         done = [engine for engine in plan.engines if engine not in self._engines]
         self._engines = list(plan.engines)
-        self._point_back()
+        with contextlib.suppress(OSError):
+            self._point_at(taken)
         try:
             for engine in done:
                 engine.prepare(taken, taken)()
@@ -151,11 +164,6 @@ class Rollout:
                 plan.command(taken)
         except CkptdError as error:
             log.error("Cannot go back to %s. %s", taken, error)
-
-    def _point_back(self) -> None:
-        if taken := self._folder.taken:
-            with contextlib.suppress(OSError):
-                self._point_at(taken)
 
     def _point_at(self, copy: LocalVersion) -> None:
         if self._folder.current != copy.path:
