@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import signal
+import tempfile
 
 import forks
 import pytest
@@ -15,6 +16,10 @@ pytest.register_assert_rewrite("loaders")
 
 for _variable in [name for name in os.environ if name.startswith("CKPTD_")]:
     del os.environ[_variable]
+
+# Or each job of a test would be in the user's own `ckptd jobs`.
+_state = tempfile.TemporaryDirectory(prefix="ckptd-state-")
+os.environ["XDG_STATE_HOME"] = _state.name
 
 # A shell's `&` and nohup leave these ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from ckptd.cli import offline, output, serve
-from ckptd.cli.settings import CREDENTIALS, count, credentials, setting
+from ckptd.cli.settings import CREDENTIALS, count, credentials, seconds, setting
 from ckptd.cli.values import Directory
 from ckptd.system import places
 from ckptd.types.errors import CkptdError
@@ -51,6 +51,7 @@ class _Wrapper(click.Command):
 @click.argument("directory", metavar="DIR", type=Directory())
 @count("--restarts", 0, "Run the command again after a failure, up to N times.", least=0)
 @setting("--stop-on-bad", is_flag=True, help="End the command when a save is invalid or suspect.")
+@seconds("--hang-after", 0, "End a command that has not saved for so long, as failed; 0 for never.")
 @click.option("--from", "start", metavar="STEP|REF", help="Resume from this save, at first.")
 @click.option("--fresh", is_flag=True, help="Set all saves aside, and start anew.")
 @setting("--job", metavar="ID", help="The job that this is a node of.", show_default="Slurm's")
@@ -66,7 +67,8 @@ def run(directory: str, server: str | None, **options: Any) -> int:
     \b
         ckptd run out -- python train.py --resume={latest}
 
-    The exit status is the command's, or 1 if all saves are bad or --stop-on-bad has acted.
+    The exit status is the command's, or 1 if all saves are bad or --stop-on-bad has acted, or 124
+    if --hang-after has.
     """
     import psutil
 
@@ -86,6 +88,10 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         raise click.UsageError("--from takes a step or a ref, and excludes --fresh.", context)
     if (name := options["name"]) is not None and (name in ("", ".", "..") or {*name} & {*"/="}):
         raise click.UsageError("--name takes a word with neither / nor =.", context)
+    if options["webhook"]:
+        from ckptd.judge.webhook import require_url
+
+        require_url(options["webhook"])
     directory = places.local(directory)
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise CkptdError(f"{directory} is not a directory. Give the one that saves go to.")
@@ -131,6 +137,10 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         restarts=options["restarts"],
         stop_on_bad=options["stop_on_bad"],
         grace_seconds=options["grace"],
+        hang_seconds=options["hang_after"],
+        webhook=options["webhook"],
+        external_url=options["external_url"],
+        has_tls=bool(options["tls_cert"]),
         remote=None if server else options["remote"],
         etcd=None if server else serve.etcd_settings(options),
     )
@@ -160,7 +170,7 @@ def _typed_for_serve(context: click.Context) -> list[str]:
 
 def _idle_flags(typed: list[str]) -> list[str]:
     """Those that only a daemon of the job's own would use."""
-    used = {param.opts[0] for param in offline.latest.params} | {"--grace"}
+    used = {param.opts[0] for param in offline.latest.params} | {"--grace", "--webhook"}
     return sorted({word.partition("=")[0] for word in typed} - used)
 
 

@@ -43,6 +43,7 @@ class OwnDaemon:
         self.grpc: str | None = None  # the same for each process, so that clients find the next
         self.http: str | None = None
         self.warnings: deque[str] = deque(maxlen=_WARNINGS_KEPT)  # the last that are not verdicts
+        self.on_listening: Callable[[str], None] = lambda http: None
         self._process: subprocess.Popen[str] | None = None
         self._refusal: str | None = None
         self._is_missed = False
@@ -147,6 +148,7 @@ class OwnDaemon:
         kind = event.get("event")
         if kind == "listening":
             self.grpc, self.http = event["grpc"], event["http"]
+            self.on_listening(event["http"])
             scratch, path = self._store / "job.server.new", self._store / "job.server"
             with contextlib.suppress(OSError), new_file(scratch, path) as file:
                 file.write(f"{socket.gethostname()} {self.server()}\n".encode())

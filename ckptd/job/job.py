@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 from ckptd.client.client import Client
 from ckptd.job import placeholders
@@ -17,6 +16,8 @@ from ckptd.job.attempts import Attempts
 from ckptd.job.command import Command
 from ckptd.job.daemon import OwnDaemon
 from ckptd.job.family import Family
+from ckptd.job.hang import Hang
+from ckptd.job.listed import Listing, size_of
 from ckptd.job.names import RunName
 from ckptd.job.plan import Plan
 from ckptd.job.signals import Signals
@@ -25,15 +26,17 @@ from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
 from ckptd.resume.sources import as_glob
 from ckptd.store.attempts import Attempt
 from ckptd.store.location import stores_of
-from ckptd.types.errors import CkptdError, Denied, NoMatch, Unavailable, reason
+from ckptd.types.errors import BadCheckpoint, CkptdError, Denied, NoMatch, Unavailable, reason
 from ckptd.types.report import Status
-from ckptd.types.text import human_size, listing, plural
+from ckptd.types.text import human_size, listing, plural, shorten
 from ckptd.v1.status import Busy
 from ckptd.verify.offline import Checker
 
-_BAD_SAVE, _CANNOT_EXECUTE, _NOT_FOUND = 1, 126, 127  # the last two as in a shell
+_BAD_SAVE, _COULD_NOT = 1, 2
+_HUNG, _CANNOT_EXECUTE, _NOT_FOUND = 124, 126, 127  # as `timeout` and a shell give them
 _RESTART_PATIENCE_SECONDS = 120  # for a daemon that is being started again
 _TELL_SECONDS = 5
+_MOST_CHARACTERS = 2000  # of a post's account of a rollback
 _NO_ANSWER = "/ckptd-has-no-single-save-to-resume-from/see-its-message-on-stderr"
 
 
@@ -57,14 +60,50 @@ class Job:
         self._names = [RunName(plan, self._checker, self._note, root) for root in plan.roots]
         self._remote = self._client() if plan.server else None
         self._verdicts = JobVerdicts(plan, self._client, self._checker, self._note)
+        self._hang = Hang(plan, self._client)
+        self._listing = Listing(plan, self._note)
+        if self._daemon:
+            self._daemon.on_listening = self._listing.listening
+        self._posts = None
+        if plan.webhook:
+            from ckptd.job.posts import Posts  # its imports would slow every job's start
+
+            self._posts = Posts(plan.webhook, plan, self._note)
         self._starts = 0
+        self._attempt: Attempt | None = None  # the last that was begun
+        self._is_hung = self._is_refused = False
+        self._summary = ""
 
     def run(self) -> int:
         """The exit status."""
+        status, why = _COULD_NOT, ""
         try:
-            return self._run_with_restarts()
+            status = self._run_with_restarts()
+            return status
+        except Exception as error:
+            status = _BAD_SAVE if isinstance(error, NoMatch | BadCheckpoint) else _COULD_NOT
+            why = f"{reason(error).rstrip('.')}."
+            if self._is_refused:
+                self._post("refusal", f"The command is not started. {why}", status=status)
+            raise
         finally:
             self._finish()
+            self._tell_end(status, why)
+
+    def _post(self, event: str, text: str, *, status: int | None = None) -> None:
+        if self._posts:
+            self._posts.tell(event, text, self._attempt, status, self._listing.entry.page)
+
+    def _tell_end(self, status: int, why: str) -> None:
+        state = "stopped" if self._signals.stop else "failed" if status else "finished"
+        self._listing.end("refused" if self._is_refused else state, status)
+        if self._attempt or not self._is_refused:
+            words = f"It has {state}, with status {status}.", why, self._summary
+            self._post("end", " ".join(filter(None, words)), status=status)
+        with self._signals.interruptible():
+            self._listing.wait()
+            if self._posts:
+                self._posts.close()
 
     def _server(self) -> str | None:
         return self._daemon.server() if self._daemon else self._plan.server
@@ -96,17 +135,19 @@ class Job:
     def _run_with_restarts(self) -> int:
         plan, signals, status = self._plan, self._signals, None
         while not signals.stop:
-            attempt = None
+            attempt, self._is_refused = None, True  # if this raises
             with signals.interruptible():
                 attempt = self._prepare()
+            self._is_refused = False
             signals.waiting.clear()  # a command that is starting has no handlers for them yet
             if signals.stop or attempt is None:
                 break
             try:
                 command = self._spawn(attempt)
             except OSError as error:
-                self._note(f"Cannot run {plan.command[0]}: {reason(error)}.")
+                self._note(why := f"Cannot run {plan.command[0]}: {reason(error)}.")
                 status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
+                self._post("crash", why, status=status)
                 self._attempts.end(attempt, status, None, 0)
                 return status
             status = self._see_through(command)
@@ -117,8 +158,10 @@ class Job:
                 self._tell_server(attempt)
             if status == 0 or signals.stop or self._starts > plan.restarts:
                 return status
-            why = "A save was bad." if bad else f"The command failed with status {status}."
-            self._note(f"{why} This is restart {self._starts} of {plan.restarts}.")
+            why = "The command hung." if self._is_hung else _failure(status)
+            why = "A save was bad." if bad else why
+            self._note(words := f"{why} This is restart {self._starts} of {plan.restarts}.")
+            self._post("restart", words, status=status)
         return 128 + (signals.stop or 0) if status is None else status
 
     def _prepare(self) -> Attempt:
@@ -129,6 +172,13 @@ class Job:
             self._start()
         with contextlib.ExitStack() as stack:
             attempt = self._attempts.begin(attempt, lambda: self._known(stack))
+        self._attempt = attempt
+        if changes := self._attempts.resume.changes:
+            start = (
+                f"resumes from {attempt.resumed_from}" if attempt.resumed_from else "starts anew"
+            )
+            self._post("rollback", f"It {start}. {shorten(' '.join(changes), _MOST_CHARACTERS)}")
+            changes.clear()
         self._tell_server(attempt)
         self._verdicts.begin()
         if attempt.doubt:
@@ -198,19 +248,27 @@ class Job:
         variables = {k: v for k, v in {**self._plan.variables, **ours}.items() if v is not None}
         command = Command(arguments, variables, self._signals)
         self._attempts.turns.started(command.group)
+        self._listing.started(command.group)
         self._starts += 1
         return command
 
     def _must_end(self) -> bool:
         if bad := self._plan.stop_on_bad and self._verdicts.bad:
             self._note(f"Ending the command, since {bad.name} is {bad.status}.")
-        return bool(bad)
+        elif self._hang.is_hung:
+            self._is_hung, quiet = True, f"has not saved for {self._plan.hang_seconds:g} s"
+            self._note(f"Ending the command, since it {quiet}.")
+            self._post("crash", f"The command {quiet}, and is ended as hung.", status=_HUNG)
+        return bool(bad) or self._is_hung
 
     def _see_through(self, command: Command) -> int:
         """Wait for the command, for what it leaves behind, and for its last verdicts."""
-        signals = self._signals
-        status = command.wait(self._must_end, self._family)
+        signals, self._is_hung = self._signals, False
+        with self._hang.watching():
+            status = command.wait(self._must_end, self._family)
         was_stopped = bool(signals.stop)
+        if status and not (command.was_ended or was_stopped):
+            self._post("crash", _failure(status), status=status)
         with signals.interruptible():
             if status or command.was_ended or was_stopped:
                 self._end_leftovers(command)
@@ -220,7 +278,7 @@ class Job:
             if self._plan.stop_on_bad or not self._family.left():  # or one may still be saving
                 self._await_verdicts()
         if command.was_ended:
-            return _BAD_SAVE
+            return _HUNG if self._is_hung else _BAD_SAVE
         if status or was_stopped or not self._plan.stop_on_bad:
             return status
         if self._verdicts.bad and self._starts <= self._plan.restarts:
@@ -275,20 +333,14 @@ class Job:
         if self._starts > 1:
             text += f", with {plural(self._starts - 1, 'restart')}"
         valid = [report.name for report in saves if report.status is Status.VALID]
-        self._note(f"{text}. The last valid one is {valid[-1]}." if valid else f"{text}.")
+        self._summary = f"{text}. The last valid one is {valid[-1]}." if valid else f"{text}."
+        self._note(self._summary)
         if self._daemon and self._daemon.grpc:
             for warning in list(self._daemon.warnings):
                 self._note(f"The daemon warned: {warning}")
-            size = human_size(_size_of(self._plan.store))
+            size = human_size(size_of(self._plan.store))
             self._note(f"The mirrors and the daemon's log are in {self._plan.store} ({size}).")
 
 
-def _size_of(store: Path) -> int:
-    """A file with several links counts once."""
-    sizes = {}
-    for folder, _, files in os.walk(store):
-        for name in files:
-            with contextlib.suppress(OSError):
-                stat = os.lstat(os.path.join(folder, name))
-                sizes[stat.st_ino] = stat.st_size
-    return sum(sizes.values())
+def _failure(status: int) -> str:
+    return f"The command failed with status {status}."

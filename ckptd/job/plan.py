@@ -33,7 +33,11 @@ class Plan:
     restarts: int
     stop_on_bad: bool
     grace_seconds: float
-    remote: str | None = None  # these two as its own daemon has them
+    hang_seconds: float = 0  # 0 for never
+    webhook: str | None = None
+    external_url: str | None = None  # these four as its own daemon has them
+    has_tls: bool = False
+    remote: str | None = None
     etcd: "EtcdSettings | None" = None
 
     @property

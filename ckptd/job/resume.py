@@ -39,8 +39,13 @@ class Resume:
         self._directory, self._store = self._plan.directory, self._plan.store
         self.copies = Copies(self._store, self._note)
         self.agreement = Agreement.of(self._plan, self._checker, self._note)
-        self._rollback = Rollback(Path(self._directory), self._store, self._note)
+        self._rollback = Rollback(Path(self._directory), self._store, self._tell_change)
+        self.changes: list[str] = []  # what was done to the directory, until the job clears it
         self._shares = Shares(self._store, self._new_client, self._checker, self._rollback)
+
+    def _tell_change(self, words: str) -> None:
+        self.changes.append(words)
+        self._note(words)
 
     def prepare(
         self, attempt: Attempt, facts: Facts, known: Sequence[Known], record: Callable[[], None]
@@ -147,7 +152,9 @@ class Resume:
             with contextlib.suppress(BadCheckpoint):
                 if found and (again := ask()).best and again.best.holder is None:
                     undo.pop_all()
-                    self._note(f"Put {again.best.where} back from {self._store / 'set-aside'}.")
+                    self._tell_change(
+                        f"Put {again.best.where} back from {self._store / 'set-aside'}."
+                    )
                     return again
         if not choice.best:
             raise CkptdError(
@@ -171,10 +178,10 @@ class Resume:
                     paths[-1] = self.copies.make(save.record.name, bring)
             elif save.save.name.endswith("/."):
                 self._rollback.restore_files(path, bring, leaving.paths_of(save), None)
-                self._note(f"Restored the save in {path} from its mirror.")
+                self._tell_change(f"Restored the save in {path} from its mirror.")
             elif not save.record.is_directory:
                 self._rollback.restore_files(path.parent, bring, [path], step_of(save))
-                self._note(f"Restored {path} from its mirror.")
+                self._tell_change(f"Restored {path} from its mirror.")
             else:
                 self._rollback.restore(path, bring, step_of(save))
         return paths[0] if paths else None

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from ckptd.store import attempts
+from ckptd.store import attempts, holder
 from ckptd.store.attempts import Attempt
 from ckptd.types.errors import CkptdError
 
@@ -60,7 +60,7 @@ class Turns:
         self._folder, self._directory, self._note = folder, directory, note
         name = f"{uuid.uuid4().hex}.json"
         self._path, *self._linked = (each / name for each in running)
-        self._own = Presence(job, socket.gethostname(), _machine(), _process(os.getpid()))
+        self._own = Presence(job, socket.gethostname(), this_machine(), process_of(os.getpid()))
         self._heard: dict[Path, tuple[int, float, bool]] = {}  # beats, since when, ever changed
         self._lock, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._keep_beating, name="presence", daemon=True).start()
@@ -107,7 +107,7 @@ class Turns:
 
     def started(self, pid: int) -> None:
         with contextlib.suppress(OSError, psutil.Error):
-            self._set(command=_process(pid))
+            self._set(command=process_of(pid))
 
     def ended(self) -> None:
         with contextlib.suppress(OSError):
@@ -131,7 +131,7 @@ class Turns:
             with contextlib.suppress(OSError):
                 path.unlink()
         for other in living:
-            if other.machine == self._own.machine and not _exists(other.process) and other.command:
+            if other.machine == self._own.machine and not exists(other.process) and other.command:
                 raise CkptdError(
                     f"The command of job {other.job} has outlived its `ckptd run`, and may still "
                     f"save to {self._directory}. End process {other.command[0]} first."
@@ -147,15 +147,14 @@ class Turns:
         found = {}
         own = (self._path, *self._linked)
         for path in {other for each in own for other in each.parent.glob("*.json")} - {*own}:
-            with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-                if (other := Presence(**json.loads(path.read_bytes()))).attempt:
-                    found[path] = other
+            if (other := _presence_in(path)) and other.attempt:
+                found[path] = other
         return found
 
     def _lives(self, path: Path, other: Presence) -> bool | None:
         """None while a process on another machine has yet to show either way."""
         if other.machine == self._own.machine:
-            return _exists(other.process) or _exists(other.command)
+            return exists(other.process) or exists(other.command)
         now = time.monotonic()
         beats, since, has_beaten = self._heard.setdefault(path, (other.beats, now, False))
         if other.beats != beats:
@@ -183,18 +182,35 @@ class Turns:
                 self._set()
 
 
-def _machine() -> str:
+def is_in_use(store: Path) -> bool:
+    """Whether a job is at work in one of a store's directories, or lately was on another host."""
+    for path in store.glob("attempts/*/running/*.json"):
+        if (other := _presence_in(path)) and other.machine == this_machine():
+            if exists(other.process) or exists(other.command):
+                return True
+        elif other and time.time() - path.stat().st_mtime < holder.STALE_SECONDS:
+            return True
+    return False
+
+
+def _presence_in(path: Path) -> Presence | None:
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        return Presence(**json.loads(path.read_bytes()))
+    return None
+
+
+def this_machine() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
 
 
-def _process(pid: int) -> tuple[int, float]:
+def process_of(pid: int) -> tuple[int, float]:
     return pid, round(psutil.Process(pid).create_time() - psutil.boot_time(), 2)
 
 
-def _exists(process: tuple[int, float] | None) -> bool:
+def exists(process: tuple[int, float] | None) -> bool:
     """An id can be used again, so the process must also be as old as it was."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        if process and abs(_process(process[0])[1] - process[1]) < 2:
+        if process and abs(process_of(process[0])[1] - process[1]) < 2:
             return bool(psutil.Process(process[0]).status() != psutil.STATUS_ZOMBIE)
     return False

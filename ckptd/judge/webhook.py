@@ -52,46 +52,21 @@ def _decode(data: bytes) -> dict[str, Any]:
     return post
 
 
-class Webhook:
-    """Owns the posts that are due, in memory and in the store's outbox. Event loop only."""
+def new_post(identity: str, event: str, text: str, url: str | None) -> dict[str, Any]:
+    """The fields that every post has."""
+    words = f"ckptd: {printable(text)} {url or ''}".rstrip()
+    escaped = html.escape(words, quote=False)  # as Slack asks
+    return {"id": identity, "event": event, "time": time.time(), "text": escaped, "url": url}
 
-    def __init__(self, url: str, disk: Disk, metrics: Metrics) -> None:
+
+class Poster:
+    """Owns the posts that are due, and delivers them in order. Event loop only."""
+
+    def __init__(self, url: str) -> None:
         self._url = url
-        self._disk = disk
-        self._metrics = metrics
-        self._page_url = ""
         self.failure: str | None = None  # why the last try failed
-        stored, _ = read_all(disk.path, _FOLDER, _decode)
-        self.due = deque(sorted(stored, key=lambda post: post["time"]))
+        self.due: deque[dict[str, Any]] = deque()
         self._added, self._hurry = asyncio.Event(), asyncio.Event()
-        metrics.webhook_backlog.set_function(lambda: len(self.due))
-
-    def link_to(self, page_url: str) -> None:
-        """Set the page's address for the links in posts. It is known once its port is open."""
-        self._page_url = page_url
-
-    async def prepare(self, record: Record) -> dict[str, Any]:
-        """Make the post for a verdict, and store it in the outbox."""
-        report = record.report
-        is_bad = report.status in ALARMS
-        text = (
-            messages.describe(report)
-            if is_bad
-            else f"{report.name} is valid. Saves are good again."
-        )
-        identity = repr((record.name, record.save, record.stamp, report.status))
-        url = self._page_url + links.to_save(record.name, record.save)
-        post: dict[str, Any] = {
-            "id": blake3(identity.encode()).hexdigest(16),
-            "event": "bad_save" if is_bad else "recovered",
-            "time": time.time(),
-            "text": html.escape(f"ckptd: {printable(text)} {url}", quote=False),  # as Slack asks
-            "url": url,
-            "report": report.to_dict(),
-        }
-        with contextlib.suppress(OSError):  # a full store must not silence it
-            await asyncio.to_thread(self._disk.put, _FOLDER, post["id"], json.dumps(post).encode())
-        return post
 
     def send(self, post: dict[str, Any]) -> None:
         if all(other["id"] != post["id"] for other in self.due):
@@ -103,11 +78,13 @@ class Webhook:
 
     def _forget(self, post: dict[str, Any]) -> None:
         self.due.remove(post)
-        with contextlib.suppress(OSError):
-            self._disk.delete(_FOLDER, post["id"])
+
+    def _failed(self, why: str, pause_seconds: float | None) -> None:
+        """Tell of a failure. There is no pause if the post is dropped."""
+        raise NotImplementedError
 
     def hurry(self) -> None:
-        """Try again each second from now on, since the daemon is stopping."""
+        """Try again each second from now on, since the process is stopping."""
         self._hurry.set()
 
     async def run(self) -> None:
@@ -134,13 +111,66 @@ class Webhook:
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 why = type(error).__name__  # its text would have the URL
             self.failure = why
-            self._metrics.webhook_failures.inc()
             if refused == _MOST_REFUSED:
-                log.error("Dropping a post that the webhook keeps refusing (%s).", why)
+                self._failed(why, None)
                 return
-            log.warning("The webhook failed (%s). Trying again in %g s.", why, backoff.failed())
+            self._failed(why, backoff.failed())
             if await until_set(self._hurry, backoff.seconds):
                 await asyncio.sleep(1)
+
+
+class Webhook(Poster):
+    """A daemon's posts, which are in the store's outbox too."""
+
+    def __init__(self, url: str, disk: Disk, metrics: Metrics) -> None:
+        super().__init__(url)
+        self._disk = disk
+        self._metrics = metrics
+        self._page_url = ""
+        stored, _ = read_all(disk.path, _FOLDER, _decode)
+        self.due.extend(sorted(stored, key=lambda post: post["time"]))
+        metrics.webhook_backlog.set_function(lambda: len(self.due))
+
+    def link_to(self, page_url: str) -> None:
+        """Set the page's address for the links in posts. It is known once its port is open."""
+        self._page_url = page_url
+
+    async def prepare(self, record: Record) -> dict[str, Any]:
+        """Make the post for a verdict, and store it in the outbox."""
+        report = record.report
+        is_bad = report.status in ALARMS
+        text = (
+            messages.describe(report)
+            if is_bad
+            else f"{report.name} is valid. Saves are good again."
+        )
+        identity = repr((record.name, record.save, record.stamp, report.status))
+        url = self._page_url + links.to_save(record.name, record.save)
+        event = "bad_save" if is_bad else "recovered"
+        post = new_post(blake3(identity.encode()).hexdigest(16), event, text, url)
+        return await self._keep(post | {"report": report.to_dict()})
+
+    async def tell(self, event: str, identity: str, text: str, link: str = "", **more: str) -> None:
+        """Post news that is about no one save. `link` is relative to the page."""
+        identity = blake3(repr((event, identity)).encode()).hexdigest(16)
+        self.send(await self._keep(new_post(identity, event, text, self._page_url + link) | more))
+
+    async def _keep(self, post: dict[str, Any]) -> dict[str, Any]:
+        with contextlib.suppress(OSError):  # a full store must not silence it
+            await asyncio.to_thread(self._disk.put, _FOLDER, post["id"], json.dumps(post).encode())
+        return post
+
+    def _forget(self, post: dict[str, Any]) -> None:
+        super()._forget(post)
+        with contextlib.suppress(OSError):
+            self._disk.delete(_FOLDER, post["id"])
+
+    def _failed(self, why: str, pause_seconds: float | None) -> None:
+        self._metrics.webhook_failures.inc()
+        if pause_seconds is None:
+            log.error("Dropping a post that the webhook keeps refusing (%s).", why)
+        else:
+            log.warning("The webhook failed (%s). Trying again in %g s.", why, pause_seconds)
 
 
 def _is_loopback(host: str) -> bool:

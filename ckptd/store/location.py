@@ -28,6 +28,11 @@ def serve_store() -> Path:
     return _state_home() / "ckptd"
 
 
+def job_list(state_home: Path | None = None) -> Path:
+    """Return the folder in which a user's jobs say where they are."""
+    return (state_home or _state_home()) / "ckptd-job-list"
+
+
 def job_store(directory: str, is_node_local: bool) -> Path:
     """Return the default store of a job in this directory, and make it if it goes beside that.
 

@@ -42,6 +42,11 @@ def make_private(store: Path) -> None:
             log.warning("Other users can read the store %s, whose mode cannot be set.", store)
 
 
+def is_own(name: str) -> bool:
+    """Whether a store makes such a thing at its top."""
+    return _OWN.fullmatch(name) is not None
+
+
 def _close(path: Path) -> None:
     path.chmod(stat.S_IMODE(path.stat().st_mode) & ~_ALL_BUT_THE_OWNER)
 

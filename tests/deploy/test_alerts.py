@@ -1,6 +1,7 @@
 """The shipped rules and dashboard, under a real Prometheus and Alertmanager on loopback."""
 
 import contextlib
+import getpass
 import http.client
 import json
 import re
@@ -12,9 +13,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlencode
 
+import forks
 import pytest
 import yaml
-from daemons import Daemon, until
+from daemons import CKPTD, Daemon, until
+from jobs import Job, arguments_of
 from saves import cut, save, weights
 
 TOP = Path(__file__).parents[2]
@@ -88,10 +91,17 @@ class Monitoring:
         config["rule_files"] = [str(SHIPPED / name) for name in config["rule_files"]]
         targets = [self.daemon.http, self.sidecar.http]
         config["scrape_configs"][0]["static_configs"] = [{"targets": targets}]
+        self.discovery_at, self.homes = free_address(), top / "homes"
+        flags = "--discovery", self.discovery_at, "--state-home", self.homes / "*/state"
+        discovery = stack.enter_context(forks.popen([*CKPTD, "jobs", *map(str, flags)]))
+        stack.callback(discovery.kill)
+        config["scrape_configs"][0]["http_sd_configs"] = [
+            {"url": f"http://{self.discovery_at}/", "refresh_interval": "500ms"}
+        ]
         config["alerting"]["alertmanagers"][0]["static_configs"] = [{"targets": [alertmanager_at]}]
         flags = [f"--storage.tsdb.path={top}/samples", "--rules.alert.resend-delay=1s"]
         self._prometheus_at = self._start(prometheus, config, flags)
-        until(lambda: len(self.query('up{job="ckptd"} == 1')) == len(targets))
+        until(lambda: len(self.query('up{job="ckptd"} == 1')) == len(targets) + 1)
 
     def _daemon(self, name, *flags):
         (self._top / name / "runs").mkdir(parents=True)
@@ -165,6 +175,36 @@ def test_a_jobs_bad_last_save_keeps_firing_after_its_sidecar_has_exited(monitori
     assert not monitoring.query(f'ckptd_alarm{{run="{run.name}"}}')
     assert monitoring.query(f'ALERTS{{alertname="CkptdSaveInvalid",run="{run.name}"}}')
     assert until(lambda: monitoring.received(run, "firing"))
+
+
+@pytest.mark.slow
+def test_jobs_are_found_and_told_apart_and_leave_no_target_however_they_end(monitoring, tmp_path):
+    script = "shutil.copyfile(sys.argv[1], 'out/step-1.pt'); hold()"
+    sources = {
+        "a": save(weights(), tmp_path / "a.pt"),
+        "b": cut(save(weights(), tmp_path / "b.pt")),
+    }
+    panel = json.loads((TOP / "deploy/grafana/dashboard.json").read_text())["panels"][1]
+    newest = panel["targets"][0]["expr"].replace("$instance", ".*")
+
+    def rows():
+        found = (row for row in monitoring.query(newest) if row["metric"]["run"] == "out")
+        return {(r["metric"]["job_id"], r["metric"]["user"], r["value"][1]) for r in found}
+
+    with contextlib.ExitStack() as stack:
+        jobs, user = [], getpass.getuser()
+        for name, source in sources.items():
+            ((home := monitoring.homes / name) / "out").mkdir(parents=True)
+            command = arguments_of("out", script, "--job", name, arguments=[source])
+            jobs.append(stack.enter_context(Job(home, command)))
+        until(lambda: rows() == {("a", user, "1"), ("b", user, "0")})
+        until(lambda: monitoring.query('ALERTS{alertname="CkptdSaveInvalid",job_id="b"}'))
+        jobs[0].release()
+        assert jobs[0].status() == 0
+    # The other has been killed, with all of its processes.
+    until(lambda: not monitoring.query('up{job_id!=""}'))
+    until(lambda: not monitoring.query('ALERTS{alertname="CkptdDown",job_id!=""}'))
+    assert monitoring.query('ALERTS{alertname="CkptdSaveInvalid",job_id="b"}')
 
 
 def test_each_query_of_the_dashboard_and_each_metric_of_the_rules_has_data(monitoring, tmp_path):

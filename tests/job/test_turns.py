@@ -20,7 +20,7 @@ def node(request, tmp_path, monkeypatch):
 
         def new(job, notes=None):
             if request.param == "on several":
-                monkeypatch.setattr(turns, "_machine", lambda: str(time.monotonic_ns()))
+                monkeypatch.setattr(turns, "this_machine", lambda: str(time.monotonic_ns()))
             each = turns.Turns(
                 tmp_path,
                 [tmp_path / "running"],
@@ -68,7 +68,7 @@ def test_nodes_take_one_choice_which_waits_until_no_command_runs(node, tmp_path)
 
 def test_a_host_that_has_died_holds_no_job_up_and_leaves_no_stale_choice(tmp_path, monkeypatch):
     monkeypatch.setattr(turns, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(turns, "_machine", lambda: str(time.monotonic_ns()))
+    monkeypatch.setattr(turns, "this_machine", lambda: str(time.monotonic_ns()))
     dead = turns.Turns(tmp_path, [tmp_path / "running"], "out", "1", print)
     lead(tmp_path, dead.take(), "a")
     dead._closed.set()  # its file stays
