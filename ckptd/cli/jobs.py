@@ -120,7 +120,7 @@ def _loss(orphan: "Orphan") -> str:
     if orphan.size_bytes is None:
         return f"Neither {gone} nor its store is found. Its jobs leave the list."
     aside = f" and {orphan.asides:,} set aside" if orphan.asides else ""
-    saves = f", with {plural(orphan.mirrors, 'mirror')}{aside}, which may be the only copies"
+    saves = f", with {plural(orphan.mirrors, 'mirror')}{aside}. There may be no other copy"
     store = f"Its store {orphan.store} ({human_size(orphan.size_bytes)})"
     return f"{gone} is gone. {store} is deleted for good{saves if orphan.mirrors or aside else ''}."
 

@@ -140,6 +140,7 @@ def run(directory: str, server: str | None, **options: Any) -> int:
         hang_seconds=options["hang_after"],
         webhook=options["webhook"],
         external_url=options["external_url"],
+        admin_token_file=None if server else options["admin_token_file"],
         has_tls=bool(options["tls_cert"]),
         remote=None if server else options["remote"],
         etcd=None if server else serve.etcd_settings(options),

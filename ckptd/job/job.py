@@ -56,7 +56,8 @@ class Job:
         plan = self._plan
         self._signals = Signals()
         self._family = Family(self._daemon.pid if self._daemon else lambda: None)
-        self._attempts = Attempts(plan, self._client, self._checker, self._note)
+        as_admin = partial(self._client, plan.admin_token_file)  # to tag a former run
+        self._attempts = Attempts(plan, as_admin, self._checker, self._note)
         self._names = [RunName(plan, self._checker, self._note, root) for root in plan.roots]
         self._remote = self._client() if plan.server else None
         self._verdicts = JobVerdicts(plan, self._client, self._checker, self._note)
@@ -108,9 +109,10 @@ class Job:
     def _server(self) -> str | None:
         return self._daemon.server() if self._daemon else self._plan.server
 
-    def _client(self) -> Client | None:
+    def _client(self, token_file: str | None = None) -> Client | None:
         server = self._server()
-        return Client(server, **self._plan.credentials) if server else None  # type: ignore[arg-type]
+        files = {**self._plan.credentials} | ({"token_file": token_file} if token_file else {})
+        return Client(server, **files) if server else None  # type: ignore[arg-type]
 
     def _start(self) -> None:
         if self._daemon:

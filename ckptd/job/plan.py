@@ -35,7 +35,8 @@ class Plan:
     grace_seconds: float
     hang_seconds: float = 0  # 0 for never
     webhook: str | None = None
-    external_url: str | None = None  # these four as its own daemon has them
+    external_url: str | None = None  # these five as its own daemon has them
+    admin_token_file: str | None = None
     has_tls: bool = False
     remote: str | None = None
     etcd: "EtcdSettings | None" = None

@@ -216,3 +216,14 @@ def test_a_command_that_does_not_exist_is_not_restarted(run, tmp_path):
 def test_a_shell_completes_its_options():
     words = {"_CKPTD_COMPLETE": "bash_complete", "COMP_WORDS": "ckptd run out --rest"}
     assert cli(env=words | {"COMP_CWORD": "3"}).stdout == "plain,--restarts\n"
+
+
+@pytest.mark.slow
+def test_a_former_run_is_tagged_where_the_daemon_has_tokens(start, tmp_path):
+    for name in ("reader", "admin"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "out").mkdir()
+    flags = "--token-file", "reader", "--admin-token-file", "admin"
+    assert start("out", "shutil.copyfile('good.pt', 'out/step-1.pt')", *flags).status() == 0
+    job = start("out", "", "--fresh", *flags)
+    assert job.status() == 0 and "out/step-1.pt is tagged former-run-2" in job.errors()

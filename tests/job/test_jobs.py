@@ -96,7 +96,7 @@ def test_a_job_is_listed_from_its_start_until_its_store_is_pruned(start, tmp_pat
     assert "tagged saves (prod)" in offers()[store]
     assert cli("tag", tmp_path / "out@prod", "prod", "--delete").returncode == 0
     unasked = jobs("--prune", stdin=subprocess.DEVNULL)
-    assert unasked.returncode == 1 and "1 mirror, which may be the only" in unasked.stderr
+    assert unasked.returncode == 1 and "1 mirror. There may be no other copy" in unasked.stderr
     assert any((store / "mirrors").iterdir())
     (tmp_path / "answer").write_text("y\n")
     with open(tmp_path / "answer") as answer:
