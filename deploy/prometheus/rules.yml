@@ -1,4 +1,4 @@
-# docs/alerts.md has a runbook for each alert, and the command that copies these to Kubernetes.
+# docs/alerts.md has a runbook for each alert.
 # With TLS or a proxy, put the page's own address in the two lines that define `page`.
 groups:
   # A gauge catches a run's first save, which increase() would miss. last_over_time follows the
@@ -34,6 +34,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: There has been no good save of {{ $labels.run }} for two hours.
+          page: *run_page
+
+      - alert: CkptdDiskLow
+        expr: ckptd_disk_low == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The disk of {{ $labels.run }} will not hold its next two saves.
           page: *run_page
 
   - name: ckptd-daemon
@@ -144,14 +151,12 @@ groups:
           summary: etcd has no space for writes from {{ $labels.instance }}.
           page: *page
 
-      - alert: CkptdNodeLost
-        expr: |
-          max by (job, namespace) (ckptd_cluster_nodes and ckptd_etcd_up == 1)
-          < max by (job, namespace) (max_over_time(ckptd_cluster_nodes[30m]))
-        for: 5m
-        labels: {severity: info}
+      - alert: CkptdNodeGone
+        expr: max by (job, namespace) (ckptd_nodes_gone) > 0
+        for: 1m
+        labels: {severity: critical}
         annotations:
-          summary: The cluster is down to {{ $value }} nodes.
+          summary: "{{ $value }} of the cluster's nodes went without a clean stop. ckptd status says which."
 
       - alert: CkptdUnderReplicated
         expr: ckptd_under_replicated > 0

@@ -242,30 +242,38 @@ tests:
               summary: ckptd on a cannot reach etcd.
               page: http://a/
 
-  - name: a lost node fires once for the cluster, whatever a node that is cut off believes
+  - name: a gone node fires once for the cluster
     interval: 1m
     input_series:
-      - series: ckptd_cluster_nodes{instance="a"}
-        values: 4 3x40
-      - series: ckptd_cluster_nodes{instance="b"}
-        values: 4 3x40
-      - series: ckptd_cluster_nodes{instance="c"}
-        values: 4x10 stale
-      - series: ckptd_etcd_up{instance="a"}
-        values: 1x41
-      - series: ckptd_etcd_up{instance="b"}
-        values: 1x41
-      - series: ckptd_etcd_up{instance="c"}
-        values: 1 0x9 stale
+      - series: ckptd_nodes_gone{instance="a"}
+        values: 0 1 1 0
+      - series: ckptd_nodes_gone{instance="b"}
+        values: 0 1 1 0
     alert_rule_test:
-      - {eval_time: 5m, alertname: CkptdNodeLost, exp_alerts: []}
-      - eval_time: 6m
-        alertname: CkptdNodeLost
+      - {eval_time: 1m, alertname: CkptdNodeGone, exp_alerts: []}
+      - eval_time: 2m
+        alertname: CkptdNodeGone
         exp_alerts:
-          - exp_labels: {severity: info}
+          - exp_labels: {severity: critical}
             exp_annotations:
-              summary: The cluster is down to 3 nodes.
-      - {eval_time: 41m, alertname: CkptdNodeLost, exp_alerts: []}
+              summary: 1 of the cluster's nodes went without a clean stop. ckptd status says which.
+      - {eval_time: 3m, alertname: CkptdNodeGone, exp_alerts: []}
+
+  - name: a low disk fires at once, and ends when there is room
+    interval: 1m
+    input_series:
+      - series: ckptd_disk_low{instance="a",run="gpt"}
+        values: 0 1 0
+    alert_rule_test:
+      - {eval_time: 0m, alertname: CkptdDiskLow, exp_alerts: []}
+      - eval_time: 1m
+        alertname: CkptdDiskLow
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, run: gpt}
+            exp_annotations:
+              summary: The disk of gpt will not hold its next two saves.
+              page: http://a/?run=gpt
+      - {eval_time: 2m, alertname: CkptdDiskLow, exp_alerts: []}
 
   - name: copies get ten minutes to be made
     interval: 1m
