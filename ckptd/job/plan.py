@@ -33,7 +33,12 @@ class Plan:
     restarts: int
     stop_on_bad: bool
     grace_seconds: float
-    remote: str | None = None  # these two as its own daemon has them
+    hang_seconds: float = 0  # 0 for never
+    webhook: str | None = None
+    external_url: str | None = None  # these five as its own daemon has them
+    admin_token_file: str | None = None
+    has_tls: bool = False
+    remote: str | None = None
     etcd: "EtcdSettings | None" = None
 
     @property
