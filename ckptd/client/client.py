@@ -176,10 +176,11 @@ class Client:
         earlier: Path | None = None,
         sync: bool = False,
         force: bool = False,
+        brings_others: bool = False,
     ) -> Written:
         """Fetch a version in the form that the options ask for.
 
-        `earlier` and `sync` are as for `fetch.fetch`. What is converted is always synced.
+        The last four are as for `fetch.fetch`. What is converted is always synced.
         """
 
         def put(version: Version) -> Written:
@@ -196,11 +197,20 @@ class Client:
                 from ckptd.client.export import export
 
                 return dest, export(version, dest, options, progress=progress, force=force), []
+            files = [] if version.manifest.is_directory else version.manifest.files
+            beside = [file.path for file in files[1:]]
+            is_its_step = (version.report.name or "").rpartition("/")[0] == ref.rstrip("/")
+            as_folder = beside and is_its_step and not (Path(dest).suffix or Path(dest).exists())
             path = fetch.fetch(
-                version, dest, progress=progress, earlier=earlier, sync=sync, force=force
+                version,
+                f"{dest}/" if dest and as_folder else dest,
+                progress=progress,
+                earlier=earlier,
+                sync=sync,
+                force=force,
+                brings_others=brings_others,
             )
-            beside = [file.path for file in version.manifest.files[1:]]
-            if version.manifest.is_directory or not beside or path != Path(dest):
+            if brings_others or not beside or path != Path(dest):
                 return path, {}, []
             return path, {}, [f"It was saved with {listing(beside)}. Fetch to DIR/ to have all."]
 

@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 import torch
-from daemons import until
+from daemons import following, until
 from directories import age, contents, pretrained, sharded, trainer, write_json
 from loaders import convert
 from saves import codes, only, save, weights
@@ -169,6 +169,17 @@ def test_a_steps_only_file_brings_arrays_and_folders_that_come_after_its_verdict
     assert run.client.wait(step).name == name
     assert run.client.fetch(name, tmp_path / "one/m.pt").is_file()
     assert contents(tmp_path / "one") == ["m.pt"]
+
+
+def test_follow_and_a_steps_own_name_give_its_only_file_with_the_rest(run, tmp_path):
+    step = save(weights(), run / "step-1/model.pt").parent
+    assert run.client.wait(step).status == "valid"
+    with following(run.daemon.grpc, run.name, link := tmp_path / "model.pt"):
+        until(link.is_file)
+        write(step, "loader/state.json")
+        until(lambda: (link.resolve().parent / "loader/state.json").exists())
+    run.client.fetch(f"{run.name}/step-1", tmp_path / "got")
+    assert contents(tmp_path / "got") == ["loader/state.json", "model.pt"]
 
 
 def test_a_link_that_is_not_followed_beside_a_steps_only_file(run, tmp_path):

@@ -41,7 +41,9 @@ def put_with(client: Client, options: Options) -> Put:
     told: set[str] = set()
 
     def put(ref: str, path: Path, earlier: Path | None) -> None:
-        *_, notes = client._put(ref, str(path), options, progress=False, earlier=earlier, sync=True)
+        *_, notes = client._put(
+            ref, str(path), options, progress=False, earlier=earlier, sync=True, brings_others=True
+        )
         for note in notes:
             if note not in told:  # each version would repeat it
                 told.add(note)
