@@ -32,6 +32,8 @@ _ROUTES = {
     "info": re.compile(rf"/api/models/{_REPO}(/revision/(?P<revision>.+))?"),
     "refs": re.compile(rf"/api/models/{_REPO}/refs"),
     "commits": re.compile(rf"/api/models/{_REPO}/commits/(?P<revision>.+)"),
+    "paths": re.compile(rf"/api/models/{_REPO}/paths-info/(?P<revision>.+)"),
+    "access": re.compile(rf"/api/models/{_REPO}/auth-check(/(?P<path>write))?"),
     "file": re.compile(rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)"),
 }
 _VERSION = re.compile(r"[0-9a-f]{40}")
@@ -73,10 +75,12 @@ class Hub:
         self._relay = Relay(upstream) if upstream else None
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.get(r"/{rest:[\s\S]+}", self._answer)]
+        paths = web.post(r"/api/models/{repo:.+}/paths-info/{revision:.+}", self._answer)
+        return [web.get(r"/{rest:[\s\S]+}", self._answer), paths]
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
-        if not (readings := _readings(request.rel_url.raw_path)):
+        is_post, every = request.method == "POST", _readings(request.rel_url.raw_path)
+        if not (readings := [asked for asked in every if (asked.route == "paths") == is_post]):
             raise web.HTTPNotFound(text="There is no such page.\n")
         try:
             for asked in readings:
@@ -101,6 +105,10 @@ class Hub:
         return root in self._roots or bool(await self._backend.list(root))
 
     async def _from_the_store(self, request: web.Request, asked: _Asked) -> web.StreamResponse:
+        if asked.route == "access":
+            if asked.path:
+                raise refusal(web.HTTPForbidden, "Nothing can be uploaded to ckptd.")
+            return web.Response(text="OK")
         if asked.route == "refs":
             return web.json_response(self._refs(asked.repo))
         ref = await self._ref(asked.repo, asked.revision or "main")
@@ -111,6 +119,8 @@ class Hub:
         mirror = await self._reads.consult(record.version, Mirror.with_table)
         if asked.route == "info":
             return await self._info(request, mirror, asked.repo)
+        if asked.route == "paths":
+            return await self._files.paths(mirror, await _paths_in(request))
         answer = self._files.tree if asked.route == "tree" else self._files.file
         return await answer(request, mirror, asked.path)
 
@@ -162,6 +172,19 @@ class Hub:
             if is_earlier and record.is_good and record.source is not Fate.ABSORBED:
                 by_version.setdefault(record.version, record)
         return list(by_version.values())
+
+
+async def _paths_in(request: web.Request) -> list[str]:
+    """Read the paths that are asked about. The Python client sends a form, and others JSON."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if request.content_type == "application/json":
+            given = (await request.json())["paths"]
+        else:
+            given = (await request.post()).getall("paths", [])
+        paths = given if isinstance(given, list) else [given]
+        if all(isinstance(path, str) for path in paths):
+            return paths
+    raise refusal(web.HTTPBadRequest, "The body must give `paths`, as a form or as JSON.")
 
 
 def _commit(record: Record) -> dict[str, Any]:

@@ -108,21 +108,27 @@ class HubFiles:
     async def tree(self, request: web.Request, mirror: Mirror, path: str) -> web.Response:
         prefix = f"{path.strip('/')}/".lstrip("/")
         is_recursive = request.query.get("recursive", "").lower() in ("true", "1")
-        files, folders = [], {}
+        files, folders = [], []
         for number, file in enumerate(mirror.files):
             if file.path.startswith(prefix):
                 step, slash, _ = file.path.removeprefix(prefix).partition("/")
                 if slash and not is_recursive:
-                    folders[prefix + step] = _blob_hash(f"{mirror.directory.name}/{prefix}{step}")
+                    folders.append(prefix + step)
                 else:
                     files.append(number)
         if not (files or folders):
             raise not_found("EntryNotFound", f"There is no {prefix} in this version.")
-        entries = [
-            {"type": "directory", "path": path, "size": 0, "oid": oid}
-            for path, oid in folders.items()
-        ]
+        entries = [_folder(mirror, folder) for folder in dict.fromkeys(folders)]
         return web.json_response(entries + await self.describe(mirror, files))
+
+    async def paths(self, mirror: Mirror, paths: list[str]) -> web.Response:
+        """Describe those of the paths that exist, in the order asked for."""
+        wanted = dict.fromkeys(path.strip("/") for path in paths)
+        files = [number for number, file in enumerate(mirror.files) if file.path in wanted]
+        found = {entry["path"]: entry for entry in await self.describe(mirror, files)}
+        folders = {str(above) for file in mirror.files for above in Path(file.path).parents[:-1]}
+        found |= {folder: _folder(mirror, folder) for folder in folders & wanted.keys()}
+        return web.json_response([found[path] for path in wanted if path in found])
 
     async def file(self, request: web.Request, mirror: Mirror, path: str) -> web.StreamResponse:
         version, file = mirror.directory.name, mirror.number_of(path)
@@ -174,6 +180,11 @@ class HubFiles:
             async with asyncio.timeout(_DIGEST_SECONDS[request.method]):
                 return await self._hashing.digest(mirror, file)
         return interim
+
+
+def _folder(mirror: Mirror, path: str) -> dict[str, Any]:
+    oid = _blob_hash(f"{mirror.directory.name}/{path}")
+    return {"type": "directory", "path": path, "size": 0, "oid": oid}
 
 
 def _entry(mirror: Mirror, file: int, digest: str) -> dict[str, Any]:

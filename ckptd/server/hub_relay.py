@@ -74,7 +74,7 @@ class Relay:
             ) as session:
                 if is_file:
                     return await _file(request, session, url)
-                return await _listing(session, url)
+                return await _listing(request, session, url)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             why = str(error) or type(error).__name__
             raise refusal(
@@ -86,21 +86,25 @@ def _passed(answer: aiohttp.ClientResponse) -> dict[str, str]:
     return {name: answer.headers[name] for name in _ANSWERED_WITH if name in answer.headers}
 
 
-async def _listing(session: aiohttp.ClientSession, url: URL) -> web.Response:
+async def _listing(request: web.Request, session: aiohttp.ClientSession, url: URL) -> web.Response:
     """Relay an API answer, joining the pages of a list into one.
 
     `xetHash` is removed, so that a client asks here for the bytes too.
     """
     entries: list[Any] = []
-    size_bytes = 0
+    size_bytes, method = 0, "POST" if request.method == "POST" else "GET"
+    options: dict[str, Any] = {"max_redirects": _MOST_REDIRECTS}
+    if method == "POST":
+        options |= {"data": await request.read(), "headers": {"Content-Type": request.content_type}}
     for _ in range(_MOST_PAGES):
-        async with session.get(url, max_redirects=_MOST_REDIRECTS) as answer:
+        async with session.request(method, url, **options) as answer:
             body = bytearray()
             async for data in answer.content.iter_any():
                 if (size_bytes := size_bytes + len(data)) > _LARGEST_LIST_BYTES:
                     raise ValueError(f"its answer has over {_LARGEST_LIST_BYTES:,} bytes")
                 body += data
-        page = await asyncio.to_thread(json.loads, body) if answer.status == 200 else None
+        is_list = answer.status == 200 and body.lstrip().startswith(b"[")  # or JSON at all
+        page = await asyncio.to_thread(json.loads, body) if is_list else None
         if not isinstance(page, list):
             return web.Response(status=answer.status, body=bytes(body), headers=_passed(answer))
         for entry in page:

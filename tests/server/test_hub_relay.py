@@ -7,6 +7,7 @@ import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 import pytest
 from aiohttp.test_utils import make_mocked_request
@@ -44,6 +45,13 @@ class StandIn(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        found = [{"type": "file", "oid": "0" * 40, "size": 2, "path": path} for path in asked]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(found).encode())
+
     def answer(self, path):
         here, data = f"http://{self.headers['Host']}", FILES["model.safetensors"]
         entry, commit = {"type": "file", "oid": "0" * 40}, {"X-Repo-Commit": COMMIT}
@@ -52,6 +60,8 @@ class StandIn(BaseHTTPRequestHandler):
         if path.startswith("/api/models/acme/base/tree/"):
             page = [entry | {"path": "config.json", "size": 2}]
             return 200, {"Link": f'<{here}/page-2>; rel="next"'}, json.dumps(page).encode()
+        if path == "/api/models/acme/base/auth-check":
+            return 200, {}, b"OK"
         if path == "/page-2":
             lfs = {"oid": SHA, "size": len(data), "pointerSize": 1}
             entry |= {"path": "model.safetensors", "size": len(data), "lfs": lfs}
@@ -130,6 +140,14 @@ def test_the_daemons_proxy_is_used_but_not_its_logins(tmp_path, monkeypatch):
         asyncio.run(ask())
     ((path, headers),) = server.seen
     assert path.startswith(url) and "Authorization:" not in headers.split()
+
+
+def test_paths_and_access_are_relayed_for_those_with_the_token(api):
+    assert [each.path for each in api.get_paths_info("acme/base", ["a b", "c"])] == ["a b", "c"]
+    api.auth_check("acme/base")
+    for call in (api.auth_check, lambda repo, **more: api.get_paths_info(repo, "c", **more)):
+        with pytest.raises(hub.errors.HfHubHTTPError, match="401"):
+            call("acme/base", token="wrong")
 
 
 def test_what_is_not_relayed(daemon, upstream):

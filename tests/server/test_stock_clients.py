@@ -61,6 +61,22 @@ def test_revisions_refs_commits_and_digests(run, tmp_path):
     for revision in ("staging", first[:3], "step-3", third[:12]):
         with pytest.raises(hub.errors.RevisionNotFoundError):
             api.model_info(run.name, revision=revision)
+    tree = {each.path: each for each in api.list_repo_tree(run.name, revision="prod")}
+    file = next(path for path in tree if path.endswith(".safetensors"))
+    asked = ["more", "absent", file, "mor"]
+    assert api.get_paths_info(run.name, asked, revision="refs/tags/prod") == [
+        tree["more"],
+        tree[file],
+    ]
+    (found,) = api.get_paths_info(run.name, "more/a.json", expand=True)
+    assert found.size == (run / "step-2/more/a.json").stat().st_size
+    with pytest.raises(hub.errors.RevisionNotFoundError):
+        api.get_paths_info(run.name, "more", revision="staging")
+    api.auth_check(run.name)
+    with pytest.raises(hub.errors.RepositoryNotFoundError):
+        api.auth_check("runs/absent")
+    with pytest.raises(hub.errors.HfHubHTTPError, match="Nothing can be uploaded"):
+        api.auth_check(run.name, write=True)
     refs = api.list_repo_refs(run.name, include_pull_requests=True)
     listed = {ref.name: ref.target_commit for ref in refs.branches + refs.tags}
     assert listed == {"main": second, "prod": first, "step-2": first}
