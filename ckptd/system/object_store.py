@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 import obstore
 from obstore import exceptions
 
-from ckptd.system import aws_profile, durable
+from ckptd.system import aws_profile, azure, durable, google_account
 from ckptd.types.errors import CkptdError
 from ckptd.types.text import masked, shorten
 
@@ -24,8 +24,11 @@ Item = dict[str, Any]  # the library's description of an object
 _REQUEST = re.compile(r".* in [0-9.]+.?s(, after \d+ retries.*?)? +- ")  # differs at each failure
 _ENDPOINT_VARIABLES = {
     "s3": ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    "gs": ("GOOGLE_BASE_URL",),
     "az": ("AZURE_ENDPOINT", "AZURE_STORAGE_ENDPOINT"),
 }
+_NAMES_AN_ENDPOINT = re.compile(r"(AWS|AZURE|GOOGLE)_.*(ENDPOINT|BASE_URL)")
+_SIGNATURE = re.compile(r"(?<=[?&]sig=)[^&\s)]+")  # of Azure's SAS, in a request's URL
 _ENDPOINT = re.compile(
     r"(?ai)https?://([\w.~%!$&'()*+,;=:@-]*@)?"
     r"([\w.-]+|\[[\da-f:.]+\])(:(?P<port>\d*))?(/[\w.~%!$&'()*+,;=:/-]*)?"
@@ -38,7 +41,8 @@ class RemoteError(CkptdError):
 
 def _in_brief(error: BaseException) -> str:
     """Return an error's text on one line, with the service's code in place of its XML."""
-    text = masked(str(error)).partition("\n\nDebug source")[0].replace("\n", " ")
+    text = _SIGNATURE.sub("***", masked(str(error)))
+    text = text.partition("\n\nDebug source")[0].replace("\n", " ")
     code = re.search(r"<Code>(\w+)</Code>", text)
     return f"{text.partition('<')[0].strip(': ')}, {code[1]}" if code else text
 
@@ -71,9 +75,7 @@ class ObjectStore:
         self.url = url.rstrip("/")
         self._options: dict[str, Any] = {"mkdir": create, "automatic_cleanup": True}
         if parts.scheme != "file":
-            endpoints = (
-                v for k, v in os.environ.items() if re.match(r"(AWS|AZURE|GOOGLE)_.*ENDPOINT", k)
-            )
+            endpoints = (v for k, v in os.environ.items() if _NAMES_AN_ENDPOINT.match(k))
             self._options = {
                 "client_options": {
                     "allow_http": any(value.startswith("http://") for value in endpoints),
@@ -95,11 +97,17 @@ class ObjectStore:
         options = self._options
         if options.get("mkdir"):  # it will hold copies of saves
             Path(unquote(urlsplit(self.url).path)).mkdir(0o700, parents=True, exist_ok=True)
+        source = "The AWS profile's endpoint_url"
         if self.url.startswith("s3:") and aws_profile.applies():
             options = options | aws_profile.store_options()
-            if options.get("endpoint", "").startswith("http://"):
-                options["client_options"] = options["client_options"] | {"allow_http": True}
-        _require_endpoint("The AWS profile's endpoint_url", options.get("endpoint"))
+        elif self.url.startswith("gs:"):
+            options = options | google_account.store_options()
+        elif self.url.startswith("az:"):
+            options = options | azure.store_options()
+            source = f"The endpoint in {azure.CONNECTION_STRING} or AZURE_STORAGE_SERVICE_ENDPOINT"
+        if options.get("endpoint", "").startswith("http://") or options.get("use_emulator"):
+            options["client_options"] = options["client_options"] | {"allow_http": True}
+        _require_endpoint(source, options.get("endpoint"))
         for name in _ENDPOINT_VARIABLES.get(urlsplit(self.url).scheme, ()):
             _require_endpoint(name, os.environ.get(name))
         return obstore.store.from_url(quote(self.url, "/:@%"), **options)
