@@ -11,7 +11,7 @@ import math
 import time
 from collections import Counter as Tally
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from prometheus_client import (
@@ -60,6 +60,7 @@ class Metrics:
         backlog: Callable[[], tuple[int, int]],
         history: HistoryBook,
     ) -> None:
+        self.low_on_disk: Collection[str] = ()  # runs; `Headroom` owns them
         self._history = history
         self._usage = usage
         self._catalog = catalog
@@ -199,11 +200,13 @@ class Metrics:
         catalog = self._catalog
         statuses: dict[str, set[Status]] = defaultdict(set)
         last_valid: dict[str, float] = {}
+        is_low: dict[str, bool] = defaultdict(bool)
         for run in self._runs():
             if len(self._active_at) < MOST_RUNS:  # another node may have judged its saves
                 self._active_at.setdefault(_label(run), 0)
             label = _label(run) if _label(run) in self._active_at else OTHER_RUNS
             statuses[label] |= {record.report.status for record in catalog.alarms(run)}
+            is_low[label] |= run in self.low_on_disk
             if (at := catalog.last_valid_at(run)) is not None:
                 last_valid[label] = max(at, last_valid.get(label, at))
         family = GaugeMetricFamily(
@@ -220,6 +223,7 @@ class Metrics:
         yield _gauge(
             "last_valid_timestamp_seconds", "When the newest valid save was made.", last_valid
         )
+        yield _gauge("disk_low", "1 while its disk will not hold its next two saves.", is_low)
 
     def _weights(self) -> Iterator[Metric]:
         """Yield the figures of each run's newest save.

@@ -29,7 +29,7 @@ def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> in
     reports = [] if by_run else client.ls(ref)
     is_known = bool(runs or reports)
     if bad:
-        runs = [run for run in runs if run.bad]
+        runs = [run for run in runs if run.has_alarm]
         wanted = {(report.name, report.version) for run in runs for report in run.bad}
         reports = [report for report in reports if (report.name, report.version) in wanted]
     if as_json:
@@ -38,6 +38,8 @@ def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> in
         _show_runs(runs)
     elif reports:
         _show_saves(reports)
+    elif runs:
+        output.note(f"An alarm of {runs[0].name} has no save to list. `ckptd status` shows it.")
     elif is_known:
         output.note("Nothing needs attention.")
     return _exit_status(ref, is_known, as_json)
@@ -92,8 +94,9 @@ def _show_runs(runs: list[Run]) -> None:
         good, saved = "-", "-"
         if last := run.last_good:
             good, saved = (last.name or "").removeprefix(f"{run.name}/"), output.when(last.saved_at)
-        remarks = ", ".join(_faults(run.bad[0])) if run.bad else ""
-        status, stored = Status(run.status), human_size(run.bytes)
+        faults = _faults(run.bad[0]) if run.bad else []
+        remarks = ", ".join(dict.fromkeys([*faults, *(hazard.code for hazard in run.hazards)]))
+        status, stored = Status(run.status) if run.newest else run.status, human_size(run.bytes)
         rows.append((run.name, status, f"{run.saves:,}", good, saved, stored, remarks))
     output.show_table(rows)
 
@@ -104,13 +107,16 @@ def _show_runs(runs: list[Run]) -> None:
 @with_client_or_store
 def status(client: "Client", ref: str, as_json: bool) -> int:
     """Show each run, worst first, and what is wrong. Exits with 1 while any has an alarm."""
-    runs = sorted(client.runs(ref), key=lambda run: (_GRAVITY.get(run.status, 3), run.name))
-    alarmed = [run for run in runs if run.bad]
+    runs = sorted(client.runs(ref), key=lambda run: (_GRAVITY.get(run.status, 3), not run.hazards))
+    alarmed = [run for run in runs if run.has_alarm]
     if as_json:
         output.show_json(runs)
     elif runs:
         _show_runs(runs)
-        for run in alarmed:
+        for hazard in dict.fromkeys(hazard for run in runs for hazard in run.hazards):
+            click.echo(f"\n{printable(hazard.code)} since {output.when(hazard.since)}:")
+            click.echo(f"  {printable(hazard.message)}\n    {printable(hazard.hint)}")
+        for run in (run for run in runs if run.bad):
             click.echo(f"\n{printable(run.name)} is bad since {output.when(run.bad[-1].saved_at)}:")
             output.show(run.bad[-1])
     return output.BAD if alarmed else _exit_status(ref, bool(runs), as_json)
@@ -124,7 +130,7 @@ def du(client: "Client", ref: str, as_json: bool) -> int:
     """Show the room that each run takes in the store, and why each mirror is kept."""
     from ckptd.cli import job_files
 
-    runs = [(run.name, run.bytes, run.mirrors) for run in client.runs(ref)]
+    runs = [(run.name, run.bytes, run.mirrors) for run in client.runs(ref) if run.newest]
     runs.sort(key=lambda run: -run[1])
     if aside := [_as_kept(each.origin, each.size_bytes, each.why) for each in job_files.asides()]:
         runs.append(("(set aside)", sum(each.bytes for each in aside), aside))

@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from ckptd.cli import output
 from ckptd.cli.settings import CREDENTIALS, config, credentials, setting
 from ckptd.cli.values import Directory, Seconds
+from ckptd.types.run import NODE_REF
 from ckptd.types.text import human_size
 
 if TYPE_CHECKING:
@@ -72,9 +73,13 @@ def with_client_or_store(command: Callable[..., int | None]) -> Callable[..., in
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
+@click.option("--forget", metavar="NODE", help="Forget a gone node, by id, address or host.")
 @with_client
-def nodes(client: "Client", as_json: bool) -> None:
-    """List the members of the daemon's cluster."""
+def nodes(client: "Client", as_json: bool, forget: str | None) -> None:
+    """List the members of the daemon's cluster, and the nodes that are gone."""
+    if forget is not None:
+        client.forget(NODE_REF + forget)
+        output.note(f"The node {forget} is forgotten.")
     found = client.nodes()
     if as_json:
         output.print_json(list(map(asdict, found)))
@@ -86,6 +91,8 @@ def nodes(client: "Client", as_json: bool) -> None:
             held = str(node.mirrors), human_size(node.mirror_bytes)
             rows.append((node.address, node.id, node.release, *held, ", ".join(node.roots)))
         output.show_table(rows)
+        for gone in dict.fromkeys(h for run in client.runs() for h in run.hazards if h.node):
+            output.note(f"{gone.message} {gone.hint}")
 
 
 @click.command()

@@ -14,7 +14,7 @@ import math
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
@@ -210,15 +210,21 @@ class Etcd:
         lease: str = "0",
         *,
         unchanged_since: int | None = None,
+        unleased: Container[str] = (),
     ) -> int | None:
         """Put and delete keys in one transaction.
 
         Returns its revision, or None if a key is not at `unchanged_since`.
         """
+
+        def put(key: str, value: bytes) -> dict[str, str]:
+            held_by = "0" if key in unleased else lease
+            return {"key": self._key(key), "value": _text(value), "lease": held_by}
+
         operations = [
             {"request_delete_range": {"key": self._key(key)}}
             if value is None
-            else {"request_put": {"key": self._key(key), "value": _text(value), "lease": lease}}
+            else {"request_put": put(key, value)}
             for key, value in changes.items()
         ]
         compare = [

@@ -54,10 +54,29 @@ class EtcdMember:
         self._lasting: dict[str, bytes] = {}  # with no lease
         self._dirty: dict[str, None] = {}
         self._wake = asyncio.Event()
-        self._is_writing = False
+        self._is_writing = self._is_retiring = False
+        self._unleased: set[str] = set()  # of the wanted keys
+        self._renewed_at = self._settled_at = 0.0
+        self._failure: EtcdError | None = None
 
-    def want(self, key: str, value: bytes | None) -> None:
-        """Set a key that lasts as long as this node does. Keys are written in the order given."""
+    @property
+    def is_witness(self) -> bool:
+        """Whether the end of another node's lease is that node's doing, and not etcd's.
+
+        It is, if this node's own lease is sound, and the others have had time to join again.
+        """
+        is_current = self._settled_at <= time.monotonic() < self._renewed_at + LEASE_SECONDS / 2
+        return bool(self.etcd) and is_current and keys.node(self._node) in self.entries
+
+    def want(self, key: str, value: bytes | None, *, outlasts_lease: bool = False) -> None:
+        """Set a key that lasts as long as this node does, or else until it retires.
+
+        Keys are written in the order given.
+        """
+        if outlasts_lease and value:
+            if self._is_retiring:
+                return
+            self._unleased.add(key)
         if self._wanted.get(key) != value:
             self._wanted[key] = value or b""
             if value is None:
@@ -115,7 +134,21 @@ class EtcdMember:
         await self.heard.until(lambda: not self.etcd or self._revisions[span] >= revision, seconds)
         return self._revisions[span] >= revision
 
+    def give_up(self, error: EtcdError) -> None:
+        """End the connection for an error that another user of it has met."""
+        self._failure = error
+        self._wake.set()
+
+    def retire(self) -> None:
+        """Withdraw the keys that would outlast this node, the public ones first."""
+        self._is_retiring = True
+        for key in sorted(self._unleased):
+            self.want(key, None)
+
     async def leave(self) -> None:
+        """Wait until etcd has none of those keys, for as long as the caller will, and then go."""
+        await self.heard.until(lambda: self._unleased.isdisjoint(self.entries), None)
+        await self.flush()
         if self.etcd:
             self._wanted.clear()
             with contextlib.suppress(EtcdError):
@@ -153,7 +186,11 @@ class EtcdMember:
     async def _attend(self, etcd: Etcd, url: str) -> None:
         await etcd.log_in()
         lease = await etcd.grant(LEASE_SECONDS)  # first, since a full etcd refuses it
-        self.is_full = False
+        # After an outage, the others may take as long as their longest pause to come back.
+        wait = LEASE_SECONDS * bool(self.trouble) + _LONGEST_RETRY_WHEN_FULL_SECONDS * self.is_full
+        self._renewed_at = time.monotonic()
+        self._settled_at = max(self._settled_at, self._renewed_at + wait)
+        self.is_full, self._failure = False, None
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_lease(etcd, lease))
             found = {span: await etcd.everything(span) for span in self.listeners}
@@ -196,11 +233,14 @@ class EtcdMember:
             # At any fraction of a second, which `ClockOffset` needs.
             await asyncio.sleep(LEASE_SECONDS / 5 + random.uniform(-0.5, 0.5))
             await etcd.renew(lease)
+            self._renewed_at = time.monotonic()
 
     async def _keep_writing(self, etcd: Etcd, lease: str) -> NoReturn:
         while True:
             await self._wake.wait()
             self._wake.clear()
+            if self._failure:
+                raise self._failure
             self._is_writing = True
             try:
                 while self._dirty:
@@ -219,7 +259,7 @@ class EtcdMember:
             if key in self._wanted or (key not in self._lasting and self._is_mine(key))
         }
         self._unheard_claims.difference_update(batch)
-        revision = await etcd.write(changes, lease) if changes else None
+        revision = await etcd.write(changes, lease, unleased=self._unleased) if changes else None
         if not any(map(keys.is_public, changes)):
             revision = None
         for key in self._lasting.keys() & batch:

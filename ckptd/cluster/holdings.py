@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -72,6 +73,7 @@ class Holdings:
         self.catalog = Catalog(marks_of=local)
         self.latest_moment_ns = 0  # of any save that has been heard of
         self.broken: set[str] = set()  # manifests here that lack a piece; `Spread` sets it
+        self.on_refresh: Callable[[set[str]], None] = lambda runs: None
         self._node, self._local, self._forgotten = node, local, forgotten
         self._replicas = replicas
         self._foreign: dict[str, dict[str, Holding]] = defaultdict(dict)  # by series, then by key
@@ -135,6 +137,7 @@ class Holdings:
             if not self._forgotten.has(record.home, record.name, record.save):
                 holdings.append(holding)
         versions = {h.record.version for h in (*self.in_series(series), *holdings)}
+        self.on_refresh({h.record.run for h in self.in_series(series)[:1] + holdings[:1]})
         self._holdings[series] = holdings
         if not holdings:
             del self._holdings[series]

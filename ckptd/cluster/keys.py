@@ -51,6 +51,20 @@ def node(node: str) -> str:
     return f"nodes/{node}"
 
 
+def marker(node: str) -> str:
+    return f"markers/{node}"
+
+
+def last_known(node: str, run: str) -> str:
+    """Return the key of a run's state. It is in the node's own inbox, so no other hears of it."""
+    return last_knowns(node).start + _digest(run)
+
+
+def last_knowns(node: str) -> Span:
+    start = addressed(f"runs/{node}/", node)
+    return Span(start, f"{start[:-1]}0")
+
+
 def save(node: str, record: Record) -> str:
     return f"saves/{node}/{_digest(record.name + record.version)}"
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ckptd.daemon.absences import Absences
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.queries import Queries
 from ckptd.judge.judge import Judge
@@ -23,6 +24,7 @@ from ckptd.system import places
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.event import Event
 from ckptd.types.report import Report
+from ckptd.types.run import NODE_REF
 
 _LONGEST_PAUSE_SECONDS = 600
 _GONE = ("gone", "runs")  # where the store keeps the time since which each run has been gone
@@ -41,10 +43,14 @@ class Forgetting:
     _marking: Marking
     _metrics: Metrics
     _history: HistoryBook
+    _absences: Absences | None
 
     async def forget(self, ref: str, *, force: bool, dry_run: bool, by: str) -> list[Report]:
         if not ref.strip("./"):
             raise NoMatch("The ref is empty. Name a run or a version.")
+        if ref.startswith(NODE_REF) and not refs.matching(self._queries.catalog, ref)[0]:
+            await self._forget_node(ref.removeprefix(NODE_REF), dry_run, by)
+            return []
         catalog, ref = self._queries.catalog, await self._queries.unalias(ref)
         records, pin = refs.matching(catalog, ref)
         refs.require_one_version(ref, records, pin)
@@ -53,13 +59,18 @@ class Forgetting:
         unjudged = (
             [] if pin else refs.select(ref, (p.checkpoint.name for p in self._tracker.unjudged()))
         )
-        if not (records or unjudged):
+        left = self._absences.runs_in(ref) if self._absences else []
+        if not (records or unjudged or left):
             raise NoMatch(f"No checkpoint matches {ref}.")
         if (tagged := [record for record in records if record.tags]) and not force:
             name, tags = tagged[0].name, ", ".join(tagged[0].tags)
             raise CkptdError(f"{name} is tagged {tags}. Take the tag off, or use --force.")
         reports = [catalog.report(record) for record in records]
+        lost = {(each.name, each.version): each for run in left for each in run.reports}
+        reports += [each for (n, v), each in lost.items() if not catalog.find(n or "", v or "")]
         if not dry_run:
+            if self._absences and left:
+                await self._absences.forget(names=[run.name for run in left])
             await self._marking.untag(tagged, {tag for r in tagged for tag in r.tags}, by)
             version = records[0].version if pin else None
             name = records[0].name if pin else ref
@@ -68,6 +79,16 @@ class Forgetting:
             for each in named:
                 await self._history.forget(*each)
         return reports
+
+    async def _forget_node(self, name: str, dry_run: bool, by: str) -> None:
+        if self._absences is None:
+            raise NoMatch("The daemon is in no cluster.")
+        await self._absences.catch_up()
+        for node in self._absences.find(name):
+            if not dry_run:
+                await self._absences.forget(nodes=[node])
+                event = Event(at=time.time(), action="forget", name=NODE_REF + node, by=by)
+                await self._drop((), (), event, for_good=False)
 
     async def _drop(
         self, records: Sequence[Record], unjudged: Sequence[str], event: Event, *, for_good: bool

@@ -109,6 +109,8 @@ class Daemon:
                     parts.webhook.link_to(source.addresses.page_url)
                     self._start(parts.webhook.run())
                 await stop.wait()
+                if parts.cluster and parts.cluster.member:  # so a kill from here on is no death
+                    parts.cluster.member.retire()
                 await stopping.stop(parts)
                 announcing.cancel()
 
@@ -128,6 +130,9 @@ class Daemon:
             f"{socket.getfqdn()}:{port}" if host in ("0.0.0.0", "[::]") else grpc_at
         )
         cluster.introduce(address, parts.roots, is_node_local=judging.node_local)
+        if parts.absences:
+            parts.absences.introduce(address, parts.roots)
+            self._start(parts.absences.run())
         cluster.add_metrics(parts.metrics)
         self._start(*cluster.jobs(max(1, judging.scan_seconds), parts.upkeep.mend))
         if parts.assembler:
@@ -148,6 +153,7 @@ class Daemon:
         watched = ", ".join(f"{root.path} as {root.name}" for root in parts.settings.roots)
         log.info("Ready. Watching %s.", watched or "nothing", extra={"fields": {"event": "ready"}})
         self._start(
+            parts.headroom.run(),
             parts.forgetting.keep_forgetting(parts.settings.forget_seconds),
             parts.upkeep.keep_scrubbing(parts.settings.scrub_seconds),
             parts.upkeep.keep_mirroring(parts.settings.judging.scan_seconds),

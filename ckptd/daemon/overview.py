@@ -1,16 +1,19 @@
 """The daemon's side of `ls --runs`, `du` and `log`."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, replace
 
+from ckptd.daemon.absences import Absences
+from ckptd.daemon.headroom import Headroom
 from ckptd.daemon.queries import Queries
+from ckptd.layouts.names import series_of
 from ckptd.store import pieces, refs, retention
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
+from ckptd.store.runs import summary
 from ckptd.types.event import Event
-from ckptd.types.report import ALARMS
-from ckptd.types.run import KeptMirror, Run
+from ckptd.types.report import Report
+from ckptd.types.run import NODE_REF, KeptMirror, Run
 
 _Words = defaultdict[str, dict[str, None]]  # by version, each reason once and in order
 
@@ -21,14 +24,19 @@ class Overview:
 
     _ledger: Ledger
     _queries: Queries
+    _headroom: Headroom
+    _absences: Absences | None
 
     async def runs(self, ref: str) -> list[Run]:
         await self._queries.informed.wait()
+        ref = await self._queries.unalias(ref)
+        if self._absences:
+            await self._absences.catch_up()
         by_run: dict[str, list[Record]] = defaultdict(list)
-        for record in refs.matching(self._queries.catalog, await self._queries.unalias(ref))[0]:
+        for record in refs.matching(self._queries.catalog, ref)[0]:
             by_run[record.run].append(record)
         words = self._reasons({record.version for each in by_run.values() for record in each})
-        return [self._run(name, records, words) for name, records in sorted(by_run.items())]
+        return self.with_hazards([self._run(*each, words) for each in by_run.items()], ref)
 
     def _reasons(self, versions: set[str]) -> _Words:
         """Collect the reasons to keep each version, from all the series that share it."""
@@ -40,24 +48,52 @@ class Overview:
         return words
 
     def _run(self, name: str, records: list[Record], words: _Words) -> Run:
-        catalog = self._queries.catalog
-        saves = [record for record in records if not record.is_selection] or records
-        last_good = next((record for record in saves if record.is_good), None)
-        streaks = {
-            record
-            for alarm in catalog.alarms(name)
-            for record in (alarm, *takewhile(lambda r: not r.is_good, catalog.saves(alarm.series)))
-        }
-        bad = (r for r in saves if r in streaks and r.report.status in ALARMS and not r.is_rejected)
         mirrors = self._mirrors(records, words)
-        return Run(
-            name=name,
-            saves=len(saves),
-            newest=catalog.report(saves[0]),
-            last_good=catalog.report(last_good) if last_good else None,
-            bad=list(map(catalog.report, bad)),
-            bytes=self._ledger.room.taken_by(mirror.version for mirror in mirrors),
-            mirrors=mirrors,
+        size_bytes = self._ledger.room.taken_by(mirror.version for mirror in mirrors)
+        run = summary(self._queries.catalog, name, records)
+        return replace(run, bytes=size_bytes, mirrors=mirrors)
+
+    def with_hazards(self, runs: list[Run], ref: str = "") -> list[Run]:
+        """Add each run's hazards, and what gone nodes have left of the runs that a ref covers."""
+        found = {run.name: run for run in runs}
+        for name in found.keys() & self._headroom.hazards.keys():
+            found[name] = replace(found[name], hazards=[self._headroom.hazards[name]])
+        gone = self._absences.hazards() if self._absences else []
+        names = {report.name or "" for _, left in gone for run in left for report in run.reports}
+        covered = set(refs.select(ref, names))
+        for hazard, left in gone:
+            for last in left:
+                if last.name in found or any(report.name in covered for report in last.reports):
+                    run = self._merged(found[last.name], last) if last.name in found else last
+                    found[run.name] = replace(run, hazards=[*run.hazards, hazard])
+            if not (left or ref):
+                name = NODE_REF + hazard.node
+                found[name] = Run(name=name, saves=0, newest=None, hazards=[hazard])
+        return [found[name] for name in sorted(found)]
+
+    def _merged(self, run: Run, last: Run) -> Run:
+        """Add to a run what only a gone node knew. Bad saves have no replicas, so they go first."""
+        catalog = self._queries.catalog
+
+        def newer(*reports: Report | None) -> Report | None:
+            return max(filter(None, reports), key=lambda each: each.saved_at or 0, default=None)
+
+        def is_lost(bad: Report) -> bool:
+            """Whether no live node knows of this save, or of a later one in its series."""
+            later = catalog.by_name[bad.name or ""] + catalog.saves(series_of(bad.name or ""))
+            return bad not in run.bad and all(
+                (record.report.saved_at or 0) < (bad.saved_at or 0) for record in later
+            )
+
+        good = last.last_good
+        if good and (known := catalog.find(good.name or "", good.version or "")):
+            good = catalog.report(known) if known.is_good else None
+        return replace(
+            run,
+            saves=max(run.saves, last.saves),
+            newest=newer(run.newest, last.newest),
+            last_good=newer(run.last_good, good),
+            bad=[*filter(is_lost, last.bad), *run.bad],
         )
 
     def _mirrors(self, records: list[Record], words: _Words) -> list[KeptMirror]:

@@ -18,12 +18,14 @@ from ckptd.server.page import tensors
 from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.source import Original, Trouble
 from ckptd.store.record import Fate, Record
+from ckptd.store.runs import summary
 from ckptd.store.space import Usage
 from ckptd.system.process import WorkerFailed
 from ckptd.system.waiting import SingleFlight
 from ckptd.types.fleet import FollowerStatus
 from ckptd.types.manifest import MirrorFile
 from ckptd.types.node import Node
+from ckptd.types.run import DISK_LOW, Run
 from ckptd.types.text import human_size, listing, plural
 from ckptd.workers.examiner import Examiner
 from ckptd.workers.pool import AFTER_EVERY_VERDICT
@@ -33,6 +35,7 @@ _ORIGINALS_KEPT = 4
 _PATIENCE_SECONDS = 0.3  # after which a view comes without them, and is completed later
 _LITTLE_FREE = 0.05
 _LONG_BACKLOG = 10
+_MOST_HAZARDS = 10
 _SIGNATURE = re.compile(r"\?\S*")  # the query of a signed URL is a secret
 _MAKE_ROOM = "Free some of its disk, or see `ckptd du` and `ckptd forget`."
 
@@ -47,6 +50,7 @@ class PageSource:
         sources = Sources(parts.settings.roots, parts.settings.judging.candidates)
         self._originals = Originals(sources, parts.examiner)
         self._troubles: list[Trouble] = []
+        self._endangered: list[Run] = []
         self._writing: dict[str, Pending] = {}
         self._looked_at = -math.inf
 
@@ -86,10 +90,31 @@ class PageSource:
         self._look()
         return self._troubles
 
+    def endangered(self) -> list[Run]:
+        self._look()
+        return self._endangered
+
     def _look(self) -> None:
         if (now := time.monotonic()) > self._looked_at + _FRESH_SECONDS:
             self._looked_at, self._writing = now, self._parts.tracker.writing()
-            self._troubles = [*self._of_the_store(), *self._of_services(), *self._of_watching()]
+            self._endangered = self._find_endangered()
+            self._troubles = [*self._of_hazards(), *self._of_the_store()]
+            self._troubles += [*self._of_services(), *self._of_watching()]
+
+    def _find_endangered(self) -> list[Run]:
+        parts, catalog = self._parts, self.catalog
+        left = parts.absences.runs_in("") if parts.absences else []
+        names = {*parts.headroom.hazards, *(run.name for run in left)}
+        known = [summary(catalog, n, records) for n in names if (records := catalog.by_run[n])]
+        return parts.overview.with_hazards(known)
+
+    def _of_hazards(self) -> Iterator[Trouble]:
+        hazards = list(dict.fromkeys(each for run in self._endangered for each in run.hazards))
+        for each in hazards[:_MOST_HAZARDS]:
+            title = "A disk is nearly full" if each.code == DISK_LOW else "A node is gone"
+            yield Trouble(title, each.message, each.hint, each.since)
+        if more := hazards[_MOST_HAZARDS:]:
+            yield Trouble(f"{len(more):,} more such alarms", "", "`ckptd status` lists them all.")
 
     def _of_the_store(self) -> Iterator[Trouble]:
         parts, ledger, usage = self._parts, self.ledger, self.usage()

@@ -70,6 +70,11 @@ class Authors:
         """The attempts that may have written some of a save's files, oldest first."""
         return attempts.spans_of(await self._since(save.path, attempts.oldest_ns(save)), save)
 
+    async def have_ended(self, path: str, at_ns: int) -> bool:
+        """Whether the last attempt to save to a path, of those since a time, has ended."""
+        last = max(await self._since(path, at_ns), key=lambda each: each.began, default=None)
+        return bool(last and last.ended is not None)
+
     async def _since(self, path: str, at_ns: int) -> list[Author]:
         recorded = attempts.authors_since(self._disk.path, path, at_ns)
         told = [author for author in self._told.values() if author.saves_to(path)]

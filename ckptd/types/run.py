@@ -5,6 +5,20 @@ from typing import Any
 
 from ckptd.types.report import Report
 
+DISK_LOW, NODE_GONE = "disk_low", "node_gone"
+NODE_REF = "node:"  # before a gone node's id, address or host, in an order to forget it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hazard:
+    """An alarm that is not about any one save."""
+
+    code: str
+    message: str
+    hint: str
+    since: float
+    node: str = ""  # the id of the one that is gone
+
 
 @dataclass(frozen=True, kw_only=True)
 class KeptMirror:
@@ -23,20 +37,30 @@ class Run:
 
     name: str
     saves: int
-    newest: Report
+    newest: Report | None  # None if this stands for a gone node that had no run
     last_good: Report | None = None
     bad: list[Report] = field(default_factory=list)  # those behind its alarms, newest first
     bytes: int = 0  # of its mirrors on this node, with each shared file once
     mirrors: list[KeptMirror] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
+
+    @property
+    def reports(self) -> list[Report]:
+        return [report for report in (self.newest, self.last_good, *self.bad) if report]
+
+    @property
+    def has_alarm(self) -> bool:
+        return bool(self.bad or self.hazards)
 
     @property
     def status(self) -> str:
-        return self.bad[0].status if self.bad else (self.last_good or self.newest).status
+        report = self.bad[0] if self.bad else self.last_good or self.newest
+        return report.status if report else "gone"
 
     def to_dict(self) -> dict[str, Any]:
         """The run as `ls --runs --json` prints it."""
         reports = {
-            "newest": self.newest.to_dict(),
+            "newest": self.newest and self.newest.to_dict(),
             "last_good": self.last_good and self.last_good.to_dict(),
             "bad": [report.to_dict() for report in self.bad],
         }

@@ -333,7 +333,7 @@ class RunsRequest(_message.Message):
     def __init__(self, ref: _Optional[str] = ...) -> None: ...
 
 class RunsResponse(_message.Message):
-    __slots__ = ("name", "saves", "newest", "last_good", "bad", "bytes", "mirrors")
+    __slots__ = ("name", "saves", "newest", "last_good", "bad", "bytes", "mirrors", "hazards")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
     NEWEST_FIELD_NUMBER: _ClassVar[int]
@@ -341,6 +341,7 @@ class RunsResponse(_message.Message):
     BAD_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MIRRORS_FIELD_NUMBER: _ClassVar[int]
+    HAZARDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     saves: int
     newest: Report
@@ -348,7 +349,22 @@ class RunsResponse(_message.Message):
     bad: _containers.RepeatedCompositeFieldContainer[Report]
     bytes: int
     mirrors: _containers.RepeatedCompositeFieldContainer[KeptMirror]
-    def __init__(self, name: _Optional[str] = ..., saves: _Optional[int] = ..., newest: _Optional[_Union[Report, _Mapping]] = ..., last_good: _Optional[_Union[Report, _Mapping]] = ..., bad: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., bytes: _Optional[int] = ..., mirrors: _Optional[_Iterable[_Union[KeptMirror, _Mapping]]] = ...) -> None: ...
+    hazards: _containers.RepeatedCompositeFieldContainer[Hazard]
+    def __init__(self, name: _Optional[str] = ..., saves: _Optional[int] = ..., newest: _Optional[_Union[Report, _Mapping]] = ..., last_good: _Optional[_Union[Report, _Mapping]] = ..., bad: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., bytes: _Optional[int] = ..., mirrors: _Optional[_Iterable[_Union[KeptMirror, _Mapping]]] = ..., hazards: _Optional[_Iterable[_Union[Hazard, _Mapping]]] = ...) -> None: ...
+
+class Hazard(_message.Message):
+    __slots__ = ("code", "message", "hint", "since", "node")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    message: str
+    hint: str
+    since: float
+    node: str
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., hint: _Optional[str] = ..., since: _Optional[float] = ..., node: _Optional[str] = ...) -> None: ...
 
 class KeptMirror(_message.Message):
     __slots__ = ("name", "version", "bytes", "own_bytes", "reasons")

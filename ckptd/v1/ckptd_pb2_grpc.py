@@ -662,6 +662,7 @@ class AdminServicer(object):
 
     def Forget(self, request, context):
         """Drops the mirrors, verdicts and alarms of all that a ref covers. It never touches a source.
+        The ref `node:NODE` drops a node that is gone, by its id, address or host.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -14,7 +14,7 @@ from ckptd.types.history import HistoryRow, Layer
 from ckptd.types.manifest import Chunk, Manifest, MirrorFile, TensorEntry
 from ckptd.types.node import Node
 from ckptd.types.report import Finding, Report, Severity, Status
-from ckptd.types.run import KeptMirror, Run
+from ckptd.types.run import Hazard, KeptMirror, Run
 from ckptd.v1 import ckptd_pb2 as pb
 
 _ESCAPE = r"x5c|x[89a-f][0-9a-f]|ud[89a-f][0-9a-f]{2}"
@@ -32,7 +32,7 @@ _ENUMS: dict[str, tuple[dict[int, Any], Any]] = {
 }
 # The dataclass of each message, by the message's name.
 _KINDS: dict[str, type] = {
-    **{kind.__name__: kind for kind in (Report, Finding, Node, KeptMirror, Layer)},
+    **{kind.__name__: kind for kind in (Report, Finding, Node, KeptMirror, Hazard, Layer)},
     "RunsResponse": Run,
     "LogResponse": Event,
     "RowsResponse": HistoryRow,

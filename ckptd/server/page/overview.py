@@ -17,7 +17,7 @@ _WORST_FIRST = (Status.INVALID, Status.SUSPECT, Status.UNREADABLE)
 _FRESH_SECONDS = 5  # a deletion can end an alarm, and nothing announces one
 _TURN_SECONDS = 0.002
 _RUNS_A_PAGE = 25
-_MOST_LISTED = 100  # nodes, and followers
+_MOST_LISTED = 100  # nodes, gone nodes' runs, and followers
 
 
 class RunPlace(NamedTuple):
@@ -93,9 +93,15 @@ class Overview:
         self._page = Page(chosen, _RUNS_A_PAGE, query)
         followers = sorted(source.followers(), key=lambda f: (not f.is_failing, not f.is_behind))
         nodes, usage = source.nodes(), source.usage()
+        endangered = [run for run in source.endangered() if run.newest]
+        left = [run for run in endangered if any(hazard.node for hazard in run.hazards)]
+        left = sorted((run for run in left if query.matches(run.name)), key=lambda run: not run.bad)
+        names = {run.name for run in endangered}
         self._facts = {
-            "run_count": len(every),
-            "alarms": sum(each.has_alarm for each in every),
+            "run_count": len(names.union(each.run for each in every)),
+            "alarms": len(names.union(each.run for each in every if each.has_alarm)),
+            "left": left[:_MOST_LISTED],
+            "left_count": len(left),
             "usage": usage._replace(reserved_bytes=0, free_bytes=None),
             "free": None if usage.free_bytes is None else human_size(usage.free_bytes),
             "nodes": nodes[:_MOST_LISTED],

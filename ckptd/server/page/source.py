@@ -13,6 +13,7 @@ from ckptd.store.space import Usage
 from ckptd.types.fleet import FollowerStatus
 from ckptd.types.manifest import MirrorFile
 from ckptd.types.node import Node
+from ckptd.types.run import Run
 
 
 class Trouble(NamedTuple):
@@ -44,6 +45,9 @@ class Source(Protocol):
     def troubles(self) -> list[Trouble]: ...
     def nodes(self) -> list[Node]: ...
     def followers(self) -> list[FollowerStatus]: ...
+
+    def endangered(self) -> list[Run]:
+        """Return the runs that have a hazard, with what gone nodes have left of them."""
 
     def writing(self) -> Mapping[str, list[str]]:
         """Return the names of the saves that have no verdict yet, by run."""

@@ -1,0 +1,189 @@
+"""The alarm for a disk that will not hold a run's next two saves.
+
+A series' next save is taken to be as large as its last, as far as that lies on this node. Series
+that are being saved side by side on one file system need their room together. A store on that disk
+adds nothing: it makes a mirror only if that leaves room for another save.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from ckptd.judge.verdicts import Verdicts
+from ckptd.store import retention
+from ckptd.store.record import Fate, Record
+from ckptd.types import links
+from ckptd.types.report import ALARMS, Status
+from ckptd.types.run import DISK_LOW, Hazard
+from ckptd.types.text import human_size, printable
+from ckptd.watch.blocking import BlockingCalls
+
+_LOOK_SECONDS = 2
+_ONE_SAVE_SECONDS = 60  # within which a trainer writes all the series of one step
+_SAVES_COUNTED = 3
+_OVERDUE_SECONDS, _OVERDUE_PAUSES = 600, 3  # a series that has not saved for both is over
+_HINT = "Free some of that disk, or have the trainer keep fewer saves."
+_STORE_HINT = "ckptd's store takes {} of it: see `ckptd du`, or move it with --store."
+
+log = logging.getLogger(__name__)
+
+
+class _Disk(NamedTuple):
+    device: int
+    free_bytes: int
+
+
+class _Series(NamedTuple):
+    """A series that is still being saved."""
+
+    head: Record
+    directory: str
+    first_at: float
+    last_at: float
+    needed_bytes: int  # for its next two saves
+
+    def runs_beside(self, other: "_Series") -> bool:
+        gap = max(self.first_at, other.first_at) - min(self.last_at, other.last_at)
+        return gap <= (_ONE_SAVE_SECONDS if self.head.run == other.head.run else 0)
+
+
+@dataclass(eq=False)
+class Headroom:
+    """Owns each run's alarm for its disk. Event loop only."""
+
+    _verdicts: Verdicts
+
+    def __post_init__(self) -> None:
+        self.hazards: dict[str, Hazard] = {}  # by run
+        self._ledger = self._verdicts.ledger
+        self._store_device = self._ledger.disk.path.stat().st_dev
+        self._roots = {root.name: root for root in self._verdicts.roots if not root.is_prefix}
+        self._calls = BlockingCalls[_Disk | None](self._take_late)
+        self._late: dict[str, _Disk | None] = {}  # by directory
+        self._doubted: set[str] = set()  # the runs that lacked room at the last look
+        self._kept: dict[str, dict[str, int]] = {}  # by series: the saves on disk after each
+        self._verdicts.metrics.low_on_disk = self.hazards.keys()
+
+    def _take_late(self, directory: str, disk: _Disk | None) -> None:
+        self._late[directory] = disk
+
+    async def run(self) -> None:
+        while self._roots:
+            started = time.thread_time()
+            under_way = list(self._under_way())
+            cost = time.thread_time() - started
+            await self._look([each for each in under_way if not await self._has_ended(each)])
+            pause = min(_LOOK_SECONDS, self._verdicts.settings.scan_seconds)
+            await asyncio.sleep(max(pause, 200 * cost))  # at most 0.5% of a core
+
+    def _under_way(self) -> Iterator[_Series]:
+        catalog, kept_before, self._kept = self._ledger.catalog, self._kept, {}
+        written: dict[str, int] = defaultdict(int)
+        for pending in self._verdicts.tracker.writing().values():
+            if not pending.is_preexisting:
+                written[pending.series] += pending.checkpoint.stamp.size_bytes
+        for series in catalog.by_series:
+            saves = [record for record in catalog.saves(series) if _takes_room_here(record)]
+            root = self._roots.get(series.partition("/")[0])
+            times = sorted(record.stamp.mtime_ns / 1e9 for record in saves)
+            if not (root and saves) or retention.has_finished(saves) or _is_overdue(times):
+                continue
+            head = saves[0]
+            whole = next((r for r in saves if r.report.status not in ALARMS), head)
+            size_bytes = max(head.stamp.size_bytes, whole.stamp.size_bytes)  # a bad one may be cut
+            kept = self._kept[series] = dict(kept_before.get(series, {}))
+            present = sum(record.source is Fate.PRESENT for record in saves)
+            if not written[series]:
+                kept[head.stamp.identity] = min(present, kept.get(head.stamp.identity, present))
+            for identity in list(kept)[:-_SAVES_COUNTED]:
+                del kept[identity]
+            counts = list(kept.values())
+            # A trainer that drops a save for each new one needs room for only one more at a time.
+            rotates = len(counts) == _SAVES_COUNTED and counts == sorted(counts, reverse=True)
+            needed_bytes = (1 if rotates else 2) * size_bytes - min(written[series], size_bytes)
+            path = root.path_of(head.name)
+            directory = root.path if head.name == root.name else os.path.dirname(path)
+            yield _Series(head, directory, times[0], times[-1], needed_bytes)
+
+    async def _has_ended(self, series: _Series) -> bool:
+        """Whether the job that wrote the series is known to be over."""
+        at_ns = series.head.stamp.mtime_ns
+        is_a_jobs = series.head.report.job is not None
+        return is_a_jobs and await self._verdicts.authors.have_ended(series.directory, at_ns)
+
+    async def _look(self, under_way: list[_Series]) -> None:
+        answers = await self._calls.run(list({each.directory for each in under_way}), _measure)
+        disks, self._late = self._late | answers, {}
+        by_device: dict[int, list[_Series]] = defaultdict(list)
+        for each in under_way:
+            if disk := disks.get(each.directory):
+                by_device[disk.device].append(each)
+        short: dict[str, tuple[_Series, _Disk, int]] = {}
+        for sharing in by_device.values():
+            most_bytes = sum(each.needed_bytes for each in sharing)
+            for each in sharing:
+                if (disk := disks[each.directory]) and disk.free_bytes < most_bytes:
+                    needed = sum(o.needed_bytes for o in sharing if each.runs_beside(o))
+                    if disk.free_bytes < needed:
+                        short[each.head.run] = each, disk, needed
+        heads = {each.head.run: each.head for each in under_way}
+        unknown = {each.head.run for each in under_way if each.directory not in disks}
+        for run in self.hazards.keys() - short.keys() - unknown:
+            since = self.hazards.pop(run).since
+            if run in heads:
+                text = f"The disk of {run} has room for its next two saves again."
+                log.info("%s", text)
+                await self._post("disk_ok", run, str(since), text)
+        # It takes two looks, since a trainer deletes an old save only after the new one is written.
+        for run in short.keys() & self._doubted:
+            await self._raise(run, *short[run])
+        self._doubted = set(short) | (self._doubted & unknown)
+
+    async def _raise(self, run: str, series: _Series, disk: _Disk, needed_bytes: int) -> None:
+        message = printable(
+            f"The disk of {run} will not hold its next two saves: {series.directory} has "
+            f"{human_size(disk.free_bytes)} free, and the saves there need "
+            f"{human_size(needed_bytes)}."
+        )
+        hint, stored_bytes = _HINT, self._ledger.room.total_bytes
+        if stored_bytes and disk.device == self._store_device:
+            hint += " " + _STORE_HINT.format(human_size(stored_bytes))
+        if known := self.hazards.get(run):
+            self.hazards[run] = replace(known, message=message, hint=hint)
+            return
+        self.hazards[run] = Hazard(code=DISK_LOW, message=message, hint=hint, since=time.time())
+        log.error("%s %s", message, hint, extra={"fields": {"event": DISK_LOW, "run": run}})
+        await self._post(DISK_LOW, run, str(self.hazards[run].since), f"{message} {hint}")
+
+    async def _post(self, event: str, run: str, identity: str, text: str) -> None:
+        if webhook := self._verdicts.webhook:
+            link = links.view("", run=run)
+            await webhook.tell(event, f"{run} {identity}", text, link=link, run=run)
+
+
+def _is_overdue(times: list[float]) -> bool:
+    """Whether a series with a known pace has stopped. This tells it sooner than retention does."""
+    pauses = [later - earlier for earlier, later in pairwise(times)]
+    patience = max(_OVERDUE_SECONDS, _OVERDUE_PAUSES * max(pauses, default=0))
+    return len(pauses) > 1 and time.time() > times[-1] + patience
+
+
+def _takes_room_here(record: Record) -> bool:
+    is_own = not record.is_foreign and record.source not in (Fate.SPREAD, Fate.ELSEWHERE)
+    return is_own and record.report.status is not Status.UNSUPPORTED
+
+
+def _measure(directory: str) -> _Disk | None:
+    """Return None if the directory has gone, or its file system states no size, as FUSE may."""
+    try:
+        room = os.statvfs(directory)
+        disk = _Disk(os.stat(directory).st_dev, room.f_bavail * room.f_frsize)
+    except OSError:
+        return None
+    return disk if room.f_blocks else None

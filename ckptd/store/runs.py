@@ -1,0 +1,27 @@
+"""The state of a run, from its records."""
+
+from itertools import takewhile
+
+from ckptd.store.catalog import Catalog
+from ckptd.store.record import Record
+from ckptd.types.report import ALARMS
+from ckptd.types.run import Run
+
+
+def summary(catalog: Catalog, name: str, records: list[Record]) -> Run:
+    """Sum up some of a run's records, which come newest first."""
+    saves = [record for record in records if not record.is_selection] or records
+    last_good = next((record for record in saves if record.is_good), None)
+    streaks = {
+        record
+        for alarm in catalog.alarms(name)
+        for record in (alarm, *takewhile(lambda r: not r.is_good, catalog.saves(alarm.series)))
+    }
+    bad = (r for r in saves if r in streaks and r.report.status in ALARMS and not r.is_rejected)
+    return Run(
+        name=name,
+        saves=len(saves),
+        newest=catalog.report(saves[0]),
+        last_good=catalog.report(last_good) if last_good else None,
+        bad=list(map(catalog.report, bad)),
+    )
