@@ -10,7 +10,7 @@ PROTO_OUT ?= .
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: install install-trainers run demo cluster test test-slow test-large test-gpu test-vllm test-slurm
-.PHONY: soak fuzz bench bench-scale bench-gpu lint proto proto-check
+.PHONY: test-image soak fuzz bench bench-scale bench-gpu lint proto proto-check
 
 # An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE each process would compile it.
 install: $(VENV)/installed
@@ -58,6 +58,10 @@ test-vllm: install
 # Each test has a Slurm of its own, and mostly waits for it.
 test-slurm: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slurm --numprocesses 6 --dist worksteal tests/deploy
+
+test-image: install-trainers
+	$(if $(TORCH_INDEX),,$(error Set TORCH_INDEX to the index of CPU wheels; see docs/deploy.md))
+	TORCH_INDEX="$(TORCH_INDEX)" $(BIN)/pytest -m image -s tests/deploy
 
 soak: install
 	SOAK=1 $(BIN)/pytest -m '' -k 'random_moments or partitions or a_year'

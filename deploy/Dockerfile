@@ -6,6 +6,8 @@ ARG TORCH_INDEX
 RUN : "${TORCH_INDEX:?give the index of CPU wheels from the install page of PyTorch}" \
     && python -m venv /opt/ckptd \
     && /opt/ckptd/bin/pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
+# For `--to pretrained`, and to hold a save against its config.
+RUN /opt/ckptd/bin/pip install --no-cache-dir "transformers==5.27.*" "peft==0.22.*"
 COPY . /src
 RUN /opt/ckptd/bin/pip install --no-cache-dir /src
 

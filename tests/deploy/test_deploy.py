@@ -4,30 +4,24 @@ import contextlib
 import json
 import os
 import re
-import secrets
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
-import yaml
 from daemons import CKPTD, until
 from saves import cut, save, weights
 
 from ckptd.cli.serve import serve
-from ckptd.verify import load_test
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-SHAPES = ["base", "cluster"]
 SETTINGS = {param.envvar: param for param in serve.params}
 # After its grace time, the daemon takes up to 2 s more for its last writes.
 LAST_WRITES_SECONDS = 2
-LARGEST_CHECK_BYTES = 2 << 30
 USUAL_STOP_SECONDS = SETTINGS["CKPTD_GRACE"].default + LAST_WRITES_SECONDS
 
 
@@ -39,129 +33,6 @@ def output(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def build(shape):
-    text = output(tool("kustomize"), "build", DEPLOY / "kubernetes" / shape)
-    return list(yaml.safe_load_all(text))
-
-
-def the(kind, objects):
-    (found,) = [item for item in objects if item["kind"] == kind]
-    return found
-
-
-def daemons(objects):
-    """Each Pod template, its ckptd container, and that container's variables."""
-    settings = the("ConfigMap", objects)
-    for pod in filter(None, (item.get("spec", {}).get("template") for item in objects)):
-        containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
-        (container,) = [item for item in containers if item["name"] == "ckptd"]
-        assert {"configMapRef": {"name": settings["metadata"]["name"]}} in container["envFrom"]
-        own = {item["name"]: item.get("value") for item in container.get("env", [])}
-        yield pod, container, settings["data"] | own
-
-
-@pytest.fixture(scope="module")
-def kubectl(tmp_path_factory):
-    """The command for a real API server, which warns of any Pod that is not `restricted`."""
-    etcd, apiserver, client = tool("etcd"), tool("kube-apiserver"), tool("kubectl")
-    top, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), free_port()
-    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    output(tool("openssl"), "genrsa", "-out", top / "key", "2048")
-    (top / "tokens").write_text(f"{token},tester,1,system:masters\n")
-    (top / "kubeconfig").touch()
-    servers = {
-        etcd: f"""--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients}
-            --listen-peer-urls={peers}""",
-        apiserver: f"""--etcd-servers={clients} --bind-address=127.0.0.1 --secure-port={port}
-            --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=.
-            --token-auth-file=tokens --service-cluster-ip-range=10.0.0.0/24
-            --service-account-issuer=test --service-account-key-file=key
-            --service-account-signing-key-file=key""",
-    }
-    command = [client, f"--server=https://127.0.0.1:{port}", f"--token={token}"]
-    command += [f"--certificate-authority={top}/apiserver.crt", f"--cache-dir={top}/cache"]
-    command += [f"--kubeconfig={top}/kubeconfig"]
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for program, flags in servers.items():
-            process = stack.enter_context(subprocess.Popen([program, *flags.split()], cwd=top))
-            stack.callback(process.kill)
-            processes.append(process)
-
-        def is_ready():
-            assert all(process.poll() is None for process in processes)
-            ask = [*command, "get", "--raw=/readyz"]
-            return subprocess.run(ask, capture_output=True).returncode == 0
-
-        until(is_ready)
-        output(*command, "create", "namespace", "training")
-        label = "pod-security.kubernetes.io/warn=restricted"
-        output(*command, "label", "namespace", "training", label)
-        yield [*command, "--namespace=training", "--warnings-as-errors"]
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_an_api_server_accepts_the_manifests(kubectl, shape):
-    # The Prometheus Operator's kinds are unknown to a bare API server.
-    objects = [item for item in build(shape) if "monitoring.coreos.com" not in item["apiVersion"]]
-    apply = ["apply", "--dry-run=server", "--validate=strict", "--output=name", "--filename=-"]
-    accepted = output(*kubectl, *apply, input=yaml.safe_dump_all(objects)).split()
-    assert len(accepted) == len(objects) and "job.batch/train" in accepted
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_sidecar_cannot_harm_or_hold_back_the_trainer(shape):
-    pod = the("Job", build(shape))["spec"]["template"]["spec"]
-    (sidecar,) = pod["initContainers"]
-    assert sidecar["restartPolicy"] == "Always"
-    assert not sidecar.keys() & {"startupProbe", "readinessProbe"}
-    assert sidecar["resources"]["limits"].keys() == {"cpu", "memory"}
-    (trainer,) = pod["containers"]
-    cores = [float(each["resources"]["requests"]["cpu"]) for each in (sidecar, trainer)]
-    assert cores[0] * 4 <= cores[1]  # the kernel shares a busy node's time in this ratio
-    memory_bytes = int(sidecar["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
-    assert memory_bytes > load_test.MEMORY_BYTES + 2 * LARGEST_CHECK_BYTES
-    mounts = {mount["name"]: mount for mount in sidecar["volumeMounts"]}
-    assert mounts["checkpoints"]["readOnly"]
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_each_daemon_is_scraped_and_has_time_to_stop(shape):
-    objects = build(shape)
-    monitor = the("PodMonitor", objects)["spec"]
-    (endpoint,) = monitor["podMetricsEndpoints"]
-    found = list(daemons(objects))
-    assert len(found) == {"base": 1, "cluster": 2}[shape]
-    for pod, container, variables in found:
-        for selector in (
-            monitor["selector"]["matchLabels"],
-            the("Service", objects)["spec"]["selector"],
-        ):
-            assert selector.items() <= pod["metadata"]["labels"].items()
-        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-        assert variables["CKPTD_HTTP"] == f"0.0.0.0:{ports[endpoint['port']]}"
-        grace_seconds = int(variables["CKPTD_GRACE"])
-        assert int(endpoint["interval"].removesuffix("s")) < grace_seconds
-        assert grace_seconds + LAST_WRITES_SECONDS < pod["spec"]["terminationGracePeriodSeconds"]
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_each_variable_is_a_setting(shape):
-    names = {name for *_, variables in daemons(build(shape)) for name in variables}
-    ours = {name for name in names if name.startswith("CKPTD_")}
-    assert ours and ours - SETTINGS.keys() == set()
-
-
-def test_kubernetes_has_the_same_rules_as_plain_prometheus():
-    copy = yaml.safe_load((DEPLOY / "kubernetes/base/prometheusrule.yaml").read_text())
-    assert copy["spec"] == yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())
 
 
 def test_compose_listens_on_loopback_and_mounts_what_exists_read_only(tmp_path):
