@@ -29,13 +29,19 @@ step = 0
 if sys.argv[2:]:
     step = int((saved := st.load_file(file_in(sys.argv[2])))["step"][0])
     assert (saved["weight"] == state(step)["weight"]).all()
-print("starts at", step, flush=True)
 stopped, guard = [], ckptd.Guard()
 signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
+print("starts at", step, flush=True)
+def barrier(word):
+    (folder := pathlib.Path(f"/outside/{out.name}-{step}-{word}")).mkdir(exist_ok=True)
+    (folder / rank).touch()
+    while len(os.listdir(folder)) < int(nodes):
+        time.sleep(0.02)
 def save():
     path = file_in(out / f"step-{step}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    report = guard.save(lambda: st.save_file(state(step), path), path.parent)
+    barrier("ready")
+    report = guard.save(lambda: (st.save_file(state(step), path), barrier("saved")), path.parent)
     print("saved", step, report.status, flush=True)
 while step < 4 and not stopped:
     while step >= int(pathlib.Path("/outside/goal").read_text() or 0) and not stopped:

@@ -4,7 +4,7 @@
 run: ""
 # A bucket, as in s3://bucket/prefix. Its keys go in `envSecret`.
 remote: ""
-# HOST:PORT[,...]. With it, each node of the Job has a disk of its own.
+# HOST:PORT[,...]. Several nodes need it and `remote`, unless they share `training.claim`.
 etcd: ""
 # Variables for each daemon, as in {CKPTD_KEEP_LAST: 5}. See docs/configuration.md.
 settings: {}

@@ -3,12 +3,8 @@
 {{- $domain := include "ckptd.domain" . }}
 {{- $training := .Values.training }}
 {{- $nodes := int $training.nodes }}
-{{- $ownDisks := .Values.etcd }}
-{{- if and $ownDisks $training.claim }}
-{{- fail "With etcd each node has a disk of its own, so leave out etcd or training.claim." }}
-{{- else if and $ownDisks (not .Values.remote) }}
-{{- fail "With etcd each node's disk goes with its Pod, so set remote to keep the saves." }}
-{{- else if and (gt $nodes 1) (not (or $ownDisks $training.claim)) }}
+{{- $ownDisks := and (gt $nodes 1) (not $training.claim) }}
+{{- if and $ownDisks (not (and .Values.etcd .Values.remote)) }}
 {{- fail "Several nodes need training.claim for a shared volume, or etcd and remote for a disk each." }}
 {{- end }}
 apiVersion: batch/v1
@@ -80,14 +76,16 @@ spec:
             - {name: CKPTD_GRACE, value: "{{ int $training.graceSeconds }}"}
             # On the volume, whatever the image says.
             - {name: CKPTD_STORE, value: $(RUN_DIR).ckptd}
+            {{- with .Values.etcd }}
+            - {name: CKPTD_ETCD, value: {{ quote . }}}
+            {{- if not $.Values.settings.CKPTD_ETCD_PREFIX }}
+            - {name: CKPTD_ETCD_PREFIX, value: /ckptd.{{ $.Release.Namespace }}.{{ $name }}}
+            {{- end }}
+            {{- end }}
             {{- if $ownDisks }}
             - {name: CKPTD_NODE_LOCAL, value: "true"}
-            - {name: CKPTD_ETCD, value: {{ quote .Values.etcd }}}
-            {{- $defaults := dict "CKPTD_REPLICAS" (min $nodes 2) "CKPTD_ETCD_PREFIX" (printf "/ckptd.%s.%s" .Release.Namespace $name) }}
-            {{- range $key, $value := $defaults }}
-            {{- if not (hasKey $.Values.settings $key) }}
-            - {name: {{ $key }}, value: {{ quote $value }}}
-            {{- end }}
+            {{- if not .Values.settings.CKPTD_REPLICAS }}
+            - {name: CKPTD_REPLICAS, value: "2"}
             {{- end }}
             {{- end }}
             {{- range $training.env }}
