@@ -149,7 +149,7 @@ class Absences:
                         self._markers[node] = _Marker.decode(value), revision
                 except (ValueError, LookupError, TypeError) as error:
                     log.warning("Ignoring the key %s in etcd: %s.", key, error)
-            if kind in ("markers", "nodes"):
+            if kind in ("markers", "nodes") or self._gone:  # a save may show that a run goes on
                 self._wake.set()
 
     async def run(self) -> None:
