@@ -152,7 +152,8 @@ def test_with_etcd_down_each_goes_on_and_after_a_wipe_they_rebuild_it(etcd, node
         assert etcd.control("del", "--prefix", "/ckptd").returncode == 0
         until(
             lambda: (
-                etcd.control("get", "--prefix", "--keys-only", "/ckptd").stdout.count("/ckptd") == 9
+                etcd.control("get", "--prefix", "--keys-only", "/ckptd").stdout.count("/ckptd")
+                == 13
             )
         )
 

@@ -9,7 +9,7 @@ import pytest
 from clusters import judged
 from daemons import CKPTD, cli, until
 from saves import cut, save, weights
-from servers import Receiver
+from servers import Receiver, Relay
 
 
 def status(daemon, *ref):
@@ -108,6 +108,20 @@ def test_an_outage_of_etcd_is_no_death(etcd, node):
     etcd.start()
     until(lambda: all(each.metric("nodes_gone") == 1 for each in nodes))
     assert [len(each.events("node_gone")) for each in nodes] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_node_that_is_cut_off_is_gone_for_the_others_but_not_they_for_it(etcd, node):
+    with Relay(etcd.address) as relay:
+        a, b = node("a", "--etcd", relay.address), node("b", *etcd.flags)
+        judged(a, 1)
+        relay.die_at = 1
+        until(lambda: status(b) == (1, {"runs/a": ("valid", ["node_gone"])}))
+        assert status(a) == (0, {"runs/a": ("valid", [])})
+        relay.die_at = None
+        until(lambda: status(b) == (0, {"runs/a": ("valid", [])}))
+        assert not a.events("node_gone")
+        a.stop()
 
 
 @pytest.mark.slow
