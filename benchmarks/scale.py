@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
+from urllib.request import urlopen
 
 import baselines
 import large_saves
@@ -19,6 +21,7 @@ from harness import (
     MIB,
     Daemon,
     bf16_state,
+    cpu_timed,
     evict,
     in_turns,
     metric,
@@ -47,6 +50,14 @@ def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split
 before, started = peak(), time.process_time()
 {statement}
 print(time.process_time() - started, peak(), peak() - before)
+"""
+
+
+EACH_SLICE = """
+for shard in pathlib.Path(sys.argv[1]).glob("*.distcp"):
+    size = len(data := shard.read_bytes()) // 30
+    for at in range(0, len(data), size):
+        torch.load(io.BytesIO(data[at : at + size]))
 """
 
 
@@ -116,7 +127,8 @@ def bench_slices(top):
     )
     yield (
         f"a .metadata of 3.5 million slices: check {ours:.1f} s of CPU time and {ours_mib:,.0f} "
-        f"MiB; pickle.load {stock:.1f} s and {stock_mib:,.0f} MiB"
+        f"MiB; pickle.load {stock:.1f} s and {stock_mib:,.0f} MiB; that is {ours / stock:.2f} of "
+        f"its time and {ours_mib / stock_mib:.2f} of its memory"
     )
 
 
@@ -126,12 +138,83 @@ def bench_ranks(top):
         first, _ = (large_saves.write(run / f"step-{n}", ranks, 30, seed=n) for n in (1, 2))
         statement = "assert ckptd.check(sys.argv[1]).status == 'valid'"
         seconds, mib, _ = cost("ckptd", statement, first)
+        stock, _, _ = cost("io, pathlib, torch", EACH_SLICE, first)
         both = cpu_seconds(*CKPTD, "check", run)
         loaded = cpu_seconds(*CKPTD, "check", "--load", first)
         yield (
             f"DCP, {ranks:,} ranks and 30 tensors: check {seconds:.1f} s of CPU time and {mib:.0f} "
-            f"MiB; two saves, compared, {both:.1f} s; one with the load test {loaded:.1f} s"
+            f"MiB, {seconds / stock:.2f} of the time of torch.load on each slice; two saves, "
+            f"compared, {both:.1f} s; one with the load test {loaded:.1f} s"
         )
+
+
+def bench_large_job(top, sizes=(512, 2048)):
+    """What a daemon spends on each step, by the number of slices."""
+    for ranks in sizes:
+        with Daemon(top / "case") as daemon:
+            for line in measure_large_job(top / "case", daemon, ranks):
+                yield f"{500 * ranks:,} slices, {line}"
+        shutil.rmtree(top / "case")
+
+
+def measure_large_job(top, daemon, ranks):
+    def judge(step):
+        new = large_saves.write(top / "new", ranks, 500, seed=step)
+        report = daemon.client.wait(new.rename(top / f"runs/step-{step}"))
+        assert report.status == "valid" and "load" in report.checks
+
+    for name, work in {
+        "first save": lambda: judge(1),
+        "second save": lambda: judge(2),
+        "its page": lambda: urlopen(f"http://{daemon.http}/save?name=runs/step-2").read(),
+        "fetch --select": lambda: daemon.client.fetch(
+            "runs", top / "one.pt", select="model.layers.3.weight", progress=False
+        ),
+    }.items():
+        for process in daemon.processes():
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets its peak
+        seconds = cpu_timed(work, daemon.processes)()
+        own, *workers = (peak_mib(process.pid) for process in daemon.processes())
+        yield f"{name}: {seconds:.1f} s of CPU time; {own:,} MiB, and {max(workers):,} in a worker"
+
+
+def bench_node_local(top):
+    if not shutil.which("etcd"):
+        yield "etcd is not installed"
+        return
+    for ranks in (64, 512):
+        with etcd(top / "case") as address, contextlib.ExitStack() as stack:
+            flags = "--etcd", address, "--node-local"
+            pair = [stack.enter_context(Daemon(top / "case" / name, *flags)) for name in "ab"]
+            until(lambda pair=pair: len(pair[0].client.nodes()) == 2)
+            for step in (1, 2):
+                yield measure_node_local(top / "case", pair, ranks, step)
+        shutil.rmtree(top / "case")
+
+
+def measure_node_local(top, pair, ranks, step):
+    """The first node has the first half of the ranks, and the metadata."""
+
+    def total(name):
+        return sum(daemon.metric(name) for daemon in pair)
+
+    def judge():
+        for node in "ab":
+            (top / node / "new").rename(top / node / f"runs/step-{step}")
+        until(lambda: total('checkpoints_total{run="runs",status="valid"}') == step)
+
+    first = large_saves.write(top / "a/new", ranks, 30, seed=step)
+    alone, _, _ = cost("ckptd.verify.offline", "ckptd.check(sys.argv[1])", first)
+    (top / "b/new").mkdir()
+    for name in (f"__{rank}_0.distcp" for rank in range(ranks // 2, ranks)):
+        (first / name).rename(top / "b/new" / name)
+    before = total("grpc_requests_total")
+    seconds = cpu_timed(judge, lambda: [p for daemon in pair for p in daemon.processes()])()
+    return (
+        f"node-local DCP, {ranks} ranks and 30 tensors on two nodes, save {step}: "
+        f"{(total('grpc_requests_total') - before) / 2:.1f} calls for each node; {seconds:.1f} s "
+        f"of CPU time in all, and {alone:.1f} s for a check on one disk"
+    )
 
 
 def bench_other_files(top):
@@ -193,22 +276,31 @@ def bench_saves(top):
                 yield f"after {step:,} saves: {sizes} MiB in daemon and workers, {files} open files"
 
 
-def bench_etcd(top):
-    if not shutil.which("etcd"):
-        yield "etcd is not installed"
-        return
+@contextlib.contextmanager
+def etcd(top):
+    """Yields the address of a new server."""
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         address, peer = (f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
     command = ["etcd", "--data-dir", top / "etcd", "--listen-peer-urls", f"http://{peer}"]
     command += [f"--{kind}-client-urls=http://{address}" for kind in ("listen", "advertise")]
+    with psutil.Popen(command, stderr=subprocess.DEVNULL) as server:
+        try:
+            yield address
+        finally:
+            server.kill()
+
+
+def bench_etcd(top):
+    if not shutil.which("etcd"):
+        yield "etcd is not installed"
+        return
 
     def counts():
         names = "debugging_mvcc_events_total", "network_client_grpc_sent_bytes_total"
         time.sleep(1)
         return [metric(address, f"etcd_{name}") for name in names]
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(psutil.Popen(command, stderr=subprocess.DEVNULL).kill)
+    with etcd(top) as address, contextlib.ExitStack() as stack:
         flags = "--etcd", address, "--replicas", 2
         daemons = [stack.enter_context(Daemon(top / name, *flags)) for name in "abc"]
         until(lambda: len(daemons[0].client.nodes()) == 3)

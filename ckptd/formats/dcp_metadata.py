@@ -130,12 +130,12 @@ def _entry(key: str, node: Any, path: Any) -> Entry:
         and all(isinstance(s, str) or is_count(s) for s in path)
     )
     entry, fields = Entry(path if is_path else (key,)), _fields(node)
-    if "size" not in fields:
+    if "size" not in fields and "chunks" not in fields:
         return entry
     properties = fields.get("properties")
     state = properties.state if type(properties) is Call else None
     dtype = state[0] if type(state) is tuple and state else _fields(properties).get("dtype")
-    shape, chunks = as_counts(fields["size"]), fields.get("chunks")
+    shape, chunks = as_counts(fields.get("size")), fields.get("chunks")
     if type(dtype) is not Global or shape is None or type(chunks) is not list:
         raise _bad(f"has no dtype, shape or slices for '{shorten(key)}'")
     limits.enforce("A tensor's number of dimensions", len(shape), limits.DIMENSIONS)

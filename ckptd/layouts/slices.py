@@ -1,10 +1,12 @@
 """Putting a tensor together from slices that different ranks saved."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
-from itertools import combinations, pairwise, zip_longest
+from functools import lru_cache, partial
+from itertools import starmap, zip_longest
+from random import Random
 
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Arrays
@@ -16,7 +18,6 @@ Shape = tuple[int, ...]
 DIFFERING = "differing copy"  # the `part` of a copy that is not equal to the first
 
 BLOCK_ELEMENTS = 1 << 18
-_MOST_COMPARED = 256  # slices that are tested for overlap pair by pair
 
 
 def add(sliced: Sliced, name: str, origin: Shape, tensor: Tensor) -> None:
@@ -78,21 +79,21 @@ def gap(shape: Shape, boxes: Mapping[Shape, Shape]) -> str | None:
     covered, total = sum(math.prod(sizes) for _, sizes in full), math.prod(shape)
     if covered < total:
         return f"cover {covered:,} of its {total:,} elements"
-    pairs = combinations(full, 2) if len(full) <= _MOST_COMPARED and not _is_grid(full) else ()
-    if covered == total and any(_overlap(*one, *other) for one, other in pairs):
+    if covered == total and not _tiles(shape, full):
         return "overlap, and so leave a gap"
     return None
 
 
-def _is_grid(boxes: list[tuple[Shape, Shape]]) -> bool:
-    """Whether all are cut at the same places, so that two with different origins cannot overlap."""
-    axes = zip(*(zip(origin, sizes, strict=True) for origin, sizes in boxes), strict=True)
-    return all(
-        start + size <= following
-        for spans in axes
-        for (start, size), (following, _) in pairwise(sorted(set(spans)))
-    )
+def _tiles(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
+    """Whether each element is in exactly one box, without comparing the boxes pair by pair.
 
+    Every cut is moved to a random place on its axis. The volumes of a tiling still add up to the
+    whole's. Those of any other boxes do so only by a chance of about 2**-60.
+    """
+    moved: dict[tuple[int, int], int] = defaultdict(partial(Random(0).getrandbits, 64))
 
-def _overlap(*corners: Shape) -> bool:
-    return all(a < b + m and b < a + n for a, n, b, m in zip(*corners, strict=True))
+    def volume(origin: Shape, sizes: Shape) -> int:
+        spans = enumerate(zip(origin, sizes, strict=True))
+        return math.prod(moved[axis, at + size] - moved[axis, at] for axis, (at, size) in spans)
+
+    return sum(starmap(volume, boxes)) == volume((0,) * len(shape), shape)

@@ -22,13 +22,14 @@ from typing import Any
 import safetensors
 import torch
 
-from ckptd.formats import nemo_tar, torch_zip
+from ckptd.formats import nemo_tar, torch_zip, zip_read
 from ckptd.formats.dcp_likeness import Likenesses
 from ckptd.formats.dcp_metadata import Item
 from ckptd.formats.description import OtherFormat, Refusal
 from ckptd.formats.pickles.nodes import modern_path
 from ckptd.formats.pickles.tensors import DEVICE_ARGUMENT
 from ckptd.formats.reader import FileReader, Window
+from ckptd.system import memory
 from ckptd.types.report import Finding
 
 warnings.simplefilter("ignore")
@@ -180,11 +181,12 @@ def _load_torchscript(path: str, stand_ins: dict[str, type]) -> None:
 
 def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
     """Load a DCP save by the steps of its reader, which would unpickle without restriction."""
+    from torch import serialization
     from torch.distributed.checkpoint import metadata, utils
 
     directory = os.path.dirname(os.readlink(path))
     restricted, for_items = _restricted_pickle(stand_ins, metadata), _restricted_pickle(stand_ins)
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, memory.without_collection():
         items = restricted.load(file).storage_data.items()
     by_file, likenesses = defaultdict(list), Likenesses()
     for index, stand_in in items:
@@ -198,12 +200,16 @@ def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
                 at, size_bytes = place["offset"], place["length"]
                 item = Item(index.fqn, index.offset, name, at, size_bytes, False)
                 # The loader would read the same bytes of it as of one that it has loaded.
-                if likenesses.recognise(reader, item) or reader.read(at, 2) != b"PK":
+                if likenesses.recognise(reader, item) or reader.read(at, 4) != zip_read.LOCAL_MAGIC:
                     continue
                 view = utils._create_file_view(file, at, size_bytes)
-                # The meta device leaves a slice's bytes unread; an object may need its own.
-                device = "cpu" if index.offset is None else "meta"
-                torch.load(view, device, for_items, weights_only=False)
+                stand_ins.clear()  # only its own can be why it fails
+                # A slice's bytes are left unread; an object may need its own.
+                with (
+                    contextlib.nullcontext() if index.offset is None else serialization.skip_data()
+                ):
+                    # `torch.load` would run an item that is TorchScript.
+                    serialization._load(torch._C.PyTorchFileReader(view), "cpu", for_items)
                 with contextlib.suppress(Refusal, OtherFormat):
                     part = torch_zip.describe(Window(reader, at, size_bytes), "item.pt")
                     likenesses.learn(reader, item, part)

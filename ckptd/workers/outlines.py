@@ -47,7 +47,8 @@ def of(mirror: Mirror, save: Save, select: str) -> bytes:
         raise refusal
     encoder = Encoder(selection.select(save.root, select))
     indices = {file.path: index for index, file in enumerate(mirror.files)}
-    devices = {(t.file, t.offset): t.device for page in mirror.pages() for t in page.tensors}
+    entries = (entry for page in mirror.pages() for entry in page.tensors)
+    devices = {(t.file, t.offset): t.device for t in entries if t.device != "cpu"}
     for tensor, row in encoder.tensors:
         if (storage := tensor.storage) and storage.offset is not None:
             place = indices[storage.file.path], storage.offset + tensor.offset_bytes

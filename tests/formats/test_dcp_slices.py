@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,10 @@ from ckptd.formats import dcp_likeness, dcp_metadata, dcp_shard, limits
 from ckptd.formats.description import Refusal
 from ckptd.formats.pickles import dcp_slices
 from ckptd.formats.reader import Chain
+from ckptd.layouts import slices
 from ckptd.layouts.opening import open_save
 from ckptd.store.pieces import RemoteFile, Source, Tree
+from ckptd.verify import load_test
 from ckptd.verify.offline import Checker
 
 Size = torch.Size
@@ -150,3 +153,50 @@ def test_the_slices_on_another_node_are_described_in_one_call(tmp_path):
     with open_save(fs.checkpoint(tree, "step-1"), fs=fs) as save:
         assert len(save.tensors) == 60 and not save.all_findings()
     assert calls.count("__0_0.distcp") == 1
+
+
+def test_a_tensor_whose_size_is_lost_is_not_taken_for_an_object(tmp_path):
+    write(tmp_path, [4, 4])
+    data = (tmp_path / ".metadata").read_bytes()
+    assert read(data.replace(b"\4size", b"\4sire")) == "malformed"
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_slices_that_overlap_by_as_much_as_they_leave_out_do_not_tile(rows):
+    dice, bricks = random.Random(rows), {}
+    for row in range(rows):
+        cut = dice.randrange(2, 9)
+        bricks |= {(row, 0): (1, cut), (row, cut): (1, 10 - cut)}
+    assert slices.gap((rows, 10), bricks) is None
+    bricks[row, cut - 1] = bricks.pop((row, cut))
+    assert slices.gap((rows, 10), bricks) == "overlap, and so leave a gap"
+
+
+class Scripted(torch.nn.Module):
+    @torch.jit.export
+    def __getstate__(self) -> bool:
+        return self.training
+
+    @torch.jit.export
+    def __setstate__(self, training: bool) -> None:
+        assert training, "its code has run"
+        self.training = training
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_load_test_fails_the_items_that_torch_refuses_and_runs_none(tmp_path):
+    def loaded(data, origin=None):
+        (tmp_path / "__0_0.distcp").write_bytes(data)
+        places = {dcp.MetadataIndex("a", origin): _StorageInfo("__0_0.distcp", 0, len(data))}
+        (path := tmp_path / ".metadata").write_bytes(pickle.dumps(dcp.Metadata({}, None, places)))
+        return worker.call("load", "dcp", str(path), seconds=60, memory_bytes=8 << 30)
+
+    with mock.patch("sys.byteorder", "big"):
+        torch.save(torch.ones(4), big := io.BytesIO())
+    torch.save(torch.ones(4), plain := io.BytesIO())
+    torch.jit.save(torch.jit.script(Scripted().eval()), script := io.BytesIO())
+    with load_test.new_worker() as worker:
+        assert loaded(script.getvalue()) is None
+        assert loaded(b"PK starts this text") is None
+        assert loaded(plain.getvalue(), [0]) is loaded(big.getvalue(), [0]) is None
+        assert loaded(plain.getvalue().replace(b"PK\6\6,", b"PK\6\6("), [0])[0] == "load_failed"

@@ -104,6 +104,19 @@ def test_a_slice_that_several_ranks_saved_counts_once():
     assert (whole.shape, whole.size_bytes, whole.own_bytes) == ([4], 4, 4)
 
 
+def test_of_many_slices_all_are_counted_and_few_are_kept():
+    def entry(name, rank):
+        part = f"slice at [{rank}]" * (rank != 700)
+        return TensorEntry(name, part, "uint8", (1,), (1,), "cpu", rank, 0, False, (1000,), (rank,))
+
+    entries = (entry(name, rank) for rank in range(1000) for name in ("embed", "tied"))
+    embed, tied = tensors.joined([], entries).tensors
+    assert (embed.count, embed.size_bytes, embed.own_bytes) == (1000, 1000, 1000)
+    assert (tied.size_bytes, tied.own_bytes, tied.shares_with) == (1000, 0, "embed")
+    assert len(embed.entries) <= 33 and not embed.first.part
+    assert {kept.file // 100 for kept in embed.entries} == set(range(10))
+
+
 def test_pages_reach_every_item_and_keep_the_search():
     def page(link):
         return Page(range(501), 50, Query(make_mocked_request("GET", f"/{link}"), "./"))

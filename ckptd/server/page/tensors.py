@@ -6,11 +6,12 @@ Reading a manifest blocks, and so do the small reads of a mirror that the statis
 import math
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from operator import mul
+from itertools import groupby
+from operator import attrgetter, mul
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,9 +38,22 @@ class JoinedTensor:
     """A tensor with its slices or helper arrays. `joined` makes it, and nothing changes it."""
 
     name: str
-    entries: list[TensorEntry] = field(default_factory=list)
+    entries: list[TensorEntry] = field(default_factory=list)  # of many slices, an even sample
+    count: int = 0  # of all its entries
+    size_bytes: int = 0
     own_bytes: int = 0  # those that no other tensor has been charged for
     shares_with: str | None = None
+    _stride: int = 1
+
+    def add(self, entry: TensorEntry, size_bytes: int) -> None:
+        if not entry.part:
+            self.entries.insert(0, entry)
+        elif self.count % self._stride == 0:
+            self.entries.append(entry)
+        if len(self.entries) > 2 * _READS:
+            self.entries, self._stride = self.entries[::2], 2 * self._stride
+        self.count += 1
+        self.size_bytes += size_bytes
 
     @property
     def first(self) -> TensorEntry:
@@ -52,10 +66,6 @@ class JoinedTensor:
     @property
     def form(self) -> str:
         return f"{self.first.dtype} {self.shape}"
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(map(size_of, self.entries))
 
 
 @dataclass(eq=False)
@@ -99,51 +109,57 @@ def of_mirror(directory: Path) -> Contents:
     Raises OSError, or ValueError if the manifest is damaged.
     """
     with memory.without_collection(), open(directory / mirrors.MANIFEST, "rb") as lines:
-        pages = [mirrors.parse_page(line) for line in lines if not line.startswith(b'{"chunks"')]
-        files = [file for page in pages for file in page.files]
-        return joined(files, (entry for page in pages for entry in page.tensors))
+        pages = (mirrors.parse_page(line) for line in lines if not line.startswith(b'{"chunks"'))
+        return joined(mirrors.list_files(directory), (e for page in pages for e in page.tensors))
 
 
 def joined(files: list[MirrorFile], entries: Iterable[TensorEntry]) -> Contents:
-    """Group a manifest's entries into whole tensors, and count each byte once."""
-    tensors: list[JoinedTensor] = []
-    by_name: dict[str, JoinedTensor] = {}
-    places: set[tuple[object, ...]] = set()
-    for entry in entries:
-        if entry.whole_shape:
-            if (place := (entry.name, *entry.origin, *entry.shape)) in places:
-                continue  # several ranks have saved this slice
-            places.add(place)
-        tensor = by_name.get(entry.name)
-        if tensor is None or not (entry.part or tensor.first.part or entry.whole_shape):
-            by_name[entry.name] = tensor = JoinedTensor(entry.name)
-            tensors.append(tensor)
-        tensor.entries.insert(len(tensor.entries) if entry.part else 0, entry)
-    return Contents(files, tensors, by_name, _charge(tensors))
+    """Group a manifest's entries into whole tensors, and count each byte once.
+
+    They come file by file, and only one file's are held at a time: a large job has millions.
+    """
+    contents = Contents(files, [], {}, Counter())
+    boxes: dict[tuple[int, ...], dict[tuple[int, ...], int]] = defaultdict(dict)  # by whole shape
+    seen: dict[str, int] = {}  # by name, a bit for each of those boxes
+    for _, of_a_file in groupby(entries, attrgetter("file")):
+        sized = []
+        for entry in of_a_file:
+            if entry.whole_shape:
+                numbers = boxes[tuple(entry.whole_shape)]
+                bit = 1 << numbers.setdefault((*entry.origin, *entry.shape), len(numbers))
+                if (bits := seen.get(entry.name, 0)) & bit:
+                    continue  # several ranks have saved this slice
+                seen[entry.name] = bits | bit
+            tensor = contents.by_name.get(entry.name)
+            if tensor is None or not (entry.part or tensor.first.part or entry.whole_shape):
+                contents.by_name[entry.name] = tensor = JoinedTensor(entry.name)
+                contents.tensors.append(tensor)
+            tensor.add(entry, size := size_of(entry))
+            sized.append((entry, size, tensor))
+        contents.bytes_by_device.update(_charge(sized))
+    return contents
 
 
-def _charge(tensors: Sequence[JoinedTensor]) -> Counter[str]:
-    """Set each tensor's `own_bytes` and `shares_with`, and return the bytes by device.
+def _charge(sized: list[tuple[TensorEntry, int, JoinedTensor]]) -> Counter[str]:
+    """Add one file's entries to `own_bytes` and `shares_with`, and return the bytes by device.
 
     Each byte counts once, for the first and largest of the tensors that hold it.
     """
     by_device: Counter[str] = Counter()
-    sized = [(entry, size_of(entry), tensor) for tensor in tensors for entry in tensor.entries]
-    sized.sort(key=lambda item: (item[0].file, item[0].offset or 0, -item[1]))
-    reached: dict[int, tuple[int, JoinedTensor]] = {}  # by file
+    sized.sort(key=lambda item: (item[0].offset or 0, -item[1]))
+    end, last = 0, None  # how far the dense ones reach, and which reaches so far
     views: dict[tuple[object, ...], JoinedTensor] = {}
     for entry, size, tensor in sized:
         holder, start = tensor, entry.offset or 0
-        end, last = reached.get(entry.file, (0, tensor))
         if entry.device == "meta":
             size = 0
         elif is_dense(entry):
-            holder = last if start < end else tensor
+            holder = last if last and start < end else tensor
             if size := max(0, start + size - max(start, end)):
-                reached[entry.file] = max(start, end) + size, tensor
+                end, last = max(start, end) + size, tensor
         elif entry.offset is not None:
-            key = entry.file, start, tuple(entry.shape), tuple(entry.strides)
-            holder = last if start < end else views.setdefault(key, tensor)
+            key = start, tuple(entry.shape), tuple(entry.strides)
+            holder = last if last and start < end else views.setdefault(key, tensor)
             held = math.prod(n for n, step in zip(entry.shape, entry.strides, strict=True) if step)
             size = dtypes.lookup(entry.dtype).bits * held // 8 if holder is tensor else 0
         tensor.own_bytes += size
