@@ -13,7 +13,7 @@ ROWS, COLUMNS = 2, 64  # of one slice
 
 
 def _zips(seed):
-    """Yields what `torch.save` writes for random slices, by filling in one zip, which is quicker."""
+    """Yields what `torch.save` writes for random slices. Filling in one zip is quicker."""
     random, file = torch.Generator().manual_seed(seed), io.BytesIO()
     torch.save(first := torch.randn(ROWS, COLUMNS, generator=random), file)
 

@@ -93,6 +93,14 @@ def describe(reader: Reader, file_name: str) -> Description:
     return Description([], [], lambda: [Copy(0, reader.size_bytes)], root=metadata)
 
 
+def memory_for(files: Iterable[tuple[str, int]]) -> int:
+    """The most memory that the slices of a save may take, by its files' paths and sizes.
+
+    A slice has 130 bytes of metadata, and takes 2 KiB in a load test, or in a comparison.
+    """
+    return 24 * sum(size_bytes for path, size_bytes in files if path.endswith(".metadata"))
+
+
 def boxes(chunks: Iterable[Chunk]) -> dict[Shape, Shape]:
     """The shape of each slice, by its origin. An empty slice may have another's origin."""
     found: dict[Shape, Shape] = {}

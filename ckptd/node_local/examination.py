@@ -72,8 +72,16 @@ class Examination:
 
     async def _run(self, job: Any, *arguments: Any) -> Any:
         size_bytes, reach = self._request.checkpoint.stamp.size_bytes, self._cluster.reach()
+        opens = ((path, file.size_bytes) for path, file in self._tree.files.items())
         return await self._examiner.run_in_turn(
-            AFTER_NEW_SAVES, size_bytes, "call", job, reach, *arguments, is_awaited=True
+            AFTER_NEW_SAVES,
+            size_bytes,
+            "call",
+            job,
+            reach,
+            *arguments,
+            is_awaited=True,
+            opens=opens,
         )
 
     async def plan(self) -> jobs.Plan | Outcome:

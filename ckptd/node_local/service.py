@@ -55,7 +55,10 @@ class SharesService:
         async with space.staging(size_bytes if request.is_mirrored else 0) as (staging, no_room):
             into = staging if request.is_mirrored else None
             job = "call", jobs.make_piece, cluster.reach(), tree, name, fingerprints, into, others
-            made = await examiner.run_in_turn((NEW_SAVE,), size_bytes, *job, is_awaited=True)
+            opens = ((path, file.size_bytes) for path, file in tree.files.items())
+            made = await examiner.run_in_turn(
+                (NEW_SAVE,), size_bytes, *job, is_awaited=True, opens=opens
+            )
             if made is None:
                 return
             staged, error = staging if made.is_staged else None, no_room or made.mirror_error

@@ -1,11 +1,13 @@
 """The load test, from the side that does not import torch."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ckptd.formats import dcp_metadata
 from ckptd.layouts.kinds import pretrained
 from ckptd.system.priority import yield_seconds
 from ckptd.system.process import Worker, WorkerDied, WorkerFailed, WorkerHung
@@ -16,8 +18,7 @@ from ckptd.verify.examine import Outcome
 
 SECONDS = 600
 MEMORY_BYTES = 8 << 30
-_METADATA_BYTES = 64 << 20  # of DCP, some 400,000 slices: more get as much more time
-_MEMORY_PER_METADATA_BYTE = 20
+_SLICES_BYTES = 1 << 30  # the memory for some 350,000 of DCP's slices: more get as much more time
 _PATIENCE_SECONDS = 15  # it reads only a mirror that has just been written
 
 
@@ -28,11 +29,12 @@ def new_worker() -> Worker:
 def run(worker: Worker, outcome: Outcome, mirror: Path) -> Report:
     """Have the real loaders open the files in a mirror's directory, and add what they say."""
     report, finished = outcome.report, bool(outcome.to_load)
-    sizes = {f.path: f.size_bytes for f in outcome.manifest.files} if outcome.manifest else {}
     for loader, path in outcome.to_load:
-        size_bytes = sizes.get(path, 0) if loader == "dcp" else 0
+        slices_bytes = 0
+        with contextlib.suppress(OSError):  # the worker will say so
+            slices_bytes = dcp_metadata.memory_for([(path, (mirror / path).stat().st_size)])
         try:
-            found = _call(worker, "load", loader, str(mirror / path), metadata_bytes=size_bytes)
+            found = _call(worker, "load", loader, str(mirror / path), slices_bytes=slices_bytes)
             code, text = found or ("", "")
         except WorkerFailed as failure:
             code, text = "load_skipped", f"its worker {failure}"
@@ -66,12 +68,12 @@ def _with_library(
     return replace(report, status=status_of(findings), findings=findings)
 
 
-def _call(worker: Worker, *job: str, metadata_bytes: int = 0) -> Any:
+def _call(worker: Worker, *job: str, slices_bytes: int = 0) -> Any:
     call = partial(
         worker.call,
         *job,
-        seconds=SECONDS * max(1, metadata_bytes / _METADATA_BYTES),
-        memory_bytes=max(MEMORY_BYTES, _MEMORY_PER_METADATA_BYTE * metadata_bytes),
+        seconds=SECONDS * max(1, slices_bytes / _SLICES_BYTES),
+        memory_bytes=max(MEMORY_BYTES, slices_bytes),
         yield_seconds=yield_seconds(0),
     )
     try:

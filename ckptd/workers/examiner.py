@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ckptd.formats.dcp_metadata import memory_for
 from ckptd.store import mirrors
 from ckptd.store.space import Space
 from ckptd.system.priority import yield_seconds
@@ -60,23 +61,32 @@ class Examiner:
             await loading
 
     async def run(
-        self, worker: Worker, size_bytes: int, job: str, *arguments: Any, is_awaited: bool = False
+        self,
+        worker: Worker,
+        size_bytes: int,
+        job: str,
+        *arguments: Any,
+        is_awaited: bool = False,
+        opens: Iterable[tuple[str, int]] = (),
     ) -> Any:
-        """Run a function of `jobs` that reads so many bytes. Raises `WorkerFailed`."""
+        """Run a function of `jobs` that reads so many bytes. Raises `WorkerFailed`.
+
+        `opens` has the paths and sizes of a save's files, since its metadata may need more memory.
+        """
         seconds = _BASE_SECONDS + size_bytes / _SLOWEST_BYTES_PER_SECOND
-        memory_bytes = max(_MEMORY_BYTES, size_bytes // _BYTES_PER_MEMORY_BYTE)
+        memory_bytes = max(_MEMORY_BYTES, size_bytes // _BYTES_PER_MEMORY_BYTE, memory_for(opens))
         call = partial(worker.call, job, *arguments, seconds=seconds, memory_bytes=memory_bytes)
         if is_awaited:
             call = partial(call, yield_seconds=yield_seconds(size_bytes))
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     async def run_in_turn(
-        self, priority: tuple[int, ...], size_bytes: int, *job: Any, is_awaited: bool = False
+        self, priority: tuple[int, ...], size_bytes: int, *job: Any, **options: Any
     ) -> Any:
         """Wait for a worker, and `run` a job on it. Raises `CkptdError` if the worker fails."""
         try:
             async with self.pool.turn(priority) as worker:
-                return await self.run(worker, size_bytes, *job, is_awaited=is_awaited)
+                return await self.run(worker, size_bytes, *job, **options)
         except WorkerFailed as failure:
             raise CkptdError(f"The checking worker {failure}.") from None
 
@@ -99,6 +109,7 @@ class Examiner:
                         self.rate,
                         others,
                         is_awaited=True,
+                        opens=((f.path, f.stamp.size_bytes) for f in request.checkpoint.members),
                     )
                 except WorkerFailed as failure:
                     if isinstance(failure, WorkerDied) and not is_last_try:

@@ -1,5 +1,6 @@
 """The quick ways through a DCP save give what the general ones give."""
 
+import contextlib
 import io
 import os
 import pickle
@@ -9,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint import CheckpointException, load
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
@@ -21,7 +23,9 @@ from ckptd.formats.reader import Chain
 from ckptd.layouts import slices
 from ckptd.layouts.opening import open_save
 from ckptd.store.pieces import RemoteFile, Source, Tree
+from ckptd.types.report import Report
 from ckptd.verify import load_test
+from ckptd.verify.examine import Outcome
 from ckptd.verify.offline import Checker
 
 Size = torch.Size
@@ -138,6 +142,56 @@ def test_a_flipped_bit_in_a_like_slice_is_found_as_in_any_other(tmp_path, monkey
             assert judge(tmp_path) == quick, at
 
 
+def odd_save(directory, dice):
+    """Write tensors that are cut unevenly among ranks, and return them whole."""
+    forms = [torch.clone, lambda t: t, lambda t: t.t().contiguous().t(), torch.nn.Parameter]
+    kinds = [torch.float32, torch.int32, torch.bfloat16, torch.float16, torch.bool, torch.complex64]
+    shards, table, places, state = [io.BytesIO() for _ in range(5)], {}, {}, {}
+    for key in "abcd":
+        whole = state[key] = torch.randn(dice.choice([3, 10, 600]), 2).to(dice.choice(kinds))
+        form, chunks, at = dice.choice(forms[: 3 + whole.is_floating_point()]), [], 0
+        for rank, (part, shard) in enumerate(zip(whole.tensor_split(5), shards, strict=True)):
+            start = shard.tell()
+            torch.save(form(part), shard)
+            chunks.append(dcp.ChunkStorageMetadata(Size([at, 0]), part.shape))
+            place = _StorageInfo(f"__{rank}_0.distcp", start, shard.tell() - start)
+            places[dcp.MetadataIndex(key, [at, 0], rank)], at = place, at + len(part)
+        properties = dcp.TensorProperties(whole.dtype)
+        table[key] = dcp.TensorStorageMetadata(properties, whole.shape, chunks)
+    for rank, shard in enumerate(shards):
+        (directory / f"__{rank}_0.distcp").write_bytes(shard.getvalue())
+    (directory / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(table, None, places)))
+    return state
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seeds", [3, pytest.param(60, marks=pytest.mark.slow)])
+def test_an_odd_save_is_valid_and_damage_that_changes_a_load_is_found(tmp_path, monkeypatch, seeds):
+    def loads():
+        loaded = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+        with contextlib.suppress(CheckpointException):
+            load(loaded, checkpoint_id=tmp_path, no_dist=True)
+            return all(torch.equal(loaded[key], state[key]) for key in state)
+
+    def status():
+        quick = judge(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr(dcp_likeness.Likenesses, "learn", lambda *_: None)
+            assert judge(tmp_path) == quick, seed
+        return quick[0]
+
+    for seed in range(seeds):
+        torch.manual_seed(seed)
+        state = odd_save(tmp_path, dice := random.Random(seed))
+        assert loads() and status() == "valid", seed
+        data = (shard := tmp_path / f"__{dice.randrange(5)}_0.distcp").read_bytes()
+        for size in (1, 64, 512):
+            at = dice.randrange(len(data) - size)
+            for filling in (bytes(size), dice.randbytes(size)):
+                shard.write_bytes(data[:at] + filling + data[at + size :])
+                assert status() == "invalid" or loads(), (seed, at, size)
+
+
 def test_the_slices_on_another_node_are_described_in_one_call(tmp_path):
     write(tmp_path, [16, 20_000, 40_000] * 20)
     calls = []
@@ -200,3 +254,11 @@ def test_the_load_test_fails_the_items_that_torch_refuses_and_runs_none(tmp_path
         assert loaded(b"PK starts this text") is None
         assert loaded(plain.getvalue(), [0]) is loaded(big.getvalue(), [0]) is None
         assert loaded(plain.getvalue().replace(b"PK\6\6,", b"PK\6\6("), [0])[0] == "load_failed"
+
+
+def test_the_load_test_is_given_room_for_the_slices_of_a_large_job(tmp_path):
+    (tmp_path / ".metadata").touch()
+    os.truncate(tmp_path / ".metadata", 50_000_000 * 130)
+    worker = mock.Mock(**{"call.return_value": None})
+    load_test.run(worker, Outcome(Report(status="valid"), to_load=[("dcp", ".metadata")]), tmp_path)
+    assert worker.call.call_args.kwargs["memory_bytes"] > 50_000_000 * 2048
