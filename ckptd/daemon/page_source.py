@@ -7,6 +7,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from cachetools import LRUCache
 
@@ -204,8 +205,9 @@ class Originals:
             self._kept[key] = Original(files, contents)
 
     async def _contents(self, save: Checkpoint, files: list[MirrorFile]) -> tensors.Contents | None:
-        examiner, entries = self._examiner, []
+        examiner, contents = self._examiner, None
+        job = "list_tensors", save, examiner.rate, partial(tensors.joined, files)
         async with self._turn, examiner.pool.turn(AFTER_EVERY_VERDICT) as worker:
             with contextlib.suppress(WorkerFailed):
-                entries = await examiner.run(worker, 0, "list_tensors", save, examiner.rate)
-        return await asyncio.to_thread(tensors.joined, files, entries) if entries else None
+                contents = await examiner.run(worker, save.stamp.size_bytes, *job)
+        return contents if contents and contents.tensors else None

@@ -5,9 +5,11 @@ import time
 from dataclasses import replace
 
 from ckptd.cluster.cluster import Cluster
+from ckptd.daemon.absences import Absences
 from ckptd.daemon.evaluations import Evaluations
 from ckptd.daemon.fleet import EtcdFleetState, Fleet, LocalFleetState
 from ckptd.daemon.forgetting import Forgetting
+from ckptd.daemon.headroom import Headroom
 from ckptd.daemon.interests import Interests
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.outliner import Outliner
@@ -86,8 +88,11 @@ class Parts:
         self.reads = reads = MirrorReads(ledger, queries, upkeep.mend)
         self.service = Service(queries, reads, ledger, metrics, Outliner(ledger, examiner, reads))
         marking = Marking(ledger, judge, queries)
+        self.headroom = Headroom(verdicts)
+        self.absences = Absences(cluster, metrics, self.webhook) if cluster and member else None
+        self.overview = Overview(ledger, queries, self.headroom, self.absences)
         self.forgetting = Forgetting(
-            ledger, self.tracker, judge, queries, marking, metrics, history
+            ledger, self.tracker, judge, queries, marking, metrics, history, self.absences
         )
         evaluations = Evaluations(
             ledger=ledger,
@@ -104,7 +109,7 @@ class Parts:
         )
         services = Services(
             queries,
-            Overview(ledger, queries),
+            self.overview,
             history,
             marking,
             self.forgetting,

@@ -171,7 +171,7 @@ def _known(entry: Entry, store: Path) -> tuple[list[Known], list[dict[str, Any]]
                 for directory in directories:
                     with contextlib.suppress(NoMatch):
                         runs += client.runs(directory)
-                hazards = [each for run in runs for each in run.to_dict().get("hazards", ())]
+                hazards = [each for run in runs for each in run.to_dict()["hazards"]]
                 return list(map(ask, directories)), hazards
         except CkptdError:
             if entry.server:

@@ -15,9 +15,9 @@ from pathlib import Path
 _OTHERS, _ALL_BUT_THE_OWNER = stat.S_IRWXO, stat.S_IRWXG | stat.S_IRWXO
 _MARK = "private"  # the mode is the owner's choice. Earlier releases took it from the run or umask
 _OWN = re.compile(
-    r"(attempts|authors|figures|fleet|forgotten|format|gathered|gone|history|hosts|job|lock|log|marks"
-    r"|mirrors|names|node|outbox|pace|preexisting|private|resume|rotten|server|set-aside|settings"
-    r"|staging|turn|verdicts|watched)(\.(json|jsonl|log|server))?(\.new|\.1)?"
+    r"(attempts|authors|evaluating|figures|fleet|forgotten|format|gathered|gone|history|hosts"
+    r"|interests|job|lock|log|marks|mirrors|names|node|outbox|pace|preexisting|private|resume"
+    r"|rotten|scores|server|set-aside|settings|staging|turn|verdicts|watched)(\.(json|jsonl|log|server))?(\.new|\.1)?"
 )
 
 log = logging.getLogger(__name__)

@@ -59,8 +59,11 @@ def scrub(directory: Path) -> str:
     return ""
 
 
-def list_tensors(checkpoint: Checkpoint, rate: ReadRate) -> list[TensorEntry]:
-    return tensor_lists.entries_of(checkpoint, Files(Throttle(rate), rate.spend))
+def list_tensors(
+    checkpoint: Checkpoint, rate: ReadRate, join: Callable[[list[TensorEntry]], Any]
+) -> Any:
+    """They are joined here, so that the daemon never holds the slices of a large job."""
+    return join(tensor_lists.entries_of(checkpoint, Files(Throttle(rate), rate.spend)))
 
 
 def outline(directory: Path, name: str, select: str) -> bytes | Rotten | CkptdError:
