@@ -3,7 +3,9 @@
 import contextlib
 import json
 import secrets
+import ssl
 import subprocess
+from http.client import HTTPSConnection
 
 import pytest
 import yaml
@@ -13,11 +15,13 @@ from services import Etcd, free_ports, program
 
 from ckptd.cli.serve import serve
 
+OPERATORS = ["PodMonitor", "PrometheusRule"]
 MONITORED = {"monitoring": {"scrape": True, "rules": True}}
 EVERYTHING = MONITORED | {
     "remote": "s3://bucket/prefix",
     "etcd": "etcd:2379",
     "envSecret": "keys",
+    "secret": "own",  # making keys takes longer than all the rest
     "settings": {"CKPTD_KEEP_EVERY": 1000000, "CKPTD_POLL": True, "CKPTD_EXCLUDE": 'a: "b" #c'},
     "training": {"nodes": 4, "pod": {"nodeSelector": {"pool": "gpu"}}},
     "inference": {"enabled": True},
@@ -59,14 +63,21 @@ class Api:
 
         def is_ready():
             assert server.poll() is None
-            return self._kubectl("get", "--raw=/readyz").returncode == 0
+            with contextlib.suppress(OSError):
+                trust = ssl.create_default_context(cafile=top / "apiserver.crt")
+                with contextlib.closing(HTTPSConnection("127.0.0.1", port, context=trust)) as to:
+                    to.request("GET", "/readyz", headers={"Authorization": f"Bearer {token}"})
+                    return to.getresponse().status == 200
 
         until(is_ready)
         labels = {"pod-security.kubernetes.io/warn": "restricted"}
         space = {"apiVersion": "v1", "kind": "Namespace"}
         space["metadata"] = {"name": NAMESPACE, "labels": labels}
-        objects = [*map(operators_kind, ["PodMonitor", "PrometheusRule"]), space]
-        made = self._kubectl("create", "--validate=false", "-f-", input=yaml.safe_dump_all(objects))
+        self.create([space])
+
+    def create(self, objects):
+        flags = ["--validate=strict", "--warnings-as-errors", "--filename=-"]
+        made = self._kubectl("create", *flags, input=yaml.safe_dump_all(objects))
         assert made.returncode == 0, made.stderr
 
     def _kubectl(self, *arguments, **options):
@@ -82,8 +93,11 @@ class Api:
         assert result.returncode == 0 and "PodSecurity" not in result.stderr, result.stderr
 
     def get(self, kinds):
-        found = json.loads(self._kubectl("get", kinds, "--output=json").stdout)["items"]
-        return {f"{each['kind']}/{each['metadata']['name']}": each for each in found}
+        return by_name(json.loads(self._kubectl("get", kinds, "--output=json").stdout)["items"])
+
+
+def by_name(objects):
+    return {f"{each['kind']}/{each['metadata']['name']}": each for each in objects}
 
 
 @pytest.fixture
@@ -101,9 +115,10 @@ def variables_of(container):
 
 
 def test_two_releases_stand_side_by_side_and_share_one_set_of_rules(api):
-    api.install("one", {"monitoring": {"scrape": True}})
-    api.install("many", EVERYTHING)
-    found = api.get("jobs,statefulsets,deployments,services,podmonitors,prometheusrules")
+    one = render("one", secret="own", monitoring={"scrape": True})
+    objects = [*one.values(), *render("many", **EVERYTHING).values()]
+    api.create(each for each in objects if each["kind"] not in OPERATORS)
+    found = by_name(objects) | api.get("jobs")
     for release in ("one", "many"):
         (trainer,) = pod_of(found[f"Job/{release}"])["containers"]
         assert {f"--name=team_{release}", f"--job={release}-$(JOB_UID)"} < {*trainer["args"]}
@@ -135,7 +150,8 @@ def test_two_releases_stand_side_by_side_and_share_one_set_of_rules(api):
         assert variables["CKPTD_HTTP"] == f"0.0.0.0:{port}"
         grace_seconds = int(variables.get("CKPTD_GRACE", settings["CKPTD_GRACE"].default))
         assert int(endpoint["interval"].removesuffix("s")) < grace_seconds
-        assert grace_seconds + 2 < pod["terminationGracePeriodSeconds"]  # 2 s for the last writes
+        # The last writes take 2 s more, and Kubernetes gives 30 s by default.
+        assert grace_seconds + 2 < pod.get("terminationGracePeriodSeconds", 30)
         given = [variables[name] for name in EVERYTHING["settings"]]
         assert given == ["1000000", "true", 'a: "b" #c']
     (trainer,) = pod_of(found["Job/many"])["containers"]
@@ -148,13 +164,15 @@ def test_two_releases_stand_side_by_side_and_share_one_set_of_rules(api):
 
 
 def test_helm_finds_nothing_to_lint():
-    result = helm("lint", "--strict", CHART, values=EVERYTHING | {"secret": "own"})
+    result = helm("lint", "--strict", CHART, values=EVERYTHING)
     assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.slow
 def test_an_upgrade_keeps_the_tokens_and_an_uninstall_keeps_the_saves(api):
+    api.create(map(operators_kind, OPERATORS))
     api.install("gpt", {})
+    api.install("many", EVERYTHING | {"secret": "", "monitoring": {"scrape": True}})
     secret = api.get("secrets")["Secret/gpt-ckptd"]["data"]
     api.install("gpt", MONITORED)
     assert api.get("secrets")["Secret/gpt-ckptd"]["data"] == secret
@@ -171,6 +189,7 @@ def test_an_upgrade_keeps_the_tokens_and_an_uninstall_keeps_the_saves(api):
 
 @pytest.mark.slow
 def test_the_other_shapes_are_accepted_and_a_pod_can_be_overruled(api):
+    api.create(map(operators_kind, OPERATORS))
     data = {"volumes": [{"name": "data", "emptyDir": {}}]}
     data["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
     shared = {"nodes": 2, "claim": "nfs", "env": [{"name": "A", "value": "1"}]} | data
@@ -212,7 +231,7 @@ def test_values_that_cannot_work_are_refused(release, values, complaint):
 
 
 def test_the_engine_starts_after_the_first_model_and_sees_no_secret():
-    pod = pod_of(render("a", secret="own", **EVERYTHING)["Deployment"])
+    pod = pod_of(render("a", **EVERYTHING)["Deployment"])
     (first,), (engine, follower) = pod["initContainers"], pod["containers"]
     assert "restartPolicy" not in first and first["args"] == [*follower["args"][:-1], "--once"]
     assert first["args"][2] in engine["command"]

@@ -74,6 +74,7 @@ spec:
             - {name: MASTER_ADDR, value: {{ $name }}-0.{{ $domain }}}
             - {name: CKPTD_ADVERTISE, value: "{{ $name }}-$(NODE_RANK).{{ $domain }}:7420"}
             - {name: CKPTD_GRACE, value: "{{ int $training.graceSeconds }}"}
+            - {name: XDG_STATE_HOME, value: /tmp}  # the Pod's user may have no home
             # On the volume, whatever the image says.
             - {name: CKPTD_STORE, value: $(RUN_DIR).ckptd}
             {{- with .Values.etcd }}
