@@ -1,5 +1,6 @@
 """Searching beside many other files."""
 
+import itertools
 import os
 
 import pytest
@@ -47,6 +48,30 @@ def test_many_saves_with_plain_names_are_no_crowd(tmp_path):
     for number in range(70):
         torch.save({"model": torch.ones(2)}, tmp_path / f"net-{number}.dat")
     assert len(found(tmp_path)) == 70
+
+
+@pytest.mark.parametrize(
+    ("others", "name", "numbers"),
+    [
+        ("slurm-{}.out", "model-{}.out", [5]),
+        ("slurm-{}.out", "net{}.out", [5]),
+        ("slurm-{}.out", "model-{}.out", range(20)),
+        ("policy-{}.pkl", "policy-{}.pkl", [100]),
+        ("{}.png", "{}.png", [100]),
+    ],
+)
+def test_saves_with_the_suffix_of_a_crowd_are_found(tmp_path, others, name, numbers):
+    crowd(tmp_path, others)
+    for number in numbers:
+        torch.save({"weight": torch.ones(2)}, tmp_path / name.format(number))
+    leaves = {os.path.basename(save.path) for save in found(tmp_path)}
+    assert leaves == set(map(name.format, numbers))
+
+
+def test_pictures_that_are_each_named_differently_are_a_crowd(tmp_path):
+    for words in itertools.product("ghijk", repeat=3):
+        (tmp_path / f"1-{''.join(words)}.png").write_bytes(b"no save")
+    assert not found(tmp_path, fs := Counting()) and fs.opened < 20
 
 
 def test_an_included_file_is_found_in_a_crowd(tmp_path):
