@@ -6,13 +6,13 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptd.client.client import Client
 from ckptd.job.facts import Facts
-from ckptd.job.links import is_for_saves, links_in
+from ckptd.job.links import is_for_saves, named_for_saves
 from ckptd.job.placeholders import has_placeholder
 from ckptd.job.plan import Plan
 from ckptd.job.resume import Resume
@@ -25,7 +25,7 @@ from ckptd.store.attempts import Attempt
 from ckptd.store.marks import FORMER_RUN
 from ckptd.store.record import Record
 from ckptd.types.errors import AmbiguousRef, CkptdError, reason
-from ckptd.verify.offline import Checker
+from ckptd.verify.offline import Checker, Found
 
 _GIT_SECONDS = 5
 
@@ -87,7 +87,14 @@ class Attempts:
             except CkptdError as error:
                 self._note(f"This is a new run, and the old one's mirror may not be kept. {error}")
 
-    def end(self, attempt: Attempt, status: int, bad_since: float | None, good_saves: int) -> None:
+    def end(
+        self,
+        attempt: Attempt,
+        status: int,
+        bad_since: float | None,
+        good_saves: int,
+        searched: Mapping[str, Found] | None = None,
+    ) -> None:
         if self._led.get(attempt.number) is attempt:
             attempt.ended, attempt.status, attempt.bad_since = time.time(), status, bad_since
             attempt.good_saves = good_saves
@@ -95,7 +102,9 @@ class Attempts:
             with contextlib.suppress(OSError, CkptdError):
                 places = map(as_glob, [self._plan.directory, *self._facts_now.links.values()])
                 saves = (
-                    s for where in places for s in search(where, self._checker, lambda _: None)
+                    s
+                    for where in places
+                    for s in search(where, self._checker, lambda _: None, searched)
                 )
                 attempt.left = sorted({self._facts_now.relative(save.name) for save in saves})
                 self._write(attempt)
@@ -120,7 +129,7 @@ class Attempts:
         is_new_node = plan.is_node_local and (last is None or last.left == [])
         is_same_disk = last and self._folder.name == attempts.BESIDE and not plan.may_lose_store
         is_named = plan.name and (plan.has_peers or plan.server) and not is_same_disk
-        linked = [*plan.linked, *links_in(plan.directory, plan.store, are_new=True)]
+        linked = [*plan.linked, *named_for_saves(plan.directory)]
         return Facts(
             top=os.path.realpath(plan.directory),
             links={os.path.realpath(link): link for link in linked},

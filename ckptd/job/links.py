@@ -17,11 +17,13 @@ def is_for_saves(link: str) -> bool:
     return _FOR_SAVES.fullmatch(os.path.basename(link)) is not None
 
 
-def links_in(directory: str, store: Path, *, are_new: bool = False) -> list[str]:
-    """Those that are named as a folder of saves, are empty, or that the last job saved behind.
+def named_for_saves(directory: str) -> list[str]:
+    """Of the links that have come since the job's daemon started, only these count."""
+    return leading_out(directory, filter(is_for_saves, map(str, Path(directory).glob("*"))))
 
-    For links that `are_new`, since the job's daemon started, only the name counts.
-    """
+
+def links_in(directory: str, store: Path) -> list[str]:
+    """Those that are named as a folder of saves, are empty, or that the last job saved behind."""
     earlier = attempts.newest_first(attempts.folder_of(store, directory))
     last = next((attempt for attempt in earlier if attempt.began), attempts.Attempt(number=0))
     used = None if last.left is None else {path.partition("/")[0] for path in last.left}
@@ -30,7 +32,7 @@ def links_in(directory: str, store: Path, *, are_new: bool = False) -> list[str]
         is_used = used is None or os.path.basename(link) in used
         with contextlib.suppress(OSError), os.scandir(link) as entries:
             was_its_own = is_used and os.path.realpath(link) in last.linked
-            if is_for_saves(link) or (not are_new and (was_its_own or not any(entries))):
+            if is_for_saves(link) or was_its_own or not any(entries):
                 found.append(link)
     return found
 

@@ -13,9 +13,10 @@ from ckptd.job.plan import Plan
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
 from ckptd.resume.sources import as_glob
+from ckptd.system.directories import scanned
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.report import ALARMS, Report, Severity, Status
-from ckptd.verify.offline import Checker
+from ckptd.verify.offline import Checker, Found
 
 _POLL_SECONDS = 1
 _LARGE_FOLDER = 16  # files
@@ -43,6 +44,7 @@ class JobVerdicts:
         self._client: Client | None = None
         self.bad: Report | None = None  # the first of the command's present run
         self.unjudged = False  # some save of that run may have no verdict
+        self.searched: dict[str, Found] = {}  # once all of that run's processes had ended
         self._saves: dict[tuple[str | None, float | None], Report] = {}
         self._before_job: set[float | None] = set()
         self._before_command: set[float | None] = set()
@@ -68,7 +70,7 @@ class JobVerdicts:
         self.poll(is_before_the_job=is_first)
         with self._lock:
             self._before_command = mtimes | self._left | {saved_at for _, saved_at in self._saves}
-            self.bad, self.unjudged = None, True
+            self.bad, self.unjudged, self.searched = None, True, {}
         if is_first:
             self._thread.start()
 
@@ -152,9 +154,10 @@ class JobVerdicts:
         self.poll()
         judged = {r.saved_at for r in self.saves() if r.status is not Status.UNREADABLE}
         judged |= self._before_command
-        found = [
-            self._checker.find(d, lambda _: None) for d in self._directories if os.path.isdir(d)
-        ]
+        there = filter(os.path.isdir, self._directories)
+        searched = {directory: self._checker.find(directory, lambda _: None) for directory in there}
+        self.searched = {} if self._plan.stop_on_bad else searched  # a leftover may still save
+        found = searched.values()
         client, is_whole = self._daemon(), not any(each.failures for each in found)
         saves = [save for each in found for save in each.checkpoints]
         self._left = {save.stamp.mtime_ns / 1e9 for save in saves}
@@ -232,10 +235,8 @@ def _mtimes(directories: Iterable[str], walked: _Walked) -> set[float | None]:
 def _list(folder: str) -> tuple[list[float], list[str]]:
     """The mtimes of a folder's files, and its subdirectories."""
     mtimes, below = [], []
-    with contextlib.ExitStack() as stack:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)  # spares each stat its path
-        stack.callback(os.close, descriptor)
-        for entry in stack.enter_context(os.scandir(descriptor)):
+    with scanned(folder) as entries:
+        for entry in entries:
             try:
                 if entry.is_dir(follow_symlinks=False):
                     below.append(os.path.join(folder, entry.name))

@@ -55,6 +55,8 @@ class Lookout:
         self._statting = SingleFlight()
         self._identity: tuple[str, int] | None = None  # of the root, when it last answered
         self._has_answered = False
+        # The next scan's earliest and latest time, and the root's identity at the last.
+        self._next: tuple[float, float, tuple[str, int] | None] = 0, 0, None
         self._failing: set[str] = set()  # the directories that the log has named
         self._has_waited = False
 
@@ -69,19 +71,26 @@ class Lookout:
             self._loop.call_soon_threadsafe(self._rescan.set)
 
     async def keep_scanning(self) -> None:
+        """Go on from the first `scan`, once all that it found has been listed."""
+        if self._unlisted():
+            self._rescan.set()  # so that it is reported
         while True:
-            started = time.monotonic()
-            scan, scanned = await self.scan(), self._identity
-            ended, interval = time.monotonic(), self._settings.scan_seconds * scan.intervals
-            await asyncio.sleep(min(interval, REST_FACTOR * (ended - started)))
-            if self._events.is_live:
-                interval = max(interval, min(scan.cpu_seconds / _IDLE_SHARE, 6 * interval))
-            while (left := ended + interval - time.monotonic()) > 0:
+            rested_at, due_at, scanned = self._next
+            await asyncio.sleep(rested_at - time.monotonic())
+            while (left := due_at - time.monotonic()) > 0:
                 if await until_set(self._rescan, min(left, _ROOT_POLL_SECONDS)):
                     break
                 await self._stat_root()
                 if self._identity != scanned:
                     break  # no event says that the root has come, or has been renamed
+            await self.scan()
+
+    def _plan_next(self, scan: Scan, seconds: float) -> None:
+        now, interval = time.monotonic(), self._settings.scan_seconds * scan.intervals
+        rested_at = now + min(interval, REST_FACTOR * seconds)
+        if self._events.is_live:
+            interval = max(interval, min(scan.cpu_seconds / _IDLE_SHARE, 6 * interval))
+        self._next = rested_at, now + interval, self._identity
 
     async def _stat_root(self) -> None:
         """Note the root's identity and device. On a dead mount it gives up, so the scan goes on."""
@@ -109,6 +118,7 @@ class Lookout:
         self._report(errors, exists)
         seconds = time.monotonic() - started
         self._metrics.scanned(root.name, seconds, len(errors), self._events.is_live, exists)
+        self._plan_next(scan, seconds)
         return scan
 
     def _report(self, errors: dict[str, OSError], exists: bool) -> None:

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ckptd.layouts import filesystem
@@ -10,13 +10,19 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
 from ckptd.system import places
 from ckptd.types.errors import CkptdError, reason
-from ckptd.verify.offline import Checker
+from ckptd.verify.offline import Checker, Found
 
 
-def search(where: str, checker: Checker, note: Callable[[str], None]) -> list[Checkpoint]:
+def search(
+    where: str,
+    checker: Checker,
+    note: Callable[[str], None],
+    searched: Mapping[str, Found] | None = None,
+) -> list[Checkpoint]:
     """Find the saves in a directory, glob or prefix.
 
     Links are followed only if nothing else is found, since most lead to a base model or to data.
+    A directory that has just been `searched` is not walked again.
     """
     candidates, fs = checker.candidates, Files()
     if not where:  # as an unset variable gives
@@ -43,7 +49,7 @@ def search(where: str, checker: Checker, note: Callable[[str], None]) -> list[Ch
                 or filesystem.is_directory(fs, path)
                 or candidates.accepts(os.path.basename(path), path, fs)
             ):
-                checkpoints, failures, more = checker.find(path, note)
+                checkpoints, failures, more = (searched or {}).get(path) or checker.find(path, note)
                 if failures:
                     cause = failures[0].findings[0].message
                     raise CkptdError(f"Cannot search {failures[0].path}. {cause}")

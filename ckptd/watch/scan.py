@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckptd.system.directories import scanned
 from ckptd.system.prefixes import Listings
 from ckptd.watch.blocking import BlockingCalls
 
@@ -66,7 +67,7 @@ class Scanner:
     def _glance(self, directory: str) -> _Glance:
         total, below, newest_ns = 1, [], 0
         try:
-            with os.scandir(os.path.join(self._root, directory)) as entries:
+            with scanned(os.path.join(self._root, directory)) as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
                         total += hash(entry.name)

@@ -11,15 +11,15 @@ from ckptd.layouts.candidates import Candidates
 from ckptd.watch import blocking
 from ckptd.watch.root import Root
 
-SETTINGS = SimpleNamespace(candidates=Candidates(), read_seconds=0, poll=True)
+SETTINGS = SimpleNamespace(candidates=Candidates(), scan_seconds=1, read_seconds=0, poll=True)
 
 
 def test_a_mount_on_which_even_stat_hangs_is_reported_each_time(tmp_path, monkeypatch, caplog):
     def hanging(real):
-        def call(path, **options):
+        def call(path, *more, **options):
             if str(path).startswith(str(tmp_path)):
                 answers.wait(30)
-            return real(path, **options)
+            return real(path, *more, **options)
 
         return call
 
@@ -39,7 +39,7 @@ def test_a_mount_on_which_even_stat_hangs_is_reported_each_time(tmp_path, monkey
     answers = threading.Event()
     monkeypatch.setattr(lookout, "_STAT_SECONDS", 0.05)
     monkeypatch.setattr(blocking, "_PATIENCE_SECONDS", 0.2)
-    for name in ("stat", "scandir"):
+    for name in ("stat", "open"):
         monkeypatch.setattr(os, name, hanging(getattr(os, name)))
     asyncio.run(asyncio.wait_for(scan(), 20))
     assert caplog.text.count("Cannot list") >= 2

@@ -46,6 +46,11 @@ ssize_t preadv64v2(int fd, const struct iovec *parts, int count, off64_t offset,
   return fd_fails(fd) ? -1 : syscall(SYS_preadv2, fd, parts, count, offset, 0L, flags);
 }
 
+DIR *fdopendir(int fd) {
+  DIR *(*real)(int) = dlsym(RTLD_NEXT, "fdopendir");
+  return fd_fails(fd) ? NULL : real(fd);
+}
+
 DIR *opendir(const char *path) {
   DIR *(*real)(const char *) = dlsym(RTLD_NEXT, "opendir");
   DIR *directory = real(path);
