@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 import psutil
 
 from ckptd.job import srun
+from ckptd.system.process import arguments_in
 
 STOP_SECONDS = 30  # from SIGTERM to SIGKILL, as torchrun and Slurm give
 _KILL_SECONDS = 10  # a process can take so long to give back its GPU's memory
@@ -69,8 +70,8 @@ class Family:
 def _trainer_of(process: psutil.Process) -> int | None:
     """The id of the process that a helper of `ckptd.save` writes for. None for any other."""
     with contextlib.suppress(psutil.Error, ValueError):
-        _, _, _, code, _, _, trainer = process.cmdline()
-        return int(trainer) if "ckptd.saving.helper" in code else None
+        _, trainer = arguments_in(process.cmdline(), "ckptd.saving.helper")
+        return int(trainer)
     return None
 
 

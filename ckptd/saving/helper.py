@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 from zlib_ng import zlib_ng
 
 from ckptd.formats import zip_write
-from ckptd.system.durable import sync_open_directory, write_at
+from ckptd.system.durable import landing, write_at
 from ckptd.system.large_writes import CACHED_BYTES
 from ckptd.types.errors import SaveFailed
 
@@ -47,12 +47,13 @@ class Job(NamedTuple):
     table_at: int | None  # as an `Image`'s
 
 
-def main(fd: int) -> None:
+def main(fd: str, _trainer_pid: str) -> None:
+    """The trainer's id is there for `ckptd run`, which reads it from the command line."""
     for name in _IGNORED:
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     if os.fork():  # so that nothing which ends the trainer's children finds it among them
         os._exit(0)
-    trainer, begun = socket.socket(fileno=fd), list[tuple[str, int]]()
+    trainer, begun = socket.socket(fileno=int(fd)), list[tuple[str, int]]()
     buffers: dict[int, tuple[mmap.mmap, int]] = {}
     for kind, content, fds in _messages(trainer):
         if kind == "begin":
@@ -108,17 +109,12 @@ def _answer(trainer: socket.socket, scratch: str, number: int) -> bool:
 
 def _land(job: Job, directory: int, file: int, buffer: mmap.mmap) -> int:
     try:
-        with open(file, "wb", buffering=0):  # NFS may report a failure only at the close
+        name = os.path.basename(job.path)
+        with landing(open(file, "wb", buffering=0), job.scratch, name, directory):
             view = memoryview(buffer)[: job.size_bytes]
             ends = [job.size_bytes] if job.table_at is None else _sealed(view, job.table_at)
             _write(file, view, ends)
-            os.fsync(file)
-        name = os.path.basename(job.path)
-        os.replace(job.scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
-        sync_open_directory(directory)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.unlink(job.scratch, dir_fd=directory)
         return error.errno or errno.EIO
     return 0
 

@@ -8,7 +8,6 @@ import pickle
 import socket
 import stat
 import subprocess
-import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -22,13 +21,9 @@ import torch
 from ckptd.saving import helper, images, outcomes
 from ckptd.saving.buffers import Buffer, Buffers
 from ckptd.saving.outcomes import Outcome
-from ckptd.system.durable import sync_open_directory
+from ckptd.system.durable import landing
+from ckptd.system.process import command_for
 from ckptd.types.errors import SaveFailed
-
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from ckptd.saving.helper import main; main(int(sys.argv[2]))"
-)
 
 
 def save(
@@ -72,10 +67,9 @@ class _Helper:
         self.jobs: dict[str, tuple[Outcome[Path | None], Buffer, helper.Job]] = {}  # by scratch
         self.last_sent: list[Outcome[Path | None]] = []
         self.buffers = Buffers(lambda buffer: self.send("drop", buffer.number))
-        path = json.dumps([os.path.abspath(entry) for entry in sys.path])
         with theirs:
             self._starting = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, path, str(theirs.fileno()), str(os.getpid())],
+                command_for(helper.__name__, theirs.fileno(), os.getpid()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -221,23 +215,17 @@ def _write_now(
     file: IO[bytes],
     write: Callable[[IO[bytes]], object],
 ) -> Outcome[Path | None]:
-    failure = None
+    outcome = Outcome[Path | None]()
     try:
-        with file:
+        with landing(file, scratch, os.path.basename(path), directory):
             write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(scratch, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
-        sync_open_directory(directory)
     except (OSError, RuntimeError) as error:
         causes = (error, error.__context__)  # torch makes a failed write a RuntimeError
         if (cause := next((each for each in causes if isinstance(each, OSError)), None)) is None:
             raise
-        failure = SaveFailed(path, cause.errno)
-        with contextlib.suppress(OSError):
-            os.unlink(scratch, dir_fd=directory)
-    outcome = Outcome[Path | None]()
-    outcome.set_exception(failure) if failure else outcome.set_result(Path(path))
+        outcome.set_exception(SaveFailed(path, cause.errno))
+    else:
+        outcome.set_result(Path(path))
     return outcome
 
 

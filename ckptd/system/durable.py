@@ -11,12 +11,12 @@ from typing import IO
 def sync_directory(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        sync_open_directory(fd)
+        _sync_open_directory(fd)
     finally:
         os.close(fd)
 
 
-def sync_open_directory(fd: int) -> None:
+def _sync_open_directory(fd: int) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
@@ -46,6 +46,22 @@ def new_file(scratch: Path, target: Path) -> Iterator[IO[bytes]]:
         move_into_place(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def landing(file: IO[bytes], scratch: str, name: str, directory: int) -> Iterator[None]:
+    """As `new_file`, for one that is open already, in a directory that may have been renamed."""
+    try:
+        with file:  # NFS may report a failure only at the close
+            yield
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
+        _sync_open_directory(directory)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(scratch, dir_fd=directory)
+        raise
 
 
 def sync_tree(top: Path) -> None:

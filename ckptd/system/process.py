@@ -38,9 +38,20 @@ _ENVIRONMENT = {
     "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "0",  # it would forbid the restricted unpickler
 }
 _BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[3]); "
-    "from ckptd.system.process import main; main(sys.argv[1], int(sys.argv[2]))"
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from {} import main; main(*sys.argv[2:])"
 )
+
+
+def command_for(module: str, *arguments: str | int) -> list[str]:
+    """A command that calls a module's `main` with these as text, and imports from where we do."""
+    path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    return [sys.executable, "-P", "-c", _BOOT.format(module), path, *map(str, arguments)]
+
+
+def arguments_in(command: list[str], module: str) -> list[str]:
+    """The arguments that `command_for` was given. There are none in any other command."""
+    return command[5:] if command[3:4] == [_BOOT.format(module)] else []
 
 
 class WorkerFailed(Exception):
@@ -94,10 +105,9 @@ class Worker:
         with ours, theirs:
             for end in (ours, theirs):
                 end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-            path = json.dumps([os.path.abspath(entry) for entry in sys.path])
             try:
                 process = Popen(
-                    [sys.executable, "-P", "-c", _BOOT, self._module, str(theirs.fileno()), path],
+                    command_for(__name__, self._module, theirs.fileno()),
                     stdin=PIPE,
                     stdout=DEVNULL,
                     stderr=DEVNULL,
@@ -228,9 +238,9 @@ def _yield_to_training() -> None:
         score.write("1000")  # when memory runs out, the kernel should take this before the trainer
 
 
-def main(module_name: str, fd: int) -> None:
+def main(module_name: str, fd: str) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    connection = Connection(fd)
+    connection = Connection(int(fd))
     try:
         with memory.never_collected():
             module = importlib.import_module(module_name)
