@@ -8,7 +8,6 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -82,9 +81,11 @@ class Guard:
         def judge() -> None:
             waited_seconds = time.monotonic() - asked_at  # for the verdicts before it
             try:
-                path = landing.result() or ""
-                how = partial(_ask_apart, waited_seconds)
-                step, report, complaint = self._judge(path, self._retries, how)
+                path = os.fsdecode(landing.result() or "")
+                answer = _ask_apart(
+                    waited_seconds, self._server, self._options, path, self._timeout
+                )
+                step, report, complaint = self._decide(answer, may_retry=False)
                 if step == "stop":
                     raise BadCheckpoint(complaint)
                 verdict.set_result(report)
@@ -100,11 +101,13 @@ class Guard:
         watch(verdict)
         return verdict
 
-    def _judge(
-        self, path: FilePath, attempt: int, how: Callable[..., Report | str] | None = None
-    ) -> tuple[Step, Report | None, str]:
-        """Wait for a save's verdict. Returns what to do next, the report, and the complaint."""
-        report = (how or ask)(self._server, self._options, os.fsdecode(path), self._timeout)
+    def _judge(self, path: FilePath, attempt: int) -> tuple[Step, Report | None, str]:
+        """Wait for a save's verdict, and decide by it."""
+        answer = ask(self._server, self._options, os.fsdecode(path), self._timeout)
+        return self._decide(answer, may_retry=self._on_bad == "retry" and attempt < self._retries)
+
+    def _decide(self, report: Report | str, *, may_retry: bool) -> tuple[Step, Report | None, str]:
+        """Given a verdict or why there is none, return what to do, the report and the complaint."""
         if isinstance(report, str):
             self._warn_once(report)
             return "go on", None, ""
@@ -117,7 +120,6 @@ class Guard:
         first = report.findings[0]
         complaint = printable(f"{report.name} is {report.status}: {first.code}: {first.message}")
         step: Step = "stop" if self._on_bad == "stop" else "go on"
-        may_retry = self._on_bad == "retry" and attempt < self._retries
         if may_retry and saving_again_may_help(report.findings):
             step = "again"
         log.warning("%s %s", complaint, "Saving again." if step == "again" else first.hint)

@@ -92,10 +92,16 @@ class _Mixing:
         self._before = opened[0][1] if opened else None
         self._is_overwrite = bool(opened) and opened[0][0].name == name
         self._before_ns = opened[0][0].stamp.mtime_ns if opened else 0
-        self._had = _files(self._before) if self._before else {}
-        together = parts.written_together(self._before.checkpoint) if self._before else ()
-        self._together = {file.path for file in together}
         self._valid_ns = [e.stamp.mtime_ns for e in earlier.entries if e.status is Status.VALID]
+
+    @cached_property
+    def _had(self) -> dict[str, _File]:
+        return _files(self._before) if self._before else {}
+
+    @cached_property
+    def _together(self) -> set[str]:
+        together = parts.written_together(self._before.checkpoint) if self._before else ()
+        return {file.path for file in together}
 
     def signs(self, attempts: Sequence[Span]) -> Iterator[tuple[str, str]]:
         """Yield each file that shows a mix, with the reason."""
@@ -139,8 +145,8 @@ class _Mixing:
         """Parts may count in their own ways, so steps that differ are not enough by themselves."""
         stating = [file for file in self._files.values() if file.description.step is not None]
         for old, new in product(stating[:_MOST_FILES], stating[-1:]):
-            steps, agreed = (old.description.step, new.description.step), self._agreed(old, new)
-            if steps[0] == steps[1] or agreed is False:
+            steps = old.description.step, new.description.step
+            if steps[0] == steps[1] or self._agreed(old, new) is False:
                 continue
             is_pair = any(
                 a.has_optimizer and not a.has_model and b.has_model and not b.has_optimizer

@@ -60,11 +60,17 @@ def findings(save: Save, earlier: EarlierSaves, now: Sketch) -> Iterator[Finding
 
 def _has_a_slow_part(last: Sketch, now: Sketch) -> bool:
     """Whether the samples leave room for a finding. They do if there are none."""
-    parts = defaultdict(list)
-    for key in now.tensors:
-        parts[roles.is_an_average(key) or roles.branch_of(key)].append(key)
-    shares = (_share_moved(last, now, keys) for keys in parts.values())
+    models, averages = _parts(now)
+    shares = (_share_moved(last, now, keys) for keys in (*models.values(), averages) if keys)
     return min(shares, default=0) * _SHORTFALL < 1
+
+
+def _parts(now: Sketch) -> tuple[dict[str, list[str]], list[str]]:
+    """The keys of the samples: those of each model by its branch, and those of all averages."""
+    models, averages = defaultdict[str, list[str]](list), list[str]()
+    for key in now.tensors:
+        (averages if roles.is_an_average(key) else models[roles.branch_of(key)]).append(key)
+    return models, averages
 
 
 @dataclass
@@ -148,9 +154,7 @@ class _Stillness:
         rates = [n for name, n in self._now.numbers.items() if name.rpartition("/")[2] == "lr"]
         if self._updates < (_FEWEST_AT_A_RATE if any(rates) else pace.FEWEST_STEPS):
             return
-        sampled: dict[str, list[str]] = defaultdict(list)
-        for key in (key for key in self._now.tensors if not roles.is_an_average(key)):
-            sampled[roles.branch_of(key)].append(key)
+        sampled, _ = _parts(self._now)
         still = [b for b, keys in sampled.items() if not _share_moved(self._last, self._now, keys)]
         trained = [
             b for b, keys in sampled.items() if b not in still or self._always_moved(keys, 1)
