@@ -23,7 +23,7 @@ from ckptd.types.manifest import CHUNK_BYTES, Chunk
 from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
-_BATCH_BYTES, _BATCH_CHUNKS = 64 << 20, 4096
+_BATCH_BYTES, _BATCH_CHUNKS = 128 << 20, 4096
 _BULK_BYTES = 4 << 20
 _MOST_THREADS = 8
 _ATTEMPTS = 3  # for a chunk that arrives wrong, with each holder

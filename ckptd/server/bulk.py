@@ -47,9 +47,11 @@ class Sender:
         # That one starts again with each call, so a stall could last several times as long.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
 
-    def send(self, mirror: Mirror, stretch: Range) -> None:
-        file, start, size_bytes = stretch
-        end = start + size_bytes
+    def send(self, mirror: Mirror, stretch: list[Range]) -> None:
+        for file, start, size_bytes in stretch:
+            self._send_range(mirror, file, start, start + size_bytes)
+
+    def _send_range(self, mirror: Mirror, file: int, start: int, end: int) -> None:
         if self._tls is None:
             while start < end:
                 arguments = self._socket.fileno(), mirror.descriptor(file), start, end - start
@@ -113,7 +115,7 @@ class Bulk:
                 for stretch in _stretches(asked.ranges):
                     self._reads.lease(asked.version)
                     await loop.run_in_executor(self._threads, sender.send, mirror, stretch)
-                    self._metrics.served(stretch[2])
+                    self._metrics.served(sum(size_bytes for _, _, size_bytes in stretch))
             except (OSError, Rotten):  # a short body tells the client
                 pass
             except BaseException:
@@ -122,8 +124,15 @@ class Bulk:
             sender.close()
 
 
-def _stretches(ranges: Iterable[pb.Range]) -> Iterator[Range]:
-    """Cut the ranges to a bounded size, after joining those that follow each other."""
-    for file, start, size_bytes in wire.joined((r.file, r.offset, r.size_bytes) for r in ranges):
-        for at in range(start, end := start + size_bytes, _STRETCH_BYTES):
-            yield file, at, min(_STRETCH_BYTES, end - at)
+def _stretches(ranges: Iterable[pb.Range]) -> Iterator[list[Range]]:
+    """Cut and gather the ranges into stretches of one size, since each costs a change of thread."""
+    stretch, room_bytes = list[Range](), _STRETCH_BYTES
+    for file, at, left_bytes in wire.joined((r.file, r.offset, r.size_bytes) for r in ranges):
+        while size_bytes := min(left_bytes, room_bytes):
+            stretch.append((file, at, size_bytes))
+            at, left_bytes = at + size_bytes, left_bytes - size_bytes
+            if not (room_bytes := room_bytes - size_bytes):
+                yield stretch
+                stretch, room_bytes = [], _STRETCH_BYTES
+    if stretch:
+        yield stretch

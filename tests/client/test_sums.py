@@ -12,7 +12,7 @@ from saves import save, weights
 from xxhash import xxh3_128_digest
 
 import ckptd
-from ckptd.client import transfer
+from ckptd.client import bulk, transfer
 from ckptd.client.loading import load
 from ckptd.cluster.peers import Peers
 from ckptd.store import mirrors
@@ -61,6 +61,20 @@ def test_the_digest_decides_where_the_sums_are_absent_or_damaged(
         assert client.fetch(run.name, tmp_path / "got").read_bytes() == (run / "a.pt").read_bytes()
         assert sum(hashed) == report.bytes
         assert_same(client.load(run.name), state)
+
+
+def test_a_bit_that_flips_on_its_way_into_a_tensor_is_read_again(run, monkeypatch, hashed):
+    def flipping(self, view):
+        if (count := readinto(self, view)) > 100_000 and not hashed:
+            view[count - 1] ^= 1
+        return count
+
+    state, readinto = publish(run)[0], bulk._Plain.readinto
+    monkeypatch.setattr(bulk._Plain, "readinto", flipping)
+    monkeypatch.setattr(transfer, "_BULK_BYTES", 1)
+    with ckptd.Client(run.daemon.grpc, local=False) as client:
+        assert_same(client.load(run.name), state)
+    assert hashed
 
 
 def test_bytes_from_another_holder_and_replicas_get_the_digest(etcd, node, tmp_path, hashed):
