@@ -29,7 +29,7 @@ from ckptd.store.catalog import Catalog
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.space import Usage
 from ckptd.types.findings import FAILURE_CODES
-from ckptd.types.report import ALARMS, Report, Severity, Status
+from ckptd.types.report import ALARMS, LOW_SCORE, Report, Severity, Status
 from ckptd.types.text import printable, shorten
 
 MOST_RUNS = 200
@@ -142,6 +142,10 @@ class Metrics:
         for code in {item.code for item in report.findings if item.severity is not Severity.NOTE}:
             self._count(run, "failures", code)
 
+    def fell_short(self, run: str) -> None:
+        self._alarmed_at = time.monotonic()
+        self._count(run, "failures", LOW_SCORE)
+
     def add_gauge(self, name: str, text: str, value: Callable[[], float]) -> None:
         Gauge(f"ckptd_{name}", text, registry=self._registry).set_function(value)
 
@@ -237,6 +241,13 @@ class Metrics:
         ):
             values = {run: getattr(rows[run], name) for run in rows.keys() & self._active_at}
             yield _gauge(name, text, {r: math.nan if v is None else v for r, v in values.items()})
+        scores = GaugeMetricFamily(
+            "ckptd_score", "That of the newest save which has it.", labels=["run", "name"]
+        )
+        for run in sorted(run for run in self._runs() if _label(run) in self._active_at):
+            for name, value in sorted(self._catalog.newest_scores(run).items()):
+                scores.add_metric([_label(run), _label(name)], value)
+        yield scores
 
     def _totals(self) -> Iterator[Metric]:
         due, writing = self._backlog()

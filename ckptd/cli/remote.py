@@ -46,29 +46,40 @@ def with_client(command: Callable[..., int | None]) -> Callable[..., int | None]
 def with_client_or_store(command: Callable[..., int | None]) -> Callable[..., int | None]:
     """As `with_client`, for a command whose REF may be a path, and which then needs no daemon."""
 
-    @setting("--store", type=Directory(), help="Ask this store, or the daemon that has it.")
+    @store_option
     @with_client
     @functools.wraps(command)
     def found(client: "Client", ref: str, store: str | None, **arguments: Any) -> int | None:
-        context = click.get_current_context()
-        server_from, store_from = map(context.get_parameter_source, ("server", "store"))
-        is_store_typed = store_from is ParameterSource.COMMANDLINE
-        if server_from is not ParameterSource.COMMANDLINE:
-            from ckptd.cli import by_path
-
-            client, ref = by_path.choose(
-                ref,
-                client,
-                {key: context.params[key] for key in CREDENTIALS},
-                store=store,
-                is_store_typed=is_store_typed,
-                is_daemon_named=server_from is not ParameterSource.DEFAULT,
-            )
-        elif is_store_typed:
-            raise click.UsageError("Give --server or --store, not both.", context)
+        client, ref = answering(client, ref, store)
         return command(client, ref=ref, **arguments)
 
     return found
+
+
+store_option = setting(
+    "--store", type=Directory(), help="Ask this store, or the daemon that has it."
+)
+
+
+def answering(daemon: "Client", ref: str, store: str | None) -> "tuple[Client, str]":
+    """Return who answers for the running command's REF, and what that is called there."""
+    context = click.get_current_context()
+    server_from, store_from = map(context.get_parameter_source, ("server", "store"))
+    is_store_typed = store_from is ParameterSource.COMMANDLINE
+    if server_from is ParameterSource.COMMANDLINE:
+        if is_store_typed:
+            raise click.UsageError("Give --server or --store, not both.", context)
+        return daemon, ref
+    from ckptd.cli import by_path
+
+    return by_path.choose(
+        ref,
+        daemon,
+        {key: context.params[key] for key in CREDENTIALS},
+        store=store,
+        is_store_typed=is_store_typed,
+        is_daemon_named=server_from is not ParameterSource.DEFAULT,
+    )
 
 
 @click.command()

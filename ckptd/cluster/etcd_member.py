@@ -52,6 +52,7 @@ class EtcdMember:
         self._unheard_claims: set[str] = set()
         self._wanted: dict[str, bytes] = {}
         self._lasting: dict[str, bytes] = {}  # with no lease
+        self._dropped: set[str] = set()  # of those, until they are deleted
         self._dirty: dict[str, None] = {}
         self._wake = asyncio.Event()
         self._is_writing = self._is_retiring = False
@@ -86,6 +87,12 @@ class EtcdMember:
     def want_for_good(self, key: str, value: bytes) -> None:
         """Set a key that has no lease. It replaces only the value that this node has seen there."""
         self._lasting[key] = value
+        self._touch(key)
+
+    def drop_for_good(self, key: str) -> None:
+        """Delete a key that has no lease. Any node that still wants it sets it again."""
+        self._lasting.pop(key, None)
+        self._dropped.add(key)
         self._touch(key)
 
     def _touch(self, key: str) -> None:
@@ -259,6 +266,7 @@ class EtcdMember:
             if key in self._wanted or (key not in self._lasting and self._is_mine(key))
         }
         self._unheard_claims.difference_update(batch)
+        self._dropped.difference_update(batch)
         revision = await etcd.write(changes, lease, unleased=self._unleased) if changes else None
         if not any(map(keys.is_public, changes)):
             revision = None
@@ -274,4 +282,4 @@ class EtcdMember:
     def _is_mine(self, key: str) -> bool:
         known = self.entries.get(key)
         is_claimed = key in self._unheard_claims or (known and known.value == self._node.encode())
-        return keys.parse(key)[1] == self._node or bool(is_claimed)
+        return keys.parse(key)[1] == self._node or bool(is_claimed) or key in self._dropped

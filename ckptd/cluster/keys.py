@@ -10,12 +10,14 @@ from blake3 import blake3
 
 from ckptd.cluster.etcd import Span
 from ckptd.layouts.checkpoint import Checkpoint
+from ckptd.store.catalog import Interest
 from ckptd.store.marks import Mark
 from ckptd.store.record import Record
 
 PUBLIC = Span("", "~")
 SAVES = Span("saves/", "saves0")
 FLEET = Span("~fleet/", "~fleet0")
+INTERESTS = Span("~interests/", "~interests0")
 
 
 def inbox(node: str) -> Span:
@@ -75,6 +77,15 @@ def mark(mark: Mark) -> str:
 
 def claim(checkpoint: Checkpoint) -> str:
     return f"claims/{_digest(f'{checkpoint.name} {checkpoint.stamp.identity}')}"
+
+
+def evaluation(evaluator: str, record: Record) -> str:
+    """Return the claim on a save. A file that is added to the save makes no other."""
+    return f"claims/{_digest(f'{evaluator} {record.name} {record.rank.moment_ns}')}"
+
+
+def interest(node: str, interest: Interest) -> str:
+    return f"{INTERESTS.start}{node}/{_digest(repr(interest))}"
 
 
 def gatherer(name: str) -> str:

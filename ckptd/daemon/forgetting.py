@@ -8,17 +8,20 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ckptd.daemon.absences import Absences
 from ckptd.daemon.marking import Marking
 from ckptd.daemon.queries import Queries
 from ckptd.judge.judge import Judge
 from ckptd.judge.tracker import Tracker
+from ckptd.layouts import names
 from ckptd.layouts.filesystem import Files
 from ckptd.metrics import Metrics
 from ckptd.store import pieces, refs
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
+from ckptd.store.marks import Mark
 from ckptd.store.record import Record
 from ckptd.system import places
 from ckptd.types.errors import CkptdError, NoMatch
@@ -78,6 +81,12 @@ class Forgetting:
             await self._drop(records, unjudged, event, for_good=True)
             for each in named:
                 await self._history.forget(*each)
+            saves = {(record.name, record.save) for record in records}
+            await self._ledger.forget_scorings(
+                lambda mark: (
+                    (mark.name, mark.save) in saves if pin else bool(refs.select(ref, [mark.name]))
+                )
+            )
         return reports
 
     async def _forget_node(self, name: str, dry_run: bool, by: str) -> None:
@@ -123,6 +132,7 @@ class Forgetting:
                         event = Event(at=now, action="forget", name=run, by="--forget-after")
                         await self._drop(records, (), event, for_good=False)
                         await self._history.forget_run(run)
+                        await self._ledger.forget_scorings(partial(_is_of_run, run))
             except (OSError, CkptdError) as error:
                 log.warning("Cannot forget the runs that are gone: %s", error)
             await asyncio.sleep(min(after_seconds / 4, _LONGEST_PAUSE_SECONDS))
@@ -139,6 +149,11 @@ class Forgetting:
             ):
                 found.append(run)
         return found
+
+
+def _is_of_run(run: str, scoring: Mark) -> bool:
+    series = scoring.result.series if scoring.result else ""
+    return names.run_of(names.step_directory_of(scoring.name, series)) == run
 
 
 def _is_gone(path: str) -> bool:

@@ -102,7 +102,7 @@ class Daemon:
                     extra={"fields": {"event": "listening", "grpc": grpc_at, "http": http_at}},
                 )
                 self._start(parts.ledger.run(), self._get_ready(ready), access.keep_renewing())
-                self._start(parts.fleet.run())
+                self._start(parts.fleet.run(), parts.interests.run())
                 if parts.cluster:
                     self._join(parts.cluster, grpc_at)
                 if parts.webhook:

@@ -156,7 +156,8 @@ class Job:
             bad = self._verdicts.bad if plan.stop_on_bad else None
             with signals.interruptible():
                 good_saves = sum(save.status is Status.VALID for save in self._verdicts.saves())
-                self._attempts.end(attempt, status, bad.saved_at if bad else None, good_saves)
+                bad_since = bad.saved_at if bad else None
+                self._attempts.end(attempt, status, bad_since, good_saves, self._verdicts.searched)
                 self._tell_server(attempt)
             if status == 0 or signals.stop or self._starts > plan.restarts:
                 return status
@@ -278,7 +279,7 @@ class Job:
                 self._family.wait(self._plan.grace_seconds)
             self._family.await_saves()
             if self._plan.stop_on_bad or not self._family.left():  # or one may still be saving
-                self._await_verdicts()
+                self._await_verdicts(has_ended_well=not (status or was_stopped))
         if command.was_ended:
             return _HUNG if self._is_hung else _BAD_SAVE
         if status or was_stopped or not self._plan.stop_on_bad:
@@ -303,9 +304,13 @@ class Job:
         if left := self._family.left():
             self._note(f"Processes {listing([str(p.pid) for p in left])} are still running.")
 
-    def _await_verdicts(self) -> None:
+    def _await_verdicts(self, *, has_ended_well: bool) -> None:
+        """A crash or a preemption waits for no score."""
         try:
             self._verdicts.await_last()
+            is_at_stake = has_ended_well or (self._verdicts.bad and not self._signals.stop)
+            if self._plan.stop_on_bad and is_at_stake:
+                self._verdicts.await_scores()
         except Exception as error:  # whatever it is, the status stays the command's
             self._note(f"The last verdict is not waited for. {reason(error)}")
 

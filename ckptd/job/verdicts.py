@@ -1,6 +1,7 @@
 """Following the verdicts on the saves that a job makes."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -15,12 +16,15 @@ from ckptd.resume.known import UNANSWERED, Known, KnownToDaemon, KnownToStore
 from ckptd.resume.sources import as_glob
 from ckptd.system.directories import scanned
 from ckptd.types.errors import CkptdError, NoMatch, reason
-from ckptd.types.report import ALARMS, Report, Severity, Status
+from ckptd.types.history import codes_of
+from ckptd.types.report import ALARMS, LOW_SCORE, Report, Severity, Status
+from ckptd.types.text import plural
 from ckptd.verify.offline import Checker, Found
 
 _POLL_SECONDS = 1
 _LARGE_FOLDER = 16  # files
 _WHOLE_SECONDS = 600  # twice the usual --stall-timeout
+_SCORE_SECONDS = 1800  # for an evaluator to finish one more save
 _SLOWEST_BYTES_PER_SECOND = 10 << 20  # at which a last verdict is still waited for
 
 _Walked = dict[tuple[str, int], tuple[list[float], list[str]]]  # by a folder's path and ctime
@@ -119,7 +123,8 @@ class JobVerdicts:
         try:
             with os.scandir(self._store / "verdicts") as entries:
                 files = {(entry.name, entry.inode()) for entry in entries}
-            state = files, (self._store / "verdicts").stat().st_mtime_ns
+            folders = (self._store / name for name in ("verdicts", "scores"))
+            state = files, [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
         except OSError:  # no daemon has run yet, or could
             return []
         if state != self._stored[0]:
@@ -132,7 +137,8 @@ class JobVerdicts:
             return
         with self._lock:
             known = self._saves.get(key := (report.name, report.saved_at))
-            if known and (known.status is report.status or not report.source_exists):
+            is_low = LOW_SCORE in codes_of(report)  # which may come long after rotation
+            if known and (known.status is report.status or not (report.source_exists or is_low)):
                 return
             self._saves[key] = report
             is_new = report.saved_at not in self._before_command and not report.rejected
@@ -181,6 +187,33 @@ class JobVerdicts:
                 self._take(replace(report, saved_at=saved_at))
                 is_whole &= report.status is not Status.UNREADABLE
         self.unjudged = not is_whole
+
+    def await_scores(self) -> None:
+        """Wait while an evaluator with --expect has yet to see a save that could end the job.
+
+        After a bad save, those are the ones before it: the job is about to go back to one.
+        """
+        client, last, give_up_at = self._daemon(), list[Report](), 0.0
+        while client:
+            asked = (client._backlog(directory) for directory in self._directories)
+            waiting = [report for reports in asked for report in reports]
+            self.poll()
+            before = (self.bad.saved_at or 0) if self.bad else math.inf
+            waiting = [
+                report
+                for report in waiting
+                if report.saved_at not in self._before_command and (report.saved_at or 0) < before
+            ]
+            if not waiting:
+                return
+            if not last:
+                self._note(f"Waiting for the scores of {plural(len(waiting), 'save')}.")
+            if waiting != last:
+                last, give_up_at = waiting, time.monotonic() + _SCORE_SECONDS
+            elif time.monotonic() > give_up_at:
+                self.unjudged = True
+                raise CkptdError(f"No score has come for {_SCORE_SECONDS // 60} minutes.")
+            time.sleep(_POLL_SECONDS / 4)
 
     def _await_whole(self, name: str | None, since: float) -> bool:
         """A share has no verdict until the other nodes' have come, or have been given up."""

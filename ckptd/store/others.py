@@ -51,6 +51,9 @@ class Others:
     def marked(self, mark: Mark) -> None:
         """Pass on a mark that this node has just stored."""
 
+    def unmarked(self, mark: Mark) -> None:
+        """Withdraw an old scoring that this node has just dropped."""
+
     def surplus(self, series: str) -> set[str]:
         """Return the versions that may go, though this node's own rules would keep them."""
         return set()
@@ -93,6 +96,9 @@ class Others:
 
         A job that is told that there is no checkpoint starts from scratch.
         """
+
+    async def catch_up(self) -> None:
+        """Wait until the marks that this node has heard of are in its catalog."""
 
     async def flush(self) -> None:
         """Wait briefly until a client that goes to another node would find this node's news."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,6 +85,8 @@ def decode(message: Any) -> Any:
     def read(field: Any, item: Any) -> Any:
         if isinstance(item, str):
             return unescape(item) if field.name in _NAMES else item
+        if isinstance(item, Mapping):
+            return dict(sorted(item.items()))
         if isinstance(item, Sequence):
             return [read(field, each) for each in item]
         if field.enum_type:

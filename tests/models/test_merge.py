@@ -163,3 +163,12 @@ def test_it_merges_what_comes_over_the_network(run, tmp_path, command):
         result = cli(*command, name, out, *flags, "--merge")
         assert (result.returncode, result.stderr.count("%")) == (0, 0), result.stderr
         assert torch.equal(logits(reopened(out)), logits(adapter.merge_and_unload()))
+
+
+@pytest.mark.slow
+def test_the_client_merges(run, tmp_path):
+    base = published(tiny(), tmp_path / "base")
+    (adapter := tuned(tiny())).save_pretrained(run / "step-1")
+    name = run.client.wait(run / "step-1").name
+    out = run.client.fetch(name, tmp_path / "out", to="pretrained", base=base, merge=True)
+    assert torch.equal(logits(reopened(out)), logits(adapter.merge_and_unload()))
