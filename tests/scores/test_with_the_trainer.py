@@ -48,7 +48,8 @@ model = transformers.AutoModelForSequenceClassification.from_pretrained(sys.argv
 inputs = torch.arange(16)
 logits, labels = model(inputs[:, None]).logits, (inputs + 1) % 16
 loss = torch.nn.functional.cross_entropy(logits, labels)
-print(json.dumps({"accuracy": (logits.argmax(1) == labels).float().mean().item(), "nll": loss.item()}))
+accuracy = (logits.argmax(1) == labels).float().mean()
+print(json.dumps({"accuracy": accuracy.item(), "nll": loss.item()}))
 """
 
 
