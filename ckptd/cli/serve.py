@@ -22,6 +22,7 @@ from ckptd.system import memory, places
 if TYPE_CHECKING:
     from ckptd.cluster.etcd import EtcdSettings
     from ckptd.cluster.settings import ClusterSettings
+    from ckptd.job.names import WatchedName
 
 
 @click.command()
@@ -122,7 +123,7 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
 
         from ckptd.daemon import main
         from ckptd.daemon.settings import Settings
-        from ckptd.job.names import require_own_name
+        from ckptd.job.names import WatchedName
         from ckptd.judge import webhook
         from ckptd.judge.settings import JudgeSettings
         from ckptd.server.access import Access
@@ -143,9 +144,17 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
     usual = Rule(**rule({key: options[key] for key in ("keep_last", "keep_every", "keep_best")}))
     by_run = [(glob, rule(values)) for glob, values in rules_by_run(RETENTION_KEYS)]
 
+    roots, home = [Root.parse(text) for text in watch], Path(places.local(store or serve_store()))
+    etcd, checker = etcd_settings(options), Checker(candidates=candidates(options))
+    names = {
+        root.name: WatchedName(
+            root, home, options["remote"], etcd, checker, text.startswith(f"{root.name}=")
+        )
+        for text, root in zip(watch, roots, strict=True)
+    }
     settings = Settings(
-        roots=[Root.parse(text) for text in watch],
-        store=Path(places.local(store or serve_store())),
+        roots=roots,
+        store=home,
         grpc=options["grpc"],
         http=options["http"],
         external_url=options["external_url"],
@@ -164,7 +173,7 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         ),
         access=access,
         hub_upstream=options["hub_upstream"],
-        cluster=_cluster(options),
+        cluster=_cluster(options, etcd, names),
         grace_seconds=options["grace"],
         forget_seconds=options["forget_after"],
         scrub_seconds=options["scrub_interval"],
@@ -173,10 +182,8 @@ def serve(watch: tuple[str, ...], store: str | None, log_format: str, **options:
         max_read_rate=options["max_read_rate"],
         min_free_bytes=options["min_free"],
     )
-    for text, root in zip(watch, settings.roots, strict=True):
-        if not text.startswith(f"{root.name}="):  # else the user has said which it is
-            remote = None if options["etcd"] else options["remote"]  # members share their names
-            require_own_name(root, settings.store, remote, Checker(candidates=candidates(options)))
+    for name in names.values():
+        name.require_own()
     logs.configure(as_json=log_format == "json")
     asyncio.run(main.serve(settings))
 
@@ -190,7 +197,9 @@ def etcd_settings(options: dict[str, Any]) -> "EtcdSettings | None":
     return EtcdSettings.load(*(options[key] for key in keys))
 
 
-def _cluster(options: dict[str, Any]) -> "ClusterSettings | None":
+def _cluster(
+    options: dict[str, Any], etcd: "EtcdSettings | None", names: dict[str, "WatchedName"]
+) -> "ClusterSettings | None":
     from ckptd.client.connection import Credentials
     from ckptd.cluster.settings import ClusterSettings
     from ckptd.system.object_store import ObjectStore
@@ -200,7 +209,8 @@ def _cluster(options: dict[str, Any]) -> "ClusterSettings | None":
     ca = options["tls_cert"] and (options["peer_ca"] or options["tls_client_ca"] or "system")
     pair = (options["tls_cert"], options["tls_key"]) if options["tls_client_ca"] else (None, None)
     settings = ClusterSettings(
-        etcd=etcd_settings(options),
+        etcd=etcd,
+        objections={root: name.objection for root, name in names.items()},
         credentials=Credentials.load(ca, options["token_file"], *pair),
         tls_files=(ca, pair[0], pair[1]),
         **{

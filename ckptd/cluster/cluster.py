@@ -76,9 +76,17 @@ class Cluster(Others):
         if settings.remote:
             from ckptd.cluster import bucket, uploads  # obstore takes a while to import
 
-            remote, keep = bucket.Bucket(settings.remote), settings.remote_keep_last
+            remote = bucket.Bucket(settings.remote)
             self.uploads = uploads.Uploads(
-                remote, keep, ledger, holdings, roster, peers, spread, self._refresh, self.is_paused
+                remote,
+                settings,
+                ledger,
+                holdings,
+                roster,
+                peers,
+                spread,
+                self._refresh,
+                self.is_paused,
             )
         self._fan_out = fan_out = FanOut(settings, ledger.catalog, holdings, roster)
         self.pulls = pulls = Pulls(ledger, space, holdings, roster, peers, spread, self.uploads)

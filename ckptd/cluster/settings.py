@@ -1,7 +1,7 @@
 """What a daemon is told about the other machines."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ckptd.client.connection import Connection, Credentials
 from ckptd.cluster.etcd import EtcdSettings
@@ -20,6 +20,8 @@ class ClusterSettings:
     pull: Sequence[str]
     remote: str | None
     remote_keep_last: int
+    # By root: why its name is another directory's in the object store. See `job/names.py`.
+    objections: Mapping[str, Callable[[bool], str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.advertise:

@@ -2,6 +2,9 @@
 
 Each series uploads in a task of its own, and the marks and the index have another, so that nothing
 waits behind a slow upload but the later saves of its series.
+
+Nothing is read, written or removed under a watched directory's name before that is known not to be
+another directory's.
 """
 
 import asyncio
@@ -16,6 +19,7 @@ from ckptd.cluster.bucket import Bucket, key_of
 from ckptd.cluster.holdings import REMOTE, Holding, Holdings
 from ckptd.cluster.peers import Peers
 from ckptd.cluster.roster import Roster
+from ckptd.cluster.settings import ClusterSettings
 from ckptd.cluster.spread import Spread
 from ckptd.store import retention
 from ckptd.store.ledger import Ledger
@@ -33,6 +37,7 @@ _SWEEP_SECONDS = 6 * 3600
 _MOST_AT_ONCE = 8  # each holds a thread, and a few parts in memory
 _SPARE_MIRRORS = 2  # beyond --keep-last, that a series keeps only for their uploads
 
+_Index = dict[str, Holding | Mark | None]
 _Mend = Callable[[str, str], Awaitable[None]]  # takes a version that has rotted, and how
 
 log = logging.getLogger(__name__)
@@ -43,7 +48,7 @@ class Uploads:
     """Owns the uploads that are due, and a copy of the object store's index. Event loop only."""
 
     bucket: Bucket
-    _keep_last: int
+    _settings: ClusterSettings
     _ledger: Ledger
     _holdings: Holdings
     _roster: Roster
@@ -57,7 +62,9 @@ class Uploads:
         self.has_read_index = False
         self.on_failure: Callable[[], None] = lambda: None
         self.due: dict[str, dict[str, tuple[Record, float]]] = {}  # by series and key; since when
-        self._index: dict[str, Holding | Mark | None] = {}
+        self._index: _Index = {}
+        self._withheld: _Index = {}  # the rest of it
+        self._objections: dict[str, str] = {}  # by root: why that was withheld
         self._troubles: dict[str | None, Outage] = {}  # by series; None for the index
         self._senders: set[str] = set()  # the series that have a task
         self._sending: dict[str, str] = {}  # the key of the upload under way, by series
@@ -103,7 +110,8 @@ class Uploads:
         """Return what the object store would keep, if it held these."""
         records = [r for r in self._holdings.catalog.by_series[series] if key_of(r) in keys]
         rule = replace(
-            self._ledger.policy.rule_of(self._holdings.catalog, series), keep_last=self._keep_last
+            self._ledger.policy.rule_of(self._holdings.catalog, series),
+            keep_last=self._settings.remote_keep_last,
         )
         worths = retention.worths(records, rule)
         return [record for record in records if record.version in worths]
@@ -161,13 +169,16 @@ class Uploads:
                         self._senders.add(series)
                         tasks.create_task(self._keep_sending(series, mend))
                     for mark in self.unsent_marks():
-                        await asyncio.to_thread(self.bucket.put_mark, mark)
-                        self._wake.set()
+                        if not await self._objection(_root_of(mark), to_write=True):
+                            await asyncio.to_thread(self.bucket.put_mark, mark)
+                            self._wake.set()
                     await self._retain()
                     if time.time() > swept_at + _SWEEP_SECONDS and not self._sending:
                         async with self._indexing:  # an upload may take up an abandoned one
                             await asyncio.to_thread(self.bucket.sweep, dict(self._index))
                         swept_at = time.time()
+                    if self._objections:
+                        raise CkptdError(" ".join(self._objections.values()))
                 self.first_try.set()
                 await until_set(self._wake, backoff.seconds or interval_seconds)
 
@@ -205,7 +216,8 @@ class Uploads:
         await asyncio.to_thread(self.bucket.is_ckptds)
         async with self._indexing:  # or a listing from before an upload's end would undo it
             before = self._index
-            now = await asyncio.to_thread(self.bucket.index, dict(before))
+            now = await asyncio.to_thread(self.bucket.index, self._withheld | before)
+            now = await self._without_strangers(now)
             for path in now.keys() - before.keys():  # first, so nothing rejected is ever served
                 if isinstance(mark := now[path], Mark):
                     await self._ledger.set_mark(mark, must_be_stored=False)
@@ -216,8 +228,26 @@ class Uploads:
             self._on_change(touched)
             self.has_read_index = True
 
+    async def _without_strangers(self, index: _Index) -> _Index:
+        """Withhold what another directory has put under the name of one that is watched here."""
+        roots, objections = {path: _root_of(item) for path, item in index.items()}, {}
+        for root in set(roots.values()):
+            try:
+                objections[root] = await self._objection(root, to_write=False)
+            except CkptdError as error:
+                objections[root] = str(error)
+        self._objections = {root: why for root, why in objections.items() if why}
+        self._withheld = {path: index[path] for path in index if objections[roots[path]]}
+        return {path: item for path, item in index.items() if path not in self._withheld}
+
+    async def _objection(self, root: str, *, to_write: bool) -> str:
+        ask = self._settings.objections.get(root)
+        return await asyncio.to_thread(ask, to_write) if ask else ""
+
     async def _send(self, record: Record, mend: _Mend) -> None:
         series = record.series
+        if why := await self._objection(_root_of(record), to_write=True):
+            raise CkptdError(why)
         try:
             async with self._indexing:  # not while its objects may be being removed
                 self._sending[series] = key_of(record)
@@ -280,3 +310,8 @@ class Uploads:
                         await asyncio.to_thread(self.bucket.remove, holding.record)
                         self._wake.set()
                 self._untidy.remove(series)
+
+
+def _root_of(item: Holding | Mark | Record | None) -> str:
+    named = item.record if isinstance(item, Holding) else item
+    return named.name.partition("/")[0] if named else ""

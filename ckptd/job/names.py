@@ -11,7 +11,7 @@ there is none. It takes that back if it ends with no save. A claim is this direc
 Releases that made no claims have left saves without one. Those are the directory's own if it, or
 its store, has one of them. A job with --name is never refused: the user has said which run it is.
 
-`serve` has no job, and no end at which to take a claim back. See `require_own_name` for its part.
+`serve` has no job, and no end at which to take a claim back. See `WatchedName` for its part.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ import contextlib
 import json
 import os
 import socket
+import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +34,7 @@ from blake3 import blake3
 
 from ckptd.job.plan import Plan
 from ckptd.layouts.candidates import STORE_SUFFIX
+from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.store import disk
 from ckptd.store.record import Record
 from ckptd.system import places
@@ -45,6 +48,7 @@ if TYPE_CHECKING:  # a job without peers imports no network library
 
 _TRIES = 3
 _BUCKET_SECONDS = 3
+_REFUSED_SECONDS = 15  # before the bucket is searched again
 _MOST_READ = 3  # saves, to find one with the bytes of an upload
 
 
@@ -307,40 +311,122 @@ class RunName:
         return text
 
 
-def require_own_name(root: Root, store: Path, remote: str | None, checker: Checker) -> None:
-    """Raise if `serve` would mix a directory's saves with another's that has the same name.
+@dataclass(eq=False)
+class WatchedName:
+    """The name of a directory that `serve` watches. Every method blocks, on any thread.
 
-    The store records what it watches, so only a bucket gets a claim. A daemon must check saves
-    during an outage too, so a bucket that does not answer is not waited for.
+    The store records what it watches, so it gets no claim. A bucket gets one before the first
+    upload. The nodes of a cluster share that claim, by a copy of it in etcd.
     """
-    top = Root(root.name, places.real(root.path))
 
-    def refusal(place: Place, claim: Claim | None) -> str | None:
-        def has_moved() -> bool:  # a store of format 1 could be taken to any directory
-            is_old = isinstance(place, InStore) and _is_of_format_1(store)
-            return is_old or _holds_one_of(top, place.saves(), checker)
+    _root: Root
+    _store: Path
+    _remote: str | None
+    _etcd: EtcdSettings | None
+    _checker: Checker
+    _is_given: bool = False  # as NAME=DIR, so the user has said whose it is
 
-        if claim is None or _has_followed(claim, top.path, has_moved) or not place.saves():
-            return None
-        return (
-            f"In {place.label}, the name {root.name} belongs to {claim.directory}. Give this "
-            f"directory its own, as in NAME={root.path}. If it is that same one, say so with "
-            f"{root.name}={root.path}."
+    def __post_init__(self) -> None:
+        self._top = Root(self._root.name, places.real(self._root.path))
+        self._here = InStore(self._store, self._root.name)
+        self._is_settled = False
+        self._refused = 0.0, ""  # until when, and why
+        self._lock = threading.Lock()
+
+    def require_own(self) -> None:
+        """Refuse to start with another directory's name.
+
+        Saves must be judged in an outage too, so the bucket is not waited for. The uploads ask it
+        again before they use the name.
+        """
+        if self._is_given:
+            return
+        why, claim = "", self._here.read()
+        if claim and not self._has_followed(claim, self._here) and self._here.saves():
+            why = self._refusal(self._here, claim)
+        elif self._remote:
+            with contextlib.suppress(CkptdError, OSError):
+                why = ThreadPoolExecutor(1).submit(self.objection, False).result(_BUCKET_SECONDS)
+        if why:
+            raise CkptdError(why)
+
+    def objection(self, to_write: bool) -> str:
+        """Say why the name is another's in the bucket, if it is. Raises if that cannot be told."""
+        if self._is_settled or (self._is_given and not to_write):
+            return ""
+        with self._lock:
+            if time.monotonic() > self._refused[0]:
+                why = self._ask(to_write)
+                self._refused = time.monotonic() + _REFUSED_SECONDS * bool(why), why
+            return self._refused[1]
+
+    def _ask(self, to_write: bool) -> str:
+        bucket = InBucket(self._remote or "", self._top.name)
+        claim = bucket.read()
+        saves = [] if claim or self._is_given else bucket.saves()
+        if not (claim or saves or to_write):
+            return ""
+        cluster = InCluster(self._etcd, self._top.name) if self._etcd else None
+        agreed, outage = None, None
+        try:
+            agreed = cluster.read() if cluster else None
+        except CkptdError as error:
+            cluster, outage = None, error
+        is_agreed = bool(claim and agreed and claim.id == agreed.id)
+        is_here = bool(claim and not is_agreed and self._has_followed(claim, bucket))
+        if not (is_agreed or is_here or self._is_given or self._has_made(claim, bucket, cluster)):
+            if outage:
+                raise outage
+            return self._refusal(bucket, claim)
+        known = claim or agreed
+        own = Claim(known.id if known else uuid.uuid4().hex, self._top.path, socket.gethostname())
+        if cluster and not is_agreed and (is_here or not (claim and self._is_given)):
+            with contextlib.suppress(CkptdError):  # first, so that no peer is ever refused
+                if not cluster.write(claim or own):
+                    return self._ask(to_write)
+                is_agreed = True
+        if claim is None or (is_here and claim.directory != own.directory):
+            try:
+                if not bucket.write(own) and bucket.read():
+                    return self._ask(to_write)
+            except CkptdError:  # it may have the right to read and no more
+                if to_write:
+                    raise
+                return ""
+        self._is_settled = is_agreed or self._is_given or not self._etcd
+        return ""
+
+    def _has_made(self, claim: Claim | None, bucket: Place, cluster: Place | None) -> bool:
+        """Whether the uploads show the name to be this directory's, where no claim does.
+
+        An earlier release has left none in the bucket, and a wiped etcd has lost its copy.
+        """
+        if claim and not cluster:
+            return False
+        uploads = bucket.saves()
+        verdicts = [*self._here.saves(), *(cluster.saves() if cluster else ())]
+        judged = {each for record in verdicts if not record.is_foreign for each in _ids(record)}
+        if any(judged & _ids(record) for record in uploads):
+            return True
+        return claim is None and (
+            not (uploads and _found(self._top, self._checker))
+            or _holds_one_of(self._top, uploads, self._checker)
         )
 
-    def ask_bucket(url: str) -> str | None:
-        bucket = InBucket(url, root.name)
-        why = refusal(bucket, claim := bucket.read())
-        if not why and (claim is None or claim.directory != top.path):
-            bucket.write(Claim(uuid.uuid4().hex, top.path, socket.gethostname()))
-        return why
+    def _has_followed(self, claim: Claim, place: Place) -> bool:
+        def has_moved() -> bool:  # a store of format 1 could be taken to any directory
+            is_old = place is self._here and _is_of_format_1(self._store)
+            return is_old or _holds_one_of(self._top, place.saves(), self._checker)
 
-    why = refusal(here := InStore(store, root.name), here.read())
-    if remote and not why:
-        with contextlib.suppress(CkptdError, OSError):
-            why = ThreadPoolExecutor(1).submit(ask_bucket, remote).result(_BUCKET_SECONDS)
-    if why:
-        raise CkptdError(why)
+        return _has_followed(claim, self._top.path, has_moved)
+
+    def _refusal(self, place: Place, claim: Claim | None) -> str:
+        name, path = self._root.name, self._root.path
+        whose = claim.directory if claim else "saves that this directory does not have"
+        return (
+            f"In {place.label}, the name {name} belongs to {whose}. Give this directory its own, "
+            f"as in NAME={path}. If it is that same one, say so with {name}={path}."
+        )
 
 
 def _is_of_format_1(store: Path) -> bool:
@@ -354,11 +440,14 @@ def _has_followed(claim: Claim, top: str, has_its_saves: Callable[[], bool]) -> 
     return not os.path.lexists(claim.directory) and has_its_saves()
 
 
+def _found(root: Root, checker: Checker) -> Sequence[Checkpoint]:
+    is_there = root.is_prefix or os.path.isdir(root.path)
+    return checker.find(root.path, lambda _: None).checkpoints if is_there else ()
+
+
 def _holds_one_of(root: Root, saves: Sequence[Record], checker: Checker) -> bool:
     """Whether a directory has one of these saves: with its size and time, or its bytes."""
-    if not (saves and (root.is_prefix or os.path.isdir(root.path))):
-        return False
-    found = checker.find(root.path, lambda _: None).checkpoints
+    found = _found(root, checker) if saves else ()
     by_name = {root.name + each.name.removeprefix(root.path): each for each in found}
     pairs = [
         (record, save)

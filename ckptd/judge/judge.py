@@ -65,6 +65,7 @@ class Judge:
         }
         self._overwrites = Overwrites(self._verdicts, self._tasks)
         self._tracker.on_changed = self._overwrites.changed
+        self._tracker.on_missed = self._overwrites.missed
         self._places: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by run
         self._wakers: dict[str, asyncio.Event] = {}
 

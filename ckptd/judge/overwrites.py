@@ -1,31 +1,40 @@
-"""The alarm for a save that is overwritten, again and again, before it can be checked.
+"""The alarm for saves that are overwritten or deleted, again and again, before they are checked.
 
 One slow save changes all the time too. What tells them apart is that a file which is written once
 never shrinks or gets a new inode, and that its bytes change only from zero.
+
+A file that goes unchecked may be only a step on the way to a save. So each verdict makes up for one
+such file that it may have been moved or copied from.
 """
 
 import asyncio
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
 
 from ckptd.judge import fingerprints, records
-from ckptd.judge.pending import Pending
+from ckptd.judge.pending import Kind, Pending
 from ckptd.judge.verdicts import Verdicts
 from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.layouts.filesystem import Files
 from ckptd.series import order
 from ckptd.store.record import Fate, Record
+from ckptd.types.findings import finding
 from ckptd.types.stamp import Stamp
 from ckptd.verify.examine import unreadable
+from ckptd.watch.timing import Writer
 
 _CODE = "overwritten"
 _TIMES = 5  # one save may go back to mend a header
 _SECONDS = 15  # a burst of saves is over sooner
 _SAMPLE_SECONDS = 0.5  # between reads of a save that is changing
-_MOST_NAMES = 1024
+_MOST_NAMES, _MOST_LOSSES = 1024, 32
+_KEEP_LONGER = (
+    "None of these saves was checked or mirrored. Have the trainer keep more saves, or call `wait` "
+    "before it deletes one. If they are no saves, pass over them with --exclude."
+)
 
 
 def is_alarm(record: Record) -> bool:
@@ -46,13 +55,24 @@ class _Streak:
     is_attended: bool = False  # by a task, or for good by the alarm
 
 
+@dataclass
+class _Losses:
+    """The saves of a series that were deleted since its last verdict."""
+
+    since: float = field(default_factory=time.monotonic)
+    latest: list[Pending] = field(default_factory=list)
+    has_alarm: bool = False
+
+
 class Overwrites:
-    """Owns each name's streak. Event loop only."""
+    """Owns each name's streak, and each series' losses. Event loop only."""
 
     def __init__(self, verdicts: Verdicts, tasks: asyncio.TaskGroup) -> None:
         self._verdicts, self._tasks = verdicts, tasks
         self._roots = {root.name: root for root in verdicts.roots}
         self._streaks: LRUCache[str, _Streak] = LRUCache(_MOST_NAMES)
+        self._losses: LRUCache[str, _Losses] = LRUCache(_MOST_NAMES)
+        self._seconds = min(_SECONDS, verdicts.settings.stall_seconds)
 
     def judged(self, save: Checkpoint) -> None:
         """End its name's streak, and that of a name under which it was only written."""
@@ -60,6 +80,30 @@ class Overwrites:
         for name, streak in list(self._streaks.items()):
             if name == save.name or streak.inodes & inodes:
                 del self._streaks[name]
+        self._losses.pop(save.series, None)
+        for losses in self._losses.values():
+            if source := next((old for old in losses.latest if _may_become(old, save)), None):
+                losses.latest.remove(source)
+        for record in self._verdicts.ledger.catalog.by_series[save.series]:
+            if record.is_foreign and is_alarm(record):
+                self._verdicts.ledger.set_fate(record, Fate.DELETED)
+
+    def missed(self, old: Pending) -> None:
+        """Take in a save that has gone with no verdict."""
+        stamp = old.checkpoint.stamp
+        if not (old.fate is Fate.DELETED and old.kind is Kind.NEW and stamp.size_bytes):
+            return
+        newest = self._verdicts.ledger.others.catalog.saves(old.series)[:1]  # perhaps a peer's
+        judged_ns = max((record.stamp.mtime_ns for record in newest), default=0)
+        losses = self._losses.get(old.series) or _Losses()
+        latest = [each for each in losses.latest if each.checkpoint.stamp.mtime_ns > judged_ns]
+        if losses.has_alarm or stamp.mtime_ns <= judged_ns:
+            return
+        self._losses[old.series] = losses = losses if latest else _Losses()
+        losses.latest = [*latest[-_MOST_LOSSES:], old]
+        if len(losses.latest) >= _TIMES and time.monotonic() > losses.since + self._seconds:
+            losses.has_alarm = True
+            self._tasks.create_task(self._alarm_of_losses(old, losses))
 
     def changed(self, new: Pending) -> None:
         if not new.counts:
@@ -75,9 +119,11 @@ class Overwrites:
         await self._count(streak, new)
         old, streak.last = streak.last, new
         times, seconds = max(streak.times.values(), default=0), time.monotonic() - streak.since
-        is_lasting = seconds > min(_SECONDS, self._verdicts.settings.stall_seconds)
+        is_lasting = seconds > self._seconds
         if times >= _TIMES and is_lasting and self._streaks.get(new.checkpoint.name) is streak:
-            await self._alarm(old, f"{times} times or more in {seconds:.0f} s")
+            how_often = f"{times} times or more in {seconds:.0f} s"
+            message = f"It was overwritten {how_often}, each time before it could be checked."
+            await self._alarm(old, message)
         else:
             streak.is_attended = False
 
@@ -105,13 +151,40 @@ class Overwrites:
                 streak.times[path] += 1
                 streak.since = streak.since or now
 
-    async def _alarm(self, old: Pending, how_often: str) -> None:
+    async def _alarm_of_losses(self, old: Pending, losses: _Losses) -> None:
+        """No file is left for this verdict to be on, so it is foreign, and no listing ends it."""
+        message = (
+            f"It was deleted before it could be checked, as were {len(losses.latest) - 1} or more "
+            f"saves before it in {time.monotonic() - losses.since:.0f} s."
+        )
+        await self._alarm(old, message, _KEEP_LONGER, is_foreign=True)
+
+    async def _alarm(
+        self, old: Pending, message: str, hint: str | None = None, *, is_foreign: bool = False
+    ) -> None:
         """Call a state that has passed unreadable. The present one may yet get a true verdict."""
         checkpoint, stamp = old.checkpoint, old.checkpoint.stamp
-        message = f"It was overwritten {how_often}, each time before it could be checked."
         outcome = unreadable(checkpoint.path, stamp.size_bytes, message, _CODE)
+        report = replace(outcome.report, findings=[finding(_CODE, message, hint=hint)])
+        outcome = replace(outcome, report=report)
         before = self._verdicts.ledger.catalog.latest(checkpoint.name)
         rank = order.replacing(old.rank or old.sighting.own, [before.rank] if before else [])
-        saved_at = stamp.mtime_ns / 1e9
-        record = records.record_of(outcome, checkpoint, rank, saved_at, source=Fate.REPLACED)
+        record = records.record_of(
+            outcome,
+            checkpoint,
+            rank,
+            stamp.mtime_ns / 1e9,
+            source=Fate.REPLACED,
+            is_foreign=is_foreign,
+        )
         await self._verdicts.publish(record, outcome, None, started=time.monotonic())
+
+
+def _may_become(old: Pending, save: Checkpoint) -> bool:
+    """Whether a save may have been moved or copied from one that has gone, perhaps unfinished."""
+    before, size_bytes = old.checkpoint, save.stamp.size_bytes
+    inodes = {file.stamp.inode for file in before.members}
+    is_moved = any(file.stamp.inode in inodes for file in save.members)
+    if old.writer is Writer.CLOSED and not (is_moved or save.is_directory):
+        return before.stamp.size_bytes == size_bytes and before.run == save.run
+    return before.stamp.size_bytes <= size_bytes and (is_moved or before.run == save.run)

@@ -40,6 +40,7 @@ class Tracker:
     def __post_init__(self) -> None:
         self.on_deleted: Callable[[Pending], object] = lambda pending: None  # with no verdict
         self.on_changed: Callable[[Pending], object] = lambda pending: None  # takes the new state
+        self.on_missed: Callable[[Pending], object] = lambda pending: None  # a save that is skipped
         self._stale: WeakSet[Record] = WeakSet()
         self._stale_homes: set[str] = set()
         self._by_name: dict[str, Pending] = {}
@@ -263,6 +264,7 @@ class Tracker:
             self._remove(pending)
         elif pending.was_a_save:
             self._on_skipped(pending.checkpoint.run)
+            self.on_missed(pending)
         if pending.fate is Fate.DELETED and not pending.result:
             self.on_deleted(pending)
 

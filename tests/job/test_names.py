@@ -11,7 +11,7 @@ from saves import save, weights
 
 from ckptd.cluster.etcd import EtcdSettings
 from ckptd.job import names
-from ckptd.job.names import RunName, require_own_name
+from ckptd.job.names import RunName, WatchedName
 from ckptd.types.errors import CkptdError
 from ckptd.verify.offline import Checker
 from ckptd.watch.root import Root
@@ -187,7 +187,9 @@ def test_serve_gives_a_default_name_to_one_directory(serve, runs, tmp_path, plac
 
     def start(directory):
         root = Root.parse(str(directory))
-        require_own_name(root, store, remote if place == "bucket" else None, Checker())
+        WatchedName(
+            root, store, remote if place == "bucket" else None, None, Checker()
+        ).require_own()
 
     start(other := tmp_path / "speech/runs")  # with no saves, a name is free
     with serve("--remote", remote, "--grace", 60) as daemon:
@@ -201,3 +203,53 @@ def test_serve_gives_a_default_name_to_one_directory(serve, runs, tmp_path, plac
     with pytest.raises(CkptdError, match="belongs to"):
         start(tmp_path / "vision/runs")
     start(other)  # it has moved
+
+
+def watched(directory, remote, etcd=None, is_given=False):
+    root, store = Root.parse(str(directory)), directory.with_suffix(".store")
+    return WatchedName(root, store, remote, etcd, Checker(), is_given)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_the_first_to_upload_has_the_name(tmp_path, bucket, is_given):
+    first = watched(tmp_path / "vision/runs", **bucket, is_given=is_given)
+    second = watched(tmp_path / "speech/runs", **bucket)
+    first.require_own()
+    second.require_own()
+    assert first.objection(True) == ""
+    assert f"belongs to {tmp_path}/vision/runs" in second.objection(True)
+    assert watched(tmp_path / "speech/runs", **bucket, is_given=True).objection(True) == ""
+
+
+def test_a_name_in_a_bucket_is_shared_only_by_the_nodes_of_one_cluster(tmp_path, bucket, etcd):
+    ours = settings_of(etcd.address)
+    theirs = EtcdSettings.load(etcd.address, "/theirs", None, None, None, None)
+    for node in "ab":
+        assert watched(tmp_path / node / "runs", **bucket, etcd=ours).objection(True) == ""
+    for cluster in (theirs, None):
+        with pytest.raises(CkptdError, match=f"belongs to {tmp_path}/a/runs"):
+            watched(tmp_path / "c/runs", **bucket, etcd=cluster).require_own()
+    etcd.kill()
+    assert watched(tmp_path / "a/runs", **bucket, etcd=ours).objection(True) == ""
+    (unsure := watched(tmp_path / "b/runs", **bucket, etcd=ours)).require_own()
+    with pytest.raises(CkptdError, match="etcd"):
+        unsure.objection(True)
+
+
+def test_a_bucket_that_answers_only_after_the_start_keeps_two_directories_apart(node, tmp_path):
+    top, aside = tmp_path / "bucket", tmp_path / "aside"
+    flags = ["--remote", f"file://{top}", "--remote-keep-last", 1]
+    with node("vision", *flags, "--grace", 60) as vision:
+        vision.client.wait(save(weights(1), vision.runs / "a/step-1.pt"))
+    top.rename(aside)
+    top.touch()  # so nothing can be read there
+    before = {path.relative_to(aside) for path in aside.rglob("*")}
+    speech = node("speech", *flags)
+    own = speech.client.wait(save(weights(2), speech.runs / "a/step-2.pt"))
+    speech.client.tag(own.name, "prod")
+    (link := tmp_path / "link").symlink_to(aside)
+    link.replace(top)
+    until(lambda: any(f"belongs to {vision.runs}" in line["message"] for line in speech.log()))
+    assert [report.version for report in speech.client.ls()] == [own.version]
+    speech.stop()
+    assert {path.relative_to(aside) for path in aside.rglob("*")} == before

@@ -1,6 +1,7 @@
 """A save that never holds still for long enough to be checked."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -72,3 +73,45 @@ def test_a_slow_save_is_none(polling, tmp_path):
             overwrite(run / leaf, offset, data[offset : offset + 800])
         time.sleep(0.1)
     assert {report.status for report in run.ls()} == {"writing"}
+
+
+def pass_by(run, step, leaf="step-{}.pt"):
+    """Make a save, and return its path once the daemon has seen it."""
+    path = save(weights(step), run / leaf.format(step))
+    until(lambda: any(f"-{step}." in f"{report.name.replace('/', '.')}." for report in run.ls()))
+    return path
+
+
+@pytest.mark.parametrize("leaf", ["step-{}.pt", "step-{}/model.pt"])
+def test_saves_that_are_deleted_before_each_check_are_an_alarm(polling, leaf):
+    run = polling.run("deleted" + "_directories" * ("/" in leaf))
+    assert run.client.wait(pass_by(run, 9999, leaf)).status == "valid"
+
+    def write(step):
+        path = pass_by(run, step, leaf)
+        shutil.rmtree(path.parent) if "/" in leaf else path.unlink()
+
+    (cause,) = keep_saving(run, write).findings
+    assert "deleted before it could be checked" in cause.message and "keep more" in cause.hint
+    last = pass_by(run, 10000, leaf)
+    assert run.metric("alarm", status="unreadable") == 1
+    assert run.client.wait(last).status == "valid" and run.metric("alarm") == 0
+
+
+@pytest.mark.parametrize("how", ["rotated", "copied", "moved"])
+def test_rotation_and_files_on_the_way_to_a_save_are_none(polling, how):
+    run = polling.run(how)
+    for step in range(1, 9):
+        path = pass_by(run, step, "staged/step-{}.pt" if how == "moved" else "step-{}.pt")
+        if how == "copied":
+            run.client.wait(shutil.copy(path, run / "last.pt"))
+        elif how == "moved":
+            run.client.wait(path.rename(run / "last.pt"))
+        elif step % 4 == 0:
+            run.client.wait(path)
+        path.unlink(missing_ok=True)
+        time.sleep(0.15)
+    assert polling.metric("skipped_total", run=run.name + "/staged" * (how == "moved")) >= 5
+    assert not any(
+        run.name in line["message"] for line in polling.log() if line["level"] == "error"
+    )

@@ -230,18 +230,20 @@ def test_a_restored_save_is_no_less_private_than_it_was(tmp_path):
         "https://:{}@[::1]/",
     ],
 )
-@pytest.mark.parametrize("password", ["s3cret", "a/b+c=", "p@ss:w#rd?", "1234"])
+@pytest.mark.parametrize("password", ["s3cret", "a/b+c=", "p@ss:w#rd?", "1234", "12/34", "1/"])
 def test_a_password_in_a_url_is_masked(text, password):
     assert printable(text.format(password)) == text.format("***")
 
 
 def test_so_is_a_token_but_nothing_that_only_looks_like_one():
-    assert printable("http://u:12/ab@host:9000/a") == "http://u:***@host:9000/a"
+    for text in ("http://u:{}@host:9000/a", "https://a.b:{}@s3.example.com", "s3://u:{}@bucket"):
+        assert printable(text.format("12/ab")) == text.format("***")
     for text in ("https://{}@host/", "not 'u:{}@proxy:3128'.", "https://a/b?sv=1&sig={}&se=2"):
         assert printable(text.format("s3cret")) == text.format("***")
     for text in (
         "http://host:7421/save?name=runs/a@prod",
         "http://[::1]:7421/runs/a@prod",
+        "http://host:7421/runs/12@v1.2 and http://host:7421/runs/acc@top.pt",
         "s3://bucket/12:30/step-1.pt@3e71c4",
         "runs/epoch=3-val:acc@1:0.93.ckpt and val:0.5@step:100.pt",
         "runs/12:30@prod by me@host (127.0.0.1)",
