@@ -1,9 +1,10 @@
-"""Whether a live transformers model computes what a save's config describes."""
+"""Whether a live model of transformers, PEFT or diffusers computes what a save's config describes."""
 
+import contextlib
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ckptd.types.text import shorten
@@ -17,13 +18,22 @@ _HARMLESS = re.compile(
     r"|(\w+_)?(dropout|pdrop|layerdrop|drop_path|drop_rate|loss|jitter|init|initializer)(_\w+)?"
     r"|ignore_index"
 )
+_NOT_HARMLESS = {"phimoe": {"router_jitter_noise"}}  # its router's threshold
+_UNDECLARED = {"is_causal": True, "use_bidirectional_attention": False}  # with their defaults
+# Of PEFT's methods: scales, seeds of what is not saved, and variants that keep the shapes.
+_IN_AN_ADAPTER = re.compile(
+    r"(randlora|paca|psoft|shadow)_alpha|random_loc_seed|use_(cayley_neumann|idwt)|num_cayley_neumann_terms"
+    r"|coft|apply_GS|variant|group_size|wavelet_family|act_fn|topk"
+)
+_CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")
 _NAMES_CODE = re.compile(r"auto_map|.*_implementation.*")
 
 
-def differences(saved: dict[str, Any], live: Any) -> list[str]:
+def differences(saved: dict[str, Any], live: Any, also: Collection[str] = ()) -> list[str]:
     """Name each setting of a saved config that would give other outputs than the live one.
 
-    The live config's class reads both, so that defaults and old spellings count.
+    The live config's class reads both, so that defaults and old spellings count. `also` are
+    settings that are harmless in other models.
     """
     if "model_type" not in saved:  # a trainer's own settings
         return []
@@ -36,23 +46,59 @@ def differences(saved: dict[str, Any], live: Any) -> list[str]:
         theirs, own = (type(live).from_dict(as_arguments(each)) for each in both)
     except Exception as error:  # a config may be odd in any way
         return [f"{type(live).__name__} refuses it: {shorten(' '.join(str(error).split()))}"]
-    return list(_between(theirs, own, ""))
+    return list(_between(theirs, own, "", also))
 
 
-def _between(saved: Any, live: Any, prefix: str) -> Iterator[str]:
+def differences_in_diffusers(saved: dict[str, Any], model: Any) -> list[str]:
+    """The same for a model of diffusers, whose config is its arguments."""
+    if "_class_name" not in saved:
+        return []
+    ours = json.loads(model.to_json_string())
+    keys = saved.keys() & ours.keys() & inspect.signature(type(model)).parameters.keys()
+    if re.search("UNet|Autoencoder", type(model).__name__):  # they take any size
+        keys.discard("sample_size")
+    keys = {key for key in keys if not _HARMLESS.fullmatch(key)}
+    return [each for key in sorted(keys) for each in _values(key, saved[key], ours[key])]
+
+
+def differences_in_adapter(saved: dict[str, Any], live: Any) -> list[str]:
+    """The same for a PEFT config, beyond what `adapters.py` follows or refuses."""
+    found = []
+    for key in sorted(saved.keys() & vars(live).keys()):
+        theirs, ours = saved[key], getattr(live, key)
+        if key == "init_lora_weights":
+            kind = _CHANGES_THE_BASE.match(str(theirs))
+            found += _values(key, theirs, ours) if kind and kind[0] not in str(ours) else ()
+        elif _IN_AN_ADAPTER.fullmatch(key):
+            found += _values(key, theirs, ours)
+    return found
+
+
+def _between(saved: Any, live: Any, prefix: str, also: Collection[str]) -> Iterator[str]:
     """Only what the class declares counts. A user may have noted anything else in a config."""
     inits = (vars(kind).get("__init__") for kind in type(live).__mro__[:-1])
     declared = {key for init in inits if init for key in inspect.signature(init).parameters}
     theirs, ours = (json.loads(each.to_json_string(use_diff=False)) for each in (saved, live))
+    if not type(live).__module__.startswith("transformers."):  # it may take them from **kwargs
+        base = next(
+            kind for kind in type(live).__mro__ if kind.__module__.startswith("transformers.")
+        )
+        with contextlib.suppress(Exception):  # or it has no defaults
+            declared |= vars(type(live)()).keys() - vars(base()).keys()
+    for key in _UNDECLARED.keys() - declared:
+        declared.add(key)
+        for each in (theirs, ours):
+            each[key] = _UNDECLARED[key] if each.get(key) is None else each[key]
+    also = {*also, *_NOT_HARMLESS.get(live.model_type, ())}
     rope = ours.get("rope_parameters")
     if isinstance(rope, dict) and rope.get("rope_type") == "default":  # it needs no length
         declared.discard("max_position_embeddings")
     for key in sorted(declared & (theirs.keys() | ours.keys())):
-        if _HARMLESS.fullmatch(key) or theirs.get(key) == ours.get(key):
+        if (_HARMLESS.fullmatch(key) and key not in also) or theirs.get(key) == ours.get(key):
             continue
         parts = getattr(saved, key, None), getattr(live, key, None)
         if all(hasattr(part, "to_json_string") for part in parts):
-            yield from _between(*parts, f"{prefix}{key}.")
+            yield from _between(*parts, f"{prefix}{key}.", also)
         else:
             yield from _values(prefix + key, theirs.get(key), ours.get(key))
 

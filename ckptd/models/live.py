@@ -12,10 +12,12 @@ from ckptd.models import configs, conversions
 from ckptd.models.companions import ADAPTER_CONFIG, CONFIG
 from ckptd.models.conversions import Conversion, State
 from ckptd.models.weights import unwrapped
-from ckptd.objects.flatten import Extra, dotted
+from ckptd.objects.flatten import Extra, dotted, quantized_keys
 from ckptd.types.errors import Mismatch
 from ckptd.types.text import listing
 
+_TRANSFORMERS = "transformers.modeling_utils.PreTrainedModel"
+_DIFFUSERS = "diffusers.models.modeling_utils.ModelMixin"
 _PACKED = (torch.uint8, torch.int8, torch.int32)  # what quantizers keep their codes in
 
 
@@ -31,16 +33,23 @@ class Update:
 
 
 def library_model(model: Any) -> Any:
-    """Return the transformers or PEFT model that this is or wraps, or else None.
+    """Return the transformers, PEFT or diffusers model that this is or wraps, or else None."""
+    model = _without_wrappers(model)
+    has_config = _is_of(model, _TRANSFORMERS) or _is_of(model, _DIFFUSERS)
+    return model if has_config or getattr(model, "peft_config", None) else None
 
-    DDP and torch.compile wrap a model.
-    """
+
+def _is_of(model: Any, path: str) -> bool:
+    module, _, name = path.rpartition(".")
+    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def _without_wrappers(model: Any) -> Any:
+    """DDP, FSDP, Fabric and torch.compile wrap a model."""
     inner = dict(model.named_children()) if isinstance(model, torch.nn.Module) else {}
-    if list(inner) in (["module"], ["_orig_mod"]):
-        return library_model(*inner.values())
-    library = sys.modules.get("transformers.modeling_utils")
-    is_transformers = library and isinstance(model, library.PreTrainedModel)
-    return model if is_transformers or getattr(model, "peft_config", None) else None
+    inner.pop("_original_module", None)  # Fabric holds it twice
+    is_wrapper = len(inner) == 1 and not unwrapped(f"{next(iter(inner))}.")
+    return _without_wrappers(*inner.values()) if is_wrapper else model
 
 
 def update_of(
@@ -69,9 +78,11 @@ def update_of(
             adapters.keys() & k.split(".") for k in live & {*map(unwrapped, saved)}
         )
         if not has_live_names:
-            _for_adapter(update, inner, saved, config_of(ADAPTER_CONFIG))
+            changed = _for_adapter(update, inner, saved, config_of(ADAPTER_CONFIG))
+    elif _is_of(inner, _DIFFUSERS):
+        changed = configs.differences_in_diffusers(config_of(CONFIG), inner)
     elif inner is not None:
-        changed = configs.differences(config := config_of(CONFIG), inner.config)
+        changed = configs.differences(config := config_of(CONFIG), inner.config, _also_used(inner))
         if is_transformers := "transformers.core_model_loading" in sys.modules:  # since 5.0
             update.conversion = conversions.to_live(inner, live, saved, is_published=bool(config))
     _match(update, update.conversion.results(saved), inner if is_transformers else None, strict)
@@ -86,10 +97,16 @@ def update_of(
     return update
 
 
-def _for_adapter(update: Update, model: Any, saved: State, config: dict[str, Any]) -> None:
+def _also_used(model: Any) -> set[str]:
+    """The settings that most models need only for training or generating, and this one for more."""
+    counts_from_it = any(hasattr(m, "create_position_ids_from_input_ids") for m in model.modules())
+    return {"pad_token_id"} if counts_from_it else set()
+
+
+def _for_adapter(update: Update, model: Any, saved: State, config: dict[str, Any]) -> list[str]:
     """Narrow the update to the tensors that the model's adapter sets.
 
-    Only those have to be plain, so the base may be quantized.
+    Only those have to be plain, so the base may be quantized. Returns the settings that differ.
     """
     from ckptd.models.adapters import Adapter
 
@@ -100,6 +117,9 @@ def _for_adapter(update: Update, model: Any, saved: State, config: dict[str, Any
     )
     keys = set(map(unwrapped, adapter.keys() | update.conversion.results(saved).keys()))
     update.targets = {key: t for key, t in update.targets.items() if unwrapped(key) in keys}
+    active = model.active_adapters
+    (name,) = active() if callable(active) else active
+    return configs.differences_in_adapter(config, model.peft_config[name])
 
 
 def _require_no_extras(
@@ -134,7 +154,7 @@ def _match(update: Update, given: State, excuser: Any, strict: bool) -> None:
     bare = {unwrapped(key): key for key in given if key not in targets}
     sources = {key: key if key in given else bare.get(unwrapped(key)) for key in targets}
     update.pairs = pairs = {key: source for key, source in sources.items() if source is not None}
-    _require_plain(targets, {key: given[source] for key, source in pairs.items()}, given)
+    _require_plain(targets, pairs, given)
     missing = [keys[0] for keys in tied(targets, targets) if not pairs.keys() & keys]
     unexpected = sorted(given.keys() - pairs.values())
     if excuser is not None and (missing or unexpected):
@@ -165,11 +185,14 @@ def _match(update: Update, given: State, excuser: Any, strict: bool) -> None:
         update.warnings.append(f"Not in the model, so not loaded: {', '.join(unexpected)}.")
 
 
-def _require_plain(targets: State, values: State, saved: Iterable[str]) -> None:
+def _require_plain(targets: State, pairs: dict[str, str], saved: State) -> None:
     if odd := [key for key, t in targets.items() if t.is_meta or not _is_plain(t)]:
         raise Mismatch(f"These are not plain tensors in memory, so use load: {listing(odd)}.")
     packed = [key for key in saved if "_packed_params" in key]
-    packed += [key for key, value in values.items() if _is_quantized(targets[key], value)]
+    packed += [key for key, source in pairs.items() if _is_quantized(targets[key], saved[source])]
+    parts = quantized_keys({key: str(t.dtype).removeprefix("torch.") for key, t in saved.items()})
+    taken = set(pairs.values())
+    packed += [key for key in sorted(parts - taken) if key.rpartition("_scale")[0] in parts & taken]
     if packed:
         raise Mismatch(
             f"Quantized modules cannot be updated in place, so use load: {listing(packed, 2)}."

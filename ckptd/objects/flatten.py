@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ckptd.formats import dtypes
 from ckptd.formats.arrays import Array, Arrays
-from ckptd.formats.description import Tensor
+from ckptd.formats.description import Sliced, Tensor
 from ckptd.formats.pickles import tensors, tree
 from ckptd.objects import casting, values
 from ckptd.types.errors import CkptdError, Mismatch
@@ -16,6 +16,11 @@ from ckptd.types.text import listing
 
 # Attributes that say how a library holds a tensor, and nothing of its values.
 _BOOKKEEPING = re.compile(r"_is_\w+|persistent|_(fsdp|dynamo|hf)_\w+")
+# A quantized weight as bitsandbytes, GPTQ, AWQ, FP8, compressed-tensors and torch.ao save it.
+_QUANTIZED_PART = re.compile(
+    r"(?P<module>|.*?\.)(weight|scales?|input_\w*scale|(?P<sign>SCB|qweight|_packed_params\..+"
+    r"|weight(_packed|_\w*scale\w*|\.(absmax|nested_\w+|quant_map|quant_state\.\w+))))"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +126,30 @@ def extras(root: Any, *, with_optimizer: bool = True) -> Iterator[Extra]:
                     is_packed=values.is_packed(node),
                     is_array=values.plain_array(value) is not None,
                 )
+
+
+def quantized_keys(dtypes_by_key: dict[str, str]) -> set[str]:
+    """The dotted keys of quantized weights' codes and scales, where each has a key of its own."""
+    parts = [match for key in dtypes_by_key if (match := _QUANTIZED_PART.fullmatch(key))]
+    modules = {part["module"] for part in parts if part["sign"]}
+    modules &= {
+        part["module"] for part in parts if dtypes_by_key[part[0]] not in values.WIDE_FLOATS
+    }
+    return {part[0] for part in parts if part["module"] in modules}
+
+
+def never_cast(root: Any) -> set[int]:
+    """The `place_of` each array of those keys. Codes may be stored under any dtype."""
+    found: dict[str, Array] = {}
+    for name, node, arrays, _ in tree.walk(root, is_value=values.is_value):
+        if arrays or type(node) is Sliced:
+            found[dotted(name)] = node if type(node) is Sliced else arrays[0]
+    keys = quantized_keys({key: array.dtype for key, array in found.items()})
+    return {place_of(found[key]) for key in keys}
+
+
+def place_of(array: Array) -> int:
+    return id(array.storage if isinstance(array, Tensor) else array)
 
 
 def require_no_loss(lost: dict[str, str], holder: str, advice: str = "") -> None:

@@ -11,11 +11,11 @@ from ckptd.types.errors import CkptdError, Mismatch, NoMatch
 from ckptd.types.text import listing
 
 _HEAD = re.compile(r"((\w*_)?head|embed_out|score|classifier|cls)[./]")
-_WEIGHT = re.compile(r"[^/]*(weight|bias)")
+_WEIGHT = re.compile(r"[^/]*(weight|bias)(_[gv]|_orig|_packed|_[ih]h\w*|\.original\d?)?")
 # What a trainer keeps beside a model.
 _BESIDE = re.compile(
     r"(\w*_)?(ema|swa|ref|reference|teacher|critic|reward|v|value|optim\w*|loss\w*|criteri\w+"
-    r"|metrics?)[_./]"
+    r"|metrics?)[_./]|(pos|class|label|sample)_weight"
 )
 _PART = re.compile(r"\w*(encoder|decoder|backbone|trunk|features)")  # nobody takes it for the whole
 
@@ -54,10 +54,12 @@ def left_behind(root: Any, key: str | None) -> list[str]:
     `model` does so where the keys are `model.norm.weight` and `lm_head.weight`. So does a
     prefix that has all of a language model but its head, such as `transformer`.
     """
-    parent, _, step = (key or "").strip("/").rpartition("/")
-    if not step or step.endswith(".") or _PART.fullmatch(step):
+    parent, _, last = (key or "").strip("/").rpartition("/")
+    step = last.rpartition(".")[2]
+    if not step or _PART.fullmatch(step):
         return []
-    names = [name for name, *_ in tree.walk(select(root, parent))]
+    above, visits = last.removesuffix(step), tree.walk(select(root, parent))
+    names = [name.removeprefix(above) for name, *_ in visits if name.startswith(above)]
     is_dotted = any(name.startswith(f"{step}.") for name in names)
     others = [
         name
@@ -76,7 +78,7 @@ def require_whole(key: str | None, left: list[str], *, lossy: bool) -> None:
     """Raise if a selection has left these behind, unless that is allowed."""
     if left and not lossy:
         key = (key or "").strip("/")
-        parent = key.rpartition("/")[0]
+        parent = re.sub(r"[./]?[^./]*$", "", key)
         whole = f"select `{parent}`" if parent else "select nothing"
         raise Mismatch(
             f"Selecting `{key}` leaves {listing(left)} behind. For the whole model, {whole}. "

@@ -4,7 +4,7 @@ from typing import IO, Any
 
 from ckptd.formats import safetensors
 from ckptd.formats.arrays import Arrays
-from ckptd.objects.flatten import Weight, extras, flatten, require_no_loss
+from ckptd.objects.flatten import Weight, extras, flatten, never_cast, place_of, require_no_loss
 from ckptd.types.errors import NoMatch
 
 
@@ -25,14 +25,16 @@ def write(
     flat, found = flatten(root, lone_key), list(extras(root))
     lost = {extra.name: extra.what for extra in found if not extra.is_array}
     packed = {name for extra in found if extra.is_packed for name in (extra.name, extra.owner)}
-    weights = {}
+    weights, spared = {}, never_cast(root) if dtype else ()
     for key, array in flat.arrays.items():
         name, weight = flat.names[key], Weight(array.dtype, array.shape, (array,))
         if what := unfit(key, weight):
             lost[name] = what
         else:
             is_packed = name in packed or name.rpartition("/")[0] in packed
-            weights[key] = weight.cast(None if is_packed else dtype, name)
+            weights[key] = weight.cast(
+                None if is_packed or place_of(array) in spared else dtype, name
+            )
     if not lossy:
         require_no_loss(lost, "safetensors", " A torch file can.")
     write_weights(file, weights, arrays, metadata)

@@ -20,7 +20,7 @@ from ckptd.formats.pickles import retag
 from ckptd.formats.pickles.nodes import Call, Global, Mapping
 from ckptd.formats.recursion import Task
 from ckptd.objects import casting, values
-from ckptd.objects.flatten import extras, flatten, require_no_loss
+from ckptd.objects.flatten import extras, flatten, never_cast, place_of, require_no_loss
 from ckptd.objects.values import BareStorage, call
 
 _STORAGE_CLASSES = {dtype: f"{prefix}Storage" for prefix, dtype in dtypes.CLASS_PREFIXES.items()}
@@ -103,10 +103,12 @@ class _Pickler:
         self.lost: dict[str, str] = {}  # tensors
         self._dtype = dtype
         self._is_whole = is_whole
+        self._spared: set[int] = set()
         self._out = bytearray(op.PROTO + b"\2")
         self._memo: dict[int | str, tuple[int, Any]] = {}  # holds each node, to keep its id unique
 
     def dumps(self, root: Any) -> bytes:
+        self._spared = never_cast(root) if self._dtype else set()
         recursion.run(self._save(root, self._dtype))
         return bytes(self._out + op.STOP)
 
@@ -211,7 +213,7 @@ class _Pickler:
         return call(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}", *args)
 
     def _record(self, array: Array, dtype: str | None, *, is_bare: bool = False) -> _Record:
-        target = casting.target_of(array.dtype, dtype)
+        target = casting.target_of(array.dtype, None if place_of(array) in self._spared else dtype)
         storage = array.storage if isinstance(array, Tensor) else None
         shared = storage if storage and self._is_whole(storage) else None
         width = dtypes.lookup(array.dtype).size_bytes

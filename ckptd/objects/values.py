@@ -15,7 +15,7 @@ from ckptd.types.text import printable, shorten
 REBUILD_PARAMETER = "torch._utils._rebuild_parameter"
 REBUILD_FROM_TYPE = "torch._tensor._rebuild_from_type_v2"
 _VARIABLE = Global("torch.autograd.variable", "Variable", 0)  # gives the tensor that it is given
-_WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
+WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _REBUILD_META = "torch._utils._rebuild_meta_tensor_no_storage"
 # Tensors that are more than one plain array.
 COMPOSITE = {
@@ -135,7 +135,7 @@ def is_packed(node: Any) -> bool:
     if attributes(node) is None:
         return is_wrapper(node) and not dtensors.is_dtensor(node)
     array = plain_array(node)
-    return array is None or array.dtype not in _WIDE_FLOATS
+    return array is None or array.dtype not in WIDE_FLOATS
 
 
 def _as_torch_has_it(tensor: Tensor) -> Tensor:

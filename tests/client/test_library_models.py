@@ -67,6 +67,8 @@ def test_an_expert_too_few_is_refused_and_so_is_another_config(run, caplog):
         ({}, {"rms_norm_eps": 0.5}, "rms_norm_eps"),
         ({"sliding_window": None}, {}, "sliding_window"),
         ({"model_type": "gemma"}, {}, "model_type"),
+        ({"is_causal": False}, {}, "is_causal"),
+        ({"is_causal": True}, {}, None),
         ({"max_position_embeddings": 9, "pad_token_id": 0, "attention_dropout": 0.1}, {}, None),
         ({"step": 2, "use_cache": False, "max_length": 9}, {"step": 1}, None),
         ({"model_type": "llava", "text_config": {"model_type": "mistral"}}, {}, None),
@@ -89,6 +91,47 @@ def test_the_config_of_a_part_counts():
     saved["text_config"]["hidden_act"], saved["image_token_index"] = "relu", 7
     found = [each.split()[0] for each in differences(saved, live)]
     assert found == ["image_token_index", "text_config.hidden_act"]
+
+
+def test_a_setting_counts_in_the_models_that_compute_with_it(run):
+    sizes = {"vocab_size": 8, "hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
+    trained, model = (
+        transformers.RobertaModel(transformers.RobertaConfig(**sizes, pad_token_id=pad))
+        for pad in (0, 1)  # its positions are counted from there
+    )
+    trained.save_pretrained(run / "step-1")
+    run.client.wait(run / "step-1")
+    with pytest.raises(ckptd.Mismatch, match="pad_token_id is 1, but 0"):
+        run.client.load_into(model, run.name)
+    saved = {"model_type": "phimoe", "router_jitter_noise": 0.5}
+    assert len(differences(saved, transformers.PhimoeConfig())) == 1
+
+
+def test_so_does_one_that_a_users_config_takes_from_its_keywords():
+    class Own(transformers.PretrainedConfig):
+        model_type = "own"
+
+        def __init__(self, **settings):
+            self.gain = settings.pop("gain", 1)
+            super().__init__(**settings)
+
+    found = differences({"model_type": "own", "gain": 2, "step": 5}, Own(step=4))
+    assert found == ["gain is 1, but 2 in the checkpoint"]
+
+
+def test_so_does_the_config_of_a_diffusers_model(run):
+    diffusers = pytest.importorskip("diffusers")
+
+    def unet(**settings):
+        blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+        return diffusers.UNet2DModel(block_out_channels=(32,), **blocks, **settings)
+
+    (trained := unet(freq_shift=1)).save_pretrained(run / "step-1")
+    run.client.wait(run / "step-1")
+    with pytest.raises(ckptd.Mismatch, match="freq_shift is 0, but 1"):
+        run.client.load_into(torch.nn.DataParallel(unet()), run.name)
+    run.client.load_into(model := unet(freq_shift=1, dropout=0.1, sample_size=8), run.name)
+    assert torch.equal(model.conv_in.weight, trained.conv_in.weight)
 
 
 class FourBits(torch.nn.Parameter):
@@ -141,6 +184,24 @@ def test_an_adapters_scale_follows_it_and_what_cannot_is_refused(run):
     assert torch.equal(logits(model), logits(trained))
     (model := tiny()).load_adapter(run / "step-1", adapter_name="ours")
     run.client.load_into(randomized(model.requires_grad_(False), 2), run.name)
+    assert torch.equal(logits(model), logits(trained))
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "value"),
+    [
+        ({"method": "FourierFTConfig", "n_frequency": 8}, "random_loc_seed", 1),
+        ({"method": "RandLoraConfig", "r": 4}, "randlora_alpha", 8),
+        ({"r": 2}, "init_lora_weights", "pissa"),  # it has changed the base
+    ],
+)
+def test_an_adapter_with_the_same_shapes_and_other_outputs_is_refused(run, settings, key, value):
+    settings = settings | {"target_modules": ["q_proj"]}
+    (trained := adapted(1, **settings, **{key: value})).save_pretrained(run / "step-1")
+    run.client.wait(run / "step-1")
+    with pytest.raises(ckptd.Mismatch, match=f"{key} is .*, but {value} in the checkpoint"):
+        run.client.load_into(adapted(2, **settings), run.name)
+    run.client.load_into(model := adapted(2, **settings, **{key: value}), run.name)
     assert torch.equal(logits(model), logits(trained))
 
 

@@ -222,6 +222,10 @@ def test_load_into_sets_extra_state_unless_it_may_be_a_pickle(run):
         ("model.a lm_head.weight norm.weight", "model", "lm_head.weight, norm.weight"),
         ("transformer.a lm_head.weight", "transformer", "lm_head.weight"),
         ("model head.weight", "model", "head.weight"),
+        ("model.a proj.weight_v", "model", "proj.weight_v"),
+        ("module.model.a module.lm_head.weight", "module.model", "lm_head.weight"),
+        ("model.layers.0.weight model.layers.1.weight lm_head.weight", "model.layers.0", None),
+        ("model.a pos_weight class_weights weight_decay", "model", None),
         ("encoder.a classifier.weight", "encoder", None),
         ("fc.weight head.weight", "fc", None),
         ("model.a model.lm_head.weight", "model", None),
@@ -252,3 +256,27 @@ def test_no_command_or_call_leaves_the_head_behind(run, tmp_path):
         run.client.load(run.name, select="model")
     run.client.load_into(backbone := torch.nn.Linear(2, 2), run.name, select="model")
     assert torch.equal(backbone.weight, model["model"].weight)
+
+
+def test_a_cast_spares_a_quantized_weight_whose_scales_have_keys_of_their_own(run, tmp_path):
+    exact = {
+        "bnb.weight": torch.full((2, 1), 1e-20, dtype=torch.bfloat16),  # as FSDP has its codes
+        "bnb.weight.absmax": scale(),
+        "bnb.weight.quant_state.bitsandbytes__nf4": torch.ones(2, dtype=torch.uint8),
+        "fp8.weight": codes().to(torch.float8_e4m3fn),
+        "fp8.weight_scale_inv": scale(),
+        "gptq.qweight": codes().int(),
+        "gptq.scales": scale(),
+    }
+    plain = {key: scale() for key in ("fp8.bias", "fc.weight", "fc.weight_scale")}
+    run.client.wait(source := save(exact | plain, run / "a.pt"))
+    results = [run.client.load(run.name, dtype=torch.float16)]
+    for new in (tmp_path / "b.pt", tmp_path / "b.safetensors"):
+        export(str(source), str(new), Options(dtype="float16"))
+        results.append(ckptd.load(new))
+    for result in results:
+        cast = {key: tensor.half() for key, tensor in plain.items()}
+        torch.testing.assert_close(result, exact | cast, rtol=0, atol=0)
+    model = torch.nn.ModuleDict({"fp8": torch.nn.Linear(3, 2)})
+    with pytest.raises(ckptd.Mismatch, match=r"Quantized .*fp8.weight_scale_inv"):
+        run.client.load_into(model, run.name, strict=False)

@@ -15,7 +15,7 @@ from ckptd.formats import dtypes
 from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Sliced, Storage, Tensor
 from ckptd.objects import build, casting
-from ckptd.objects.flatten import tensors_of
+from ckptd.objects.flatten import never_cast, place_of, tensors_of
 from ckptd.objects.outline import Outline
 from ckptd.system import sums
 from ckptd.types.errors import CkptdError
@@ -96,6 +96,7 @@ class LoadedArrays:
     ) -> None:
         self.arrays = Arrays(lambda storage: _no_file())
         self._outline, self._where, self._dtype = outline, where, dtype
+        self._spared = never_cast(outline.root) if dtype else set()
         self._wholes: dict[Sliced, Any] = {}
         self._storages: dict[Storage, Any] = {}
         firsts = {a.storage: a for a in reversed(wanted) if isinstance(a, Tensor) and a.storage}
@@ -130,9 +131,13 @@ class LoadedArrays:
         A storage is cast as a whole, so that its tensors go on sharing it.
         """
         storage = array.storage if isinstance(array, Tensor) else None
-        if self._dtype is None or (
-            storage
-            and (storage in self._outline.raw or len({t.dtype for t in storage.tensors}) > 1)
+        if (
+            self._dtype is None
+            or place_of(array) in self._spared
+            or (
+                storage
+                and (storage in self._outline.raw or len({t.dtype for t in storage.tensors}) > 1)
+            )
         ):
             return array.dtype
         return casting.target_of(array.dtype, self._dtype)
