@@ -1,4 +1,4 @@
-"""Whether a live model of transformers, PEFT or diffusers computes what a save's config describes."""
+"""Whether a live model computes what a save's config describes."""
 
 import contextlib
 import inspect
