@@ -65,16 +65,14 @@ class Tracker:
     ) -> set[str]:
         """Take in a directory as it now is. Returns the series whose schedule may have changed."""
         present = {checkpoint.name: checkpoint for checkpoint in listing.checkpoints}
-        inodes = {checkpoint.stamp.inode for checkpoint in listing.checkpoints}
+        by_inode = {checkpoint.stamp.inode: checkpoint for checkpoint in listing.checkpoints}
         renamed = {p.checkpoint.stamp.identity: p for p in self._by_home.get(home, {}).values()}
         touched = set()
         for checkpoint in filter(lambda checkpoint: checkpoint.is_directory, listing.checkpoints):
             touched |= self._absorb_parts(home, checkpoint)
         for name in self.known_in(home) - present.keys():
             old = self.get(name)
-            is_lost = bool(
-                old and old.checkpoint.stamp.inode not in inodes and not listing.data_set
-            )
+            is_lost = bool(old and not listing.data_set and not _was_renamed(old, by_inode))
             for series in self._drop(home, name, Fate.DELETED, is_lost):
                 touched.add(series)
                 self.reconsider_shape(series)
@@ -331,3 +329,9 @@ class Tracker:
         """How many of those are due, and how many are not yet."""
         due = [self.due_at(pending) <= now for pending in self.writing().values()]
         return sum(due), len(due) - sum(due)
+
+
+def _was_renamed(old: Pending, by_inode: Mapping[int, Checkpoint]) -> bool:
+    """The next save of a series often gets the inode of one that has just been deleted."""
+    heir = by_inode.get((stamp := old.checkpoint.stamp).inode)
+    return bool(heir and (heir.series != old.series or heir.stamp.same_save(stamp)))

@@ -63,7 +63,7 @@ def differences_in_diffusers(saved: dict[str, Any], model: Any) -> list[str]:
 
 def differences_in_adapter(saved: dict[str, Any], live: Any) -> list[str]:
     """The same for a PEFT config, beyond what `adapters.py` follows or refuses."""
-    found = []
+    found: list[str] = []
     for key in sorted(saved.keys() & vars(live).keys()):
         theirs, ours = saved[key], getattr(live, key)
         if key == "init_lora_weights":

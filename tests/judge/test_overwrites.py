@@ -98,6 +98,18 @@ def test_saves_that_are_deleted_before_each_check_are_an_alarm(polling, leaf):
     assert run.client.wait(last).status == "valid" and run.metric("alarm") == 0
 
 
+def test_so_are_those_that_each_get_the_inode_of_the_one_before(polling):
+    path = pass_by(run := polling.run("inode"), 9999)
+
+    def write(step):
+        nonlocal path
+        data = save(weights(step), run / "next.tmp").read_bytes()
+        overwrite(path := path.rename(run / f"step-{step}.pt"), 0, data)
+        time.sleep(0.15)
+
+    assert "deleted before" in keep_saving(run, write).findings[0].message
+
+
 @pytest.mark.parametrize("how", ["rotated", "copied", "moved"])
 def test_rotation_and_files_on_the_way_to_a_save_are_none(polling, how):
     run = polling.run(how)
