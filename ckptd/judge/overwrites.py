@@ -9,7 +9,7 @@ such file that it may have been moved or copied from.
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -72,6 +72,7 @@ class Overwrites:
         self._roots = {root.name: root for root in verdicts.roots}
         self._streaks: LRUCache[str, _Streak] = LRUCache(_MOST_NAMES)
         self._losses: LRUCache[str, _Losses] = LRUCache(_MOST_NAMES)
+        self._heirs: deque[Checkpoint] = deque(maxlen=_MOST_LOSSES)  # have made up for none yet
         self._seconds = min(_SECONDS, verdicts.settings.stall_seconds)
 
     def judged(self, save: Checkpoint) -> None:
@@ -84,6 +85,9 @@ class Overwrites:
         for losses in self._losses.values():
             if source := next((old for old in losses.latest if _may_become(old, save)), None):
                 losses.latest.remove(source)
+                break
+        else:  # its source may not have been missed yet
+            self._heirs.append(save)
         for record in self._verdicts.ledger.catalog.by_series[save.series]:
             if record.is_foreign and is_alarm(record):
                 self._verdicts.ledger.set_fate(record, Fate.DELETED)
@@ -92,6 +96,10 @@ class Overwrites:
         """Take in a save that has gone with no verdict."""
         stamp = old.checkpoint.stamp
         if not (old.fate is Fate.DELETED and old.kind is Kind.NEW and stamp.size_bytes):
+            return
+        later = (save for save in self._heirs if save.stamp.mtime_ns >= stamp.mtime_ns)
+        if heir := next((save for save in later if _may_become(old, save)), None):
+            self._heirs.remove(heir)
             return
         newest = self._verdicts.ledger.others.catalog.saves(old.series)[:1]  # perhaps a peer's
         judged_ns = max((record.stamp.mtime_ns for record in newest), default=0)
