@@ -170,7 +170,9 @@ def test_a_job_takes_the_newest_whole_save_that_another_node_has_uploaded(
     node, tmp_path, has_an_old_mirror
 ):
     remote = ["--remote", f"file://{tmp_path}/bucket"]
-    here, there = node("here", *remote), node("there", *remote)
+    here, there = (
+        node(name, *remote, watch=[f"runs={tmp_path / name}/runs"]) for name in ("here", "there")
+    )
     if has_an_old_mirror:
         here.client.wait(*write(here.runs / "a", [state(100)]))
         shutil.rmtree(here.runs / "a")
