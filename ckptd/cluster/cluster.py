@@ -181,6 +181,12 @@ class Cluster(Others):
         subjects = {mark.name, mark.content, *(holder.name for holder in mark.before)} - {""}
         self._refresh({record.series for record in self.catalog.bearing(subjects)})
 
+    def unmarked(self, mark: Mark) -> None:
+        if self.member:
+            self.member.drop_for_good(keys.mark(mark))
+        if self.uploads:
+            self.uploads.drop(mark)
+
     def surplus(self, series: str) -> set[str]:
         return self.copies.surplus(series) if self.member else set()
 
@@ -232,6 +238,10 @@ class Cluster(Others):
     async def _keep_storing_marks(self) -> None:
         while True:
             await self.ledger.set_mark(await self._marks.get(), must_be_stored=False)
+            self._marks.task_done()
+
+    async def catch_up(self) -> None:
+        await self._marks.join()
 
     def _refresh(self, changed: set[str], *, is_own: bool = False) -> None:
         for series in changed:

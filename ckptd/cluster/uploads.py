@@ -71,6 +71,7 @@ class Uploads:
         self._behind_since: dict[str, tuple[int, float]] = {}  # by series; with its newest there
         self._untidy: set[str] = set()
         self._damaged: set[str] = set()  # versions
+        self._dropped: set[Mark] = set()  # until they are removed there too
         self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
         self._indexing = asyncio.Lock()
         self._wake = asyncio.Event()
@@ -94,6 +95,10 @@ class Uploads:
     def unsent_marks(self) -> list[Mark]:
         there = {item for item in self._index.values() if isinstance(item, Mark)}
         return [mark for mark in self._ledger.catalog.marks.values() if mark not in there]
+
+    def drop(self, scoring: Mark) -> None:
+        self._dropped.add(scoring)
+        self._wake.set()
 
     def wake(self, *, hurry: bool = False) -> None:
         if hurry:
@@ -168,6 +173,9 @@ class Uploads:
                     for series in filter(self._next_of, self.due.keys() - self._senders):
                         self._senders.add(series)
                         tasks.create_task(self._keep_sending(series, mend))
+                    if dropped := set(self._dropped):
+                        await asyncio.to_thread(self.bucket.remove_marks, dropped)
+                        self._dropped -= dropped
                     for mark in self.unsent_marks():
                         if not await self._objection(_root_of(mark), to_write=True):
                             await asyncio.to_thread(self.bucket.put_mark, mark)
