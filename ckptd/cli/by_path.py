@@ -179,7 +179,7 @@ class StoreClient(Client):
         if daemon and not is_order:
             self._note(f"The daemon on {daemon.host} is out of reach. This is from {self.store}.")
         else:
-            self._note(f"No daemon is running on the store {self.store}.")
+            self._note(f"No daemon is running on the store {self.store}, so it is used directly.")
         if LastSettings.read(self.store).has_peers:
             self._note(
                 "Its cluster or bucket hears of this when a daemon next runs on it."

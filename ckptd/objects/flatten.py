@@ -16,6 +16,8 @@ from ckptd.types.text import listing
 
 # Attributes that say how a library holds a tensor, and nothing of its values.
 _BOOKKEEPING = re.compile(r"_is_\w+|persistent|_(fsdp|dynamo|hf)_\w+")
+# `state_dict()` notes a version for each module, which no flat file has or needs.
+_MODULE_VERSION = re.compile(r"(.*/)?_metadata/[^/]*/version")
 # A quantized weight as bitsandbytes, GPTQ, AWQ, FP8, compressed-tensors and torch.ao save it.
 _QUANTIZED_PART = re.compile(
     r"(?P<module>|.*?\.)(weight|scales?|input_\w*scale|(?P<sign>SCB|qweight|_packed_params\..+"
@@ -91,6 +93,7 @@ def flatten(root: Any, lone_key: str = "tensor") -> Flat:
             values.is_value(node)
             and node is not None
             and values.show(node) not in ("{}", "[]", "()")
+            and not _MODULE_VERSION.fullmatch(name)
         ):
             flat.left_out[name] = values.show(node)
     return flat

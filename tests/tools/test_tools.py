@@ -144,6 +144,14 @@ def test_to_safetensors_flattens_and_lists_what_it_leaves_out(tmp_path):
     assert torch.equal(flat["nets.D.tied"], gan()["nets"]["D"]["tied"])
 
 
+def test_the_versions_of_modules_are_not_listed_as_left_out(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    source = save({"model": model.state_dict(), "version": 3}, tmp_path / "a.pt")
+    listed = cli("convert", source, tmp_path / "b.safetensors").stderr.splitlines()[1:]
+    assert listed == ["  version: 3"]
+    assert cli("convert", source, tmp_path / "c.safetensors", "--select", "model").stderr == ""
+
+
 @pytest.mark.parametrize(
     "state",
     [{"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}}, {1: torch.ones(1), "1": torch.zeros(1)}],
