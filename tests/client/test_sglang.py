@@ -36,12 +36,12 @@ def test_it_is_spared_a_misfit_and_put_back_after_a_failure(tmp_path, copy, link
         assert (answer(server.url), server.label, server.name) == (2, "v2", str(link))
 
 
-@pytest.mark.parametrize("name", ["chat", "acme/base", "start", "../chat", None])
+@pytest.mark.parametrize("name", ["chat", "acme/base", "start", "../chat", "/models/chat"])
 def test_a_name_that_an_update_would_change_is_never_lost(tmp_path, copy, link, name):
     """With its directory, any name that is free there is kept, even through a failed first try."""
     first = copy(1)
     with Sglang(tmp_path / "start", name=name, cwd=tmp_path) as server:
-        name, options = server.name, {"admin_key": "admin"}
+        options = {"admin_key": "admin"}
         with pytest.raises(Unfit, match=f"change its model's name.*--model-path {link}"):
             sglang.Sglang(server.url, link, **options).prepare(first, None)
         engine = sglang.Sglang(server.url, link, cwd=tmp_path, **options)
@@ -60,6 +60,21 @@ def test_a_name_that_an_update_would_change_is_never_lost(tmp_path, copy, link, 
                 engine.prepare(first, None)
             assert server.loads == []
         assert call(f"{server.url}/v1/responses", {"model": name})[0] == 200
+
+
+@pytest.mark.parametrize("start", ["base", ".link.ckptd/v0/a"])
+def test_one_that_was_given_no_name_takes_that_of_the_link(tmp_path, copy, link, start, caplog):
+    """It was started with a directory, or has had a version's own path in an update."""
+    with Sglang(start := llama(tmp_path / start, 9)) as server:
+        engine = sglang.Sglang(server.url, link, admin_key="admin")
+        server.can_read = lambda path: "/v1/" not in path
+        with pytest.raises(CkptdError, match="400"):
+            engine.prepare(copy(1), None)()
+        assert (answer(server.url), server.name) == (9, str(start))
+        for number in (2, 3):
+            engine.prepare(copy(number), None)()
+            assert (answer(server.url), server.name) == (number, str(link))
+    assert caplog.text.count(f"goes by {link}") == 1
 
 
 @pytest.mark.parametrize(

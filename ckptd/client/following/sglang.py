@@ -1,14 +1,17 @@
 """SGLang's way to reload, as read in the source of 1.0.1.
 
 It holds requests by itself during an update, so it is never paused. An update renames the served
-model to the path that it was given, and nothing else can set that name. So the only path that it is
-ever given is its own name, which must lead through the link.
+model to the path that it was given, and nothing else can set that name. So it is given its own name,
+which must lead through the link. A server that was given no name goes by its model's directory. No
+update can keep that, and nor could a restart with the link, so it takes the link's name.
 """
 
 import contextlib
 import json
+import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from ckptd.client.fetch import as_plain_error
 from ckptd.client.following import fit
@@ -20,6 +23,8 @@ from ckptd.types.text import shorten
 
 _UPDATE = "/update_weights_from_disk"
 _MOST_LINKS = 40  # as in the kernel
+
+log = logging.getLogger(__name__)
 
 
 class Sglang(WeightsEngine):
@@ -60,8 +65,11 @@ class Sglang(WeightsEngine):
     def _start_path(self, copy: LocalVersion) -> Path:
         return self._folder.link
 
+    def _info(self) -> dict[str, Any]:
+        return self._get("/model_info") or self._get("/get_model_info")
+
     def _held(self, home: Path, previous: LocalVersion | None) -> LoadedModel:
-        info = self._get("/model_info") or self._get("/get_model_info")
+        info = self._info()
         if not isinstance(source := info.get("model_path"), str):
             return LoadedModel([], is_known=False, last_given=previous)
         label, resolved = info.get("weight_version"), pinned(self._path_of(source), home)
@@ -94,6 +102,12 @@ class Sglang(WeightsEngine):
                 return name
         return str(self._folder.link)  # it has no name, or keeps that apart from its path
 
+    def _next_name(self, name: str) -> str:
+        """Return the link for a name that is only its model's directory, or else the name."""
+        is_directory = os.path.isabs(name) or os.path.isdir(self._path_of(name))
+        is_unnamed = is_directory and self._info().get("model_path") == name
+        return str(self._folder.link) if is_unnamed and not self._leads_through_link(name) else name
+
     def _alias_for(self, name: str) -> Path | None:
         """Return the symlink that is yet to be made for the name, or raise if none can be."""
         if self._leads_through_link(name):
@@ -110,16 +124,16 @@ class Sglang(WeightsEngine):
         )
 
     def _require_ready(self, home: Path) -> None:
-        self._alias_for(self._name())
+        self._alias_for(self._next_name(self._name()))
 
     def _reload(self, copy: LocalVersion, held: LoadedModel) -> None:
-        name = self._name()
-        if alias := self._alias_for(name):
+        new_name = self._next_name(name := self._name())
+        if alias := self._alias_for(new_name):
             with as_plain_error(str(alias)):
                 alias.parent.mkdir(parents=True, exist_ok=True)
                 alias.symlink_to(self._folder.link)
         try:
-            self._load(name, copy.path)
+            self._load(new_name, copy.path)
         except Denied:  # it has not been touched, so its name may still be the Hub id that it holds
             if alias:
                 alias.unlink(missing_ok=True)
@@ -129,6 +143,8 @@ class Sglang(WeightsEngine):
                 with contextlib.suppress(CkptdError):
                     self._load(name, (fit.directory_of(source) or self._model or Path(source)))
             raise
+        if new_name != name:
+            log.warning("SGLang's model, %s, goes by %s from now on.", shorten(name), new_name)
 
     def _load(self, name: str, directory: Path) -> None:
         """Have it read a directory through the link. Its label is the version, or else the path."""
