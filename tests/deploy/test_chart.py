@@ -3,6 +3,7 @@
 import contextlib
 import json
 import secrets
+import shutil
 import ssl
 import subprocess
 from http.client import HTTPSConnection
@@ -163,9 +164,18 @@ def test_two_releases_stand_side_by_side_and_share_one_set_of_rules(api):
     assert found["PrometheusRule/ckptd"]["spec"] == yaml.safe_load(rules)
 
 
-def test_helm_finds_nothing_to_lint():
-    result = helm("lint", "--strict", CHART, values=EVERYTHING)
+def test_helm_finds_nothing_to_lint_in_a_copy_of_the_chart_alone(tmp_path):
+    copy = shutil.copytree(CHART, tmp_path / "ckptd", symlinks=True)
+    result = helm("lint", "--strict", copy, values=EVERYTHING)
     assert result.returncode == 0, result.stdout
+    assert (copy / "rules.yml").read_text() == (TOP / "deploy/prometheus/rules.yml").read_text()
+
+
+def test_a_trainers_own_tmp_takes_the_place_of_the_charts():
+    own = {"name": "scratch", "mountPath": "/tmp"}
+    job = render("a", secret="own", training={"volumeMounts": [own]})["Job"]
+    (trainer,) = pod_of(job)["containers"]
+    assert [each for each in trainer["volumeMounts"] if each["mountPath"] == "/tmp"] == [own]
 
 
 @pytest.mark.slow

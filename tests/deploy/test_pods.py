@@ -74,9 +74,12 @@ def has_uploaded(cluster, run, step):
 
 def test_a_job_resumes_after_a_kill_and_is_not_complete_after_an_eviction(cluster):
     job = release("ckptd")
+    (trainer,) = job["Job"]["spec"]["template"]["spec"]["containers"]
+    trainer["securityContext"]["readOnlyRootFilesystem"] = True  # as a cluster's policy may
     train_to(cluster, 2)
     first = (pod := Pod(cluster, job, "Job")).start("trainer")
     first.says("saved 2 valid")
+    pod.start("trainer", ["ckptd", "jobs"]).says("/checkpoints/team_ckptd")
     first.kill()
     torn = pod.volume("checkpoints") / "team_ckptd/step-3/rank_0.safetensors"
     torn.parent.mkdir()

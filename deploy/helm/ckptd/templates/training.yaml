@@ -98,8 +98,13 @@ spec:
             - {name: checkpoints, mountPath: /checkpoints}
             - {name: ckptd, mountPath: /etc/ckptd, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
+            {{- $hasTmp := false }}
             {{- range $training.volumeMounts }}
+            {{- $hasTmp = or $hasTmp (eq (clean (toString .mountPath)) "/tmp") }}
             - {{ toJson . }}
+            {{- end }}
+            {{- if not $hasTmp }}
+            - {name: ckptd-tmp, mountPath: /tmp}  # a cluster's policy may make the root read-only
             {{- end }}
       volumes:
         - name: checkpoints
@@ -112,6 +117,7 @@ spec:
           {{- end }}
         - {name: ckptd, secret: {secretName: {{ include "ckptd.secret" . }}}}
         - {name: shm, emptyDir: {medium: Memory}}
+        - {name: ckptd-tmp, emptyDir: {}}
         {{- range $training.volumes }}
         - {{ toJson . }}
         {{- end }}
