@@ -1,9 +1,9 @@
 """SGLang's way to reload, as read in the source of 1.0.1.
 
 It holds requests by itself during an update, so it is never paused. An update renames the served
-model to the path that it was given, and nothing else can set that name. So it is given its own name,
-which must lead through the link. A server that was given no name goes by its model's directory. No
-update can keep that, and nor could a restart with the link, so it takes the link's name.
+model to the path that it was given, and nothing else can set that name. So it is given its own
+name, which must lead through the link. A server that was given no name goes by its directory. No
+update can keep that, and nor could a restart with the link, so it takes the name of the link.
 """
 
 import contextlib
