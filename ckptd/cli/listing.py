@@ -7,14 +7,12 @@ import click
 
 from ckptd.cli import output
 from ckptd.cli.remote import with_client_or_store
-from ckptd.types.report import Report, Severity, Status
-from ckptd.types.run import KeptMirror, Run
+from ckptd.types.report import Report, Severity
+from ckptd.types.run import KeptMirror, Run, gravity
 from ckptd.types.text import human_size, printable
 
 if TYPE_CHECKING:
     from ckptd.client.client import Client
-
-_GRAVITY = {"invalid": 0, "suspect": 1, "unreadable": 2}
 
 
 @click.command()
@@ -61,13 +59,14 @@ def _exit_status(ref: str, is_known: bool, as_json: bool) -> int:
     return output.FINE
 
 
-def _faults(report: Report) -> list[str]:
-    """List the codes of a report's faults, each with the first file that has it."""
+def _faults(*reports: Report) -> list[str]:
+    """List the codes of the reports' faults, each with the first file that has it."""
     files: dict[str, str | None] = {}
-    for item in report.findings:
-        if item.severity is not Severity.NOTE:
-            is_itself = (report.name or "").endswith(f"/{item.file}")
-            files.setdefault(item.code, None if is_itself else item.file)
+    for report in reports:
+        for item in report.findings:
+            if item.severity is not Severity.NOTE:
+                is_itself = (report.name or "").endswith(f"/{item.file}")
+                files.setdefault(item.code, None if is_itself else item.file)
     return [f"{code} ({file})" if file else code for code, file in files.items()]
 
 
@@ -94,10 +93,10 @@ def _show_runs(runs: list[Run]) -> None:
         good, saved = "-", "-"
         if last := run.last_good:
             good, saved = (last.name or "").removeprefix(f"{run.name}/"), output.when(last.saved_at)
-        faults = _faults(run.bad[0]) if run.bad else []
+        faults = _faults(*sorted(run.bad, key=lambda report: gravity(report.status)))
         remarks = ", ".join(dict.fromkeys([*faults, *(hazard.code for hazard in run.hazards)]))
-        status, stored = Status(run.status) if run.newest else run.status, human_size(run.bytes)
-        rows.append((run.name, status, f"{run.saves:,}", good, saved, stored, remarks))
+        stored = human_size(run.bytes)
+        rows.append((run.name, run.status, f"{run.saves:,}", good, saved, stored, remarks))
     output.show_table(rows)
 
 
@@ -107,7 +106,7 @@ def _show_runs(runs: list[Run]) -> None:
 @with_client_or_store
 def status(client: "Client", ref: str, as_json: bool) -> int:
     """Show each run, worst first, and what is wrong. Exits with 1 while any has an alarm."""
-    runs = sorted(client.runs(ref), key=lambda run: (_GRAVITY.get(run.status, 3), not run.hazards))
+    runs = sorted(client.runs(ref), key=lambda run: (gravity(run.status), not run.hazards))
     alarmed = [run for run in runs if run.has_alarm]
     if as_json:
         output.show_json(runs)
@@ -119,6 +118,8 @@ def status(client: "Client", ref: str, as_json: bool) -> int:
         for run in (run for run in runs if run.bad):
             click.echo(f"\n{printable(run.name)} is bad since {output.when(run.bad[-1].saved_at)}:")
             output.show(run.bad[-1])
+            if run.bad[-1].status != run.status:
+                output.show(next(bad for bad in reversed(run.bad) if bad.status == run.status))
     return output.BAD if alarmed else _exit_status(ref, bool(runs), as_json)
 
 

@@ -19,7 +19,7 @@ from ckptd.server.page import tensors
 from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.source import Original, Trouble
 from ckptd.store.record import Fate, Record
-from ckptd.store.runs import summary
+from ckptd.store.runs import summary, unmirrored
 from ckptd.store.space import Usage
 from ckptd.system.process import WorkerFailed
 from ckptd.system.waiting import SingleFlight
@@ -53,6 +53,7 @@ class PageSource:
         self._troubles: list[Trouble] = []
         self._endangered: list[Run] = []
         self._writing: dict[str, Pending] = {}
+        self._older: dict[str, list[str]] = {}
         self._looked_at = -math.inf
 
     def listening(self, grpc: str, http: str) -> None:
@@ -78,6 +79,10 @@ class PageSource:
                 by_run[pending.checkpoint.run].append(name)
         return by_run
 
+    def older(self) -> dict[str, list[str]]:
+        self._look()
+        return self._older
+
     def path_of(self, record: Record) -> str | None:
         watcher = self._parts.judge.watcher_of(record.name)
         own = self.ledger.catalog.find(record.name, record.version)
@@ -98,9 +103,18 @@ class PageSource:
     def _look(self) -> None:
         if (now := time.monotonic()) > self._looked_at + _FRESH_SECONDS:
             self._looked_at, self._writing = now, self._parts.tracker.writing()
-            self._endangered = self._find_endangered()
-            self._troubles = [*self._of_hazards(), *self._of_the_store()]
+            self._endangered, self._older = self._find_endangered(), self._find_older()
+            self._troubles = [*self._of_hazards(), *self._of_the_store(), *self._of_mirrors()]
             self._troubles += [*self._of_services(), *self._of_watching()]
+
+    def _find_older(self) -> dict[str, list[str]]:
+        by_run: dict[str, list[str]] = {}
+        old = (each for each in self._parts.tracker.unjudged() if each.is_preexisting)
+        for each in sorted(old, key=lambda each: each.rank or (), reverse=True):
+            name = each.checkpoint.name
+            if not (name in self._writing or self.catalog.by_name[name]):
+                by_run.setdefault(each.checkpoint.run, []).append(name)
+        return by_run
 
     def _find_endangered(self) -> list[Run]:
         parts, catalog = self._parts, self.catalog
@@ -144,6 +158,21 @@ class PageSource:
             )
             remedy = "Delete the file, and give the tag or the rejection again."
             yield Trouble("A tag or rejection cannot be read", detail, remedy)
+
+    def _of_mirrors(self) -> Iterator[Trouble]:
+        catalog = self.catalog
+        if not (
+            bare := sorted(name for run in catalog.by_run for name in unmirrored(catalog, run))
+        ):
+            return
+        are_runs = all(catalog.by_run[name] for name in bare)
+        count = plural(len(bare), "run") if are_runs else f"{len(bare):,} series"
+        detail = f"Only the trainer's own files are left of {listing(bare, 4)}."
+        remedy = _MAKE_ROOM
+        if (cap := self.ledger.policy.most_bytes) is not None:
+            detail += f" The store is capped at {human_size(cap)}."
+            remedy = "Raise `--max-store-size`, or see `ckptd du` and `ckptd forget`."
+        yield Trouble(f"{count} {'have' if bare[1:] else 'has'} no mirror", detail, remedy)
 
     def _of_services(self) -> Iterator[Trouble]:
         webhook = self._parts.webhook

@@ -25,3 +25,13 @@ def summary(catalog: Catalog, name: str, records: list[Record]) -> Run:
         last_good=catalog.report(last_good) if last_good else None,
         bad=list(map(catalog.report, bad)),
     )
+
+
+def unmirrored(catalog: Catalog, run: str) -> list[str]:
+    """List the series of a run that have good saves, but a mirror of none.
+
+    If that is true of them all, the list has only the run's name.
+    """
+    good = [record for record in catalog.saves_in(run) if record.is_good]
+    safe = {record.series for record in good if catalog.is_mirrored(record)}
+    return [run] if good and not safe else sorted({record.series for record in good} - safe)

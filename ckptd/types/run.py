@@ -3,10 +3,16 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ckptd.types.report import Report
+from ckptd.types.report import Report, Status
 
 DISK_LOW, NODE_GONE = "disk_low", "node_gone"
 NODE_REF = "node:"  # before a gone node's id, address or host, in an order to forget it
+_WORST_FIRST = (Status.INVALID, Status.SUSPECT, Status.UNREADABLE)
+
+
+def gravity(status: str) -> int:
+    """Return a key that sorts the worst status first, and all that are no alarm last."""
+    return _WORST_FIRST.index(status) if status in _WORST_FIRST else len(_WORST_FIRST)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +60,12 @@ class Run:
 
     @property
     def status(self) -> str:
-        report = self.bad[0] if self.bad else self.last_good or self.newest
-        return report.status if report else "gone"
+        """The worst of its bad saves, or else that of its last good or its newest save."""
+        if self.bad:
+            return min((report.status for report in self.bad), key=gravity)
+        if not (report := self.last_good or self.newest):
+            return "gone"
+        return "rejected" if report.rejected else report.status
 
     def to_dict(self) -> dict[str, Any]:
         """The run as `ls --runs --json` prints it."""

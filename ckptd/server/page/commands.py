@@ -34,6 +34,9 @@ class Commands:
         """It may be run in the run's folder, where daemons pass over a temporary name."""
         return self._line("fetch", _ref(save), f"./fetched.tmp/{names.leaf_of(save.name)}")
 
+    def judge(self, name: str) -> str:
+        return self._line("wait", name)
+
     def of(self, save: Save, way_back: Save | None, path: str | None) -> list[Command]:
         """List the commands that apply to a save.
 

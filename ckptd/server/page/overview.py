@@ -2,18 +2,23 @@
 
 import asyncio
 import math
+import re
 import time
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from ckptd.server.page import saves
-from ckptd.server.page.paging import Page, Query
+from ckptd.server.page.paging import Page, Query, searchable
 from ckptd.server.page.saves import RunSaves, Saves
 from ckptd.server.page.source import Source
 from ckptd.store.catalog import Catalog
+from ckptd.store.runs import summary, unmirrored
 from ckptd.types.report import Status
-from ckptd.types.text import human_size
+from ckptd.types.run import Run, gravity
+from ckptd.types.text import human_size, shorten
 
-_WORST_FIRST = (Status.INVALID, Status.SUSPECT, Status.UNREADABLE)
+MESSAGE_LENGTH = 240  # of a finding
+_NO_ALARM = gravity(Status.VALID)
 _FRESH_SECONDS = 5  # a deletion can end an alarm, and nothing announces one
 _TURN_SECONDS = 0.002
 _RUNS_A_PAGE = 25
@@ -26,10 +31,11 @@ class RunPlace(NamedTuple):
     severity: int
     minus_saved_at: float
     run: str
+    lacks_mirror: bool = False
 
     @property
     def has_alarm(self) -> bool:
-        return self.severity < len(_WORST_FIRST)
+        return self.severity < _NO_ALARM
 
 
 class RunOrder:
@@ -38,45 +44,86 @@ class RunOrder:
     Event loop only. It yields to other tasks as it goes.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, runs: RunSaves) -> None:
+        self._source, self._runs = source, runs
         self._all: list[RunPlace] = []
-        self._counted_at = -math.inf
+        self._rows: dict[str, tuple[int, str]] = {}  # each run's fingerprint, and what it shows
+        self._counted_at = self._read_at = -math.inf
         self._counting = asyncio.Lock()
 
     async def all(self) -> list[RunPlace]:
-        source = self._source
+        catalog = self._source.catalog
         async with self._counting:
-            started = time.monotonic()
-            if self._counted_at < max(source.ledger.published.fired_at, started - _FRESH_SECONDS):
-                found, yield_at = [], started + _TURN_SECONDS
-                for run in source.catalog.by_run:
-                    if place := _place_of(source.catalog, run):
-                        found.append(place)
-                    if time.monotonic() > yield_at:
-                        await asyncio.sleep(0)
-                        yield_at = time.monotonic() + _TURN_SECONDS
-                self._all, self._counted_at = sorted(found), started
+            if self._is_stale(self._counted_at):
+                started = time.monotonic()
+                found = [_place_of(catalog, run) async for run in self._names()]
+                self._all, self._counted_at = sorted(filter(None, found)), started
             return self._all
+
+    async def matching(self, query: Query) -> set[str]:
+        """Return the runs whose rows show each word of the search."""
+        async with self._counting:
+            if self._is_stale(self._read_at):
+                started = time.monotonic()
+                self._rows = {run: await self._row(run) async for run in self._names()}
+                self._read_at = started
+            return {run for run, (_, row) in self._rows.items() if query.finds(row)}
+
+    def _is_stale(self, made_at: float) -> bool:
+        news_at = self._source.ledger.published.fired_at
+        return made_at < max(news_at, time.monotonic() - _FRESH_SECONDS)
+
+    async def _names(self) -> AsyncIterator[str]:
+        yield_at = time.monotonic() + _TURN_SECONDS
+        for run in self._source.catalog.by_run:
+            yield run
+            if time.monotonic() > yield_at:
+                await asyncio.sleep(0)
+                yield_at = time.monotonic() + _TURN_SECONDS
+
+    async def _row(self, run: str) -> tuple[int, str]:
+        state = saves.fingerprint(self._source.catalog, run)
+        if (kept := self._rows.get(run)) and kept[0] == state:
+            return kept
+        return state, _shown_of(run, await self._runs.recent(run))
 
 
 def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
     if not (records := catalog.by_run[run]):
         return None
-    severities = (_WORST_FIRST.index(record.report.status) for record in catalog.alarms(run))
+    severity = gravity(summary(catalog, run, records).status) if catalog.alarms(run) else _NO_ALARM
     saved_at = records[0].report.saved_at or 0
-    return RunPlace(min(severities, default=len(_WORST_FIRST)), -saved_at, run)
+    return RunPlace(severity, -saved_at, run, bool(unmirrored(catalog, run)))
 
 
-def unjudged(run: str) -> RunPlace:
-    """Return the place of a run whose first save is still being written. It is the newest."""
-    return RunPlace(len(_WORST_FIRST), -math.inf, run)
+def _shown_of(run: str, found: Saves) -> str:
+    """Return what a run's row shows, for a search."""
+    names = [run, *(f"@{tag}" for save in found.tagged for tag in save.tags)]
+    words = [found.status, *["no mirror"] * bool(found.unmirrored)]
+    shown = [found.last_good]
+    for each in found.incidents:
+        shown += [each.last_good, each.bad[0], each.worst]
+        for save in (each.told, each.worst):
+            message = "".join(shorten(item.message, MESSAGE_LENGTH) for item in save.faults[:1])
+            prose = re.findall(r"\w[\w.,/-]*", message)
+            words += [save.state, *save.codes, *(w for w in prose if not w.startswith("valid"))]
+    for save in filter(None, shown):
+        names.append(save.label)
+        words.append(save.step_words)
+    return searchable(names, words)
+
+
+def _shown_of_gone(run: Run) -> str:
+    names = (report.name or "" for report in (run.last_good, *run.bad[-1:]) if report)
+    codes = (item.code for bad in run.bad[-1:] for item in bad.findings[:1])
+    return searchable([run.name, *names], [run.status, *codes])
 
 
 class RunRow(NamedTuple):
     name: str
     saves: Saves
     writing: list[str]
+    older: int
     room_bytes: int
 
 
@@ -85,21 +132,28 @@ class Overview:
 
     template = "overview.html"
 
-    def __init__(self, source: Source, runs: RunSaves, query: Query, every: list[RunPlace]) -> None:
+    def __init__(
+        self, source: Source, runs: RunSaves, query: Query, every: list[RunPlace], found: set[str]
+    ) -> None:
+        """`found` has the runs that the search finds, of those that have a verdict."""
         self._source, self._runs, self._writing = source, runs, source.writing()
-        new = [unjudged(run) for run in self._writing if not source.catalog.by_run[run]]
-        every = sorted(every + new) if new else every
-        chosen = [each for each in every if query.matches(each.run)] if query["q"] else every
+        new = [run for run in self._writing if not source.catalog.by_run[run]]
+        if new:  # their first saves are still being written, so they are the newest
+            every = sorted(every + [RunPlace(_NO_ALARM, -math.inf, run) for run in new])
+            found = found | {run for run in new if query.finds(searchable([run], ["writing"]))}
+        chosen = [each for each in every if each.run in found] if query["q"] else every
         self._page = Page(chosen, _RUNS_A_PAGE, query)
         followers = sorted(source.followers(), key=lambda f: (not f.is_failing, not f.is_behind))
         nodes, usage = source.nodes(), source.usage()
         endangered = [run for run in source.endangered() if run.newest]
         left = [run for run in endangered if any(hazard.node for hazard in run.hazards)]
-        left = sorted((run for run in left if query.matches(run.name)), key=lambda run: not run.bad)
+        left = [run for run in left if query.finds(_shown_of_gone(run))]
+        left.sort(key=lambda run: gravity(run.status))
         names = {run.name for run in endangered}
         self._facts = {
             "run_count": len(names.union(each.run for each in every)),
             "alarms": len(names.union(each.run for each in every if each.has_alarm)),
+            "unmirrored": sum(each.lacks_mirror for each in every),
             "left": left[:_MOST_LISTED],
             "left_count": len(left),
             "usage": usage._replace(reserved_bytes=0, free_bytes=None),
@@ -113,7 +167,8 @@ class Overview:
     def state(self) -> object:
         catalog, shown = self._source.catalog, (each.run for each in self._page.items)
         runs = [(run, saves.fingerprint(catalog, run), self._writing.get(run)) for run in shown]
-        return self._facts, self._page.total, runs
+        older = [len(self._source.older().get(each.run, ())) for each in self._page.items]
+        return self._facts, self._page.total, runs, older
 
     async def values(self) -> dict[str, Any]:
         rows = [
@@ -121,9 +176,10 @@ class Overview:
                 run,
                 await self._runs.recent(run),
                 self._writing.get(run, []),
+                len(self._source.older().get(run, ())),
                 room_of(self._source, run),
             )
-            for *_, run in self._page.items
+            for run in (each.run for each in self._page.items)
         ]
         return self._facts | {"page": self._page, "runs": rows}
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 from urllib.parse import parse_qs
 
@@ -13,6 +13,16 @@ from ckptd.types.text import printable
 
 _T = TypeVar("_T")
 _MOST_WORDS = 8
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3})")
+
+
+def searchable(names: Iterable[str], words: Iterable[str] = ()) -> str:
+    """Join what a row shows, for `Query.finds`.
+
+    A search finds any part of a name, but only the start of a word, so `valid` misses `invalid`.
+    """
+    names_line, words_line = (printable(" ".join(each)).casefold() for each in (names, words))
+    return f"{names_line}\n {_THOUSANDS.sub('', words_line)}"
 
 
 class Query:
@@ -29,10 +39,14 @@ class Query:
     def number(self, key: str) -> int:
         return int(self[key]) if re.fullmatch("[0-9]{1,9}", self[key]) else 0
 
-    def matches(self, *texts: str) -> bool:
+    def matches(self, *names: str) -> bool:
         """Whether each word of the search is in one of these, as the page spells them."""
-        text = printable(" ".join(texts)).casefold()
-        return all(word in text for word in self._words)
+        return self.finds(searchable(names))
+
+    def finds(self, row: str) -> bool:
+        """Whether each word of the search is in a row that `searchable` has made."""
+        names, _, words = row.partition("\n")
+        return all(w in names or f" {_THOUSANDS.sub('', w)}" in words for w in self._words)
 
     def link(self, **changes: str | int | None) -> str:
         """Return the URL of this view, with some fields changed."""

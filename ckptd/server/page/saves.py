@@ -5,21 +5,25 @@ the two together know the first bad save of a long streak.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from ckptd.series.order import Rank
+from ckptd.server.page.paging import searchable
 from ckptd.server.page.source import Source
 from ckptd.store.catalog import Catalog
 from ckptd.store.history_table import MOST_ROWS, StoredRow
+from ckptd.store.marks import results_of
 from ckptd.store.record import Fate, Record
+from ckptd.store.runs import summary, unmirrored
 from ckptd.types import links
 from ckptd.types.errors import CkptdError
 from ckptd.types.history import HistoryRow
 from ckptd.types.report import ALARMS, SERVABLE, Finding, Report, Severity, Status
+from ckptd.types.run import gravity
 
 RECENT = 30
 _KEPT_SAVES = 30_000
@@ -43,6 +47,8 @@ class Save(NamedTuple):
     is_mirrored: bool = False
     has_source: bool = False
     has_verdict: bool = False  # or else only the history knows it
+    scores: Mapping[str, float] = {}
+    failures: Mapping[str, str] = {}  # by evaluator
 
     @property
     def name(self) -> str:
@@ -81,6 +87,21 @@ class Save(NamedTuple):
     def codes(self) -> list[str]:
         return list(dict.fromkeys(item.code for item in self.faults))
 
+    @property
+    def kept_as(self) -> list[str]:
+        return ["source"] * self.has_source + ["mirror"] * self.is_mirrored
+
+    @property
+    def step_words(self) -> str:
+        return "" if self.report.step is None else f"step {self.report.step}"
+
+    @property
+    def searchable(self) -> str:
+        """What its row in the table of saves shows."""
+        words = [self.state, self.step_words, *(self.kept_as or ["gone"])]
+        names = [self.label, *(f"@{tag}" for tag in self.tags)]
+        return searchable(names, [*words, *self.codes, *["accepted"] * self.is_accepted])
+
 
 class Incident(NamedTuple):
     """A series' alarm: its streak of bad saves, and the good ones before that."""
@@ -89,29 +110,45 @@ class Incident(NamedTuple):
     last_good: Save | None
     way_back: Save | None  # the newest good save that can still be fetched
 
+    @property
+    def told(self) -> Save:
+        """The save whose finding is shown: the first bad one, while its details are known."""
+        return self.bad[0] if self.bad[0].has_verdict else self.bad[-1]
+
+    @property
+    def worst(self) -> Save:
+        known = [self.told, *(save for save in self.bad if save.has_verdict)]
+        return min(known, key=lambda save: gravity(save.state))
+
 
 class Saves(NamedTuple):
     """The saves of one run, and its alarms."""
 
     listed: list[Save]  # newest first
-    incidents: list[Incident]
+    incidents: list[Incident]  # worst first
+    status: str  # as `ls --runs` gives it
+    unmirrored: list[str]  # the series with no mirror of a good save, or the run if that is all
 
     @property
     def last_good(self) -> Save | None:
         if self.incidents:
             return self.incidents[0].last_good
-        return next((save for save in self.listed if save.is_good), None)
+        return next((save for save in self.listed if save.is_good and save.has_verdict), None)
+
+    @property
+    def tagged(self) -> list[Save]:
+        return [save for save in self.listed if save.tags]
 
 
 def fingerprint(catalog: Catalog, run: str) -> int:
     """Return a hash that changes whenever something shown of a run's saves does."""
-    mirrors = catalog.mirror_bytes
-    return hash(
-        tuple(
-            (r.rank, r.report.status, r.source, r.rejected_at_ns, r.version in mirrors, *r.tags)
-            for r in catalog.by_run[run]
-        )
+    records, mirrors = catalog.by_run[run], catalog.mirror_bytes
+    states = (
+        (r.rank, r.report.status, r.source, r.rejected_at_ns, r.version in mirrors, *r.tags)
+        for r in records
     )
+    series = sorted({record.series for record in records})
+    return hash((*states, *(m.at_ns for each in series for m in catalog.scorings.get(each, ()))))
 
 
 class RunSaves:
@@ -146,13 +183,21 @@ class RunSaves:
             log.error("%s", error)
             entries = []
         listed = sorted(_merged(catalog, run, entries), key=lambda s: s.rank, reverse=True)
-        saves = Saves(listed, [_incident(listed, record) for record in catalog.alarms(run)])
+        # Of two alarms in one streak, the later has all of it.
+        found = (_incident(listed, record) for record in catalog.alarms(run))
+        streaks = {each.bad[0].link: each for each in sorted(found, key=lambda i: i.bad[-1].rank)}
+        incidents = sorted(reversed(streaks.values()), key=lambda each: gravity(each.worst.state))
+        status = listed[0].state if listed else Status.WRITING
+        if records := catalog.by_run[run]:
+            status = summary(catalog, run, records).status
+        saves = Saves(listed, incidents, str(status), unmirrored(catalog, run))
         self._kept[run, most_rows] = state, saves
         return saves
 
 
 def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | None) -> Save:
     series = f"{record.series} (parts)" if record.is_selection else record.series
+    results = results_of(catalog.scorings_on(record.rank, record.save))
     return Save(
         rank=record.rank,
         key=record.save,
@@ -166,6 +211,8 @@ def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | 
         is_mirrored=catalog.is_mirrored(record),
         has_source=record.source in _SOURCES,
         has_verdict=True,
+        scores=record.all_scores,
+        failures={name: result.failure for name, result in results.items() if result.failure},
     )
 
 
@@ -176,7 +223,19 @@ def _merged(catalog: Catalog, run: str, entries: Sequence[StoredRow]) -> Iterato
         if record.is_listed:
             yield of_record(catalog, record, run, entry.row if entry else None)
     for (name, key), (row, rank, *_) in left.items():
-        yield Save(rank, key, run, row.series, row.as_report(), row, catalog.is_rejected(name, key))
+        is_accepted = catalog.is_accepted(name, key, "", catalog.scorings_on(rank, key))
+        yield Save(
+            rank=rank,
+            key=key,
+            run=run,
+            series=row.series,
+            report=row.as_report(),
+            figures=row,
+            is_rejected=catalog.is_rejected(name, key),
+            is_accepted=is_accepted and row.status is Status.VALID,
+            scores=row.scores,
+            failures=row.failures,
+        )
 
 
 def _incident(listed: Sequence[Save], head: Record) -> Incident:

@@ -52,6 +52,9 @@ class Source(Protocol):
     def writing(self) -> Mapping[str, list[str]]:
         """Return the names of the saves that have no verdict yet, by run."""
 
+    def older(self) -> Mapping[str, list[str]]:
+        """Return, by run and newest first, the saves from before the store that are left unread."""
+
     def path_of(self, record: Record) -> str | None:
         """Return the path of the trainer's own file or directory, if this node has it."""
 

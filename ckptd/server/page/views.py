@@ -22,11 +22,12 @@ from ckptd._version import __version__
 from ckptd.metrics import OTHER_RUNS
 from ckptd.server.page import heat, saves, tensors, words
 from ckptd.server.page.commands import Commands
-from ckptd.server.page.overview import Overview, RunOrder
+from ckptd.server.page.overview import MESSAGE_LENGTH, Overview, RunOrder
 from ckptd.server.page.paging import Query
 from ckptd.server.page.run_view import RunView
 from ckptd.server.page.save_view import SaveView
 from ckptd.server.page.source import Source
+from ckptd.server.page.unjudged_view import UnjudgedView
 from ckptd.types import links
 from ckptd.types.errors import CkptdError
 from ckptd.types.text import human_size, plural, printable, shorten
@@ -64,7 +65,8 @@ class StatusPage:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._run_order, self._runs = RunOrder(source), saves.RunSaves(source)
+        self._runs = saves.RunSaves(source)
+        self._run_order = RunOrder(source, self._runs)
         self._thread, self._turn = ThreadPoolExecutor(1, "ckptd-page"), asyncio.Lock()
         static = resources.files(__package__) / "static"
         self._files = {name: (static / name).read_bytes() for name in _FILES}
@@ -99,11 +101,13 @@ class StatusPage:
         if query["run"] not in ("", OTHER_RUNS):  # an alert may stand for many runs
             return await self._answer(request, query, RunView(source, self._runs, query))
         every = await self._run_order.all()
-        return await self._answer(request, query, Overview(source, self._runs, query, every))
+        found = await self._run_order.matching(query) if query["q"] else set()
+        return await self._answer(request, query, Overview(source, self._runs, query, every, found))
 
     async def _save(self, request: web.Request) -> web.Response:
         query = Query(request, "save")
-        return await self._answer(request, query, SaveView(self._source, self._runs, query))
+        view = UnjudgedView.of(self._source, query) or SaveView(self._source, self._runs, query)
+        return await self._answer(request, query, view)
 
     async def _answer(self, request: web.Request, query: Query, view: View) -> web.Response:
         addresses, troubles = self._source.addresses, self._source.troubles()
@@ -166,6 +170,7 @@ def _environment(files_digest: str) -> jinja2.Environment:
         "is_broken": heat.is_broken,
         "HEAT_MEASURES": heat.MEASURES,
         "HEAT_LEVELS": heat.LEVELS,
+        "MESSAGE_LENGTH": MESSAGE_LENGTH,
         "RECENT": saves.RECENT,
         "SAMPLED": tensors.SAMPLED,
     }

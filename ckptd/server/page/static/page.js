@@ -31,11 +31,26 @@ function spellTimes(root) {
   }
 }
 
+// What tells a node from its siblings, so that it stays the same run or save when they move.
+function keyOf(node) {
+  return `${node.nodeName} ${node.id || node.dataset?.key || node.classList?.[0]}`;
+}
+
+function isSelected(node) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.containsNode(node, true);
+}
+
 // Changes only what differs, so that focus, selection, scrolling and open details stay.
 function patch(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  if (old.nodeType !== Node.ELEMENT_NODE || old.nodeName !== fresh.nodeName) {
-    old.replaceWith(fresh);
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    old.data = fresh.data;
+    return;
+  }
+  if (old.matches(".offer") && isSelected(old)) {
+    const [now, next] = [old, fresh].map((each) => each.querySelector("code")?.textContent);
+    old.classList.toggle("held", now !== next); // someone is about to copy it
     return;
   }
   for (const name of old.getAttributeNames()) {
@@ -44,10 +59,33 @@ function patch(old, fresh) {
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  const before = [...old.childNodes];
-  const after = [...fresh.childNodes];
-  before.slice(after.length).forEach((node) => node.remove());
-  after.forEach((node, index) => (before[index] ? patch(before[index], node) : old.append(node)));
+  const spare = new Map();
+  for (const node of old.childNodes) {
+    if (!spare.get(keyOf(node))?.push(node)) spare.set(keyOf(node), [node]);
+  }
+  const pairs = [...fresh.childNodes].map((node) => [spare.get(keyOf(node))?.shift(), node]);
+  for (const node of [...spare.values()].flat()) node.remove();
+  let next = old.firstChild;
+  for (const [kept, node] of pairs) {
+    if (kept === next) next = next.nextSibling;
+    else old.insertBefore(kept ?? node, next);
+    if (kept) patch(kept, node);
+  }
+}
+
+// A node that is moved loses the focus and the selection, so they are put back.
+function keepingPlace(change) {
+  const focused = document.activeElement;
+  const selection = getSelection();
+  const ends = () => ["anchorNode", "anchorOffset", "focusNode", "focusOffset"].map((key) => selection[key]);
+  const before = selection.isCollapsed ? [] : ends();
+  change();
+  if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
+  const [anchor, start, focus, end] = before;
+  const holds = (node, offset) => node?.isConnected && offset <= (node.length ?? node.childNodes.length);
+  if (holds(anchor, start) && holds(focus, end) && ends().some((each, at) => each !== before[at])) {
+    selection.setBaseAndExtent(...before);
+  }
 }
 
 function show(html) {
@@ -57,7 +95,7 @@ function show(html) {
     location.reload(); // the daemon has been upgraded
   }
   spellTimes(fresh);
-  patch(view, fresh.getElementById("view"));
+  keepingPlace(() => patch(view, fresh.getElementById("view")));
   title = fresh.title;
 }
 
@@ -112,7 +150,9 @@ function search(form) {
 // A page that is served without TLS from another host has no navigator.clipboard.
 function copy(button) {
   getSelection().selectAllChildren(button.previousElementSibling);
-  button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  const isCopied = document.execCommand("copy");
+  if (isCopied) getSelection().removeAllRanges();
+  button.textContent = isCopied ? "Copied" : "Selected";
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
@@ -132,6 +172,9 @@ document.addEventListener("pointerover", ({ target }) => {
     link?.classList.add("pointed");
     readout.textContent = link?.textContent ?? readout.dataset.latest;
   }
+});
+document.addEventListener("selectionchange", () => {
+  if (![...view.querySelectorAll(".held")].every(isSelected)) view.dataset.etag = ""; // ask afresh
 });
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 

@@ -1,0 +1,254 @@
+"""The page as someone on call uses it, in a real browser. `SHOTS` may name a folder for pictures."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import torch
+from browsers import PHONE, chromium, tab
+from daemons import CKPTD, Daemon, cli, following, until
+from playwright.sync_api import expect
+from saves import cut, diverged, save, weights
+
+DESKTOP = {"width": 1280, "height": 800}
+
+# Each piece of text that is hidden, or passes the edge of the screen or of a box that clips it.
+UNREADABLE = """() => [...document.querySelectorAll("main *")].filter((each) => {
+  if (each.closest("svg, thead, .heads, .plots, .heat, details") || !each.textContent.trim()) return;
+  const { left, right, width } = each.getBoundingClientRect();
+  const isCut = each.clientWidth && each.scrollWidth > each.clientWidth + 1;
+  return !width || left < 0 || right > innerWidth || isCut;
+}).map((each) => each.outerHTML.slice(0, 100))"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    """It starts on a run of 600 saves."""
+    top = tmp_path_factory.mktemp("on-call")
+    first = save({"w": torch.ones(4)}, top / "runs/old/step-1.pt")
+    for step in range(2, 601):
+        shutil.copy(first, first.with_name(f"step-{step}.pt"))
+    with Daemon(top, "--scan-interval", 60) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def page(browser, daemon):
+    with tab(browser, f"http://{daemon.http}/", viewport=DESKTOP) as page:
+        yield page
+
+
+def land(run, leaf, value, *, is_cut=False):
+    staged = save(value, run.daemon.runs.with_name("staged"))
+    run.path.mkdir(exist_ok=True)
+    return run.client.wait((cut(staged) if is_cut else staged).rename(run / leaf))
+
+
+def is_readable(page, name):
+    """Look at the view at both widths."""
+    for size, suffix in ((PHONE, "phone"), (DESKTOP, "desktop")):
+        page.set_viewport_size(size)
+        if folder := os.environ.get("SHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{suffix}.png", full_page=True)
+        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
+        assert size is DESKTOP or page.evaluate(UNREADABLE) == []
+    return True
+
+
+def listed(run):
+    """The run's status and remarks in `ls --runs`."""
+    row = cli("ls", "--runs", run.name, "--server", run.daemon.grpc).stdout.splitlines()[1]
+    cells = re.split(" {2,}", row)
+    return cells[1], "".join(cells[6:])
+
+
+def test_the_worst_alarm_comes_first_and_the_rest_are_counted(daemon, page):
+    run = daemon.run("three")
+    for series in ("model", "ema", "critic"):
+        land(run, f"{series}-1.pt", weights(1))
+        is_cut = series == "model"
+        land(run, f"{series}-2.pt", weights(2) if is_cut else diverged(2), is_cut=is_cut)
+    page.goto("./?q=three")
+    expect(page.locator(".run-row .status")).to_have_text("invalid")
+    expect(page.locator(".first-bad .name")).to_have_text(["model-2.pt", "critic-2.pt"])
+    expect(page.locator(".more-alarms")).to_contain_text("1 more alarm: ema-2.pt non_finite")
+    expect(page.locator(".offer").first).to_contain_text("Fetch model-1.pt, the last good save")
+    expect(page.locator("#marks .status")).to_contain_text(["valid", "suspect", "invalid"])
+    assert listed(run) == ("invalid", "truncated, non_finite")
+    assert is_readable(page, "overview-three-alarms")
+
+    land(run, "ema-3.pt", weights(3), is_cut=True)
+    land(run, "ema-4.pt", diverged(4))  # the cut one is in the midst of a streak
+    page.goto(f"./?run={run.name}")
+    expect(page.locator("h1 .status")).to_have_text("invalid")
+    firsts = ["ema-2.pt", "model-2.pt", "critic-2.pt"]
+    expect(page.locator(".first-bad .name")).to_have_text(firsts)
+    expect(page.locator(".cause").first).to_contain_text("Worse, in ema-3.pt: truncated")
+    assert is_readable(page, "run-three-alarms")
+
+
+def test_saves_from_before_the_store_are_listed_with_the_command_that_judges_one(daemon, page):
+    daemon.run("old").becomes("step-600.pt", "valid")
+    page.goto("./?q=runs/old")
+    expect(page.locator(".run")).to_contain_text("599 older saves not judged")
+    page.get_by_role("link", name="runs/old").click()
+    expect(page.locator(".top")).to_contain_text("1 save · 599 older saves not judged")
+    expect(page.locator("#older .command")).to_contain_text("ckptd wait runs/old/step-599.pt")
+    assert is_readable(page, "run-older")
+    page.get_by_role("searchbox").fill("350")
+    expect(page.locator("#saves tbody .status")).to_have_text(["not judged"])
+    page.get_by_role("link", name="step-350.pt").click()
+    expect(page.locator("h1")).to_have_text("step-350.pt not judged")
+    assert is_readable(page, "save-older")
+    command = shlex.split(page.locator(".command code").text_content())
+    subprocess.run([*CKPTD, *command[1:]], check=True)
+    expect(page.locator("h1")).to_have_text("step-350.pt valid")
+    page.goto("./?run=runs/old")
+    expect(page.locator(".top")).to_contain_text("2 saves · 598 older saves not judged")
+
+
+def test_a_search_finds_what_is_shown_and_nothing_else(daemon, page):
+    fine, broken = daemon.run("find-fine"), daemon.run("find-broken")
+    tagged = land(fine, "a.pt", weights(5) | {"step": 1200})
+    fine.client.tag(tagged.name, "prod")
+    land(broken, "a.pt", weights(6) | {"step": 1100})
+    good = land(broken, "b.pt", weights(7) | {"step": 1200})
+    land(broken, "c-1.pt", weights(8), is_cut=True)
+    broken.client.tag(good.name, "nightly")
+
+    def found(view, words, names):
+        page.goto(f"./?{view}q={words}")
+        return sorted(page.locator(names).all_text_contents())
+
+    for words, runs in {
+        "invalid": [broken],
+        "valid": [fine],
+        "truncated": [broken],
+        "@prod": [fine],
+        "night": [broken],
+        "1200": [fine],  # the other's row does not show that save
+        "step 1,200": [fine],
+        tagged.version[:12]: [],
+    }.items():
+        assert found("", f"find- {words}", ".run h2") == [run.name for run in runs], words
+    for words, saves in {
+        "invalid": ["c-1.pt"],
+        "valid": ["a.pt", "b.pt"],
+        "trunc": ["c-1.pt"],
+        "@nightly": ["b.pt"],
+        "1200": ["b.pt"],
+        "1,100 VALID": ["a.pt"],
+        good.version[3:9]: [],
+    }.items():
+        assert found(f"run={broken.name}&", words, "#saves td.name a") == saves, words
+
+    page.goto("./?q=find-")
+    page.locator(".run", has_text=fine.name).get_by_role("link", name="@prod").click()
+    expect(page.locator("h1")).to_have_text("a.pt valid @prod")
+
+
+def test_a_phone_shows_a_followers_error_the_step_and_who_acted(daemon, page, tmp_path):
+    run = daemon.run("a-run-with-a-long-name-lr3e-4-warmup2000-batch4096-seed17")
+    report = land(run, "checkpoint_with_a_long_name.pt", weights(9) | {"step": 123456})
+    run.client.tag(report.name, "candidate-for-the-next-release")
+    hook = "echo the-engine-refused-these-weights-because-they-do-not-fit >&2; exit 3"
+    with following(daemon.grpc, run.name, tmp_path / "live", "--exec", hook):
+        page.goto("./?q=seed17")
+        expect(page.locator("#followers .error")).to_be_visible()
+        assert is_readable(page, "overview-follower")
+    page.goto(f"./?run={run.name}")
+    assert is_readable(page, "run-log")
+    page.set_viewport_size(PHONE)
+    expect(page.locator("#saves").get_by_text("123,456")).to_be_visible()
+    (event,) = run.client.log(run.name)
+    expect(page.locator("#log").get_by_text(event.by)).to_be_visible()
+    page.goto(f"save?name={report.name}")
+    assert is_readable(page, "save")
+
+
+def test_the_focus_and_a_selection_stay_when_a_save_lands(daemon, page):
+    def select(locator):
+        locator.evaluate("each => getSelection().selectAllChildren(each)")
+        return selected()
+
+    def selected():
+        return page.evaluate("getSelection().toString()")
+
+    one, two = daemon.run("stay-one"), daemon.run("stay-two")
+    land(one, "step-1.pt", weights(11))
+    land(two, "step-1.pt", weights(12))
+    page.goto("./?q=stay-")
+    for step, (held, saving) in enumerate([(two, one), (two, two)], 2):  # it sinks, and it rises
+        (link := page.get_by_role("link", name=held.name)).focus()
+        select(link)
+        land(saving, f"step-{step}.pt", weights(12 + step))
+        expect(page.locator(".run h2").first).to_have_text(saving.name)
+        assert (page.locator(":focus").text_content(), selected()) == (held.name, held.name)
+
+    page.goto(f"./?run={one.name}")
+    page.locator("#saves").get_by_role("link", name="step-2.pt").focus()
+    command = select(page.locator(".command code"))
+    land(one, "step-3.pt", weights(16))
+    expect(page.locator("#saves td.name a")).to_have_count(3)
+    assert (page.locator(":focus").text_content(), selected()) == ("step-2.pt", command)
+    expect(page.locator(".held")).to_contain_text("Fetch step-2.pt")
+    page.evaluate("getSelection().removeAllRanges()")
+    expect(page.locator(".command code")).to_contain_text("step-3.pt")
+
+
+def test_a_save_stays_accepted_and_a_run_with_only_rejected_saves_says_so(daemon, page):
+    run = daemon.run("ruled")
+    land(run, "step-1.pt", diverged(21))
+    for step in range(2, 8):
+        land(run, f"step-{step}.pt", weights(20 + step))
+    run.client.accept(f"{run.name}/step-1.pt")
+    for step in range(1, 5):
+        (run / f"step-{step}.pt").unlink()
+    until(lambda: len(run.ls()) == 3)
+    page.goto(f"./?run={run.name}&q=accepted")
+    expect(page.locator("#saves tbody tr")).to_have_text(
+        [re.compile(r"valid\s+step-1.pt accepted")]
+    )
+    assert run.client.history(run.name)[0].status == "valid"
+
+    for report in run.ls():
+        run.client.reject(report.name)
+    page.goto("./?q=ruled")
+    expect(page.locator(".run-row .status")).to_have_text("rejected")
+    expect(page.locator(".good-age")).to_contain_text("none")
+    assert listed(run) == ("rejected", "") and run.client.runs(run.name)[0].status == "rejected"
+
+
+def test_runs_that_have_lost_every_mirror_say_so_even_offline(browser, serve, runs):
+    size_bytes = save(weights(), runs.with_name("sample.pt")).stat().st_size
+    daemon = serve("--max-store-size", int(10.9 * size_bytes))
+    for number in range(14):
+        land(daemon.run(f"sweep-{number:02}"), "step-1.pt", weights(number))
+    until(lambda: sum(not run.mirrors for run in daemon.client.runs()) == 4)
+    bare = [f"runs/sweep-{number:02}" for number in (3, 2, 1, 0)]
+    with tab(browser, f"http://{daemon.http}/", viewport=DESKTOP) as page:
+        page.goto(f"./?run={bare[0]}")
+        expect(page.locator(".trouble", has_text="4 runs have no mirror")).to_contain_text(
+            "--max-store-size"
+        )
+        expect(page.locator(".top")).to_contain_text("no mirror")
+        page.goto("./")
+        expect(page.locator("h1")).to_have_text("No alarm in 14 runs, but 4 lack a mirror")
+        expect(page.locator(".run", has_text="no mirror").locator("h2")).to_have_text(bare)
+        assert is_readable(page, "overview-no-mirror")
+        page.get_by_role("searchbox").fill("no mirror")
+        expect(page.locator(".run h2")).to_have_text(bare)
+
+        daemon.kill()
+        expect(page.locator("#offline")).to_be_visible()
+        expect(page.locator("main")).to_have_css("opacity", "1")
+        assert is_readable(page, "overview-offline")
