@@ -138,8 +138,9 @@ class HistoryBook:
         return None
 
     async def of_run(self, run: str, most: int) -> list[StoredRow]:
-        """The rows last added, as they were stored, and without layers."""
-        return await self._ask(lambda table: table.of_run(run, most))
+        """The rows last added, with their scores and without layers."""
+        entries = await self._current(await self._ask(lambda table: table.of_run(run, most)))
+        return [entry._replace(row=self.with_scores(entry)) for entry in entries]
 
     async def layers(self, saves: list[tuple[str, str]]) -> dict[tuple[str, str], list[Layer]]:
         """For each name and version."""

@@ -39,6 +39,15 @@ class TensorEntry(NamedTuple):
     origin: tuple[int, ...]
 
 
+class LostTensor(NamedTuple):
+    """A tensor that a damaged save names, and does not hold whole."""
+
+    name: str
+    why: str
+    dtype: str = ""  # set, with `shape`, where its entries may not tell
+    shape: tuple[int, ...] = ()
+
+
 @dataclass
 class Manifest:
     """A whole manifest, or one page of it. Pages are joined by appending their lists."""

@@ -1,4 +1,9 @@
-"""The figures of one save that its run's history keeps."""
+"""The figures of one save that its run's history keeps.
+
+A layer's largest value comes from the pass, which has seen every tensor. The other figures come
+from samples, and a sketch of a large model lacks most tensors. So of those that it lacks, the one
+with each layer's largest value is sampled too, and a matrix that has grown shows in the RMS.
+"""
 
 import math
 import re
@@ -8,11 +13,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from ckptd.formats import dtypes
+from ckptd.formats.description import Tensor
 from ckptd.layouts.save import Member, Save
 from ckptd.system.birth import birth_ns
 from ckptd.types.history import Figures, Layer
 from ckptd.types.text import shorten
-from ckptd.verify import sketch
+from ckptd.verify import non_finite, roles, sketch
 from ckptd.verify.drift import name_in
 from ckptd.verify.single_pass import Observations
 from ckptd.verify.sketch import Sketch
@@ -24,32 +30,64 @@ _BLOCK = re.compile(r".*?[./]\d+(?=[./])")
 def measure(
     save: Save, seen: Mapping[Member, Observations], now: Sketch, before: Sketch | None
 ) -> Figures:
-    peaks = {}
-    for key, tensor in sketch.chosen(save).items():
-        assert tensor.storage
-        # The pass sees whole storages. Of a view into a larger one, there is only the sample.
-        is_whole = (
-            tensor.storage.size_bytes * 8 <= tensor.elements * dtypes.lookup(tensor.dtype).bits
-        )
-        observed = seen.get(tensor.storage.file) if is_whole else None
-        peaks[key] = observed.peak(tensor) if observed else np.abs(now.tensors[key].values).max()
+    tensors = sketch.candidates(save)
+    groups, peaks = _groups(tensors), _peaks(save, seen, tensors)
+    matrices = {key for key, tensor in tensors.items() if roles.is_matrix(tensor)}
+    # Norms would drown the matrices.
+    weights = {name: [k for k in keys if k in matrices] or keys for name, keys in groups.items()}
+    lacking = ([key for key in keys if key not in now.tensors] for keys in weights.values())
+    highest = (max(keys, key=lambda key: peaks.get(key, 0)) for keys in lacking if keys)
+    samples = now.tensors | sketch.sampled(save, {key: tensors[key] for key in highest})
+    squares: dict[str, float] = {}  # the mean of each weight's
 
-    def layer(name: str, keys: list[str]) -> Layer:
-        zeros = _mean(
-            (float((now.tensors[k].values == 0).mean()), now.tensors[k].elements) for k in keys
-        )
-        largest = float(np.max([peaks[key] for key in keys]))
-        rms, moved = _rms(now, keys), _update_ratio(now, before, keys)
-        return Layer(shorten(name, 120), rms, _rounded(largest), round(zeros, 4), moved)
+    def layer(name: str) -> Layer:
+        keys = weights[name]
+        known = {key: samples[key] for key in keys if key in samples}
+        own = {key: sketch.rms(each.values) ** 2 for key, each in known.items()}
+        usual = float(np.median([own[k] for k in own if k in now.tensors] or [*own.values()]))
+        squares.update({key: own.get(key, usual) for key in keys})
+        zeros = _mean((float((each.values == 0).mean()), each.elements) for each in known.values())
+        tops = [peaks[key] for key in groups[name] if key in peaks]
+        tops += [np.abs(samples[key].values).max() for key in groups[name] if key in samples]
+        largest, moved = _rounded(float(np.max(tops))), _update_ratio(now, before, keys)
+        return Layer(shorten(name, 120), rms(keys), largest, round(zeros, 4), moved)
 
-    weights = list(now.rms or now.tensors)
+    def rms(keys: Iterable[str]) -> float | None:
+        return _rounded(math.sqrt(_mean((squares[key], tensors[key].elements) for key in keys)))
+
     with np.errstate(all="ignore"):
+        layers = list(map(layer, groups))
+        every = [key for key in squares if key in matrices] or list(squares)
         return Figures(
             save_seconds=_save_seconds(save),
-            weight_rms=_rms(now, weights),
-            update_ratio=_update_ratio(now, before, weights),
-            layers=[layer(name, keys) for name, keys in _groups(now).items()],
+            weight_rms=rms(every),
+            update_ratio=_update_ratio(now, before, every),
+            layers=layers,
         )
+
+
+def _peaks(
+    save: Save, seen: Mapping[Member, Observations], tensors: dict[str, Tensor]
+) -> dict[str, float]:
+    """Return the largest magnitude of each tensor, in all of its slices.
+
+    The pass sees whole storages, so a view into a larger one has none.
+    """
+    slices = defaultdict(list)
+    for tensor in save.tensors:
+        if tensor.whole_shape:
+            slices[tensor.name].append(tensor)
+    peaks = {}
+    for key, first in tensors.items():
+        dtype, tops = dtypes.lookup(first.dtype), []
+        for tensor in slices.get(first.name, [first]):
+            storage = tensor.storage
+            is_whole = storage and storage.size_bytes * 8 <= tensor.elements * dtype.bits
+            if storage and is_whole and dtype.floats and storage.file in seen:
+                tops.append(seen[storage.file].peaks.get((storage, dtype.floats), 0))
+        if tops:
+            peaks[key] = non_finite.magnitude(max(tops), first.dtype)
+    return peaks
 
 
 def _save_seconds(save: Save) -> float | None:
@@ -63,15 +101,21 @@ def _save_seconds(save: Save) -> float | None:
     return round((written_ns - born_ns) / 1e9, 3) if born_ns and born_ns <= written_ns else None
 
 
-def _groups(now: Sketch) -> dict[str, list[str]]:
+def _groups(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
     """Group the tensors into a bounded number of layers.
 
-    A layer is one tensor if there are few, else a block, else a run of neighbouring blocks.
+    A layer is one tensor if there are few, else a block, else a run of neighbouring blocks. A block
+    has only weights and biases, since a buffer such as a mask may hold anything.
     """
-    if len(now.tensors) <= MOST_LAYERS:
-        return {name_in(key): [key] for key in sorted(now.tensors, key=_natural)}
+    if len(tensors) <= MOST_LAYERS:
+        return {name_in(key): [key] for key in sorted(tensors, key=_natural)}
+    learned = [
+        key
+        for key, tensor in tensors.items()
+        if roles.is_weight(tensor) or (len(tensor.shape) == 1 and roles.is_learned(tensor))
+    ]
     blocks: dict[str, list[str]] = defaultdict(list)
-    for key in sorted(now.rms or now.tensors, key=_natural):  # norms would drown the matrices
+    for key in sorted(learned or tensors, key=_natural):
         blocks[match[0] if (match := _BLOCK.match(key)) else name_in(key)].append(key)
     names, width = list(blocks), math.ceil(len(blocks) / MOST_LAYERS)
     runs = (names[at : at + width] for at in range(0, len(names), width))
@@ -86,13 +130,9 @@ def _natural(key: str) -> list[str]:
     return [part.zfill(12) if part.isdecimal() else part for part in re.split(r"(\d+)", key)]
 
 
-def _rms(now: Sketch, keys: list[str]) -> float | None:
-    squares = ((sketch.rms(now.tensors[k].values) ** 2, now.tensors[k].elements) for k in keys)
-    return _rounded(math.sqrt(_mean(squares)))
-
-
 def _update_ratio(now: Sketch, before: Sketch | None, keys: list[str]) -> float | None:
-    pairs = [(before.tensors[k], now.tensors[k]) for k in keys if before and k in before.tensors]
+    earlier = before.tensors if before else {}
+    pairs = [(earlier[k], now.tensors[k]) for k in keys if k in earlier and k in now.tensors]
     moved = _mean((sketch.rms(new.values - old.values) ** 2, old.elements) for old, new in pairs)
     size = _mean((sketch.rms(old.values) ** 2, old.elements) for old, _ in pairs)
     return _rounded(math.sqrt(moved / size)) if size else None

@@ -79,18 +79,20 @@ def rms(values: NDArray[np.float64]) -> float:
     return float(np.sqrt(values.dot(values) / len(values)))
 
 
-def chosen(save: Save) -> dict[str, Tensor]:
-    """Pick the tensors to sample, by key and in the save's order.
-
-    Of too many, matrices come first, and a hash picks the rest.
-    """
+def candidates(save: Save) -> dict[str, Tensor]:
+    """Return the model's tensors that can be sampled, by key and in the save's order."""
     tensors, steady = save.tensors, structure.steady_names(save)
     model = roles.numbers_of_a_model(tensors)
-    found = {
+    return {
         f"{shorten(steady(t.name), 300)} {list(t.shape[:8])}": t
         for t in tensors
         if t in model and not t.part and samples.can_take(t)
     }
+
+
+def chosen(save: Save) -> dict[str, Tensor]:
+    """Pick those to sample. Of too many, matrices come first, and a hash picks the rest."""
+    found = candidates(save)
     if len(found) <= _MOST_TENSORS:
         return found
     ranked = sorted(
@@ -100,12 +102,11 @@ def chosen(save: Save) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in found.items() if key in kept}
 
 
-def of(save: Save) -> Sketch:
-    picked = chosen(save)
+def sampled(save: Save, picked: dict[str, Tensor]) -> dict[str, Sampled]:
     for tensor in picked.values():
         samples.announce(save, tensor)
     with np.errstate(over="ignore", invalid="ignore"):  # rounded as `encode` would
-        tensors = {
+        return {
             key: Sampled(
                 samples.take(save, t).astype(np.float32).astype(np.float64),
                 t.elements,
@@ -113,7 +114,10 @@ def of(save: Save) -> Sketch:
             )
             for key, t in picked.items()
         }
-    steady = structure.steady_names(save)
+
+
+def of(save: Save) -> Sketch:
+    tensors, steady = sampled(save, chosen(save)), structure.steady_names(save)
     optimizers = {steady(name): each for name, each in counters.optimizers(save).items()}
     stated = numbers.stated(save)
     return Sketch(tensors, counters.step(save), counters.progress(save), optimizers, stated)

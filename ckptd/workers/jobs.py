@@ -12,7 +12,6 @@ from ckptd.store import hard_links, mirrors
 from ckptd.store.reading import Mirror, Rotten
 from ckptd.system import memory
 from ckptd.types.errors import CkptdError, reason
-from ckptd.types.manifest import TensorEntry
 from ckptd.verify.examine import Outcome, Request, examine
 from ckptd.workers import outlines, tensor_lists
 from ckptd.workers.throttle import ReadRate, Throttle
@@ -59,11 +58,9 @@ def scrub(directory: Path) -> str:
     return ""
 
 
-def list_tensors(
-    checkpoint: Checkpoint, rate: ReadRate, join: Callable[[list[TensorEntry]], Any]
-) -> Any:
+def list_tensors(checkpoint: Checkpoint, rate: ReadRate, join: Callable[..., Any]) -> Any:
     """They are joined here, so that the daemon never holds the slices of a large job."""
-    return join(tensor_lists.entries_of(checkpoint, Files(Throttle(rate), rate.spend)))
+    return join(*tensor_lists.entries_of(checkpoint, Files(Throttle(rate), rate.spend)))
 
 
 def outline(directory: Path, name: str, select: str) -> bytes | Rotten | CkptdError:

@@ -54,8 +54,13 @@ def test_any_figures_are_plotted_within_the_frame(rows):
     series = [shown(index, *row) for index, row in enumerate(rows)]
     axis = plots.axis(series)
     for plot in (plots.plot(measure, axis) for measure in plots.MEASURES):
-        places = [at for point in plot.points for at in (point.column.x, point.y)]
+        places = [at for point in plot.points for at in (point.x, point.y)]
         assert all(0 <= at <= 100 for at in (*places, *(t.at for t in plot.ticks + axis.ticks)))
+    signed = [
+        save._replace(scores={"s": (-1) ** n * (rows[n][1] or 0)}) for n, save in enumerate(series)
+    ]
+    plot = plots.plot(plots.of_score("s"), plots.axis(signed))
+    assert all(0 < at < 100 for at in [p.y for p in plot.points] + [t.at for t in plot.ticks])
     layers = [[Layer("w", value, value, 0, value)] for _, value in rows]
     drawn = heat.heat_map(series, layers, "rms")
     assert len(drawn.broken) + "".join(drawn.cells.values()).count("M") == len(rows)

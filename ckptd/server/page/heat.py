@@ -12,7 +12,7 @@ from ckptd.types.history import Layer
 WIDTH = 48  # saves
 MEASURES = {"update_ratio": "Update ratio", "rms": "RMS", "largest": "Largest value"}
 LEVELS = 9  # page.css has a colour for each
-_BEFORE = 32  # of those columns lie before a first bad save
+_BEFORE = 32  # of those columns lie before the save that is looked for
 _MOST_LAYERS = 160  # a save has at most 128, and a series may change its model
 _MOST_MOVERS = 3
 _LEAST_DECADES = 1.5  # so that a steady run looks steady
@@ -52,11 +52,11 @@ def onset(pair: Sequence[Save], layers: Sequence[list[Layer]]) -> Onset | None:
     return Onset(pair[0], broken, len(layers[0]), pair[told], movers) if broken or movers else None
 
 
-def window_end(series: Sequence[Save], first_bad: Save | None, asked: int) -> int:
-    """Return the index past the last column. By default, an alarm's start is in view."""
+def window_end(series: Sequence[Save], wanted: Save | None, asked: int) -> int:
+    """Return the index past the last column. By default, the wanted save is in view."""
     end = asked or len(series)
-    if first_bad and not asked:
-        at = next(index for index, save in enumerate(series) if save is first_bad)
+    if wanted and not asked:
+        at = next(index for index, save in enumerate(series) if save is wanted)
         end = at + WIDTH - _BEFORE
     return min(len(series), max(WIDTH, end))
 

@@ -1,7 +1,7 @@
 """The geometry of a series' plots. All pure. Places are percentages, from the top left."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ckptd.server.page import words
 from ckptd.server.page.saves import Save
 from ckptd.types.text import human_size
 
-_MOST_POINTS = 160  # a plot is about three times as many pixels wide
+_MOST_STRIPS = 160  # a plot is about three times as many pixels wide
 _MOST_DOTS = 60  # of good saves, beyond which the line is enough
 _LOG_RATIO = 20  # values that differ by more than this get a log scale
 _TOP, _BOTTOM = 8, 92
@@ -23,6 +23,8 @@ class Measure(NamedTuple):
     of: Callable[[Save], float | None]
     show: Callable[[float], str]
     is_amount: bool = False  # its scale starts at 0
+    is_sampled: bool = False
+    is_score: bool = False  # it may be below 0, small changes count, and many saves have none
 
 
 def _figure(name: str) -> Callable[[Save], float | None]:
@@ -34,18 +36,22 @@ def _size(size_bytes: float) -> str:
 
 
 MEASURES = (
-    Measure("Weight RMS", _figure("weight_rms"), words.number),
-    Measure("Update ratio", _figure("update_ratio"), words.number),
+    Measure("Weight RMS", _figure("weight_rms"), words.number, is_sampled=True),
+    Measure("Update ratio", _figure("update_ratio"), words.number, is_sampled=True),
     Measure("Size", lambda s: s.report.bytes, _size, True),
     Measure("Save time", _figure("save_seconds"), words.seconds, True),
 )
 
 
-class Column(NamedTuple):
-    """A save's place along the axis, and the strip that links to it."""
+def of_score(name: str) -> Measure:
+    return Measure(name, lambda save: save.scores.get(name), "{:g}".format, is_score=True)
 
+
+class Column(NamedTuple):
+    """The strip of a plot that stands for a save, and for its neighbours in a long series."""
+
+    at: int  # the save's index
     save: Save
-    x: float
     left: float
     width: float
 
@@ -59,31 +65,34 @@ class Axis(NamedTuple):
     """What the plots of a series share."""
 
     title: str
-    columns: list[Column]  # oldest first
+    series: Sequence[Save]  # oldest first
+    places: list[float]  # of each
+    columns: list[Column]
     ticks: list[Tick]
     tags: list[Tick]
 
 
 class Point(NamedTuple):
-    column: Column
+    save: Save
+    x: float
     y: float  # a save with no value lies along the top
     text: str
-    is_marked: bool
 
 
 class Plot(NamedTuple):
-    title: str
+    measure: Measure
     latest: str
     is_log: bool
-    line: str  # an SVG path
+    line: str  # an SVG path through every save
     ticks: list[Tick]
-    points: list[Point]
+    points: list[Point]  # one for each save
+    marks: list[Point]
 
 
-def axis(series: Sequence[Save]) -> Axis:
+def axis(series: Sequence[Save], notable: Iterable[int] = ()) -> Axis:
     """Place the saves, given oldest first, by their steps or else by their order.
 
-    One that states no step takes that of the one before.
+    One that states no step takes that of the one before. Each notable index gets a strip.
     """
     steps = [save.report.step for save in series]
     known = [step for step in steps if step is not None and abs(step) < 2**63]
@@ -98,77 +107,84 @@ def axis(series: Sequence[Save]) -> Axis:
     def x(place: float) -> float:
         return round(2 + 96 * (place - low) / (high - low), 2) if high > low else 50
 
-    shown = [(series[index], x(places[index])) for index in _thinned(series)]
-    edges = sorted({at for _, at in shown})
+    xs, shown = list(map(x, places)), sorted({*_thinned(series), *notable})
+    edges = sorted({xs[index] for index in shown})
     bounds = pairwise([0, *((a + b) / 2 for a, b in pairwise(edges)), 100])
     strips = {at: (round(a, 2), round(b - a, 2)) for at, (a, b) in zip(edges, bounds, strict=True)}
-    columns = [Column(save, at, *strips[at]) for save, at in shown]
+    columns = [Column(index, series[index], *strips[xs[index]]) for index in shown]
     ticks = [Tick(x(v), words.count(v)) for v in _round_values(low, high) if v == int(v)]
-    tags = [Tick(c.x, ", ".join(c.save.tags)) for c in columns if c.save.tags]
-    return Axis(title, columns, ticks, tags[-_MOST_TAG_LABELS:])
+    tags = [Tick(xs[c.at], ", ".join(c.save.tags)) for c in columns if c.save.tags]
+    return Axis(title, series, xs, columns, ticks, tags[-_MOST_TAG_LABELS:])
 
 
 def _thinned(series: Sequence[Save]) -> list[int]:
-    """Pick the saves to draw, by index, so that a long series still shows what matters.
+    """Pick the saves that get a strip, by index, so that a long series still has what matters.
 
-    Each stretch gives a tagged save, and either its first bad save with the one before, or the save
-    that moved most.
+    Each stretch gives a tagged save and a scored one. It also gives its first bad save with the one
+    before, or else the save in which the weights sped up most.
     """
-
-    def movement(index: int) -> float:
-        figures = series[index].figures
-        return (figures and figures.update_ratio) or 0
-
-    kept, width = {0, len(series) - 1}, math.ceil(len(series) / _MOST_POINTS)
+    moves = [(save.figures and save.figures.update_ratio) or 0 for save in series]
+    kept, width = {0, len(series) - 1}, math.ceil(len(series) / _MOST_STRIPS)
     for start in range(0, len(series), width):
         stretch = range(start, min(start + width, len(series)))
         bad = [index for index in stretch if series[index].is_bad][:1]
-        kept.update([index for index in stretch if series[index].tags][:1])
-        kept.update(bad or [max(stretch, key=movement)])
+        picked = bad or [max(stretch, key=lambda index: moves[index] - moves[max(0, index - 1)])]
+        kept.update(picked, [index for index in stretch if series[index].tags][:1])
         kept.update(index - 1 for index in bad if index and series[index - 1].is_good)
+        kept.add(max([*picked, *stretch], key=lambda index: len(series[index].scores)))
     return sorted(kept)
 
 
 def plot(measure: Measure, along: Axis) -> Plot:
-    values = [measure.of(column.save) for column in along.columns]
-    known = [words.tame(value) for value in values if value is not None]
+    values = list(map(measure.of, along.series))
+    known = [_tame(value) for value in values if value is not None]
     if not known:
-        return Plot(measure.title, "", False, "", [], [])
+        return Plot(measure, "", False, "", [], [], [])
+    least, most = min(known), max(known)
     positive = [value for value in known if value > 0]
-    is_log = bool(positive) and max(positive) > _LOG_RATIO * min(positive)
-    if is_log:
-        low, high = math.log10(min(positive)), math.log10(max(positive))
-        marks = _round_powers(low, high)
+    is_log = bool(positive) and most > _LOG_RATIO * min(positive)
+    if is_log := is_log and (least > 0 or not measure.is_score):
+        low, high = math.log10(min(positive)), math.log10(most)
+        levels = _round_powers(low, high)
     else:
-        margin = max(0, (max(known) or 1) * 0.05 - (max(known) - min(known)) / 2)  # noise is flat
-        low, high = 0 if measure.is_amount else max(0, min(known) - margin), max(known) + margin
+        noise = (max(most, -least) or 1) * (0.001 if measure.is_score else 0.05)  # it looks flat
+        margin = max(0, noise - (most - least) / 2)
+        low, high = least - margin, most + margin
+        low = 0 if measure.is_amount or low < 0 <= least else low
         unit = 1024 ** max(0, int(math.log(high, 1024))) if measure.show is _size else 1
-        marks = [unit * mark for mark in _round_values(low / unit, high / unit)]
+        levels = [unit * level for level in _round_values(low / unit, high / unit)]
 
     def y(value: float) -> float:
-        value = words.tame(value)
+        value = _tame(value)
         level = (math.log10(value) if value > 0 else low) if is_log else value
         return round(_BOTTOM - (_BOTTOM - _TOP) * (level - low) / (high - low), 2)
 
     points = [
-        Point(column, 0, "no value", not column.save.is_good)
+        Point(save, x, 0, "no value")
         if value is None
-        else Point(column, y(value), measure.show(value), _is_marked(column.save, len(values)))
-        for column, value in zip(along.columns, values, strict=True)
+        else Point(save, x, y(value), measure.show(value))
+        for save, x, value in zip(along.series, along.places, values, strict=True)
     ]
-    ticks = {measure.show(mark): y(mark) for mark in marks}
+    drawn = [point for point in points if point.y] if measure.is_score else points
+    marks = [point for point in drawn if point.y or not point.save.is_good]
+    if len(known) > _MOST_DOTS or len(marks) > _MOST_STRIPS:
+        shown = (points[column.at] for column in along.columns)
+        marks = [p for p in shown if p.save.tags or not p.save.is_good]
+        marks = [p for p in marks if p.y or not (measure.is_score or p.save.is_good)]
+    ticks = {measure.show(level): y(level) for level in levels}
     return Plot(
-        measure.title,
-        points[-1].text,
+        measure,
+        drawn[-1].text,
         is_log,
-        " ".join(_line(points)),
+        " ".join(_line(drawn)),
         [Tick(at, text) for text, at in ticks.items()],
         points,
+        marks,
     )
 
 
-def _is_marked(save: Save, count: int) -> bool:
-    return count <= _MOST_DOTS or not save.is_good or bool(save.tags)
+def _tame(value: float) -> float:
+    return math.copysign(words.tame(abs(value)), value)
 
 
 def _line(points: Sequence[Point]) -> Iterator[str]:
@@ -179,8 +195,8 @@ def _line(points: Sequence[Point]) -> Iterator[str]:
     for has_value, stretch in groupby(points, lambda point: point.y > 0):
         last = math.inf
         for point in stretch if has_value else ():
-            yield f"{'L' if point.column.x >= last else 'M'}{point.column.x:g} {point.y:g}"
-            last = point.column.x
+            yield f"{'L' if point.x >= last else 'M'}{point.x:g} {point.y:g}"
+            last = point.x
 
 
 def _round_values(low: float, high: float) -> list[float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ckptd.server.page import heat, plots, saves
+from ckptd.server.page import heat, plots, saves, scores
 from ckptd.server.page.overview import room_of
 from ckptd.server.page.paging import Page, Query
 from ckptd.server.page.saves import RunSaves, Save
@@ -17,6 +17,7 @@ from ckptd.types.history import Layer
 from ckptd.types.text import printable
 
 _SAVES_A_PAGE = 50
+_SCORES_A_PAGE = 6
 _MOST_EVENTS = 100
 _MOST_SERIES = 30
 
@@ -35,8 +36,9 @@ class RunView:
         self._run, self._writing = run, writing.get(run, [])
 
     def state(self) -> object:
-        events = self._source.ledger.journal.events
-        return saves.fingerprint(self._source.catalog, self._run), self._writing, events[-1:]
+        catalog, events = self._source.catalog, self._source.ledger.journal.events
+        fingerprint = saves.fingerprint(catalog, self._run)
+        return fingerprint, self._writing, events[-1:], sorted(catalog.interests)
 
     async def values(self) -> dict[str, Any]:
         source, run, query = self._source, self._run, self._query
@@ -49,7 +51,10 @@ class RunView:
         chosen = query["series"] if query["series"] in counts else "".join(choices[:1])
         self._series = series = [s for s in reversed(found.listed) if s.series == chosen]
         incident = incidents.get(chosen)
-        end = heat.window_end(series, incident.bad[0] if incident else None, query.number("upto"))
+        self._ends = scores.stated_ends(source, series)
+        pointed = next((save for save in series if _short_ref(save) == query["at"]), None)
+        wanted = pointed or (incident.bad[0] if incident else None)
+        end = heat.window_end(series, wanted, query.number("upto"))
         self._window = series[max(0, end - heat.WIDTH) : end]
         self._layers = await layers_of(source, self._window)
         onset = None
@@ -70,6 +75,7 @@ class RunView:
             "choices": choices[:_MOST_SERIES],
             "series": chosen,
             "onset": onset,
+            "pointed": pointed,
             "earlier": end - heat.WIDTH if end > heat.WIDTH else None,
             "later": end + heat.WIDTH if end < len(series) else None,
             "events": events[:_MOST_EVENTS],
@@ -83,14 +89,29 @@ class RunView:
                 s for s in listed if query.matches(s.label, s.key, s.state, *s.tags, *s.codes)
             ]
         measure = query["heat"] if query["heat"] in heat.MEASURES else next(iter(heat.MEASURES))
-        axis = plots.axis(self._series) if self._series else None
-        return {
+        return (self._plots() if self._series else {"axis": None}) | {
             "page": Page(listed, _SAVES_A_PAGE, query),
-            "axis": axis,
-            "plots": [plots.plot(each, axis) for each in plots.MEASURES] if axis else [],
             "measure": measure,
             "heat": heat.heat_map(self._window, self._layers, measure),
         }
+
+    def _plots(self) -> dict[str, Any]:
+        series, query = self._series, self._query
+        names = Page(scores.names_in(series, self._ends), _SCORES_A_PAGE, query, "scores")
+        marked = {name: scores.marked(series, name, self._ends) for name in names.items}
+        axis = plots.axis(series, (each.at for found in marked.values() for each in found))
+        return {
+            "axis": axis,
+            "links": [query.link(upto=None, at=_short_ref(each.save)) for each in axis.columns],
+            "score_names": names,
+            "score_plots": [(plots.plot(plots.of_score(n), axis), marked[n]) for n in marked],
+            "plots": [plots.plot(each, axis) for each in plots.MEASURES],
+        }
+
+
+def _short_ref(save: Save) -> str:
+    """Name a save within its run, for a link to its place in the heat map."""
+    return f"{save.label}@{save.key[:8]}"
 
 
 async def layers_of(source: Source, wanted: Sequence[Save]) -> list[list[Layer]]:

@@ -98,8 +98,14 @@ class SaveView:
     ) -> dict[str, Any]:
         query, under = self._query, self._query["under"]
         chosen = [tensor for tensor in contents.in_order if tensor.name.startswith(under)]
+        blamed = {item.tensor: item for item in reversed(self._save.faults)}
+
+        def is_found(tensor: JoinedTensor) -> bool:
+            code = blamed[tensor.name].code if tensor.name in blamed else ""
+            return query.matches(tensor.name, tensor.form, code, "lost" if tensor.why_lost else "")
+
         if query["q"]:
-            chosen = [tensor for tensor in chosen if query.matches(tensor.name, tensor.first.dtype)]
+            chosen = list(filter(is_found, chosen))
         page, (stem, branches) = Page(chosen, _TENSORS_A_PAGE, query), tensors.branches(chosen)
         return {
             "page": page,
@@ -111,7 +117,8 @@ class SaveView:
             "branches": branches[:_MOST_BRANCHES],
             "branch_count": len(branches),
             "chosen_bytes": sum(tensor.own_bytes for tensor in chosen),
-            "blamed": {item.tensor: item for item in reversed(self._save.faults)},
+            "blamed": blamed,
+            "lost_count": sum(bool(tensor.why_lost) for tensor in contents.tensors),
             "has_statistics": mirror is not None,
             "is_compared": bool(mirror and before),
         }

@@ -22,7 +22,7 @@ from ckptd.formats import arrays, content, dtypes
 from ckptd.server.page import words
 from ckptd.store import mirrors
 from ckptd.system import memory
-from ckptd.types.manifest import MirrorFile, TensorEntry
+from ckptd.types.manifest import LostTensor, MirrorFile, TensorEntry
 
 _NUMBER = re.compile(r"[0-9]+")
 _STEP = re.compile(r"[^./]*[./]")
@@ -43,6 +43,7 @@ class JoinedTensor:
     size_bytes: int = 0
     own_bytes: int = 0  # those that no other tensor has been charged for
     shares_with: str | None = None
+    why_lost: str = ""
     _stride: int = 1
 
     def add(self, entry: TensorEntry, size_bytes: int) -> None:
@@ -65,7 +66,7 @@ class JoinedTensor:
 
     @property
     def form(self) -> str:
-        return f"{self.first.dtype} {self.shape}"
+        return f"{self.first.dtype} {self.shape}" if self.first.dtype else ""
 
 
 @dataclass(eq=False)
@@ -113,7 +114,9 @@ def of_mirror(directory: Path) -> Contents:
         return joined(mirrors.list_files(directory), (e for page in pages for e in page.tensors))
 
 
-def joined(files: list[MirrorFile], entries: Iterable[TensorEntry]) -> Contents:
+def joined(
+    files: list[MirrorFile], entries: Iterable[TensorEntry], lost: Iterable[LostTensor] = ()
+) -> Contents:
     """Group a manifest's entries into whole tensors, and count each byte once.
 
     They come file by file, and only one file's are held at a time: a large job has millions.
@@ -137,7 +140,23 @@ def joined(files: list[MirrorFile], entries: Iterable[TensorEntry]) -> Contents:
             tensor.add(entry, size := size_of(entry))
             sized.append((entry, size, tensor))
         contents.bytes_by_device.update(_charge(sized))
+    for each in lost:
+        _add_lost(contents, each)
     return contents
+
+
+def _add_lost(contents: Contents, lost: LostTensor) -> None:
+    """Mark a tensor as lost, and give it the size that it should have."""
+    whole = TensorEntry(lost.name, "", lost.dtype, lost.shape, (), "", 0, None, False, (), ())
+    if (tensor := contents.by_name.get(lost.name)) is None:
+        contents.by_name[lost.name] = tensor = JoinedTensor(lost.name, [whole])
+        contents.tensors.append(tensor)
+    tensor.why_lost = tensor.why_lost or lost.why
+    if lost.dtype:
+        lacking_bytes = size_of(whole) - tensor.size_bytes
+        tensor.size_bytes += lacking_bytes
+        tensor.own_bytes += lacking_bytes
+        contents.bytes_by_device[tensor.first.device] += lacking_bytes
 
 
 def _charge(sized: list[tuple[TensorEntry, int, JoinedTensor]]) -> Counter[str]:
