@@ -1,4 +1,4 @@
-"""Debian's Chromium under Playwright. It can reach only loopback."""
+"""Debian's Chromium under Playwright. It can reach only one host, loopback by default."""
 
 import contextlib
 import shutil
@@ -10,11 +10,11 @@ PHONE = {"width": 375, "height": 740}
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(host="127.0.0.1"):
     if not (path := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
     expect.set_options(timeout=30_000)
-    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+    flags = [f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {host}", "--no-proxy-server"]
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=path, args=flags) as browser,

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 
-def issue(top):
+def issue(top, host="127.0.0.1"):
     """A .pem and a .key for each. etcd's gateway refuses a client certificate with a name."""
     if not shutil.which("openssl"):
         pytest.skip("openssl is not installed")
@@ -17,7 +17,7 @@ def issue(top):
         command += ["-keyout", f"{name}.key", "-out", f"{name}.pem"]
         if name not in ("ca", "stranger"):
             command += ["-CA", "ca.pem", "-CAkey", "ca.key"]
-            command += ["-addext", "subjectAltName=IP:127.0.0.1"]
+            command += ["-addext", f"subjectAltName=IP:{host}"]
             command += ["-addext", "basicConstraints=CA:FALSE"]
         else:
             command += ["-addext", "keyUsage=keyCertSign,digitalSignature"]
