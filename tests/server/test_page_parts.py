@@ -27,7 +27,7 @@ from ckptd.types.report import Report, Status
 def shown(index, step=None, value=1.0, status=Status.VALID, name=None, **more):
     name = name or f"runs/a/{index}.pt"
     report = Report(status=status, name=name, step=step, bytes=index, version="ab" * 20)
-    row = HistoryRow.of(report, "", Figures(weight_rms=value, update_ratio=value))
+    row = HistoryRow.of(report, "", Figures(weight_rms=value, update_ratio=value), {})
     return Save(Rank(index, (), 0, name), str(index), "runs/a", "", report, row, False, **more)
 
 
