@@ -46,10 +46,7 @@ def describe(
     parts: dict[int, Tensor | Held] = {}
     whole = Description([], [], lambda: [Copy(0, reader.size_bytes)], root=parts, checksummed=True)
     if safetensors.matches(reader.read(0, 64)):  # the writer's other serialization_format
-        whole = safetensors.describe(reader, file_name)
-        by_key = {unescape_key(tensor.name): tensor for tensor in whole.tensors}
-        whole.root = {row: t for row, item in items.items() if (t := by_key.get(item.key))}
-        return whole
+        return _describe_safetensors(items, reader, file_name)
 
     replaced: list[tuple[int, int, Plan]] = []
     checked: list[tuple[int, list[chunks.Range]]] = []  # small records, by their item's offset
@@ -92,6 +89,20 @@ def describe(
         refusal.remains = lambda: whole
         raise refusal
     return whole
+
+
+def _describe_safetensors(items: Mapping[int, Item], reader: Reader, file_name: str) -> Description:
+    def by_row(whole: Description) -> Description:
+        by_key = {unescape_key(tensor.name): tensor for tensor in whole.tensors}
+        whole.root = {row: t for row, item in items.items() if (t := by_key.get(item.key))}
+        return whole
+
+    try:
+        return by_row(safetensors.describe(reader, file_name))
+    except Refusal as refusal:
+        if remains := refusal.remains:
+            refusal.remains = lambda: by_row(remains())
+        raise
 
 
 def frames(items: Iterable[Item]) -> Iterator[chunks.Range]:

@@ -120,8 +120,10 @@ def in_halves(path, state, **options):
     """A DCP save with two shards, in which each matrix has two slices."""
 
     def halves(whole):
-        parts = [part.clone() for part in whole.chunk(2)]
-        return LocalShardsWrapper(parts, [(0, 0), (len(parts[0]), 0)]) if whole.ndim > 1 else whole
+        if whole.ndim < 2:
+            return whole
+        parts = [part.contiguous() for part in whole.chunk(2, 1)]
+        return LocalShardsWrapper(parts, [(0, 0), (0, parts[0].shape[1])])
 
     state = {"model": {name: halves(tensor) for name, tensor in state.items()}, "step": 1}
     writer = dcp.FileSystemWriter(path, thread_count=2, **options)
