@@ -167,7 +167,7 @@ class PageSource:
             return
         are_runs = all(catalog.by_run[name] for name in bare)
         count = plural(len(bare), "run") if are_runs else f"{len(bare):,} series"
-        detail = f"Only the trainer's own files are left of {listing(bare, 4)}."
+        detail = f"The store holds no good save of {listing(bare, 4)}."
         remedy = _MAKE_ROOM
         if (cap := self.ledger.policy.most_bytes) is not None:
             detail += f" The store is capped at {human_size(cap)}."

@@ -1,15 +1,17 @@
-"""The page as someone on call uses it, in a real browser. `SHOTS` may name a folder for pictures."""
+"""The page as someone on call uses it, in a real browser.
+
+`SHOTS` may name a folder for screenshots.
+"""
 
 import os
 import re
 import shlex
 import shutil
-import subprocess
 
 import pytest
 import torch
 from browsers import PHONE, chromium, tab
-from daemons import CKPTD, Daemon, cli, following, until
+from daemons import Daemon, cli, following, until
 from playwright.sync_api import expect
 from saves import cut, diverged, save, weights
 
@@ -17,7 +19,8 @@ DESKTOP = {"width": 1280, "height": 800}
 
 # Each piece of text that is hidden, or passes the edge of the screen or of a box that clips it.
 UNREADABLE = """() => [...document.querySelectorAll("main *")].filter((each) => {
-  if (each.closest("svg, thead, .heads, .plots, .heat, details") || !each.textContent.trim()) return;
+  if (each.closest("svg, thead, .heads, #plots, .heat, details")) return;
+  if (!each.textContent.trim()) return;
   const { left, right, width } = each.getBoundingClientRect();
   const isCut = each.clientWidth && each.scrollWidth > each.clientWidth + 1;
   return !width || left < 0 || right > innerWidth || isCut;
@@ -32,12 +35,8 @@ def browser():
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    """It starts on a run of 600 saves."""
-    top = tmp_path_factory.mktemp("on-call")
-    first = save({"w": torch.ones(4)}, top / "runs/old/step-1.pt")
-    for step in range(2, 601):
-        shutil.copy(first, first.with_name(f"step-{step}.pt"))
-    with Daemon(top, "--scan-interval", 60) as daemon:
+    (top := tmp_path_factory.mktemp("on-call")).joinpath("runs").mkdir()
+    with Daemon(top) as daemon:
         yield daemon
 
 
@@ -84,6 +83,7 @@ def test_the_worst_alarm_comes_first_and_the_rest_are_counted(daemon, page):
     expect(page.locator(".offer").first).to_contain_text("Fetch model-1.pt, the last good save")
     expect(page.locator("#marks .status")).to_contain_text(["valid", "suspect", "invalid"])
     assert listed(run) == ("invalid", "truncated, non_finite")
+    assert "The file ends in" in cli("status", run.name, "--server", daemon.grpc).stdout
     assert is_readable(page, "overview-three-alarms")
 
     land(run, "ema-3.pt", weights(3), is_cut=True)
@@ -96,26 +96,33 @@ def test_the_worst_alarm_comes_first_and_the_rest_are_counted(daemon, page):
     assert is_readable(page, "run-three-alarms")
 
 
-def test_saves_from_before_the_store_are_listed_with_the_command_that_judges_one(daemon, page):
+@pytest.mark.slow
+def test_saves_from_before_the_store_are_listed_with_a_command_to_judge_one(browser, serve, runs):
+    first = save({"w": torch.ones(4)}, runs / "old/step-1.pt")
+    for step in range(2, 601):
+        shutil.copy(first, first.with_name(f"step-{step}.pt"))
+    daemon = serve("--scan-interval", 60)
     daemon.run("old").becomes("step-600.pt", "valid")
-    page.goto("./?q=runs/old")
-    expect(page.locator(".run")).to_contain_text("599 older saves not judged")
-    page.get_by_role("link", name="runs/old").click()
-    expect(page.locator(".top")).to_contain_text("1 save · 599 older saves not judged")
-    expect(page.locator("#older .command")).to_contain_text("ckptd wait runs/old/step-599.pt")
-    assert is_readable(page, "run-older")
-    page.get_by_role("searchbox").fill("350")
-    expect(page.locator("#saves tbody .status")).to_have_text(["not judged"])
-    page.get_by_role("link", name="step-350.pt").click()
-    expect(page.locator("h1")).to_have_text("step-350.pt not judged")
-    assert is_readable(page, "save-older")
-    command = shlex.split(page.locator(".command code").text_content())
-    subprocess.run([*CKPTD, *command[1:]], check=True)
-    expect(page.locator("h1")).to_have_text("step-350.pt valid")
-    page.goto("./?run=runs/old")
-    expect(page.locator(".top")).to_contain_text("2 saves · 598 older saves not judged")
+    with tab(browser, f"http://{daemon.http}/", viewport=DESKTOP) as page:
+        page.goto("./?q=not judged")
+        expect(page.locator(".run")).to_contain_text("599 older saves not judged")
+        page.get_by_role("link", name="runs/old").click()
+        expect(page.locator(".top")).to_contain_text("1 save · 599 older saves not judged")
+        expect(page.locator("#older .command")).to_contain_text("ckptd wait runs/old/step-599.pt")
+        assert is_readable(page, "run-older")
+        page.get_by_role("searchbox").fill("350")
+        expect(page.locator("#saves tbody .status")).to_have_text(["not judged"])
+        page.get_by_role("link", name="step-350.pt").click()
+        expect(page.locator("h1")).to_have_text("step-350.pt not judged")
+        assert is_readable(page, "save-older")
+        _, *arguments = shlex.split(page.locator(".command code").text_content())
+        assert cli(*arguments).returncode == 0
+        expect(page.locator("h1")).to_have_text("step-350.pt valid")
+        page.goto("./?run=runs/old")
+        expect(page.locator(".top")).to_contain_text("2 saves · 598 older saves not judged")
 
 
+@pytest.mark.slow
 def test_a_search_finds_what_is_shown_and_nothing_else(daemon, page):
     fine, broken = daemon.run("find-fine"), daemon.run("find-broken")
     tagged = land(fine, "a.pt", weights(5) | {"step": 1200})
@@ -156,6 +163,7 @@ def test_a_search_finds_what_is_shown_and_nothing_else(daemon, page):
     expect(page.locator("h1")).to_have_text("a.pt valid @prod")
 
 
+@pytest.mark.slow
 def test_a_phone_shows_a_followers_error_the_step_and_who_acted(daemon, page, tmp_path):
     run = daemon.run("a-run-with-a-long-name-lr3e-4-warmup2000-batch4096-seed17")
     report = land(run, "checkpoint_with_a_long_name.pt", weights(9) | {"step": 123456})
@@ -228,6 +236,7 @@ def test_a_save_stays_accepted_and_a_run_with_only_rejected_saves_says_so(daemon
     assert listed(run) == ("rejected", "") and run.client.runs(run.name)[0].status == "rejected"
 
 
+@pytest.mark.slow
 def test_runs_that_have_lost_every_mirror_say_so_even_offline(browser, serve, runs):
     size_bytes = save(weights(), runs.with_name("sample.pt")).stat().st_size
     daemon = serve("--max-store-size", int(10.9 * size_bytes))

@@ -82,10 +82,11 @@ class RunOrder:
                 yield_at = time.monotonic() + _TURN_SECONDS
 
     async def _row(self, run: str) -> tuple[int, str]:
-        state = saves.fingerprint(self._source.catalog, run)
+        has_older = run in self._source.older()
+        state = hash((saves.fingerprint(self._source.catalog, run), has_older))
         if (kept := self._rows.get(run)) and kept[0] == state:
             return kept
-        return state, _shown_of(run, await self._runs.recent(run))
+        return state, _shown_of(run, await self._runs.recent(run), has_older)
 
 
 def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
@@ -96,10 +97,11 @@ def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
     return RunPlace(severity, -saved_at, run, bool(unmirrored(catalog, run)))
 
 
-def _shown_of(run: str, found: Saves) -> str:
+def _shown_of(run: str, found: Saves, has_older: bool) -> str:
     """Return what a run's row shows, for a search."""
     names = [run, *(f"@{tag}" for save in found.tagged for tag in save.tags)]
     words = [found.status, *["no mirror"] * bool(found.unmirrored)]
+    words += ["older saves not judged"] * has_older
     shown = [found.last_good]
     for each in found.incidents:
         shown += [each.last_good, each.bad[0], each.worst]

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from ckptd.server.page import heat, plots, saves, scores
 from ckptd.server.page.overview import room_of
-from ckptd.server.page.paging import Page, Query
+from ckptd.server.page.paging import Page, Query, searchable
 from ckptd.server.page.saves import RunSaves, Save
 from ckptd.server.page.source import Source
 from ckptd.types.errors import CkptdError
@@ -34,11 +34,12 @@ class RunView:
             # An alert has the name as its label spells it.
             run = next((each for each in source.catalog.by_run if printable(each) == run), run)
         self._run, self._writing = run, writing.get(run, [])
+        self._older = source.older().get(run, [])
 
     def state(self) -> object:
         catalog, events = self._source.catalog, self._source.ledger.journal.events
         fingerprint = saves.fingerprint(catalog, self._run)
-        return fingerprint, self._writing, events[-1:], sorted(catalog.interests)
+        return fingerprint, self._writing, len(self._older), events[-1:], sorted(catalog.interests)
 
     async def values(self) -> dict[str, Any]:
         source, run, query = self._source, self._run, self._query
@@ -70,7 +71,7 @@ class RunView:
         return {
             "run": run,
             "saves": found,
-            "writing": self._writing,
+            "older": self._older,
             "room_bytes": room_of(source, run),
             "choices": choices[:_MOST_SERIES],
             "series": chosen,
@@ -83,17 +84,25 @@ class RunView:
         }
 
     def finish(self) -> dict[str, Any]:
-        query, listed = self._query, self._saves.listed
+        query = self._query
+        rows: list[Save | tuple[str, str]] = [
+            *((name, "writing") for name in self._writing),
+            *self._saves.listed,
+            *((name, "not judged") for name in self._older),
+        ]
         if query["q"]:
-            listed = [
-                s for s in listed if query.matches(s.label, s.key, s.state, *s.tags, *s.codes)
-            ]
+            rows = [row for row in rows if query.finds(self._searchable(row))]
         measure = query["heat"] if query["heat"] in heat.MEASURES else next(iter(heat.MEASURES))
         return (self._plots() if self._series else {"axis": None}) | {
-            "page": Page(listed, _SAVES_A_PAGE, query),
+            "page": Page(rows, _SAVES_A_PAGE, query),
             "measure": measure,
             "heat": heat.heat_map(self._window, self._layers, measure),
         }
+
+    def _searchable(self, row: Save | tuple[str, str]) -> str:
+        if isinstance(row, Save):
+            return row.searchable
+        return searchable([row[0].removeprefix(f"{self._run}/")], [row[1]])
 
     def _plots(self) -> dict[str, Any]:
         series, query = self._series, self._query
