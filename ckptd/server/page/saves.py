@@ -186,7 +186,7 @@ class RunSaves:
         # Of two alarms in one streak, the later has all of it.
         found = (_incident(listed, record) for record in catalog.alarms(run))
         streaks = {each.bad[0].link: each for each in sorted(found, key=lambda i: i.bad[-1].rank)}
-        incidents = sorted(reversed(streaks.values()), key=lambda each: gravity(each.worst.state))
+        incidents = sorted([*streaks.values()][::-1], key=lambda each: gravity(each.worst.state))
         status = listed[0].state if listed else Status.WRITING
         if records := catalog.by_run[run]:
             status = summary(catalog, run, records).status
