@@ -186,11 +186,12 @@ class RunSaves:
         # Of two alarms in one streak, the later has all of it.
         found = (_incident(listed, record) for record in catalog.alarms(run))
         streaks = {each.bad[0].link: each for each in sorted(found, key=lambda i: i.bad[-1].rank)}
-        incidents = sorted([*streaks.values()][::-1], key=lambda each: gravity(each.worst.state))
-        status = listed[0].state if listed else Status.WRITING
+        incidents = list(reversed(streaks.values()))
+        incidents.sort(key=lambda each: gravity(each.worst.state))
+        saves = Saves(listed, incidents, listed[0].state if listed else "writing", [])
         if records := catalog.by_run[run]:
-            status = summary(catalog, run, records).status
-        saves = Saves(listed, incidents, str(status), unmirrored(catalog, run))
+            status = str(summary(catalog, run, records).status)
+            saves = saves._replace(status=status, unmirrored=unmirrored(catalog, run))
         self._kept[run, most_rows] = state, saves
         return saves
 
