@@ -92,8 +92,9 @@ def test_a_low_score_behind_the_newest_save_and_a_failed_evaluator_show(run, pag
     page.goto(f"save?name={run.name}/step-20.pt")
     expect(page.locator("#findings")).to_contain_text("low_score")
     expect(page.locator("#scores dl div")).to_have_text(["accuracy0.5"])
+    page.goto(f"save?name={run.name}/step-30.pt")
     failing = "echo '<b>out of memory</b>' >&2; exit 3"
-    assert score("--every", 20, "--name", "broken", script=failing).returncode == 1
+    assert score("--every", 30, "--name", "broken", script=failing).returncode == 1
     expect(page.locator("#scores .finding b")).to_have_text("The evaluator broken failed.")
     expect(page.locator("#scores .command")).to_contain_text("<b>out of memory</b>")
 
@@ -134,7 +135,7 @@ def in_halves(path, state, **options):
 def damaged(kind, path):
     state = weights() | {f"layers.{n}.weight": torch.ones(16, 128) for n in range(4)}
     if kind == "dcp, cut":
-        cut(in_halves(path, state) / "__0_0.distcp", 0.3)
+        cut(in_halves(path, state) / "__0_0.distcp", 0.8)
     elif kind == "dcp, missing":
         (in_halves(path, state) / "__0_1.distcp").unlink()
     elif kind == "dcp of safetensors, cut":
