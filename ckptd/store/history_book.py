@@ -18,7 +18,7 @@ from ckptd.store.marks import results_of, scores_of
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, NoMatch, reason
 from ckptd.types.history import Figures, HistoryRow, Layer, codes_of
-from ckptd.types.report import Status
+from ckptd.types.report import SERVABLE, Status
 
 _MOST_NAMES = 5000  # in one answer
 _NO_SAVES = (Status.UNSUPPORTED, Status.PARTIAL)
@@ -171,10 +171,12 @@ class HistoryBook:
             if record and row.version:
                 report = self._catalog.report(record)
                 row = replace(row, status=report.status, codes=codes_of(report))
-            elif row.status is Status.VALID:  # its score may have come since it was last read
+            elif row.status in SERVABLE:  # a score or a ruling may have come since it was last read
                 scorings = self._catalog.scorings_on(entry.rank, row.version or "")
-                report = with_low_scores(row.as_report(), scorings)
-                if not self._catalog.is_accepted(row.name, row.version or "", "", scorings):
+                if self._catalog.is_accepted(row.name, row.version or "", "", scorings):
+                    row = replace(row, status=Status.VALID, codes=[])
+                elif row.status is Status.VALID:
+                    report = with_low_scores(row.as_report(), scorings)
                     row = replace(row, status=report.status, codes=codes_of(report))
             if (row.status, row.rejected) != (entry.row.status, entry.row.rejected) and row.version:
                 await self._correct(partial(HistoryTable.amend, row=row))

@@ -70,6 +70,7 @@ def test_scores_are_plotted_as_they_come_with_the_best_valid_save_marked(run, pa
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
+@pytest.mark.slow
 def test_a_low_score_behind_the_newest_save_and_a_failed_evaluator_show(run, page, tmp_path):
     def score(*flags, **options):
         return evaluate(tmp_path, run.daemon, *flags, ref=run.name, **options)
