@@ -70,6 +70,7 @@ def test_scores_are_plotted_as_they_come_with_the_best_valid_save_marked(run, pa
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
+@pytest.mark.slow
 def test_a_low_score_behind_the_newest_save_and_a_failed_evaluator_show(run, page, tmp_path):
     def score(*flags, **options):
         return evaluate(tmp_path, run.daemon, *flags, ref=run.name, **options)
@@ -92,8 +93,9 @@ def test_a_low_score_behind_the_newest_save_and_a_failed_evaluator_show(run, pag
     page.goto(f"save?name={run.name}/step-20.pt")
     expect(page.locator("#findings")).to_contain_text("low_score")
     expect(page.locator("#scores dl div")).to_have_text(["accuracy0.5"])
+    page.goto(f"save?name={run.name}/step-30.pt")
     failing = "echo '<b>out of memory</b>' >&2; exit 3"
-    assert score("--every", 20, "--name", "broken", script=failing).returncode == 1
+    assert score("--every", 30, "--name", "broken", script=failing).returncode == 1
     expect(page.locator("#scores .finding b")).to_have_text("The evaluator broken failed.")
     expect(page.locator("#scores .command")).to_contain_text("<b>out of memory</b>")
 
@@ -134,7 +136,7 @@ def in_halves(path, state, **options):
 def damaged(kind, path):
     state = weights() | {f"layers.{n}.weight": torch.ones(16, 128) for n in range(4)}
     if kind == "dcp, cut":
-        cut(in_halves(path, state) / "__0_0.distcp", 0.3)
+        cut(in_halves(path, state) / "__0_0.distcp", 0.8)
     elif kind == "dcp, missing":
         (in_halves(path, state) / "__0_1.distcp").unlink()
     elif kind == "dcp of safetensors, cut":
