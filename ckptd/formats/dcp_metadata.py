@@ -96,7 +96,7 @@ def describe(reader: Reader, file_name: str) -> Description:
 def memory_for(files: Iterable[tuple[str, int]]) -> int:
     """The most memory that the slices of a save may take, by its files' paths and sizes.
 
-    A slice has 130 bytes of metadata, and takes 2 KiB in a load test, or in a comparison.
+    A slice has 130 bytes of metadata, and takes over 1 KiB in a load test or a comparison.
     """
     return 24 * sum(size_bytes for path, size_bytes in files if path.endswith(".metadata"))
 

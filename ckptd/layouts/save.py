@@ -83,6 +83,15 @@ class Save:
         while self._readers:
             self._readers.popitem()[1].close()
 
+    def dismantle(self) -> None:
+        """Break its cycles, so that its objects are freed with no pass of the collector."""
+        for member, description in self.described:
+            for storage in description.storages:
+                storage.tensors.clear()
+            member.description = None
+        self.root = None
+        self.parts.clear()
+
     def reader(self, file: File) -> Reader:
         """Return the bytes that the file's description refers to, unpacked if need be."""
         member = self.members.get(file.path)

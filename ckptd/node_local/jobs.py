@@ -84,6 +84,7 @@ def make_piece(
                 reader = save.reader(member.file)
                 seen = single_pass.observe(reader, description, digest=True, mirror=writer)
             files[member.path] = {"seen": summary.encode(description, seen)}
+        mirror.list_tensors()
         to_load = examine.to_load(own)
     if not (directory and mirror.manifest):
         return Made(files, to_load, False, mirror.error)

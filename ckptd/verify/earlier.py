@@ -72,8 +72,9 @@ class EarlierSaves(contextlib.ExitStack):
     def _open(self, listed: Checkpoint | None, stack: contextlib.ExitStack) -> Save | None:
         with contextlib.suppress(*TROUBLE):
             save = listed and stack.enter_context(open_save(listed, fs=self._fs))
-            if save and status_of(save.all_findings()) in SERVABLE:
-                return save
+            if save:
+                stack.callback(save.dismantle)
+                return save if status_of(save.all_findings()) in SERVABLE else None
         return None
 
 

@@ -95,7 +95,7 @@ def examine(request: Request, how: Callable[[Save, Request], Outcome] | None = N
                     return _examine_share(save, request)
                 return (how or examine_open)(save, request)
             finally:
-                _dismantle(save)
+                save.dismantle()
     except OtherFormat as other:
         report = _bare_report(path, size_bytes, other.finding, Status.UNSUPPORTED)
         return Outcome(replace(report, checks=["structure"], format=other.format))
@@ -105,16 +105,6 @@ def examine(request: Request, how: Callable[[Save, Request], Outcome] | None = N
         return unreadable(path, size_bytes, f"Reading{where} failed: {reason(error)}.")
     except MemoryError:
         return unreadable(path, size_bytes, "Memory ran out.", "limit_exceeded")
-
-
-def _dismantle(save: Save) -> None:
-    """Break its cycles, so that its objects are freed at once, with no pass of the collector."""
-    for member, description in save.described:
-        for storage in description.storages:
-            storage.tensors.clear()
-        member.description = None
-    save.root = None
-    save.parts.clear()
 
 
 def unreadable(path: str, size_bytes: int, message: str, code: str = "io_error") -> Outcome:
@@ -142,12 +132,15 @@ def examine_open(save: Save, request: Request) -> Outcome:
             seen[member] = observe_member(save, member, digest=request.versioned, mirror=writer)
             if status_of(seen[member].findings) is Status.INVALID:
                 mirror.abandon()
+            seen[member].crcs.clear()  # they have been compared
     digests = digests_of(seen)
     if seen and (request.versioned or mirror.manifest):
         digests |= _copy(save, map(Member, save.checkpoint.beside), mirror)
     outcome = replace(conclude(save, seen, request, mirror.manifest), mirror_error=mirror.error)
     if outcome.report.version and save.checkpoint.beside:
         outcome = replace(outcome, report=replace(outcome.report, version=version_of(digests)))
+    seen.clear()
+    mirror.list_tensors()
     return outcome
 
 
@@ -258,6 +251,7 @@ class MirrorMaker:
         self._directory = directory
         self.manifest = Manifest(is_directory=save.checkpoint.is_directory) if directory else None
         self.error: str | None = None
+        self._written: list[MirrorWriter] = []
 
     def abandon(self) -> None:
         self.manifest = None
@@ -277,6 +271,13 @@ class MirrorMaker:
                 with self._noting_failure():
                     writer.finish()
                     writer.add_to(self.manifest, member.path)
+                    self._written.append(writer)
+
+    def list_tensors(self) -> None:
+        """Complete the manifest. Millions of rows are best made once the checks have ended."""
+        if self.manifest:
+            for index, writer in enumerate(self._written):
+                self.manifest.tensors += writer.tensors(index)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -65,6 +65,7 @@ class MirrorWriter:
     def __exit__(self, *_: object) -> None:
         if self._writer:
             self._writer.close()
+        self._writer, self._hashed = None, {}  # `tensors` needs neither
         if self._size_bytes > CACHED_BYTES:
             page_cache.forget(self._fd, 0, 0)
         os.close(self._fd)
@@ -110,7 +111,7 @@ class MirrorWriter:
         os.fsync(self._fd)
 
     def add_to(self, manifest: Manifest, path: str) -> None:
-        """Add the file, its chunks and its tensors to a manifest.
+        """Add the file and its chunks to a manifest.
 
         Only the chunks that differ from the source's, such as headers, are read back.
         """
@@ -121,13 +122,12 @@ class MirrorWriter:
         for offset, size in chunks.cut(ranges, self._size_bytes):
             hashes = self._hashed.get((offset, size)) or self._read_back(offset, size)
             manifest.chunks.append(Chunk(index, offset, size, *hashes))
-        manifest.tensors += self._tensors(index)
 
     def _read_back(self, offset: int, size_bytes: int) -> tuple[bytes, bytes]:
         data = os.pread(self._fd, size_bytes, offset)
         return blake3(data).digest(), sums.fast_sum(data)
 
-    def _tensors(self, file: int) -> Iterator[TensorEntry]:
+    def tensors(self, file: int) -> Iterator[TensorEntry]:
         big_endian = self._description.big_endian
         for t in self._description.tensors:
             start = self._target(t.storage) if t.storage else None

@@ -54,7 +54,7 @@ class Tally:
 
 
 # The bits of a storage's largest magnitude, when it is read as one type of float.
-Peak = tuple[tuple[Storage, FloatBits], int]
+Peak = tuple[Storage, FloatBits, int]
 
 
 class _Spans(NamedTuple):
@@ -100,7 +100,7 @@ class Scanner:
                 has_any = any((words == pattern).any() for pattern in bits.nans)
             else:
                 tops = _tops(words, [len(data) // width for data in trimmed])
-                peaks += zip([(portion.storage, bits) for portion in alike], tops, strict=True)
+                peaks += [(p.storage, bits, top) for p, top in zip(alike, tops, strict=True)]
                 has_any = max(tops) >= bits.infinity
             if has_any:
                 for portion, data in zip(alike, trimmed, strict=True):

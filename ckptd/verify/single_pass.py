@@ -44,7 +44,7 @@ class Observations:
     crcs: dict[Storage, int] = field(default_factory=dict)
     undecodable: list[Storage] = field(default_factory=list)
     non_finite: dict[Tensor, Tally] = field(default_factory=dict)
-    peaks: dict[tuple[Storage, FloatBits], int] = field(default_factory=dict)
+    peaks: dict[FloatBits, dict[Storage, int]] = field(default_factory=dict)
     not_blank: set[Storage] = field(default_factory=set)  # those with a byte other than zero
     holes: list[holes.Hole] = field(default_factory=list)
     digest: bytes | None = None  # of the whole source
@@ -56,12 +56,19 @@ class Observations:
         bits = dtypes.lookup(tensor.dtype).floats
         if not (tensor.storage and bits and tensor.dtype in samples.FLOATS):
             return 0
-        return non_finite.magnitude(self.peaks.get((tensor.storage, bits), 0), tensor.dtype)
+        return non_finite.magnitude(self.peaks.get(bits, {}).get(tensor.storage, 0), tensor.dtype)
 
     def reaching(self, magnitude: float) -> list[Storage]:
         """List the storages whose peak may be so high, far faster than by asking each tensor."""
         least = {dtypes.lookup(d).floats: non_finite.bits_of(magnitude, d) for d in samples.FLOATS}
-        return [storage for (storage, bits), top in self.peaks.items() if top >= least.get(bits, 0)]
+        each = ((least.get(bits, 0), tops) for bits, tops in self.peaks.items())
+        return [storage for low, tops in each for storage, top in tops.items() if top >= low]
+
+    def add_peaks(self, peaks: Iterable[Peak]) -> None:
+        for storage, bits, top in peaks:
+            tops = self.peaks.setdefault(bits, {})
+            if tops.setdefault(storage, top) < top:
+                tops[storage] = top
 
 
 @dataclass
@@ -117,14 +124,13 @@ class _Pass:
             for tensor, tally in batch.non_finite:
                 if seen.non_finite.setdefault(tensor, tally) is not tally:
                     seen.non_finite[tensor].add(tally)
-            for key, top in batch.peaks:
-                if seen.peaks.setdefault(key, top) < top:
-                    seen.peaks[key] = top
+            seen.add_peaks(batch.peaks)
             for tensor, lowest in batch.below_zero:
                 seen.below_zero[tensor] = min(seen.below_zero.get(tensor, 0), lowest)
             seen.undecodable += batch.undecodable
             finder.add(batch.zero_runs)
             whole.update(b"".join(batch.digests))
+        seen.not_blank = seen.not_blank.copy()  # a set that has grown takes up to twice the room
         seen.holes = finder.finish()
         seen.digest = whole.digest() if self.digest else None
         return seen

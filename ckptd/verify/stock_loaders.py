@@ -88,6 +88,16 @@ class _StandIn:
     __setitem__ = append = extend = add = _ignore
 
 
+class _Lean:
+    """Takes its fields out of their dict, which the unpickler holds on to until it ends."""
+
+    def __setstate__(self, state: Any) -> None:
+        for fields in filter(None, state if type(state) is tuple else [state]):
+            for name, value in fields.items():
+                object.__setattr__(self, name, value)
+            fields.clear()
+
+
 def _holds_stand_in(value: Any, depth: int = 0) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
@@ -133,18 +143,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _restricted_pickle(stand_ins: dict[str, type], real: Any = None) -> Any:
-    """Return a pickle module that gives a stand-in for each global that is not allowed.
-
-    `real` is a module of plain data classes that the pickle may use too.
-    """
+def _restricted_pickle(stand_ins: dict[str, type]) -> Any:
+    """Return a pickle module that gives a stand-in for each global that is not allowed."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             path = modern_path(module, name)
-            cls = vars(real).get(name) if real and module == real.__name__ else None
-            if isinstance(cls, type) and cls.__module__ == module:
-                return cls
             if path in _VALUES:
                 return _VALUES[path]
             if path in _FUNCTIONS and path not in stand_ins:
@@ -179,18 +183,38 @@ def _load_torchscript(path: str, stand_ins: dict[str, type]) -> None:
     torch.serialization._load(archive, None, _restricted_pickle(stand_ins), overall_storage=mapped)
 
 
+def _load_metadata(path: str, stand_ins: dict[str, type]) -> Any:
+    """Load DCP's metadata with its own data classes, of which there are millions of objects."""
+    from torch.distributed.checkpoint import metadata
+
+    sizes: dict[torch.Size, torch.Size] = {}
+
+    def shared_size(*args: Any) -> torch.Size:
+        return sizes.setdefault(size := torch.Size(*args), size)
+
+    class Unpickler(_restricted_pickle(stand_ins).Unpickler):  # type: ignore[misc]
+        def find_class(self, module: str, name: str) -> Any:
+            cls = vars(metadata).get(name) if module == metadata.__name__ else None
+            if not (isinstance(cls, type) and cls.__module__ == module):
+                cls = super().find_class(module, name)
+            if name in ("ChunkStorageMetadata", "MetadataIndex", "_StorageInfo"):
+                return type(name, (cls, _Lean) if module == metadata.__name__ else (_Lean, cls), {})
+            return _guarded(shared_size) if (module, name) == ("torch", "Size") else cls
+
+    with open(path, "rb") as file, memory.without_collection():
+        return Unpickler(file).load()
+
+
 def _load_dcp(path: str, stand_ins: dict[str, type]) -> None:
     """Load a DCP save by the steps of its reader, which would unpickle without restriction."""
     from torch import serialization
-    from torch.distributed.checkpoint import metadata, utils
+    from torch.distributed.checkpoint import utils
 
     directory = os.path.dirname(os.readlink(path))
-    restricted, for_items = _restricted_pickle(stand_ins, metadata), _restricted_pickle(stand_ins)
-    with open(path, "rb") as file, memory.without_collection():
-        items = restricted.load(file).storage_data.items()
-    by_file, likenesses = defaultdict(list), Likenesses()
-    for index, stand_in in items:
-        if not (place := stand_in.given).get("transform_descriptors"):
+    by_file, likenesses, for_items = defaultdict(list), Likenesses(), _restricted_pickle(stand_ins)
+    for index, stand_in in _load_metadata(path, stand_ins).storage_data.items():
+        place = getattr(stand_in, "given", None) or vars(stand_in)
+        if not place.get("transform_descriptors"):
             by_file[place["relative_path"]].append((index, place))
     for name, held in by_file.items():
         if not os.path.exists(shard := os.path.join(directory, name)):

@@ -43,7 +43,9 @@ def encode(description: Description, seen: Observations) -> dict[str, Any]:
             if tensor in tensors
         ],
         "peaks": [
-            (storages[storage], bits, int(top)) for (storage, bits), top in seen.peaks.items()
+            (storages[storage], bits, int(top))
+            for bits, tops in seen.peaks.items()
+            for storage, top in tops.items()
         ],
         "not_blank": [storages[storage] for storage in seen.not_blank],
         "holes": [(int(start), int(end), storages[storage]) for start, end, storage in seen.holes],
@@ -54,19 +56,21 @@ def encode(description: Description, seen: Observations) -> dict[str, Any]:
 
 def decode(description: Description, told: dict[str, Any]) -> Observations:
     storages, tensors = _storages(description), description.tensors
-    return Observations(
+    seen = Observations(
         {storages[n]: crc for n, crc in told["crcs"]},
         [storages[n] for n in told["undecodable"]],
         {
             tensors[n]: Tally(nans, infinities, first_byte, bool(has_positive))
             for n, nans, infinities, first_byte, has_positive in told["non_finite"]
         },
-        {
-            (storages[n], FloatBits(width_bytes, infinity, tuple(nans))): top
-            for n, (width_bytes, infinity, nans), top in told["peaks"]
-        },
+        {},
         {storages[n] for n in told["not_blank"]},
         [Hole(start, end, storages[n]) for start, end, n in told["holes"]],
         bytes.fromhex(told["digest"]),
         {tensors[n]: lowest for n, lowest in told["below_zero"]},
     )
+    seen.add_peaks(
+        (storages[n], FloatBits(width_bytes, infinity, tuple(nans)), top)
+        for n, (width_bytes, infinity, nans), top in told["peaks"]
+    )
+    return seen

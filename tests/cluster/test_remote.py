@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import obstore
 import pytest
+from blake3 import blake3
 from clusters import holds, judged, step_at
 from daemons import cli, until
 from directories import contents, trainer
@@ -14,8 +16,12 @@ from loaders import assert_same
 from saves import cut, diverged, save, weights
 from servers import Relay
 
+from ckptd.cluster.bucket import Bucket, path_of
+from ckptd.store.reading import Rotten
 from ckptd.system.object_store import ObjectStore
+from ckptd.system.sums import fast_sum
 from ckptd.types.errors import CkptdError
+from ckptd.types.manifest import Chunk, Manifest, MirrorFile
 
 
 class Remote:
@@ -54,6 +60,15 @@ def remote(request, tmp_path):
         return request.getfixturevalue("bucket")
     store = obstore.store.LocalStore(tmp_path / "far away", mkdir=True)
     return Remote(f"file://{tmp_path}/far away", store, dict(os.environ))
+
+
+def test_the_fast_sum_does_not_vouch_for_bytes_from_a_bucket(tmp_path):
+    record = SimpleNamespace(name="runs/a.pt", version="v", is_directory=False)
+    obstore.store.LocalStore(tmp_path).put(path_of(record), b"other")
+    chunk = Chunk(0, 0, 5, blake3(b"saved").digest(), fast_sum(b"other"))
+    manifest = Manifest([MirrorFile("a.pt", 5)], [chunk])
+    with pytest.raises(Rotten, match="have changed"):
+        Bucket(f"file://{tmp_path}", create=False).download(record, manifest, print)
 
 
 def test_a_new_daemon_serves_the_last_good_version_after_all_nodes_are_gone(remote, node, tmp_path):

@@ -1,6 +1,7 @@
 """The quick ways through a DCP save give what the general ones give."""
 
 import contextlib
+import gc
 import io
 import os
 import pickle
@@ -17,16 +18,18 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 import ckptd
 from ckptd.cluster.spread_files import RemoteReader, SpreadFiles
 from ckptd.formats import dcp_likeness, dcp_metadata, dcp_shard, limits
-from ckptd.formats.description import Refusal
+from ckptd.formats.description import Refusal, Tensor
 from ckptd.formats.pickles import dcp_slices
 from ckptd.formats.reader import Chain
 from ckptd.layouts import slices
 from ckptd.layouts.opening import open_save
+from ckptd.layouts.survey import Surveyor
 from ckptd.store.pieces import RemoteFile, Source, Tree
+from ckptd.system import memory
 from ckptd.types.report import Report
 from ckptd.verify import load_test
-from ckptd.verify.examine import Outcome
-from ckptd.verify.offline import Checker
+from ckptd.verify.examine import Outcome, Request, examine
+from ckptd.verify.offline import Checker, placed
 
 Size = torch.Size
 
@@ -207,6 +210,21 @@ def test_the_slices_on_another_node_are_described_in_one_call(tmp_path):
     with open_save(fs.checkpoint(tree, "step-1"), fs=fs) as save:
         assert len(save.tensors) == 60 and not save.all_findings()
     assert calls.count("__0_0.distcp") == 1
+
+
+def test_a_comparison_leaves_neither_slices_nor_the_memo_for_the_collector(tmp_path):
+    def alive():
+        return sum(type(each) in (Tensor, dcp_slices._Known) for each in gc.get_objects())
+
+    for name, size in ("step-1", 4), ("step-2", 8):
+        (tmp_path / name).mkdir()
+        write(tmp_path / name, [size] * 200)
+    first, second = (Surveyor().at(str(tmp_path / name)) for name in ("step-1", "step-2"))
+    with memory.without_collection():
+        before = alive()
+        report = examine(Request(checkpoint=second, earlier=[placed([first])[0][1]])).report
+        assert "structure_changed" in [item.code for item in report.findings]
+        assert alive() - before < 10
 
 
 def test_a_tensor_whose_size_is_lost_is_not_taken_for_an_object(tmp_path):

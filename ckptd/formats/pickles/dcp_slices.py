@@ -120,12 +120,12 @@ class _Known(dict[bytes, tuple[Any, tuple[Any, ...]]]):
     """For each spelling of a text or a size: its value, and what it adds to the memo."""
 
     def __init__(self, memo: list[Any], *, of_texts: bool) -> None:
-        self._memo, self._decode = memo, self._text if of_texts else self._size
+        self._memo, self._of_texts = memo, of_texts  # a bound method would keep the memo alive
 
     def __missing__(self, spelling: bytes) -> tuple[Any, tuple[Any, ...]]:
         if len(self) > _MOST_KNOWN:
             self.clear()
-        found = self[spelling] = self._decode(spelling)
+        found = self[spelling] = (self._text if self._of_texts else self._size)(spelling)
         return found
 
     def _text(self, spelling: bytes) -> tuple[str, tuple[Any, ...]]:

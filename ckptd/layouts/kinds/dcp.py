@@ -73,8 +73,9 @@ def check(save: Save, folder: Folder) -> None:
             save.members[path].is_vouched_for = True
             items = {row: metadata.item(row) for row in rows}
             if description := save.describe(path, partial(dcp_shard.describe, items, likenesses)):
-                while description.root:
-                    row, held[row] = description.root.popitem()
+                for row, part in description.root.items():
+                    held[row] = part
+                description.root.clear()
     save.ignore(sorted(set(shards) - set(paths)), "which the metadata does not name")
 
     by_key = metadata.rows_by(keys)
