@@ -9,7 +9,7 @@ RUN : "${TORCH_INDEX:?give the index of CPU wheels from the install page of PyTo
 # For `--to pretrained`, and to hold a save against its config.
 RUN /opt/ckptd/bin/pip install --no-cache-dir "transformers==5.27.*" "peft==0.22.*"
 COPY . /src
-RUN /opt/ckptd/bin/pip install --no-cache-dir /src
+RUN /opt/ckptd/bin/pip install --no-cache-dir "/src[gcs]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/ckptd /opt/ckptd

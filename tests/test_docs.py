@@ -35,7 +35,7 @@ def test_each_setting_is_listed_with_its_default():
 
 def test_each_metric_is_listed_with_its_labels(etcd, node, tmp_path):
     daemon = node("a", *etcd.flags, "--remote", f"file://{tmp_path}/far", "--max-store-size", "1GB")
-    daemon.client.wait(save(weights(), daemon.runs / "a.pt"))
+    daemon.client.wait(save(weights() | {"loss": 1.0}, daemon.runs / "a.pt"))
     served = {
         re.sub(r"_(bucket|count|sum)$", "", sample.name): set(sample.labels) - {"le"}
         for sample in daemon.samples()
