@@ -147,6 +147,7 @@ class StoreClient(Client):
 
     def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:
         is_order = method.rpartition("/")[2] in _ORDERS and not getattr(request, "dry_run", False)
+        is_order |= getattr(request, "retry_failed", False)
         give_up_at = time.monotonic() + _START_SECONDS
         while True:
             daemon, trouble = holder.daemon_of(self.store), ""

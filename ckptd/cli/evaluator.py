@@ -94,14 +94,20 @@ class Evaluator:
         request = TakeRequest(ref=wire.escape(self._ref))
         request.MergeFrom(self._request)
         while (daemon := self._connect()) is None:
-            waiting = self._client._backlog(self._ref, request.evaluator, request.every)
+            waiting = self._client._backlog(
+                self._ref, request.evaluator, request.every, retry_failed=request.retry_failed
+            )
             self._was_reached = True
+            self._request.retry_failed = request.retry_failed = False
             if report := self._take_alone(waiting, claims):
                 claims.enter_context(_Claim(self._connect, request, report))
                 return report
             if waiting and not any(report.mirrored for report in waiting):
                 names = listing([report.name or "" for report in waiting])
-                raise Unavailable(f"Only a daemon can make the mirrors that {names} would need.")
+                raise (CkptdError if request.once else Unavailable)(
+                    f"Only a daemon can make the mirrors that {names} would need. "
+                    "`ckptd serve DIRECTORY --store STORE` starts one."
+                )
             if request.once and not waiting:
                 return None
             time.sleep(_IDLE_SECONDS)
@@ -159,9 +165,12 @@ class Evaluator:
             try:
                 scored = self._patiently(lambda: self._evaluation.of(report, self._client))
                 record(scored)
-            except (CannotStart, Denied, NoMatch, Unavailable):
+            except (CannotStart, Denied, Unavailable):
                 raise
             except CkptdError as error:
+                is_missing = isinstance(error, NoMatch)  # the save, or just what --select names
+                if is_missing and not self._patiently(lambda: self._client._backlog(ref, name)):
+                    raise
                 log.error("%s has failed. %s", report.name, failure := str(error))
             else:
                 words = listing([f"{key}={value:g}" for key, value in scored.scores.items()], 10)

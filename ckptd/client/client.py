@@ -350,8 +350,12 @@ class Client:
         request = scores_pb2.ScoreRequest(ref=wire.escape(ref), scores=scores, by=_who(), **fields)
         return self._reports(SCORES + "Score", request, scores_pb2.ScoreResponse)[0]
 
-    def _backlog(self, ref: str, evaluator: str = "", every: int = 0) -> list[Report]:
-        request = scores_pb2.BacklogRequest(ref=wire.escape(ref), evaluator=evaluator, every=every)
+    def _backlog(
+        self, ref: str, evaluator: str = "", every: int = 0, *, retry_failed: bool = False
+    ) -> list[Report]:
+        request = scores_pb2.BacklogRequest(
+            ref=wire.escape(ref), evaluator=evaluator, every=every, retry_failed=retry_failed
+        )
         return self._reports(SCORES + "Backlog", request, scores_pb2.BacklogResponse, _ASK_SECONDS)
 
     def forget(self, ref: str, *, force: bool = False, dry_run: bool = False) -> list[Report]:

@@ -182,9 +182,11 @@ class Cluster(Others):
         self._refresh({record.series for record in self.catalog.bearing(subjects)})
 
     def unmarked(self, mark: Mark) -> None:
+        """A mere reader of a bucket cannot know which saves the trainer's host still has."""
         if self.member:
             self.member.drop_for_good(keys.mark(mark))
-        if self.uploads:
+        is_watched = mark.name.partition("/")[0] in self.settings.objections
+        if self.uploads and (self.member or is_watched):
             self.uploads.drop(mark)
 
     def surplus(self, series: str) -> set[str]:

@@ -119,6 +119,9 @@ class Overview:
     async def log(self, ref: str) -> list[Event]:
         """List a ref's events, oldest first. `REF@TAG` gives the history of that tag."""
         events, ref = self._ledger.journal.events, await self._queries.unalias(ref)
+        if refs.is_by_score(refs.split(ref)[1]):
+            best = refs.choices(self._queries.catalog, ref)[0]
+            ref = f"{best.name}@{best.version}"
         names = {event.name for event in events}
         base, at, pin = ref.rpartition("@")
         if (covered := set(refs.select(ref, names))) or not at:

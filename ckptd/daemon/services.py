@@ -126,8 +126,6 @@ class Services:
             backlog=min(request.backlog or USUAL_BACKLOG, LONGEST_BACKLOG),
             has_expectations=request.has_expectations,
         )
-        if request.retry_failed:
-            await self._scoring.forget_failures(interest)
         turn = self._evaluations.take(interest, once=request.once, holding=text(request.holding))
         async with aclosing(turn):
             async for each in turn:
@@ -156,7 +154,10 @@ class Services:
             raise BadRequest("The ref is empty. Give a name, a directory above names, or a glob.")
         await self._queries.informed.wait()
         ref = await self._queries.unalias(text(request.ref))
-        return Interest(ref, request.evaluator, request.every)
+        interest = Interest(ref, request.evaluator, request.every)
+        if request.retry_failed:
+            await self._scoring.forget_failures(interest)
+        return interest
 
     async def Heartbeat(
         self, request: fleet_pb2.HeartbeatRequest, _: Context

@@ -128,6 +128,8 @@ class Hub:
         """Turn a revision into a ref. A name goes before a tag or version of the same spelling."""
         if _VERSION.fullmatch(revision) or revision.startswith("refs/tags/"):
             return f"{repo}@{revision.removeprefix('refs/tags/')}"
+        if refs.is_by_score(revision):
+            return f"{repo}@{revision}"
         if revision in ("main", "refs/heads/main"):
             return repo
         if revision.startswith(("main@", "@")):

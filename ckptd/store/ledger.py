@@ -134,8 +134,12 @@ class Ledger:
         """Beyond a series' last few thousand, a scoring lasts only as long as its save's record.
 
         The one that has just come is spared: the node that sent it may have that record, and would
-        only send it again.
+        only send it again. None goes before this node has heard which saves the others have.
         """
+        try:
+            self.others.require_informed()
+        except CkptdError:
+            return
         old = self.catalog.scorings[series][:-MOST_SCORINGS]
         await self._drop_scorings([mark for mark in old if mark != spare])
 

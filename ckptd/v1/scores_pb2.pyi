@@ -66,14 +66,16 @@ class TakeResponse(_message.Message):
     def __init__(self, report: _Optional[_Union[_ckptd_pb2.Report, _Mapping]] = ..., note: _Optional[str] = ...) -> None: ...
 
 class BacklogRequest(_message.Message):
-    __slots__ = ("ref", "evaluator", "every")
+    __slots__ = ("ref", "evaluator", "every", "retry_failed")
     REF_FIELD_NUMBER: _ClassVar[int]
     EVALUATOR_FIELD_NUMBER: _ClassVar[int]
     EVERY_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FAILED_FIELD_NUMBER: _ClassVar[int]
     ref: str
     evaluator: str
     every: int
-    def __init__(self, ref: _Optional[str] = ..., evaluator: _Optional[str] = ..., every: _Optional[int] = ...) -> None: ...
+    retry_failed: bool
+    def __init__(self, ref: _Optional[str] = ..., evaluator: _Optional[str] = ..., every: _Optional[int] = ..., retry_failed: bool = ...) -> None: ...
 
 class BacklogResponse(_message.Message):
     __slots__ = ("report",)

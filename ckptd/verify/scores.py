@@ -59,7 +59,20 @@ def _monitored(save: Save) -> Iterator[tuple[str, Any]]:
     for callback in _below(save.root, "callbacks/*"):
         state = dict(tree.entries(callback))
         if isinstance(name := state.get("monitor"), str) and not _NO_METRIC.fullmatch(name):
-            yield str(name), state.get("current_score")
+            kept = [path for path, _ in tree.entries(state.get("best_k_models")) if path]
+            if not kept or _is_saved_with(save, tree.unescape_key(kept[-1]).rpartition("/")[2]):
+                yield str(name), state.get("current_score")
+
+
+def _is_saved_with(save: Save, leaf: str) -> bool:
+    """A callback's `current_score` is of the last file that it kept. Later saves only repeat it."""
+    if leaf in save.checkpoint.name.split("/"):
+        return True
+    top = dict(tree.entries(save.root))
+    for word, key in (("step", "global_step"), ("epoch", "epoch")):
+        if (found := re.search(rf"(?<![a-z]){word}[=_-]?(\d{{1,18}})", leaf)) and key in top:
+            return bool(top[key] == int(found[1]))
+    return False
 
 
 def _state(save: Save) -> dict[str, Any]:

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import time
 
+import pytest
 from daemons import until
 from evaluators import begun, evaluating, saved
 
+from ckptd.cluster.bucket import Bucket
 from ckptd.daemon.interests import LINGER_SECONDS, Interests
 from ckptd.store import ledger as ledgers
 from ckptd.store.disk import Disk
@@ -60,3 +62,28 @@ def test_old_scores_go_unless_their_save_is_still_there(serve, monkeypatch):
     with ledger_of(daemon) as ledger:
         (scorings,) = ledger.catalog.scorings.values()
     assert [dict(mark.result.scores)["accuracy"] for mark in scorings] == [1, 6, 7, 8]
+
+
+@pytest.mark.slow
+def test_old_scores_leave_the_bucket_and_etcd_but_not_that_of_a_kept_save(etcd, node, tmp_path):
+    def marks():
+        return len(list((tmp_path / "far/.ckptd/marks").glob("*.json")))
+
+    remote = ("--remote", url := f"file://{tmp_path}/far")
+    first = node("a", *remote)
+    first.client.score(saved(first, 1).name, accuracy=1)
+    until(lambda: marks() and list((tmp_path / "far/.ckptd/manifests").glob("*.json")))
+    first.stop()
+    bucket = Bucket(url)
+    for step in range(2, ledgers.MOST_SCORINGS + 5):
+        result = Result("runs/a/step-*.pt", time.time_ns(), "e", (("accuracy", 0.5),))
+        name = f"runs/a/step-{step}.pt"
+        bucket.put_mark(Mark(time.time_ns(), name, "0" * 40, SCORING, result=result))
+
+    fresh = node("b", *remote, *etcd.flags, watch=[])
+    until(lambda: fresh.client.ls(), 120)
+    assert fresh.client.load("runs/a@max:accuracy", select="step") == 1
+    fresh.client.score("runs/a", loss=1)
+    until(lambda: marks() == ledgers.MOST_SCORINGS + 2)
+    keys = ("get", "--prefix", "", "--keys-only")
+    until(lambda: etcd.control(*keys).stdout.count("/marks/") == ledgers.MOST_SCORINGS + 2)

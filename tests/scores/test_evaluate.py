@@ -85,6 +85,26 @@ def test_what_can_never_work_is_refused_and_not_recorded(run, tmp_path):
     assert run.client.history(run.name)[0].failures == {}
 
 
+def test_a_save_that_lacks_the_selection_fails_and_is_not_taken_for_ever(run, tmp_path):
+    saved(run.daemon, 1, run.path.name)
+    done = evaluate(tmp_path, run.daemon, "--name", "e", "--select", "ema", ref=run.name)
+    assert done.returncode == 1
+    assert "ema" in run.client.history(run.name)[0].failures["e"]
+
+
+def test_with_no_daemon_it_retries_and_names_the_saves_that_it_cannot_have(serve, runs, tmp_path):
+    daemon = serve("--keep-last", 1)
+    for step in (1, 2):
+        saved(daemon, step)
+    until(lambda: mirrored(daemon) == [2])
+    daemon.client._score("runs/a/step-2.pt", {}, evaluator="e", failure="OOM")
+    daemon.stop()
+    flags = ("--store", daemon.store, "--name", "e", "--retry-failed")
+    done = evaluate(tmp_path, None, *flags, ref=str(runs / "a"))
+    assert (done.returncode, begun(tmp_path)) == (2, [2])
+    assert "mirrors that runs/a/step-1.pt would need" in done.stderr
+
+
 def test_the_backlog_outlives_rotation_within_its_bound(serve, tmp_path):
     daemon = serve("--keep-last", 1)
     (tmp_path / "hold").touch()

@@ -31,6 +31,7 @@ def test_a_score_outlasts_the_mirror_and_may_come_after_it(serve):
     daemon = serve("--keep-last", 1, "--keep-best", "1:val/pass@1:max")
     assert scores(daemon, "val/pass@1") == {1: 0.25, 2: 0.5, 3: 0.125}
     assert daemon.client.load("runs/a@max:val/pass@1", select="step") == 2
+    assert "step-2.pt" in daemon.get("/api/models/runs/a/revision/max:loss")[1]
     assert daemon.client.tag(f"{daemon.runs}/a@min:loss", "prod").step == 3
     head, _, second, *_ = cli("history", "runs/a", "--server", daemon.grpc).stdout.splitlines()
     assert (head.split()[-3:], second.split()[-2:]) == (
@@ -50,6 +51,8 @@ def test_the_best_is_a_valid_save_and_the_first_of_equals(run):
     watch = run.client.watch(best)
     assert next(watch).step == run.client.reject(best).step == 2
     assert next(watch).step == 3
+    run.client.tag(best, "prod")
+    assert [event.tag for event in run.client.log(best)] == ["prod"]
     run.client.score(f"{run.name}/step-1.pt", loss=0.5)
     assert next(watch).step == 1
     with pytest.raises(ckptd.NoMatch, match=r"has the score los\. The scores there are loss\."):
@@ -92,12 +95,17 @@ def test_scores_reach_the_other_nodes_and_the_bucket(etcd, node, tmp_path):
     b.client.score("runs/a/step-2.pt", accuracy=0.2)
     until(lambda: len(list((tmp_path / "far/.ckptd/marks").glob("*.json"))) == 3)
     until(lambda: len(list((tmp_path / "far/.ckptd/manifests").glob("*.json"))) == 2)
-    for other in (a, b, node("c", *remote)):
+    for other in (a, b, node("c", *remote, watch=[])):
         assert other.client.history("runs/a")[0].scores == {"accuracy": 0.9, "loss": 0.1}
     assert other.client.load("runs/a@max:accuracy", select="step") == 1
 
 
 LIGHTNING = {"monitor": "val/loss", "current_score": torch.tensor(0.5), "best_model_score": 0.25}
+
+
+def lightning(step, *kept):
+    callback = LIGHTNING | {"best_k_models": {f"/out/{leaf}": 0.5 for leaf in kept}}
+    return {"global_step": step, "callbacks": {"ModelCheckpoint{}": callback}}
 
 
 @pytest.mark.parametrize(
@@ -109,9 +117,12 @@ LIGHTNING = {"monitor": "val/loss", "current_score": torch.tensor(0.5), "best_mo
             {"loss": 0.5, "val_acc": 0.75, "bleu": 3, "reward": 200},
         ),
         ({"callbacks": {"ModelCheckpoint{}": LIGHTNING, "Timer": {}}}, {"val/loss": 0.5}),
+        (lightning(4, "epoch=0-step=2.ckpt", "epoch=1-step=4.ckpt"), {"val/loss": 0.5}),
+        (lightning(4, "a.pt"), {"val/loss": 0.5}),
+        (lightning(6, "epoch=1-step=4.ckpt"), {}),
         (None, {}),
     ],
-    ids=["top level", "lightning", "bare weights"],
+    ids=["top level", "lightning", "same step", "same name", "earlier step", "bare weights"],
 )
 def test_a_save_states_its_own_scores(run, state, expected):
     bare = weights() | {"logit_bias": torch.tensor(2.0)}
