@@ -6,6 +6,7 @@ adds nothing: it makes a mirror only if that leaves room for another save.
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -13,10 +14,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.judge.verdicts import Verdicts
-from ckptd.store import retention
+from ckptd.layouts.candidates import is_temporary
+from ckptd.layouts.names import may_be_step
+from ckptd.store import attempts, retention
 from ckptd.store.record import Fate, Record
 from ckptd.types import links
 from ckptd.types.report import ALARMS, Status
@@ -37,6 +41,7 @@ log = logging.getLogger(__name__)
 class _Disk(NamedTuple):
     device: int
     free_bytes: int
+    begun_bytes: int  # of a save that is being written in the directory, under any name
 
 
 class _Series(NamedTuple):
@@ -46,7 +51,15 @@ class _Series(NamedTuple):
     directory: str
     first_at: float
     last_at: float
-    needed_bytes: int  # for its next two saves
+    size_bytes: int
+    written_bytes: int  # of its next save, as far as that is being tracked
+    rotates: bool  # it drops a save for each new one, so it needs room for one more at a time
+    is_quiet: bool  # for longer than its pace suggests
+
+    def needs(self, disk: _Disk | None) -> int:
+        """Return the bytes that its next two saves have yet to take."""
+        begun_bytes = max(self.written_bytes, disk.begun_bytes if disk else 0)
+        return (1 if self.rotates else 2) * self.size_bytes - min(begun_bytes, self.size_bytes)
 
     def runs_beside(self, other: "_Series") -> bool:
         gap = max(self.first_at, other.first_at) - min(self.last_at, other.last_at)
@@ -88,13 +101,21 @@ class Headroom:
         for pending in self._verdicts.tracker.writing().values():
             if not pending.is_preexisting:
                 written[pending.series] += pending.checkpoint.stamp.size_bytes
-        for series in catalog.by_series:
-            saves = [record for record in catalog.saves(series) if _takes_room_here(record)]
-            root = self._roots.get(series.partition("/")[0])
+        here = {s: list(filter(_takes_room_here, catalog.saves(s))) for s in catalog.by_series}
+        here = {series: saves for series, saves in here.items() if saves}
+        newest: dict[str, int] = defaultdict(int)  # by root
+        for series, saves in here.items():
+            top = series.partition("/")[0]
+            newest[top] = max(newest[top], saves[0].stamp.mtime_ns)
+        for series, saves in here.items():
+            head, top = saves[0], series.partition("/")[0]
             times = sorted(record.stamp.mtime_ns / 1e9 for record in saves)
-            if not (root and saves) or retention.has_finished(saves) or _is_overdue(times):
+            is_quiet = retention.has_finished(saves) or _is_overdue(times)
+            # A job that was queued for hours, or is slow to save, goes on from its last save.
+            is_last = newest[top] / 1e9 - times[-1] <= _ONE_SAVE_SECONDS
+            may_go_on = is_last and head.report.job is not None and head.source is Fate.PRESENT
+            if not (root := self._roots.get(top)) or (is_quiet and not may_go_on):
                 continue
-            head = saves[0]
             whole = next((r for r in saves if r.report.status not in ALARMS), head)
             size_bytes = max(head.stamp.size_bytes, whole.stamp.size_bytes)  # a bad one may be cut
             kept = self._kept[series] = dict(kept_before.get(series, {}))
@@ -104,21 +125,30 @@ class Headroom:
             for identity in list(kept)[:-_SAVES_COUNTED]:
                 del kept[identity]
             counts = list(kept.values())
-            # A trainer that drops a save for each new one needs room for only one more at a time.
             rotates = len(counts) == _SAVES_COUNTED and counts == sorted(counts, reverse=True)
-            needed_bytes = (1 if rotates else 2) * size_bytes - min(written[series], size_bytes)
             path = root.path_of(head.name)
             directory = root.path if head.name == root.name else os.path.dirname(path)
-            yield _Series(head, directory, times[0], times[-1], needed_bytes)
+            sizes = size_bytes, written[series]
+            yield _Series(head, directory, times[0], times[-1], *sizes, rotates, is_quiet)
 
     async def _has_ended(self, series: _Series) -> bool:
         """Whether the job that wrote the series is known to be over."""
         at_ns = series.head.stamp.mtime_ns
+        if (
+            series.is_quiet
+        ):  # only a job's own daemon can tell one that runs from one that was killed
+            own = attempts.authors_since(self._ledger.disk.path, series.directory, at_ns)
+            last = await asyncio.to_thread(lambda: next(own, None))
+            return last is None or last.ended is not None
         is_a_jobs = series.head.report.job is not None
         return is_a_jobs and await self._verdicts.authors.have_ended(series.directory, at_ns)
 
     async def _look(self, under_way: list[_Series]) -> None:
-        answers = await self._calls.run(list({each.directory for each in under_way}), _measure)
+        ample_bytes = sum(each.needs(None) for each in under_way)
+        last_at = {s.directory: s.last_at for s in sorted(under_way, key=lambda s: s.last_at)}
+        answers = await self._calls.run(
+            list(last_at), lambda directory: _measure(directory, ample_bytes, last_at[directory])
+        )
         disks, self._late = self._late | answers, {}
         by_device: dict[int, list[_Series]] = defaultdict(list)
         for each in under_way:
@@ -126,10 +156,11 @@ class Headroom:
                 by_device[disk.device].append(each)
         short: dict[str, tuple[_Series, _Disk, int]] = {}
         for sharing in by_device.values():
-            most_bytes = sum(each.needed_bytes for each in sharing)
+            most_bytes = sum(each.needs(None) for each in sharing)
             for each in sharing:
                 if (disk := disks[each.directory]) and disk.free_bytes < most_bytes:
-                    needed = sum(o.needed_bytes for o in sharing if each.runs_beside(o))
+                    beside = filter(each.runs_beside, sharing)
+                    needed = sum(other.needs(disks[other.directory]) for other in beside)
                     if disk.free_bytes < needed:
                         short[each.head.run] = each, disk, needed
         heads = {each.head.run: each.head for each in under_way}
@@ -179,11 +210,28 @@ def _takes_room_here(record: Record) -> bool:
     return is_own and record.report.status is not Status.UNSUPPORTED
 
 
-def _measure(directory: str) -> _Disk | None:
+def _measure(directory: str, ample_bytes: int, last_at: float) -> _Disk | None:
     """Return None if the directory has gone, or its file system states no size, as FUSE may."""
     try:
         room = os.statvfs(directory)
-        disk = _Disk(os.stat(directory).st_dev, room.f_bavail * room.f_frsize)
+        free_bytes = room.f_bavail * room.f_frsize
+        begun_bytes = _begun(directory, last_at) if free_bytes < ample_bytes else 0
+        disk = _Disk(os.stat(directory).st_dev, free_bytes, begun_bytes)
     except OSError:
         return None
     return disk if room.f_blocks else None
+
+
+def _begun(directory: str, last_at: float) -> int:
+    """Count what has been written of a save since the last, unless its writer has given up.
+
+    The tracker does not know of one that has a temporary name.
+    """
+    files: list[os.stat_result] = []
+    with contextlib.suppress(OSError):  # it has just been renamed
+        for top in Path(directory).iterdir():
+            if (is_temporary(top.name) or may_be_step(top.name)) and top.lstat().st_mtime > last_at:
+                files += (path.lstat() for path in (top, *top.rglob("*")))
+    files = [file for file in files if file.st_mtime > last_at]
+    is_going_on = any(time.time() - file.st_mtime < _ONE_SAVE_SECONDS for file in files)
+    return sum(file.st_blocks * 512 for file in files) if is_going_on else 0

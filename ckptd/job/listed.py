@@ -8,6 +8,7 @@ ended. Its process keeps the file's time fresh, and at its end renames it from `
 import contextlib
 import json
 import os
+import re
 import socket
 import stat
 import threading
@@ -30,6 +31,7 @@ from ckptd.types.errors import reason
 RUNNING, UNWATCHED = ALIVE = "running", "unwatched"
 _LARGEST_BYTES = 1 << 20
 _LAST_WRITE_SECONDS = 3
+_SHARED = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|wekafs|panfs|cifs|smb3|fuse\.glusterfs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,8 @@ class Entry:
     process: tuple[int, float]
     command: tuple[int, float] | None = None
     began: float
-    parents: dict[str, Any] = field(default_factory=dict)  # `parent_of` each real directory
-    store_parent: Any = None
+    mounts: dict[str, Any] = field(default_factory=dict)  # `mount_of` each real directory
+    store_mount: Any = None
     server: str | None = None  # --server
     credentials: dict[str, str] = field(default_factory=dict)  # the names of files
     http: str | None = None  # where its own daemon listens
@@ -83,8 +85,8 @@ class Listing:
             machine=turns.this_machine(),
             process=turns.process_of(os.getpid()),
             began=time.time(),
-            parents={real: parent_of(real) for real in map(os.path.realpath, plan.directories)},
-            store_parent=parent_of(str(plan.store)),
+            mounts={real: mount_of(real) for real in map(os.path.realpath, plan.directories)},
+            store_mount=mount_of(str(plan.store)),
             server=plan.server,
             credentials=dict(plan.credentials),
             has_tls=plan.has_tls,
@@ -190,17 +192,23 @@ def named(address: str, host: str) -> str:
     return f"{host}:{port}" if ip in ("0.0.0.0", "[::]") else address
 
 
-def parent_of(real: str) -> list[int | None] | None:
-    """What tells the folder that holds a directory from one that takes its place at an unmount.
+def mount_of(path: str) -> dict[str, Any] | None:
+    """What tells the mount that holds a path, or would, from any other. None if it is not known.
 
-    A device's number does not, since it changes from one mount to the next. It is None for a
-    directory that is itself a mount point: no folder then shows whether it is there.
+    A device's name or number does not, since it changes from one mount to the next.
     """
-    parent = os.path.dirname(real)
+    real, at, share = Path(os.path.realpath(path)), "/", None
     with contextlib.suppress(OSError):
-        if not os.path.ismount(real):
-            return [os.stat(parent).st_ino, birth_ns(parent), os.path.ismount(parent)]
+        for line in Path("/proc/self/mounts").read_bytes().splitlines():
+            source, point, kind = map(_unescaped, line.split(b" ")[:3])
+            if len(point) >= len(at) and real.is_relative_to(point):
+                at, share = point, source if _SHARED.fullmatch(kind) else None
+        return {"at": at, "share": share, "inode": os.stat(at).st_ino, "birth_ns": birth_ns(at)}
     return None
+
+
+def _unescaped(word: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), word))
 
 
 def jobs_in(store: Path) -> set[str]:

@@ -1,7 +1,7 @@
 """Removing the stores of runs that are gone, which hold the only copies of their saves.
 
 A directory that cannot be found may be on a mount that is away, or on another node's disk. It is
-gone only if the very folder that held it is here, without it.
+gone only if the very mount that held it is here, without it.
 """
 
 import contextlib
@@ -13,14 +13,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptd.job import turns
-from ckptd.job.listed import ALIVE, Entry, Listed, jobs_in, parent_of, size_of
+from ckptd.job.listed import ALIVE, Entry, Listed, jobs_in, mount_of, size_of
 from ckptd.job.summary import ask_each
 from ckptd.layouts.candidates import STORE_SUFFIX
 from ckptd.store import attempts, disk, holder, privacy, set_aside
 from ckptd.store.borrowed import BorrowedDisk
+from ckptd.store.marks import FORMER_RUN
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.text import listing
 
@@ -57,15 +58,15 @@ def orphans(listed: Sequence[Listed]) -> list[Orphan]:
 
 
 def _orphan(store: Path, listed: Sequence[Listed]) -> Orphan | None:
-    entries = [each.entry for each in listed]
+    entries, last = [each.entry for each in listed], listed[-1].entry
     try:
-        paths = {path for entry in entries for path in (entry.directory, *entry.parents)}
+        paths = {path for entry in entries for path in (entry.directory, *entry.mounts)}
         if any(each.state in ALIVE for each in listed) or any(map(_is_there, paths)):
             return None
-        last = {(real, entry.host): entry for entry in entries for real in entry.parents}
-        doubt = next(filter(None, (_doubt(real, e) for (real, _), e in last.items())), None)
+        newest = {(real, entry.host): entry for entry in entries for real in entry.mounts}
+        doubt = next(filter(None, (_doubt(real, e) for (real, _), e in newest.items())), None)
         if not _is_there(str(store)):  # only its jobs can go, and no save is lost with those
-            is_sure = not doubt and parent_of(str(store)) == entries[-1].store_parent
+            is_sure = not doubt and _is_here(str(store), last.store_mount, last.host)
             is_old = time.time() - max(each.seen for each in listed) > _LISTED_SECONDS
             return Orphan(store, listed) if is_sure or is_old else None
         if doubt:
@@ -92,19 +93,26 @@ def _is_there(path: str) -> bool:
     return True
 
 
+def _is_here(path: str, mount: Any, host: str) -> bool:
+    """Whether the mount on which a host had a path is in its place on this one."""
+    is_in_reach = mount and (mount["share"] or host == socket.gethostname())
+    return bool(is_in_reach) and mount_of(path) == mount
+
+
 def _doubt(real: str, entry: Entry) -> str | None:
     """Say why a directory that is not found may still exist."""
-    then, beside = entry.parents[real], real + STORE_SUFFIX
-    if then is None:
+    mount, beside = entry.mounts[real], real + STORE_SUFFIX
+    if os.path.realpath(real) != real:
+        return f"{real} leads to {os.path.realpath(real)}, which may only be away."
+    if mount is None or mount["at"] == real:
         return f"{real} was a mount point, or could not be seen, so it may only be away."
     if entry.store == beside and os.path.isdir(beside) and not os.path.islink(beside):
         return None  # the store shows that this is the same folder, on any host
-    is_elsewhere = entry.host != socket.gethostname()
-    if is_elsewhere and not (entry.store == beside and parent_of(real) == then):
+    if _is_here(real, mount, entry.host):
+        return None
+    if entry.host != socket.gethostname():
         return f"{real} may be on a disk of {entry.host}. Prune it there."
-    if parent_of(real) != then:
-        return f"The folder that held {real} is not found either, so its mount may only be away."
-    return None
+    return f"{real} was on another mount at {mount['at']}, which may only be away."
 
 
 def _objection(store: Path, contents: disk.Contents, gone: set[str]) -> str | None:
@@ -129,7 +137,8 @@ def _objection(store: Path, contents: disk.Contents, gone: set[str]) -> str | No
         return f"It also serves {listing(sorted(others))}."
     if contents.damaged_marks:
         return "It has a tag or rejection that cannot be read."
-    if tags := sorted({tag for name in records for r in records[name] for tag in r.tags}):
+    every_tag = {tag for name in records for record in records[name] for tag in record.tags}
+    if tags := sorted(tag for tag in every_tag if not tag.startswith(FORMER_RUN)):
         return f"It has tagged saves ({listing(tags)}), which `ckptd forget --force` drops."
     return None
 
@@ -150,7 +159,7 @@ def remove(orphan: Orphan) -> None:
         for name in sorted(names, key=lambda name: (name in _LAST, name not in _FIRST, name)):
             path = store / name
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-    usual = {Path(real + STORE_SUFFIX) for each in listed for real in each.entry.parents}
+    usual = {Path(real + STORE_SUFFIX) for each in listed for real in each.entry.mounts}
     for top in (store, *usual):
         _remove_if_empty(top)
     for each in listed:

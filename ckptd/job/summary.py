@@ -161,7 +161,7 @@ def _saves_of(entry: Entry) -> _Saves:
 
 def _known(entry: Entry, store: Path) -> tuple[list[Known], list[dict[str, Any]]]:
     """A daemon is asked first, since it has the verdicts that a full store lacks."""
-    directories = list(entry.parents)
+    directories = list(entry.mounts)
     daemon = _given(entry) if entry.server else holder.daemon_of(store)
     if daemon and daemon.server:
         try:

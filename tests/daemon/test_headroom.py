@@ -12,6 +12,7 @@ from daemons import cli, until
 from saves import save, weights
 from servers import Receiver
 
+from ckptd.store import attempts
 from ckptd.v1 import ckptd_pb2 as pb
 
 QUICK = ["--scan-interval", 0.1]
@@ -95,6 +96,10 @@ def test_rotation_shards_neighbours_and_a_job_that_has_ended(serve, small):
         time.sleep(0.5)
         judged(daemon, outside, "a/last.pt", step)
     until(lambda: not low(daemon))
+    (begun := outside / "runs/a/last.pt.tmp").write_bytes(bytes(int(0.9 * size_bytes)))
+    time.sleep(1)
+    assert not low(daemon)
+    begun.unlink()
     leave_free(outside, 0.8 * size_bytes)
     until(lambda: low(daemon))
     attempt(began=began, ended=time.time())
@@ -114,6 +119,28 @@ def test_rotation_shards_neighbours_and_a_job_that_has_ended(serve, small):
         judged(daemon, outside, f"{run}/step-{step}.pt", step)
     leave_free(outside, 3 * size_bytes)
     until(lambda: low(daemon) == ["runs/b", "runs/c", "runs/d"])
+
+
+@pytest.mark.slow
+def test_a_job_that_resumes_hours_later_has_the_alarm_before_it_saves(serve, small, tmp_path):
+    disk, outside, prefix = small
+    (folder := attempts.folder_of(tmp_path / "own", f"{disk}/runs")).mkdir(parents=True)
+
+    def attempt(number, **times):
+        made = attempts.Attempt(number=number, directory=f"{disk}/runs", job="j", **times)
+        attempts.write(folder, made)
+
+    then = time.time() - 7200
+    attempt(1, began=then - 700, ended=then + 1)
+    os.utime(save(weights(0, 4000), outside / "runs/warm-up/step-1.pt"), (0, then - 600))
+    os.utime(save(weights(1, 2000), outside / "runs/main/step-1.pt"), (0, then))
+    daemon = serve(*QUICK, "--store", tmp_path / "own", watch=[disk / "runs"], prefix=prefix)
+    daemon.client.wait("runs/warm-up/step-1.pt")
+    leave_free(outside, 1.5 * daemon.client.wait("runs/main/step-1.pt").bytes)
+    time.sleep(1)
+    assert not low(daemon)
+    attempt(2, began=time.time())
+    assert until(lambda: low(daemon)) == ["runs/main"]
 
 
 @pytest.mark.slow

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
 from dataclasses import replace
 
 import pytest
-from daemons import cli, until
+from daemons import CKPTD, cli, until
 from jobs import plan_for
 from saves import cut, save, weights
 
@@ -92,6 +93,7 @@ def test_a_job_is_listed_from_its_start_until_its_store_is_pruned(start, tmp_pat
     assert "nothing to prune" in jobs("--prune", "--yes").stderr
 
     assert cli("tag", tmp_path / "out", "prod").returncode == 0
+    assert cli("tag", tmp_path / "out", "former-run-2").returncode == 0
     shutil.rmtree(tmp_path / "out")
     assert "tagged saves (prod)" in offers()[store]
     assert cli("tag", tmp_path / "out@prod", "prod", "--delete").returncode == 0
@@ -179,33 +181,58 @@ def test_only_living_jobs_that_can_be_reached_are_targets(tmp_path):
     assert notes == ["Job loopback is left out, since it listens only on b's loopback."]
 
 
-def test_a_store_goes_only_if_the_folder_that_held_its_run_is_here(tmp_path):
-    mount, store = tmp_path / "mount", tmp_path / "store"
-    ended_job(mount / "out", store)
-    mount.rename(tmp_path / "away")
-    assert "may only be away" in offers()[store]
-    mount.mkdir()  # the mount point
-    assert "may only be away" in offers()[store]
-    (tmp_path / "away").rename(mount)
+def test_a_run_is_gone_with_the_folder_above_it_but_not_behind_a_link(tmp_path):
+    top, store = tmp_path / "top", tmp_path / "store"
+    ended_job(top / "a/out", store)
+    beside = ended_job(top / "b/out")
     assert offers() == {}
-    (mount / "out").rmdir()
-    (orphan,) = prune.orphans(entries())
-    (mount / "out").mkdir()  # while the user is being asked
+    shutil.rmtree(top)
+    top.symlink_to(tmp_path / "away")
+    assert list(offers()) == [store] and "may only be away" in offers()[store]
+    top.unlink()
+    assert offers() == {store: None, beside: None}
+    orphans = prune.orphans(entries())
+    (top / "a/out").mkdir(parents=True)  # while the user is being asked
     with pytest.raises(CkptdError, match="is back"):
+        prune.remove(orphans[0])
+    (top / "a/out").rmdir()
+    for orphan in orphans:
         prune.remove(orphan)
-    (mount / "out").rmdir()
-    prune.remove(orphan)
     assert not store.exists() and not rows()
 
 
-def test_a_job_whose_store_is_away_with_its_run_stays_in_the_list_for_a_month(tmp_path):
-    ended_job(tmp_path / "mount/new")
-    old = ended_job(tmp_path / "mount/old", age=31 * 86400)
-    removed = ended_job(tmp_path / "out")
-    (tmp_path / "mount").rename(tmp_path / "away")
-    shutil.rmtree(removed)
+def test_a_mount_that_is_away_keeps_its_stores_and_for_a_month_its_jobs(tmp_path):
+    top, store = tmp_path / "top", tmp_path / "store"
+    away = {"at": str(top), "share": None, "inode": 2, "birth_ns": None}
+    ended_job(top / "apart", store, mounts={f"{top}/apart": away})
+    ended_job(top / "new", mounts={f"{top}/new": away}, store_mount=away)
+    old = ended_job(top / "old", mounts={f"{top}/old": away}, store_mount=away, age=31 * 86400)
+    shutil.rmtree(top)
+    why = f"{top}/apart was on another mount at {top}, which may only be away."
+    assert offers() == {old: None, store: why}
+
+
+@pytest.mark.slow
+def test_a_real_bind_mount_that_is_away_keeps_its_runs_store(tmp_path):
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("no mount namespace can be made")
+    script = """
+        mkdir -p disk/a/out "a mount" && mount --bind disk "a mount"
+        "$@" run "a mount/a/out" --store store -- true && umount "a mount"
+        "$@" jobs --prune --yes && test -d store
+        mount --bind disk "a mount" && rm -r disk/a && echo y | "$@" jobs --prune
+    """
+    command = ["unshare", "-rm", "sh", "-ec", script, "sh", *CKPTD]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "may only be away" in done.stderr, done.stderr
+    assert "Removed 1 store" in done.stderr and not (tmp_path / "store").exists()
+
+
+def test_a_run_on_a_network_file_system_is_gone_for_every_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(listed, "_SHARED", re.compile(".*"))
+    store = ended_job(tmp_path / "out", tmp_path / "store", **elsewhere("b"))
     (tmp_path / "out").rmdir()
-    assert offers() == {old: None, removed: None}
+    assert offers() == {store: None}
 
 
 def test_another_nodes_run_is_gone_only_if_its_store_lies_beside_it(tmp_path):
@@ -219,7 +246,7 @@ def test_another_nodes_run_is_gone_only_if_its_store_lies_beside_it(tmp_path):
 @pytest.mark.parametrize("use", ["other things", "also serves", "in use", "mount point"])
 def test_a_store_that_is_more_than_a_gone_runs_stays(tmp_path, use):
     out = tmp_path / "out"
-    facts = {"parents": {str(out): None}} if use == "mount point" else {}
+    facts = {"mounts": {str(out): {"at": str(out)}}} if use == "mount point" else {}
     store = ended_job(out, tmp_path / "store", **facts)
     out.rmdir()
     if use == "other things":
