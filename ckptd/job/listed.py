@@ -46,8 +46,8 @@ class Entry:
     process: tuple[int, float]
     command: tuple[int, float] | None = None
     began: float
-    mounts: dict[str, Any] = field(default_factory=dict)  # `mount_of` each real directory
-    store_mount: Any = None
+    mounts: dict[str, Any]  # `mount_of` each real directory
+    store_mount: Any
     server: str | None = None  # --server
     credentials: dict[str, str] = field(default_factory=dict)  # the names of files
     http: str | None = None  # where its own daemon listens
