@@ -40,7 +40,7 @@ def test_a_bucket_that_is_down_has_a_banner_and_its_saves_outlast_the_node(brows
         until(lambda: first.metric("upload_lag_seconds") == 0)
         first.kill()
 
-    second = node("b", *flags, variables=s3.environment)
+    second = node("b", *flags, watch=[], variables=s3.environment)
     with tab(browser, f"http://{second.http}/") as page:
         page.goto("./")
         page.get_by_role("link", name="runs/a", exact=True).click()

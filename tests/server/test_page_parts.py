@@ -39,6 +39,7 @@ def test_a_run_that_is_larger_than_the_cache_is_kept_alone(monkeypatch):
     monkeypatch.setattr(saves, "_KEPT_SAVES", 10)
     monkeypatch.setattr(saves, "_merged", lambda catalog, run, entries: map(shown, range(len(run))))
     catalog = SimpleNamespace(mirror_bytes={}, by_run=defaultdict(list), alarms=lambda run: [])
+    catalog.saves_in = catalog.alarms
     runs = saves.RunSaves(SimpleNamespace(catalog=catalog, history=SimpleNamespace(of_run=of_run)))
     asked, large = [], "c" * 20
     for run in ("a", "b", "a", large, large, "a"):

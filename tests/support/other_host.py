@@ -68,7 +68,7 @@ def main(top, stack):
     page.goto("save?name=runs/a/step-2.pt")
     expect(page.locator("#commands")).to_contain_text("On another host, set the variables")
     refused = paste("Resume", {})
-    assert refused.returncode not in (0, 99) and str(keys) in refused.stderr, refused
+    assert refused.returncode == 2 and "Cannot read the CA file" in refused.stderr, refused
     assert (done := paste("Resume", own)).returncode == 0, done
     assert_same(torch.load(home / "fetched.tmp/step-1.pt"), weights(1))
     assert (done := paste("Reject", own)).returncode == 0, done
