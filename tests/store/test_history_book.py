@@ -100,7 +100,7 @@ def entry(step, status="valid"):
     report = ckptd.Report(status=ckptd.Status(status), name=name, version=str(step), step=step)
     stamp = Stamp(step, 1, step, step)
     return StoredRow(
-        HistoryRow.of(report, "r/*", None), Rank(step, (), step, name), stamp, 0, b"sketch"
+        HistoryRow.of(report, "r/*", None, {}), Rank(step, (), step, name), stamp, 0, b"sketch"
     )
 
 
