@@ -72,7 +72,7 @@ def fill(top):
                     for n in range(LAYERS if run == "long" else 1)
                 ]
                 figures = Figures(weight_rms=1 + step / 1e3, update_ratio=0.01, layers=layers)
-                row = HistoryRow.of(report, record.series, figures)
+                row = HistoryRow.of(report, record.series, figures, {})
                 history.add(record.run, StoredRow(row, rank, stamp))
 
 

@@ -135,7 +135,7 @@ class PageSource:
         parts, ledger, usage = self._parts, self.ledger, self.usage()
         lacking, words = 0, ""
         with contextlib.suppress(OSError):
-            lacking, words = parts.space.shortfall(0)
+            lacking, words = parts.space.shortfall(1)
         record, why = parts.verdicts.unmirrored or (None, "")
         if usage.free_bytes is None or usage.disk_bytes is None:
             yield Trouble(

@@ -12,7 +12,7 @@ ODD = "runs/\udcff\\x5c"  # not UTF-8, and with what looks like an escape
 FAULT = finding("truncated", "It ends.", file=ODD, tensor=ODD, offset=0)
 REPORT = Report(status=Status.INVALID, name=ODD, step=0, tags=["prod"], findings=[FAULT])
 MIRROR = KeptMirror(name=ODD, version="ab", bytes=2, own_bytes=1, reasons=["newest"])
-ROW = HistoryRow.of(REPORT, ODD, None)
+ROW = HistoryRow.of(REPORT, ODD, None, {})
 ROW.layers.append(Layer(ODD, 0.5, None, 0, None))
 
 
