@@ -86,6 +86,18 @@ def lacking(wanted: Iterable[str], has: Iterable[str]) -> list[str]:
     return gone
 
 
+def beside_the_model(paths: frozenset[str]) -> set[str]:
+    """The parts that lie outside the one folder with a step's weights, and are not named as state.
+
+    A trainer may write such a file in its first step alone, or in every other one.
+    """
+    homes = {path.rpartition("/")[0] for path in paths if membership.looks_like_weights(path)}
+    if len(homes) != 1 or not (home := homes.pop()):
+        return set()
+    outside = (path for path in paths if not path.startswith((f"{home}/", ".")))
+    return {path for path in outside if not (membership.is_state(path) or _TO_RESUME.search(path))}
+
+
 def and_size(checkpoint: Checkpoint) -> tuple[frozenset[str], int]:
     return of(checkpoint), checkpoint.stamp.size_bytes
 

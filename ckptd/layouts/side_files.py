@@ -41,6 +41,7 @@ _IMPORT = re.compile(
     rb"^\s*(?:from|import)\s+\.(\w+)|^\s*from\s+\.\s+import\s+(\([^)]*|.*)", re.MULTILINE
 )
 _QUOTED = re.compile(rb"""["'](?:\./)?([\w.-]+)["'/]""")
+NAMES_WEIGHTS = re.compile(rb'"transformers_weights"\s*:\s*"([\w.-]+)"')
 _NAMES_FILES = re.compile(r"(\w*(processor|tokenizer|router)_config|modules)\.json")
 
 
@@ -80,6 +81,7 @@ def _named_in(name: str, text: bytes) -> set[str]:
     else:
         has_code = _NAMES_CODE.search(text) or name.endswith(("modules.json", "model_index.json"))
         modules = [b"".join(match) for match in _CLASS.findall(text)] if has_code else []
+        words = NAMES_WEIGHTS.findall(text)
         if has_code or _NAMES_FILES.fullmatch(name):
             is_a_list = name in ("modules.json", "router_config.json")  # of folders
             words = [word for word in _QUOTED.findall(text) if is_a_list or b"." in word]

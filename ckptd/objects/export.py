@@ -1,6 +1,6 @@
 """Writing a part of a saved object as one file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import IO, Any
 
 from ckptd.formats.arrays import Array, Arrays
@@ -25,8 +25,3 @@ def require_cast(arrays: Iterable[Array], dtype: str | None) -> None:
     """Raise if any of the arrays would be cast, and torch is not there to do it."""
     if any(casting.target_of(array.dtype, dtype) != array.dtype for array in arrays):
         optional.require("--dtype", "torch")
-
-
-def selection_notes(select: str | None, node_at: Callable[[str], Any]) -> list[str]:
-    """There are none: `selection.require_whole` has refused what would need one."""
-    return []

@@ -10,7 +10,8 @@ from ckptd.objects import values
 from ckptd.types.errors import CkptdError, Mismatch, NoMatch
 from ckptd.types.text import listing
 
-_HEAD = re.compile(r"((\w*_)?head|embed_out|score|classifier|cls)[./]")
+# A dict of such a name may as well hold results, so it is a head only if it has weights.
+_HEAD = re.compile(r"lm_head/|((\w*_)?head|embed_out|score|classifier|cls)(\.|/.*(weight|bias))")
 _WEIGHT = re.compile(r"[^/]*(weight|bias)(_[gv]|_orig|_packed|_[ih]h\w*|\.original\d?)?")
 # What a trainer keeps beside a model.
 _BESIDE = re.compile(

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -164,7 +165,15 @@ class Series:
             if status is Status.VALID or count >= _SAVES_TO_SETTLE or is_full:
                 wanted = has
             last = has
-        return wanted or None
+        return (wanted - self._occasional(parts.beside_the_model(wanted), save)) or None
+
+    def _occasional(self, paths: set[str], save: Entry) -> set[str]:
+        """Those of some parts that the two sound saves before one did not both have."""
+        sound = (e for e in self._older(save) if e.status is not Status.INVALID)
+        known = filter(None, (e.parts or (e.source and parts.of(e.source)) for e in sound))
+        if not paths or len(recent := list(islice(known, 2))) < 2:
+            return paths
+        return {path for has in recent for path in parts.lacking(paths, has)}
 
     def _parts_before(self, save: Entry) -> list[tuple[frozenset[str], Status | None]]:
         """List the parts and status of each save from the last valid one up to this one.

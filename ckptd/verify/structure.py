@@ -127,6 +127,10 @@ def _lost_files(before: Save, after: Save) -> list[str]:
         return []
     was = {file.path for file in parts.written_together(before.checkpoint)}
     has = new.paths
+    if new.depth and before.format == "directory":  # that step had files beside this folder
+        folder = new.name.removeprefix(f"{new.step_directory}/")
+        was -= parts.beside_the_model(frozenset(was))
+        has = [f"{folder}/{path}" for path in has]
     gone = [path for path in parts.lacking(was, has) if path in before.members]
     if new.expected is not None and not new.depth:
         wanted = set(map(parts.family_of, parts.lacking(new.expected, has)))

@@ -219,9 +219,43 @@ def test_a_step_is_one_checkpoint_if_files_lie_beside_its_only_directory(run, tm
     assert contents(run.client.fetch(run.name, tmp_path / "step")) == saved
     assert contents(run.client.fetch(f"{run.name}/step_1/actor", tmp_path / "actor")) == model
 
-    second = pretrained(run / "step_2/actor", 2).parent
-    assert only(run.client.wait(second), "missing_file").file == "loop.json"
-    assert run.client.wait(write(second, "loop.json")).status == "valid"
+    run.client.wait(write(pretrained(run / "step_2/actor", 2).parent, "loop.json"))
+    third = pretrained(run / "step_3/actor", 3).parent
+    assert only(run.client.wait(third), "missing_file").file == "loop.json"
+    assert run.client.wait(write(third, "loop.json")).status == "valid"
+
+
+@pytest.mark.parametrize("steps", [{1}, {1, 3}])
+def test_a_file_beside_only_some_steps_directories_is_not_missed(run, steps):
+    for step in range(1, 6):
+        top = pretrained(run / f"step_{step}/hf", step).parent
+        write(top, *(["args.yaml", "features.npy"] if step in steps else []))
+        assert run.client.wait(top).status == "valid"
+    assert latest(str(run.path), None, Checker(), print).startswith(str(top))
+
+
+def test_state_beside_a_steps_directory_is_missed_at_once(run):
+    run.client.wait(write(pretrained(run / "step_1/hf", 1).parent, "loader_state.json"))
+    report = run.client.wait(pretrained(run / "step_2/hf", 2).parent)
+    assert only(report, "missing_file").file == "loader_state.json"
+
+
+def test_the_weights_that_a_config_names_are_the_ones_that_count(tmp_path):
+    top = pretrained(tmp_path / "out")
+    shutil.copy(top / "model.safetensors", top / "tuned.safetensors")
+    config = json.loads((top / "config.json").read_text())
+    write_json(top / "config.json", config | {"transformers_weights": "tuned.safetensors"})
+    assert members(top) == {"tuned.safetensors"}
+
+    top = sharded(tmp_path / "shards")
+    shutil.copy(pretrained(tmp_path / "old", 5) / "model.safetensors", top)
+    os.utime(top / "model.safetensors", (1, 1))
+    assert "mixed_save" in codes(ckptd.check(top))
+    config = json.loads((top / "config.json").read_text())
+    named = {"transformers_weights": "model.safetensors.index.json"}
+    write_json(top / "config.json", config | named)
+    assert only(report := ckptd.check(top), "ignored_file").file == "model.safetensors"
+    assert report.status == "valid"
 
 
 @pytest.mark.parametrize("side", ["data.jsonl", "loader/0.npy", "actor/loader/0.npy"])

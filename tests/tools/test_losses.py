@@ -242,6 +242,14 @@ def test_a_selection_does_not_part_a_model_from_its_head(tmp_path, keys, select,
     torch.testing.assert_close(ckptd.load(source, select=f"sd/{select}."), alone)
 
 
+def test_a_dict_is_a_head_only_if_it_has_weights(tmp_path):
+    state = {"model": {"weight": torch.ones(2)}, "score": {"accuracy": torch.ones(())}}
+    assert list(ckptd.load(save(state, tmp_path / "a.pt"), select="model")) == ["weight"]
+    state["score"] = {"weight": torch.ones(2)}
+    with pytest.raises(ckptd.Mismatch, match="leaves score/weight behind"):
+        ckptd.load(save(state, tmp_path / "b.pt"), select="model")
+
+
 def test_no_command_or_call_leaves_the_head_behind(run, tmp_path):
     model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("model", "lm_head")})
     run.client.wait(source := save(model.state_dict(), run / "a.pt"))

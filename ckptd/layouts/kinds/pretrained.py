@@ -18,7 +18,7 @@ from ckptd.formats.arrays import to_numbers
 from ckptd.formats.description import OtherFormat, Tensor
 from ckptd.formats.pickles import tree
 from ckptd.formats.pickles.nodes import Mapping
-from ckptd.layouts import filesystem, names
+from ckptd.layouts import filesystem, names, side_files
 from ckptd.layouts.checkpoint import File
 from ckptd.layouts.folder import Folder
 from ckptd.layouts.kinds import dcp_safetensors, ranks, shard_index
@@ -181,16 +181,19 @@ def _check_weights(save: Save, folder: Folder, *, adapters: bool) -> bool:
             groups[stem, match["variant"] or match["late"] or ""][way].append(
                 folder.prefix + match[0]
             )
+    config = folder.head("config.json") if "config.json" in folder.files else b""
+    named = {folder.prefix + name.decode() for name in side_files.NAMES_WEIGHTS.findall(config)}
     taken: set[str] = set()
     picks: dict[tuple[str, str], list[str]] = {}
     for (stem, variant), ways in groups.items():  # those with an index come first
         if all(way.is_sharded and taken.issuperset(paths) for way, paths in ways.items()):
             continue  # an index of another name has these shards
         index_first = stem == "diffusion_pytorch_model"  # transformers' order is the reverse
-        picked, *others = sorted(
+        usual_order = sorted(
             ways,
             key=lambda w: (not _is_loadable(w, ways[w]), w.is_bin, w.is_sharded != index_first),
         )
+        picked, *others = sorted(usual_order, key=lambda w: ways[w][0] not in named)
         paths = ways[picked]
         files = shard_index.check(save, folder, paths) if picked.is_sharded else paths[:1]
         taken.update(files)
