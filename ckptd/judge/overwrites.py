@@ -4,10 +4,12 @@ One slow save changes all the time too. What tells them apart is that a file whi
 never shrinks or gets a new inode, and that its bytes change only from zero.
 
 A file that goes unchecked may be only a step on the way to a save. So each verdict makes up for one
-such file that it may have been moved or copied from.
+such file that it may have been moved or copied from, and for all much smaller ones in its run, such
+as the shares that ranks hand over in files. Files that are written at once count as one.
 """
 
 import asyncio
+import math
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
@@ -29,6 +31,7 @@ from ckptd.watch.timing import Writer
 _CODE = "overwritten"
 _TIMES = 5  # one save may go back to mend a header
 _SECONDS = 15  # a burst of saves is over sooner
+_AT_ONCE = 0.1  # of that time
 _SAMPLE_SECONDS = 0.5  # between reads of a save that is changing
 _MOST_NAMES, _MOST_LOSSES = 1024, 32
 _KEEP_LONGER = (
@@ -81,16 +84,18 @@ class Overwrites:
         for name, streak in list(self._streaks.items()):
             if name == save.name or streak.inodes & inodes:
                 del self._streaks[name]
-        self._losses.pop(save.series, None)
+        ended = [save.series, *(s for s, each in self._losses.items() if _is_scratch(each, save))]
+        for series in ended:
+            self._losses.pop(series, None)
+            for record in self._verdicts.ledger.catalog.by_series[series]:
+                if record.is_foreign and is_alarm(record):
+                    self._verdicts.ledger.set_fate(record, Fate.DELETED)
         for losses in self._losses.values():
             if source := next((old for old in losses.latest if _may_become(old, save)), None):
                 losses.latest.remove(source)
                 break
         else:  # its source may not have been missed yet
             self._heirs.append(save)
-        for record in self._verdicts.ledger.catalog.by_series[save.series]:
-            if record.is_foreign and is_alarm(record):
-                self._verdicts.ledger.set_fate(record, Fate.DELETED)
 
     def missed(self, old: Pending) -> None:
         """Take in a save that has gone with no verdict."""
@@ -105,7 +110,15 @@ class Overwrites:
         judged_ns = max((record.stamp.mtime_ns for record in newest), default=0)
         losses = self._losses.get(old.series) or _Losses()
         latest = [each for each in losses.latest if each.checkpoint.stamp.mtime_ns > judged_ns]
-        if losses.has_alarm or stamp.mtime_ns <= judged_ns:
+        apart_ns = min(
+            (abs(stamp.mtime_ns - each.checkpoint.stamp.mtime_ns) for each in latest),
+            default=math.inf,
+        )
+        if (
+            losses.has_alarm
+            or stamp.mtime_ns <= judged_ns
+            or apart_ns < self._seconds * _AT_ONCE * 1e9
+        ):
             return
         self._losses[old.series] = losses = losses if latest else _Losses()
         losses.latest = [*latest[-_MOST_LOSSES:], old]
@@ -186,6 +199,12 @@ class Overwrites:
             is_foreign=is_foreign,
         )
         await self._verdicts.publish(record, outcome, None, started=time.monotonic())
+
+
+def _is_scratch(losses: _Losses, save: Checkpoint) -> bool:
+    gone = [old.checkpoint for old in losses.latest]
+    most_bytes = save.stamp.size_bytes / 2
+    return bool(gone) and all(c.run == save.run and c.stamp.size_bytes <= most_bytes for c in gone)
 
 
 def _may_become(old: Pending, save: Checkpoint) -> bool:

@@ -127,3 +127,19 @@ def test_rotation_and_files_on_the_way_to_a_save_are_none(polling, how):
     assert not any(
         run.name in line["message"] for line in polling.log() if line["level"] == "error"
     )
+
+
+def test_nor_are_the_scratch_files_of_a_run_whose_saves_are_checked(polling):
+    run, count = polling.run("scratch"), 0
+    for step in range(1, 4):
+        for _ in range(2):
+            shares = [save(weights(), run / f"predictions-{rank}.pt") for rank in range(6)]
+            for path in shares:
+                os.utime(path)
+            until(lambda: sum("predictions" in report.name for report in run.ls()) == 6)
+            for path in shares:
+                path.unlink()
+            until(lambda n=(count := count + 6): polling.metric("skipped_total", run=run.name) >= n)
+            time.sleep(0.2)
+            assert not run.metric("alarm")
+        run.client.wait(save(weights(step, rows=400), run / "last.pt"))

@@ -213,7 +213,7 @@ def test_a_step_is_one_checkpoint_if_files_lie_beside_its_only_directory(run, tm
     first = write(pretrained(run / "step_1/actor", 1).parent, "README.md", "train.log")
     assert run.client.wait(first).name == f"{run.name}/step_1/actor"
     write(first, "data.jsonl", "loop.json", "hf_token.txt")
-    run.becomes("step_1", "valid")
+    assert run.client.wait(first).name == f"{run.name}/step_1"
     model = ["config.json", "model.safetensors"]
     saved = ["README.md", *(f"actor/{name}" for name in model), "data.jsonl", "loop.json"]
     assert contents(run.client.fetch(run.name, tmp_path / "step")) == saved
