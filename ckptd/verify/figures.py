@@ -84,7 +84,7 @@ def _peaks(
             storage = tensor.storage
             is_whole = storage and storage.size_bytes * 8 <= tensor.elements * dtype.bits
             if storage and is_whole and dtype.floats and storage.file in seen:
-                tops.append(seen[storage.file].peaks.get((storage, dtype.floats), 0))
+                tops.append(seen[storage.file].peaks.get(dtype.floats, {}).get(storage, 0))
         if tops:
             peaks[key] = non_finite.magnitude(max(tops), first.dtype)
     return peaks
