@@ -2,8 +2,10 @@
 
 A trend is the last few saves that were in range. A diverged save never joins it, so the verdict
 holds until the weights come back. A reset does, so the run can go on from there. So does any save
-that is known to be valid, which is how accepting one works. docs/findings.md gives the reason for
-each threshold.
+that is known to be valid, which is how accepting one works.
+
+The healthy figures beside the thresholds are from ten public series of about 190 saves, and from
+small runs with AdamW, SGD and RMSprop. That is not many, so the margins are wide.
 """
 
 from __future__ import annotations
@@ -27,11 +29,20 @@ from ckptd.verify.earlier import EarlierSaves, sketch_of
 from ckptd.verify.sanity import TRAINER_STATE
 from ckptd.verify.sketch import Sketch, rms
 
+# Healthy growth of an RMS is at most 3.8 times, or 5.5 when saves are skipped. Broken runs gave over
+# 300. A matrix that starts near zero, such as `lora_B` or a value head, grows without bound as a
+# ratio, so it must be as far above the median matrix too. Such matrices have passed 10 times that.
 _GROWTH = 20
+# A lower multiple of the median will do for one that last grew by less than `_SETTLED`.
 _ABOVE_PEERS, _SETTLED = 5, 1.5
+# If the step has more than quadrupled, the last save may be little more than an initialisation.
 _EARLY, _EARLY_LEEWAY = 4, 10
-_LARGEST_INITIAL_RMS = 1  # an nn.Embedding's
+# An nn.Embedding's. One that starts at 1e-4 soundly grows thousands of times.
+_LARGEST_INITIAL_RMS = 1
+# Cosines between saves. The public series have 0.87 or more, and random weights 0, within 0.06 for
+# a sample. A healthy run at a very high rate has 0 to 0.3 throughout, so it takes a fall.
 _RELATED, _UNRELATED = 0.8, 0.2
+# A rate that has just warmed up also scrambles the weights, but they grow with it.
 _MOST_GROWTH_IN_A_RESET = 2
 _MOST_LONGER_INTERVAL = 10
 _FEWEST_FOR_A_COSINE = 32

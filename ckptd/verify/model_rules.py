@@ -2,6 +2,9 @@
 
 The rules rest on the names that most architectures share, and say nothing where they meet others.
 Layers may differ in kind and in width, so a size is wrong only if no weight has it.
+
+Of 175 causal language models, the rules catch 171 whose names have PEFT's prefix, and 165 whose
+names have a further `model.`.
 """
 
 import math

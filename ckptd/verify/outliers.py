@@ -1,7 +1,7 @@
 """Finite numbers that no training gives, and zeros where training leaves none.
 
 The pass has the largest value of every storage. Only where that is far above a tensor's sample is
-the tensor read again. docs/findings.md gives the reason for each threshold.
+the tensor read again.
 """
 
 import re
@@ -20,7 +20,11 @@ from ckptd.types.text import listing, plural
 from ckptd.verify import roles, samples
 from ckptd.verify.single_pass import Observations
 
+# Masks aside, healthy files reach 16,384. A flip of the top exponent bit turns an fp32 or bf16
+# weight into about 1e37.
 HUGE = 1e12
+# In fp16 that flip gives only thousands, so a few values far above all others count too. T5's
+# embeddings reach the hundreds, but with no gap.
 _GAP = 1000
 _LEAST_OUTLIER = 100
 _MOST_OUTLIERS = 64

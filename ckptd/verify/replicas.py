@@ -32,7 +32,8 @@ _EACH_RANKS_OWN = re.compile(
 _APART = re.compile(r"(.+)/rank_\d+")  # as `Joining` names what the ranks disagree on
 _TENSOR_RANK = re.compile(r"(mp_rank_|-model_|consolidated\.|(?<![a-z])tp[-_]?(?:rank[-_]?)?)\d+")
 _RANK = re.compile(r"(rank[-_=.]?)\d+")
-# What tensor parallelism never cuts. Other norms may lie within a block, where it does.
+# What tensor parallelism never cuts, which the files do not say. Other norms, such as Mamba's, may
+# lie within a block, where it does.
 _NEVER_CUT = re.compile(
     r"((^|[./])((input|post_attention|pre_mlp|final|q|k)_layernorm|(attention|ffn)_norm|ln_[12f]"
     r"|router|position_embeddings)|(^|/|model\.|embeddings\.)norm)[./](weight|bias)$"

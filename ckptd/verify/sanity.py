@@ -1,7 +1,4 @@
-"""What a save's own numbers say of its training: its loss scale, its log and its variances.
-
-docs/findings.md gives the reason for each threshold.
-"""
+"""What a save's own numbers say of its training: its loss scale, its log and its variances."""
 
 import math
 import re
@@ -22,9 +19,11 @@ TRAINER_STATE = "trainer_state.json"
 _SCALE = re.compile(
     r"(.*/)?(((grad|loss|amp)?_?scaler|\w*precision)\w*/(.*/)?_?scale|(cur|loss)_scale)", re.I
 )
-_LEAST_SCALE = 1e-5
+_LEAST_SCALE = 1e-5  # fairseq gives up at 1e-4, and healthy runs stay near 1 or above
 _EPSILON = 1e-5  # that a batch norm adds to its variance
 _STRETCH = 5  # logged losses in a row
+# As shares of the first loss: what it must have fallen to, how much of that fall it has lost again,
+# and the usual change between entries above which the curve is too noisy to judge.
 _LEARNED, _LOST, _NOISE = 0.5, 0.65, 0.1
 _FEWEST_NORMS, _FEWEST_STEPS, _FEWEST_FIRST_STEPS = 3, 20, 50
 

@@ -22,9 +22,12 @@ from ckptd.verify.earlier import TROUBLE, EarlierSaves
 from ckptd.verify.sketch import Sketch
 
 _FEWEST_AT_A_RATE = 2  # updates, where the save shows that its learning rate is not 0
+# A step this high, and no small multiple of the optimizer's count, may count an agent's frames.
 _MOST_ACCUMULATED, _FEWEST_FRAMES = 64, 1000
 _STEADY = 0.9  # the lowest rate of updates between saves, as a share of the highest
 _SLOWEST_AVERAGE = 1e-4  # of the way to the model, in each update
+# An average is judged after so many updates, if this share of its values must have changed. It is
+# still if so many times fewer did.
 _FEWEST_AVERAGED, _LEAST_SHARE, _SHORTFALL = 50, 0.05, 3
 _SPACING = {"bfloat16": 2**-7, "float16": 2**-10}  # between a float and the next, at most
 _NO_TRAINING = "That is expected if no training was done in between."
