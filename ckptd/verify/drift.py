@@ -29,7 +29,7 @@ from ckptd.verify.earlier import EarlierSaves, sketch_of
 from ckptd.verify.sanity import TRAINER_STATE
 from ckptd.verify.sketch import Sketch, rms
 
-# Healthy growth of an RMS is at most 3.8 times, or 5.5 when saves are skipped. Broken runs gave over
+# A healthy RMS grows at most 3.8 times, or 5.5 when saves are skipped. Broken runs gave over
 # 300. A matrix that starts near zero, such as `lora_B` or a value head, grows without bound as a
 # ratio, so it must be as far above the median matrix too. Such matrices have passed 10 times that.
 _GROWTH = 20
