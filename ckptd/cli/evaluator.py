@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from blake3 import blake3
@@ -21,6 +22,8 @@ from ckptd.cli.by_path import StoreClient
 from ckptd.client.client import SCORES, Client
 from ckptd.client.connection import Connection
 from ckptd.client.evaluation import CannotStart, Evaluation, Scored
+from ckptd.store import holder
+from ckptd.system import places
 from ckptd.types.errors import CkptdError, Denied, NoMatch, Unavailable
 from ckptd.types.report import Report
 from ckptd.types.text import listing, plural
@@ -30,6 +33,7 @@ from ckptd.v1.scores_pb2 import TakeRequest, TakeResponse
 _PAUSES_SECONDS = (0, 0.5, 2)  # before each try of a save
 _RECONNECT_SECONDS = 0.5
 _IDLE_SECONDS = 2  # between looks at a store that has no daemon
+_IDLE_LOOKS = 300
 _PATIENCE_SECONDS = 120  # with --once, for a daemon that was reached and has gone
 
 _T = TypeVar("_T")
@@ -46,7 +50,7 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._client, self._ref = self._find()
-        self._was_reached = False
+        self._was_reached = self._has_had_a_save = False
         self._told = ""
 
     def run(self) -> int:
@@ -94,47 +98,67 @@ class Evaluator:
         request = TakeRequest(ref=wire.escape(self._ref))
         request.MergeFrom(self._request)
         while (daemon := self._connect()) is None:
-            waiting = self._client._backlog(
-                self._ref, request.evaluator, request.every, retry_failed=request.retry_failed
-            )
+            assert isinstance(self._client, StoreClient)
+            state, waiting = _state_of(store := self._client.store), []
+            try:
+                waiting = self._client._backlog(
+                    self._ref, request.evaluator, request.every, retry_failed=request.retry_failed
+                )
+            except NoMatch as error:
+                if request.once:
+                    raise
+                self._tell(f"{error} Waiting for one.")
             self._was_reached = True
             self._request.retry_failed = request.retry_failed = False
             if report := self._take_alone(waiting, claims):
                 claims.enter_context(_Claim(self._connect, request, report))
                 return report
-            if waiting and not any(report.mirrored for report in waiting):
-                names = listing([report.name or "" for report in waiting])
-                raise (CkptdError if request.once else Unavailable)(
+            if any(report.mirrored for report in waiting):  # other evaluators have them, and may die
+                time.sleep(_IDLE_SECONDS)
+                continue
+            if waiting:
+                names = listing(sorted(report.name or "" for report in waiting))
+                text = (
                     f"Only a daemon can make the mirrors that {names} would need. "
                     "`ckptd serve DIRECTORY --store STORE` starts one."
                 )
-            if request.once and not waiting:
+                if request.once:
+                    raise CkptdError(text)
+                self._tell(text)
+            if request.once:
                 return None
-            time.sleep(_IDLE_SECONDS)
+            _await_change(store, state)
         daemon.close()
         claim = _Claim(self._connect, request)
         try:
-            report = claims.enter_context(claim).report()
+            report = claims.enter_context(claim).report(self._look_for_a_job)
         finally:
             self._was_reached |= claim.was_answered
-        self._request.retry_failed, self._told = False, ""
+        self._request.retry_failed, self._told, self._has_had_a_save = False, "", True
         if report:
             self._lock(report, claims)
         return report
 
+    def _look_for_a_job(self) -> None:
+        """A path that had no store went to the usual daemon, which may never have such a save."""
+        is_settled = self._has_had_a_save or isinstance(self._client, StoreClient)
+        if not is_settled and isinstance(found := self._find()[0], StoreClient):
+            raise Unavailable(f"{self._ref} has got the store {found.store}.")
+
     def _take_alone(self, waiting: list[Report], claims: contextlib.ExitStack) -> Report | None:
         for report in waiting:
             with contextlib.ExitStack() as lock:
-                request, ref = self._request, f"{report.name}@{report.version}"
+                ref = f"{report.name}@{report.version}"
                 # Another evaluator may have finished with it since the list was made.
-                if (
-                    report.mirrored
-                    and self._lock(report, lock)
-                    and self._client._backlog(ref, request.evaluator)
-                ):
+                if report.mirrored and self._lock(report, lock) and self._is_due(ref):
                     claims.push(lock.pop_all())
                     return report
         return None
+
+    def _is_due(self, ref: str) -> bool:
+        with contextlib.suppress(NoMatch):
+            return bool(self._client._backlog(ref, self._request.evaluator))
+        return False
 
     def _lock(self, report: Report, stack: contextlib.ExitStack) -> bool:
         """Keep a save from the other evaluators of a store, for a time when it has no daemon."""
@@ -169,7 +193,7 @@ class Evaluator:
                 raise
             except CkptdError as error:
                 is_missing = isinstance(error, NoMatch)  # the save, or just what --select names
-                if is_missing and not self._patiently(lambda: self._client._backlog(ref, name)):
+                if is_missing and not self._patiently(lambda: self._is_due(ref)):
                     raise
                 log.error("%s has failed. %s", report.name, failure := str(error))
             else:
@@ -180,6 +204,29 @@ class Evaluator:
                 return True
         record(Scored({}, ""), failure)
         return False
+
+
+def await_store(store: str) -> None:
+    """Its job may be yet to start, or be making it just now."""
+    if not (marker := Path(places.local(store), "format")).exists():
+        log.warning("%s is not a store of ckptd yet. Waiting for it.", store)
+    while not marker.exists():
+        time.sleep(_RECONNECT_SECONDS)
+
+
+def _state_of(store: Path) -> dict[str, int]:
+    """It changes with each verdict, mirror, mark and score."""
+    with contextlib.suppress(OSError):
+        return {each.name: each.stat().st_mtime_ns for each in store.iterdir() if each.is_dir()}
+    return {}
+
+
+def _await_change(store: Path, state: dict[str, int]) -> None:
+    """Wait for a daemon or an order. A coarse clock may hide an order, so not for ever."""
+    for _ in range(_IDLE_LOOKS):
+        time.sleep(_IDLE_SECONDS)
+        if holder.daemon_of(store) or _state_of(store) != state:
+            return
 
 
 class _Claim:
@@ -208,11 +255,14 @@ class _Claim:
         if self._client:
             self._client.close()
 
-    def report(self) -> Report | None:
+    def report(self, meanwhile: Callable[[], None]) -> Report | None:
         """Wait for the save. None means that there is none left."""
-        if isinstance(answer := self._answers.get(), CkptdError):
-            raise answer
-        return answer
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if isinstance(answer := self._answers.get(timeout=_IDLE_SECONDS), CkptdError):
+                    raise answer
+                return answer
+            meanwhile()
 
     def _hold(self, report: Report) -> None:
         self._request.holding = wire.escape(f"{report.name}@{report.version}")

@@ -90,7 +90,7 @@ class _Completed(StringParamType):
 def _refs(context: click.Context, typed: str) -> list[str]:
     """Return the refs that complete what has been typed, as far as the daemon tells in time.
 
-    They are the runs, the names in a run that has been typed, or the tags after an `@`.
+    They are the runs, the names in a run that has been typed, or the tags and scores after an `@`.
     """
     from ckptd.client.client import Client
 
@@ -107,6 +107,8 @@ def _refs(context: click.Context, typed: str) -> list[str]:
             found.update(runs)
             if at:
                 found.update(f"{base}@{tag}" for report in client.ls(base) for tag in report.tags)
+                scores = {name for row in client.history(base) for name in row.scores}
+                found.update(f"{base}@{end}:{name}" for name in scores for end in ("max", "min"))
             for run in (run for run in runs if typed.startswith(f"{run}/")):
                 found.update(report.name or "" for report in client.ls(run))
 

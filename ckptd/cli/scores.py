@@ -5,6 +5,7 @@ import re
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from ckptd.cli import output
 from ckptd.cli.remote import answering, store_option, with_client, with_client_or_store
@@ -69,7 +70,7 @@ def evaluate(
     import signal
     import sys
 
-    from ckptd.cli.evaluator import Evaluator
+    from ckptd.cli.evaluator import Evaluator, await_store
     from ckptd.client.evaluation import Evaluation
     from ckptd.system import logs, optional
     from ckptd.v1.scores_pb2 import TakeRequest
@@ -88,6 +89,9 @@ def evaluate(
     logging.getLogger("ckptd.daemon").setLevel(logging.ERROR)  # its stand-in would say all twice
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number if request.once else 0))
     output.note(f"This evaluator is called {name}.")
+    is_typed = click.get_current_context().get_parameter_source("store") is ParameterSource.COMMANDLINE
+    if store and is_typed and not request.once:
+        await_store(store)
     return Evaluator(lambda: answering(client, ref, store), request, evaluation).run()
 
 

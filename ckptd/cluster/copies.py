@@ -138,7 +138,7 @@ class Copies:
                 found -= versions
             elif whole.is_good:  # a node's newest piece is of no use by itself
                 found |= {v for v in versions if mine.get(v) is not Worth.MILESTONE}
-        return found
+        return found - retention.of_interest(local, series)
 
     def would_fetch(self, record: Record) -> bool:
         return record.version in self._replicated.get(record.series, ()) or any(

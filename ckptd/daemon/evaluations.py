@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Sequence
@@ -120,7 +121,7 @@ class Evaluations:
                 has_looked = True
                 await asyncio.gather(*(w.look_everywhere() for w in self.judge.watchers.values()))
                 continue
-            problem = None if is_busy else self._problem_with(interest.ref)
+            problem = None if is_busy else self.problem_with(interest.ref)
             if once and not is_busy:
                 if problem:
                     raise problem
@@ -130,7 +131,7 @@ class Evaluations:
                 yield f"{problem} Waiting for one."
             await until_set(change, _LOOK_SECONDS if is_busy else _IDLE_SECONDS)
 
-    def _problem_with(self, ref: str) -> NoMatch | None:
+    def problem_with(self, ref: str) -> NoMatch | None:
         catalog = self.queries.catalog
         records = refs.matching(catalog, ref)[0]
         if records and all(record.is_selection for record in records):
@@ -144,12 +145,15 @@ class Evaluations:
         return NoMatch(f"No checkpoint matches {ref}.{runs if any(catalog.by_run) else ''}")
 
     def _in_order(self, interest: Interest) -> list[Record | Pending]:
-        """The saves that await an evaluator, and those that may do so once they are judged.
+        """One that is still being written, or has stalled, holds up no other."""
+        soon = time.monotonic() + self.settle_seconds
+        saves: list[Record | Pending] = [*self.unjudged(interest, soon), *self.awaiting(interest)]
+        return sorted(saves, key=lambda save: save.rank or ())
 
-        One that is still being written, or has stalled, holds up no other.
-        """
+    def unjudged(self, interest: Interest, due_by: float = math.inf) -> list[Pending]:
+        """The saves that may await an evaluator once they are judged."""
         pending = {each.checkpoint.name: each for each in self.tracker.unjudged()}
-        soon, saves = time.monotonic() + self.settle_seconds, list[Record | Pending]()
+        saves: list[Pending] = []
         for series in {pending[name].series for name in refs.select(interest.ref, pending)}:
             saves += (
                 each
@@ -157,9 +161,9 @@ class Evaluations:
                 if each.kind is Kind.NEW
                 and refs.select(interest.ref, [each.checkpoint.name])
                 and (each.checkpoint.step is None or interest.takes(each.checkpoint.step))
-                and self.tracker.due_at(each) <= soon
+                and self.tracker.due_at(each) <= due_by
             )
-        return sorted([*saves, *self.awaiting(interest)], key=lambda save: save.rank or ())
+        return saves
 
     async def _claim(self, interest: Interest, record: Record) -> bool:
         if (key := keys.evaluation(interest.evaluator, record)) in self._claims:

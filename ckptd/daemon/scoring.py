@@ -1,5 +1,6 @@
 """The daemon's side of `score`, and of what evaluators report."""
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -15,6 +16,7 @@ from ckptd.store.catalog import Interest
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import SCORING, Mark, Result, scores_of
+from ckptd.store.record import Fate, Record
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import SERVABLE, Report
 from ckptd.types.scores import MOST_SCORES, require_scores
@@ -34,11 +36,14 @@ class Scoring:
     _queries: Queries
     _history: HistoryBook
     _metrics: Metrics
+    _tasks: asyncio.TaskGroup
 
     def __post_init__(self) -> None:
         self._failed = self._metrics.add_counter(
             "evaluations_failed", "Saves on which an evaluator's command failed each time."
         )
+        self._mirroring: dict[Record | None, asyncio.Task[None]] = {}
+        self._ledger.on_scoring = self._mirror_if_best
 
     async def score(
         self, ref: str, path: str, scores: Mapping[str, float], *, by: str, **said: str
@@ -57,7 +62,8 @@ class Scoring:
         await self._ledger.set_mark(mark)
         await self._ledger.others.flush()
         self._tell(rank.name, result)
-        await self._mirror_if_best(rank.name, mark.save)
+        if mirroring := self._mirroring.get(self._ledger.catalog.find(rank.name, mark.save)):
+            await asyncio.shield(mirroring)
         record = catalog.find(rank.name, mark.save)
         return catalog.report(record) if record else report
 
@@ -90,15 +96,20 @@ class Scoring:
             scored = fields | {"event": "scored", "scores": dict(result.scores)}
             log.info("%s has scored %s.", name, scores, extra={"fields": scored})
 
-    async def _mirror_if_best(self, name: str, version: str) -> None:
+    def _mirror_if_best(self, mark: Mark) -> None:
         """Its mirror may have gone before its score came, and its source may go next."""
-        catalog, own = self._queries.catalog, self._ledger.catalog.find(name, version)
-        if own and not catalog.is_mirrored(own):
+        catalog, own = self._queries.catalog, self._ledger.catalog.find(mark.name, mark.save)
+        if own and own.source is Fate.PRESENT and not catalog.is_mirrored(own):
             rule = self._ledger.policy.rule_of(catalog, own.series)
             good = [r for r in catalog.saves(own.series) if r.is_good and catalog.can_be_had(r)]
-            if any(record.version == version for record in retention.best_of(good, rule)):
-                with contextlib.suppress(CkptdError):
-                    await self._judge.rejudge(own)
+            is_best = any(each.version == own.version for each in retention.best_of(good, rule))
+            if is_best and own not in self._mirroring:
+                self._mirroring[own] = self._tasks.create_task(self._mirror(own))
+
+    async def _mirror(self, record: Record) -> None:
+        with contextlib.suppress(CkptdError):
+            await self._judge.rejudge(record)
+        del self._mirroring[record]
 
     async def forget_failures(self, interest: Interest) -> None:
         """Have the saves on which an evaluator has failed await it again."""

@@ -24,16 +24,20 @@ from ckptd.server.access import Access
 from ckptd.server.calls import text
 from ckptd.store import refs
 from ckptd.store.borrowed import BorrowedDisk, ReadOnlyDisk
+from ckptd.store.catalog import Interest
 from ckptd.store.disk import Disk, read_watched
 from ckptd.store.last_settings import LastSettings
 from ckptd.store.record import Fate, Record
 from ckptd.system import places
 from ckptd.types.errors import NoMatch
+from ckptd.types.report import Report, Status
 from ckptd.types.text import listing
+from ckptd.v1 import wire
+from ckptd.v1.scores_pb2 import BacklogResponse
 from ckptd.watch.root import Root
 
 _RULINGS = ("Tag", "Reject", "Accept", "Score")  # each needs a verdict to rule on
-_OF_THE_PAST = ("Log", "Rows", "Backlog", "Resolve", "Select")  # the files do not bear on these
+_OF_THE_PAST = ("Log", "Rows", "Resolve", "Select")  # the files do not bear on these
 _READ_SECONDS = 60
 
 
@@ -95,6 +99,8 @@ class _StandIn:
                 await self._judge_what_is_due(ref)
             elif method == "Runs":
                 self._tell_of_unjudged(ref)
+            elif method == "Backlog" and request.evaluator:
+                return await self._backlog(ref, request)
             call = next(getattr(each, method) for each in parts.servicers if hasattr(each, method))
             if inspect.isasyncgenfunction(call):
                 return [response async for response in call(request, _Caller())]
@@ -118,6 +124,18 @@ class _StandIn:
             self._note(f"{name} has no verdict as it is now, so it is judged first.")
             with contextlib.suppress(NoMatch):
                 await self._parts.judge.verdict(name)
+
+    async def _backlog(self, ref: str, request: Any) -> list[Any]:
+        """It also has the saves that a daemon would judge for the evaluator, as `writing`."""
+        parts = self._parts
+        responses = [each async for each in parts.services.Backlog(request, _Caller())]
+        interest = Interest(await parts.queries.unalias(ref), request.evaluator, request.every)
+        for pending in parts.evaluations.unjudged(interest):
+            report = Report(name=pending.checkpoint.name, status=Status.WRITING)
+            responses.append(BacklogResponse(report=wire.encode_report(report)))
+        if not responses and (problem := parts.evaluations.problem_with(interest.ref)):
+            raise problem
+        return responses
 
     def _tell_of_unjudged(self, ref: str) -> None:
         if names := refs.select(ref, self._parts.tracker.writing()):

@@ -94,7 +94,7 @@ class Parts:
         self.forgetting = Forgetting(
             ledger, self.tracker, judge, queries, marking, metrics, history, self.absences
         )
-        evaluations = Evaluations(
+        self.evaluations = evaluations = Evaluations(
             ledger=ledger,
             tracker=self.tracker,
             judge=judge,
@@ -107,7 +107,7 @@ class Parts:
         self.fleet = Fleet(
             EtcdFleetState(member) if member else LocalFleetState(disk.path), metrics
         )
-        services = Services(
+        self.services = services = Services(
             queries,
             self.overview,
             history,
@@ -117,7 +117,7 @@ class Parts:
             self.fleet,
             paths,
             verdicts.authors,
-            Scoring(ledger, judge, queries, history, metrics),
+            Scoring(ledger, judge, queries, history, metrics, tasks),
             evaluations,
         )
         self.servicers: list[object] = [self.service, services]

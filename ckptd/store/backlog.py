@@ -5,6 +5,12 @@ from itertools import zip_longest
 from ckptd.store import refs
 from ckptd.store.catalog import Catalog, Interest
 from ckptd.store.record import Fate, Record
+from ckptd.types.report import Status
+
+
+def is_a_claim(interest: Interest) -> bool:
+    """Whether it is in just one version, as that of an evaluator at work is."""
+    return refs.without_version(interest.ref) != interest.ref
 
 
 def covered(catalog: Catalog, interest: Interest, series: str | None = None) -> list[Record]:
@@ -20,6 +26,7 @@ def covered(catalog: Catalog, interest: Interest, series: str | None = None) -> 
             records = [r for r in refs.matching(catalog, interest.ref)[0] if r.series == series]
         else:
             return []
+    records = [record for record in records if record.report.status is not Status.PARTIAL]
     present = {record.stamp.identity for record in records if record.source is Fate.PRESENT}
     saves = {  # one that was added to counts once, and so does one that was renamed
         (record.name, record.rank.moment_ns): record

@@ -54,6 +54,7 @@ class Ledger:
         self.published = Broadcast()  # at each new verdict or mark
         self.on_change: Callable[[Record], None] = lambda record: None  # judged, marked, forgotten
         self.on_spent: Callable[[Sequence[Record]], None] = lambda records: None  # about to go
+        self.on_scoring: Callable[[Mark], object] = lambda mark: None  # from any node
         # It is entered before a scoring is stored, and left once that has taken effect.
         self.around_scoring: Callable[[Mark], AbstractAsyncContextManager[None]]
         self.around_scoring = lambda mark: contextlib.nullcontext()
@@ -125,6 +126,7 @@ class Ledger:
                     self._changed(record)
                 self.others.marked(mark)
             if mark.result:
+                self.on_scoring(mark)
                 await self._prune_scorings(mark.result.series, spare=mark)
             elif mark.by != IMPLIED and not self.journal.has(mark):
                 await asyncio.to_thread(self.journal.add, event_of(mark))

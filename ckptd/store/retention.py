@@ -187,12 +187,19 @@ def _for_interests(catalog: Catalog, series: str) -> Iterator[Reason]:
     for each in sorted(catalog.interests):
         if each.evaluator:
             awaiting = filter(catalog.can_be_had, backlog.awaiting(catalog, each, series))
-            yield Reason(Worth.UNSCORED, f"awaits {each.evaluator}", [*awaiting][-each.backlog :])
+            worth = Worth.RECENT if backlog.is_a_claim(each) else Worth.UNSCORED
+            yield Reason(worth, f"awaits {each.evaluator}", [*awaiting][-each.backlog :])
             ways_back = backlog.ways_back(catalog, each, series)[-_LOW_SCORE_BREAKS:]
             yield Reason(Worth.MILESTONE, f"last to pass {each.evaluator}", ways_back)
         else:
             words = f"followed as @{refs.split(each.ref)[1]}"
             yield Reason(Worth.BEST, words, backlog.covered(catalog, each, series))
+
+
+def of_interest(catalog: Catalog, series: str) -> set[str]:
+    """The versions that evaluators and followers need kept, and their pieces that are here."""
+    saves = [record for reason in _for_interests(catalog, series) for record in reason.records]
+    return {each.version for save in saves for each in (save, *pieces.held(catalog, save))}
 
 
 def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:

@@ -14,6 +14,10 @@ from ckptd.verify.sanity import TRAINER_STATE, log_of
 
 _MOST_ENTRIES = 1000  # at the top of a save. One with more is a bare state dict
 _METRIC = re.compile(r"loss(?!.?scal)|acc(?!um)|score|reward|metric|error|return", re.I)
+_PLAIN_METRIC = re.compile(
+    r"(\w+_)?(loss|acc|accuracy|score|reward|metric|error|return|ppl|perplexity|bleu|f1|auc|wer|fid)\d*",
+    re.I,
+)
 # Counters, clocks and settings, by the last word of their names.
 _NO_METRIC = re.compile(
     r"(.*[\W_])?((step|epoch|iter|iteration|update|token|sample|second|episode)s?|lr|rate|time"
@@ -26,6 +30,7 @@ _NO_METRIC = re.compile(
 def stated(save: Save, key: str | None) -> dict[str, float]:
     """`key` is that of --keep-best, which may name a number anywhere in the save."""
     pairs = (*_at_key(save, key), *_monitored(save), *_of_trainer(save), *_at_top(save))
+    pairs += tuple(_of_files(save))
     found: dict[str, float] = {}
     for name, node in pairs:
         is_wanted = name not in found and (name == key or is_name(name))
@@ -101,6 +106,21 @@ def _at_top(save: Save) -> Iterator[tuple[str, Any]]:
         is_weight = type(node) not in (int, float) and ("." in name or is_bare)
         if _is_metric(name, node) and not is_weight:
             yield name, node
+
+
+def _of_files(save: Save) -> Iterator[tuple[str, Any]]:
+    """The metrics at the top of a directory's files, where all that state one agree.
+
+    A scheduler's or a scaler's file is full of other numbers, so the name must say what it is.
+    """
+    found: dict[str, set[float | None]] = {}
+    for part in save.parts.values():
+        files = (each.description.root for each in part.members if each.description)
+        for root in (part.root, *files):
+            for name, node in islice(tree.entries(root), _MOST_ENTRIES):
+                if name and _PLAIN_METRIC.fullmatch(name) and _is_metric(name, node):
+                    found.setdefault(name, set()).add(_number(save, node))
+    return ((name, values.pop()) for name, values in found.items() if len(values) == 1)
 
 
 def _is_metric(name: str, node: Any) -> bool:

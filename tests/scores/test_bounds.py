@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import random
 import time
 
 import pytest
 from daemons import until
-from evaluators import begun, evaluating, saved
+from evaluators import SCRIPT, begun, evaluating, saved, scores, trained
+from saves import save
 
 from ckptd.cluster.bucket import Bucket
 from ckptd.daemon.interests import LINGER_SECONDS, Interests
@@ -87,3 +89,46 @@ def test_old_scores_leave_the_bucket_and_etcd_but_not_that_of_a_kept_save(etcd, 
     until(lambda: marks() == ledgers.MOST_SCORINGS + 2)
     keys = ("get", "--prefix", "", "--keys-only")
     until(lambda: etcd.control(*keys).stdout.count("/marks/") == ledgers.MOST_SCORINGS + 2)
+
+
+@pytest.mark.slow
+def test_a_long_backlog_stays_within_the_cap_and_what_is_lost_is_counted(serve, tmp_path):
+    size = save(trained(1), tmp_path / "step-1.pt").stat().st_size
+    daemon = serve("--keep-last", 1, "--max-store-size", cap := int(size * 4.9))
+    (tmp_path / "hold").touch()
+    saved(daemon, 1, rotate=True)
+    with evaluating(tmp_path, daemon, "--backlog", 100):
+        until(lambda: begun(tmp_path))
+        for step in range(2, 13):
+            assert saved(daemon, step, rotate=True).mirrored
+            until(lambda: sum(r.bytes for r in daemon.client.ls() if r.mirrored) <= cap, 10)
+        until(lambda: not any(report.source_exists for report in daemon.client.ls()))
+        (tmp_path / "hold").unlink()
+        until(lambda: 12 in scores(daemon))
+        assert list(scores(daemon)) == begun(tmp_path)
+        assert begun(tmp_path)[-3:] == [10, 11, 12]
+        until(lambda: daemon.metric("evaluations_skipped_total") == 12 - len(begun(tmp_path)), 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_every_save_gets_its_score_whoever_is_killed_when(serve, tmp_path, seed):
+    def start():
+        return stack.enter_context(evaluating(tmp_path, daemon, script=f"sleep 0.3 {SCRIPT}"))
+
+    chance, daemon = random.Random(seed), serve("--keep-last", 1)
+    with contextlib.ExitStack() as stack:
+        evaluators = [start(), start()]
+        saved(daemon, 1, rotate=True)
+        until(lambda: scores(daemon))
+        for step in range(2, 16):
+            saved(daemon, step, rotate=True)
+            time.sleep(chance.random() / 2)
+            if (victim := chance.randrange(3)) < 2:
+                evaluators[victim].kill()
+                evaluators[victim] = start()
+            else:
+                daemon.kill()
+                daemon = serve("--keep-last", 1, grpc=daemon.grpc)
+        until(lambda: scores(daemon) == {step: step for step in range(1, 16)})
+    assert not any(row.failures for row in daemon.client.history("runs/a"))

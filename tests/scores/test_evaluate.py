@@ -1,7 +1,9 @@
 """`ckptd evaluate` against real daemons."""
 
+import contextlib
 import json
 import sys
+import time
 
 import psutil
 import pytest
@@ -14,6 +16,11 @@ from saves import codes, diverged, save
 from servers import Receiver
 
 import ckptd
+from ckptd.cli.by_path import StoreClient
+from ckptd.cli.evaluator import Evaluator
+from ckptd.client.evaluation import Evaluation
+from ckptd.objects.options import Options
+from ckptd.v1.scores_pb2 import TakeRequest
 
 
 def mirrored(daemon):
@@ -103,6 +110,56 @@ def test_with_no_daemon_it_retries_and_names_the_saves_that_it_cannot_have(serve
     done = evaluate(tmp_path, None, *flags, ref=str(runs / "a"))
     assert (done.returncode, begun(tmp_path)) == (2, [2])
     assert "mirrors that runs/a/step-1.pt would need" in done.stderr
+
+
+def test_with_no_daemon_an_unjudged_save_or_an_empty_ref_is_no_success(serve, runs, tmp_path):
+    def outcome(*flags, ref=runs / "a"):
+        done = evaluate(tmp_path, None, "--store", daemon.store, *flags, ref=str(ref))
+        return done.returncode, done.stderr
+
+    save(trained(1), runs / "a/step-1.pt")  # older than the store, so it gets no verdict unasked
+    save(trained(2), runs / "a/step-2.pt")
+    daemon = serve()
+    until(lambda: mirrored(daemon) == [2])
+    daemon.stop()
+    save(trained(3), runs / "a/step-3.pt")
+    status, errors = outcome()
+    assert (status, begun(tmp_path)) == (2, [2])
+    assert "mirrors that runs/a/step-1.pt, runs/a/step-3.pt would need" in errors.replace(" and", ",")
+    assert outcome("--every", 2)[0] == 0
+    status, errors = outcome(ref=runs / "typo")
+    assert (status, "No checkpoint matches runs/typo" in errors) == (1, True)
+
+
+@pytest.mark.slow
+def test_it_may_start_before_its_store_and_its_run_and_idles_cheaply(serve, runs, tmp_path):
+    def says(words):
+        until(lambda: words in (tmp_path / "evaluate.log").read_text())
+
+    with evaluating(tmp_path, None, "--store", tmp_path / "store", ref=str(runs / "a")) as process:
+        says("is not a store of ckptd yet")
+        daemon = serve()
+        saved(daemon, 1)
+        until(lambda: scores(daemon), 20)
+        daemon.stop()
+        says("No daemon is running")
+        time.sleep(3)
+        before = psutil.Process(process.pid).io_counters().read_count
+        time.sleep(5)  # nothing is to happen, so there is no condition
+        assert psutil.Process(process.pid).io_counters().read_count - before < 10
+        saved(daemon := serve(), 2)
+        until(lambda: len(scores(daemon)) == 2, 20)
+
+
+def test_a_job_that_starts_later_is_found_though_another_daemon_answers(run, tmp_path):
+    def find():
+        return (StoreClient(tmp_path / "store", {}) if finds.pop() else run.client), "out"
+
+    finds = [True, False]
+    request = TakeRequest(evaluator="e")
+    evaluator = Evaluator(find, request, Evaluation(command=["true"], options=Options()))
+    with contextlib.ExitStack() as claims, pytest.raises(ckptd.Unavailable, match="got the store"):
+        evaluator._take(claims)
 
 
 def test_the_backlog_outlives_rotation_within_its_bound(serve, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from daemons import cli, until
+from directories import distributed
 from evaluators import saved, scores, trained
 from saves import cut, save, weights
 
@@ -171,3 +172,27 @@ def test_nan_fails_an_expectation_and_a_missing_score_fails_the_command():
     ]
     with pytest.raises(ckptd.CkptdError, match="--expect needs pass@1"):
         evaluation._scored({"val/loss": 1})
+
+
+def _dcp(folder):
+    distributed(folder, state={"model": weights(), "val_loss": torch.tensor(0.5), "acc": 0.75})
+
+
+def _with_state(folder):
+    save(weights(), folder / "model.pt")
+    save({"step": 1, "val_loss": 0.5, "acc": 0.75}, folder / "state.pt")
+    save({"factor": 0.1, "best": 2.0, "aux_loss_coef": 0.01}, folder / "scheduler.pt")
+
+
+def _ranks(folder):
+    for rank in range(2):
+        state = {"model": weights(rank), "world_size": 2, "val_loss": 0.5, "acc": 0.75}
+        save(state | {"loss": rank / 2}, folder / f"rank_{rank}.pt")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("write", [_dcp, _with_state, _ranks])
+def test_a_directory_states_its_own_scores(run, tmp_path, write):
+    write(tmp_path / "step-1")
+    run.client.wait((tmp_path / "step-1").rename(run / "step-1"))
+    assert [row.scores for row in run.client.history(run.name)] == [{"val_loss": 0.5, "acc": 0.75}]
