@@ -22,7 +22,7 @@ from ckptd.cli.by_path import StoreClient
 from ckptd.client.client import SCORES, Client
 from ckptd.client.connection import Connection
 from ckptd.client.evaluation import CannotStart, Evaluation, Scored
-from ckptd.store import holder
+from ckptd.store import disk, holder
 from ckptd.system import places
 from ckptd.types.errors import CkptdError, Denied, NoMatch, Unavailable
 from ckptd.types.report import Report
@@ -113,7 +113,9 @@ class Evaluator:
             if report := self._take_alone(waiting, claims):
                 claims.enter_context(_Claim(self._connect, request, report))
                 return report
-            if any(report.mirrored for report in waiting):  # other evaluators have them, and may die
+            if any(
+                report.mirrored for report in waiting
+            ):  # other evaluators have them, and may die
                 time.sleep(_IDLE_SECONDS)
                 continue
             if waiting:
@@ -207,11 +209,11 @@ class Evaluator:
 
 
 def await_store(store: str) -> None:
-    """Its job may be yet to start, or be making it just now."""
-    if not (marker := Path(places.local(store), "format")).exists():
+    """Its job may be yet to start, and a path means nothing to it before it is watched."""
+    if not ((path := Path(places.local(store))) / "format").exists():
         log.warning("%s is not a store of ckptd yet. Waiting for it.", store)
-    while not marker.exists():
-        time.sleep(_RECONNECT_SECONDS)
+        while not (disk.read_watched(path) or holder.daemon_of(path)):
+            time.sleep(_RECONNECT_SECONDS)
 
 
 def _state_of(store: Path) -> dict[str, int]:

@@ -89,7 +89,9 @@ def evaluate(
     logging.getLogger("ckptd.daemon").setLevel(logging.ERROR)  # its stand-in would say all twice
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number if request.once else 0))
     output.note(f"This evaluator is called {name}.")
-    is_typed = click.get_current_context().get_parameter_source("store") is ParameterSource.COMMANDLINE
+    is_typed = (
+        click.get_current_context().get_parameter_source("store") is ParameterSource.COMMANDLINE
+    )
     if store and is_typed and not request.once:
         await_store(store)
     return Evaluator(lambda: answering(client, ref, store), request, evaluation).run()

@@ -125,7 +125,9 @@ def test_with_no_daemon_an_unjudged_save_or_an_empty_ref_is_no_success(serve, ru
     save(trained(3), runs / "a/step-3.pt")
     status, errors = outcome()
     assert (status, begun(tmp_path)) == (2, [2])
-    assert "mirrors that runs/a/step-1.pt, runs/a/step-3.pt would need" in errors.replace(" and", ",")
+    assert "mirrors that runs/a/step-1.pt, runs/a/step-3.pt would need" in errors.replace(
+        " and", ","
+    )
     assert outcome("--every", 2)[0] == 0
     status, errors = outcome(ref=runs / "typo")
     assert (status, "No checkpoint matches runs/typo" in errors) == (1, True)

@@ -25,14 +25,16 @@ def test_node_local_saves_are_kept_scored_and_reported_once(etcd, node, tmp_path
         flags = (*etcd.flags, "--node-local", "--keep-last", 1, "--webhook", hook.url)
         pair = [node(name, *flags) for name in "ab"]
         write(1)
-        script = 'test -f {path}/rank_0.pt -a -f {path}/rank_1.pt || exit 1' + SCRIPT
+        script = "test -f {path}/rank_0.pt -a -f {path}/rank_1.pt || exit 1" + SCRIPT
         with evaluating(tmp_path, pair[1], "--expect", "accuracy>=0.7", script=script):
             until(lambda: begun(tmp_path))
             for step in (2, 3, 4, 5):
                 write(step)
             (tmp_path / "hold").unlink()
+            expected = {1: 1, 2: 2, 3: 3, 4: 0.5, 5: 5}
+            until(lambda: scores(pair[0]) | scores(pair[1]) == expected, 30)
             for each in pair:
-                until(lambda d=each: scores(d) == {1: 1, 2: 2, 3: 3, 4: 0.5, 5: 5}, 30)
+                until(lambda d=each: 4 in scores(d))
                 assert "low_score" in codes(each.client.ls("runs/a/step-4")[0])
             until(lambda: len(hook.posts) >= 2, 10)
         for each in pair:
@@ -65,6 +67,20 @@ def test_the_best_is_mirrored_again_uploaded_and_pulled_whoever_hears_its_score(
     until(lambda: fourth.version in in_bucket("") and not holds(a, third), 15)
     assert holds(a, first) and holds(b, first)
     assert first.version in in_bucket("@max:accuracy")
+
+
+def test_a_backlog_is_kept_when_another_node_makes_the_later_saves(etcd, node, tmp_path):
+    a, b = (node(name, *etcd.flags, "--keep-last", 2) for name in "ab")
+    (tmp_path / "hold").touch()
+    saved(a, 1, rotate=True)
+    with evaluating(tmp_path, a):
+        until(lambda: begun(tmp_path))
+        for step, each in enumerate((a, a, b, b, b), 2):
+            saved(each, step, rotate=True)
+        until(lambda: a.client.ls()[0].step == 6)
+        (tmp_path / "hold").unlink()
+        until(lambda: 6 in scores(b))
+    assert begun(tmp_path) == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_late_score_keeps_a_rotated_save_in_the_bucket(etcd, node, tmp_path):

@@ -12,7 +12,7 @@ from ckptd.store import holder
 
 pytestmark = pytest.mark.slow
 
-# It keeps only its last save. After the first, it waits for the evaluators.
+# It keeps only its last save. After the second, it waits for the evaluators to begin.
 TRAIN = """
 if latest:
     say("from", os.path.basename(latest))
@@ -22,9 +22,11 @@ for step in range(1, 8):
     shutil.copyfile(f"made/{step}.pt", "out/.tmp")
     os.rename("out/.tmp", f"out/step-{step}.pt")
     pathlib.Path(f"out/step-{step - 1}.pt").unlink(missing_ok=True)
-    while len(list(pathlib.Path("out.ckptd/verdicts").glob("*.json"))) < min(step, 2):
+    (log,) = pathlib.Path("out.ckptd").glob("*.log")
+    while f"step-{step}.pt is valid" not in log.read_text():
         time.sleep(0.02)
-    hold() if step == 2 else time.sleep(1)
+    if step == 2:
+        hold()
 say("done")
 """
 
