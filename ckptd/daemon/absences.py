@@ -6,6 +6,7 @@ is told to stop. So a marker with no member is of a node that has died, or is cu
 
 Only a node that has itself been well connected may conclude that, since all leases run out
 together when etcd is at fault. It writes the time in the marker, and every node goes by that.
+A node that is stopped while it cannot reach etcd has no way to say so, and counts as gone.
 """
 
 import asyncio

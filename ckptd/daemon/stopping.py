@@ -1,4 +1,8 @@
-"""What the daemon finishes before it exits."""
+"""What the daemon finishes before it exits.
+
+An incomplete save is `invalid` after a third of the grace time without a change, unless its writer
+is known to have it open.
+"""
 
 import asyncio
 import contextlib

@@ -3,6 +3,9 @@
 A request takes as long as some megabytes do. So a large read, or a run of small ones that lie
 close together, takes whole blocks and has the next ones fetched meanwhile. Any other takes pages,
 unless it was announced with `expect`, which fetches many small spots at once.
+
+A DCP shard's tensors of under 1 MiB are thus found by reading whole blocks. If those are more than
+the 192 MiB of blocks that are kept, they are read twice.
 """
 
 import errno

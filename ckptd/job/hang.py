@@ -3,6 +3,9 @@
 A save that is being written counts, under any name and in any format, since ending a healthy
 command is the worst mistake. So each write counts, but for those that a hung trainer's other
 threads go on making: text, such as logs, and the files of TensorBoard and the like.
+
+The time does not run while the job is suspended, or while its directory cannot be read. A hang is
+noticed up to a fifth of the time late.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Following the verdicts on the saves that a job makes."""
+"""Following the verdicts on the saves that a job makes.
+
+What the daemon has not judged when the command ends is checked here, without the load test.
+"""
 
 import contextlib
 import math

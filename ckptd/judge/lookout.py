@@ -88,7 +88,7 @@ class Lookout:
     def _plan_next(self, scan: Scan, seconds: float) -> None:
         now, interval = time.monotonic(), self._settings.scan_seconds * scan.intervals
         rested_at = now + min(interval, REST_FACTOR * seconds)
-        if self._events.is_live:
+        if self._events.is_live:  # then a costly scan runs up to six times less often
             interval = max(interval, min(scan.cpu_seconds / _IDLE_SHARE, 6 * interval))
         self._next = rested_at, now + interval, self._identity
 

@@ -38,7 +38,11 @@ def save(
     The save then lands even if this process is killed, and its name never holds a part.
     `result()` waits until the file is durable, and returns its path or raises `SaveFailed`.
     A failure that nobody asks for is raised by the next save, or makes the exit status 1.
-    A name that ends in `.safetensors` gives that format.
+    A name that ends in `.safetensors` gives that format, which holds only a dict of plain tensors.
+
+    It writes through a link, and the file's directory may be renamed at once. To an open file or
+    a device it is plain `torch.save`. The future's callbacks run one after another, in a thread
+    that the exit waits for.
     """
     write = partial(torch.save, obj, pickle_module=pickle_module, pickle_protocol=pickle_protocol)
     write = partial(write, **options)
