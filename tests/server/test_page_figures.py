@@ -50,7 +50,7 @@ def test_scores_are_plotted_as_they_come_with_the_best_valid_save_marked(run, pa
     page.goto(f"./?run={run.name}")
     expect(page.locator(".plot b")).to_contain_text(["loss", "Weight RMS"])
     loss = plot(page, "loss")
-    expect(loss.locator(".marked")).to_contain_text("Lowest: -0.2 in step-2.pt. Of the valid")
+    expect(loss.locator(".marked")).to_contain_text("Lowest: -0.2 in step-2.pt. Only valid")
     assert loss.locator(".best").get_attribute("cy") == f"{max(heights(loss))}%"
 
     for step, value in ((1, 0.9104), (3, 0.9102), (5, 0.9101)):
