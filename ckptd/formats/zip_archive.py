@@ -35,6 +35,7 @@ class Archive:
             r.name.removeprefix(self._top): r for r in records if not r.name.endswith("/")
         }
         self.checksummed = any(record.crc for record in records)
+        self._is_closed = False  # it is known to be whole as a container
 
     @classmethod
     def whole(
@@ -61,6 +62,7 @@ class Archive:
             raise damage(
                 "malformed", "The zip has two records of one name.", offset=directory_offset
             )
+        archive._is_closed = True
         return archive
 
     @classmethod
@@ -96,9 +98,8 @@ class Archive:
         """Point a storage at its record, or say why it has none."""
         record = self.records.get(name)
         if record is None:
-            message = (
-                f"The zip was closed properly, but record '{name}' of {storage.label} is absent."
-            )
+            start = "The zip was closed properly, but record" if self._is_closed else "Record"
+            message = f"{start} '{name}' of {storage.label} is absent."
             return finding("missing_data", message, tensor=storage.tensor_name)
         if record.is_cut:
             if (

@@ -339,8 +339,8 @@ class Job:
             text += f": {', '.join(f'{count} {status}' for status, count in counts.items())}"
         if self._starts > 1:
             text += f", with {plural(self._starts - 1, 'restart')}"
-        valid = [report.name for report in saves if report.status is Status.VALID]
-        self._summary = f"{text}. The last valid one is {valid[-1]}." if valid else f"{text}."
+        valid = self._verdicts.last_valid()
+        self._summary = f"{text}. The last valid one is {valid.name}." if valid else f"{text}."
         self._note(self._summary)
         if self._daemon and self._daemon.grpc:
             for warning in list(self._daemon.warnings):

@@ -56,6 +56,7 @@ class JobVerdicts:
         self._before_job: set[float | None] = set()
         self._before_command: set[float | None] = set()
         self._left: set[float | None] = set()  # by the last command. A rollback may move them
+        self._left_behind: set[float | None] = set()  # by rollbacks
         self._has_read = self._is_failing = False
         self._began_ns = 0
         self._walked: _Walked = {}
@@ -76,6 +77,7 @@ class JobVerdicts:
             self._before_job |= mtimes
         self.poll(is_before_the_job=is_first)
         with self._lock:
+            self._left_behind |= self._since_bad()
             self._before_command = mtimes | self._left | {saved_at for _, saved_at in self._saves}
             self.bad, self.unjudged, self.searched = None, True, {}
         if is_first:
@@ -93,6 +95,17 @@ class JobVerdicts:
         """Oldest first."""
         with self._lock:
             return sorted(self._saves.values(), key=lambda report: report.saved_at or 0)
+
+    def last_valid(self) -> Report | None:
+        """The newest valid save, other than those that a rollback leaves behind."""
+        with self._lock:
+            behind = self._left_behind | self._since_bad()
+        valid = (each for each in reversed(self.saves()) if each.status is Status.VALID)
+        return next((each for each in valid if each.saved_at not in behind), None)
+
+    def _since_bad(self) -> set[float | None]:
+        since = self.bad.saved_at if self.bad and self._plan.stop_on_bad else None
+        return {at for _, at in self._saves if since and at and at >= since}
 
     def _keep_polling(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):

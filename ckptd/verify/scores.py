@@ -61,7 +61,8 @@ def _below(top: Any, key: str) -> list[Any]:
 
 def _monitored(save: Save) -> Iterator[tuple[str, Any]]:
     """What each of Lightning's checkpoint callbacks watches, under the name that it was logged."""
-    for callback in _below(save.root, "callbacks/*"):
+    callbacks = dict(tree.entries(save.root, _MOST_ENTRIES)).get("callbacks")
+    for _, callback in tree.entries(callbacks, _MOST_ENTRIES):
         state = dict(tree.entries(callback))
         if isinstance(name := state.get("monitor"), str) and not _NO_METRIC.fullmatch(name):
             kept = [path for path, _ in tree.entries(state.get("best_k_models")) if path]
@@ -100,9 +101,9 @@ def _of_trainer(save: Save) -> Iterator[tuple[str, Any]]:
 
 def _at_top(save: Save) -> Iterator[tuple[str, Any]]:
     """Beside bare weights, a tensor of one element is a weight too."""
-    entries = [(name, node) for name, node in tree.entries(save.root) if name]
+    entries = [(name, node) for name, node in tree.entries(save.root, _MOST_ENTRIES) if name]
     is_bare = not any("/" in tensor.name for tensor in islice(save.tensors, _MOST_ENTRIES))
-    for name, node in entries if len(entries) <= _MOST_ENTRIES else ():
+    for name, node in entries if len(entries) < _MOST_ENTRIES else ():
         is_weight = type(node) not in (int, float) and ("." in name or is_bare)
         if _is_metric(name, node) and not is_weight:
             yield name, node
@@ -117,7 +118,7 @@ def _of_files(save: Save) -> Iterator[tuple[str, Any]]:
     for part in save.parts.values():
         files = (each.description.root for each in part.members if each.description)
         for root in (part.root, *files):
-            for name, node in islice(tree.entries(root), _MOST_ENTRIES):
+            for name, node in tree.entries(root, _MOST_ENTRIES):
                 if name and _PLAIN_METRIC.fullmatch(name) and _is_metric(name, node):
                     found.setdefault(name, set()).add(_number(save, node))
     return ((name, values.pop()) for name, values in found.items() if len(values) == 1)

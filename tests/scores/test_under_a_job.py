@@ -64,3 +64,4 @@ def test_it_goes_back_before_the_first_low_score_though_that_comes_last(tmp_path
         until(lambda: "step-4.pt is suspect" in job.errors() and 7 in begun(tmp_path))
         (tmp_path / "hold-3").unlink()
         assert (job.status(), job.lines()) == (0, ["done", "from step-2.pt"])
+    assert "The last valid one is out/step-2.pt." in job.errors()

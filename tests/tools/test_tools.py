@@ -385,3 +385,12 @@ def test_diff_sees_a_quantized_tensors_scale(tmp_path):
         tensor = torch.quantize_per_tensor(n * torch.ones(3), n / 8, 0, torch.qint8)
         save({"q": tensor}, tmp_path / f"{n}.pt")
     assert "(0.125, 0) -> (0.25, 0)" in cli("diff", tmp_path / "1.pt", tmp_path / "2.pt").stdout
+
+
+def test_salvage_does_not_call_a_cut_zip_closed(tmp_path):
+    source = save(layers(), tmp_path / "a.pt")
+    with zipfile.ZipFile(source) as archive:
+        third = next(i.header_offset for i in archive.infolist() if i.filename.endswith("data/2"))
+    source.write_bytes(source.read_bytes()[:third])
+    printed = cli("salvage", source, tmp_path / "b.pt").stdout
+    assert "w2" in printed and "closed properly" not in printed

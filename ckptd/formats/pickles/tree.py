@@ -1,6 +1,7 @@
 """Walking a saved object to find its tensors and give each its name."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from ckptd.formats import limits
@@ -128,23 +129,26 @@ def _is_container(node: Any) -> bool:
     return type(node) in (list, tuple) or (type(node) is Mapping and not node.named_once)
 
 
-def entries(node: Any) -> list[Child]:
+def entries(node: Any, most: int | None = None) -> list[Child]:
     """List a node's children, seeing through those that add no step to a name.
 
-    Only a leaf is left without a step.
+    Only a leaf is left without a step. Of a container, only the first `most` are looked at.
     """
     found: list[Child] = []
     pending: list[Child] = [(None, node)]
     seen: set[int] = set()
     while pending:
         key, child = pending.pop()
-        is_leaf = type(child) not in (Call, Mapping, list, tuple) or TensorReader().read(child, "")
-        if key is not None or (is_leaf and child is not node):
+        if key is not None or (child is not node and _is_leaf(child)):
             found.append((key, child))
         elif id(child) not in seen:
             seen.add(id(child))
-            pending += reversed(list(children(child)))
+            pending += reversed(list(islice(children(child), most)))
     return found
+
+
+def _is_leaf(node: Any) -> bool:
+    return type(node) not in (Call, Mapping, list, tuple) or bool(TensorReader().read(node, ""))
 
 
 def lookup(node: Any, *steps: str) -> Any:
