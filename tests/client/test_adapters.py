@@ -77,6 +77,7 @@ def test_each_version_is_served_under_the_name_whatever_befalls_it(kind, base, r
             assert call(f"{url}/v1/load_lora_adapter", narrow)[0] == 200
 
 
+@pytest.mark.slow
 def test_a_version_of_the_other_kind_is_named_as_such(base, run, tmp_path):
     run.client.wait(lora(run / "lora", 1))
     run.client.wait(llama(run / "full", 1))

@@ -11,7 +11,8 @@ PROGRAMS = {
     "srun": """
         trap 'echo srun got SIGTERM; exit 137' TERM
         echo $$ > pid; echo ready
-        until [ -e signalled ]; do sleep 0.05; done""",
+        until [ -e signalled ]; do sleep 0.05; done
+        exit 0  # the signal may have ended the last sleep""",
     "scontrol": """
         echo "StepId=41.0 Name=elsewhere SrunHost:Pid=another-host:$(cat pid)"
         echo "StepId=41.1 Name=another SrunHost:Pid=$HOST:1"

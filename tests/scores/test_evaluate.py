@@ -92,6 +92,7 @@ def test_what_can_never_work_is_refused_and_not_recorded(run, tmp_path):
     assert run.client.history(run.name)[0].failures == {}
 
 
+@pytest.mark.slow
 def test_a_save_that_lacks_the_selection_fails_and_is_not_taken_for_ever(run, tmp_path):
     saved(run.daemon, 1, run.path.name)
     done = evaluate(tmp_path, run.daemon, "--name", "e", "--select", "ema", ref=run.name)
@@ -99,6 +100,7 @@ def test_a_save_that_lacks_the_selection_fails_and_is_not_taken_for_ever(run, tm
     assert "ema" in run.client.history(run.name)[0].failures["e"]
 
 
+@pytest.mark.slow
 def test_with_no_daemon_it_retries_and_names_the_saves_that_it_cannot_have(serve, runs, tmp_path):
     daemon = serve("--keep-last", 1)
     for step in (1, 2):

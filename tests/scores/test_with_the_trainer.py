@@ -88,6 +88,7 @@ def test_a_run_whose_labels_are_shuffled_is_rolled_back_and_the_best_is_served(t
     assert cli("status", "out", cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_job_starts_from_the_best_save(tmp_path):
     for step in (1, 2, 3):
         save(trained(step), tmp_path / f"out/step-{step}.pt")
