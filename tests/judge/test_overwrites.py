@@ -129,13 +129,16 @@ def test_rotation_and_files_on_the_way_to_a_save_are_none(polling, how):
     )
 
 
-def test_nor_are_the_scratch_files_of_a_run_whose_saves_are_checked(polling):
+def test_nor_are_the_scratch_files_of_a_run_whose_saves_are_checked(polling, tmp_path):
     run, count = polling.run("scratch"), 0
+    run.path.mkdir(parents=True)
     for step in range(1, 4):
         for _ in range(2):
-            shares = [save(weights(), run / f"predictions-{rank}.pt") for rank in range(6)]
-            for path in shares:
-                os.utime(path)
+            made = [save(weights(), tmp_path / f"predictions-{rank}.pt") for rank in range(6)]
+            now_ns = time.time_ns()
+            for rank, path in enumerate(made):  # a millisecond apart, however busy the machine is
+                os.utime(path, ns=(now_ns - rank * 10**6,) * 2)
+            shares = [path.rename(run / path.name) for path in made]
             until(lambda: sum("predictions" in report.name for report in run.ls()) == 6)
             for path in shares:
                 path.unlink()
