@@ -121,3 +121,11 @@ def node(tmp_path):
             return stack.enter_context(Daemon(tmp_path / name, "--grace", 0.5, *flags, **options))
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from browsers import chromium
+
+    with chromium() as browser:
+        yield browser

@@ -113,9 +113,7 @@ class Evaluator:
             if report := self._take_alone(waiting, claims):
                 claims.enter_context(_Claim(self._connect, request, report))
                 return report
-            if any(
-                report.mirrored for report in waiting
-            ):  # other evaluators have them, and may die
+            if any(each.mirrored for each in waiting):  # other evaluators have them, and may die
                 time.sleep(_IDLE_SECONDS)
                 continue
             if waiting:

@@ -84,10 +84,10 @@ class Evaluations:
                     else:
                         record = found
             if record:
-                own = interest._replace(ref=f"{record.name}@{record.version}", backlog=1)
+                own = _in_just(record, interest)
                 self._claims.add(key := keys.evaluation(interest.evaluator, record))
                 try:
-                    with self.interests.holding(own._replace(has_expectations=False)):
+                    with self.interests.holding(own):
                         yield record
                         await self._keep_claim(key, own)
                 finally:
@@ -173,8 +173,7 @@ class Evaluations:
         try:
             if self.member is None or await self.member.claim(key):
                 await self.ledger.others.catch_up()  # a result is announced before its claim ends
-                own = interest._replace(ref=f"{record.name}@{record.version}")
-                is_taken = bool(self.awaiting(own))
+                is_taken = bool(self.awaiting(_in_just(record, interest)))
         finally:
             if not is_taken:
                 self._release(key)
@@ -212,3 +211,9 @@ class Evaluations:
             log.warning("%s", text, extra={"fields": {"event": "evaluation_skipped"}})
             self._notes[evaluator].append(text)
             self._skipped.inc()
+
+
+def _in_just(record: Record, interest: Interest) -> Interest:
+    """Narrow an evaluator's interest to the one save that it is at work on."""
+    ref = f"{record.name}@{record.version}"
+    return interest._replace(ref=ref, backlog=1, has_expectations=False)

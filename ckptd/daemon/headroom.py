@@ -134,9 +134,7 @@ class Headroom:
     async def _has_ended(self, series: _Series) -> bool:
         """Whether the job that wrote the series is known to be over."""
         at_ns = series.head.stamp.mtime_ns
-        if (
-            series.is_quiet
-        ):  # only a job's own daemon can tell one that runs from one that was killed
+        if series.is_quiet:  # only a job's own daemon can tell one that runs from a killed one
             own = attempts.authors_since(self._ledger.disk.path, series.directory, at_ns)
             last = await asyncio.to_thread(lambda: next(own, None))
             return last is None or last.ended is not None

@@ -1,7 +1,6 @@
 """The daemon's side of tag, reject and accept."""
 
 import logging
-import time
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -106,14 +105,10 @@ class Marking:
         return catalog.report(catalog.find(record.name, record.version) or record)
 
     def _mark(self, record: Record, tag: str, *, by: str) -> Mark:
-        return Mark(self._next_ns(), record.name, record.save, tag, by=by)
+        return Mark(self._queries.catalog.next_mark_ns(), record.name, record.save, tag, by=by)
 
     def _taken_back(self, mark: Mark, by: str) -> Mark:
-        return mark._replace(at_ns=self._next_ns(), holds=False, by=by)
-
-    def _next_ns(self) -> int:
-        """Later than every other mark, whatever the clock says."""
-        return max(time.time_ns(), self._queries.catalog.last_mark_ns + 1)
+        return mark._replace(at_ns=self._queries.catalog.next_mark_ns(), holds=False, by=by)
 
     async def _set(self, batch: list[Mark]) -> None:
         for mark in batch:

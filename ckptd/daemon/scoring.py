@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -53,7 +52,8 @@ class Scoring:
         catalog = self._queries.catalog
         report, rank, series = await self._save_at(await self._queries.settled(ref, path))
         result = Result(series, rank.moment_ns, scores=tuple(sorted(scores.items())), **said)
-        mark = Mark(self._next_ns(), rank.name, report.version or "", SCORING, by=by, result=result)
+        at_ns = catalog.next_mark_ns()
+        mark = Mark(at_ns, rank.name, report.version or "", SCORING, by=by, result=result)
         marks = [m for m in catalog.scorings_on(rank, mark.save) if m.key != mark.key] + [mark]
         if len(scores_of(marks)) > MOST_SCORES or len(marks) > _MOST_SCORINGS:
             raise CkptdError(
@@ -81,9 +81,6 @@ class Scoring:
         if report.status not in SERVABLE:
             raise NoMatch(f"{rank.name} is {report.status}, so it can have no score.")
         return report, rank, series
-
-    def _next_ns(self) -> int:
-        return max(time.time_ns(), self._queries.catalog.last_mark_ns + 1)
 
     def _tell(self, name: str, result: Result) -> None:
         fields = {"name": name, "evaluator": result.evaluator or None}
@@ -118,4 +115,5 @@ class Scoring:
             for mark in catalog.scorings_on(record.rank, record.save):
                 result = mark.result
                 if result and result.failure and result.evaluator == interest.evaluator:
-                    await self._ledger.set_mark(mark._replace(at_ns=self._next_ns(), holds=False))
+                    taken_back = mark._replace(at_ns=catalog.next_mark_ns(), holds=False)
+                    await self._ledger.set_mark(taken_back)

@@ -1,6 +1,7 @@
 """The store's records in memory, indexed for the questions that are asked of them."""
 
 import math
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -84,9 +85,9 @@ class Catalog:
         self.marks, self.scorings = self._marks.by_key, self._marks.scorings
         self.interests: set[Interest] = marks_of.interests if marks_of else set()
 
-    @property
-    def last_mark_ns(self) -> int:
-        return self._marks.last_ns
+    def next_mark_ns(self) -> int:
+        """A time that is later than every mark's, whatever the clock says."""
+        return max(time.time_ns(), self._marks.last_ns + 1)
 
     def take_mark(self, mark: Mark) -> list[Record]:
         """Returns the records that it may have changed: none, if a later mark is known."""

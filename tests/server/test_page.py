@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 import torch
-from browsers import PHONE, chromium, tab
+from browsers import PHONE, tab
 from certificates import issue
 from daemons import CKPTD, Daemon, cli, following, until
 from directories import sharded, sliced
@@ -18,12 +18,6 @@ from servers import Receiver
 
 ODD = "<script>document.title='x'<\\script>\"'><img src=x> $(touch marker)\n\udcff"
 PUBLIC = "https://proxy.invalid/team/ckptd/"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from browsers import chromium, tab
+from browsers import tab
 from clusters import judged
 from daemons import until
 from evaluators import saved
@@ -16,12 +16,6 @@ from servers import Relay
 from services import program
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def test_a_bucket_that_is_down_has_a_banner_and_its_saves_outlast_the_node(browser, s3, node):

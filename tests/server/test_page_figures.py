@@ -5,7 +5,7 @@ import zlib
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from browsers import PHONE, chromium, tab
+from browsers import PHONE, tab
 from daemons import following, until
 from directories import sharded, sliced
 from evaluators import evaluate, saved
@@ -21,12 +21,6 @@ from ckptd.types.text import human_size
 from ckptd.verify.offline import Checker
 
 ODD = "<img src=x>\"'&@max:"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import shutil
 
 import pytest
 import torch
-from browsers import PHONE, chromium, tab
+from browsers import PHONE, tab
 from daemons import Daemon, cli, following, until
 from playwright.sync_api import expect
 from saves import cut, diverged, save, weights
@@ -25,12 +25,6 @@ UNREADABLE = """() => [...document.querySelectorAll("main *")].filter((each) => 
   const isCut = each.clientWidth && each.scrollWidth > each.clientWidth + 1;
   return !width || left < 0 || right > innerWidth || isCut;
 }).map((each) => each.outerHTML.slice(0, 100))"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
