@@ -37,6 +37,7 @@ from ckptd.v1 import ckptd_pb2 as pb
 from ckptd.v1 import wire
 
 _LOOK_SECONDS = 1
+_ANSWER_SECONDS = 3  # that a client may wait for a look
 _KEYS_A_WRITE = 64
 
 log = logging.getLogger(__name__)
@@ -133,8 +134,11 @@ class Absences:
 
     async def catch_up(self) -> None:
         """Wait briefly for a look, so that no answer lacks both a node's saves and its absence."""
+        member, own = self._member, keys.node(self._cluster.node)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_SECONDS):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                if self._absent():  # a node that has just started is no witness until it is listed
+                    await member.heard.until(lambda: own in member.entries or not member.etcd, None)
                 await asyncio.shield(self._look())
 
     # Finding the gone.

@@ -4,8 +4,8 @@ One slow save changes all the time too. What tells them apart is that a file whi
 never shrinks or gets a new inode, and that its bytes change only from zero.
 
 A file that goes unchecked may be only a step on the way to a save. So each verdict makes up for one
-such file that it may have been moved or copied from, and for all much smaller ones in its run, such
-as the shares that ranks hand over in files. Files that are written at once count as one.
+such file that it may have been moved or copied from. Much smaller files in another series of its
+run are scratch, such as the shares that ranks hand over. Files written at once count as one.
 """
 
 import asyncio
@@ -75,6 +75,7 @@ class Overwrites:
         self._roots = {root.name: root for root in verdicts.roots}
         self._streaks: LRUCache[str, _Streak] = LRUCache(_MOST_NAMES)
         self._losses: LRUCache[str, _Losses] = LRUCache(_MOST_NAMES)
+        self._largest: LRUCache[str, Checkpoint] = LRUCache(_MOST_NAMES)  # judged, by run
         self._heirs: deque[Checkpoint] = deque(maxlen=_MOST_LOSSES)  # have made up for none yet
         self._seconds = min(_SECONDS, verdicts.settings.stall_seconds)
 
@@ -84,7 +85,14 @@ class Overwrites:
         for name, streak in list(self._streaks.items()):
             if name == save.name or streak.inodes & inodes:
                 del self._streaks[name]
-        ended = [save.series, *(s for s, each in self._losses.items() if _is_scratch(each, save))]
+        largest = self._largest.get(save.run, save)
+        if largest.series == save.series or largest.stamp.size_bytes < save.stamp.size_bytes:
+            self._largest[save.run] = save
+        ended = [save.series] + [
+            series
+            for series, losses in self._losses.items()
+            if losses.latest and all(_is_scratch(old, save) for old in losses.latest)
+        ]
         for series in ended:
             self._losses.pop(series, None)
             for record in self._verdicts.ledger.catalog.by_series[series]:
@@ -101,6 +109,9 @@ class Overwrites:
         """Take in a save that has gone with no verdict."""
         stamp = old.checkpoint.stamp
         if not (old.fate is Fate.DELETED and old.kind is Kind.NEW and stamp.size_bytes):
+            return
+        self._streaks.pop(old.checkpoint.name, None)  # the next file of its name overwrites none
+        if (largest := self._largest.get(old.checkpoint.run)) and _is_scratch(old, largest):
             return
         later = (save for save in self._heirs if save.stamp.mtime_ns >= stamp.mtime_ns)
         if heir := next((save for save in later if _may_become(old, save)), None):
@@ -201,10 +212,10 @@ class Overwrites:
         await self._verdicts.publish(record, outcome, None, started=time.monotonic())
 
 
-def _is_scratch(losses: _Losses, save: Checkpoint) -> bool:
-    gone = [old.checkpoint for old in losses.latest]
-    most_bytes = save.stamp.size_bytes / 2
-    return bool(gone) and all(c.run == save.run and c.stamp.size_bytes <= most_bytes for c in gone)
+def _is_scratch(old: Pending, save: Checkpoint) -> bool:
+    gone = old.checkpoint
+    is_beside = gone.run == save.run and gone.series != save.series
+    return is_beside and gone.stamp.size_bytes <= save.stamp.size_bytes / 2
 
 
 def _may_become(old: Pending, save: Checkpoint) -> bool:

@@ -60,7 +60,11 @@ def test_a_dead_node_and_its_alarms_show_until_it_is_back_or_forgotten(etcd, nod
     assert [post["event"] for post in hook.accepted()] == ["node_gone", "node_back"]
 
     kill(a, etcd)  # with no node to see it
-    b = node("b", *etcd.flags, watch=[])
+    with Relay(etcd.address) as slow:  # so that it is asked before it has listed itself
+        slow.on_progress = lambda: time.sleep(0.1)
+        b = node("b", "--etcd", slow.address, watch=[])
+        assert len(b.client.runs()) == 2
+        slow.on_progress = lambda: None
     assert status(b) == (1, expected)
     assert [report.status for report in b.client.forget("runs/a")] == ["invalid", "valid"]
     assert status(b) == (1, {"runs/<b>": expected["runs/<b>"]})

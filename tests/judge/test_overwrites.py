@@ -132,17 +132,18 @@ def test_rotation_and_files_on_the_way_to_a_save_are_none(polling, how):
 def test_nor_are_the_scratch_files_of_a_run_whose_saves_are_checked(polling, tmp_path):
     run, count = polling.run("scratch"), 0
     run.path.mkdir(parents=True)
-    for step in range(1, 4):
-        for _ in range(2):
-            made = [save(weights(), tmp_path / f"predictions-{rank}.pt") for rank in range(6)]
+    for step, bursts in enumerate((2, 7)):
+        for _ in range(bursts):
+            made = [save(weights(), tmp_path / f"{count}-{rank}") for rank in range(6)]
+            shares = [run / f"predictions-{rank}.pt" for rank in range(6)]
             now_ns = time.time_ns()
             for rank, path in enumerate(made):  # a millisecond apart, however busy the machine is
                 os.utime(path, ns=(now_ns - rank * 10**6,) * 2)
-            shares = [path.rename(run / path.name) for path in made]
+                os.link(path, shares[rank])  # so that no inode is used twice
             until(lambda: sum("predictions" in report.name for report in run.ls()) == 6)
             for path in shares:
                 path.unlink()
             until(lambda n=(count := count + 6): polling.metric("skipped_total", run=run.name) >= n)
-            time.sleep(0.2)
+            time.sleep(0.1)
             assert not run.metric("alarm")
         run.client.wait(save(weights(step, rows=400), run / "last.pt"))
