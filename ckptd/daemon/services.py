@@ -122,7 +122,7 @@ class Services:
     async def Take(
         self, request: scores_pb2.TakeRequest, _: Context
     ) -> AsyncIterator[scores_pb2.TakeResponse]:
-        interest = (await self._interest(request))._replace(
+        interest = (await self.interest_of(request))._replace(
             backlog=min(request.backlog or USUAL_BACKLOG, LONGEST_BACKLOG),
             has_expectations=request.has_expectations,
         )
@@ -139,14 +139,14 @@ class Services:
         self, request: scores_pb2.BacklogRequest, _: Context
     ) -> AsyncIterator[scores_pb2.BacklogResponse]:
         if request.evaluator:
-            records = self._evaluations.awaiting(await self._interest(request))
+            records = self._evaluations.awaiting(await self.interest_of(request))
         else:
             ref = await self._queries.unalias(text(request.ref))
             records = self._evaluations.awaiting_expectations(ref)
         for report in map(self._queries.catalog.report, records):
             yield scores_pb2.BacklogResponse(report=wire.encode_report(report))
 
-    async def _interest(
+    async def interest_of(
         self, request: scores_pb2.TakeRequest | scores_pb2.BacklogRequest
     ) -> Interest:
         require_evaluator(request.evaluator)

@@ -24,7 +24,6 @@ from ckptd.server.access import Access
 from ckptd.server.calls import text
 from ckptd.store import refs
 from ckptd.store.borrowed import BorrowedDisk, ReadOnlyDisk
-from ckptd.store.catalog import Interest
 from ckptd.store.disk import Disk, read_watched
 from ckptd.store.last_settings import LastSettings
 from ckptd.store.record import Fate, Record
@@ -100,7 +99,7 @@ class _StandIn:
             elif method == "Runs":
                 self._tell_of_unjudged(ref)
             elif method == "Backlog" and request.evaluator:
-                return await self._backlog(ref, request)
+                return await self._backlog(request)
             call = next(getattr(each, method) for each in parts.servicers if hasattr(each, method))
             if inspect.isasyncgenfunction(call):
                 return [response async for response in call(request, _Caller())]
@@ -125,17 +124,16 @@ class _StandIn:
             with contextlib.suppress(NoMatch):
                 await self._parts.judge.verdict(name)
 
-    async def _backlog(self, ref: str, request: Any) -> list[Any]:
+    async def _backlog(self, request: Any) -> list[Any]:
         """It also has the saves that a daemon would judge for the evaluator, as `writing`."""
-        parts = self._parts
-        responses = [each async for each in parts.services.Backlog(request, _Caller())]
-        interest = Interest(await parts.queries.unalias(ref), request.evaluator, request.every)
-        for pending in parts.evaluations.unjudged(interest):
-            report = Report(name=pending.checkpoint.name, status=Status.WRITING)
-            responses.append(BacklogResponse(report=wire.encode_report(report)))
-        if not responses and (problem := parts.evaluations.problem_with(interest.ref)):
+        evaluations = self._parts.evaluations
+        interest = await self._parts.services.interest_of(request)
+        reports = [self._catalog.report(record) for record in evaluations.awaiting(interest)]
+        for pending in evaluations.unjudged(interest):
+            reports.append(Report(name=pending.checkpoint.name, status=Status.WRITING))
+        if not reports and (problem := evaluations.problem_with(interest.ref)):
             raise problem
-        return responses
+        return [BacklogResponse(report=wire.encode_report(report)) for report in reports]
 
     def _tell_of_unjudged(self, ref: str) -> None:
         if names := refs.select(ref, self._parts.tracker.writing()):

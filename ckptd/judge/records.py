@@ -64,11 +64,11 @@ def record_after(
     pause = None if pending.is_preexisting or not checkpoint.is_directory else pending.pause_seconds
     is_repeat = before is not None and _is_repeat(before, pending, outcome.report.version)
     if before and is_repeat:
-        if before.report.status is Status.VALID:
+        if Status.VALID in (before.report.status, before.verdict.status):
             parts, pause = before.parts or parts, before.pause_seconds
             is_touched = before.version == outcome.report.version and pending.kind != Kind.RECHECK
             if is_touched and outcome.report.status is Status.SUSPECT:  # against later saves
-                outcome = replace(outcome, report=before.as_judged or before.report)
+                outcome = replace(outcome, report=before.verdict)
         saved_at, former = before.report.saved_at, before
         outcome = replace(outcome, scores=before.scores | outcome.scores)
         rank = order.just_after([before.rank])
@@ -80,7 +80,7 @@ def record_after(
         record.is_kept, record.content = before.is_kept, before.content
     if record.report.status is Status.PARTIAL:
         share.describe(record, checkpoint, before, node)
-    return record, former is None or former.report.status is not record.report.status
+    return record, former is None or former.verdict.status is not record.report.status
 
 
 def selections_in(catalog: Catalog, step: Record, checkpoint: Checkpoint) -> list[Record]:

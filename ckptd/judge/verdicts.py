@@ -177,7 +177,8 @@ class Verdicts:
         if record is None or record.source is Fate.ELSEWHERE or not scoring.holds:
             yield
             return
-        was_low = bool(self._everywhere.low_scored(record.series))
+        catalog = self._everywhere
+        was_low = bool(catalog.low_scored(record.series))
         low = with_low_scores(record.verdict, [scoring]) if scoring.result.shortfall else None
         if self.webhook and low:
             post = await self.webhook.prepare(replace(record, report=low))
@@ -185,8 +186,9 @@ class Verdicts:
         if low:
             messages.verdict(self.ledger.catalog.report(record), 0)
             self.metrics.fell_short(record.run)
-        elif self.webhook and was_low and not self._everywhere.alarms(record.run):
-            post = await self.webhook.prepare(record) if record.is_good else None
+        elif self.webhook and was_low and not catalog.low_scored(record.series):
+            is_well = record.is_good and not catalog.alarms(record.run)
+            post = await self.webhook.prepare(record) if is_well else None
         if self.webhook and post:
             self.webhook.send(post)
 

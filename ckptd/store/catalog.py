@@ -1,6 +1,5 @@
 """The store's records in memory, indexed for the questions that are asked of them."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -248,7 +247,8 @@ class Catalog:
     def alarms(self, run: str) -> list[Record]:
         """Each series' newest save that was not deleted, if it is bad and was not rejected.
 
-        A series that has gone on from lost weights, or from a low score, has that save too.
+        A series that has gone on from lost weights, or from a low score, has that save too, for as
+        long as any of its saves is left.
         """
         heads: dict[str, Record] = {}
         for record in self.saves_in(run):
@@ -256,10 +256,9 @@ class Catalog:
             if is_alarm or record.is_rejected or record.report.status is Status.VALID:
                 heads.setdefault(record.series, record)
         found = [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
-        resets = (record for series in heads for record in self.lost_weights(series))
-        scored = self.scorings.keys() & {record.series for record in self.by_run[run]}
-        lows = (record for series in sorted(scored) for record in self.low_scored(series))
-        return list(dict.fromkeys([*found, *resets, *lows]))
+        for series in sorted({record.series for record in self.by_run[run] if not record.is_gone}):
+            found += self.lost_weights(series) + self.low_scored(series)
+        return list(dict.fromkeys(found))
 
     def low_scored(self, series: str) -> list[Record]:
         """The newest save that each evaluator has scored, if that fell short.
@@ -273,15 +272,13 @@ class Catalog:
             if mark.result and mark.holds and not mark.result.failure
         }
         lows = {mark for mark in newest.values() if mark.result and mark.result.shortfall}
-        found, lowest = [], math.inf  # of the later good saves' steps
+        found = []
         for record in self.saves(series) if lows else ():
-            step = record.report.step or 0
-            if record.is_good:
-                lowest = min(lowest, step or math.inf)
-            elif own := lows.intersection(self.scorings_on(record.rank, record.save)):
+            own = lows.intersection(self.scorings_on(record.rank, record.save))
+            if own and not record.is_good:
                 lows -= own
-                found += [record] if step < lowest and not record.is_rejected else []
-        return found
+                found.append(record)
+        return [r for r in found if not (r.is_rejected or r in self.gone_back(series))]
 
     def newest_scores(self, run: str) -> dict[str, float]:
         """Each score of the newest save that has it, whether or not that save is still there."""
@@ -297,14 +294,20 @@ class Catalog:
 
     def lost_weights(self, series: str) -> list[Record]:
         """The newest `reset` of the weights, unless a user has ruled on it or the run went back."""
-        lowest = math.inf  # of the later good saves' steps
+        resets = [r for r in self.saves(series) if _has_lost_its_weights(r) and not r.is_rejected]
+        return [record for record in resets[:1] if record not in self.gone_back(series)]
+
+    def gone_back(self, series: str) -> dict[Record, Record]:
+        """For each reset or low score that the run went back from, a later save that shows it."""
+        found, lowest = {}, None  # of the later good saves, by step
         for record in self.saves(series):
             step = record.report.step or 0
+            is_redone = lowest is not None and (lowest.report.step or 0) <= step
             if record.is_good:
-                lowest = min(lowest, step or math.inf)
-            elif _has_lost_its_weights(record.report) and not record.is_rejected:
-                return [record] if step < lowest else []
-        return []
+                lowest = record if step and not is_redone else lowest
+            elif lowest and is_redone and (_has_lost_its_weights(record) or _is_low(record)):
+                found[record] = lowest
+        return found
 
     def last_valid_at(self, run: str) -> float | None:
         valid = (record for record in self.saves_in(run) if record.is_good)
@@ -323,8 +326,12 @@ def _step_by_times(selection: Record, steps: list[Record]) -> Record:
     return next(step for step in fit if step.rank.moment_ns <= moment_ns)
 
 
-def _has_lost_its_weights(report: Report) -> bool:
-    grave = (item for item in report.findings if item.severity is Severity.SUSPECT)
+def _is_low(record: Record) -> bool:
+    return any(item.code == LOW_SCORE for item in record.report.findings)
+
+
+def _has_lost_its_weights(record: Record) -> bool:
+    grave = (item for item in record.report.findings if item.severity is Severity.SUSPECT)
     return any(item.code == "reset" and UNRELATED in item.message for item in grave)
 
 

@@ -309,6 +309,7 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     stand_ins += [record for record in gone if not here.isdisjoint(record.shares)]
     wholes = [catalog.step_of(r) for r in records if r.tags or catalog.is_mirrored(r)]
     kept = {*alarms[:_GONE_ALARMS], *replaced, *breaks.values(), *stand_ins, *wholes}
+    kept.update(catalog.gone_back(series).values())  # or the alarms that they ended would return
     spent = [record for record in gone if not (record.tags or record in kept)]
     no_whole = {None, *spent}
     return [record for record in spent if catalog.step_of(record) in no_whole]

@@ -21,6 +21,19 @@ def test_each_bad_save_and_each_recovery_is_posted_once_and_in_order(serve, runs
     assert "non_finite" in posts[0]["text"] and "&lt;!channel&gt; &amp; co" in posts[0]["text"]
 
 
+def test_an_accepted_save_that_is_judged_again_is_not_posted_again(serve, runs):
+    with Receiver() as hook:
+        daemon = serve("--webhook", hook.url)
+        daemon.client.wait(path := save(diverged(1), runs / "a/step-1.pt"))
+        daemon.client.accept("runs/a")
+        until(hook.accepted)
+        path.touch()
+        assert daemon.client.wait(path).accepted
+        daemon.client.wait(cut(save(weights(), runs / "a/step-2.pt")))
+        until(lambda: hook.accepted()[-1]["report"]["step"] == 2)
+    assert [post["report"]["step"] for post in hook.accepted()] == [1, 2]
+
+
 def test_posts_are_retried_across_a_restart_and_the_url_is_never_shown(serve, runs):
     with Receiver(lambda *_: (503, {})) as hook:
         daemon = serve("--webhook", f"{hook.url}/s3cret")

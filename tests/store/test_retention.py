@@ -15,8 +15,10 @@ from saves import cut, diverged, save, weights
 import ckptd
 from ckptd.layouts.candidates import Candidates
 from ckptd.series.order import Rank
+from ckptd.store.catalog import Catalog
+from ckptd.store.marks import SCORING, Mark, Result
 from ckptd.store.record import Fate, Record
-from ckptd.store.retention import Best, Policy, Rule, Worth, worths
+from ckptd.store.retention import Best, Policy, Rule, Worth, spent_records, worths
 from ckptd.types.stamp import Stamp
 
 
@@ -86,6 +88,26 @@ def test_no_rule_drops_the_last_good_save_or_a_tagged_one(saves, keep_last):
         record.source = Fate.DELETED
         assert worths(records, Rule(keep_last))[record.version] is Worth.VITAL
     assert all(record.version in kept for record in good[:keep_last])
+
+
+def test_a_low_scores_alarm_ends_with_its_run_and_for_good_when_that_goes_back():
+    def add(moment, step):
+        report = ckptd.Report(status=ckptd.Status.VALID, version=str(moment), step=step)
+        rank = Rank(moment, (step,), moment, f"runs/a/step-{step}.pt")
+        catalog.add(record := Record(report, rank, Stamp(moment, 1, 1, 1), "", False))
+        return record
+
+    catalog = Catalog()
+    low, later = add(1, 40), add(2, 50)
+    result = Result(low.series, 1, "e", shortfall="it is bad")
+    catalog.take_mark(Mark(1, low.name, low.save, SCORING, result=result))
+    low.source = Fate.DELETED
+    assert catalog.alarms("runs/a") == [low]
+    later.source = Fate.DELETED
+    assert catalog.alarms("runs/a") == []
+    again, _ = add(3, 35), add(4, 45)
+    again.source = Fate.DELETED
+    assert (catalog.alarms("runs/a"), spent_records(catalog, low.series)) == ([], [later])
 
 
 def test_the_size_cap_spares_each_last_good_save_and_each_tagged_one(serve, runs):

@@ -3,12 +3,14 @@
 import copy
 import json
 import math
+import shutil
 import time
 
 import numpy as np
 import pytest
 import torch
 from courses import state, verdicts, write
+from daemons import until
 from directories import trainer, write_json
 from safetensors.torch import save_file
 from saves import codes, save, weights
@@ -145,7 +147,7 @@ def test_a_scheduler_that_is_lost_after_the_first_save(run, is_resumed, status):
     assert (report.status, codes(report)) == (status, {"reset"})
 
 
-@pytest.mark.parametrize("ending", ["accept", "reject", "go back"])
+@pytest.mark.parametrize("ending", ["accept", "reject", "go back", "delete"])
 def test_the_alarm_on_lost_weights_stays(run, ending):
     def alarms():
         return [alarm.name for alarm in run.client.runs(run.name)[0].bad]
@@ -154,7 +156,14 @@ def test_the_alarm_on_lost_weights_stays(run, ending):
         report = run.client.wait(save(state(step, seed), run / f"step-{step}.pt"))
     assert report.status == "valid" and alarms() == [f"{run.name}/step-40.pt"]
     if ending == "go back":
-        run.client.wait(save(state(35, 7), run / "step-35.pt"))
+        for step in (35, 45, 55, 65):
+            run.client.wait(save(state(step, 7), run / f"step-{step}.pt"))
+        for step in (35, 10):  # the alarm must not return once rotation has taken step 35
+            (run / f"step-{step}.pt").unlink()
+        until(lambda: not run.client.ls(f"{run.name}/step-10.pt"))
+    elif ending == "delete":
+        shutil.rmtree(run.path)
+        until(lambda: not alarms())
     else:
         getattr(run.client, ending)(f"{run.name}/step-40.pt")
     assert alarms() == []
