@@ -71,7 +71,9 @@ def test_daemons_on_one_directory_divide_the_work_and_count_a_failure_once(etcd,
         until(lambda: hook.posts)
         daemons[0].kill()
         until(lambda: daemons[1].metric("store_mirrors") == 24)
-    assert len(hook.posts) == 1 and daemons[1].run("run0").metric("latest_checkpoint_valid") == 0
+        until(lambda: len(hook.posts) > 1)
+    assert [post["event"] for post in hook.accepted()] == ["bad_save", "node_gone"]
+    assert daemons[1].run("run0").metric("latest_checkpoint_valid") == 0
 
 
 def test_replicas_are_made_and_restored(etcd, node):
