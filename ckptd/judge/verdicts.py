@@ -22,7 +22,7 @@ from ckptd.layouts.checkpoint import Checkpoint
 from ckptd.metrics import Metrics
 from ckptd.series.order import Rank
 from ckptd.series.series import Entry, Series, has_wrong_weights
-from ckptd.store.catalog import with_low_scores
+from ckptd.store.catalog import goes_back, with_low_scores
 from ckptd.store.history_book import HistoryBook
 from ckptd.store.ledger import Ledger
 from ckptd.store.marks import FORMER_RUN, Mark
@@ -193,11 +193,13 @@ class Verdicts:
             self.webhook.send(post)
 
     def _is_worth_a_post(self, record: Record) -> bool:
-        """A bad save is, and so is the good one that comes after a bad one."""
+        """A bad save is, and so is the good one that ends an alarm."""
         if record.report.status is not Status.VALID:
             return record.report.status in ALARMS
+        if lasting := self._everywhere.lasting_alarms(record.series):
+            return all(old.rank < record.rank and goes_back(record, old) for old in lasting)
         for other in self._everywhere.saves(record.series):
             if other.report.status in (Status.VALID, *ALARMS):
                 is_bad = other.report.status in ALARMS and other.verdict.status in ALARMS
-                return is_bad and other.rank < record.rank  # only a score ends a low score's alarm
+                return is_bad and other.rank < record.rank  # a low score has its own post
         return False

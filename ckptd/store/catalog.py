@@ -257,8 +257,12 @@ class Catalog:
                 heads.setdefault(record.series, record)
         found = [r for r in heads.values() if r.report.status in ALARMS and not r.is_rejected]
         for series in sorted({record.series for record in self.by_run[run] if not record.is_gone}):
-            found += self.lost_weights(series) + self.low_scored(series)
+            found += self.lasting_alarms(series)
         return list(dict.fromkeys(found))
+
+    def lasting_alarms(self, series: str) -> list[Record]:
+        """The bad saves whose alarms a later valid save does not end, unless it goes back."""
+        return self.lost_weights(series) + self.low_scored(series)
 
     def low_scored(self, series: str) -> list[Record]:
         """The newest save that each evaluator has scored, if that fell short.
@@ -301,10 +305,9 @@ class Catalog:
         """For each reset or low score that the run went back from, a later save that shows it."""
         found, lowest = {}, None  # of the later good saves, by step
         for record in self.saves(series):
-            step = record.report.step or 0
-            is_redone = lowest is not None and (lowest.report.step or 0) <= step
+            is_redone = lowest is not None and goes_back(lowest, record)
             if record.is_good:
-                lowest = record if step and not is_redone else lowest
+                lowest = record if record.report.step and not is_redone else lowest
             elif lowest and is_redone and (_has_lost_its_weights(record) or _is_low(record)):
                 found[record] = lowest
         return found
@@ -324,6 +327,10 @@ def _step_by_times(selection: Record, steps: list[Record]) -> Record:
     fit = [step for step in steps if step.stamp.mtime_ns >= selection.stamp.mtime_ns] or steps[:1]
     moment_ns = max(selection.rank.moment_ns, fit[-1].rank.moment_ns)
     return next(step for step in fit if step.rank.moment_ns <= moment_ns)
+
+
+def goes_back(later: Record, earlier: Record) -> bool:
+    return 0 < (later.report.step or 0) <= (earlier.report.step or 0)
 
 
 def _is_low(record: Record) -> bool:

@@ -2,6 +2,7 @@
 
 import threading
 
+from courses import state
 from daemons import cli, until
 from saves import cut, diverged, save, weights
 from servers import Receiver
@@ -10,15 +11,25 @@ from servers import Receiver
 def test_each_bad_save_and_each_recovery_is_posted_once_and_in_order(serve, runs):
     with Receiver() as hook:
         run = serve("--webhook", hook.url).run("<!channel> & co")
-        for step, state in enumerate([weights(0), diverged(1), None, weights(3), weights(4), None]):
-            path = save(state or weights(step), run / f"step-{step}.pt")
-            run.client.wait(path if state else cut(path))
+        for step, held in enumerate([weights(0), diverged(1), None, weights(3), weights(4), None]):
+            path = save(held or weights(step), run / f"step-{step}.pt")
+            run.client.wait(path if held else cut(path))
         until(lambda: len(hook.posts) == 4)
     posts = hook.accepted()
     assert [(post["event"], post["report"]["step"]) for post in posts] == [
         *(("bad_save", 1), ("bad_save", 2), ("recovered", 3), ("bad_save", 5))
     ]
     assert "non_finite" in posts[0]["text"] and "&lt;!channel&gt; &amp; co" in posts[0]["text"]
+
+
+def test_a_run_that_lost_its_weights_recovers_only_when_it_goes_back(serve, runs):
+    with Receiver() as hook:
+        run = serve("--webhook", hook.url).run("a")
+        for step, seed in ((10, 7), (20, 7), (30, 7), (40, 8), (50, 8), (35, 7)):
+            run.client.wait(save(state(step, seed), run / f"step-{step}.pt"))
+        until(lambda: len(hook.posts) > 1)
+    events = [(post["event"], post["report"]["step"]) for post in hook.accepted()]
+    assert events == [("bad_save", 40), ("recovered", 35)]
 
 
 def test_an_accepted_save_that_is_judged_again_is_not_posted_again(serve, runs):
