@@ -24,7 +24,8 @@ from typing import NamedTuple
 from ckptd.client.client import Client
 from ckptd.job.facts import Facts
 from ckptd.job.plan import Plan
-from ckptd.resume.choose import Candidate, Choice
+from ckptd.resume.candidate import Candidate
+from ckptd.resume.choose import Choice
 from ckptd.resume.known import Known, KnownToDaemon
 from ckptd.store.record import Record
 from ckptd.types.errors import CkptdError, reason
@@ -54,9 +55,7 @@ class Board(NamedTuple):
 
     decision: Decision | None
     revision: int  # of the decision's key
-    followed: dict[
-        str, str
-    ]  # by node: the last decision's id that it followed, and the nodes it saw
+    followed: dict[str, str]  # by node: its last decision's id, and how many nodes it saw
 
     @property
     def followers(self) -> set[str]:
@@ -161,8 +160,7 @@ class Agreement:
         """Return the job's choice. `own` makes the one that this node would make by itself."""
         board, choice = self._read(), None
         if self._has_begun(board) and not self._standing(board, known):
-            # A node with a new disk has no other record of that.
-            facts.is_same_job, facts.is_fresh, facts.start = True, False, None
+            facts.continue_job()  # a node with a new disk has no other record of that
         try:
             choice = own()
         except CkptdError:
@@ -217,8 +215,8 @@ class Agreement:
                 )
             return Choice()
         path, why = os.path.realpath(f"{self._plan.directory}/{decision.name}"), ""
-        facts.is_fresh, facts.start = False, "." if decision.name == "." else path
-        facts.start += f"@{decision.version}" if decision.version else ""
+        pin = f"@{decision.version}" if decision.version else ""
+        facts.start_from(("." if decision.name == "." else path) + pin)
         try:
             if (choice := own()).best and any(map(is_chosen, [choice.best, *choice.fellows])):
                 self._note(f"Another node of this job has chosen {decision.name}.")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptd.store import privacy
+from ckptd.store import holder, privacy
 from ckptd.system.durable import new_file
 from ckptd.types.errors import CkptdError, reason
 from ckptd.types.text import masked
@@ -66,13 +66,10 @@ class OwnDaemon:
     def server(self) -> str | None:
         """Where clients connect: to this daemon, or to that of a job which shares the store."""
         if self.grpc:
-            host, _, port = self.grpc.rpartition(":")
-            host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
-            return self._advertise or f"{host}:{port}"
+            return self._advertise or holder.Daemon(socket.gethostname(), self.grpc).server
         with contextlib.suppress(OSError, ValueError):
             host, address = (self._store / "job.server").read_text().split()
-            if host == socket.gethostname() or not address.startswith(("127.", "[::1]")):
-                return address
+            return holder.Daemon(host, address).server
         return None
 
     def stop(self, grace_seconds: float) -> None:

@@ -31,7 +31,7 @@ WITHDRAWN = "left behind at an earlier start."
 
 @dataclass(kw_only=True)
 class Facts:
-    """Adjusts the chooser's candidates for one start, and remembers how."""
+    """Adjusts the chooser's candidates for one start, and remembers how. Main thread only."""
 
     top: str  # the directory's real path
     links: Mapping[str, str]  # the real path of each linked folder of saves, with its link's
@@ -61,6 +61,13 @@ class Facts:
         last = self.last
         return bool(self.is_same_job and last and not (last.folders or last.good_saves))
 
+    def continue_job(self) -> None:
+        """The job has started before, on other nodes, so its first orders no longer hold."""
+        self.is_same_job, self.is_fresh, self.start = True, False, None
+
+    def start_from(self, ref: str) -> None:
+        self.is_fresh, self.start = False, ref
+
     def relative(self, path: str) -> str:
         """A real path as it is reached from the directory."""
         for real, link in self.links.items():
@@ -81,9 +88,7 @@ class Facts:
         was_a_save = {self.below(each) for each in candidates if _is_save(each)} & left
         self.is_emptied = bool(left) and (was_a_save or left).isdisjoint(self._here)
         meant = self._fitting(self.start, candidates) if self.start else []
-        meant = [
-            c for c in meant if c.step or names.step_of(c.leaf)
-        ] or meant  # stated, not guessed
+        meant = [c for c in meant if c.step or names.step_of(c.leaf)] or meant  # not guessed
         self._meant = set(map(self.key, meant))
         self._steps = {_step_in_folder(each) for each in meant if self.takes_fellows} - {None}
         bad_since, one_run = self.bad_since, self._continued_folders()
@@ -214,11 +219,8 @@ def _is_save(candidate: Candidate) -> bool:
 
 def _step_in_folder(candidate: Candidate) -> tuple[str, tuple[int, ...]] | None:
     progress = labels.label_of(candidate.leaf).progress
-    return (
-        (candidate.save.name.rsplit("/", candidate.save.depth + 1)[0], progress)
-        if progress
-        else None
-    )
+    folder = candidate.save.name.rsplit("/", candidate.save.depth + 1)[0]
+    return (folder, progress) if progress else None
 
 
 def _fits(start: str, candidate: Candidate) -> bool:
@@ -232,14 +234,12 @@ def is_meant(start: str, path: str, step: int | None, candidate: Candidate | Non
     if start.isascii() and start.isdigit():
         return str(step) == (start.lstrip("0") or "0")
     name, record = start.rstrip("/"), candidate.record if candidate else None
-    if record and "@" in name and not path.endswith(name):
-        name, _, pin = name.rpartition("@")
-        is_pinned = pin in record.tags or bool(pin and record.version.startswith(pin))
-        return is_pinned and (
-            f"{record.name}/".startswith(f"{name}/") or is_meant(name, path, step)
-        )
-    is_named = record is not None and record.name == name
-    return is_named or path.endswith(f"/{name}") or path == os.path.realpath(name)
+    if (record and record.name == name) or path.endswith(f"/{name}"):
+        return True
+    base, pin = refs.split(name)
+    if record and pin and (pin in record.tags or record.version.startswith(pin.lower())):
+        return f"{record.name}/".startswith(f"{base}/") or is_meant(base, path, step)
+    return path == os.path.realpath(name)
 
 
 def _mtime(candidate: Candidate) -> float:

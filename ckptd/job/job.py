@@ -119,9 +119,9 @@ class Job:
             for name in self._names:
                 name.claim()
             self._daemon.start()
-            if self._daemon.http:
+            if page := self._listing.entry.page:
                 self._note(
-                    f"Watching {self._plan.directory}. The status page is at {self._daemon.http}, "
+                    f"Watching {self._plan.directory}. The status page is at {page}, "
                     f"and clients take --server {self._server()}."
                 )
         elif self._remote:
@@ -176,7 +176,7 @@ class Job:
         with contextlib.ExitStack() as stack:
             attempt = self._attempts.begin(attempt, lambda: self._known(stack))
         self._attempt = attempt
-        if changes := self._attempts.resume.changes:
+        if changes := self._attempts.resume.rollback.changes:
             start = (
                 f"resumes from {attempt.resumed_from}" if attempt.resumed_from else "starts anew"
             )
@@ -334,9 +334,12 @@ class Job:
     def _sum_up(self) -> None:
         saves = self._verdicts.saves()
         counts = Counter(report.status for report in saves)
-        text = f"{plural(len(saves), 'save')} judged" if saves else "No new save was judged"
-        if saves:
-            text += f": {', '.join(f'{count} {status}' for status, count in counts.items())}"
+        kinds = ", ".join(f"{count} {status}" for status, count in counts.items())
+        text = (
+            f"{plural(len(saves), 'save')} judged: {kinds}" if saves else "No new save was judged"
+        )
+        if self._verdicts.may_lack_some():
+            text = f"At least {text}"
         if self._starts > 1:
             text += f", with {plural(self._starts - 1, 'restart')}"
         valid = self._verdicts.last_valid()

@@ -198,7 +198,7 @@ def mount_of(path: str) -> dict[str, Any] | None:
     A device's name or number does not, since it changes from one mount to the next.
     """
     real, at, share = Path(os.path.realpath(path)), "/", None
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # psutil would read /etc/mtab, which may be a stale file
         for line in Path("/proc/self/mounts").read_bytes().splitlines():
             source, point, kind = map(_unescaped, line.split(b" ")[:3])
             if len(point) >= len(at) and real.is_relative_to(point):

@@ -15,7 +15,8 @@ from ckptd.job.leaving import Leaving, step_of
 from ckptd.job.plan import Plan
 from ckptd.job.rollback import Rollback, require_finished
 from ckptd.job.shares import Shares
-from ckptd.resume.choose import Candidate, Choice, UnreadSaves
+from ckptd.resume.candidate import Candidate
+from ckptd.resume.choose import Choice, UnreadSaves
 from ckptd.resume.known import Known
 from ckptd.resume.latest import decide
 from ckptd.resume.sources import as_glob
@@ -39,13 +40,8 @@ class Resume:
         self._directory, self._store = self._plan.directory, self._plan.store
         self.copies = Copies(self._store, self._note)
         self.agreement = Agreement.of(self._plan, self._checker, self._note)
-        self._rollback = Rollback(Path(self._directory), self._store, self._tell_change)
-        self.changes: list[str] = []  # what was done to the directory, until the job clears it
-        self._shares = Shares(self._store, self._new_client, self._checker, self._rollback)
-
-    def _tell_change(self, words: str) -> None:
-        self.changes.append(words)
-        self._note(words)
+        self.rollback = Rollback(Path(self._directory), self._store, self._note)
+        self._shares = Shares(self._store, self._new_client, self._checker, self.rollback)
 
     def prepare(
         self, attempt: Attempt, facts: Facts, known: Sequence[Known], record: Callable[[], None]
@@ -64,7 +60,7 @@ class Resume:
             facts.remember(attempt, choice, leaving.saves)
             record()
             path = self._restore(choice, leaving, known)
-            self._clear_the_way(choice.best, leaving)
+            self._clear_the_way(choice, leaving)
         except OSError as error:
             raise CkptdError(
                 f"Cannot make {self._directory} ready, so the trainer might load a wrong save. "
@@ -84,21 +80,11 @@ class Resume:
 
     def _choose(self, facts: Facts, known: Sequence[Known]) -> Choice:
         where, linked = as_glob(self._directory), list(facts.links.values())
-        ask = partial(
-            decide,
-            where,
-            known,
-            self._checker,
-            self._note,
-            linked=linked,
-            adjust=partial(self._adjust, facts),
-        )
+        adjust = partial(self._adjust, facts)
+        ask = partial(decide, where, known, self._checker, self._note, linked=linked, adjust=adjust)
         try:
-            choice = (
-                self._from(facts.start, partial(_with_fellows, facts, ask))
-                if facts.start
-                else ask()
-            )
+            start = facts.start
+            choice = self._from(start, partial(_with_fellows, facts, ask)) if start else ask()
         except BadCheckpoint:
             is_one_save = len({each.save.rank.progress for each in facts.sources}) == 1
             if not (facts.has_nothing_to_lose and is_one_save):
@@ -152,7 +138,7 @@ class Resume:
             with contextlib.suppress(BadCheckpoint):
                 if found and (again := ask()).best and again.best.holder is None:
                     undo.pop_all()
-                    self._tell_change(
+                    self.rollback.tell(
                         f"Put {again.best.where} back from {self._store / 'set-aside'}."
                     )
                     return again
@@ -177,16 +163,16 @@ class Resume:
                 if not self._shares.put_in_place(save, path, bring):
                     paths[-1] = self.copies.make(save.record.name, bring)
             elif save.save.name.endswith("/."):
-                self._rollback.restore_files(path, bring, leaving.paths_of(save), None)
-                self._tell_change(f"Restored the save in {path} from its mirror.")
+                self.rollback.restore_files(path, bring, leaving.paths_of(save), None)
+                self.rollback.tell(f"Restored the save in {path} from its mirror.")
             elif not save.record.is_directory:
-                self._rollback.restore_files(path.parent, bring, [path], step_of(save))
-                self._tell_change(f"Restored {path} from its mirror.")
+                self.rollback.restore_files(path.parent, bring, [path], step_of(save))
+                self.rollback.tell(f"Restored {path} from its mirror.")
             else:
-                self._rollback.restore(path, bring, step_of(save))
+                self.rollback.restore(path, bring, step_of(save))
         return paths[0] if paths else None
 
-    def _clear_the_way(self, best: Candidate | None, leaving: Leaving) -> None:
+    def _clear_the_way(self, choice: Choice, leaving: Leaving) -> None:
         if self._plan.may_lose_store and any(each.overruled for each in leaving.saves):
             raise CkptdError(
                 f"{self._directory} is a volume of its own, so saves that are set aside in "
@@ -195,9 +181,10 @@ class Resume:
         paths = {p: (c.objection, step_of(c)) for c in leaving.saves for p in leaving.paths_of(c)}
         paths |= dict.fromkeys(leaving.empty_steps(), ("a step that holds no save.", None))
         require_finished(paths)
+        best = choice.best
         chosen = leaving.step_path(best) if best and leaving.is_own(best) else None
-        self._rollback.repoint(chosen, paths)
-        self._rollback.set_aside(paths)
+        self.rollback.repoint(chosen, paths)
+        self.rollback.set_aside(paths, told=[each.objection for each in choice.passed_over])
 
 
 def _with_fellows(facts: Facts, ask: Callable[[], Choice]) -> Choice:

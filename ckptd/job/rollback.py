@@ -11,7 +11,7 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -35,20 +35,28 @@ class Rollback:
     _directory: Path
     _store: Path
     _note: Callable[[str], None]
+    changes: list[str] = field(default_factory=list)  # what was done, until the job clears it
 
-    def set_aside(self, saves: Mapping[Path, tuple[str, int | None]]) -> None:
-        """Each comes with the reason and its step."""
+    def tell(self, words: str) -> None:
+        self.changes.append(words)
+        self._note(words)
+
+    def set_aside(
+        self, saves: Mapping[Path, tuple[str, int | None]], told: Collection[str] = ()
+    ) -> None:
+        """Each comes with the reason and its step. A reason that was `told` is not said again."""
         for path, (why, step) in saves.items():
             if os.path.lexists(path):  # or it has gone with its directory
                 place = set_aside.set_aside(self._store, path, why, step).path
-                self._note(f"Moved {path} to {place}. It is {why}")
+                self.changes.append(f"Moved {path} to {place}. It is {why}")
+                self._note(f"Moved {path} to {place}." if why in told else self.changes[-1])
 
     def restore(self, path: Path, bring: Callable[[Path], object], step: int | None) -> None:
         """Put a mirror where its save was. What is there leaves only once the copy is whole."""
         with self._brought(path.parent, bring, path) as new:
             self._replace([path], step)
             move_into_place(new, path)
-        self._note(f"Restored {path} from its mirror.")
+        self.tell(f"Restored {path} from its mirror.")
 
     def restore_files(
         self,
@@ -134,7 +142,7 @@ class Rollback:
 
         set_aside.keep_copy(self._store, path, "a pointer, as it was before it was rewritten.")
         set_aside.put_in_place(path, write)
-        self._note(f"Pointed {path} at {chosen.name}.")
+        self.tell(f"Pointed {path} at {chosen.name}.")
 
 
 def _pointer_in(path: Path, is_newest: bool) -> str | None:

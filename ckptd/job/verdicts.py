@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ckptd.client.client import Client
 from ckptd.job import links
@@ -25,6 +26,7 @@ from ckptd.types.text import plural
 from ckptd.verify.offline import Checker, Found
 
 _POLL_SECONDS = 1
+_FAST_SECONDS = 10 * _POLL_SECONDS  # between two saves
 _LARGE_FOLDER = 16  # files
 _WHOLE_SECONDS = 600  # twice the usual --stall-timeout
 _SCORE_SECONDS = 1800  # for an evaluator to finish one more save
@@ -57,6 +59,7 @@ class JobVerdicts:
         self._before_command: set[float | None] = set()
         self._left: set[float | None] = set()  # by the last command. A rollback may move them
         self._left_behind: set[float | None] = set()  # by rollbacks
+        self._present: set[float | None] = set()  # in the directory, at the last poll
         self._has_read = self._is_failing = False
         self._began_ns = 0
         self._walked: _Walked = {}
@@ -96,6 +99,15 @@ class JobVerdicts:
         with self._lock:
             return sorted(self._saves.values(), key=lambda report: report.saved_at or 0)
 
+    def may_lack_some(self) -> bool:
+        """Whether saves came and went so fast that some may have fallen between two polls.
+
+        A store drops a valid verdict once its save has neither files nor a mirror.
+        """
+        times = [each.saved_at or 0 for each in self.saves() if each.status is Status.VALID]
+        is_fast = any(later - earlier < _FAST_SECONDS for earlier, later in pairwise(times))
+        return is_fast and bool({*times} - self._present - self._left_behind)
+
     def last_valid(self) -> Report | None:
         """The newest valid save, other than those that a rollback leaves behind."""
         with self._lock:
@@ -120,6 +132,7 @@ class JobVerdicts:
             self._is_failing = True
             return
         self._is_failing = False
+        self._present = {report.saved_at for report in reports if report.source_exists}
         if not self._has_read:
             old = (r for r in reports if is_before_the_job or not r.source_exists)
             self._before_job |= {report.saved_at for report in old}

@@ -32,17 +32,6 @@ from ckptd.types.errors import AmbiguousRef, BadCheckpoint, CkptdError
 from ckptd.types.report import Status
 from ckptd.types.text import listing
 
-__all__ = [
-    "Candidate",
-    "Choice",
-    "UnreadSaves",
-    "choose",
-    "experiment_of",
-    "is_named_a_save",
-    "require_safe",
-    "unknown_kind",
-]
-
 _MODELS_AT_THE_END = 2  # model-only saves that may follow the last whole one, beyond the usual
 _SLACK_BYTES = 512  # saves with the same tensors differ by less, in their counters and names
 

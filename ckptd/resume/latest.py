@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.resume import sources, unread
-from ckptd.resume.choose import Candidate, Choice, choose, require_safe
+from ckptd.resume.candidate import Candidate
+from ckptd.resume.choose import Choice, choose, require_safe
 from ckptd.resume.field import Field
 from ckptd.resume.known import Known, KnownToBucket, KnownToStore
 from ckptd.store import location

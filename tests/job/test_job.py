@@ -4,12 +4,16 @@ import fcntl
 import json
 import os
 import socket
+from dataclasses import replace
 
 import certificates
 import pytest
 from daemons import CKPTD, cli, until
-from jobs import Job, is_alive
+from jobs import Job, is_alive, plan_for
 from saves import cut, diverged, save, weights
+
+from ckptd.job.verdicts import JobVerdicts
+from ckptd.verify.offline import Checker
 
 ROLLS_BACK = """
 out = pathlib.Path(sys.argv[1])
@@ -43,7 +47,7 @@ def assert_rolled_back(job):
     assert job.status() == 0
     assert job.lines()[:3] == ["from None", "from step-1.pt", "from step-1.pt"]
     assert job.lines()[3:] == ["old save: valid step-1.pt"]
-    assert "4 saves judged: 2 valid, 2 suspect, with 2 restarts" in job.errors()
+    assert "ckptd: 4 saves judged: 2 valid, 2 suspect, with 2 restarts" in job.errors()
     assert all(line.startswith("ckptd: ") for line in job.errors().splitlines())
 
 
@@ -81,6 +85,18 @@ def test_the_last_verdict_is_waited_for(served, run, tmp_path, flags, status):
     job = served("shutil.copyfile('good.pt', sys.argv[1])", *flags, arguments=[run / "step-1.pt"])
     assert job.status() == status
     assert "truncated" in job.errors() and "1 save judged: 1 invalid." in job.errors()
+
+
+def test_the_count_is_a_lower_bound_once_saves_come_and_go_between_polls(run, tmp_path):
+    plan = replace(plan_for(run.path, tmp_path / "store"), server=run.daemon.grpc)
+    verdicts = JobVerdicts(plan, lambda: run.client, Checker(), pytest.fail)
+    verdicts.poll(is_before_the_job=True)
+    for path in [save(weights(), run / f"step-{step}.pt") for step in (1, 2)]:
+        run.client.wait(path)
+    verdicts.poll()
+    assert len(verdicts.saves()) == 2 and not verdicts.may_lack_some()
+    (run / "step-1.pt").unlink()
+    until(lambda: verdicts.poll() or verdicts.may_lack_some())
 
 
 def test_it_does_not_train_over_saves_that_are_all_bad(served, run):

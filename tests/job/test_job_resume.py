@@ -144,6 +144,23 @@ def test_a_private_save_is_restored_as_private(run, jobs):
     assert jobs.restart() == "step-1.pt" and path.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_finding_is_said_once_and_is_kept_with_the_save(alone):
+    step_directory(alone.out, 1)
+    step_directory(alone.out, 2, is_bad=True)
+    assert alone.start() == "step_1"
+    (aside,) = set_aside.read_set_aside(alone.store)
+    assert aside.why.startswith("invalid: ") and "".join(alone.notes).count(aside.why) == 1
+    assert aside.why in alone.attempts.resume.rollback.changes[0]
+
+
+def test_from_takes_a_path_with_an_at_sign_and_a_version_in_capitals(run, jobs, tmp_path):
+    first, second, _ = saved(run, 1, 2, 3)
+    (home := tmp_path / "ann@lab").symlink_to(run.path)
+    version = run.client.wait(first).version
+    assert jobs.start(start=str(home / second.name)) == "step-2.pt"
+    assert jobs.start(start=f"{run.name}@{version.upper()}") == "step-1.pt"
+
+
 def test_a_rejected_save_is_set_aside(run, jobs):
     assert jobs.start() is None
     saved(run, 1, 2)

@@ -84,7 +84,7 @@ def test_a_job_is_listed_from_its_start_until_its_store_is_pruned(start, tmp_pat
     assert row["last_good"]["name"] == "out/step-1.pt"
     assert [(a["name"], a["status"]) for a in row["alarms"]] == [("out/step-2.pt", "invalid")]
     assert row["store_bytes"] > (tmp_path / "good.pt").stat().st_size
-    assert f"The status page is at {row['page'].removeprefix('http://')[:-1]}," in job.errors()
+    assert f"The status page is at {row['page']}," in job.errors()
 
     job.release()
     assert job.status() == 3

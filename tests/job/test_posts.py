@@ -48,6 +48,7 @@ def test_a_crash_a_rollback_and_a_hang_are_posted_in_order(run, served, tmp_path
     assert {(post["job"], post["directory"]) for post in posts} == {("<j>", str(run.path))}
     assert posts[2]["text"].startswith("ckptd: Job &lt;j&gt; in ")
     assert f"resumes from {run / 'step-1.pt'}. Moved {run / 'step-2.pt'}" in posts[2]["text"]
+    assert "It is invalid: " in posts[2]["text"] and "It is invalid: " not in job.errors()
     assert "The command hung. This is restart 2 of 2." in job.errors()
     assert "ignores" not in job.errors()
     assert all(line.startswith("ckptd: ") for line in job.errors().splitlines())

@@ -3,7 +3,8 @@
 import pytest
 
 from ckptd.layouts.checkpoint import Checkpoint
-from ckptd.resume.choose import Candidate, choose
+from ckptd.resume.candidate import Candidate
+from ckptd.resume.choose import choose
 from ckptd.resume.field import Field
 from ckptd.resume.known import Known
 from ckptd.series.order import Rank
