@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
@@ -93,6 +92,7 @@ class Cluster(Others):
         self.copies = Copies(settings, ledger, space, holdings, roster, spread, pulls, fan_out)
         self._announced: dict[str, set[str]] = {}  # this node's keys, by series
         self._marks: asyncio.Queue[Mark] = asyncio.Queue()  # heard, and not yet stored
+        self._awaited = LRUCache[str, float](256)  # until when a `Read` waits for each version
         self._has_met_rivals = False
         ledger.others = self
         for series in ledger.catalog.by_series:
@@ -360,11 +360,6 @@ class Cluster(Others):
         async for message in messages:
             yield message
 
-    @cached_property
-    def _awaited(self) -> LRUCache[str, float]:
-        """By version, until when a `Read` waits for it to begin arriving."""
-        return LRUCache(256)
-
     def _may_soon_fetch(self, version: str) -> bool:
         """Whether to expect a version here. A node below in its tree may hear of it first."""
         if self.catalog.by_version[version]:
@@ -391,10 +386,8 @@ class Cluster(Others):
         """Look this node up in the map: by its id, or by its address if its store is new."""
         if any(not record.is_foreign for record in self.ledger.catalog.by_version[version]):
             return None
-        origins, addresses = (
-            await self.spread.map_of(version),
-            self.roster.addresses_of([self.node]),
-        )
+        origins = await self.spread.map_of(version)
+        addresses = self.roster.addresses_of([self.node])
         own = [origin for origin in origins if origin.node == self.node]
         own = own or [origin for origin in origins if origin.address in addresses]
         return [path for origin in own for path in origin.files + origin.others]

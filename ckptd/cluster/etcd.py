@@ -144,11 +144,9 @@ class Etcd:
         return {"key": self._key(span.start), "range_end": self._key(span.end)}
 
     def _entry(self, kv: dict[str, Any], *, is_deleted: bool = False) -> Entry:
-        key = (
-            base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._settings.prefix)
-        )
+        key = base64.b64decode(kv["key"]).decode(errors="replace")
         value = None if is_deleted else base64.b64decode(kv.get("value", ""))
-        return Entry(key, value, int(kv["mod_revision"]))
+        return Entry(key.removeprefix(self._settings.prefix), value, int(kv["mod_revision"]))
 
     def _post(self, route: str, body: Any, seconds: float | None, **headers: str) -> Any:
         headers["Grpc-Metadata-Hasleader"] = "true"  # a member that is cut off says so

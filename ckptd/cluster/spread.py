@@ -65,11 +65,8 @@ class Spread:
         own, members = pieces.of(whole), self._roster.members
         ring = in_order_for(whole.series, members.keys() | {piece.node for piece in own})
         live = [node for node in ring if node in members]
-        count, starts, passed = (
-            min(self._holdings.replicas(whole.version) + further, len(live)),
-            {},
-            0,
-        )
+        count = min(self._holdings.replicas(whole.version) + further, len(live))
+        starts, passed = {}, 0
         for node in ring:
             starts[node], passed = passed, passed + (node in members)
         return {p: [live[(starts[p.node] + n) % len(live)] for n in range(count)] for p in own}

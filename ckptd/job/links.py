@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptd.layouts import labels
+from ckptd.layouts import labels, names
 from ckptd.store import attempts
 from ckptd.system import places
 
-_FOR_SAVES = re.compile(r"checkpoints|ckpts?|saves|snapshots|outputs?|lightning_logs", re.I)
+_FOR_SAVES = re.compile(rf"{names.SAVES}|ckpt|outputs?|lightning_logs", re.I)
 
 
 def is_for_saves(link: str) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Protocol
 
@@ -140,21 +140,6 @@ def matching(fs: FileSystem, pattern: str) -> list[str]:
     above, _, leaf = places.absolute(pattern).rpartition("/")
     homes = matching(fs, above)
     return sorted(e.path for home in homes for e in fs.entries(home) if fnmatchcase(e.name, leaf))
-
-
-def files_below(fs: FileSystem, top: str) -> Iterator[str]:
-    """Yield the files at any depth below a directory.
-
-    Links to directories are not followed, and one that cannot be listed is passed over.
-    """
-    pending = [top]
-    while pending:
-        with contextlib.suppress(OSError):
-            for entry in fs.entries(pending.pop()):
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
-                else:
-                    yield entry.path
 
 
 def head(fs: FileSystem, path: str, size_bytes: int) -> bytes:

@@ -36,9 +36,8 @@ def is_a_shard(tensor: Tensor) -> bool:
 def check(save: Save) -> None:
     if not (found := _shares(save)):
         return
-    if any(f.code == "missing_file" for f in save.findings) or len(save.described) < len(
-        save.members
-    ):
+    has_unread = len(save.described) < len(save.members)
+    if has_unread or any(f.code == "missing_file" for f in save.findings):
         return  # the cause has been reported
     for by_name in found.values():
         short = [

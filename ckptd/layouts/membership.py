@@ -43,7 +43,7 @@ _MARKER = re.compile(
 _SETTINGS = re.compile(r".*\.(json|txt|py|jinja|ya?ml|toml|md|pkl)")
 _PICKLE = re.compile(r"(?!(train|val|test|data)\w*(?<!_args)\.).*\.bin|.*\.pkl")
 _ARRAYS = re.compile(r".*\.np[yz]")
-_MAY_BE_A_JOB = re.compile(r"model.*|.*20\d\d[-_.]?\d\d[-_.]?\d\d.*", re.IGNORECASE)
+_MAY_BE_A_JOB = re.compile(rf"model.*|\D*{names.DATE.pattern}", re.IGNORECASE)
 _RAW_WEIGHTS = re.compile(r".*\.(bin|distcp)")
 _MODELS = ("pretrained", "peft", "diffusers")  # the layouts that hold no state of training
 
@@ -61,7 +61,7 @@ def is_clutter(name: str) -> bool:
     """Whether it is a log, or a dot file that is no marker."""
     if name.startswith("."):
         return not (_MARKER.fullmatch(name) or is_unfinished(name))
-    return _LOG.fullmatch(name) is not None
+    return is_log(name)
 
 
 def is_log(name: str) -> bool:
@@ -139,7 +139,7 @@ def _is_named_as_a_save(folder: Folder) -> bool:
     """As `last`, `round_5` and `step_5/actor` are. A date may as well be a job's."""
     said = names.parse(folder.name)
     above = names.parse(os.path.basename(os.path.dirname(places.absolute(folder.path))))
-    is_counted = said.may_be_step and not folder.name.startswith("20")
+    is_counted = said.may_be_step and not names.DATE.fullmatch(folder.name)
     return said.is_alias or is_counted or above.certainty is names.Certainty.SURE
 
 

@@ -44,6 +44,9 @@ class Leaf(NamedTuple):
         return self.step is not None or self.states_progress or self.may_be_step
 
 
+DATE = re.compile(r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_T ]\d[-_:.\d]*Z?)?", re.ASCII)
+SAVES = "checkpoints|ckpts|saves|snapshots"  # what a folder of several saves is called
+
 _FLAGS = re.IGNORECASE | re.ASCII
 _COUNTED = r"(checkpoint|ckpt|steps?|iter(ation)?|epoch)[-_=]?\d+k?"
 _SURE = re.compile(rf"(global_)?{_COUNTED}", _FLAGS)
@@ -59,8 +62,7 @@ _CERTAINTIES = [
         re.compile(
             r"(checkpoints?|ckpts?|chkpt|snap(shot)?|save|update|round|episode|ep|it|steps?|epoch)"
             r"[-_=.]?\d+k?(-ba\d+)?|model[-_]?\d{2,}k?|\d+k|\d+k?[-_]?(steps?|iters?|updates?)"
-            r"|(?-i:((save|snap(shot)?|backup|model)[-_]?)?"
-            r"20\d\d[-_.]?\d\d[-_.]?\d\d([-_T ]\d[-_:.\d]*Z?)?)",
+            rf"|(?-i:((save|snap(shot)?|backup|model)[-_]?)?{DATE.pattern})",
             _FLAGS,
         ),
     ),

@@ -15,7 +15,7 @@ from ckptd.layouts.names import Certainty
 
 DEEPEST = 4  # how far below its step directory a lone checkpoint may lie
 
-_HOLDS_SAVES = re.compile(r"checkpoints|ckpts|saves|snapshots|lightning_logs|version_\d+", re.I)
+_HOLDS_SAVES = re.compile(rf"{names.SAVES}|lightning_logs|version_\d+", re.I)
 _DAY = re.compile(r"20\d\d[-_.]\d\d[-_.]\d\d")
 _OF_A_JOB = re.compile(r"\.hydra|wandb|events\.out\..*")
 _MOST_DIRECTORIES = 10_000  # in one step

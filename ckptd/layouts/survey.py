@@ -384,9 +384,8 @@ class Surveyor:
         for name in sorted(subdirectories)[:_PEEKS]:
             with contextlib.suppress(OSError):
                 folder = self._folder(below := os.path.join(path, name), self.fs.entries(below))
-                if any(map(membership.looks_like_weights, folder.files)) or kinds.is_claimed(
-                    folder
-                ):
+                has_weights = any(map(membership.looks_like_weights, folder.files))
+                if has_weights or kinds.is_claimed(folder):
                     return True
         return False
 

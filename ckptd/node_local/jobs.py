@@ -148,8 +148,7 @@ def _manifest(members: Mapping[str, Member], told: Mapping[str, Any]) -> Manifes
         assert member.description
         file, big_endian = told[path], member.description.big_endian
         manifest.files.append(MirrorFile(path, file["size_bytes"]))
-        fast_sums = file.get("xxh3") or [""] * len(file["chunks"])
-        for (at, n, digest), fast_sum in zip(file["chunks"], fast_sums, strict=True):
+        for (at, n, digest), fast_sum in zip(file["chunks"], file["xxh3"], strict=True):
             manifest.chunks.append(Chunk(index, at, n, *map(bytes.fromhex, (digest, fast_sum))))
         for t, offset in zip(member.description.tensors, file["offsets"], strict=True):
             manifest.tensors.append(t.entry(index, offset, big_endian))

@@ -29,7 +29,7 @@ _CONTAINER = re.compile(
     r"|zip|tar|tgz|gz|bz2|xz|zst|7z)",
     re.IGNORECASE,
 )
-_FOR_SAVES = re.compile(r"\.?(checkpoints?|ckpts?|saves|snapshots)", re.IGNORECASE)
+_FOR_SAVES = re.compile(rf"\.?({names.SAVES}|checkpoint|ckpt)", re.IGNORECASE)
 _NO_SAVE = re.compile(r"core(\.\d+)?|((class|sample|loss)_weights?|(random|rng)_states?)\.\w+")
 _KERAS_KEY = re.compile(rb"keras_version|layer_names|model_weights")
 _HEAD_BYTES = 1 << 14

@@ -239,10 +239,9 @@ class Locals:
 
 
 def _host_in(address: str) -> str:
+    url = address if "://" in address else f"//{address}"
     try:
-        return (urlsplit(address if "://" in address else f"//{address}").hostname or "").rstrip(
-            "."
-        )
+        return (urlsplit(url).hostname or "").rstrip(".")
     except ValueError:
         return ""
 

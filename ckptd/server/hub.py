@@ -134,10 +134,9 @@ class Hub:
             return repo
         if revision.startswith(("main@", "@")):
             return repo + revision.removeprefix("main")
-        name, may_be_pin = f"{repo}/{revision}", TAG.match(revision)
-        if (may_be_pin or _SHORT_VERSION.fullmatch(revision)) and not await self._backend.list(
-            name
-        ):
+        name = f"{repo}/{revision}"
+        may_be_pin = TAG.match(revision) or _SHORT_VERSION.fullmatch(revision)
+        if may_be_pin and not await self._backend.list(name):
             return f"{repo}@{revision}"
         return name
 

@@ -124,7 +124,7 @@ class Service:
             report=wire.encode_report(self._backend.catalog.report(record)),
             local_path=wire.escape(local_path),
             grpc_port=self._ports[0],
-            bulk_port=self._ports[1] if self._ledger.catalog.has_files(record.version) else 0,
+            bulk_port=self._ports[1] if has_files else 0,
             has_files=has_files,
             holders=self._ledger.others.addresses(record.version)[:_MOST_HOLDERS],
         )

@@ -28,7 +28,6 @@ _ENDPOINT_VARIABLES = {
     "az": ("AZURE_ENDPOINT", "AZURE_STORAGE_ENDPOINT"),
 }
 _NAMES_AN_ENDPOINT = re.compile(r"(AWS|AZURE|GOOGLE)_.*(ENDPOINT|BASE_URL)")
-_SIGNATURE = re.compile(r"(?<=[?&]sig=)[^&\s)]+")  # of Azure's SAS, in a request's URL
 _ENDPOINT = re.compile(
     r"(?ai)https?://([\w.~%!$&'()*+,;=:@-]*@)?"
     r"([\w.-]+|\[[\da-f:.]+\])(:(?P<port>\d*))?(/[\w.~%!$&'()*+,;=:/-]*)?"
@@ -41,8 +40,7 @@ class RemoteError(CkptdError):
 
 def _in_brief(error: BaseException) -> str:
     """Return an error's text on one line, with the service's code in place of its XML."""
-    text = _SIGNATURE.sub("***", masked(str(error)))
-    text = text.partition("\n\nDebug source")[0].replace("\n", " ")
+    text = masked(str(error)).partition("\n\nDebug source")[0].replace("\n", " ")
     code = re.search(r"<Code>(\w+)</Code>", text)
     return f"{text.partition('<')[0].strip(': ')}, {code[1]}" if code else text
 

@@ -8,6 +8,7 @@ _AT_A_DOMAIN = (
     r"(?=@(?:localhost|(?:\d{1,3}\.){3}\d{1,3}|(?:[\w-]{1,63}\.){1,9}[a-z]{2,24})(?![\w-]|\.\w)"
     r"(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.safetensors))"
 )
+_NO_USER = r"(?!(?:localhost|(?:\d{1,3}\.){3}\d{1,3}):\d{1,5}/[^\s@:]{0,256}@)"
 # Each has two groups: what comes before a secret, and the secret. A password may hold `/` or `@`,
 # since the URLs that get into errors are often those that cannot be parsed.
 _SECRETS = (
@@ -15,9 +16,9 @@ _SECRETS = (
     # These begin like a port, and `http://host:7421/runs/a@prod` is none of them.
     r"(://[\w-]{1,256}:)(\d+[/#][^\s@]{0,256})" + _AT_A_PORT,
     r"(\w://?[^\s/:\[]{0,256}:)(\d[\d/?#]{1,256})(?=@)",
-    r"(://[\w.-]{0,256}:)(\d+[/#][^\s@?]{0,256})" + _AT_A_DOMAIN,
+    r"(://" + _NO_USER + r"[\w.-]{0,256}:)(\d+[/#][^\s@?]{0,256})" + _AT_A_DOMAIN,
     r"(\b(?:s3|gs|az)://?[^\s/:]{0,256}:)(\d+[/?#][^\s@]{0,256})(?=@)",  # a bucket has no port
-    r"(https?://)([^\s/:@?#]{1,2048})(?=@)",  # a token in place of the user
+    r"(https?://)([^\s/:?#]{1,2048})(?=@)",  # a token in place of the user
     r"((?<![^\s'\"=,])[\w.-]{1,256}:)([^\s/]{1,256}|\d[\d/]{1,256})" + _AT_A_PORT,  # no scheme
     r"([?&](?i:[\w-]{0,32}(?:password|secret|token|signature)|sig|api[-_]?key)=)([^\s&'\")]+)",
 )

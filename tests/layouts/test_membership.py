@@ -197,6 +197,7 @@ def test_a_link_that_is_not_followed_beside_a_steps_only_file(run, tmp_path):
         ("2026-01-01", []),
         ("last", ["labels.csv"]),
         ("round_5", ["labels.csv"]),
+        ("20000000_steps", ["labels.csv"]),
         ("resnet_epoch_50", ["labels.csv"]),
         ("epoch=3-step=50", ["labels.csv", "queue.dat", "data/0.txt"]),
     ],
@@ -207,6 +208,12 @@ def test_the_less_a_name_says_of_a_step_the_less_its_only_file_brings(tmp_path, 
     save(weights(), top / "model.pt")
     (found,) = Surveyor().listing(str(top), f"runs/{leaf}").checkpoints
     assert {file.path for file in found.beside} == {*state, *more}
+
+
+@pytest.mark.parametrize("leaf", ["10k", "20k", "2000_steps", "20000000_steps", "2026-01-01_12-30"])
+def test_a_model_brings_its_side_files_unless_it_is_named_by_a_date(tmp_path, leaf):
+    found = Surveyor().at(str(write(pretrained(tmp_path / leaf, 1), "label_map.json")))
+    assert found.left_out == (("label_map.json",) if leaf.startswith("2026") else ())
 
 
 def test_a_step_is_one_checkpoint_if_files_lie_beside_its_only_directory(run, tmp_path):

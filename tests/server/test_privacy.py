@@ -26,6 +26,7 @@ from ckptd.types.text import printable
 from ckptd.v1 import wire
 
 STRANGER, TEAM = 54321, 54322
+UNSHARED = [("grpc.use_local_subchannel_pool", 1)]  # or two users may share one connection
 ROUTES = ("/", "/api/models/runs/a", "/runs/a/resolve/main/a.pt", wire.BULK_ROUTE)
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 
@@ -71,9 +72,9 @@ def test_with_no_token_another_user_gets_only_metrics_and_probes(daemon):
             response, _ = daemon.request(route)
             assert response.status == 403 and "54321" in response.headers["X-Error-Message"]
         assert [daemon.get(route)[0] for route in ("/metrics", "/healthz", "/readyz")] == [200] * 3
-        with grpc.insecure_channel(daemon.grpc) as channel:
+        with grpc.insecure_channel(daemon.grpc, UNSHARED) as channel:
             assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
-    with grpc.insecure_channel(daemon.grpc) as channel:
+    with grpc.insecure_channel(daemon.grpc, UNSHARED) as channel:
         asked = [reflection_pb2.ServerReflectionRequest(list_services="")]
         (answer,) = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
             iter(asked)
@@ -240,9 +241,12 @@ def test_so_is_a_token_but_nothing_that_only_looks_like_one():
         assert printable(text.format("12/ab")) == text.format("***")
     for text in ("https://{}@host/", "not 'u:{}@proxy:3128'.", "https://a/b?sv=1&sig={}&se=2"):
         assert printable(text.format("s3cret")) == text.format("***")
+    assert printable("https://s3@cret@host/") == "https://***@host/"
+    assert "s3cret" not in printable("http://localhost:7421/u:s3cret@example.com")
     for text in (
         "http://host:7421/save?name=runs/a@prod",
         "http://[::1]:7421/runs/a@prod",
+        "http://localhost:7421/runs/gpt@prod.eu and http://10.0.0.7:80/runs/gpt@prod.eu/a.json",
         "http://host:7421/runs/12@v1.2 and http://host:7421/runs/acc@top.pt",
         "s3://bucket/12:30/step-1.pt@3e71c4",
         "runs/epoch=3-val:acc@1:0.93.ckpt and val:0.5@step:100.pt",
