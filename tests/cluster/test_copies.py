@@ -96,5 +96,5 @@ def test_reads_wait_only_once_for_a_version_that_does_not_arrive(monkeypatch):
     monkeypatch.setattr(cluster, "time", SimpleNamespace(monotonic=lambda: now[0]))
     node.pulls, node.peers = SimpleNamespace(arrivals={}), SimpleNamespace(forward=relay)
     node.roster = SimpleNamespace(changed=SimpleNamespace(until=wait))
-    node.addresses, node._may_soon_fetch = lambda _: [], lambda _: True
+    node.addresses, node._may_soon_fetch, node._awaited = lambda _: [], lambda _: True, {}
     assert [asyncio.run(read()) for _ in range(3)] == [[b"bytes"]] * 3 and len(waits) == 1
