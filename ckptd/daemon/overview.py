@@ -123,13 +123,7 @@ class Overview:
             best = refs.choices(self._queries.catalog, ref)[0]
             ref = f"{best.name}@{best.version}"
         names = {event.name for event in events}
-        base, at, pin = ref.rpartition("@")
-        if (covered := set(refs.select(ref, names))) or not at:
-            found = [event for event in events if event.name in covered]
-        else:
-            covered = set(refs.select(base, names))
-            pinned = (
-                e for e in events if e.tag == pin or (e.version or "").startswith(pin.lower())
-            )
-            found = [event for event in pinned if event.name in covered]
-        return sorted(found, key=lambda event: event.at)
+        base, pin = (ref, "") if refs.select(ref, names) else refs.split(ref)
+        covered = set(refs.select(base, names))
+        pinned = (e for e in events if e.tag == pin or (e.version or "").startswith(pin.lower()))
+        return sorted((e for e in pinned if e.name in covered), key=lambda event: event.at)

@@ -25,7 +25,6 @@ from ckptd.system.process import WorkerFailed
 from ckptd.system.waiting import SingleFlight
 from ckptd.types.fleet import FollowerStatus
 from ckptd.types.manifest import MirrorFile
-from ckptd.types.node import Node
 from ckptd.types.run import DISK_LOW, Run
 from ckptd.types.text import human_size, listing, plural
 from ckptd.workers.examiner import Examiner
@@ -64,9 +63,6 @@ class PageSource:
 
     def usage(self) -> Usage:
         return self._parts.space.usage()
-
-    def nodes(self) -> list[Node]:
-        return self.ledger.others.nodes()
 
     def followers(self) -> list[FollowerStatus]:
         return self._parts.fleet.followers()
@@ -161,9 +157,8 @@ class PageSource:
 
     def _of_mirrors(self) -> Iterator[Trouble]:
         catalog = self.catalog
-        if not (
-            bare := sorted(name for run in catalog.by_run for name in unmirrored(catalog, run))
-        ):
+        bare = sorted(name for run in catalog.by_run for name in unmirrored(catalog, run))
+        if not bare:
             return
         are_runs = all(catalog.by_run[name] for name in bare)
         count = plural(len(bare), "run") if are_runs else f"{len(bare):,} series"
@@ -215,7 +210,7 @@ class Originals:
     async def of(self, record: Record) -> Original:
         """Return what is known of the save's files after a short wait. The reading goes on."""
         key = record.stamp.identity
-        if key not in self._kept or self._kept[key].is_being_read:
+        if (kept := self._kept.get(key)) is None or kept.is_being_read or not kept.files:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     await self._reading.run(key, lambda: self._read(key, record))

@@ -46,6 +46,7 @@ class LostTensor(NamedTuple):
     why: str
     dtype: str = ""  # set, with `shape`, where its entries may not tell
     shape: tuple[int, ...] = ()
+    file: int = -1  # as in its entry, since two files may use one name
 
 
 @dataclass

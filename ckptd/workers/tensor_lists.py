@@ -41,16 +41,16 @@ def entries_of(
 
 def _cut_off(save: Save) -> Iterator[LostTensor]:
     """Yield the tensors whose bytes are not all in their file. No values are read."""
-    for member, description in save.described:
+    for file, (member, description) in enumerate(save.described):
         end = save.reader(member.file).size_bytes
         for tensor in description.tensors:
             if not ((storage := tensor.storage) and tensor.elements and storage.inline is None):
                 continue
             span_bytes = -(-tensor.span_elements * dtypes.lookup(tensor.dtype).bits // 8)
             if storage.offset is None:
-                yield LostTensor(tensor.name, f"its data is missing from {member.path}")
+                yield LostTensor(tensor.name, f"its data is missing from {member.path}", file=file)
             elif storage.offset + (storage.packed_bytes or tensor.offset_bytes + span_bytes) > end:
-                yield LostTensor(tensor.name, f"cut off in {member.path}")
+                yield LostTensor(tensor.name, f"cut off in {member.path}", file=file)
 
 
 def _absent(save: Save) -> Iterator[LostTensor]:

@@ -184,6 +184,16 @@ def test_a_damaged_save_has_the_tensors_of_inspect_and_the_losses_of_salvage(
     expect(page.locator("#tensors tbody tr")).to_have_count(len(lost))
 
 
+def test_of_two_tensors_with_one_name_only_that_of_the_cut_file_is_marked(run, page, tmp_path):
+    cut(save(weights(1), tmp_path / "step-1/ema.safetensors", "safetensors"), 0.7)
+    save(weights(2, rows=32), tmp_path / "step-1/model.safetensors", "safetensors")
+    report = run.client.wait((tmp_path / "step-1").rename(run / "step-1"))
+    page.goto(f"save?name={report.name}")
+    forms = ["float32 [64, 128]", "float32 [8, 64]"]
+    expect(page.locator("#tensors .blamed .form")).to_have_text(forms)
+    expect(page.locator("#tensors .blamed .status")).to_have_text(["lost", "lost"])
+
+
 def experts():
     """3,072 matrices in 32 layers."""
     names = [f"layers.{n // 96}.experts.{n % 96}.weight" for n in range(3072)]
@@ -254,6 +264,8 @@ def test_a_click_on_a_plot_opens_the_heat_map_where_slow_growth_began(run, page,
     expect(page.locator("#heat .chosen")).to_be_in_viewport()
     page.get_by_role("link", name="Largest value").click()
     page.wait_for_load_state()
+    page.get_by_role("searchbox").fill("no such save")
+    expect(page.locator("#saves .empty")).to_be_visible()
     column = page.locator(".cells a", has_text=f"step-{onset}.pt:")
     assert column.locator("rect").get_attribute("x") == page.locator(".chosen").get_attribute("x")
     column.click()

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+from urllib.parse import quote
 
 import pytest
 import torch
@@ -79,6 +80,8 @@ def test_the_worst_alarm_comes_first_and_the_rest_are_counted(daemon, page):
     assert listed(run) == ("invalid", "truncated, non_finite")
     assert "The file ends in" in cli("status", run.name, "--server", daemon.grpc).stdout
     assert is_readable(page, "overview-three-alarms")
+    for words, count in {"ema-2": 1, "tensor 'fc.weight':": 1, "ema-1": 0}.items():
+        assert daemon.get(f"/?q=three+{quote(words)}")[1].count("<article") == count, words
 
     land(run, "ema-3.pt", weights(3), is_cut=True)
     land(run, "ema-4.pt", diverged(4))  # the cut one is in the midst of a streak
@@ -205,6 +208,29 @@ def test_the_focus_and_a_selection_stay_when_a_save_lands(daemon, page):
     expect(page.locator(".held")).to_contain_text("Fetch step-2.pt")
     page.evaluate("getSelection().removeAllRanges()")
     expect(page.locator(".command code")).to_contain_text("step-3.pt")
+
+
+def test_a_tagged_file_of_a_step_is_not_offered_as_the_newest_good_save(daemon, page, tmp_path):
+    for seed, leaf in enumerate(("model.pt", "ema.pt"), 30):
+        save(weights(seed), tmp_path / "step-1" / leaf)
+    (run := daemon.run("parts")).path.mkdir()
+    run.client.wait((tmp_path / "step-1").rename(run / "step-1"))
+    run.client.tag(f"{run.name}/step-1/ema.pt", "prod")
+    page.goto(f"./?run={run.name}")
+    expect(page.locator("#saves .tag")).to_have_text("@prod")
+    expect(page.locator("#incidents .command")).to_contain_text(f"fetch {run.name}/step-1@")
+
+
+@pytest.mark.slow
+def test_a_search_finds_the_fault_that_a_streak_began_with(daemon, page):
+    run = daemon.run("began")
+    land(run, "step-1.pt", weights(40), is_cut=True)
+    for step in range(2, 15):
+        (run / f"step-{step - 1}.pt").unlink()
+        land(run, f"step-{step}.pt", diverged(40 + step))
+    until(lambda: not run.newest("step-1.pt"))
+    page.goto("./?q=began truncated")
+    expect(page.locator(".cause")).to_contain_text("It began with truncated. In step-14.pt")
 
 
 def test_a_save_stays_accepted_and_a_run_with_only_rejected_saves_says_so(daemon, page):

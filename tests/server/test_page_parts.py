@@ -11,8 +11,9 @@ from aiohttp.test_utils import make_mocked_request
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ckptd.daemon.page_source import Originals
 from ckptd.series.order import Rank
-from ckptd.server.page import heat, plots, saves, tensors, views
+from ckptd.server.page import heat, plots, saves, tensors, views, words
 from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.commands import Commands
 from ckptd.server.page.paging import Page, Query
@@ -121,6 +122,22 @@ def test_of_many_slices_all_are_counted_and_few_are_kept():
     assert (tied.size_bytes, tied.own_bytes, tied.shares_with) == (1000, 0, "embed")
     assert len(embed.entries) <= 33 and not embed.first.part
     assert {kept.file // 100 for kept in embed.entries} == set(range(10))
+
+
+def test_a_save_that_was_not_found_in_time_is_looked_for_again():
+    async def find(record):
+        looks.append(record)
+
+    async def view_twice():
+        originals = Originals(SimpleNamespace(find=find), None)
+        return [(await originals.of(record)).is_being_read for _ in range(2)]
+
+    looks, record = [], SimpleNamespace(stamp=SimpleNamespace(identity="1 2 3"))
+    assert asyncio.run(view_twice()) == [False, False] and looks == [record, record]
+
+
+def test_a_save_may_be_older_than_the_one_before():
+    assert list(map(words.seconds, (-3600, -0.25))) == ["-3,600.0 s", "-250 ms"]
 
 
 def test_pages_reach_every_item_and_keep_the_search():

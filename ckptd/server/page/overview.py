@@ -18,6 +18,7 @@ from ckptd.types.run import Run, gravity
 from ckptd.types.text import human_size, shorten
 
 MESSAGE_LENGTH = 240  # of a finding
+ALARMS_IN_FULL = 2  # of a run
 _NO_ALARM = gravity(Status.VALID)
 _FRESH_SECONDS = 5  # a deletion can end an alarm, and nothing announces one
 _TURN_SECONDS = 0.002
@@ -99,17 +100,23 @@ def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
 
 def _shown_of(run: str, found: Saves, has_older: bool) -> str:
     """Return what a run's row shows, for a search."""
-    names = [run, *(f"@{tag}" for save in found.tagged for tag in save.tags)]
+    names = [run, *found.unmirrored, *(f"@{tag}" for save in found.tagged for tag in save.tags)]
     words = [found.status, *["no mirror"] * bool(found.unmirrored)]
     words += ["older saves not judged"] * has_older
-    shown = [found.last_good]
-    for each in found.incidents:
-        shown += [each.last_good, each.bad[0], each.worst]
-        for save in (each.told, each.worst):
-            message = "".join(shorten(item.message, MESSAGE_LENGTH) for item in save.faults[:1])
-            prose = re.findall(r"\w[\w.,/-]*", message)
-            words += [save.state, *save.codes, *(w for w in prose if not w.startswith("valid"))]
-    for save in filter(None, shown):
+    with_steps = [found.last_good]
+    for each in found.incidents[:ALARMS_IN_FULL]:
+        first = each.bad[0]
+        with_steps += [each.last_good, first]
+        names += [save.label for save in (each.told, each.worst, each.way_back) if save]
+        words += [first.state, each.worst.state, *first.codes * (first is not each.told)]
+        for fault in (*each.told.faults[:1], *each.worst.faults[:1]):
+            message = shorten(fault.message, MESSAGE_LENGTH)
+            prose = [*message.split(), *re.findall(r"\w[\w.,/-]*", message)]
+            words += [fault.code, *(word for word in prose if not word.startswith("valid"))]
+    for each in found.incidents[ALARMS_IN_FULL:]:
+        names.append(each.worst.label)
+        words += [each.worst.state, *each.worst.codes]
+    for save in filter(None, with_steps):
         names.append(save.label)
         words.append(save.step_words)
     return searchable(names, words)
@@ -146,7 +153,7 @@ class Overview:
         chosen = [each for each in every if each.run in found] if query["q"] else every
         self._page = Page(chosen, _RUNS_A_PAGE, query)
         followers = sorted(source.followers(), key=lambda f: (not f.is_failing, not f.is_behind))
-        nodes, usage = source.nodes(), source.usage()
+        nodes, usage = source.ledger.others.nodes(), source.usage()
         endangered = [run for run in source.endangered() if run.newest]
         left = [run for run in endangered if any(hazard.node for hazard in run.hazards)]
         left = [run for run in left if query.finds(_shown_of_gone(run))]

@@ -39,10 +39,6 @@ class Query:
     def number(self, key: str) -> int:
         return int(self[key]) if re.fullmatch("[0-9]{1,9}", self[key]) else 0
 
-    def matches(self, *names: str) -> bool:
-        """Whether each word of the search is in one of these, as the page spells them."""
-        return self.finds(searchable(names))
-
     def finds(self, row: str) -> bool:
         """Whether each word of the search is in a row that `searchable` has made."""
         names, _, words = row.partition("\n")
@@ -50,8 +46,8 @@ class Query:
 
     def link(self, **changes: str | int | None) -> str:
         """Return the URL of this view, with some fields changed."""
-        known = ("run", "name", "version", "q", "under", "series", "heat", "upto", "page", "files")
-        return links.view(self._path, **{key: self[key] for key in known} | changes)
+        known = "run name version q under series heat at upto page files scores"
+        return links.view(self._path, **{key: self[key] for key in known.split()} | changes)
 
 
 class Page(Generic[_T]):

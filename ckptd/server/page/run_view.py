@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ckptd.server.page import heat, plots, saves, scores
+from ckptd.server.page import heat, plots, saves, scores, words
 from ckptd.server.page.overview import room_of
 from ckptd.server.page.paging import Page, Query, searchable
 from ckptd.server.page.saves import RunSaves, Save
@@ -102,7 +102,7 @@ class RunView:
     def _searchable(self, row: Save | tuple[str, str]) -> str:
         if isinstance(row, Save):
             return row.searchable
-        return searchable([row[0].removeprefix(f"{self._run}/")], [row[1]])
+        return searchable([words.label_in(self._run, row[0])], [row[1]])
 
     def _plots(self) -> dict[str, Any]:
         series, query = self._series, self._query

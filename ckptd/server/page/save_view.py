@@ -1,7 +1,7 @@
 """A save: its findings, its files, what changed since the one before, and its tensors."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +11,7 @@ from aiohttp import web
 
 from ckptd.layouts import names
 from ckptd.server.page import heat, saves, tensors
-from ckptd.server.page.paging import Page, Query
+from ckptd.server.page.paging import Page, Query, searchable
 from ckptd.server.page.run_view import layers_of
 from ckptd.server.page.saves import RunSaves, Save
 from ckptd.server.page.source import Original, Source
@@ -98,11 +98,12 @@ class SaveView:
     ) -> dict[str, Any]:
         query, under = self._query, self._query["under"]
         chosen = [tensor for tensor in contents.in_order if tensor.name.startswith(under)]
-        blamed = {item.tensor: item for item in reversed(self._save.faults)}
+        lost = Counter(tensor.name for tensor in contents.tensors if tensor.why_lost)
+        blamed = {f.tensor: f for f in reversed(self._save.faults) if f.tensor not in lost}
 
         def is_found(tensor: JoinedTensor) -> bool:
-            code = blamed[tensor.name].code if tensor.name in blamed else ""
-            return query.matches(tensor.name, tensor.form, code, "lost" if tensor.why_lost else "")
+            mark = blamed[tensor.name].code if tensor.name in blamed else tensor.why_lost and "lost"
+            return query.finds(searchable([tensor.name, tensor.form, mark]))
 
         if query["q"]:
             chosen = list(filter(is_found, chosen))
@@ -118,7 +119,7 @@ class SaveView:
             "branch_count": len(branches),
             "chosen_bytes": sum(tensor.own_bytes for tensor in chosen),
             "blamed": blamed,
-            "lost_count": sum(bool(tensor.why_lost) for tensor in contents.tensors),
+            "lost_count": lost.total(),
             "has_statistics": mirror is not None,
             "is_compared": bool(mirror and before),
         }

@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from ckptd.series.order import Rank
 from ckptd.server.page.paging import searchable
 from ckptd.server.page.source import Source
+from ckptd.server.page.words import label_in
 from ckptd.store.catalog import Catalog
 from ckptd.store.history_table import MOST_ROWS, StoredRow
 from ckptd.store.marks import results_of
@@ -56,7 +57,7 @@ class Save(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.name.removeprefix(f"{self.run}/").removesuffix("/.")
+        return label_in(self.run, self.name)
 
     @property
     def link(self) -> str:
@@ -128,12 +129,7 @@ class Saves(NamedTuple):
     incidents: list[Incident]  # worst first
     status: str  # as `ls --runs` gives it
     unmirrored: list[str]  # the series with no mirror of a good save, or the run if that is all
-
-    @property
-    def last_good(self) -> Save | None:
-        if self.incidents:
-            return self.incidents[0].last_good
-        return next((save for save in self.listed if save.is_good and save.has_verdict), None)
+    last_good: Save | None  # before its worst alarm, or else as `ls --runs` gives it
 
     @property
     def tagged(self) -> list[Save]:
@@ -188,10 +184,13 @@ class RunSaves:
         streaks = {each.bad[0].link: each for each in sorted(found, key=lambda i: i.bad[-1].rank)}
         incidents = list(reversed(streaks.values()))
         incidents.sort(key=lambda each: gravity(each.worst.state))
-        saves = Saves(listed, incidents, listed[0].state if listed else "writing", [])
+        status, good = listed[0].state if listed else "writing", None
         if records := catalog.by_run[run]:
-            status = str(summary(catalog, run, records).status)
-            saves = saves._replace(status=status, unmirrored=unmirrored(catalog, run))
+            status = str((total := summary(catalog, run, records)).status)
+            wanted = total.last_good and (total.last_good.name, total.last_good.version)
+            good = next((s for s in listed if (s.name, s.report.version) == wanted), None)
+        good = incidents[0].last_good if incidents else good
+        saves = Saves(listed, incidents, status, unmirrored(catalog, run), good)
         self._kept[run, most_rows] = state, saves
         return saves
 

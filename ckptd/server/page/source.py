@@ -12,7 +12,6 @@ from ckptd.store.record import Record
 from ckptd.store.space import Usage
 from ckptd.types.fleet import FollowerStatus
 from ckptd.types.manifest import MirrorFile
-from ckptd.types.node import Node
 from ckptd.types.run import Run
 
 
@@ -43,7 +42,6 @@ class Source(Protocol):
 
     def usage(self) -> Usage: ...
     def troubles(self) -> list[Trouble]: ...
-    def nodes(self) -> list[Node]: ...
     def followers(self) -> list[FollowerStatus]: ...
 
     def endangered(self) -> list[Run]:

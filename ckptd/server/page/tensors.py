@@ -115,7 +115,7 @@ def of_mirror(directory: Path) -> Contents:
 
 
 def joined(
-    files: list[MirrorFile], entries: Iterable[TensorEntry], lost: Iterable[LostTensor] = ()
+    files: list[MirrorFile], entries: Iterable[TensorEntry], lost: Sequence[LostTensor] = ()
 ) -> Contents:
     """Group a manifest's entries into whole tensors, and count each byte once.
 
@@ -140,15 +140,16 @@ def joined(
             tensor.add(entry, size := size_of(entry))
             sized.append((entry, size, tensor))
         contents.bytes_by_device.update(_charge(sized))
+    by_file = {(each.name, each.first.file): each for each in contents.tensors if lost}
     for each in lost:
-        _add_lost(contents, each)
+        _add_lost(contents, each, by_file.get((each.name, each.file)))
     return contents
 
 
-def _add_lost(contents: Contents, lost: LostTensor) -> None:
+def _add_lost(contents: Contents, lost: LostTensor, tensor: JoinedTensor | None) -> None:
     """Mark a tensor as lost, and give it the size that it should have."""
     whole = TensorEntry(lost.name, "", lost.dtype, lost.shape, (), "", 0, None, False, (), ())
-    if (tensor := contents.by_name.get(lost.name)) is None:
+    if (tensor := tensor or contents.by_name.get(lost.name)) is None:
         contents.by_name[lost.name] = tensor = JoinedTensor(lost.name, [whole])
         contents.tensors.append(tensor)
     tensor.why_lost = tensor.why_lost or lost.why

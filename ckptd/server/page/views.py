@@ -22,7 +22,7 @@ from ckptd._version import __version__
 from ckptd.metrics import OTHER_RUNS
 from ckptd.server.page import heat, saves, tensors, words
 from ckptd.server.page.commands import Commands
-from ckptd.server.page.overview import MESSAGE_LENGTH, Overview, RunOrder
+from ckptd.server.page.overview import ALARMS_IN_FULL, MESSAGE_LENGTH, Overview, RunOrder
 from ckptd.server.page.paging import Query
 from ckptd.server.page.run_view import RunView
 from ckptd.server.page.save_view import SaveView
@@ -166,8 +166,10 @@ def _environment(files_digest: str) -> jinja2.Environment:
         "files_digest": files_digest,
         "plural": plural,
         "change": words.change,
+        "label_in": words.label_in,
         "link": links.view,
         "is_broken": heat.is_broken,
+        "ALARMS_IN_FULL": ALARMS_IN_FULL,
         "HEAT_MEASURES": heat.MEASURES,
         "HEAT_LEVELS": heat.LEVELS,
         "MESSAGE_LENGTH": MESSAGE_LENGTH,

@@ -25,7 +25,7 @@ def count(value: float) -> str:
 def seconds(value: float | None) -> str:
     if value is None:
         return number(None)
-    return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:,.1f} s"
+    return f"{value * 1000:.3g} ms" if abs(value) < 0.9995 else f"{value:,.1f} s"
 
 
 def moment(at: float | None) -> str:
@@ -46,6 +46,10 @@ def change(before: float | None, after: float | None) -> str:
     if (ratio := after / before) >= 2:
         return f"\N{MULTIPLICATION SIGN}{number(ratio)}"
     return f"{100 * (ratio - 1):+.2g}%" if abs(ratio - 1) < 0.1 else f"{ratio - 1:+.0%}"
+
+
+def label_in(run: str, name: str) -> str:
+    return name.removeprefix(f"{run}/").removesuffix("/.")
 
 
 def common_branch(names: Sequence[str]) -> str:
