@@ -219,6 +219,26 @@ def test_a_tagged_file_of_a_step_is_not_offered_as_the_newest_good_save(daemon, 
     page.goto(f"./?run={run.name}")
     expect(page.locator("#saves .tag")).to_have_text("@prod")
     expect(page.locator("#incidents .command")).to_contain_text(f"fetch {run.name}/step-1@")
+    assert [len(run.client.log(f"{run.name}@{tag}")) for tag in ("prod", "other")] == [1, 0]
+
+
+@pytest.mark.slow
+def test_the_plots_and_the_focus_stay_on_a_series_when_another_saves(daemon, page):
+    def lands(*leaves):
+        for leaf in leaves:
+            land(run, f"{leaf}.pt", weights(50 + len(run.ls())))
+        expect(page.locator("#saves tbody .valid.status")).to_have_count(len(run.ls()))
+
+    run, series = daemon.run("turns"), page.get_by_label("Series")
+    page.goto(f"./?run={run.name}")
+    lands("model-1", "ema-1")
+    expect(series.locator("[aria-current]")).to_have_text("model-*.pt")
+    page.locator(".plot a").first.click()
+    expect(page.locator("#pointed a")).to_have_text("model-1.pt")
+    series.get_by_role("link", name="model").focus()
+    lands("ema-2")
+    expect(page.locator("#pointed a")).to_have_text("model-1.pt")
+    expect(page.locator(":focus")).to_have_text("model-*.pt")
 
 
 @pytest.mark.slow

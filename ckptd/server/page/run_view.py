@@ -46,14 +46,15 @@ class RunView:
         self._saves = found = await self._runs.whole(run)
         if not (found.listed or self._writing):
             raise web.HTTPNotFound(text=f"The daemon knows of no run named {printable(run)}.")
-        counts = Counter(save.series for save in found.listed)
+        counts = Counter(save.series for save in reversed(found.listed))  # equals keep their order
         incidents = {each.bad[0].series: each for each in found.incidents}
         choices = list(dict.fromkeys([*incidents, *(name for name, _ in counts.most_common())]))
-        chosen = query["series"] if query["series"] in counts else "".join(choices[:1])
+        pointed = next((save for save in found.listed if _short_ref(save) == query["at"]), None)
+        asked = pointed.series if pointed else query["series"]
+        chosen = asked if asked in counts else "".join(choices[:1])
         self._series = series = [s for s in reversed(found.listed) if s.series == chosen]
         incident = incidents.get(chosen)
         self._ends = scores.stated_ends(source, series)
-        pointed = next((save for save in series if _short_ref(save) == query["at"]), None)
         wanted = pointed or (incident.bad[0] if incident else None)
         end = heat.window_end(series, wanted, query.number("upto"))
         self._window = series[max(0, end - heat.WIDTH) : end]
