@@ -122,6 +122,12 @@ def test_a_step_has_all_that_was_saved_in_it(step, tmp_path):
     assert members(top) == saved
 
 
+def test_a_key_in_a_steps_folder_stays_out_but_a_payload_of_that_name_does_not(tmp_path):
+    saved = {"0/model/token", "replicated/app/secret", "heads/secret.pt"}
+    top = write(pretrained(tmp_path / "step-1"), *saved, "keys/id_rsa", "tls/own.pem", "hub/token")
+    assert members(top) == saved
+
+
 def test_only_a_table_of_state_is_expected_of_the_next_step(run):
     run.client.wait(write(pretrained(run / "step-1", 1), "sampler_state.jsonl", "labels.csv"))
     second = write(pretrained(run / "step-2", 2), "sampler_state.jsonl")
