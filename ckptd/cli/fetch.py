@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import output
-from ckptd.cli.remote import with_client
+from ckptd.cli.remote import with_client, with_client_or_store
 from ckptd.cli.settings import setting
 from ckptd.cli.tools import conversion, show_remarks
 from ckptd.cli.values import Directory, File
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 )
 @click.option("--force", is_flag=True, help="Replace DEST though no fetch wrote it.")
 @conversion()
-@with_client
+@with_client_or_store
 def fetch(
     client: "Client",
     ref: str,
@@ -45,8 +45,8 @@ def fetch(
 ) -> None:
     """Put the newest valid match of REF at DEST, verified.
 
-    REF is a name, a directory above names, or a glob. REF@HEX picks a version by its first digits,
-    and REF@TAG by its tag.
+    REF is a name, a directory above names, a glob, or a run's path. REF@HEX picks a version by its
+    first digits, and REF@TAG by its tag.
     """
     if share or ranks:
         if options.converts:

@@ -93,6 +93,7 @@ def _refs(context: click.Context, typed: str) -> list[str]:
     They are the runs, the names in a run that has been typed, or the tags and scores after an `@`.
     """
     from ckptd.client.client import Client
+    from ckptd.store import refs
 
     found: set[str] = set()
 
@@ -102,15 +103,14 @@ def _refs(context: click.Context, typed: str) -> list[str]:
             contextlib.suppress(CkptdError),
             Client(context.params.get("server"), **files) as client,
         ):
-            base, at, _ = typed.rpartition("@")
             runs = [run.name for run in client.runs()]
             found.update(runs)
-            if at:
+            for run in (run for run in runs if typed.startswith(f"{run}/")):
+                found.update(report.name or "" for report in client.ls(run))
+            if (base := refs.split(typed)[0]) != typed:
                 found.update(f"{base}@{tag}" for report in client.ls(base) for tag in report.tags)
                 scores = {name for row in client.history(base) for name in row.scores}
                 found.update(f"{base}@{end}:{name}" for name in scores for end in ("max", "min"))
-            for run in (run for run in runs if typed.startswith(f"{run}/")):
-                found.update(report.name or "" for report in client.ls(run))
 
     (thread := threading.Thread(target=ask, daemon=True)).start()
     thread.join(_PATIENCE_SECONDS)

@@ -75,7 +75,7 @@ def answering(daemon: "Client", ref: str, store: str | None) -> "tuple[Client, s
     return by_path.choose(
         ref,
         daemon,
-        {key: context.params[key] for key in CREDENTIALS},
+        {key: context.params[key] for key in CREDENTIALS} | {"local": daemon._local},
         store=store,
         is_store_typed=is_store_typed,
         is_daemon_named=server_from is not ParameterSource.DEFAULT,

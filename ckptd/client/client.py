@@ -199,7 +199,7 @@ class Client:
                 return dest, export(version, dest, options, progress=progress, force=force), []
             files = [] if version.manifest.is_directory else version.manifest.files
             beside = [file.path for file in files[1:]]
-            is_its_step = (version.report.name or "").rpartition("/")[0] == ref.rstrip("/")
+            is_its_step = Path(version.report.name or "").parent.name == Path(ref).name
             as_folder = beside and is_its_step and not (Path(dest).suffix or Path(dest).exists())
             path = fetch.fetch(
                 version,

@@ -196,6 +196,11 @@ class Queries:
                     f"{writing[-1]} is still being written or checked."
                 ) from error
             raise
+        if self._ledger.disk.is_read_only and not self.catalog.is_mirrored(best):
+            raise CkptdError(
+                f"{best.name} has no mirror, and only a daemon can make one. "
+                "`ckptd serve DIRECTORY --store STORE` starts one."
+            )
         if self._catalog.by_version[best.version]:
             self._ledger.leases.grant(best.version, reader)
         if not self.catalog.is_mirrored(best) and (

@@ -41,6 +41,8 @@ class Upkeep:
 
     async def mend(self, version: str, problem: str) -> None:
         """Withdraw a rotten mirror, and make it again. Readers that meet it share one repair."""
+        if self._ledger.disk.is_read_only:
+            raise CkptdError(f"The mirror has rotted, and only a daemon can rebuild it: {problem}.")
         await self._mending.run(version, lambda: self._mend(version, problem))
 
     async def _mend(self, version: str, problem: str) -> None:

@@ -28,7 +28,7 @@ class Adapter:
         self._model, (self._name,) = model, names
         if any(self._name in vars(module).get("merged_adapters", ()) for module in model.modules()):
             raise Mismatch("The adapter is merged into the weights. Call unmerge_adapter first.")
-        self._config = model.peft_config[self._name]
+        self.config = model.peft_config[self._name]
         self._alpha = self._alpha_of(saved_config) if saved_config else None
 
     def _alpha_of(self, saved_config: dict[str, Any]) -> float | None:
@@ -40,10 +40,10 @@ class Adapter:
         except (ValueError, TypeError, LookupError) as error:
             raise Mismatch(f"PEFT cannot read the adapter's config: {error}") from None
         convert_peft_config_for_transformers(saved, self._model, None)
-        pairs = {k: (getattr(saved, k, None), getattr(self._config, k, None)) for k in _IN_THE_SUM}
+        pairs = {k: (getattr(saved, k, None), getattr(self.config, k, None)) for k in _IN_THE_SUM}
         changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
         is_lora = saved.peft_type == peft.PeftType.LORA and not saved.alpha_pattern
-        if is_lora and changed.keys() == {"lora_alpha"} and self._config.lora_alpha:
+        if is_lora and changed.keys() == {"lora_alpha"} and self.config.lora_alpha:
             return float(saved.lora_alpha)
         if changed:
             told = [
@@ -69,7 +69,7 @@ class Adapter:
         state: State = {}
         stand_in = copy.copy(self._model)
         stand_in.load_state_dict = lambda given, strict: state.update(given)
-        if self._config.is_prompt_learning:
+        if self.config.is_prompt_learning:
             encoders = copy.deepcopy(self._model.prompt_encoder).to("meta")
             stand_in._modules = {**self._model._modules, "prompt_encoder": encoders}
             encoders[self._name]._load_adapter_state_dict = lambda given: None
@@ -86,4 +86,4 @@ class Adapter:
             if isinstance(module, peft.tuners.lora.LoraLayer) and self._name in module.scaling:
                 module.scaling[self._name] *= self._alpha / module.lora_alpha[self._name]
                 module.lora_alpha[self._name] = self._alpha
-        self._config.lora_alpha = self._alpha
+        self.config.lora_alpha = self._alpha

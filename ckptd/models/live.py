@@ -117,9 +117,7 @@ def _for_adapter(update: Update, model: Any, saved: State, config: dict[str, Any
     )
     keys = set(map(unwrapped, adapter.keys() | update.conversion.results(saved).keys()))
     update.targets = {key: t for key, t in update.targets.items() if unwrapped(key) in keys}
-    active = model.active_adapters
-    (name,) = active() if callable(active) else active
-    return configs.differences_in_adapter(config, model.peft_config[name])
+    return configs.differences_in_adapter(config, adapter.config)
 
 
 def _require_no_extras(

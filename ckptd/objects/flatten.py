@@ -10,14 +10,13 @@ from ckptd.formats import dtypes
 from ckptd.formats.arrays import Array, Arrays
 from ckptd.formats.description import Sliced, Tensor
 from ckptd.formats.pickles import tensors, tree
-from ckptd.objects import casting, values
+from ckptd.objects import casting, selection, values
 from ckptd.types.errors import CkptdError, Mismatch
 from ckptd.types.text import listing
 
 # Attributes that say how a library holds a tensor, and nothing of its values.
 _BOOKKEEPING = re.compile(r"_is_\w+|persistent|_(fsdp|dynamo|hf)_\w+")
-# `state_dict()` notes a version for each module, which no flat file has or needs.
-_MODULE_VERSION = re.compile(r"(.*/)?_metadata/[^/]*/version")
+_EMPTY = ("None", "{}", "[]", "()")
 # A quantized weight as bitsandbytes, GPTQ, AWQ, FP8, compressed-tensors and torch.ao save it.
 _QUANTIZED_PART = re.compile(
     r"(?P<module>|.*?\.)(weight|scales?|input_\w*scale|(?P<sign>SCB|qweight|_packed_params\..+"
@@ -80,7 +79,7 @@ def dotted(name: str) -> str:
 
 def flatten(root: Any, lone_key: str = "tensor") -> Flat:
     flat = Flat()
-    for name, node, _, _ in tree.walk(root, is_value=values.is_value):
+    for name, node, _, _ in selection.walk(root, None):
         if (array := values.plain_array(node)) is not None:
             key = dotted(name) if name else lone_key
             if key in flat.arrays:
@@ -89,13 +88,8 @@ def flatten(root: Any, lone_key: str = "tensor") -> Flat:
                     "to take one, or --to torch."
                 )
             flat.arrays[key], flat.names[key] = array, name
-        elif (
-            values.is_value(node)
-            and node is not None
-            and values.show(node) not in ("{}", "[]", "()")
-            and not _MODULE_VERSION.fullmatch(name)
-        ):
-            flat.left_out[name] = values.show(node)
+        elif values.is_value(node) and (text := values.show(node)) not in _EMPTY:
+            flat.left_out[name] = text
     return flat
 
 

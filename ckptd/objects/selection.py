@@ -19,6 +19,7 @@ _BESIDE = re.compile(
     r"|metrics?)[_./]|(pos|class|label|sample)_weight"
 )
 _PART = re.compile(r"\w*(encoder|decoder|backbone|trunk|features)")  # nobody takes it for the whole
+_MODULE_VERSION = re.compile(r"(.*/)?_metadata/[^/]*/version")
 
 
 def select(root: Any, key: str | None) -> Any:
@@ -95,10 +96,14 @@ def whole(root: Any, key: str | None, *, lossy: bool) -> Any:
 
 
 def walk(root: Any, key: str | None) -> Iterator[tree.Visit]:
-    """Yield every node of the selected part, under the name that it has in the whole object."""
+    """Yield the nodes of the selected part, under the names that they have in the whole object.
+
+    It passes over the version that `state_dict()` notes for each module, which no user saved.
+    """
     above = (key or "").strip("/").removesuffix(".")
     for name, node, arrays, in_optimizer in tree.walk(select(root, key), is_value=values.is_value):
-        yield "/".join(filter(None, (above, name))), node, arrays, in_optimizer
+        if not (type(node) is int and _MODULE_VERSION.fullmatch(name)):
+            yield "/".join(filter(None, (above, name))), node, arrays, in_optimizer
 
 
 def last_key(key: str | None) -> str:

@@ -89,6 +89,31 @@ def test_questions_are_answered_from_the_store_and_change_nothing(project):
     assert project.changed_since(before) == set()
 
 
+def test_fetch_copies_a_mirror_and_refuses_one_that_a_daemon_must_make(project):
+    with project.daemon("--keep-last", 1) as daemon:
+        for step in (1, 2):
+            daemon.client.wait(project.save(step))
+        until(lambda: [report.mirrored for report in daemon.client.ls()] == [True, False])
+    store = ("--store", project.store)
+    project.do("fetch", "out", got := project.top / "got.pt", *store)
+    assert got.read_bytes() == (project.out / "step-2.pt").read_bytes()
+    assert "only a daemon" in project.do("fetch", "out/step-1.pt", got, *store, status=2).stderr
+    (manifest,) = project.store.glob("mirrors/*/manifest.jsonl")
+    manifest.write_bytes(manifest.read_bytes().replace(b"layers", b"\xff" * 6))
+    before = project.contents()
+    assert "has rotted" in project.do("fetch", "out", got, *store, status=2).stderr
+    assert project.changed_since(before) == set()
+
+
+def test_fetch_gives_a_step_as_a_folder_by_its_path_as_by_its_name(run, tmp_path):
+    (step := run / "step_10").mkdir()
+    (step / "notes.json").write_text("{}")
+    save(state(10), step / "model.pt")
+    run.client.wait(step)
+    run.client.fetch(str(step), tmp_path / "got")
+    assert sorted(os.listdir(tmp_path / "got")) == ["model.pt", "notes.json"]
+
+
 def test_an_order_changes_only_the_marks_and_the_log(project):
     project.train(1, 2, 3, 4, 5, flags=["--keep-last", 5])
     (project.out / "step-1.pt").unlink()

@@ -39,6 +39,8 @@ def test_refs_are_completed_and_status_says_what_is_wrong(run):
     assert complete(f"{run.name}@p") == [f"{run.name}@prod"]
     run.client.score(f"{run.name}/step-1", loss=1)
     assert complete(f"{run.name}@m") == [f"{run.name}@max:loss", f"{run.name}@min:loss"]
+    run.client.score(f"{run.name}/step-1", {"pass@1": 1})
+    assert complete(f"{run.name}@max:pass@") == [f"{run.name}@max:pass@1"]
 
     assert cli("status", run.name, "--server", run.daemon.grpc).returncode == 0
     cut(shard := sharded(run / "step-2") / "model-00001-of-00003.safetensors")

@@ -223,6 +223,14 @@ def test_inspect(tmp_path):
     assert "\n  G/\n    fc.weight" in text and "float32  [64, 128]  cuda:1  32.0 KiB" in text
 
 
+def test_inspect_passes_over_the_versions_of_modules(tmp_path):
+    state = torch.nn.Sequential(torch.nn.Linear(2, 2)).state_dict()
+    path = str(save({"model": state, "version": 1}, tmp_path / "a.pt"))
+    for select, more in ((None, ["version"]), ("model", [])):
+        names = [entry["name"] for entry in inspect(path, select).entries]
+        assert names == ["model/0.weight", "model/0.bias", *more]
+
+
 def test_inspect_shows_a_scalar_exactly_or_not_at_all(tmp_path):
     numbers = [2**62 + 1, -3, 0.5, 1j]
     path = save(list(map(torch.tensor, numbers)), tmp_path / "a.pt")
