@@ -52,7 +52,11 @@ class Paths:
         if refs.is_by_score(pin):  # the score's name may look like more of a path
             return f"{await self.follow_links(base)}@{pin}"
         if (root := self.root_of(ref)) is None:
-            return (await self.locate(ref) if places.is_absolute(ref) else None) or ref
+            if not places.is_absolute(ref):
+                return ref
+            is_link = pin and "/" not in pin and await self.ask(os.path.islink, base)
+            path = base if is_link and not await self.ask(os.path.lexists, ref) else ref
+            return (await self.locate(path) or path) + ref[len(path) :]
         for name in dict.fromkeys((ref, base or ref)):
             if await root.call(os.path.lexists, path := root.path_of(name)):
                 return (await self.locate(path) or name) + ref[len(name) :]

@@ -21,6 +21,7 @@ from ckptd.store import refs
 from ckptd.store.catalog import Catalog, Interest
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
+from ckptd.system import places
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report, Status
 
@@ -121,6 +122,8 @@ class Queries:
 
         One that reaches into a step directory has records for those selections from here on.
         """
+        if ref.endswith("/.") and places.is_absolute(ref):
+            return await self.unalias(ref.removesuffix("/.")) + "/."
         if not ref or "\0" in ref or ref.endswith("/.") or self._catalog.by_run[ref]:
             return ref
         try:

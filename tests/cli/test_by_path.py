@@ -11,6 +11,7 @@ import time
 import pytest
 from courses import state
 from daemons import Daemon, cli, until
+from directories import pretrained
 from jobs import Job, arguments_of
 from saves import save
 
@@ -112,6 +113,15 @@ def test_fetch_gives_a_step_as_a_folder_by_its_path_as_by_its_name(run, tmp_path
     run.client.wait(step)
     run.client.fetch(str(step), tmp_path / "got")
     assert sorted(os.listdir(tmp_path / "got")) == ["model.pt", "notes.json"]
+
+
+def test_a_daemon_takes_a_path_with_any_ending_that_a_name_may_have(run):
+    pretrained(run / "a"), pretrained(run / "a/checkpoint-1")
+    inner = run.client.tag(run.client.wait(run / "a/checkpoint-1").name, "prod")
+    outer = run.client.wait(run / "a")
+    (run / "link").symlink_to(run / "a")
+    assert [report.name for report in run.client.ls(f"{run / 'a'}/.")] == [outer.name]
+    assert [report.name for report in run.client.ls(f"{run / 'link'}@prod")] == [inner.name]
 
 
 def test_an_order_changes_only_the_marks_and_the_log(project):
