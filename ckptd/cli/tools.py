@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -120,8 +120,7 @@ def convert(src: str, dst: str, options: Options, byteorder: str | None) -> None
     from ckptd.tools import convert
 
     swap, left_out, notes = byteorder == "big", dict[str, str](), list[str]()
-    if dst.endswith(".safetensors") and not src.endswith(".safetensors"):
-        options = replace(options, to=options.to or "safetensors")
+    options = options.between(src, dst)
     if options.is_pretrained:
         report, notes = convert.pretrained(src, dst, options, swap=swap)
     elif options.converts:

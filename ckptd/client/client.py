@@ -170,7 +170,7 @@ class Client:
         self,
         ref: str,
         dest: str,
-        options: Options,
+        asked: Options,
         *,
         progress: bool,
         earlier: Path | None = None,
@@ -178,12 +178,13 @@ class Client:
         force: bool = False,
         brings_others: bool = False,
     ) -> Written:
-        """Fetch a version in the form that the options ask for.
+        """Fetch a version in the form that is asked for.
 
         The last four are as for `fetch.fetch`. What is converted is always synced.
         """
 
         def put(version: Version) -> Written:
+            options = asked.between(version.report.name or "", dest)
             if options.select:
                 _selected(version, options.select, lossy=options.lossy)
             if options.is_pretrained:
@@ -214,7 +215,7 @@ class Client:
                 return path, {}, []
             return path, {}, [f"It was saved with {listing(beside)}. Fetch to DIR/ to have all."]
 
-        return self._with_version(ref, put, chunks=options.is_pretrained or not options.converts)
+        return self._with_version(ref, put, chunks=asked.is_pretrained or not asked.converts)
 
     def load(
         self,

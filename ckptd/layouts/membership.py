@@ -21,6 +21,7 @@ from ckptd.layouts.candidates import Candidates, is_temporary, matches
 from ckptd.layouts.checkpoint import Checkpoint, File
 from ckptd.layouts.filesystem import DirEntry, FileSystem
 from ckptd.layouts.folder import Folder
+from ckptd.layouts.kinds import snapshot
 from ckptd.system import places
 from ckptd.types.stamp import Stamp
 
@@ -44,7 +45,6 @@ _SETTINGS = re.compile(r".*\.(json|txt|py|jinja|ya?ml|toml|md|pkl)")
 _PICKLE = re.compile(r"(?!(train|val|test|data)\w*(?<!_args)\.).*\.bin|.*\.pkl")
 _ARRAYS = re.compile(r".*\.np[yz]")
 _MAY_BE_A_JOB = re.compile(rf"model.*|\D*{names.DATE.pattern}", re.IGNORECASE)
-_IN_A_SNAPSHOT = re.compile(r"(^|/)(\d+|replicated|sharded|replicated_sharded|batched)/")
 _RAW_WEIGHTS = re.compile(r".*\.(bin|distcp)")
 _MODELS = ("pretrained", "peft", "diffusers")  # the layouts that hold no state of training
 
@@ -228,10 +228,9 @@ def gather(
 
 def _is_private(path: str) -> bool:
     """Weights, and the payloads in a snapshot's folders, are named after what a model has."""
-    name = path.rpartition("/")[2]
-    is_data = not is_side_file(name) and bool(
-        _IN_A_SNAPSHOT.search(path) or looks_like_weights(name)
-    )
+    *folders, name = path.split("/")
+    is_payload = any(map(snapshot.holds_payloads, folders))
+    is_data = not is_side_file(name) and (is_payload or looks_like_weights(name))
     return side_files.is_credential(name) and not is_data
 
 

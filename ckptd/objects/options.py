@@ -1,7 +1,8 @@
 """What a user asks `convert`, `fetch` or `follow` to make of a checkpoint."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ckptd.types.errors import CkptdError
 
@@ -35,6 +36,12 @@ class Options:
             )
         if self.is_pretrained and self.dtype and self.dtype.startswith("float8"):
             raise CkptdError(f"No engine opens a model that is merely cast to {self.dtype}.")
+
+    def between(self, source: str, dest: str) -> "Options":
+        """Add the format that the destination's extension implies."""
+        if dest.endswith(".safetensors") and Path(source).suffix != ".safetensors":
+            return replace(self, to=self.to or "safetensors")
+        return self
 
     @property
     def is_pretrained(self) -> bool:

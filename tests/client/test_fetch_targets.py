@@ -9,6 +9,7 @@ import torch
 from daemons import cli
 from directories import contents, pretrained
 from loaders import assert_same
+from safetensors.torch import load_file
 from saves import cut, diverged, save, weights
 
 import ckptd
@@ -65,3 +66,9 @@ def test_an_earlier_fetch_is_replaced_until_it_is_written_to(
         assert_same(dict(torch.load(run.client.fetch(run.name, dest, **options))), weights(step))
     with pytest.raises(ckptd.CkptdError, match="--force"):
         run.client.fetch(run.name, cut(dest))
+
+
+def test_the_extension_safetensors_gives_that_format(run, tmp_path):
+    run.client.wait(save(weights(), run / "step-1.pt"))
+    fetched = run.client.fetch(run.name, tmp_path / "model.safetensors")
+    assert_same(dict(sorted(load_file(fetched).items())), dict(sorted(weights().items())))

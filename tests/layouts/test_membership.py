@@ -123,7 +123,7 @@ def test_a_step_has_all_that_was_saved_in_it(step, tmp_path):
 
 
 def test_a_key_in_a_steps_folder_stays_out_but_a_payload_of_that_name_does_not(tmp_path):
-    saved = {"0/model/token", "replicated/app/secret", "heads/secret.pt"}
+    saved = {"sharded/model/token", "replicated/app/secret", "heads/secret.pt"}
     top = write(pretrained(tmp_path / "step-1"), *saved, "keys/id_rsa", "tls/own.pem", "hub/token")
     assert members(top) == saved
 

@@ -38,7 +38,7 @@ _CONTAINERS = ("dict", "OrderedDict", "list")
 Path = tuple[str, ...]
 
 
-def _holds_payloads(subdirectory: str) -> bool:
+def holds_payloads(subdirectory: str) -> bool:
     return subdirectory in _SHARED or subdirectory.isdecimal()
 
 
@@ -48,13 +48,13 @@ def owns(folder: Folder, name: str) -> bool:
     A numbered directory is a rank's only in a snapshot. Elsewhere it may be a step.
     """
     is_snapshot = _METADATA in folder.files or folder.is_step or "batched" in folder.subdirectories
-    return name == _METADATA or (is_snapshot and _holds_payloads(name))
+    return name == _METADATA or (is_snapshot and holds_payloads(name))
 
 
 def claims(folder: Folder) -> bool:
     if _METADATA in folder.files:
         return True
-    if not (folder.subdirectories and all(map(_holds_payloads, folder.subdirectories))):
+    if not (folder.subdirectories and all(map(holds_payloads, folder.subdirectories))):
         return False
     if "batched" not in folder.subdirectories:
         return folder.a_sibling_has(_METADATA)
