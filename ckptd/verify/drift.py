@@ -113,7 +113,7 @@ class Trend:
             if not sizes or 2 * (point.sketch.step or 0) < (last.step or 0):
                 continue
             peers = statistics.median_high(sizes)
-            for key in (key for key in now.rms if key in before):
+            for key in (k for k, size in now.rms.items() if size > peers and k in before):
                 least = peers * (_ABOVE_PEERS if self._is_settled(key) else _GROWTH)
                 if now.rms[key] > max(ordinary, leeway * max(_GROWTH * before[key], least)):
                     found.setdefault(key, Growth(key, point, peers))
@@ -181,9 +181,10 @@ class Trend:
         ):
             return
         keys = [key for key, cosine in cosines.items() if abs(cosine) < _UNRELATED] or [*cosines]
+        matrices = sum(each.is_matrix for each in now.tensors.values())
         yield Restart(
             keys[0],
-            f"{len(keys):,} of {len(now.rms):,} {UNRELATED} to the last save's, "
+            f"{len(keys):,} of {matrices:,} {UNRELATED} to the last save's, "
             f"such as '{name_in(keys[0])}'. The median cosine is {closeness:.2f}, and between "
             f"the saves before it was {usual[-1]:.2f}.",
         )
@@ -243,7 +244,7 @@ def _is_a_leap(first: Sketch, second: Sketch, third: Sketch) -> bool:
 def _cosines(before: Sketch, after: Sketch) -> dict[str, float]:
     """Of the matrices that changed, over the places that pruning has left in both."""
     found = {}
-    for key in (key for key in after.rms if key in before.rms):
+    for key in (k for k in after.tensors if k in after.rms and k in before.tensors):
         old, new = before.tensors[key].values, after.tensors[key].values
         both = (old != 0) & (new != 0) & np.isfinite(old) & np.isfinite(new)
         if both.sum() >= _FEWEST_FOR_A_COSINE and not np.array_equal(old, new):
@@ -313,7 +314,7 @@ class Drift:
         """`spoilt` names the tensors that hold NaN or outliers, which explain themselves."""
         if not self._trend.points:
             return
-        now, tensors = self.sketch, sketch.chosen(self._save)
+        now, tensors = self.sketch, sketch.candidates(self._save)
         growths = self._trend.growths(now)
         for key, since, peers in growths:
             if (name := tensors[key].name) not in spoilt:

@@ -1,8 +1,8 @@
 """The figures of one save that its run's history keeps.
 
 A layer's largest value comes from the pass, which has seen every tensor. The other figures come
-from samples, and a sketch of a large model lacks most tensors. So of those that it lacks, the one
-with each layer's largest value is sampled too, and a matrix that has grown shows in the RMS.
+from samples. A sketch of a large model has the RMS of every matrix, but lacks most samples. So of
+those that it lacks, the one with each layer's largest value is taken too.
 """
 
 import math
@@ -45,7 +45,7 @@ def measure(
         known = {key: samples[key] for key in keys if key in samples}
         own = {key: sketch.rms(each.values) ** 2 for key, each in known.items()}
         usual = float(np.median([own[k] for k in own if k in now.tensors] or [*own.values()]))
-        squares.update({key: own.get(key, usual) for key in keys})
+        squares.update({k: now.rms[k] ** 2 if k in now.rms else own.get(k, usual) for k in keys})
         zeros = _mean((float((each.values == 0).mean()), each.elements) for each in known.values())
         tops = [peaks[key] for key in groups[name] if key in peaks]
         tops += [np.abs(samples[key].values).max() for key in groups[name] if key in samples]

@@ -193,7 +193,7 @@ class _Stillness:
             return
         if (moved := _share_moved(self._last, self._now, averages)) * _SHORTFALL >= 1:
             return
-        by_shape, tensors, due = defaultdict(list), sketch.chosen(self._save), []
+        by_shape, tensors, due = defaultdict(list), sketch.candidates(self._save), []
         for key in (key for key in now if key in last and not roles.is_an_average(key)):
             by_shape[key.rpartition(" [")[2]].append(key)
         for key in averages:

@@ -9,11 +9,16 @@ from daemons import cli
 from saves import save
 
 from ckptd.resume.latest import latest
+from ckptd.series.order import Rank
+from ckptd.series.series import Entry
 from ckptd.types.findings import Allowance
-from ckptd.verify import earlier
+from ckptd.types.stamp import Stamp
+from ckptd.verify import earlier, sketch
 from ckptd.verify.offline import Checker
+from ckptd.verify.sketch import Sketch
 
 SOUND = [state(step) for step in (10, 20, 30)]
+UNKEPT = 2  # an expert that a sketch of four tensors leaves out
 
 
 def test_diverged_holds_until_the_weights_are_back(tmp_path):
@@ -142,3 +147,48 @@ def test_in_a_copied_tree_a_reset_is_a_note(tmp_path, keeps_times):
     last = json.loads(cli("check", "--json", tmp_path).stdout)[-1]
     (finding,) = last["findings"]
     assert (last["status"], finding["code"]) == ("valid", "reset") and "copied" in finding["hint"]
+
+
+def mixture(step, shape, changed):
+    """Twelve experts. `changed` has a factor for some of them."""
+    values = torch.randn(12, *shape, generator=torch.Generator().manual_seed(0)) * 0.02
+    sized = (w * changed.get(n, 1) * (1 + step / 1000) for n, w in enumerate(values))
+    return {"step": step, "model": {f"experts.{n}.weight": w for n, w in enumerate(sized)}}
+
+
+@pytest.mark.parametrize("at_full_cost", [0, 12])
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([1, 1, 300, 300, 1], ["", "", "diverged", "diverged", ""]),
+        ([1, 1, 6, 36], ["", "", "", "diverged"]),
+        ([1e-5, 1e-5, 2], [""] * 3),
+        ([0, 0, 10], [""] * 3),
+        ([50, 50, 60], [""] * 3),
+    ],
+    ids=["blows up", "creeps", "wakes up", "starts at zero", "was always large"],
+)
+def test_a_matrix_whose_sample_is_not_kept_is_judged_like_any(
+    tmp_path, monkeypatch, at_full_cost, sizes, expected
+):
+    monkeypatch.setattr(sketch, "_MOST_TENSORS", 4)
+    monkeypatch.setattr(sketch, "_MOST_AT_FULL_COST", at_full_cost)
+    states = [mixture(100 + n, (160, 128), {UNKEPT: size}) for n, size in enumerate(sizes)]
+    first, *_ = write(tmp_path, states)
+    kept = Sketch.decode(Checker().judge(str(first), measured=True).sketch)
+    assert kept.rms.keys() - kept.tensors.keys() >= {f"model/experts.{UNKEPT}.weight [160, 128]"}
+    assert verdicts(tmp_path) == expected
+
+
+def test_each_of_many_matrices_is_held_against_saves_that_are_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(sketch, "_MOST_TENSORS", 4)
+    checker, entries = Checker(), []
+    for path in write(tmp_path, [mixture(step, (8, 8), {}) for step in (100, 110)]):
+        outcome, stamp = checker.judge(str(path), measured=True), Stamp.of(path.stat())
+        rank = Rank(stamp.mtime_ns, (), stamp.mtime_ns, path.name)
+        entries.append(Entry(rank, stamp, outcome.report, sketch=outcome.sketch))
+        path.unlink()
+    for n in range(12):
+        path = save(mixture(120, (8, 8), {n: 300}), tmp_path / "step-120.pt")
+        found = checker.judge(str(path), earlier=entries).report.findings
+        assert [(f.code, f.tensor) for f in found] == [("diverged", f"model/experts.{n}.weight")]
