@@ -22,9 +22,8 @@ _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{8,}\b|\d
 FOR_PEOPLE = re.compile(
     r"\.(md|png|jpe?g|gif|svg|pdf|html|wav|mp4)\Z|(\A|/)(eval|score|sample)[^/]*(\.(json|txt)\Z|/)"
 )
-_TO_RESUME = re.compile(
-    r"(\A|[-_/])(optim|opt[-_.]|rank[-_]?\d|rng|scheduler|scaler)"
-)  # however late
+OPTIMIZER_OR_RANK = r"(\A|[-_/])(optim(?!i[sz]ed|al|um)|opt([-_./]|\Z)|rank[-_]?\d)"
+_TO_RESUME = re.compile(rf"{OPTIMIZER_OR_RANK}|(\A|[-_/])(rng|scheduler|scaler)")  # however late
 _OPEN_LAYOUTS = ("pretrained", "peft", "ranks")  # a trainer's own files may lie beside theirs
 
 
@@ -55,10 +54,13 @@ def was_saved_with(checkpoint: Checkpoint, file: File) -> bool:
 
 def of(checkpoint: Checkpoint) -> frozenset[str]:
     """Their paths in the step directory."""
-    below = checkpoint.name[len(checkpoint.step_directory) + 1 :]
     if not checkpoint.is_directory:
-        return frozenset([below] if below else [])
-    return frozenset(f"{below}/{file.path}".lstrip("/") for file in written_together(checkpoint))
+        return frozenset(filter(None, [in_its_step(checkpoint, "")]))
+    return frozenset(in_its_step(checkpoint, file.path) for file in written_together(checkpoint))
+
+
+def in_its_step(checkpoint: Checkpoint, path: str) -> str:
+    return f"{checkpoint.name[len(checkpoint.step_directory) + 1 :]}/{path}".strip("/")
 
 
 def before(checkpoint: Checkpoint, later: Checkpoint) -> frozenset[str]:

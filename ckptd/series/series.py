@@ -139,7 +139,8 @@ class Series:
             grade, is_valid = other.grade, other.status is Status.VALID and bool(other.path)
             is_bad = grade in (Grade.BAD, Grade.DIVERGED)
             if not (is_bad and len(found) >= FOLLOWED and (grade, is_valid) in kinds):
-                found.append(other._replace(source=None, parts=frozenset()))  # both may be large
+                own = other.parts if is_valid and not has_valid else frozenset()
+                found.append(other._replace(source=None, parts=own))  # both may be large
             kinds.add((grade, is_valid))
             followed, has_valid = followed + grade.is_followed, has_valid or is_valid
         return found[::-1]

@@ -26,8 +26,9 @@ from ckptd.verify.earlier import TROUBLE, EarlierSaves
 # A file that is this much newer than another was not just slow to arrive.
 _LATE_NS, _SLOW_NS_PER_BYTE = 300 * 10**9, 100
 _MOST_FILES = 16  # on each side, that are compared
-_TO_RESUME = re.compile(
-    r"(.*[-_/])?(optim\w*|opt|rank[-_]?\d+)([-_./].*)?|(.*/)?((lr_)?scheduler|(grad_)?scaler)\.\w+"
+# Fewer than `parts` takes for a save's own, since a `feature_scaler.pt` need not be written again.
+_OF_EACH_SAVE = re.compile(
+    rf"{parts.OPTIMIZER_OR_RANK}|(\A|/)((lr_)?scheduler|(grad_)?scaler)\.\w+\Z"
 )
 _RANDOM = re.compile(r"rng|random")  # a job on fewer ranks leaves the others' behind
 _PROGRESS = re.compile(r"(.*[_/])?(state|meta(data)?|progress)\.json")
@@ -51,7 +52,7 @@ class _File:
 
     @property
     def is_to_resume(self) -> bool:
-        return bool(_TO_RESUME.fullmatch(self.path)) or self.has_optimizer
+        return bool(_OF_EACH_SAVE.search(self.path)) or self.has_optimizer
 
     @property
     def keys(self) -> set[str]:
@@ -92,6 +93,7 @@ class _Mixing:
         self._before = opened[0][1] if opened else None
         self._is_overwrite = bool(opened) and opened[0][0].name == name
         self._before_ns = opened[0][0].stamp.mtime_ns if opened else 0
+        self._recorded = opened[0][0].parts if opened else frozenset()
         self._valid_ns = [e.stamp.mtime_ns for e in earlier.entries if e.status is Status.VALID]
 
     @cached_property
@@ -100,8 +102,11 @@ class _Mixing:
 
     @cached_property
     def _together(self) -> set[str]:
-        together = parts.written_together(self._before.checkpoint) if self._before else ()
-        return {file.path for file in together}
+        """A mirror's times fall short, since a file that is equal to an older one has its mtime."""
+        if not self._before:
+            return set()
+        known = self._recorded | parts.of(before := self._before.checkpoint)
+        return {path for path in self._had if parts.in_its_step(before, path) in known}
 
     def signs(self, attempts: Sequence[Span]) -> Iterator[tuple[str, str]]:
         """Yield each file that shows a mix, with the reason."""

@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import tempfile
 import time
+import zlib
+from pathlib import Path
 
+import courses
 import pytest
 import torch
-from courses import state
 from daemons import cli
 from directories import age
 from loaders import assert_same
@@ -18,6 +21,11 @@ from ckptd.store.attempts import Attempt
 from ckptd.verify.offline import Checker
 
 HOUR = 3600
+
+
+def state(step, seed=0):
+    """Each test has its own, since equal files in a daemon's mirrors are links with one mtime."""
+    return courses.state(step, seed + zlib.crc32(os.getenv("PYTEST_CURRENT_TEST", "").encode()))
 
 
 def model(step, seed=0):
@@ -40,8 +48,13 @@ LAYOUTS = {
 
 
 def write(directory, files, hours_ago=0.0):
-    for name, value in files.items():
-        age(save(value, directory / name), hours_ago * HOUR)
+    """An old file is moved into place, so that a daemon never sees it with another time."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as aside:
+        where = Path(aside) if hours_ago else directory
+        paths = [age(save(value, where / name), hours_ago * HOUR) for name, value in files.items()]
+        for path in paths:
+            shutil.move(path, directory / path.name)
     return directory
 
 
@@ -86,6 +99,20 @@ def test_other_changes_to_some_files_are_no_mix(run, change):
     assert run.client.wait(write(run / "last", files, hours_ago=1)).status == "valid"
     change(run / "last")
     assert run.client.wait(run / "last").status == "valid"
+
+
+def test_an_export_need_not_be_made_again_though_its_name_is_near_an_optimizers(run):
+    files, last = LAYOUTS["model first"], run / "last"
+    write(last, files(100), hours_ago=1)
+    assert run.client.wait(write(last, {"model_optimized.pt": weights()}, 0.9)).status == "valid"
+    assert run.client.wait(write(last, files(200))).status == "valid"
+
+
+def test_a_part_that_is_saved_again_unchanged_hides_no_mix(run):
+    frozen, files, last = {"vae.pt": model(1, 5)}, LAYOUTS["model first"], run / "last"
+    for step, hours_ago in ((100, 2), (200, 1)):
+        assert run.client.wait(write(last, frozen | files(step), hours_ago)).status == "valid"
+    assert "mixed_save" in codes(run.client.wait(write(last, frozen | all_but_last(files(300)))))
 
 
 def test_a_bare_network_has_to_be_saved_once_it_has_been_seen_to_move(run):
