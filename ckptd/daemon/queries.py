@@ -21,6 +21,7 @@ from ckptd.store import refs
 from ckptd.store.catalog import Catalog, Interest
 from ckptd.store.ledger import Ledger
 from ckptd.store.record import Record
+from ckptd.system import places
 from ckptd.types.errors import CkptdError, NoMatch
 from ckptd.types.report import Report, Status
 
@@ -121,6 +122,8 @@ class Queries:
 
         One that reaches into a step directory has records for those selections from here on.
         """
+        if ref.endswith("/.") and places.is_absolute(ref):
+            return await self.unalias(ref.removesuffix("/.")) + "/."
         if not ref or "\0" in ref or ref.endswith("/.") or self._catalog.by_run[ref]:
             return ref
         try:
@@ -196,6 +199,11 @@ class Queries:
                     f"{writing[-1]} is still being written or checked."
                 ) from error
             raise
+        if self._ledger.disk.is_read_only and not self.catalog.is_mirrored(best):
+            raise CkptdError(
+                f"{best.name} has no mirror, and only a daemon can make one. "
+                "`ckptd serve DIRECTORY --store STORE` starts one."
+            )
         if self._catalog.by_version[best.version]:
             self._ledger.leases.grant(best.version, reader)
         if not self.catalog.is_mirrored(best) and (
