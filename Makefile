@@ -37,13 +37,13 @@ demo: install
 cluster: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/trial-cluster.sh
 
-# Tests wait for about half of their time, so it takes five at once to fill two cores.
+# Tests wait for about half of their time, so it takes six at once to fill two cores.
 # Idle OpenMP and BLAS threads would spin.
 test: install-trainers
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 6 --dist worksteal
 
 test-slow: install-trainers
-	$(BIN)/pytest -m slow --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 3 --dist worksteal
 
 test-large: install
 	$(BIN)/pytest -m large -s
@@ -63,8 +63,8 @@ test-image: install-trainers
 	$(if $(TORCH_INDEX),,$(error Set TORCH_INDEX to the index of CPU wheels; see docs/deploy.md))
 	TORCH_INDEX="$(TORCH_INDEX)" $(BIN)/pytest -m image -s tests/deploy
 
-soak: install
-	SOAK=1 $(BIN)/pytest -m '' -k 'random_moments or partitions or a_year'
+soak: install-trainers
+	SOAK=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 -m '' -k 'random_moments or partitions or a_year'
 
 fuzz: install
 	$(BIN)/pip install --quiet --editable '.[fuzz]'

@@ -2,10 +2,12 @@ import pytest
 from released import RELEASES, Code, NotInHistory
 from services import Etcd
 
+OLDER = [pytest.param(path, marks=pytest.mark.slow) for path in RELEASES[:-1]]
 
-@pytest.fixture(scope="session", params=RELEASES, ids=lambda path: path.name)
+
+@pytest.fixture(scope="session", params=[*OLDER, RELEASES[-1]], ids=lambda path: path.name)
 def release(request):
-    """The directory that records one release."""
+    """The directory that records one release. `make test` takes only the newest."""
     return request.param
 
 

@@ -48,7 +48,13 @@ def outcome(data):
     return fault, run.room_bytes, plain([run.out, run.stack, run.memo, [*run.far_memo.items()]], {})
 
 
-@pytest.mark.parametrize("device_of", [lambda _: "cpu", lambda storage: f"cuda:{len(storage) % 2}"])
+@pytest.mark.parametrize(
+    "device_of",
+    [
+        pytest.param(lambda _: "cpu", marks=pytest.mark.slow),
+        lambda storage: f"cuda:{len(storage) % 2}",
+    ],
+)
 def test_the_shortcut_changes_nothing_even_in_a_damaged_pickle(device_of):
     sound, chance = pickled(device_of), random.Random(0)
     with mock.patch.object(shortcut, "Persistent", wraps=shortcut.Persistent) as built:

@@ -14,12 +14,13 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=1
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "launcher", "resumes_from"),
     [
         ("lightning", [], r"(last|epoch=0-step=2)\.ckpt"),
-        pytest.param("transformers", [], "checkpoint-2", marks=pytest.mark.slow),
-        pytest.param("dcp", TORCHRUN, "step-2", marks=pytest.mark.slow),
+        ("transformers", [], "checkpoint-2"),
+        ("dcp", TORCHRUN, "step-2"),
     ],
 )
 def test_a_trainer_that_is_killed_in_mid_save_resumes(tmp_path, library, launcher, resumes_from):

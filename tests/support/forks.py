@@ -31,10 +31,11 @@ FORKED_LOAD_WORKER = (sys.executable, "-P", __file__)
 
 _LOAD_WORKER = "ckptd.verify.stock_loaders"
 _DAEMON = ("ckptd.cli", "ckptd.daemon.main", "ckptd.client.client", "ckptd.workers.jobs")
+_TORCH = ("torch.distributed.checkpoint", "torch.utils.serialization")
 # What each server imports. A smaller one forks faster, and the daemon must not get torch.
 IMPORTS = {
     "ckptd": (*_DAEMON, "ckptd.verify.offline"),
-    "torch": (_LOAD_WORKER, "torch.distributed.checkpoint", "torch.utils.serialization"),
+    "torch": (_LOAD_WORKER, *_TORCH, "ckptd.verify.library", "transformers.modeling_utils"),
 }
 _VARIABLE = "FORK_SERVERS"  # the directory of their sockets, so that all of a test run shares them
 _OPTIONS = {"stdin", "stdout", "stderr", "text", "errors", "bufsize"}  # of `Popen`

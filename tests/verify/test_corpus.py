@@ -62,6 +62,7 @@ def test_mirror(path, tmp_path):
         assert_mirrors(mirror, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", VALID)
 def test_the_tools_read_it(path, tmp_path):
     source, copy = str(CORPUS / path), str(tmp_path / "copy.pt")
@@ -112,6 +113,7 @@ def test_a_tch_rs_var_store_is_told_its_extension(tmp_path):
     assert all(torch.equal(tensor, expected[key]) for key, tensor in ckptd.load(source).items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", VALID)
 def test_a_client_loads_what_load_does(path, run, tmp_path):
     source = CORPUS / path
