@@ -81,7 +81,7 @@ def _shared(tmp_path_factory):
     """One for each module, since a daemon keeps scanning the runs of all earlier tests."""
     top = tmp_path_factory.mktemp("shared")
     (top / "runs").mkdir()
-    with Daemon(top, "--grace", 0.5) as daemon:
+    with Daemon(top, "--grace", 0.5, "--scan-interval", 1.5) as daemon:
         yield daemon
 
 

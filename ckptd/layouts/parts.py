@@ -55,11 +55,20 @@ def was_saved_with(checkpoint: Checkpoint, file: File) -> bool:
 def of(checkpoint: Checkpoint) -> frozenset[str]:
     """Their paths in the step directory."""
     if not checkpoint.is_directory:
-        return frozenset(filter(None, [in_its_step(checkpoint, "")]))
-    return frozenset(in_its_step(checkpoint, file.path) for file in written_together(checkpoint))
+        return frozenset(filter(None, [_in_its_step(checkpoint, "")]))
+    return frozenset(_in_its_step(checkpoint, file.path) for file in written_together(checkpoint))
 
 
-def in_its_step(checkpoint: Checkpoint, path: str) -> str:
+def of_earlier(checkpoint: Checkpoint, recorded: frozenset[str]) -> set[str]:
+    """The files that are parts of a save which may be a mirror, given those in its record.
+
+    A mirror's times fall short, since a file that is equal to an older one has its mtime.
+    """
+    known = recorded | of(checkpoint)
+    return {path for path in checkpoint.paths if _in_its_step(checkpoint, path) in known}
+
+
+def _in_its_step(checkpoint: Checkpoint, path: str) -> str:
     return f"{checkpoint.name[len(checkpoint.step_directory) + 1 :]}/{path}".strip("/")
 
 

@@ -28,15 +28,15 @@ class Comparison:
     def findings(self) -> Iterator[Finding]:
         if not (opened := self._earlier.nearest):
             return
-        baseline = None
+        baseline: tuple[Save, frozenset[str]] | None = None
         for entry, save in reversed(opened):
             if entry.is_deleted or entry.is_rejected:  # either accepts a change of structure
                 baseline = None
-            elif baseline is None or status_of(structure.changes(baseline, save)) is Status.VALID:
-                baseline = save
+            elif baseline is None or status_of(structure.changes(*baseline, save)) is Status.VALID:
+                baseline = save, entry.parts
         if baseline:
-            is_another_run = self._begins_another_run(baseline)
-            yield from structure.changes(baseline, self._save, is_another_run=is_another_run)
+            is_another_run = self._begins_another_run(baseline[0])
+            yield from structure.changes(*baseline, self._save, is_another_run=is_another_run)
 
     def _begins_another_run(self, last: Save) -> bool:
         """Lightning adds `-v1` to a name that is taken. Other runs show by counting anew."""

@@ -102,11 +102,7 @@ class _Mixing:
 
     @cached_property
     def _together(self) -> set[str]:
-        """A mirror's times fall short, since a file that is equal to an older one has its mtime."""
-        if not self._before:
-            return set()
-        known = self._recorded | parts.of(before := self._before.checkpoint)
-        return {path for path in self._had if parts.in_its_step(before, path) in known}
+        return parts.of_earlier(self._before.checkpoint, self._recorded) if self._before else set()
 
     def signs(self, attempts: Sequence[Span]) -> Iterator[tuple[str, str]]:
         """Yield each file that shows a mix, with the reason."""

@@ -31,13 +31,18 @@ def steady_name(name: str) -> str:
     )
 
 
-def changes(before: Save, after: Save, *, is_another_run: bool = False) -> list[Finding]:
-    """Of a save that begins another run, only tensors that were emptied or flattened count."""
+def changes(
+    before: Save, recorded: frozenset[str], after: Save, *, is_another_run: bool = False
+) -> list[Finding]:
+    """`recorded` has the earlier save's parts, if they are known.
+
+    Of a save that begins another run, only tensors that were emptied or flattened count.
+    """
     if before.checkpoint.is_directory != after.checkpoint.is_directory:
         return []
     found = [
         finding("structure_changed", f"{path} was in the last valid save, and is gone.", file=path)
-        for path in _lost_files(before, after)
+        for path in _lost_files(before, recorded, after)
     ]
     old, new = _tensors(before, after), _tensors(after, before)
     if before.is_joined != after.is_joined:  # every name has gained or lost its file's
@@ -120,12 +125,12 @@ def steady_names(save: Save) -> Callable[[str], str]:
     return name_of
 
 
-def _lost_files(before: Save, after: Save) -> list[str]:
+def _lost_files(before: Save, recorded: frozenset[str], after: Save) -> list[str]:
     """List the files of the earlier save that are gone, and that the series still expects."""
     new = after.checkpoint
     if not new.is_directory or after.format == "directory":
         return []
-    was = {file.path for file in parts.written_together(before.checkpoint)}
+    was = parts.of_earlier(before.checkpoint, recorded)
     has = new.paths
     if new.depth and before.format == "directory":  # that step had files beside this folder
         folder = new.name.removeprefix(f"{new.step_directory}/")

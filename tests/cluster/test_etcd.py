@@ -23,6 +23,7 @@ from ckptd.types.report import Status
 LOCAL, PULL = {"is_node_local": True}, {"pull": ["runs/a"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "rest", "save"),
     [(LOCAL, LOCAL, members.save_in_shares), ({}, PULL, members.save_and_pull)],

@@ -240,6 +240,7 @@ def test_clients_that_stall_or_vanish_hold_up_nobody(run, tmp_path):
     until(lambda: run.daemon.metric("transfers") == 0)
 
 
+@pytest.mark.slow
 def test_64_clients_fetch_while_verdicts_keep_coming(run, tmp_path):
     state = weights(rows=6000)
     report = run.client.wait(save(state, run / "shared.pt"))

@@ -1,5 +1,6 @@
 """Generated checkpoints, cut and flipped at generated places."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -74,6 +75,7 @@ def test_no_zip_with_a_changed_tensor_byte_is_valid(tmp_path, write, mask, data)
     assert (report.status, report.findings[0].code) == ("invalid", "checksum_mismatch")
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(checkpoints(["torch-zip"]), st.integers(1, 255), st.data())
 def test_a_zip_that_is_valid_after_any_flip_still_mirrors_the_original(tmp_path, write, mask, data):
@@ -85,6 +87,7 @@ def test_a_zip_that_is_valid_after_any_flip_still_mirrors_the_original(tmp_path,
         assert_mirrors(tmp_path / "mirror", original)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(checkpoints([TORCH_FORMATS[1], "safetensors"]), st.integers(1, 255), st.data())
 def test_a_flip_in_a_file_without_checksums_always_gets_a_verdict(tmp_path, write, mask, data):

@@ -122,6 +122,18 @@ def test_a_step_has_all_that_was_saved_in_it(step, tmp_path):
     assert members(top) == saved
 
 
+def test_a_part_that_is_saved_again_unchanged_hides_no_lost_file(run, tmp_path):
+    for step, seconds in ((1, 7200), (2, 3600), (3, 0)):
+        made = tmp_path / f"step-{step}"
+        age(save(weights(4711), made / "vae.pt"), 1)
+        pretrained(made, step)
+        if step < 3:
+            (made / "loop.json").write_text(f'{{"position": {step}}}')
+        run.path.mkdir(exist_ok=True)
+        report = run.client.wait(age(made, seconds).rename(run / made.name))
+    assert only(report, "structure_changed").file == "loop.json"
+
+
 def test_a_key_in_a_steps_folder_stays_out_but_a_payload_of_that_name_does_not(tmp_path):
     saved = {"sharded/model/token", "replicated/app/secret", "heads/secret.pt"}
     top = write(pretrained(tmp_path / "step-1"), *saved, "keys/id_rsa", "tls/own.pem", "hub/token")
