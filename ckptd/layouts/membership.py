@@ -229,9 +229,10 @@ def gather(
 def _is_private(path: str) -> bool:
     """Weights, and the payloads in a snapshot's folders, are named after what a model has."""
     *folders, name = path.split("/")
+    if not side_files.is_credential(name):
+        return False
     is_payload = any(map(snapshot.holds_payloads, folders))
-    is_data = not is_side_file(name) and (is_payload or looks_like_weights(name))
-    return side_files.is_credential(name) and not is_data
+    return is_side_file(name) or not (is_payload or looks_like_weights(name))
 
 
 def _may_grow(path: str) -> bool:

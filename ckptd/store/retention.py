@@ -299,7 +299,7 @@ def spent_records(catalog: Catalog, series: str) -> list[Record]:
     records = catalog.by_series[series]
     gone = [r for r in records if r.source is not Fate.PRESENT and not catalog.is_mirrored(r)]
     alarms = [r for r in gone if r.report.status in ALARMS and not r.is_selection]
-    alarms = catalog.lost_weights(series) + catalog.low_scored(series) + alarms
+    alarms = catalog.lasting_alarms(series) + alarms
     # What has replaced a save may prove to be that save, touched. A share must know of it too.
     replaced = [r for r in gone if r.source is Fate.REPLACED and r is catalog.latest(r.name)]
     breaks = _breaks(catalog.saves(series)) if alarms else {}
