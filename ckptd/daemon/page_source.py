@@ -33,7 +33,6 @@ from ckptd.workers.pool import AFTER_EVERY_VERDICT
 _FRESH_SECONDS = 1  # for which all tabs share one look, since it goes through every old save
 _ORIGINALS_KEPT = 4
 _PATIENCE_SECONDS = 0.3  # after which a view comes without them, and is completed later
-_LITTLE_FREE = 0.05
 _LONG_BACKLOG = 10
 _MOST_HAZARDS = 10
 _SIGNATURE = re.compile(r"\?\S*")  # the query of a signed URL is a secret
@@ -129,9 +128,10 @@ class PageSource:
 
     def _of_the_store(self) -> Iterator[Trouble]:
         parts, ledger, usage = self._parts, self.ledger, self.usage()
-        lacking, words = 0, ""
+        lacking, lacking_next, words, next_bytes = 0, 0, "", parts.space.next_mirror_bytes()
         with contextlib.suppress(OSError):
             lacking, words = parts.space.shortfall(1)
+            lacking_next, next_words = parts.space.shortfall(next_bytes)
         record, why = parts.verdicts.unmirrored or (None, "")
         if usage.free_bytes is None or usage.disk_bytes is None:
             yield Trouble(
@@ -142,8 +142,8 @@ class PageSource:
         elif record and record in ledger.catalog and not ledger.catalog.is_mirrored(record):
             detail = f"{record.name} has none: {why}."
             yield Trouble("The store takes no mirror", detail, _MAKE_ROOM, record.report.saved_at)
-        elif usage.free_bytes < _LITTLE_FREE * usage.disk_bytes:
-            detail = f"Its disk has {human_size(usage.free_bytes)} free."
+        elif lacking_next > 0:
+            detail = f"Another mirror of {human_size(next_bytes)} does not fit: {next_words}."
             yield Trouble("The store is nearly full", detail, _MAKE_ROOM)
         if excess := ledger.excess_bytes():
             detail = f"What it must keep passes --max-store-size by {human_size(excess)}."

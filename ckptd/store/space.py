@@ -14,6 +14,7 @@ from ckptd.types.text import human_size
 
 _USUAL_MIN_FREE_BYTES = 2 << 30
 _LINK_CANDIDATES = 16  # mirrors of each kind that are looked into
+_RECENT = 16  # mirrors
 
 
 class Usage(NamedTuple):
@@ -65,6 +66,10 @@ class Space:
             is_over_cap = self._ledger.excess_bytes(self._reserved_bytes + size_bytes)
             return self.shortfall(size_bytes)[0] <= 0 and not is_over_cap
         return False
+
+    def next_mirror_bytes(self) -> int:
+        """Return the size of the largest recent mirror, as the next may be as large."""
+        return max(islice(reversed(self._ledger.catalog.mirror_bytes.values()), _RECENT), default=0)
 
     def link_candidates(self, run: str) -> list[Path]:
         """List the mirrors that may have some of a new save's files: its run's, then the newest."""

@@ -1,4 +1,4 @@
-"""The alarm for the trainer's disk, on a tmpfs in a mount namespace of the test's own."""
+"""The trainer's disk or the store's is nearly full, on a tmpfs in a namespace of the test's own."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from saves import save, weights
 from servers import Receiver
 
 from ckptd.store import attempts
+from ckptd.types.text import human_size
 from ckptd.v1 import ckptd_pb2 as pb
 
 QUICK = ["--scan-interval", 0.1]
@@ -76,6 +77,18 @@ def test_the_alarm_comes_in_time_and_only_for_a_run_that_goes_on(serve, small):
     assert posted == [("disk_low", "runs/<a>"), ("disk_ok", "runs/<a>")]
     assert len(daemon.events("disk_low")) == 1 and daemon.metric("disk_low") == 0
     assert cli("status", "--server", daemon.grpc).returncode == 0
+
+
+def test_a_store_is_nearly_full_by_the_size_of_its_saves_and_not_of_its_disk(serve, small):
+    disk, outside, prefix = small
+    daemon = serve("--store", disk / "store", prefix=prefix)
+    size_bytes = daemon.client.wait(save(weights(1, 400), daemon.runs / "a/step-1.pt")).bytes
+    leave_free(outside, size_bytes / 2)
+    page = until(lambda: "The store is nearly full" in (text := daemon.get("/")[1]) and text)
+    assert f"Another mirror of {human_size(size_bytes)} does not fit" in page
+    leave_free(outside, 2 * size_bytes)  # under 2% of the disk
+    until(lambda: 'class="trouble"' not in daemon.get("/")[1])
+    assert 'class="trouble"' in page
 
 
 @pytest.mark.slow
