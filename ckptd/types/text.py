@@ -9,14 +9,16 @@ _AT_A_DOMAIN = (
     r"(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.safetensors))"
 )
 _NO_USER = r"(?!(?:localhost|(?:\d{1,3}\.){3}\d{1,3}):\d{1,5}/[^\s@:]{0,256}@)"
-# Each has two groups: what comes before a secret, and the secret. A password may hold `/` or `@`,
-# since the URLs that get into errors are often those that cannot be parsed.
+_LIKE_A_PATH = r"(\d+(?=[/?#])(?:[^\s@?]|\?(?!\w{1,32}=)){1,256})"  # a port and more, with no query
+# Each has two groups: what comes before a secret, and the secret. A password may hold `/`, `@` or
+# a space, since the URLs that get into errors are often those that cannot be parsed.
 _SECRETS = (
     r"(\w://?[^\s/:\[]{0,256}:)(?!\d+[/?#])(\S{1,2048}?(?:@[^\s/@]{0,256})*)(?=@)",
+    r"(\w://[\w.-]{0,256}:)(?!\d+\b|\s)([^@\n]{1,128})" + f"(?:{_AT_A_PORT}|{_AT_A_DOMAIN})",
     # These begin like a port, and `http://host:7421/runs/a@prod` is none of them.
-    r"(://[\w-]{1,256}:)(\d+[/#][^\s@]{0,256})" + _AT_A_PORT,
+    r"(://[\w-]{1,256}:)(\d+[/?#][^\s@]{0,256})" + _AT_A_PORT,
     r"(\w://?[^\s/:\[]{0,256}:)(\d[\d/?#]{1,256})(?=@)",
-    r"(://" + _NO_USER + r"[\w.-]{0,256}:)(\d+[/#][^\s@?]{0,256})" + _AT_A_DOMAIN,
+    r"(://" + _NO_USER + r"[\w.-]{0,256}:)" + _LIKE_A_PATH + _AT_A_DOMAIN,
     r"(\b(?:s3|gs|az)://?[^\s/:]{0,256}:)(\d+[/?#][^\s@]{0,256})(?=@)",  # a bucket has no port
     r"(https?://)([^\s/:?#]{1,2048})(?=@)",  # a token in place of the user
     r"((?<![^\s'\"=,])[\w.-]{1,256}:)([^\s/]{1,256}|\d[\d/]{1,256})" + _AT_A_PORT,  # no scheme

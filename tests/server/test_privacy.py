@@ -238,13 +238,19 @@ def test_a_password_in_a_url_is_masked(text, password):
 
 def test_so_is_a_token_but_nothing_that_only_looks_like_one():
     for text in ("http://u:{}@host:9000/a", "https://a.b:{}@s3.example.com", "s3://u:{}@bucket"):
-        assert printable(text.format("12/ab")) == text.format("***")
+        for password in ("12/ab", "12/a?b", "12?ab"):
+            assert printable(text.format(password)) == text.format("***")
+    for text in ("not 'http://u:{}@host:9000'.", "https://u:{}@s3.example.com/a is no URL"):
+        assert printable(text.format("correct horse battery")) == text.format("***")
     for text in ("https://{}@host/", "not 'u:{}@proxy:3128'.", "https://a/b?sv=1&sig={}&se=2"):
         assert printable(text.format("s3cret")) == text.format("***")
     assert printable("https://s3@cret@host/") == "https://***@host/"
     assert "s3cret" not in printable("http://localhost:7421/u:s3cret@example.com")
     for text in (
         "http://host:7421/save?name=runs/a@prod",
+        "http://host:7421/save?name=runs/a@prod.eu",
+        "Cannot use s3://bucket: it refuses me@example.com",
+        "http://host:7421 refuses me@example.com",
         "http://[::1]:7421/runs/a@prod",
         "http://localhost:7421/runs/gpt@prod.eu and http://10.0.0.7:80/runs/gpt@prod.eu/a.json",
         "http://host:7421/runs/12@v1.2 and http://host:7421/runs/acc@top.pt",
