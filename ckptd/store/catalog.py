@@ -282,7 +282,8 @@ class Catalog:
             if own and not record.is_good:
                 lows -= own
                 found.append(record)
-        return [r for r in found if not (r.is_rejected or r in self.gone_back(series))]
+        redone = self.gone_back(series) if found else {}
+        return [record for record in found if not (record.is_rejected or record in redone)]
 
     def newest_scores(self, run: str) -> dict[str, float]:
         """Each score of the newest save that has it, whether or not that save is still there."""
