@@ -32,6 +32,7 @@ class Server:
 
     def __exit__(self, *_):
         self.kill()
+        shutil.rmtree(self.directory, ignore_errors=True)  # an empty etcd takes 120 MiB
 
     def kill(self):
         self.process.kill()
