@@ -14,7 +14,8 @@ from ckptd.client.client import Client
 from ckptd.client.connection import Connection
 from ckptd.client.versions import Version
 from ckptd.job.links import links_in
-from ckptd.store import disk, holder, location, refs
+from ckptd.store import disk, holder, leases, location, refs
+from ckptd.store.borrowed import ReadOnlyDisk
 from ckptd.store.last_settings import LastSettings
 from ckptd.system import places
 from ckptd.types.errors import CkptdError, Denied, Timeout, Unavailable
@@ -143,7 +144,8 @@ class StoreClient(Client):
         request = pb.ResolveRequest(ref=wire.escape(ref), omit_tensors=True, omit_chunks=not chunks)
         first, manifest = versions.ask_for(store := _StoreConnection(self), request)
         report, path = wire.decode_report(first.report), wire.unescape(first.local_path)
-        return use(Version(report, manifest, path, [store], [], lister=store))
+        with leases.held_alone(ReadOnlyDisk(self.store), report.version or ""):
+            return use(Version(report, manifest, path, [store], [], lister=store))
 
     def _ask(self, method: str, request: Any, response: Any, timeout: float | None = None) -> Any:
         is_order = method.rpartition("/")[2] in _ORDERS and not getattr(request, "dry_run", False)

@@ -40,7 +40,7 @@ def ls(client: "Client", ref: str, by_run: bool, bad: bool, as_json: bool) -> in
         output.note(f"An alarm of {runs[0].name} has no save to list. `ckptd status` shows it.")
     elif is_known:
         output.note("Nothing needs attention.")
-    return _exit_status(ref, is_known, as_json)
+    return _exit_status(client, ref, is_known, as_json)
 
 
 def _as_kept(origin: str, size_bytes: int, why: str) -> KeptMirror:
@@ -50,9 +50,10 @@ def _as_kept(origin: str, size_bytes: int, why: str) -> KeptMirror:
     )
 
 
-def _exit_status(ref: str, is_known: bool, as_json: bool) -> int:
+def _exit_status(client: "Client", ref: str, is_known: bool, as_json: bool) -> int:
     if ref and not is_known:
-        output.note(f"No checkpoint matches {ref}.")
+        has_saves = client.ls(ref)  # a run has only those with a verdict
+        output.note(f"{ref} has no verdict yet." if has_saves else f"No checkpoint matches {ref}.")
         return output.BAD
     if not (is_known or as_json):
         output.note("The daemon has seen no checkpoint yet.")
@@ -120,7 +121,7 @@ def status(client: "Client", ref: str, as_json: bool) -> int:
             output.show(run.bad[-1])
             if run.bad[-1].status != run.status:
                 output.show(next(bad for bad in reversed(run.bad) if bad.status == run.status))
-    return output.BAD if alarmed else _exit_status(ref, bool(runs), as_json)
+    return output.BAD if alarmed else _exit_status(client, ref, bool(runs), as_json)
 
 
 @click.command()
@@ -147,4 +148,4 @@ def du(client: "Client", ref: str, as_json: bool) -> int:
                 leaf, why = each.name.removeprefix(f"{name}/"), ", ".join(each.reasons)
                 table.append((f"  {leaf}", each.version[:12], size, own, why or "about to go"))
         output.show_table(table)
-    return _exit_status(ref, bool(runs), as_json)
+    return _exit_status(client, ref, bool(runs), as_json)

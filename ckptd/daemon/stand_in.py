@@ -19,6 +19,7 @@ from typing import Any
 
 from ckptd.daemon.settings import Settings
 from ckptd.daemon.wiring import Parts
+from ckptd.judge.pending import Kind
 from ckptd.judge.settings import JudgeSettings
 from ckptd.server.access import Access
 from ckptd.server.calls import text
@@ -37,7 +38,9 @@ from ckptd.watch.root import Root
 
 _RULINGS = ("Tag", "Reject", "Accept", "Score")  # each needs a verdict to rule on
 _OF_THE_PAST = ("Log", "Rows", "Resolve", "Select")  # the files do not bear on these
+_NEED_A_VERDICT = ("List", "Rows", "Resolve")
 _READ_SECONDS = 60
+_START_ONE = "`ckptd serve DIRECTORY --store STORE` starts one."
 
 
 class _Caller:
@@ -90,9 +93,7 @@ class _StandIn:
         if not parts.ledger.disk.is_read_only:  # what an upgrade of the store has corrected
             await parts.ledger.store_amended(self._is_to_be_stored)
         if method not in _OF_THE_PAST:
-            for watcher in parts.judge.watchers.values():
-                self._tasks.create_task(watcher.run())
-                await watcher.surveyed.wait()
+            await self._survey()
         try:
             if method in _RULINGS:
                 await self._judge_what_is_due(ref)
@@ -101,12 +102,42 @@ class _StandIn:
             elif method == "Backlog" and request.evaluator:
                 return await self._backlog(request)
             call = next(getattr(each, method) for each in parts.servicers if hasattr(each, method))
-            if inspect.isasyncgenfunction(call):
-                return [response async for response in call(request, _Caller())]
-            return [await call(request, _Caller())]
+            if not inspect.isasyncgenfunction(call):
+                return [await call(request, _Caller())]
+            if responses := [response async for response in call(request, _Caller())]:
+                return responses
+        except NoMatch:
+            await self._require_judged(method, ref)
+            raise
         finally:
             if not parts.ledger.disk.is_read_only:
                 await parts.ledger.store_amended(self._is_to_be_stored)
+        await self._require_judged(method, ref)
+        return []
+
+    async def _survey(self) -> None:
+        for watcher in self._parts.judge.watchers.values():
+            if not watcher.surveyed.is_set():
+                self._tasks.create_task(watcher.run())
+                await watcher.surveyed.wait()
+
+    async def _require_judged(self, method: str, ref: str) -> None:
+        """A question has found nothing. Say so if that is for want of a verdict."""
+        if not ref or method not in _NEED_A_VERDICT:
+            return
+        parts, ref = self._parts, await self._parts.queries.unalias(ref)
+        base, pin = refs.split(ref)
+        is_known = bool(refs.matching(self._catalog, base)[0])
+        if pin and is_known:  # it is the pin that nothing has
+            return
+        await self._survey()
+        new = [p.checkpoint.name for p in parts.tracker.unjudged() if p.kind is Kind.NEW]
+        if names := refs.select(ref, new) or refs.select(base, new):
+            text = f"There is no verdict yet on {listing(sorted(names))}. That needs a daemon."
+            raise NoMatch(f"{text} {_START_ONE}")
+        if not is_known and (step := parts.selections.step_above(base)):
+            text = f"Only a daemon can pick {base} out of its save. {_START_ONE}"
+            raise NoMatch(f"{text} Or name the whole, which is {step}.")
 
     async def _judge_what_is_due(self, ref: str) -> None:
         """Judge the saves that a ref covers and a daemon would have judged, and one that it names.

@@ -77,7 +77,7 @@ class Parts:
         rate = ReadRate(disk.path / "pace", settings.max_read_rate)
         self.examiner = examiner = Examiner(space, judging.read_seconds, rate)
         self.judge = judge = Judge(verdicts, examiner, tasks)
-        selections = Selections(judging, ledger, self.tracker, judge, examiner)
+        self.selections = selections = Selections(judging, ledger, self.tracker, judge, examiner)
         paths = Paths(settings.roots, judging.candidates)
         member = cluster.member if cluster else None
         self.interests = interests = Interests(ledger, member)

@@ -1,8 +1,9 @@
 """Which mirrors clients may still be reading."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ckptd.store.disk import Disk
 
@@ -11,6 +12,23 @@ _SYNC_SECONDS = 10  # so that a long read does not touch the disk for each chunk
 _BRIEF_SECONDS = 3
 _MOST_READERS = 1000  # of one version; any more count as silent
 _SILENT = ""  # stands for each client that does not say when it has finished
+
+
+@contextlib.contextmanager
+def held_alone(disk: Disk, version: str) -> Iterator[None]:
+    """Lease a version while a command reads it with no daemon, since one may start meanwhile.
+
+    The stored time does not say who has read, so one that another has stored is left as it is.
+    """
+    noted_at = None
+    if time.time() > disk.time_of(version, "last-read") + LEASE_SECONDS:
+        disk.note_time(version, "last-read")
+        noted_at = disk.time_of(version, "last-read")
+    try:
+        yield
+    finally:
+        if disk.time_of(version, "last-read") == noted_at:
+            disk.unnote(version, "last-read")
 
 
 class Leases:
@@ -38,7 +56,7 @@ class Leases:
         if now > self._read_at.get(version, 0) + LEASE_SECONDS:
             self._readers.pop(version, None)
         self._read_at[version] = now
-        if now - self._synced_at.get(version, 0) > _SYNC_SECONDS:
+        if now - self._synced_at.get(version, 0) > _SYNC_SECONDS and not self._disk.is_read_only:
             self._synced_at[version] = now
             loop = asyncio.get_running_loop()
             loop.run_in_executor(None, self._disk.note_time, version, "last-read")

@@ -15,6 +15,7 @@ from directories import pretrained
 from jobs import Job, arguments_of
 from saves import save
 
+from ckptd.cli.by_path import StoreClient
 from ckptd.store import attempts, holder, set_aside
 from ckptd.store.borrowed import BorrowedDisk
 from ckptd.store.disk import Disk, read_catalog
@@ -103,6 +104,55 @@ def test_fetch_copies_a_mirror_and_refuses_one_that_a_daemon_must_make(project):
     manifest.write_bytes(manifest.read_bytes().replace(b"layers", b"\xff" * 6))
     before = project.contents()
     assert "has rotted" in project.do("fetch", "out", got, *store, status=2).stderr
+    assert project.changed_since(before) == set()
+
+
+def test_with_no_daemon_a_mirror_is_leased_only_while_it_is_read(project):
+    def is_leased(_=None):
+        (run,) = client.runs("gpt")
+        return "being read" in run.mirrors[0].reasons
+
+    project.train(1)
+    client = StoreClient(project.store, {})
+    project.do("evaluate", "out", "--once", "--select", "model", "--", "true")
+    assert not is_leased()
+    assert client._with_version("gpt", is_leased) and not is_leased()
+    (mirror,) = project.store.glob("mirrors/*")
+    (mirror / "last-read").touch()  # as a daemon does for a client that may come back
+    client.fetch("gpt", project.top / "got.pt")
+    assert is_leased()
+
+
+def test_a_save_with_no_verdict_is_not_called_absent(project):
+    def refusal(*arguments):
+        said = project.do(*arguments, status=1).stderr
+        assert "No checkpoint matches" not in said
+        return said
+
+    project.save(1)  # older than the store and than a good save, so a daemon leaves it unread
+    project.save(2)
+    save(state(1), project.out / "parts/step_1/model.pt")
+    save(state(1), project.out / "parts/step_1/other.pt")
+    with project.daemon() as daemon:
+        daemon.client.wait(project.out / "step-2.pt")
+        daemon.client.wait(project.out / "parts/step_1")
+    project.save(3)
+    save(state(1), project.out / "new/step-1.pt")
+    before = project.contents()
+    for name, *arguments in (
+        ("step-3.pt", "fetch", "out/step-3.pt", "got"),
+        ("step-3.pt", "history", "out/step-3.pt"),
+        ("step-1.pt", "ls", "out/step-1.pt"),
+        ("new/step-1.pt", "fetch", "out/new@max:accuracy", "got"),
+    ):
+        said = refusal(*arguments)
+        assert f"no verdict yet on gpt/{name}. " in said and "`ckptd serve" in said
+    assert "gpt/step-3.pt has no verdict yet" in refusal("du", "out/step-3.pt")
+    assert "whole, which is gpt/parts/step_1." in refusal(
+        "fetch", "out/parts/step_1/model.pt", "got"
+    )
+    for ref in ("out/typo.pt", "out@typo"):
+        assert "No checkpoint matches" in project.do("fetch", ref, "got", status=1).stderr
     assert project.changed_since(before) == set()
 
 
