@@ -219,9 +219,14 @@ class Queries:
                 if self._catalog.is_mirrored(record):
                     self._ledger.leases.grant(record.version, reader)
                 return record
+        why = (
+            "A node that has one of its shares is down, or the stores have not kept them."
+            if best.pieces
+            else "The store was full, or the mirror has rotted. The daemon's log says which."
+        )
         raise CkptdError(
             f"{best.name} is {best.report.status}, but has no mirror, and none can be made now. "
-            "The store was full, or the mirror has rotted. The daemon's log says which."
+            + why
         )
 
 

@@ -235,3 +235,16 @@ def test_a_reader_on_each_node_holds_no_old_save_back(etcd, node):
                 each.result(120)
     for daemon in pair:
         until(lambda d=daemon: {m.name for m in d.client.runs()[0].mirrors} == {"runs/a/step-2"})
+
+
+@pytest.mark.slow
+def test_a_best_save_whose_shares_were_not_kept_is_refused_with_that_cause(etcd, node, tmp_path):
+    pair = [node(name, *etcd.flags, "--node-local", "--keep-last", 1) for name in "ab"]
+    for step in (1, 2):
+        whole = per_rank(tmp_path / str(step), range(2), step=step, world_size=2)
+        scatter(whole, pair, f"a/step-{step}")
+        assert verdict(pair[0], f"a/step-{step}").status == "valid"
+    until(lambda: not pair[0].client.ls("runs/a/step-1")[0].mirrored, 30)
+    pair[0].client.score("runs/a/step-1", accuracy=1)
+    done = cli("fetch", "runs/a@max:accuracy", tmp_path / "got", "--server", pair[0].grpc)
+    assert done.returncode == 2 and "the stores have not kept them" in done.stderr
