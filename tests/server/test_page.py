@@ -50,6 +50,7 @@ def paste(command, directory):
 
 
 def fits_a_phone(page):
+    page.wait_for_load_state()  # after a click, its text may come before its style
     page.set_viewport_size(PHONE)
     return page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
@@ -62,7 +63,7 @@ def test_an_open_page_shows_where_a_run_went_bad_and_the_way_back(daemon, page, 
     page.goto("./")
     page.get_by_label("Filter runs").fill("LONG")
     expect(page).to_have_url(f"{daemon.top}?q=LONG")
-    expect(page.locator(".run .status")).to_have_text("valid")
+    expect(page.locator(".run .status")).to_have_text(["valid"])
 
     for step in range(3, 19):  # the trainer rotates, so the first bad save's verdict goes too
         (run / f"step-{step - 1}.pt").unlink()
@@ -72,7 +73,8 @@ def test_an_open_page_shows_where_a_run_went_bad_and_the_way_back(daemon, page, 
     expect(page.locator(".last-good .name")).to_have_text("step-2.pt")
     expect(page.locator(".strip a")).to_have_count(18)
     expect(page.get_by_label("Filter runs")).to_be_focused()
-    assert re.match(r"\(\d+\) ckptd", page.title()) and "s3cret" not in page.content()
+    expect(page).to_have_title(re.compile(r"^\(\d+\) ckptd"))
+    assert "s3cret" not in page.content()
 
     page.context.grant_permissions(["clipboard-read"])
     page.get_by_role("button", name="Copy").click()
@@ -93,8 +95,10 @@ def test_an_open_page_shows_where_a_run_went_bad_and_the_way_back(daemon, page, 
     expect(page.locator("#log tbody")).to_contain_text("tag @prod")
     assert fits_a_phone(page)
 
-    posts = (post for post in daemon.hook.accepted() if post["report"]["name"].startswith(run.name))
-    post = next(posts)
+    def posts():
+        return [each for each in daemon.hook.accepted() if run.name in each["report"]["name"]]
+
+    post = until(posts)[0]
     assert post["url"].replace("&", "&amp;") in post["text"]
     page.goto(post["url"].removeprefix(PUBLIC))
     expect(page.locator("h1")).to_have_text("step-3.pt suspect")
@@ -106,6 +110,7 @@ def test_names_stay_text_and_a_saves_commands_work_as_pasted(daemon, page, tmp_p
     run.client.wait(save({"model": diverged(), ODD: weights(1)}, run / "a.pt", device="cuda:3"))
     page.goto("./?q=marker")
     for link in (".run h2 a", "#saves td.name a", ".branches a >> nth=1"):
+        expect(page.locator(link)).to_have_count(1)  # the save may still have its "writing" row
         page.locator(link).click()
         page.wait_for_load_state()
         assert page.locator("script").count() == 1 and page.locator("img").count() == 0
@@ -174,9 +179,13 @@ def test_it_needs_the_token_and_odd_queries_get_a_page(browser, daemon, page):
     absent = ["?run=%ff", "save", "save?name=%00", f"{name}&version=zz", "x"]
     statuses = [page.request.get(route).status for route in (*found, *absent)]
     assert statuses == [200] * len(found) + [404] * len(absent)
-    answer = page.request.get(name)
-    assert "unsafe" not in answer.headers["content-security-policy"]
-    assert page.request.get(name, headers={"If-None-Match": answer.headers["etag"]}).status == 304
+    assert "unsafe" not in page.request.get(name).headers["content-security-policy"]
+
+    def is_unchanged():  # a banner may come or go between the two requests
+        etag = page.request.get(name).headers["etag"]
+        return page.request.get(name, headers={"If-None-Match": etag}).status == 304
+
+    until(is_unchanged)
     with tab(browser, daemon.top) as stranger:
         assert {stranger.request.get(route).status for route in ("./", name, "page.js")} == {401}
 

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import time
 from urllib.parse import quote
 
 import pytest
@@ -27,6 +28,10 @@ UNREADABLE = """() => [...document.querySelectorAll("main *")].filter((each) => 
   return !width || left < 0 || right > innerWidth || isCut;
 }).map((each) => each.outerHTML.slice(0, 100))"""
 
+# The status and the name in the row that has the focus.
+FOCUSED_ROW = """() => [...document.querySelectorAll("tr:focus-within :is(.status, a)")]
+  .map((each) => each.textContent)"""
+
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
@@ -41,14 +46,17 @@ def page(browser, daemon):
         yield page
 
 
-def land(run, leaf, value, *, is_cut=False):
+def land(run, leaf, value, *, is_cut=False, age_seconds=0):
     staged = save(value, run.daemon.runs.with_name("staged"))
+    if age_seconds:
+        os.utime(staged, (time.time() - age_seconds,) * 2)
     run.path.mkdir(exist_ok=True)
     return run.client.wait((cut(staged) if is_cut else staged).rename(run / leaf))
 
 
 def is_readable(page, name):
     """Look at the view at both widths."""
+    page.wait_for_load_state()  # after a click, its text may come before its style and its script
     for size, suffix in ((PHONE, "phone"), (DESKTOP, "desktop")):
         page.set_viewport_size(size)
         if folder := os.environ.get("SHOTS"):
@@ -117,6 +125,10 @@ def test_saves_from_before_the_store_are_listed_with_a_command_to_judge_one(brow
         expect(page.locator("h1")).to_have_text("step-350.pt valid")
         page.goto("./?run=runs/old")
         expect(page.locator(".top")).to_contain_text("2 saves · 598 older saves not judged")
+        page.locator("#saves").get_by_role("link", name="step-598.pt").focus()
+        daemon.client.wait(runs / "old/step-598.pt")  # it may be in both lists for a moment
+        expect(page.locator(".top")).to_contain_text("3 saves · 597 older saves not judged")
+        assert page.evaluate(FOCUSED_ROW) == ["valid", "step-598.pt"]
 
 
 @pytest.mark.slow
@@ -158,6 +170,50 @@ def test_a_search_finds_what_is_shown_and_nothing_else(daemon, page):
     page.goto("./?q=find-")
     page.locator(".run", has_text=fine.name).get_by_role("link", name="@prod").click()
     expect(page.locator("h1")).to_have_text("a.pt valid @prod")
+
+
+@pytest.mark.slow
+def test_a_search_finds_a_size_or_an_age_only_with_its_unit(daemon, page):
+    def shows(view, words, names, expected):
+        page.goto(f"./?{view}q={words}")
+        assert sorted(page.locator(names).all_text_contents()) == expected, words
+
+    run, other = daemon.run("units-x"), daemon.run("units-y")
+    land(run, "a.pt", weights(60, rows=128), age_seconds=35.5 * 86400)
+    land(run, "b.pt", weights(61) | {"step": 35}, age_seconds=5.5 * 86400)
+    land(other, "a.pt", weights(62, rows=16), age_seconds=9.5 * 3600)
+    land(other, "a-2.pt", diverged(63), age_seconds=7.5 * 3600)
+    view, saves = f"run={run.name}&", "#saves td.name a"
+    page.goto(f"./?{view}")
+    expect(page.locator("#saves .age")).to_have_text(["5 d ago", "35 d ago"])
+    small, large = page.locator("#saves td:nth-child(6)").all_inner_texts()
+    for words, expected in {
+        large: ["a.pt"],
+        f"valid {small.replace(' ', '').upper()}": ["b.pt"],
+        large[1:]: [],
+        large[:2]: [],
+        "35 d ago": ["a.pt"],
+        "5 d": ["b.pt"],
+        "35": ["b.pt"],  # its step
+        "35 s": [],  # nor the start of "source"
+        "5d": [],  # as in a name
+    }.items():
+        shows(view, words, saves, expected)
+
+    page.goto(f"./?q={run.name}")
+    room = page.locator(".room").inner_text()
+    page.goto(f"./?q={other.name}")
+    bad = page.locator(".first-bad .dotted span").inner_text()
+    for words, runs in {room: [run], bad: [other], "5 d": [run], "7 h": [other], "7": []}.items():
+        shows("", f"units- {words}", ".run h2", [each.name for each in runs])
+    shows("", "units- 35 d", ".run h2", [])  # its row does not show that save
+
+    page.goto(f"save?name={run.name}/b.pt&q=32.0 KiB")
+    expect(page.locator("#tensors td code")).to_have_text(["weight"])
+
+    land(run, "c.pt", weights(64), age_seconds=3 * 3600 - 3)
+    page.goto(f"./?{view}q=3 h")
+    expect(page.locator(saves)).to_have_text(["c.pt"])  # as soon as it is that old
 
 
 @pytest.mark.slow
@@ -203,14 +259,27 @@ def test_the_focus_and_a_selection_stay_when_a_save_lands(daemon, page):
     page.locator("#saves").get_by_role("link", name="step-2.pt").focus()
     command = select(page.locator(".command code"))
     land(one, "step-3.pt", weights(16))
-    expect(page.locator("#saves td.name a")).to_have_count(3)
-    assert (page.locator(":focus").text_content(), selected()) == ("step-2.pt", command)
+    expect(page.locator("#saves .valid.status")).to_have_count(3)
     expect(page.locator(".held")).to_contain_text("Fetch step-2.pt")
+    assert (page.locator(":focus").text_content(), selected()) == ("step-2.pt", command)
     page.evaluate("getSelection().removeAllRanges()")
     expect(page.locator(".command code")).to_contain_text("step-3.pt")
 
+    # A new name, and then a save over it, whose rows for both saves have that name.
+    rows = page.locator("#saves tbody tr")
+    for count in (4, 5):
+        data = save(weights(13 + count), daemon.runs.with_name("staged")).read_bytes()
+        with (one / "step-4.pt").open("wb", buffering=0) as file:
+            file.write(data[:1000])
+            (link := rows.filter(has_text="writing").get_by_role("link")).focus()
+            select(link)
+            file.write(data[1000:])
+        expect(rows.locator(".status")).to_have_text(["valid"] * count)
+        assert (page.evaluate(FOCUSED_ROW), selected()) == (["valid", "step-4.pt"], "step-4.pt")
+        assert one.newest("step-4.pt").version in page.locator(":focus").get_attribute("href")
 
-def test_a_tagged_file_of_a_step_is_not_offered_as_the_newest_good_save(daemon, page, tmp_path):
+
+def test_a_tagged_file_of_a_step_is_not_counted_or_offered_as_a_save(daemon, page, tmp_path):
     for seed, leaf in enumerate(("model.pt", "ema.pt"), 30):
         save(weights(seed), tmp_path / "step-1" / leaf)
     (run := daemon.run("parts")).path.mkdir()
@@ -220,6 +289,10 @@ def test_a_tagged_file_of_a_step_is_not_offered_as_the_newest_good_save(daemon, 
     expect(page.locator("#saves .tag")).to_have_text("@prod")
     expect(page.locator("#incidents .command")).to_contain_text(f"fetch {run.name}/step-1@")
     assert [len(run.client.log(f"{run.name}@{tag}")) for tag in ("prod", "other")] == [1, 0]
+    expect(page.locator(".top p")).to_have_text(re.compile("^1 save ·"))
+    page.goto(f"./?q={run.name}")
+    expect(page.locator(".run .tag")).to_have_text("@prod")
+    expect(page.locator(".strip a")).to_have_count(1)
 
 
 @pytest.mark.slow

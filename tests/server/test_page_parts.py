@@ -3,8 +3,10 @@
 import asyncio
 import math
 import socket
+import time
 from collections import Counter, defaultdict
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
 from aiohttp.test_utils import make_mocked_request
@@ -16,7 +18,7 @@ from ckptd.series.order import Rank
 from ckptd.server.page import heat, plots, saves, tensors, views, words
 from ckptd.server.page.addresses import Addresses
 from ckptd.server.page.commands import Commands
-from ckptd.server.page.paging import Page, Query
+from ckptd.server.page.paging import Page, Query, searchable
 from ckptd.server.page.saves import Save
 from ckptd.store import mirrors
 from ckptd.types.errors import CkptdError
@@ -147,6 +149,19 @@ def test_pages_reach_every_item_and_keep_the_search():
     first = page("?run=a%FF&q=x")
     assert first.link(10) == "./?run=a%FF&q=x&page=10"
     assert [n for each in range(11) for n in page(first.link(each)).items] == list(range(501))
+
+
+def test_a_search_tells_amounts_from_names_and_steps():
+    def finds(words):
+        return Query(make_mocked_request("GET", f"/?q={quote(words)}"), "./").finds(row)
+
+    names, said = ["llama-7b-35", "step-1.pt", "lag5ms"], ["step 12", "source", "at 3.5 MiB,"]
+    row = searchable(names, said, ["350 B", "1,200.0 s"], [time.time() - 5.5 * 3600])
+    found = ["7b", "5ms", "350 b", "1200.0 s", "1,200.0 s 12", "5 h", "5  H ago", "3.5MiB"]
+    missed = ["350", "1200", "50 B", "350b", "35 s", "12 s", "5 d", "5h", "5 MiB", "ago"]
+    assert list(filter(finds, found + missed)) == found
+    ages = [words.age(10.9, 10 + seconds) for seconds in (-5, 119.9, 120, 7199, 7200, 172_800)]
+    assert ages == ["0 s", "119 s", "2 min", "119 min", "2 h", "2 d"]
 
 
 @pytest.mark.parametrize(

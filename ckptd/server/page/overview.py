@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from ckptd.server.page import saves
-from ckptd.server.page.paging import Page, Query, searchable
+from ckptd.server.page.paging import Page, Query, Shown, searchable
 from ckptd.server.page.saves import RunSaves, Saves
 from ckptd.server.page.source import Source
 from ckptd.store.catalog import Catalog
@@ -48,7 +48,7 @@ class RunOrder:
     def __init__(self, source: Source, runs: RunSaves) -> None:
         self._source, self._runs = source, runs
         self._all: list[RunPlace] = []
-        self._rows: dict[str, tuple[int, str]] = {}  # each run's fingerprint, and what it shows
+        self._rows: dict[str, tuple[int, Shown]] = {}  # each run's fingerprint, and what it shows
         self._counted_at = self._read_at = -math.inf
         self._counting = asyncio.Lock()
 
@@ -82,12 +82,13 @@ class RunOrder:
                 await asyncio.sleep(0)
                 yield_at = time.monotonic() + _TURN_SECONDS
 
-    async def _row(self, run: str) -> tuple[int, str]:
+    async def _row(self, run: str) -> tuple[int, Shown]:
         has_older = run in self._source.older()
         state = hash((saves.fingerprint(self._source.catalog, run), has_older))
         if (kept := self._rows.get(run)) and kept[0] == state:
             return kept
-        return state, _shown_of(run, await self._runs.recent(run), has_older)
+        found = await self._runs.recent(run)
+        return state, _shown_of(run, found, has_older, room_of(self._source, run))
 
 
 def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
@@ -98,15 +99,16 @@ def _place_of(catalog: Catalog, run: str) -> RunPlace | None:
     return RunPlace(severity, -saved_at, run, bool(unmirrored(catalog, run)))
 
 
-def _shown_of(run: str, found: Saves, has_older: bool) -> str:
+def _shown_of(run: str, found: Saves, has_older: bool, room_bytes: int) -> Shown:
     """Return what a run's row shows, for a search."""
     names = [run, *found.unmirrored, *(f"@{tag}" for save in found.tagged for tag in save.tags)]
     words = [found.status, *["no mirror"] * bool(found.unmirrored)]
     words += ["older saves not judged"] * has_older
-    with_steps = [found.last_good]
+    with_steps, sizes = [found.last_good], [room_bytes]
     for each in found.incidents[:ALARMS_IN_FULL]:
         first = each.bad[0]
         with_steps += [each.last_good, first]
+        sizes += [save.report.bytes for save in (each.last_good, first) if save]
         names += [save.label for save in (each.told, each.worst, each.way_back) if save]
         words += [first.state, each.worst.state, *first.codes * (first is not each.told)]
         for fault in (*each.told.faults[:1], *each.worst.faults[:1]):
@@ -119,13 +121,15 @@ def _shown_of(run: str, found: Saves, has_older: bool) -> str:
     for save in filter(None, with_steps):
         names.append(save.label)
         words.append(save.step_words)
-    return searchable(names, words)
+    times = [save.report.saved_at for save in with_steps if save]
+    return searchable(names, words, list(map(human_size, sizes)), times)
 
 
-def _shown_of_gone(run: Run) -> str:
-    names = (report.name or "" for report in (run.last_good, *run.bad[-1:]) if report)
+def _shown_of_gone(run: Run) -> Shown:
+    reports = [report for report in (run.last_good, *run.bad[-1:]) if report]
+    names, times = [each.name or "" for each in reports], [each.saved_at for each in reports]
     codes = (item.code for bad in run.bad[-1:] for item in bad.findings[:1])
-    return searchable([run.name, *names], [run.status, *codes])
+    return searchable([run.name, *names], [run.status, *codes], times=times)
 
 
 class RunRow(NamedTuple):
@@ -149,7 +153,8 @@ class Overview:
         new = [run for run in self._writing if not source.catalog.by_run[run]]
         if new:  # their first saves are still being written, so they are the newest
             every = sorted(every + [RunPlace(_NO_ALARM, -math.inf, run) for run in new])
-            found = found | {run for run in new if query.finds(searchable([run], ["writing"]))}
+            rows = {run: searchable([run], ["writing"], [human_size(0)]) for run in new}
+            found = found | {run for run, row in rows.items() if query.finds(row)}
         chosen = [each for each in every if each.run in found] if query["q"] else every
         self._page = Page(chosen, _RUNS_A_PAGE, query)
         followers = sorted(source.followers(), key=lambda f: (not f.is_failing, not f.is_behind))

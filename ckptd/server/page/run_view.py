@@ -9,7 +9,7 @@ from aiohttp import web
 
 from ckptd.server.page import heat, plots, saves, scores, words
 from ckptd.server.page.overview import room_of
-from ckptd.server.page.paging import Page, Query, searchable
+from ckptd.server.page.paging import Page, Query, Shown, searchable
 from ckptd.server.page.saves import RunSaves, Save
 from ckptd.server.page.source import Source
 from ckptd.types.errors import CkptdError
@@ -39,7 +39,8 @@ class RunView:
     def state(self) -> object:
         catalog, events = self._source.catalog, self._source.ledger.journal.events
         fingerprint = saves.fingerprint(catalog, self._run)
-        return fingerprint, self._writing, len(self._older), events[-1:], sorted(catalog.interests)
+        unjudged, second = (self._writing, len(self._older)), int(self._query.now or 0)
+        return fingerprint, unjudged, events[-1:], sorted(catalog.interests), second
 
     async def values(self) -> dict[str, Any]:
         source, run, query = self._source, self._run, self._query
@@ -100,7 +101,7 @@ class RunView:
             "heat": heat.heat_map(self._window, self._layers, measure),
         }
 
-    def _searchable(self, row: Save | tuple[str, str]) -> str:
+    def _searchable(self, row: Save | tuple[str, str]) -> Shown:
         if isinstance(row, Save):
             return row.searchable
         return searchable([words.label_in(self._run, row[0])], [row[1]])

@@ -18,7 +18,7 @@ from ckptd.server.page.source import Original, Source
 from ckptd.server.page.tensors import Contents, JoinedTensor, LocalMirror, Statistics
 from ckptd.types.manifest import MirrorFile
 from ckptd.types.report import SERVABLE, Finding
-from ckptd.types.text import printable
+from ckptd.types.text import human_size, printable
 
 _TENSORS_A_PAGE = 100
 _FILES_A_PAGE = 50
@@ -103,7 +103,8 @@ class SaveView:
 
         def is_found(tensor: JoinedTensor) -> bool:
             mark = blamed[tensor.name].code if tensor.name in blamed else tensor.why_lost and "lost"
-            return query.finds(searchable([tensor.name, tensor.form, mark]))
+            size = [human_size(tensor.size_bytes)] if tensor.form else []
+            return query.finds(searchable([tensor.name, tensor.form, mark], amounts=size))
 
         if query["q"]:
             chosen = list(filter(is_found, chosen))

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from ckptd.series.order import Rank
-from ckptd.server.page.paging import searchable
+from ckptd.server.page.paging import Shown, searchable
 from ckptd.server.page.source import Source
-from ckptd.server.page.words import label_in
+from ckptd.server.page.words import label_in, seconds
 from ckptd.store.catalog import Catalog
 from ckptd.store.history_table import MOST_ROWS, StoredRow
 from ckptd.store.marks import results_of
@@ -25,6 +25,7 @@ from ckptd.types.errors import CkptdError
 from ckptd.types.history import HistoryRow
 from ckptd.types.report import ALARMS, SERVABLE, Finding, Report, Severity, Status
 from ckptd.types.run import gravity
+from ckptd.types.text import human_size
 
 RECENT = 30
 _KEPT_SAVES = 30_000
@@ -48,6 +49,7 @@ class Save(NamedTuple):
     is_mirrored: bool = False
     has_source: bool = False
     has_verdict: bool = False  # or else only the history knows it
+    is_selection: bool = False
     scores: Mapping[str, float] = {}
     failures: Mapping[str, str] = {}  # by evaluator
 
@@ -97,11 +99,15 @@ class Save(NamedTuple):
         return "" if self.report.step is None else f"step {self.report.step}"
 
     @property
-    def searchable(self) -> str:
+    def searchable(self) -> Shown:
         """What its row in the table of saves shows."""
         words = [self.state, self.step_words, *(self.kept_as or ["gone"])]
         names = [self.label, *(f"@{tag}" for tag in self.tags)]
-        return searchable(names, [*words, *self.codes, *["accepted"] * self.is_accepted])
+        words += [*self.codes, *["accepted"] * self.is_accepted]
+        took = seconds(self.figures.save_seconds if self.figures else None)
+        return searchable(
+            names, words, [human_size(self.report.bytes), took], [self.report.saved_at]
+        )
 
 
 class Incident(NamedTuple):
@@ -130,6 +136,11 @@ class Saves(NamedTuple):
     status: str  # as `ls --runs` gives it
     unmirrored: list[str]  # the series with no mirror of a good save, or the run if that is all
     last_good: Save | None  # before its worst alarm, or else as `ls --runs` gives it
+
+    @property
+    def counted(self) -> list[Save]:
+        """The saves as `ls --runs` counts them: a selection only if there is nothing else."""
+        return [save for save in self.listed if not save.is_selection] or self.listed
 
     @property
     def tagged(self) -> list[Save]:
@@ -211,6 +222,7 @@ def of_record(catalog: Catalog, record: Record, run: str, figures: HistoryRow | 
         is_mirrored=catalog.is_mirrored(record),
         has_source=record.source in _SOURCES,
         has_verdict=True,
+        is_selection=record.is_selection,
         scores=record.all_scores,
         failures={name: result.failure for name, result in results.items() if result.failure},
     )

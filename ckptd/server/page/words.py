@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import takewhile
 
+_AGE_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))  # as in page.js
+
 
 def number(value: float | None) -> str:
     return "\N{EN DASH}" if value is None else re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.3g}")
@@ -34,6 +36,13 @@ def moment(at: float | None) -> str:
         return f"{datetime.fromtimestamp(at or 0, UTC):%Y-%m-%dT%H:%M:%SZ}"
     except (ValueError, OverflowError, OSError):
         return "?"
+
+
+def age(at: float | None, now: float) -> str:
+    """Spell the age that page.js shows for a `moment`, without its "ago"."""
+    passed = max(0, now - (at or 0) // 1)
+    unit, size = next((each for each in _AGE_UNITS if passed >= 2 * each[1]), _AGE_UNITS[-1])
+    return f"{passed // size:.0f} {unit}"
 
 
 def change(before: float | None, after: float | None) -> str:

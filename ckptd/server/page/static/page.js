@@ -7,7 +7,7 @@
 const POLL_MS = 700;
 const PATIENCE_MS = 5000;
 const TYPING_MS = 150;
-const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]]; // as in words.py
 
 const view = document.getElementById("view");
 const offline = document.getElementById("offline");
@@ -64,7 +64,14 @@ function patch(old, fresh) {
     if (!spare.get(keyOf(node))?.push(node)) spare.set(keyOf(node), [node]);
   }
   const pairs = [...fresh.childNodes].map((node) => [spare.get(keyOf(node))?.shift(), node]);
-  for (const node of [...spare.values()].flat()) node.remove();
+  for (const node of [...spare.values()].flat()) {
+    // A save's key changes with its verdict, and both rows may have shown for a moment.
+    const key = node.dataset?.key;
+    const isInUse = key && (node.contains(document.activeElement) || isSelected(node));
+    const heir = isInUse && pairs.find(([, each]) => each.dataset?.was === key);
+    (heir ? heir[0] : node)?.remove();
+    if (heir) heir[0] = node;
+  }
   let next = old.firstChild;
   for (const [kept, node] of pairs) {
     if (kept === next) next = next.nextSibling;
