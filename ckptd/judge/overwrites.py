@@ -12,6 +12,7 @@ import asyncio
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -24,6 +25,7 @@ from ckptd.layouts.filesystem import Files
 from ckptd.series import order
 from ckptd.store.record import Fate, Record
 from ckptd.types.findings import finding
+from ckptd.types.report import Status
 from ckptd.types.stamp import Stamp
 from ckptd.verify.examine import unreadable
 from ckptd.watch.timing import Writer
@@ -75,7 +77,6 @@ class Overwrites:
         self._roots = {root.name: root for root in verdicts.roots}
         self._streaks: LRUCache[str, _Streak] = LRUCache(_MOST_NAMES)
         self._losses: LRUCache[str, _Losses] = LRUCache(_MOST_NAMES)
-        self._largest: LRUCache[str, Checkpoint] = LRUCache(_MOST_NAMES)  # judged, by run
         self._heirs: deque[Checkpoint] = deque(maxlen=_MOST_LOSSES)  # have made up for none yet
         self._seconds = min(_SECONDS, verdicts.settings.stall_seconds)
 
@@ -85,19 +86,17 @@ class Overwrites:
         for name, streak in list(self._streaks.items()):
             if name == save.name or streak.inodes & inodes:
                 del self._streaks[name]
-        largest = self._largest.get(save.run, save)
-        if largest.series == save.series or largest.stamp.size_bytes < save.stamp.size_bytes:
-            self._largest[save.run] = save
-        ended = [save.series] + [
-            series
-            for series, losses in self._losses.items()
-            if losses.latest and all(_is_scratch(old, save) for old in losses.latest)
-        ]
+        ledger = self._verdicts.ledger
+        alarms = [r for r in ledger.catalog.by_run[save.run] if r.is_foreign and is_alarm(r)]
+        lost: list[Checkpoint | Record] = [record for record in alarms if not record.is_gone]
+        lost += (old.checkpoint for losses in self._losses.values() for old in losses.latest)
+        going_on = {old.series for old in lost if not _is_scratch(old, save)}
+        ended = {save.series, *(old.series for old in lost if old.series not in going_on)}
         for series in ended:
             self._losses.pop(series, None)
-            for record in self._verdicts.ledger.catalog.by_series[series]:
-                if record.is_foreign and is_alarm(record):
-                    self._verdicts.ledger.set_fate(record, Fate.DELETED)
+        for record in alarms:
+            if record.series in ended:
+                ledger.set_fate(record, Fate.DELETED)
         for losses in self._losses.values():
             if source := next((old for old in losses.latest if _may_become(old, save)), None):
                 losses.latest.remove(source)
@@ -111,7 +110,7 @@ class Overwrites:
         if not (old.fate is Fate.DELETED and old.kind is Kind.NEW and stamp.size_bytes):
             return
         self._streaks.pop(old.checkpoint.name, None)  # the next file of its name overwrites none
-        if (largest := self._largest.get(old.checkpoint.run)) and _is_scratch(old, largest):
+        if any(_is_scratch(old.checkpoint, save) for save in self._newest_in(old.checkpoint.run)):
             return
         later = (save for save in self._heirs if save.stamp.mtime_ns >= stamp.mtime_ns)
         if heir := next((save for save in later if _may_become(old, save)), None):
@@ -136,6 +135,11 @@ class Overwrites:
         if len(losses.latest) >= _TIMES and time.monotonic() > losses.since + self._seconds:
             losses.has_alarm = True
             self._tasks.create_task(self._alarm_of_losses(old, losses))
+
+    def _newest_in(self, run: str) -> Iterable[Record]:
+        """Of each series, this node's last save that is not invalid, and so has its full size."""
+        own = (r for r in reversed(self._verdicts.ledger.catalog.saves_in(run)) if not r.is_foreign)
+        return {r.series: r for r in own if r.report.status is not Status.INVALID}.values()
 
     def changed(self, new: Pending) -> None:
         if not new.counts:
@@ -212,8 +216,7 @@ class Overwrites:
         await self._verdicts.publish(record, outcome, None, started=time.monotonic())
 
 
-def _is_scratch(old: Pending, save: Checkpoint) -> bool:
-    gone = old.checkpoint
+def _is_scratch(gone: Checkpoint | Record, save: Checkpoint | Record) -> bool:
     is_beside = gone.run == save.run and gone.series != save.series
     return is_beside and gone.stamp.size_bytes <= save.stamp.size_bytes / 2
 

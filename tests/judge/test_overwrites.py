@@ -2,18 +2,21 @@
 
 import os
 import shutil
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 from daemons import Daemon, until
-from saves import overwrite, save, weights
+from saves import cut, overwrite, save, weights
 
 SOON = ("--scan-interval", 0.1, "--stall-timeout", 1)
+POLLING = (*SOON, "--poll", "--settle", 60)
 
 
 @pytest.fixture(scope="module")
 def polling(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("polling"), *SOON, "--poll", "--settle", 60) as daemon:
+    with Daemon(tmp_path_factory.mktemp("polling"), *POLLING) as daemon:
         yield daemon
 
 
@@ -129,21 +132,44 @@ def test_rotation_and_files_on_the_way_to_a_save_are_none(polling, how):
     )
 
 
-def test_nor_are_the_scratch_files_of_a_run_whose_saves_are_checked(polling, tmp_path):
-    run, count = polling.run("scratch"), 0
-    run.path.mkdir(parents=True)
-    for step, bursts in enumerate((2, 7)):
-        for _ in range(bursts):
-            made = [save(weights(), tmp_path / f"{count}-{rank}") for rank in range(6)]
-            shares = [run / f"predictions-{rank}.pt" for rank in range(6)]
-            now_ns = time.time_ns()
-            for rank, path in enumerate(made):  # a millisecond apart, however busy the machine is
-                os.utime(path, ns=(now_ns - rank * 10**6,) * 2)
-                os.link(path, shares[rank])  # so that no inode is used twice
-            until(lambda: sum("predictions" in report.name for report in run.ls()) == 6)
-            for path in shares:
-                path.unlink()
-            until(lambda n=(count := count + 6): polling.metric("skipped_total", run=run.name) >= n)
-            time.sleep(0.1)
-            assert not run.metric("alarm")
-        run.client.wait(save(weights(step, rows=400), run / "last.pt"))
+def burst(run, tmp_path):
+    """Have six ranks hand over a file each, and delete those once the daemon has seen them."""
+    skipped, folder = run.metric("skipped_total") or 0, Path(tempfile.mkdtemp(dir=tmp_path))
+    made = [save(weights(), folder / str(rank)) for rank in range(6)]
+    shares = [run / f"predictions-{rank}.pt" for rank in range(6)]
+    now_ns = time.time_ns()
+    for rank, path in enumerate(made):  # a millisecond apart, however busy the machine is
+        os.utime(path, ns=(now_ns - rank * 10**6,) * 2)
+        os.link(path, shares[rank])  # so that no inode is used twice
+    until(lambda: sum(report.status == "writing" for report in run.ls()) == 6)
+    for path in shares:
+        path.unlink()
+    (run / f"{folder.name}.log").touch()  # or two scans may find it the same, and list nothing
+    until(lambda: (run.metric("skipped_total") or 0) >= skipped + 6)
+    time.sleep(0.1)
+    return run.metric("alarm")
+
+
+def test_nor_are_the_scratch_files_of_a_run_whose_saves_are_checked(serve, runs, tmp_path):
+    run = serve(*POLLING).run("a")
+    run.path.mkdir()
+    assert not any(burst(run, tmp_path) for _ in range(2))
+    assert run.client.wait(save(weights(rows=400), run / "step-1.pt")).status == "valid"
+    cut_short = cut(save(weights(2, rows=400), run / "step-2.pt"), 0.01)
+    assert run.client.wait(cut_short).status == "invalid"
+    cut_short.unlink()
+    run.daemon.stop()
+    run = serve(*POLLING).run("a")
+    assert not any(burst(run, tmp_path) for _ in range(8))
+
+
+def test_a_runs_first_save_ends_the_alarm_on_its_scratch_after_a_restart_too(serve, runs, tmp_path):
+    run = serve(*POLLING).run("a")
+    run.path.mkdir()
+    until(lambda: burst(run, tmp_path))
+    run.daemon.stop()
+    run = serve(*POLLING).run("a")
+    run.client.wait(save(weights(), run / "small.pt"))
+    assert run.metric("alarm") == 1
+    run.client.wait(save(weights(rows=400), run / "last.pt"))
+    assert run.metric("alarm") == 0
