@@ -196,10 +196,11 @@ class Verdicts:
         """A bad save is, and so is the good one that ends an alarm."""
         if record.report.status is not Status.VALID:
             return record.report.status in ALARMS
+        saves = self._everywhere.saves(record.series)
+        head = next((r for r in saves if r.report.status in (Status.VALID, *ALARMS)), None)
+        if head is None or (head.report.status in ALARMS and head.rank >= record.rank):
+            return False
         if lasting := self._everywhere.lasting_alarms(record.series):
             return all(old.rank < record.rank and goes_back(record, old) for old in lasting)
-        for other in self._everywhere.saves(record.series):
-            if other.report.status in (Status.VALID, *ALARMS):
-                is_bad = other.report.status in ALARMS and other.verdict.status in ALARMS
-                return is_bad and other.rank < record.rank  # a low score has its own post
-        return False
+        # The end of a low score's alarm has its own post.
+        return head.report.status in ALARMS and head.verdict.status in ALARMS

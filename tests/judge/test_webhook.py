@@ -32,6 +32,20 @@ def test_a_run_that_lost_its_weights_recovers_only_when_it_goes_back(serve, runs
     assert events == [("bad_save", 40), ("recovered", 35)]
 
 
+def test_going_back_is_no_recovery_if_a_later_save_is_bad_already(serve, runs):
+    with Receiver() as hook:
+        run = serve("--webhook", hook.url, "--poll", "--settle", 60).run("a")
+        for step, seed in ((10, 7), (20, 7), (30, 7), (40, 8)):
+            run.client.wait(save(state(step, seed), run / f"step-{step}.pt"))
+        back = save(state(35, 7), run / "step-35.pt")
+        run.client.wait(cut(save(state(45, 7), run / "step-45.pt")))
+        assert run.client.wait(back).status == "valid" and run.metric("alarm") == 1
+        run.client.wait(save(state(55, 7), run / "step-55.pt"))
+        until(lambda: len(hook.posts) > 2)
+    events = [(post["event"], post["report"]["step"]) for post in hook.accepted()]
+    assert events == [("bad_save", 40), ("bad_save", 45), ("recovered", 55)]
+
+
 def test_an_accepted_save_that_is_judged_again_is_not_posted_again(serve, runs):
     with Receiver() as hook:
         daemon = serve("--webhook", hook.url)
