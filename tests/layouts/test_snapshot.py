@@ -40,6 +40,17 @@ def test_a_file_that_is_cut_or_lost(file, tmp_path):
     assert only(ckptd.check(top), "missing_file").file == file
 
 
+@pytest.mark.parametrize("leaf", ["snap", "step-7"])
+def test_payloads_that_are_both_replicated_and_sharded_belong_to_it(leaf, tmp_path):
+    top, location = snapshot(tmp_path / leaf), "replicated_sharded/model/secret_0_0"
+    (top / location).parent.mkdir(parents=True)
+    (top / SLAB).rename(top / location)
+    (top / "batched").rmdir()
+    (path := top / ".snapshot_metadata").write_text(path.read_text().replace(SLAB, location))
+    assert convert.mirror(str(top), str(tmp_path / "mirror")).status == "valid"
+    assert contents(tmp_path / "mirror") == contents(top)
+
+
 def test_nan_in_a_slab_is_suspect(tmp_path):
     report = ckptd.check(snapshot(tmp_path / "snap", diverged()))
     assert report.status == "suspect" and only(report, "non_finite").tensor == "model/fc.weight"

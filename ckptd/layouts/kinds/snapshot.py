@@ -31,7 +31,7 @@ from ckptd.types.findings import finding
 from ckptd.types.text import listing, shorten
 
 _METADATA = ".snapshot_metadata"
-_SHARED = frozenset({"batched", "replicated", "sharded"})
+_SHARED = frozenset({"batched", "replicated", "replicated_sharded", "sharded"})
 _SLAB = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _CONTAINERS = ("dict", "OrderedDict", "list")
 
