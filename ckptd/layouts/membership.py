@@ -183,15 +183,17 @@ def gather(
     temporary: list[Stamp] = []
     left_out: list[str] = []
     unfollowed: dict[str, Stamp] = {}
+    snapshots: list[str] = []
     pending = [("", entries)]
     while pending:
         prefix, entries = pending.pop()
+        snapshots += [prefix for entry in entries if entry.name == snapshot.METADATA]
         for entry in entries:
             relative, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
             if candidates.excluded(f"{name}/{relative}"):
                 continue
             is_asked_for = matches(relative, asked_for)
-            is_private = not (is_copy or is_folder) and _is_private(relative)
+            is_private = not (is_copy or is_folder) and _is_private(relative, snapshots)
             if (is_clutter(entry.name) or is_private) and not is_asked_for:
                 left_out += [] if is_log(entry.name) else [relative]
             elif is_folder:
@@ -226,12 +228,12 @@ def gather(
     )
 
 
-def _is_private(path: str) -> bool:
+def _is_private(path: str, snapshots: Sequence[str]) -> bool:
     """Weights, and the payloads in a snapshot's folders, are named after what a model has."""
-    *folders, name = path.split("/")
-    if not side_files.is_credential(name):
+    if not side_files.is_credential(name := path.rpartition("/")[2]):
         return False
-    is_payload = any(map(snapshot.holds_payloads, folders))
+    below = (path.removeprefix(top) for top in snapshots if path.startswith(top))
+    is_payload = any(snapshot.holds_payloads(each.partition("/")[0]) for each in below)
     return is_side_file(name) or not (is_payload or looks_like_weights(name))
 
 

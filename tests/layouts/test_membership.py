@@ -135,9 +135,11 @@ def test_a_part_that_is_saved_again_unchanged_hides_no_lost_file(run, tmp_path):
 
 
 def test_a_key_in_a_steps_folder_stays_out_but_a_payload_of_that_name_does_not(tmp_path):
-    saved = {"sharded/model/token", "replicated/app/secret", "heads/secret.pt"}
-    top = write(pretrained(tmp_path / "step-1"), *saved, "keys/id_rsa", "tls/own.pem", "hub/token")
-    assert members(top) == saved
+    saved = {"heads/secret.pt", "snap/.snapshot_metadata"}
+    saved |= {"snap/0/model/token", "snap/replicated/app/secret"}
+    keys = ["keys/id_rsa", "tls/own.pem", "hub/token", "certs/2026/key.pem", "sharded/env/token"]
+    keys += ["snap/token", "snap/certs/2026/key.pem"]
+    assert members(write(pretrained(tmp_path / "step-1"), *saved, *keys)) == saved
 
 
 def test_only_a_table_of_state_is_expected_of_the_next_step(run):

@@ -30,7 +30,7 @@ from ckptd.layouts.save import Part, Save, join_name
 from ckptd.types.findings import finding
 from ckptd.types.text import listing, shorten
 
-_METADATA = ".snapshot_metadata"
+METADATA = ".snapshot_metadata"
 _SHARED = frozenset({"batched", "replicated", "replicated_sharded", "sharded"})
 _SLAB = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _CONTAINERS = ("dict", "OrderedDict", "list")
@@ -47,17 +47,17 @@ def owns(folder: Folder, name: str) -> bool:
 
     A numbered directory is a rank's only in a snapshot. Elsewhere it may be a step.
     """
-    is_snapshot = _METADATA in folder.files or folder.is_step or "batched" in folder.subdirectories
-    return name == _METADATA or (is_snapshot and holds_payloads(name))
+    is_snapshot = METADATA in folder.files or folder.is_step or "batched" in folder.subdirectories
+    return name == METADATA or (is_snapshot and holds_payloads(name))
 
 
 def claims(folder: Folder) -> bool:
-    if _METADATA in folder.files:
+    if METADATA in folder.files:
         return True
     if not (folder.subdirectories and all(map(holds_payloads, folder.subdirectories))):
         return False
     if "batched" not in folder.subdirectories:
-        return folder.a_sibling_has(_METADATA)
+        return folder.a_sibling_has(METADATA)
     try:
         slabs = folder.fs.entries(os.path.join(folder.path, "batched"))
     except OSError:
@@ -66,7 +66,7 @@ def claims(folder: Folder) -> bool:
 
 
 def check(save: Save, folder: Folder) -> None:
-    marker = folder.prefix + _METADATA
+    marker = folder.prefix + METADATA
     if not save.require(marker, "torchsnapshot writes it last"):
         return
     save.members[marker].is_vouched_for = True
@@ -81,7 +81,7 @@ def check(save: Save, folder: Folder) -> None:
     held: dict[Payload, Any] = {}
     members = []
     for file, names in sorted(by_file.items()):
-        if posixpath.isabs(file) or ".." in file.split("/") or file == _METADATA:
+        if posixpath.isabs(file) or ".." in file.split("/") or file == METADATA:
             message = f"The metadata points outside its payloads, at {shorten(file)}."
             save.report("malformed", message, marker)
         elif save.require(
