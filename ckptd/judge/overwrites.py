@@ -36,6 +36,7 @@ _SECONDS = 15  # a burst of saves is over sooner
 _AT_ONCE = 0.1  # of that time
 _SAMPLE_SECONDS = 0.5  # between reads of a save that is changing
 _MOST_NAMES, _MOST_LOSSES = 1024, 32
+_WHOLE = (Status.VALID, Status.SUSPECT, Status.PARTIAL)
 _KEEP_LONGER = (
     "None of these saves was checked or mirrored. Have the trainer keep more saves, or call `wait` "
     "before it deletes one. If they are no saves, pass over them with --exclude."
@@ -137,9 +138,9 @@ class Overwrites:
             self._tasks.create_task(self._alarm_of_losses(old, losses))
 
     def _newest_in(self, run: str) -> Iterable[Record]:
-        """Of each series, this node's last save that is not invalid, and so has its full size."""
+        """Of each series, this node's last save that is known to be whole."""
         own = (r for r in reversed(self._verdicts.ledger.catalog.saves_in(run)) if not r.is_foreign)
-        return {r.series: r for r in own if r.report.status is not Status.INVALID}.values()
+        return {r.series: r for r in own if r.report.status in _WHOLE}.values()
 
     def changed(self, new: Pending) -> None:
         if not new.counts:

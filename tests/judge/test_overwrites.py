@@ -166,6 +166,8 @@ def test_nor_are_the_scratch_files_of_a_run_whose_saves_are_checked(serve, runs,
 def test_a_runs_first_save_ends_the_alarm_on_its_scratch_after_a_restart_too(serve, runs, tmp_path):
     run = serve(*POLLING).run("a")
     run.path.mkdir()
+    (run / "data.pth").write_text("import os\n" * 20_000)  # it is large, but no save
+    assert run.client.wait(run / "data.pth").status == "unsupported"
     until(lambda: burst(run, tmp_path))
     run.daemon.stop()
     run = serve(*POLLING).run("a")
