@@ -18,16 +18,15 @@ _SILENT = ""  # stands for each client that does not say when it has finished
 def held_alone(disk: Disk, version: str) -> Iterator[None]:
     """Lease a version while a command reads it with no daemon, since one may start meanwhile.
 
-    The stored time does not say who has read, so one that another has stored is left as it is.
+    The stored time does not say who has read, so a lease that another has is renewed and left.
     """
-    noted_at = None
-    if time.time() > disk.time_of(version, "last-read") + LEASE_SECONDS:
-        disk.note_time(version, "last-read")
-        noted_at = disk.time_of(version, "last-read")
+    is_alone = time.time() > disk.time_of(version, "last-read") + LEASE_SECONDS
+    disk.note_time(version, "last-read")
+    noted_at = disk.time_of(version, "last-read")
     try:
         yield
     finally:
-        if disk.time_of(version, "last-read") == noted_at:
+        if is_alone and disk.time_of(version, "last-read") == noted_at:
             disk.unnote(version, "last-read")
 
 

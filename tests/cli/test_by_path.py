@@ -19,6 +19,7 @@ from ckptd.cli.by_path import StoreClient
 from ckptd.store import attempts, holder, set_aside
 from ckptd.store.borrowed import BorrowedDisk
 from ckptd.store.disk import Disk, read_catalog
+from ckptd.store.leases import LEASE_SECONDS
 from ckptd.store.location import job_store, serve_store
 from ckptd.store.record import Fate
 
@@ -121,6 +122,13 @@ def test_with_no_daemon_a_mirror_is_leased_only_while_it_is_read(project):
     (mirror / "last-read").touch()  # as a daemon does for a client that may come back
     client.fetch("gpt", project.top / "got.pt")
     assert is_leased()
+
+    def is_leased_later(_):
+        os.utime(mirror / "last-read", (at := (mirror / "last-read").stat().st_mtime - 30, at))
+        return is_leased()
+
+    os.utime(mirror / "last-read", (at := time.time() - LEASE_SECONDS + 10, at))
+    assert client._with_version("gpt", is_leased_later)  # half a minute into the read
 
 
 def test_a_save_with_no_verdict_is_not_called_absent(project):
