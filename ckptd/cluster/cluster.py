@@ -178,6 +178,7 @@ class Cluster(Others):
             self.member.want_for_good(keys.mark(mark), mark.encode())
         if self.uploads:
             self.uploads.wake()
+        self.spread.doubt(mark.save)
         subjects = {mark.name, mark.content, *(holder.name for holder in mark.before)} - {""}
         self._refresh({record.series for record in self.catalog.bearing(subjects)})
 
@@ -199,6 +200,9 @@ class Cluster(Others):
             self.copies.would_fetch(record) or (self.member and self.copies.is_awaited(record))
             for record in self.ledger.catalog.by_version[version]
         )
+
+    def is_known_whole(self, record: Record) -> bool:
+        return super().is_known_whole(record) and not self.spread.is_in_doubt(record.version)
 
     def is_paused(self) -> bool:
         """Whether retention must wait: a node that is cut off cannot know what has been tagged."""

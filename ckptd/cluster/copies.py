@@ -71,7 +71,7 @@ class Copies:
         before, found = self.lacking.pop(series, {}), {}
         self._replicated.pop(series, None)
         catalog = self._holdings.catalog
-        wanted = retention.wanted(catalog, series, self._ledger.policy)
+        wanted = self._ledger.wanted(catalog, series)
         for record in catalog.by_series[series]:
             if record.is_good and record.version in wanted:
                 holdings = [h for h in self._holdings.of(record.version) if h.node != REMOTE]
@@ -127,8 +127,12 @@ class Copies:
         records = [r for r in holdings.catalog.by_series[series] if r.version in on_nodes]
         # The nodes that have a whole's manifest may only be away.
         records += [r for r, held in spread.items() if held and r.version not in on_nodes]
-        kept = retention.worths(newest_first(records), policy.rule_of(holdings.catalog, series))
-        mine = retention.wanted(local, series, policy)
+        rule, is_whole = (
+            policy.rule_of(holdings.catalog, series),
+            self._ledger.others.is_known_whole,
+        )
+        kept = retention.worths(newest_first(records), rule, is_whole)
+        mine = self._ledger.wanted(local, series)
         found = {v for v, worth in mine.items() if worth is Worth.RECENT and v not in kept}
         for whole, held in spread.items():
             versions = {piece.version for piece in held}
@@ -138,7 +142,7 @@ class Copies:
                 found -= versions
             elif whole.is_good:  # a node's newest piece is of no use by itself
                 found |= {v for v in versions if mine.get(v) is not Worth.MILESTONE}
-        return found - retention.of_interest(local, series)
+        return found - retention.of_interest(local, series, is_whole)
 
     def would_fetch(self, record: Record) -> bool:
         return record.version in self._replicated.get(record.series, ()) or any(
@@ -207,7 +211,7 @@ class Copies:
         spread, catalog, local = self._spread, self._holdings.catalog, self._ledger.catalog
         wholes = [r for r in spread.wholes() if r.is_good and spread.keepers(r.version)]
         series = {whole.series for whole in wholes} if self._roster.is_connected() else set()
-        wanted = {v for s in series for v in retention.wanted(catalog, s, self._ledger.policy)}
+        wanted = {v for s in series for v in self._ledger.wanted(catalog, s)}
         due: _Due = {}
         for whole in (whole for whole in wholes if whole.version in wanted):
             for piece, nodes in spread.places(whole).items():

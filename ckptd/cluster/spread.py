@@ -50,6 +50,7 @@ class Spread:
         self._calls = asyncio.Semaphore(_MOST_CALLS)
         self._audits = SingleFlight()
         self._audited_at: dict[str, float] = {}
+        self._doubted = set(self._ledger.catalog.manifest_only)  # each until its next audit
 
     def keepers(self, version: str) -> list[str]:
         """List the members that have only a version's manifest."""
@@ -110,6 +111,16 @@ class Spread:
             await self._audits.run(version, lambda: self._audit(version))
         return version not in self._holdings.broken
 
+    def doubt(self, version: str) -> None:
+        """Ask again for the pieces of a manifest here, since a mark may have made it the best."""
+        if version in self._ledger.catalog.manifest_only:
+            self._doubted.add(version)
+            self._audited_at.pop(version, None)
+
+    def is_in_doubt(self, version: str) -> bool:
+        is_here = version in self._ledger.catalog.manifest_only
+        return is_here and (version in self._doubted or version in self._holdings.broken)
+
     async def _audit(self, version: str) -> None:
         records, local, is_whole = self._records(version), self._ledger.catalog, False
         for record in records:
@@ -120,14 +131,20 @@ class Spread:
             )
         self._audited_at = {v: at for v, at in self._audited_at.items() if v in local.manifest_only}
         self._audited_at[version] = time.monotonic()
+        was_in_doubt = self.is_in_doubt(version)
+        self._doubted = (self._doubted & local.manifest_only) - {version}
+        if version not in local.manifest_only:  # retention has removed it meanwhile
+            return
         if records and is_whole == (version in self._holdings.broken):
             self._holdings.broken ^= {version}
             if not is_whole and any(record.is_good for record in records):
                 log.warning(
                     "No node has one of the shares of %s, so it is not served.", records[0].name
                 )
+        if was_in_doubt or not is_whole:
             for series in {record.series for record in records}:
                 self._ledger.others.series_changed(series)
+                self._ledger.review(series)
 
     def renew(self, version: str) -> None:
         """Forget the last audit of a version that has just been put together, or copied."""
@@ -146,6 +163,9 @@ class Spread:
                     await self.is_whole(version)
                 is_sound = local.manifest_only.isdisjoint(self._holdings.broken)
                 due_at = time.monotonic() + _AUDIT_SECONDS / (1 if is_sound else 10)
+            for version in self._doubted & local.manifest_only:
+                if self._roster.is_connected():
+                    await self.is_whole(version)
             await until_set(change, max(_FRESH_SECONDS, due_at - time.monotonic()))
 
     async def until_replicated(self, whole: Record) -> None:

@@ -41,8 +41,9 @@ class Overview:
     def _reasons(self, versions: set[str]) -> _Words:
         """Collect the reasons to keep each version, from all the series that share it."""
         catalog, words = self._ledger.catalog, _Words(dict)
+        is_whole = self._ledger.others.is_known_whole
         for series in {r.series for version in versions for r in catalog.by_version[version]}:
-            for reason in retention.reasons_in(catalog, series, self._ledger.policy):
+            for reason in retention.reasons_in(catalog, series, self._ledger.policy, is_whole):
                 for record in reason.records:
                     words[record.version][reason.words] = None
         return words

@@ -99,7 +99,8 @@ class Scoring:
         if own and own.source is Fate.PRESENT and not catalog.is_mirrored(own):
             rule = self._ledger.policy.rule_of(catalog, own.series)
             good = [r for r in catalog.saves(own.series) if r.is_good and catalog.can_be_had(r)]
-            is_best = any(each.version == own.version for each in retention.best_of(good, rule))
+            best = retention.best_of(good, rule, self._ledger.others.is_known_whole)
+            is_best = any(each.version == own.version for each in best)
             if is_best and own not in self._mirroring:
                 self._mirroring[own] = self._tasks.create_task(self._mirror(own))
 

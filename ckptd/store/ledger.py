@@ -15,6 +15,7 @@ from itertools import chain
 from pathlib import Path
 
 from ckptd.store import hard_links, mirrors, retention
+from ckptd.store.catalog import Catalog
 from ckptd.store.disk import Disk
 from ckptd.store.forgotten import Forgotten
 from ckptd.store.journal import Journal, event_of
@@ -256,7 +257,7 @@ class Ledger:
         """
         catalog, chosen = self.catalog, list[str]()
         good = retention.good_versions(catalog)
-        versions = retention.dispensable(catalog, self.policy)
+        versions = retention.dispensable(catalog, self.policy, self.others.is_known_whole)
         for version in sorted(versions, key=self.others.awaits_upload):
             if self.room.freed_by(chosen) >= size_bytes:
                 break
@@ -356,15 +357,19 @@ class Ledger:
                     self._unsaved.add(record)
                     return
 
+    def wanted(self, catalog: Catalog, series: str) -> dict[str, retention.Worth]:
+        """What this node's rules keep of a series, in its own catalog or in the cluster's."""
+        return retention.wanted(catalog, series, self.policy, self.others.is_known_whole)
+
     async def _retain(self, series: str) -> None:
         catalog = self.catalog
-        wanted = retention.wanted(catalog, series, self.policy).keys() - self.others.surplus(series)
+        wanted = self.wanted(catalog, series).keys() - self.others.surplus(series)
         mirrored = {r.version for r in catalog.by_series[series] if catalog.is_mirrored(r)}
         for version in mirrored - wanted:
             sharers = {record.series for record in catalog.by_version[version]} - {series}
             if self.is_held(version) or self.others.holds_on_to(version):
                 self._untidy.add(series)
-            elif not any(version in retention.wanted(catalog, s, self.policy) for s in sharers):
+            elif not any(version in self.wanted(catalog, s) for s in sharers):
                 self._untidy |= sharers
                 await self._remove_mirror(version)
         if spent := retention.spent_records(catalog, series):

@@ -62,6 +62,10 @@ class Others:
         """Whether a mirror must stay, though this node's own rules would let it go."""
         return False
 
+    def is_known_whole(self, record: Record) -> bool:
+        """Whether a save may take another's place as the best. A piece of it is not enough."""
+        return not record.pieces or self.catalog.is_mirrored(record)
+
     def awaits_upload(self, version: str) -> bool:
         return False
 

@@ -39,9 +39,17 @@ def ranked_by(records: Iterable[Record], score: str, *, is_highest: bool) -> lis
 
 def best(records: Iterable[Record], pin: str) -> list[Record]:
     """The one good save that a pin such as `max:accuracy` gives, if there is any."""
-    newest = {(r.name, r.rank.moment_ns): r for r in reversed(newest_first(records))}
+    return ranking(records, pin)[:1]
+
+
+def ranking(records: Iterable[Record], pin: str) -> list[Record]:
+    """The good saves that such a pin chooses among, best first."""
+    saves = (
+        r for r in records if r.report.status is not Status.PARTIAL
+    )  # pieces share their ranks
+    newest = {(r.name, r.rank.moment_ns): r for r in reversed(newest_first(saves))}
     good = (record for record in newest.values() if record.is_good and not record.is_selection)
-    return ranked_by(good, pin[4:], is_highest=pin.startswith("max"))[:1]
+    return ranked_by(good, pin[4:], is_highest=pin.startswith("max"))
 
 
 def select(ref: str, known: Iterable[str]) -> list[str]:

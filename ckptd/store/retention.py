@@ -1,7 +1,7 @@
 """Which mirrors and records are worth keeping. Nothing here deletes anything."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import pairwise, takewhile
@@ -20,6 +20,12 @@ _UNDECIDED_SECONDS = 3600  # for which a piece awaits its whole's verdict, once 
 _BREAKS = {"reset", "diverged"}  # the save before one of these is the way back
 _LOW_SCORE_BREAKS = 3  # with a way back. A noisy score may cross its bound again and again
 _IDLE_SECONDS, _IDLE_INTERVALS = 3600, 3  # a series that has not saved for both has finished
+
+Whole = Callable[[Record], bool]  # `Others.is_known_whole`
+
+
+def _always(record: Record) -> bool:
+    return True
 
 
 class Best(NamedTuple):
@@ -84,7 +90,7 @@ class Reason(NamedTuple):
     records: Sequence[Record]
 
 
-def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
+def reasons(records: Sequence[Record], rule: Rule, is_whole: Whole = _always) -> list[Reason]:
     """For one series' records, which come newest first.
 
     Pass only those with a mirror, so that neither bad saves nor a full store push out a good one.
@@ -108,7 +114,7 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
         Reason(Worth.EVIDENCE, "rejected", rejected[:1] + undoable),
         Reason(Worth.RECENT, "--keep-last", good[: rule.keep_last]),
         Reason(Worth.MILESTONE, "--keep-every", milestones),
-        Reason(Worth.BEST, "--keep-best", best_of(good, rule)),
+        Reason(Worth.BEST, "--keep-best", best_of(good, rule, is_whole)),
         Reason(Worth.BEST, "share", shares),
         Reason(Worth.BEST, "earlier holder of a tag", [r for r in records if r.former_tags]),
         Reason(Worth.LAST_GOOD, "last good", good[:1]),
@@ -118,9 +124,9 @@ def reasons(records: Sequence[Record], rule: Rule) -> list[Reason]:
     ]
 
 
-def worths(records: Sequence[Record], rule: Rule) -> dict[str, Worth]:
+def worths(records: Sequence[Record], rule: Rule, is_whole: Whole = _always) -> dict[str, Worth]:
     """The versions to keep."""
-    return _highest(reasons(records, rule))
+    return _highest(reasons(records, rule, is_whole))
 
 
 def _highest(found: list[Reason]) -> dict[str, Worth]:
@@ -157,11 +163,22 @@ def _is_milestone(record: Record, every: int) -> bool:
     return bool(every) and record.report.step is not None and record.report.step % every == 0
 
 
-def best_of(good: Sequence[Record], rule: Rule) -> list[Record]:
+def best_of(good: Sequence[Record], rule: Rule, is_whole: Whole) -> list[Record]:
     """Those that --keep-best asks for."""
     if (best := rule.keep_best) is None:
         return []
-    return refs.ranked_by(good, best.key, is_highest=best.is_highest)[: best.how_many]
+    ranked = refs.ranked_by(good, best.key, is_highest=best.is_highest)
+    return _leading(ranked, best.how_many, is_whole)
+
+
+def _leading(ranked: list[Record], count: int, is_whole: Whole) -> list[Record]:
+    """The first few whole saves, and the others among them, whose nodes may only be away."""
+    found = []
+    for record in ranked:
+        if count > 0:
+            found.append(record)
+            count -= is_whole(record)
+    return found
 
 
 def _breaks(saves: Sequence[Record]) -> dict[Record, Record]:
@@ -183,7 +200,7 @@ def _breaks(saves: Sequence[Record]) -> dict[Record, Record]:
     return found | dict(lows[-_LOW_SCORE_BREAKS:])
 
 
-def _for_interests(catalog: Catalog, series: str) -> Iterator[Reason]:
+def _for_interests(catalog: Catalog, series: str, is_whole: Whole) -> Iterator[Reason]:
     for each in sorted(catalog.interests):
         if each.evaluator:
             awaiting = filter(catalog.can_be_had, backlog.awaiting(catalog, each, series))
@@ -192,17 +209,24 @@ def _for_interests(catalog: Catalog, series: str) -> Iterator[Reason]:
             ways_back = backlog.ways_back(catalog, each, series)[-_LOW_SCORE_BREAKS:]
             yield Reason(Worth.MILESTONE, f"last to pass {each.evaluator}", ways_back)
         else:
-            words = f"followed as @{refs.split(each.ref)[1]}"
-            yield Reason(Worth.BEST, words, backlog.covered(catalog, each, series))
+            base, pin = refs.split(each.ref)
+            is_covered = refs.select(base, {record.name for record in catalog.by_series[series]})
+            saves = filter(
+                catalog.can_be_had, refs.matching(catalog, base)[0] if is_covered else ()
+            )
+            best = _leading(refs.ranking(saves, pin), 1, is_whole)
+            yield Reason(Worth.BEST, f"followed as @{pin}", [r for r in best if r.series == series])
 
 
-def of_interest(catalog: Catalog, series: str) -> set[str]:
+def of_interest(catalog: Catalog, series: str, is_whole: Whole) -> set[str]:
     """The versions that evaluators and followers need kept, and their pieces that are here."""
-    saves = [record for reason in _for_interests(catalog, series) for record in reason.records]
+    saves = [r for reason in _for_interests(catalog, series, is_whole) for r in reason.records]
     return {each.version for save in saves for each in (save, *pieces.held(catalog, save))}
 
 
-def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
+def reasons_in(
+    catalog: Catalog, series: str, policy: Policy, is_whole: Whole = _always
+) -> list[Reason]:
     """A piece is kept for whatever reasons its whole would be."""
     records = catalog.by_series[series]
     held = {record: pieces.held(catalog, record) for record in records if record.pieces}
@@ -215,9 +239,10 @@ def reasons_in(catalog: Catalog, series: str, policy: Policy) -> list[Reason]:
         *reasons(
             [r for r in present if not pieces.is_piece(r)],
             policy.rule_of(catalog, series),
+            is_whole,
         ),
         Reason(Worth.MILESTONE, "last before a reset, divergence or low score", ways_back),
-        *_for_interests(catalog, series),
+        *_for_interests(catalog, series, is_whole),
         Reason(Worth.VITAL, "awaited share", awaited),
         *_undecided(present, {piece for each in held.values() for piece in each}, len(awaited)),
     ]
@@ -248,8 +273,10 @@ def _undecided(records: Sequence[Record], decided: set[Record], due: int) -> lis
     ]
 
 
-def wanted(catalog: Catalog, series: str, policy: Policy) -> dict[str, Worth]:
-    return _highest(reasons_in(catalog, series, policy))
+def wanted(
+    catalog: Catalog, series: str, policy: Policy, is_whole: Whole = _always
+) -> dict[str, Worth]:
+    return _highest(reasons_in(catalog, series, policy, is_whole))
 
 
 def good_versions(catalog: Catalog) -> set[str]:
@@ -259,11 +286,11 @@ def good_versions(catalog: Catalog) -> set[str]:
     return {record.version for record in (*saves, *held)}
 
 
-def dispensable(catalog: Catalog, policy: Policy) -> list[str]:
+def dispensable(catalog: Catalog, policy: Policy, is_whole: Whole = _always) -> list[str]:
     """The versions that may go to make room, in the order in which they should."""
     worth = dict.fromkeys(catalog.mirror_bytes, 0)
     for series in catalog.by_series:
-        kept = wanted(catalog, series, policy)
+        kept = wanted(catalog, series, policy, is_whole)
         saves = [record for record in catalog.by_series[series] if record.version in kept]
         # While a mirror with no source stays, so does the last good one, which is worth more.
         has_sources = not _without_source(saves)

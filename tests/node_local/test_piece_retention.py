@@ -1,11 +1,13 @@
 """A piece is worth what its whole is, on a node that has only a stand-in for that."""
 
+import pytest
+
 from ckptd.series.order import Rank
 from ckptd.store import pieces, retention
-from ckptd.store.catalog import Catalog
+from ckptd.store.catalog import Catalog, Interest
 from ckptd.store.marks import Mark
 from ckptd.store.record import Fate, Record
-from ckptd.store.retention import Policy, Rule, Worth
+from ckptd.store.retention import Best, Policy, Rule, Worth
 from ckptd.types.report import Report, Status
 from ckptd.types.stamp import Stamp
 
@@ -24,10 +26,10 @@ def hold(catalog, mirrored):
     return mirrored.version
 
 
-def spread(catalog, step):
+def spread(catalog, step, **more):
     """This node's own piece, and a replica of another's."""
     ids = [f"a/{step}", f"b/{step}"]
-    whole = record(step, Status.VALID, source=Fate.ELSEWHERE, shares=ids, pieces=[1, 1])
+    whole = record(step, Status.VALID, source=Fate.ELSEWHERE, shares=ids, pieces=[1, 1], **more)
     catalog.add(whole)
     return whole, {hold(catalog, pieces.record_of(piece, whole)) for piece in pieces.of(whole)}
 
@@ -45,6 +47,20 @@ def test_pieces_stay_for_recent_tagged_and_milestone_saves_and_their_stand_ins_w
     for version in saves[7][1]:
         del catalog.mirror_bytes[version]
     assert {r.report.step for r in retention.spent_records(catalog, tagged.series)} == {7, None}
+
+
+@pytest.mark.parametrize("is_followed", [False, True])
+@pytest.mark.parametrize(
+    ("lacking", "kept"), [((), {1}), ((1,), {1, 2}), ((2,), {1}), ((1, 2, 3, 4), {1, 2, 3})]
+)
+def test_a_save_that_is_not_whole_stays_but_takes_no_place_as_the_best(is_followed, lacking, kept):
+    catalog = Catalog()
+    saves = {step: spread(catalog, step, scores={"loss": step}) for step in (1, 2, 3)}
+    last, newest = spread(catalog, 4)
+    catalog.interests.update([Interest("runs/a@min:loss")] if is_followed else [])
+    policy = Policy(Rule(keep_last=1, keep_best=None if is_followed else Best(1, "loss")))
+    wanted = retention.wanted(catalog, last.series, policy, lambda r: r.report.step not in lacking)
+    assert wanted.keys() == newest.union(*(saves[step][1] for step in kept))
 
 
 def test_a_full_store_keeps_the_shares_that_the_next_good_save_needs():

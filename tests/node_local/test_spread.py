@@ -17,6 +17,10 @@ from directories import contents, deepspeed, distributed, megatron, per_rank, sl
 from loaders import assert_same
 from saves import flip, save, weights
 
+from ckptd.store import pieces
+from ckptd.store.disk import read_catalog
+from ckptd.v1 import ckptd_pb2 as pb
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -248,3 +252,87 @@ def test_a_best_save_whose_shares_were_not_kept_is_refused_with_that_cause(etcd,
     pair[0].client.score("runs/a/step-1", accuracy=1)
     done = cli("fetch", "runs/a@max:accuracy", tmp_path / "got", "--server", pair[0].grpc)
     assert done.returncode == 2 and "the stores have not kept them" in done.stderr
+
+
+class Scored:
+    """Two nodes that keep the last save and the best, for --keep-best or for a follower."""
+
+    def __init__(self, etcd, node, tmp_path, keeps):
+        self.flags, self.top = [*etcd.flags, "--node-local", "--keep-last", 1], tmp_path
+        self.flags += ["--keep-best", "1:accuracy:max"] if keeps == "rule" else []
+        self.names = {node(name, *self.flags): name for name in "ab"}
+        self.save(1)
+        by_verdicts = sorted(
+            self.names, key=lambda d: d.metric("checkpoints_total", status="valid")
+        )
+        self.other, self.keeper = by_verdicts
+        if keeps == "follower":
+            self.keeper.client.score("runs/a/step-1", accuracy=0)
+            self.watches = [each.client.watch("runs/a@max:accuracy") for each in self.names]
+            assert [next(watch).step for watch in self.watches] == [1, 1]
+
+    def save(self, step, accuracy=None):
+        whole = per_rank(self.top / str(step), range(2), step=step, world_size=2)
+        scatter(whole, list(self.names), f"a/step-{step}")
+        assert all(verdict(each, f"a/step-{step}").status == "valid" for each in self.names)
+        if accuracy:
+            self.keeper.client.score(f"runs/a/step-{step}", accuracy=accuracy)
+
+    def piece(self, daemon, step):
+        catalog = read_catalog(daemon.store).catalog
+        records = filter(catalog.is_mirrored, catalog.by_name[f"runs/a/step-{step}"])
+        return next((record.version for record in records if pieces.is_piece(record)), None)
+
+    def lease(self, daemon, version):
+        daemon.client._ask("Resolve", pb.ResolveRequest(version=version), pb.ResolveResponse)
+
+    def assert_kept(self, step, *, beyond):
+        """Once a later save has been through retention on both nodes."""
+        self.save(beyond + 1)
+        until(lambda: not any(self.piece(daemon, beyond) for daemon in self.names), 30)
+        got = self.other.client.fetch(f"runs/a/step-{step}", self.top / "got")
+        assert files_of(got) == files_of(self.top / str(step))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keeps", ["rule", "follower"])
+def test_a_best_save_of_which_one_piece_is_left_pushes_out_none(etcd, node, tmp_path, keeps):
+    run = Scored(etcd, node, tmp_path, keeps)
+    run.lease(run.keeper, run.piece(run.keeper, 1))
+    run.save(2, accuracy=0.5)
+    run.save(3)
+    until(lambda: not run.piece(run.other, 1), 30)
+    run.keeper.client.score("runs/a/step-1", accuracy=0.9)
+    run.assert_kept(2, beyond=3)
+
+
+@pytest.mark.slow
+def test_a_piece_that_went_unnoticed_is_looked_for_when_its_save_is_scored(etcd, node, tmp_path):
+    run = Scored(etcd, node, tmp_path, "rule")
+    run.lease(run.keeper, run.keeper.client.ls("runs/a/step-1")[0].version)
+    run.save(2, accuracy=0.5)
+    run.save(3)
+    shutil.rmtree(run.other.store / "mirrors" / run.piece(run.other, 1))
+    run.keeper.client.score("runs/a/step-1", accuracy=0.9)
+    run.assert_kept(2, beyond=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("down", ["keeper", "other"])
+def test_a_node_that_is_down_costs_the_best_whole_save_nothing(etcd, node, tmp_path, down):
+    run = Scored(etcd, node, tmp_path, "rule")
+    gone, left = (run.keeper, run.other) if down == "keeper" else (run.other, run.keeper)
+    run.lease(left, run.piece(left, 1))
+    run.save(2, accuracy=0.5)
+    run.save(3)
+    until(lambda: not run.piece(gone, 1), 30)
+    left.client.score("runs/a/step-1", accuracy=0.9)
+    gone.stop()
+    until(lambda: not left.client.ls("runs/a/step-2")[0].mirrored, 30)
+    (listed,) = left.client.runs()
+    assert {"--keep-best" in m.reasons for m in listed.mirrors if m.name.endswith("-2")} == {True}
+    name = run.names[gone]
+    run.names = {node(name, *run.flags) if d is gone else d: n for d, n in run.names.items()}
+    run.other = left
+    until(lambda: left.client.ls("runs/a/step-2")[0].mirrored, 30)
+    run.assert_kept(2, beyond=3)
