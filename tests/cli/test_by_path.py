@@ -137,7 +137,8 @@ def test_a_save_with_no_verdict_is_not_called_absent(project):
         assert "No checkpoint matches" not in said
         return said
 
-    project.save(1)  # older than the store and than a good save, so a daemon leaves it unread
+    # It is older than the store, and well older than the later saves, so a daemon leaves it unread.
+    os.utime(project.save(1), (at := time.time() - 60, at))
     project.save(2)
     save(state(1), project.out / "parts/step_1/model.pt")
     save(state(1), project.out / "parts/step_1/other.pt")
