@@ -19,6 +19,7 @@ from ckptd.cli.by_path import StoreClient
 from ckptd.store import attempts, holder, set_aside
 from ckptd.store.borrowed import BorrowedDisk
 from ckptd.store.disk import Disk, read_catalog
+from ckptd.store.leases import LEASE_SECONDS
 from ckptd.store.location import job_store, serve_store
 from ckptd.store.record import Fate
 
@@ -122,6 +123,13 @@ def test_with_no_daemon_a_mirror_is_leased_only_while_it_is_read(project):
     client.fetch("gpt", project.top / "got.pt")
     assert is_leased()
 
+    def is_leased_later(_):
+        os.utime(mirror / "last-read", (at := (mirror / "last-read").stat().st_mtime - 30, at))
+        return is_leased()
+
+    os.utime(mirror / "last-read", (at := time.time() - LEASE_SECONDS + 10, at))
+    assert client._with_version("gpt", is_leased_later)  # half a minute into the read
+
 
 def test_a_save_with_no_verdict_is_not_called_absent(project):
     def refusal(*arguments):
@@ -129,7 +137,8 @@ def test_a_save_with_no_verdict_is_not_called_absent(project):
         assert "No checkpoint matches" not in said
         return said
 
-    project.save(1)  # older than the store and than a good save, so a daemon leaves it unread
+    # It is older than the store, and well older than the later saves, so a daemon leaves it unread.
+    os.utime(project.save(1), (at := time.time() - 60, at))
     project.save(2)
     save(state(1), project.out / "parts/step_1/model.pt")
     save(state(1), project.out / "parts/step_1/other.pt")
