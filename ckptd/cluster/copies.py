@@ -127,10 +127,8 @@ class Copies:
         records = [r for r in holdings.catalog.by_series[series] if r.version in on_nodes]
         # The nodes that have a whole's manifest may only be away.
         records += [r for r, held in spread.items() if held and r.version not in on_nodes]
-        rule, is_whole = (
-            policy.rule_of(holdings.catalog, series),
-            self._ledger.others.is_known_whole,
-        )
+        rule = policy.rule_of(holdings.catalog, series)
+        is_whole = self._ledger.others.is_known_whole
         kept = retention.worths(newest_first(records), rule, is_whole)
         mine = self._ledger.wanted(local, series)
         found = {v for v, worth in mine.items() if worth is Worth.RECENT and v not in kept}

@@ -44,9 +44,8 @@ def best(records: Iterable[Record], pin: str) -> list[Record]:
 
 def ranking(records: Iterable[Record], pin: str) -> list[Record]:
     """The good saves that such a pin chooses among, best first."""
-    saves = (
-        r for r in records if r.report.status is not Status.PARTIAL
-    )  # pieces share their ranks
+    # A piece has the rank of its whole, and would hide it.
+    saves = (record for record in records if record.report.status is not Status.PARTIAL)
     newest = {(r.name, r.rank.moment_ns): r for r in reversed(newest_first(saves))}
     good = (record for record in newest.values() if record.is_good and not record.is_selection)
     return ranked_by(good, pin[4:], is_highest=pin.startswith("max"))
