@@ -187,7 +187,8 @@ def gather(
     pending = [("", entries)]
     while pending:
         prefix, entries = pending.pop()
-        snapshots += [prefix for entry in entries if entry.name == snapshot.METADATA]
+        if _is_snapshot(prefix, {entry.name for entry in entries}, candidates):
+            snapshots.append(prefix)
         for entry in entries:
             relative, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
             if candidates.excluded(f"{name}/{relative}"):
@@ -226,6 +227,12 @@ def gather(
         links=tuple(sorted(saved_links)),
         grows_in_seconds=min(waits.values(), default=0) / 1e9,
     )
+
+
+def _is_snapshot(prefix: str, held: set[str], candidates: Candidates) -> bool:
+    """Under --node-local, only the first rank's node has the metadata."""
+    is_share = "batched" in held or (not prefix and all(map(snapshot.holds_payloads, held)))
+    return snapshot.METADATA in held or (candidates.node_local and is_share)
 
 
 def _is_private(path: str, snapshots: Sequence[str]) -> bool:

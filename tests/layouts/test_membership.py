@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from archives import SLAB
 from daemons import following, until
 from directories import age, contents, pretrained, sharded, trainer, write_json
 from loaders import convert
@@ -140,6 +141,13 @@ def test_a_key_in_a_steps_folder_stays_out_but_a_payload_of_that_name_does_not(t
     keys = ["keys/id_rsa", "tls/own.pem", "hub/token", "certs/2026/key.pem", "sharded/env/token"]
     keys += ["snap/token", "snap/certs/2026/key.pem"]
     assert members(write(pretrained(tmp_path / "step-1"), *saved, *keys)) == saved
+
+
+def test_only_a_nodes_share_is_a_snapshot_without_its_metadata(tmp_path):
+    saved = {f"snap/{SLAB}", "snap/1/model/token"}
+    top = write(pretrained(tmp_path / "step-1"), *saved, "certs/2026/key.pem", "sharded/env/token")
+    assert members(top, node_local=True) == saved
+    assert members(top) == {f"snap/{SLAB}"}
 
 
 def test_only_a_table_of_state_is_expected_of_the_next_step(run):

@@ -12,6 +12,7 @@ from pathlib import Path
 import certificates
 import pytest
 import torch
+from archives import SLAB, snapshot
 from daemons import cli, until
 from directories import contents, deepspeed, distributed, megatron, per_rank, sliced
 from loaders import assert_same
@@ -252,6 +253,25 @@ def test_a_best_save_whose_shares_were_not_kept_is_refused_with_that_cause(etcd,
     pair[0].client.score("runs/a/step-1", accuracy=1)
     done = cli("fetch", "runs/a@max:accuracy", tmp_path / "got", "--server", pair[0].grpc)
     assert done.returncode == 2 and "the stores have not kept them" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_payload_named_like_a_key_is_kept_on_a_node_with_no_metadata(etcd, node, tmp_path):
+    first, second = (node(name, *etcd.flags, "--node-local") for name in "ab")
+    whole, old, new = snapshot(tmp_path / "whole"), "0/progress/a%2Fb", "1/progress/secret"
+    (whole / new).parent.mkdir(parents=True, exist_ok=True)
+    (whole / old).rename(whole / new)
+    metadata = whole / ".snapshot_metadata"
+    metadata.write_text(
+        metadata.read_text().replace(f'"location": "{old}"', f'"location": "{new}"')
+    )
+    for file in contents(whole):
+        target = (second if file in (SLAB, new) else first).runs / "a/step-7" / file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(whole / file, target)
+    assert verdict(first, "a/step-7").status == "valid"
+    got = first.client.fetch("runs/a/step-7", tmp_path / "got")
+    assert contents(got) == contents(whole) and torch.load(got / new) == 1
 
 
 class Scored:
