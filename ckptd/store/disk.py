@@ -22,6 +22,7 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
+from ckptd.series.order import Rank
 from ckptd.store import holder, mirrors, privacy
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
@@ -255,7 +256,11 @@ def read_catalog(store: Path) -> Contents:
         catalog.take_mark(mark)
     for record in records:
         catalog.add(record)
-    for directory in store.glob("mirrors/*"):
+
+    def made(directory: Path) -> list[Rank]:
+        return [record.rank for record in catalog.by_version[directory.name][:1]]
+
+    for directory in sorted(store.glob("mirrors/*"), key=made):  # `Space` looks at the last few
         if not catalog.by_version[directory.name]:
             unnamed.append(directory)
         elif (size_bytes := mirrors.whole_size(directory)) is not None:

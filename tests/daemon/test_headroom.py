@@ -13,6 +13,7 @@ from saves import save, weights
 from servers import Receiver
 
 from ckptd.store import attempts
+from ckptd.store.disk import read_catalog
 from ckptd.types.text import human_size
 from ckptd.v1 import ckptd_pb2 as pb
 
@@ -89,6 +90,13 @@ def test_a_store_is_nearly_full_by_the_size_of_its_saves_and_not_of_its_disk(ser
     leave_free(outside, 2 * size_bytes)  # under 2% of the disk
     until(lambda: 'class="trouble"' not in daemon.get("/")[1])
     assert 'class="trouble"' in page
+
+
+def test_a_store_that_is_opened_again_knows_which_mirrors_are_recent(serve):
+    daemon = serve("--keep-last", 6)
+    saves = (save(weights(step), daemon.runs / f"a/step-{step}.pt") for step in range(6))
+    versions = [daemon.client.wait(path).version for path in saves]
+    assert list(read_catalog(daemon.store).catalog.mirror_bytes) == versions
 
 
 @pytest.mark.slow
