@@ -9,7 +9,8 @@ _AT_A_DOMAIN = (
     r"(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.safetensors))"
 )
 _NO_USER = r"(?!(?:localhost|(?:\d{1,3}\.){3}\d{1,3}):\d{1,5}/[^\s@:]{0,256}@)"
-_LIKE_A_PATH = r"(\d+(?=[/?#])(?:[^\s@?]|\?(?!\w{1,32}=)){1,256})"  # a port and more, with no query
+# A port and more, with no query.
+_LIKE_A_PATH = r"(\d+(?=[/?#])(?:[^\s@?]|\?(?![\w.-]{1,32}=)){1,256})"
 # Each has two groups: what comes before a secret, and the secret. A password may hold `/`, `@` or
 # a space, since the URLs that get into errors are often those that cannot be parsed.
 _SECRETS = (

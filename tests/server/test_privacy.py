@@ -249,6 +249,7 @@ def test_so_is_a_token_but_nothing_that_only_looks_like_one():
     for text in (
         "http://host:7421/save?name=runs/a@prod",
         "http://host:7421/save?name=runs/a@prod.eu",
+        "http://minio:9000/ckpt?list-type=2&prefix=runs/a@prod.eu",
         "Cannot use s3://bucket: it refuses me@example.com",
         "http://host:7421 refuses me@example.com",
         "http://[::1]:7421/runs/a@prod",
