@@ -141,7 +141,8 @@ class Slurm(contextlib.ExitStack):
 
     def hurry(self, job):
         """Start a requeued job, which Slurm would hold back for two minutes."""
-        self.update(job, "StartTime=now")
+        # A node refuses a credential that was made in the second in which it revoked the last.
+        self.update(job, "StartTime=now+2")
         until(lambda: self.field(job, "State") != "PENDING")
 
     def lose(self, node):
