@@ -26,8 +26,13 @@ def free_ports(count):
 
 
 class Server:
+    process = None
+
     def __enter__(self):
-        self.start()
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self.process and self.kill())
+            self.start()
+            stack.pop_all()
         return self
 
     def __exit__(self, *_):
@@ -88,6 +93,7 @@ class S3(Server):
         command = [program("weed"), "server", f"-dir={self.directory}", "-s3", "-s3.port.iceberg=0"]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
         command += ["-volume.max=100", "-master.volumeSizeLimitMB=64", "-master.peers=none"]
+        command += ["-volume.minFreeSpace=100MiB"]  # its own 1% is gigabytes of a large disk
         for part in ("master", "volume", "filer", "s3"):
             command += [f"-{part}.port={(port := next(ports))}", f"-{part}.port.grpc={next(ports)}"]
         self.address = f"127.0.0.1:{port}"
