@@ -1,4 +1,4 @@
-"""Which saves evaluators have yet to see, and which ones they and followers need kept. Pure."""
+"""Which saves evaluators have yet to see, and which ones they need kept. Pure."""
 
 from itertools import zip_longest
 

@@ -198,6 +198,10 @@ class Catalog:
     def mirrored(self) -> list[Record]:
         return [record for version in self.mirror_bytes for record in self.by_version[version]]
 
+    def age_key(self, version: str) -> list[Rank]:
+        """Sorts versions by their newest saves, oldest first. One with no record comes first."""
+        return [record.rank for record in self.by_version[version][:1]]
+
     def is_mirrored(self, record: Record) -> bool:
         return record.version in self.mirror_bytes
 

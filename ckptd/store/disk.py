@@ -22,7 +22,6 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from ckptd.series.order import Rank
 from ckptd.store import holder, mirrors, privacy
 from ckptd.store.catalog import Catalog
 from ckptd.store.marks import Mark
@@ -256,11 +255,8 @@ def read_catalog(store: Path) -> Contents:
         catalog.take_mark(mark)
     for record in records:
         catalog.add(record)
-
-    def made(directory: Path) -> list[Rank]:
-        return [record.rank for record in catalog.by_version[directory.name][:1]]
-
-    for directory in sorted(store.glob("mirrors/*"), key=made):  # `Space` looks at the last few
+    # In order, since `Space` looks at the last few.
+    for directory in sorted(store.glob("mirrors/*"), key=lambda each: catalog.age_key(each.name)):
         if not catalog.by_version[directory.name]:
             unnamed.append(directory)
         elif (size_bytes := mirrors.whole_size(directory)) is not None:

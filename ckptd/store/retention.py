@@ -8,7 +8,6 @@ from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from ckptd.layouts.candidates import Roots, table_applies
-from ckptd.series.order import Rank
 from ckptd.store import backlog, pieces, refs
 from ckptd.store.catalog import Catalog, newest_first
 from ckptd.store.record import Fate, Record
@@ -301,15 +300,14 @@ def dispensable(catalog: Catalog, policy: Policy, is_whole: Whole = _always) -> 
                 level = Worth.FINISHED if has_sources or level < Worth.LAST_GOOD else level
             worth[record.version] = max(worth[record.version], level)
 
-    def made(version: str) -> list[Rank]:
-        return [record.rank for record in catalog.by_version[version][:1]]
-
     # The newest of all stays, or a store that is too small would protect nothing.
     newest = max(
-        (v for v, level in worth.items() if level >= Worth.LAST_GOOD), key=made, default=""
+        (v for v, level in worth.items() if level >= Worth.LAST_GOOD),
+        key=catalog.age_key,
+        default="",
     )
     versions = (v for v, level in worth.items() if level < Worth.VITAL and v != newest)
-    return sorted(versions, key=lambda version: (worth[version], made(version)))
+    return sorted(versions, key=lambda version: (worth[version], catalog.age_key(version)))
 
 
 def has_finished(saves: Sequence[Record]) -> bool:
