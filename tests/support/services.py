@@ -29,10 +29,12 @@ class Server:
     process = None
 
     def __enter__(self):
-        with contextlib.ExitStack() as stack:
-            stack.callback(lambda: self.process and self.kill())
+        try:
             self.start()
-            stack.pop_all()
+        except BaseException:
+            if self.process:
+                self.kill()
+            raise
         return self
 
     def __exit__(self, *_):
